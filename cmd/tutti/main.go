@@ -1,0 +1,48 @@
+// Command tutti starts, measures and inspects distributed training jobs.
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/alecthomas/kong"
+)
+
+// commands lists the subcommands. Each has a file of its own, and a Run method that kong calls.
+type commands struct {
+}
+
+// exitCode is an error that has been reported already, and only sets the exit status.
+type exitCode int
+
+func (e exitCode) Error() string { return fmt.Sprintf("exit status %d", int(e)) }
+
+func main() { os.Exit(execute()) }
+
+func execute() int {
+	var cli commands
+	parser := kong.Must(&cli, kong.Name("tutti"),
+		kong.Description("The communication layer for distributed training."),
+		kong.ConfigureHelp(kong.HelpOptions{Compact: true}))
+	args := os.Args[1:]
+	if len(args) == 0 {
+		args = []string{"--help"}
+	}
+	command, err := parser.Parse(args)
+	if err != nil {
+		fmt.Fprintf(os.Stderr, "tutti: %v; see tutti --help\n", err)
+		return 2
+	}
+	var code exitCode
+	switch err := command.Run(); {
+	case err == nil:
+		return 0
+	case errors.As(err, &code):
+		return int(code)
+	default:
+		fmt.Fprintln(os.Stderr, "tutti:", strings.TrimPrefix(err.Error(), "tutti: "))
+		return 1
+	}
+}

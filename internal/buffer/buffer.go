@@ -1,0 +1,96 @@
+// Package buffer describes typed runs of host or device memory without owning them.
+package buffer
+
+import (
+	"unsafe"
+
+	"github.com/tutti/tutti/internal/elem"
+)
+
+// A View is a run of elements. The zero View is empty and has no type.
+//
+// tutti.Buffer is defined as a View, so the project's packages convert between the two.
+type View struct {
+	host   unsafe.Pointer // a pointer, so that the memory stays alive and off the stack
+	addr   uintptr        // the address on the device, if there is one
+	device Device
+	count  int
+	typ    elem.Type
+}
+
+// A Device is the stream on which work on a device's memory is ordered. The engine hands calls on
+// such memory to it, so it also implements engine.Device.
+type Device interface {
+	// String names the device and the stream, for messages.
+	String() string
+}
+
+// Host returns a view of count elements of host memory at p.
+func Host(p unsafe.Pointer, count int, t elem.Type) View {
+	return View{host: p, count: count, typ: t}
+}
+
+// Of returns a view of s, whose elements must have the size of t.
+func Of[T any](s []T, t elem.Type) View {
+	return Host(unsafe.Pointer(unsafe.SliceData(s)), len(s), t)
+}
+
+// FromBytes returns a view of the whole elements in b.
+func FromBytes(b []byte, t elem.Type) View {
+	return Host(unsafe.Pointer(unsafe.SliceData(b)), len(b)/t.Size(), t)
+}
+
+// OnDevice returns a view of count elements at a device address.
+func OnDevice(d Device, addr uintptr, count int, t elem.Type) View {
+	return View{addr: addr, device: d, count: count, typ: t}
+}
+
+// Len returns the number of elements.
+func (v View) Len() int { return v.count }
+
+// Type returns the type of the elements.
+func (v View) Type() elem.Type { return v.typ }
+
+// Size returns the number of bytes.
+func (v View) Size() int { return v.count * v.typ.Size() }
+
+// Device returns the device that holds the memory, or nil for host memory.
+func (v View) Device() Device { return v.device }
+
+// Addr returns the address of the first element, on the host or on the device.
+func (v View) Addr() uintptr { return uintptr(v.host) + v.addr }
+
+// Bytes returns the memory of a host view.
+func (v View) Bytes() []byte { return unsafe.Slice((*byte)(v.host), v.Size()) }
+
+// Slice returns elements from up to, but not including, to. It panics if they are out of range.
+func (v View) Slice(from, to int) View {
+	if from < 0 || to < from || to > v.count {
+		panic("buffer: slice out of range")
+	}
+	switch off := from * v.typ.Size(); {
+	case v.device != nil:
+		v.addr += uintptr(off)
+	case from < v.count: // a pointer past the end would keep another object alive
+		v.host = unsafe.Add(v.host, off)
+	}
+	v.count = to - from
+	return v
+}
+
+// Overlaps reports whether v and w share a byte.
+func (v View) Overlaps(w View) bool {
+	if v.count == 0 || w.count == 0 || (v.device == nil) != (w.device == nil) {
+		return false
+	}
+	return v.Addr() < w.Addr()+uintptr(w.Size()) && w.Addr() < v.Addr()+uintptr(v.Size())
+}
+
+// As returns the bytes of b as a slice of T. They must be aligned for T.
+func As[T any](b []byte) []T {
+	var zero T
+	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(b))), len(b)/int(unsafe.Sizeof(zero)))
+}
+
+// Address returns the address of the first byte of b.
+func Address(b []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(b))) }

@@ -1,0 +1,109 @@
+// Package transport defines the link between two ranks. Its subpackages implement it, and
+// transporttest holds the tests that each of them must pass.
+package transport
+
+import (
+	"errors"
+	"net"
+)
+
+// A Transport makes links.
+type Transport interface {
+	// Name is the transport's word in TUTTI_TRANSPORT.
+	Name() string
+
+	// Open turns an authenticated connection into a link. Both ends call it, and exactly one is the
+	// dialer. It blocks no longer than the connection's deadline. On success the link owns conn.
+	Open(conn net.Conn, dialer bool) (Link, error)
+}
+
+// A Link is an ordered, reliable stream of bytes in each direction. No method blocks, and only one
+// goroutine at a time calls them. An error is final; io.EOF means that the peer closed its end.
+type Link interface {
+	// Send takes as much of head, and then of body, as there is room for, and returns how much that
+	// was. What it took reaches the peer with no further call. The caller offers the rest again,
+	// unchanged, before anything else. A head has at most MaxHead bytes.
+	Send(head, body []byte) (int, error)
+
+	// Peek returns bytes that have arrived, in place: at least n of them, or none. They are valid
+	// until the next call of Peek, Release or Read. The caller asks for a whole head, or for one element
+	// of a body, so a link that cuts bodies only at multiples of Grain never has to join two parts.
+	Peek(n int) ([]byte, error)
+
+	// Release consumes the first n bytes that Peek returned.
+	Release(n int)
+
+	// Arm asks to be woken when bytes arrive and, if room is set, when Send can take more. The caller
+	// then sleeps on the result, unless ready says that there is something to do already.
+	Arm(room bool) (w Wakeup, ready bool)
+
+	// Disarm ends what Arm began. fired says that the Wakeup's descriptor became ready.
+	Disarm(fired bool)
+
+	// Close frees the link. Bytes that the peer has not consumed may be lost.
+	Close() error
+}
+
+// Limits on how callers use a Link.
+const (
+	MaxHead = 56 // the longest head
+	Grain   = 64 // a multiple of every element's size
+)
+
+// A Wakeup is a descriptor to sleep on until it is readable or, if Write is set, writable. FD is the
+// same for the whole life of a link.
+type Wakeup struct {
+	FD    int
+	Write bool
+}
+
+// A Reader is a Link that can deliver bytes to their destination more cheaply than by way of Peek.
+type Reader interface {
+	// Read moves bytes that have arrived into p, and returns how many: perhaps none.
+	Read(p []byte) (int, error)
+}
+
+// A Window names memory that one end of a link has exposed to the other. Only the link that made it
+// knows what the words mean. The zero Window is none.
+type Window [4]uint64
+
+// A Direct is a Link that can move bytes between the two ranks' own memory, with no staging.
+type Direct interface {
+	// Expose lets the peer read p or, if write is set, also write it. It returns the zero Window if
+	// it cannot. It exposes ordinary memory for writing only if Withdraw stops writes at once.
+	Expose(p []byte, write bool) Window
+
+	// Withdraw ends what Expose began. A Get that ends later than this fails with ErrWithdrawn.
+	Withdraw(w Window)
+
+	// Get copies from the peer's window, starting off bytes into it, to p. It returns how many more
+	// bytes are in place: perhaps none. The caller repeats it for the rest until all are, and starts
+	// no other Get or Put meanwhile, unless it calls Abandon.
+	Get(p []byte, w Window, off int, stream bool) (int, error)
+
+	// Put is like Get in the other direction. Bytes that it has counted reach the peer's memory before
+	// any that are sent later. For both, stream suggests stores that bypass the cache.
+	Put(w Window, off int, p []byte, stream bool) (int, error)
+
+	// Abandon gives up an unfinished Get or Put. After it, the link does not touch that p.
+	Abandon()
+}
+
+// A Mapper is a Direct link whose windows may also be reached by loads and stores.
+type Mapper interface {
+	Direct
+
+	// Mappable reports whether Map can reach w.
+	Mappable(w Window) bool
+
+	// Map returns the first n bytes of the peer's window. They are valid until the next call on the
+	// link of a method other than Map and Exposed.
+	Map(w Window, n int) ([]byte, error)
+
+	// Exposed reports whether the peer has still not withdrawn w. Ask after reading from it.
+	Exposed(w Window) bool
+}
+
+// ErrWithdrawn says that the peer took a window back before the access to it was over. Unlike other
+// errors, it leaves the link usable.
+var ErrWithdrawn = errors.New("the peer withdrew its memory")
