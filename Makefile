@@ -1,0 +1,45 @@
+# `make` builds the command; `make test` installs what the tests need and runs every check.
+
+.PHONY: all test tools lint generated cross test-go test-race test-arm64
+.NOTPARALLEL:
+
+all:
+	CGO_ENABLED=0 go build -o build/tutti ./cmd/tutti
+
+test: tools lint generated cross test-arm64 test-race test-go
+
+tools:
+	@scripts/install
+
+# $(call with,PROGRAM,COMMAND) runs COMMAND. Where PROGRAM is missing it leaves a notice, or fails in CI.
+with = if command -v $(1) >/dev/null; then $(2); else echo "NOTICE: skipped $@, which needs $(1)"; test -z "$$CI"; fi
+
+SOURCES = find . \( -name .git -o -path ./build \) -prune -o -type f
+SHELL_SCRIPTS = $(shell $(SOURCES) -exec awk '/^.!.*[\/ ](ba)?sh$$/ { print FILENAME } { nextfile }' {} +)
+
+lint:
+	@files=$$($(SOURCES) -name '*.go' -exec gofmt -l {} +) && test -z "$$files" || { echo "run gofmt on: $$files"; exit 1; }
+	go vet ./...
+	go tool staticcheck ./...
+	$(call with,shellcheck,shellcheck $(SHELL_SCRIPTS))
+
+generated:
+	scripts/check-generated
+
+cross: export CGO_ENABLED = 0
+cross:
+	GOOS=linux GOARCH=amd64 go build ./...
+	GOOS=linux GOARCH=arm64 go build ./...
+	GOOS=darwin GOARCH=arm64 go build ./...
+	GOOS=linux GOARCH=amd64 go build -tags tutti_static ./...
+	GOOS=linux GOARCH=arm64 go build -tags tutti_static ./...
+
+# Tests start programs and tools that go test's cache knows nothing of, hence -count=1.
+test-go:
+	go test -count=1 ./...
+
+test-race:
+	go test -count=1 -race -short ./...
+
+test-arm64:
+	$(call with,qemu-aarch64,CGO_ENABLED=0 GOARCH=arm64 go test -count=1 -short -exec qemu-aarch64 ./internal/elem ./internal/reduce)
