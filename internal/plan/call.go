@@ -1,0 +1,49 @@
+package plan
+
+const (
+	cacheLine = 64
+
+	// pieceBytes is the size of the pieces in which long messages are pipelined. Two of them fit
+	// into a shared-memory ring, and into a core's second-level cache.
+	pieceBytes = 128 << 10
+)
+
+// A call is a request, and what follows from it and the layout.
+type call struct {
+	Request
+	layout *Layout
+	n      int // ranks
+
+	size     int // bytes of an element
+	wideSize int // bytes of an element of a partial result
+
+	// blocks are the ranks' blocks in the longer buffer. An operation that has none has one block.
+	blocks blocks
+}
+
+func newCall(r Request, l *Layout) *call {
+	c := &call{Request: r, layout: l, n: l.Ranks(), size: max(r.Type.Size(), 1)}
+	c.wideSize = c.size
+	if r.Op != 0 {
+		c.wideSize = max(r.Type.Partial(r.Op).Size(), 1)
+	}
+	switch {
+	case r.Operation == Barrier:
+		c.blocks = blocks{n: c.n, grain: 1}
+	case r.Operation == Broadcast || r.Operation == AllReduce || r.Operation == Reduce:
+		c.blocks = blocks{whole: span{0, r.Count}, n: 1, grain: 1}
+	case r.Uneven && len(r.Counts) > 0:
+		c.blocks = listedBlocks(r.Counts)
+	default:
+		c.blocks = blocks{whole: span{0, c.n * r.Count}, n: c.n, grain: 1}
+	}
+	return c
+}
+
+// cut cuts s into n parts of whole cache lines.
+func (c *call) cut(s span, n int) blocks { return blocks{whole: s, n: n, grain: cacheLine / c.size} }
+
+// pieces cuts the whole buffer into as few parts as keep each within bytes.
+func (c *call) pieces(bytes int) blocks {
+	return c.cut(c.blocks.whole, max(ceilDiv(c.blocks.whole.len()*c.size, bytes), 1))
+}
