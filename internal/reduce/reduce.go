@@ -9,6 +9,8 @@
 //   - Integers wrap. Their Avg is the wrapped sum, divided toward zero.
 package reduce
 
+//go:generate go run -C gen .
+
 import "github.com/tutti/tutti/internal/elem"
 
 // A Spec says what [Fold] computes and how it stores the result.
@@ -26,21 +28,45 @@ type Source struct {
 	Wide bool // the elements have Type.Partial(Op)
 }
 
-// Fold reduces n elements of srcs, which must not be empty, into every one of dsts, in one pass.
-// The memory may have any alignment. A source may be exactly a destination of the same width.
-// Fold allocates nothing, and none of its arguments escape.
-func Fold(spec Spec, dsts [][]byte, srcs []Source, n int) {
-	foldGo(spec, dsts, srcs, 0, n)
-}
+// An instructionSet is a family of kernels.
+type instructionSet uint8
 
-// Copy copies src to the start of dst, which it must not overlap partly. With stream set, it uses
-// non-temporal stores, and fences them.
-func Copy(dst, src []byte, stream bool) {
-	copy(dst[:len(src)], src)
+const (
+	plainGo instructionSet = iota
+	avx2
+	avx512
+	neon
+)
+
+// active is the best of the sets that this processor has. Only tests change it.
+var active = supported()[0]
+
+func (s instructionSet) String() string {
+	return [...]string{plainGo: "go", avx2: "avx2", avx512: "avx512", neon: "neon"}[s]
 }
 
 // InstructionSet names the kernels in use: "avx512", "avx2", "neon" or "go".
-func InstructionSet() string { return "go" }
+func InstructionSet() string { return active.String() }
 
-// Pause tells the processor that the caller is in a spin loop.
-func Pause() {}
+// Fold reduces n elements of srcs, which must not be empty, into every one of dsts, in one pass.
+// The memory may have any alignment. A source may be exactly a destination of the same width.
+// Fold allocates nothing, and none of its arguments escape.
+//
+// Non-temporal stores need whole cache lines, so they go to those destinations that lie in their
+// lines as the first one does; any other is written through the cache.
+func Fold(spec Spec, dsts [][]byte, srcs []Source, n int) {
+	var t task
+	t.dsts, t.srcs, t.typ, t.op, t.to = dsts, srcs, spec.Type, spec.Op, n*spec.Type.Size()
+	if active == plainGo || !t.prepare(&spec) {
+		foldGo(spec, dsts, srcs, 0, n)
+		return
+	}
+	t.checkLengths()
+	switch {
+	case len(dsts) == 0:
+	case t.to <= minStep && !spec.Stream:
+		t.run()
+	default:
+		t.runInSteps(spec.Stream)
+	}
+}
