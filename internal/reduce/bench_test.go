@@ -3,6 +3,9 @@ package reduce
 import (
 	"bytes"
 	"fmt"
+	"runtime"
+	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/tutti/tutti/internal/elem"
@@ -49,4 +52,48 @@ func BenchmarkOps(b *testing.B) {
 			})
 		}
 	}
+}
+
+// BenchmarkRing has two cores pass pieces to each other through rings, as shared memory does.
+func BenchmarkRing(b *testing.B) {
+	if runtime.GOMAXPROCS(0) < 2 {
+		b.Skip("needs two cores")
+	}
+	for _, size := range []int{4 << 10, 32 << 10, 256 << 10} {
+		b.Run(fmt.Sprintf("bytes=%d/Copy", size), func(b *testing.B) {
+			benchmarkRing(b, size, func(dst, src []byte) { Copy(dst, src, false) })
+		})
+		b.Run(fmt.Sprintf("bytes=%d/builtin", size), func(b *testing.B) {
+			benchmarkRing(b, size, func(dst, src []byte) { copy(dst, src) })
+		})
+	}
+}
+
+func benchmarkRing(b *testing.B, size int, move func(dst, src []byte)) {
+	const slots = 4
+	var sides [2]struct {
+		ring []byte
+		sent atomic.Int64
+		_    [2 * cacheLine]byte
+	}
+	for i := range sides {
+		sides[i].ring = aligned(slots * size)
+	}
+	b.SetBytes(int64(size))
+	var wg sync.WaitGroup
+	for i := range sides {
+		wg.Go(func() {
+			own, other := &sides[i], &sides[1-i]
+			src, dst := bytes.Repeat([]byte{1}, size), aligned(size)
+			for round := range b.N {
+				at := round % slots * size
+				move(own.ring[at:], src)
+				for sent := own.sent.Add(1); other.sent.Load() < sent; {
+					Pause()
+				}
+				move(dst, other.ring[at:at+size])
+			}
+		})
+	}
+	wg.Wait()
 }

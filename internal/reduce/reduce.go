@@ -55,10 +55,24 @@ func InstructionSet() string { return active.String() }
 // Non-temporal stores need whole cache lines, so they go to those destinations that lie in their
 // lines as the first one does; any other is written through the cache.
 func Fold(spec Spec, dsts [][]byte, srcs []Source, n int) {
+	if spec.Type == elem.Float32 && spec.Op == elem.Sum && len(srcs) == 2 && takesPair(n) && !spec.Stream && uint(len(dsts)-1) < 2 {
+		addPair(start(dsts[0], 4*n), start(dsts[len(dsts)-1], 4*n), start(srcs[0].Data, 4*n), start(srcs[1].Data, 4*n), 4*n)
+		return
+	}
+	fold(&spec, dsts, srcs, n)
+}
+
+// start returns the address of b, and panics unless it has size bytes, which is not 0.
+func start(b []byte, size int) *byte {
+	_ = b[size-1]
+	return &b[0]
+}
+
+func fold(spec *Spec, dsts [][]byte, srcs []Source, n int) {
 	var t task
 	t.dsts, t.srcs, t.typ, t.op, t.to = dsts, srcs, spec.Type, spec.Op, n*spec.Type.Size()
-	if active == plainGo || !t.prepare(&spec) {
-		foldGo(spec, dsts, srcs, 0, n)
+	if active == plainGo || !t.prepare(spec) {
+		foldGo(*spec, dsts, srcs, n)
 		return
 	}
 	t.checkLengths()

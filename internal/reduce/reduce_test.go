@@ -198,12 +198,17 @@ func (tr *trial) run(fold func(Spec, [][]byte, []Source, int)) []byte {
 	return arena
 }
 
+func (tr *trial) check(t *testing.T) {
+	t.Helper()
+	if got, want := tr.run(Fold), tr.run(foldGo); !bytes.Equal(got, want) {
+		t.Fatalf("%+v, %d elements, from %v into %v: %s", tr.spec, tr.n, tr.srcs, tr.dsts, difference(got, want))
+	}
+}
+
 func aligned(size int) []byte {
 	b := make([]byte, size+cacheLine)
 	return b[toLine(b):][:size]
 }
-
-func reference(spec Spec, dsts [][]byte, srcs []Source, n int) { foldGo(spec, dsts, srcs, 0, n) }
 
 func TestKernelsMatchReference(t *testing.T) {
 	var lengths []int
@@ -223,12 +228,24 @@ func TestKernelsMatchReference(t *testing.T) {
 					continue
 				}
 				for _, n := range append(lengths, maxStep/typ.Size()+77) {
-					tr := newTrial(random, typ, op, n)
-					if got, want := tr.run(Fold), tr.run(reference); !bytes.Equal(got, want) {
-						t.Fatalf("%+v, %d elements, from %v into %v: %s", tr.spec, n, tr.srcs, tr.dsts, difference(got, want))
-					}
+					newTrial(random, typ, op, n).check(t)
 				}
 			}
+		}
+	})
+}
+
+// TestPairsMatchReference aims at the shortcut for small float32 sums of two sources.
+func TestPairsMatchReference(t *testing.T) {
+	eachSet(t, func(t *testing.T) {
+		random := rand.New(rand.NewPCG(2, 0))
+		for n := 0; n < 400; {
+			tr := newTrial(random, elem.Float32, elem.Sum, n/2)
+			if len(tr.srcs) != 2 || len(tr.dsts) > 2 || tr.spec.Stream {
+				continue
+			}
+			tr.check(t)
+			n++
 		}
 	})
 }
@@ -269,7 +286,7 @@ func TestEveryRounding(t *testing.T) {
 	for _, typ := range []elem.Type{elem.Float16, elem.BFloat16} {
 		spec, srcs := Spec{Type: typ, Op: elem.Sum}, []Source{{src, true}}
 		got, want := make([]byte, len(src)/2), make([]byte, len(src)/2)
-		reference(spec, [][]byte{want}, srcs, len(values))
+		foldGo(spec, [][]byte{want}, srcs, len(values))
 		eachSet(t, func(t *testing.T) {
 			clear(got)
 			if Fold(spec, [][]byte{got}, srcs, len(values)); !bytes.Equal(got, want) {
@@ -285,6 +302,9 @@ func TestShortOperandsPanic(t *testing.T) {
 		for name, call := range map[string]func(){
 			"source":      func() { Fold(Spec{Type: elem.Int32, Op: elem.Sum}, [][]byte{long}, []Source{{Data: short}}, 100) },
 			"destination": func() { Fold(Spec{Type: elem.Int32, Op: elem.Sum}, [][]byte{short}, []Source{{Data: long}}, 100) },
+			"pair": func() {
+				Fold(Spec{Type: elem.Float32, Op: elem.Sum}, [][]byte{long}, []Source{{Data: long}, {Data: short}}, 100)
+			},
 			"no source":   func() { Fold(Spec{Type: elem.Int32, Op: elem.Sum}, [][]byte{long}, nil, 100) },
 			"wide source": func() { Fold(Spec{Type: elem.Float16, Op: elem.Sum}, [][]byte{long}, []Source{{short, true}}, 100) },
 			"wide result": func() {

@@ -17,10 +17,10 @@ type (
 	float    interface{ float32 | float64 }
 )
 
-// foldGo is Fold for the elements from up to, but not including, to, in plain Go.
-func foldGo(spec Spec, dsts [][]byte, srcs []Source, from, to int) {
-	for at := from; at < to; at += block {
-		n := min(block, to-at)
+// foldGo is Fold in plain Go.
+func foldGo(spec Spec, dsts [][]byte, srcs []Source, count int) {
+	for at := 0; at < count; at += block {
+		n := min(block, count-at)
 		switch spec.Type {
 		case elem.Bool:
 			foldIntegers[uint8](boolOp(spec.Op), 0, dsts, srcs, at, n)

@@ -95,7 +95,7 @@ func (t *task) runInSteps(stream bool) {
 		if t.to = head; head > 0 {
 			t.run()
 		}
-		t.from, t.stream = head, stream
+		t.from, t.stream = head, stream && !t.aliased()
 	}
 	step := max(maxStep/len(t.srcs)&^(minStep-1), minStep)
 	for t.from < end {
@@ -118,7 +118,14 @@ func (t *task) head() (offset int, ok bool) {
 	return offset, offset&(size-1) == 0
 }
 
-// toLine returns the bytes from the start of b to the next start of a cache line.
-func toLine(b []byte) int {
-	return int(-uintptr(unsafe.Pointer(unsafe.SliceData(b))) % cacheLine)
+// aliased reports whether several destinations lie just ahead of the sources within their pages.
+// Loads then wait for unrelated non-temporal stores: 2 GB/s against 7 on an EPYC 7003.
+func (t *task) aliased() bool {
+	lead := (address(t.dsts[0]) - address(t.srcs[0].Data)) % 4096
+	return len(t.dsts) > 1 && lead > 64 && lead < 512
 }
+
+// toLine returns the bytes from the start of b to the next start of a cache line.
+func toLine(b []byte) int { return int(-address(b) % cacheLine) }
+
+func address(b []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(b))) }

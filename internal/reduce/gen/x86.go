@@ -33,6 +33,7 @@ var (
 	task    = reg.RDI
 	offset  = reg.RCX // in bytes, into an operand that is not wide
 	last    = reg.R8  // the highest offset at which a block fits
+	near    = reg.R13 // the highest offset from which to prefetch
 	srcs    = reg.R9
 	srcsEnd = reg.R10
 	dsts    = reg.R11
@@ -65,7 +66,7 @@ func x86Assembly() []byte {
 	if err != nil {
 		log.Fatal(err)
 	}
-	file.Includes = append(file.Includes, "go_asm.h")
+	file.Includes = append(file.Includes, "go_asm.h", "prefetch_amd64.h")
 	if err := pass.Compile.Execute(file); err != nil {
 		log.Fatal(err)
 	}
@@ -140,6 +141,9 @@ func (g *x86) loop(phase string, block int) {
 	g.SUBQ(operand.U32(block), last)
 	g.CMPQ(offset, last)
 	g.JGT(g.to("done"))
+	if g.unrolled() {
+		g.LEAQ(operand.Mem{Base: last, Disp: -ahead}, near)
+	}
 	g.label("loop")
 	g.firstSource()
 	g.otherSources()
@@ -176,6 +180,7 @@ func (g *x86) firstSource() {
 		}
 	}
 	g.point(srcs)
+	g.prefetchSource("first")
 	if g.narrow() {
 		g.either("first_wide", "loaded", srcs, emit)
 		g.label("loaded")
@@ -190,6 +195,7 @@ func (g *x86) otherSources() {
 	g.JEQ(g.to("finish"))
 	g.label("source")
 	g.point(item)
+	g.prefetchSource("other")
 	ops := g.ops()
 	for i, o := range ops {
 		emit := func() {
@@ -272,14 +278,14 @@ func (g *x86) storeAll(prefix string, wide bool) {
 	if wide {
 		g.ADDQ(offset, data)
 	}
-	streams := g.block > g.width
-	if streams {
+	if g.unrolled() {
 		g.CMPB(field(task, "task_stream"), operand.U8(0))
 		g.JNE(g.to(prefix + "stream"))
 		g.label(prefix + "cached")
+		g.prefetchDestination(prefix, len(results)*g.width)
 	}
 	g.store(wide, results)
-	if streams {
+	if g.unrolled() {
 		g.label(prefix + "next_destination")
 		g.streamAside(prefix, results)
 	}

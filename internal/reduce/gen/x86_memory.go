@@ -1,7 +1,10 @@
 package main
 
 import (
+	"fmt"
+
 	"github.com/mmcloughlin/avo/attr"
+	"github.com/mmcloughlin/avo/ir"
 	"github.com/mmcloughlin/avo/operand"
 	"github.com/mmcloughlin/avo/reg"
 )
@@ -11,6 +14,8 @@ import (
 // odd ones, which takes no shuffle.
 
 func (g *x86) units() int { return max(1, g.block/g.width) }
+
+func (g *x86) unrolled() bool { return g.block > g.width }
 
 func (g *x86) single() bool { return g.block < g.width }
 
@@ -67,6 +72,33 @@ func (g *x86) indexes(name string, at func(i uint64) uint64) operand.Mem {
 		words = append(words, at(i)|at(i+1)<<32)
 	}
 	return g.constant(name, words...)
+}
+
+// ahead is the distance of prefetches in bytes. On an EPYC 7003 it was better than 512, and made
+// a 1 MiB all-reduce of two cores about 10% faster than none.
+const ahead = 1024
+
+// prefetch emits a hint for each line of a block of size bytes that lies further on. It stays
+// within the task, for the memory beyond may be what another core is working on.
+func (g *x86) prefetch(name string, size int, hint func(disp int)) {
+	g.CMPQ(offset, near)
+	g.JGT(g.to(name + "_prefetched"))
+	for line := 0; line < size; line += 64 {
+		hint(ahead + line)
+	}
+	g.label(name + "_prefetched")
+}
+
+func (g *x86) prefetchSource(name string) {
+	if g.unrolled() {
+		g.prefetch(name, g.block, func(disp int) { g.PREFETCHT0(g.memory(0).Offset(disp)) })
+	}
+}
+
+func (g *x86) prefetchDestination(prefix string, size int) {
+	g.prefetch(prefix+"destination", size, func(disp int) {
+		g.Instruction(&ir.Instruction{Opcode: fmt.Sprintf("PREFETCHW_DX(%d)", disp)})
+	})
 }
 
 // load reads one unit of the current source into the registers of to, as accumulators hold it.

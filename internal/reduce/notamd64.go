@@ -17,3 +17,9 @@ func Copy(dst, src []byte, stream bool) {
 func copyStep(dst, src []byte) { copy(dst, src) }
 
 func fence() {}
+
+// Only amd64 has a shortcut for small sums.
+
+func takesPair(n int) bool { return false }
+
+func addPair(dst, dst2, a, b *byte, size int) { panic("unreachable") }

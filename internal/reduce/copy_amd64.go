@@ -1,0 +1,52 @@
+package reduce
+
+// minVectorCopy is the length below which Go's own copy is as fast.
+const minVectorCopy = 1024
+
+// Copy copies src to the start of dst, which it must not overlap partly. With stream set, it uses
+// non-temporal stores, and fences them.
+func Copy(dst, src []byte, stream bool) {
+	dst = dst[:len(src):len(dst)]
+	if len(src) < minVectorCopy || active == plainGo {
+		copy(dst, src)
+		return
+	}
+	at := toLine(dst)
+	if at > 0 {
+		copy(dst[:at], src)
+	}
+	for len(src)-at >= copyBlock {
+		n := min(len(src)-at, maxStep) &^ (copyBlock - 1)
+		copyStep(&dst[at], &src[at], n, stream)
+		at += n
+	}
+	if at < len(src) {
+		copy(dst[at:], src[at:])
+	}
+	if stream {
+		fence()
+	}
+}
+
+const copyBlock = 128
+
+// copyStep copies n bytes, a multiple of copyBlock, to the start of a cache line. Its entry is
+// where the scheduler can preempt a long Copy.
+//
+//go:noinline
+func copyStep(dst, src *byte, n int, stream bool) {
+	if stream {
+		copyStreaming(dst, src, n)
+	} else {
+		copyCached(dst, src, n)
+	}
+}
+
+//go:noescape
+func copyCached(dst, src *byte, n int)
+
+//go:noescape
+func copyStreaming(dst, src *byte, n int)
+
+// fence orders earlier non-temporal stores before all later stores.
+func fence()
