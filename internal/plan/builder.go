@@ -1,6 +1,9 @@
 package plan
 
-import "iter"
+import (
+	"iter"
+	"sync"
+)
 
 // A builder collects one rank's steps.
 //
@@ -17,8 +20,9 @@ import "iter"
 // moments no plan deadlocks, even if nothing is buffered. Algorithms never set After or Reread, nor
 // place anything in Scratch: schedule.go does.
 type builder struct {
-	*call
+	shape
 	rank int
+	seat
 
 	stage int    // of the current piece; algorithms advance it
 	piece moment // the current piece's stage 0
@@ -26,6 +30,21 @@ type builder struct {
 	steps   []Step
 	batches []batch
 	temps   []int // the bytes of each temporary
+}
+
+// builders keeps the lists of past builds, which for many ranks take longer to grow than to fill.
+var builders = sync.Pool{New: func() any { return new(builder) }}
+
+func newBuilder(s shape, rank int) *builder {
+	b := builders.Get().(*builder)
+	b.shape, b.rank, b.team = s, rank, s.of[rank]
+	return b
+}
+
+func (b *builder) recycle() {
+	clear(b.steps)
+	*b = builder{steps: b.steps[:0], batches: b.batches[:0], temps: b.temps[:0]}
+	builders.Put(b)
 }
 
 // A moment is ordered by its tick, and then by its turn.
@@ -115,7 +134,10 @@ func (b *builder) src(s span) region { return region{Place{Space: Src}, 0, b.siz
 func (b *builder) dst(s span) region { return region{Place{Space: Dst}, 0, b.size}.part(s) }
 
 // own returns this rank's block, as counted in the shorter buffer.
-func (b *builder) own() span { return span{0, b.blocks.at(b.rank).len()} }
+func (b *builder) own() span { return b.inOwn(b.blocks.at(b.rank)) }
+
+// inOwn returns a part of this rank's block, as counted in the shorter buffer.
+func (b *builder) inOwn(s span) span { return s.within(b.blocks.at(b.rank)) }
 
 // tempShift is where the number of a temporary lies in its offsets, until it has a place.
 const tempShift = 40

@@ -1,11 +1,22 @@
 package plan
 
+import "github.com/tutti/tutti/internal/elem"
+
 const (
 	cacheLine = 64
 
 	// pieceBytes is the size of the pieces in which long messages are pipelined. Two of them fit
 	// into a shared-memory ring, and into a core's second-level cache.
 	pieceBytes = 128 << 10
+
+	// leastPieceBytes is the size below which cutting costs more than overlapping wins.
+	leastPieceBytes = 16 << 10
+
+	// MaxFold is the most bytes of a message that a Fold receives. The engine may have to hold it.
+	MaxFold = 1 << 20
+
+	// scratchLimit is the most bytes that an algorithm without pieces may keep on a rank.
+	scratchLimit = 3 << 20
 )
 
 // A call is a request, and what follows from it and the layout.
@@ -18,7 +29,8 @@ type call struct {
 	wideSize int // bytes of an element of a partial result
 
 	// blocks are the ranks' blocks in the longer buffer. An operation that has none has one block.
-	blocks blocks
+	blocks  blocks
+	longest int // elements of the longest block
 }
 
 func newCall(r Request, l *Layout) *call {
@@ -37,13 +49,26 @@ func newCall(r Request, l *Layout) *call {
 	default:
 		c.blocks = blocks{whole: span{0, c.n * r.Count}, n: c.n, grain: 1}
 	}
+	c.longest = c.blocks.longest()
 	return c
+}
+
+// bytes and wideBytes return the size of the longer buffer, and of its partial results.
+func (c *call) bytes() int     { return c.blocks.whole.len() * c.size }
+func (c *call) wideBytes() int { return c.blocks.whole.len() * c.wideSize }
+
+// orderMatters reports whether the order of the operands can change the bits of the result.
+func (c *call) orderMatters() bool {
+	return c.Type.Float() && (c.Op == elem.Sum || c.Op == elem.Prod || c.Op == elem.Avg)
 }
 
 // cut cuts s into n parts of whole cache lines.
 func (c *call) cut(s span, n int) blocks { return blocks{whole: s, n: n, grain: cacheLine / c.size} }
 
-// pieces cuts the whole buffer into as few parts as keep each within bytes.
+// pieces cuts the whole buffer into as few parts as keep each within bytes, also as a partial result.
 func (c *call) pieces(bytes int) blocks {
-	return c.cut(c.blocks.whole, max(ceilDiv(c.blocks.whole.len()*c.size, bytes), 1))
+	return c.cut(c.blocks.whole, max(ceilDiv(c.wideBytes(), bytes), 1))
 }
+
+// piecesPerBlock returns into how many parts all blocks must be cut to the same end.
+func (c *call) piecesPerBlock(bytes int) int { return max(ceilDiv(c.longest*c.wideSize, bytes), 1) }

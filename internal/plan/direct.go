@@ -17,12 +17,12 @@ func alone(b *builder) {
 	}
 }
 
-// directReduceScatter sends each rank its block of Src, and reduces this rank's into result.
-func (b *builder) directReduceScatter(parts blocks, result region) {
+// directReduceScatter sends each rank its share of Src, and reduces this rank's into result.
+func (b *builder) directReduceScatter(share func(rank int) span, result region) {
 	for peer := range b.others(+1) {
-		b.send(peer, b.src(parts.at(peer)))
+		b.send(peer, b.src(share(peer)))
 	}
-	b.fold(result, true, b.inputs(nil, b.everybody(), parts.at(b.rank))...)
+	b.fold(result, true, b.inputs(nil, b.everybody(), share(b.rank))...)
 }
 
 // directAllGather sends own to each rank, and receives their blocks of Dst.
@@ -39,7 +39,13 @@ func (b *builder) directAllGather(parts blocks, own region) {
 // oneShotAllGather is also a barrier, whose blocks are empty.
 func oneShotAllGather(b *builder) { b.directAllGather(b.blocks, b.src(b.own())) }
 
-func oneShotReduceScatter(b *builder) { b.directReduceScatter(b.blocks, b.dst(b.own())) }
+func oneShotReduceScatter(b *builder) {
+	pieces := b.piecesPerBlock(pieceBytes)
+	for k := range b.pipeline(pieces, 1, 1) {
+		share := func(rank int) span { return b.cut(b.blocks.at(rank), pieces).at(k) }
+		b.directReduceScatter(share, b.dst(b.inOwn(share(b.rank))))
+	}
+}
 
 func oneShotAllReduce(b *builder) {
 	pieces := b.pieces(pieceBytes)
@@ -57,18 +63,21 @@ func twoShotAllReduce(b *builder) {
 	for k := range b.pipeline(pieces.n, 1, 1) {
 		shares := b.cut(pieces.at(k), b.n)
 		result := b.dst(shares.at(b.rank))
-		b.directReduceScatter(shares, result)
+		b.directReduceScatter(shares.at, result)
 		b.stage++
 		b.directAllGather(shares, result)
 	}
 }
 
 func oneShotReduce(b *builder) {
-	all := b.blocks.whole
-	if b.rank == b.Root {
-		b.fold(b.dst(all), true, b.inputs(nil, b.everybody(), all)...)
-	} else {
-		b.send(b.Root, b.src(all))
+	pieces := b.pieces(pieceBytes)
+	for k := range b.pipeline(pieces.n, 1, 1) {
+		piece := pieces.at(k)
+		if b.rank == b.Root {
+			b.fold(b.dst(piece), true, b.inputs(nil, b.everybody(), piece)...)
+		} else {
+			b.send(b.Root, b.src(piece))
+		}
 	}
 }
 
@@ -77,7 +86,7 @@ func twoShotReduce(b *builder) {
 	for k := range b.pipeline(pieces.n, 1, 1) {
 		shares := b.cut(pieces.at(k), b.n)
 		result := b.result(shares.at(b.rank))
-		b.directReduceScatter(shares, result)
+		b.directReduceScatter(shares.at, result)
 		b.stage++
 		if b.rank != b.Root {
 			b.send(b.Root, result)

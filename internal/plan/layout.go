@@ -26,6 +26,8 @@ const (
 	groupings
 )
 
+func (g grouping) joinsRanks() bool { return g == byHost || g == byRun }
+
 // teams is a partition of the ranks. A team's ranks share a host.
 type teams struct {
 	ranks  []int // team by team, ascending in each

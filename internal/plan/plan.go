@@ -90,6 +90,20 @@ const (
 	TwoShot Algorithm = "two-shot"
 )
 
+// The algorithms that scale. docs/algorithms.md describes them all.
+const (
+	Ring              Algorithm = "ring"
+	Tree              Algorithm = "tree"
+	RecursiveDoubling Algorithm = "recursive-doubling"
+	HalvingDoubling   Algorithm = "halving-doubling"
+	Bruck             Algorithm = "bruck"
+	Dissemination     Algorithm = "dissemination"
+	Chain             Algorithm = "chain"
+)
+
+// TwoLevel returns the form of a in which one rank speaks for each host.
+func (a Algorithm) TwoLevel() Algorithm { return "two-level-" + a }
+
 // Kind is what a step does.
 type Kind uint8
 

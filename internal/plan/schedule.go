@@ -47,6 +47,9 @@ func (b *builder) finish(algorithm Algorithm) *Plan {
 	for i, batch := range b.batches {
 		if i == 0 || batch.moment != b.batches[i-1].moment {
 			s.opened, blocking = s.index, s.index
+			if b.Operation == Barrier {
+				s.done = s.index // it has no data to wait for, yet each stage passes on the news of the last
+			}
 		}
 		for range batch.to - batch.from {
 			step := &s.plan.Steps[s.index]

@@ -1,0 +1,110 @@
+package plan
+
+import "time"
+
+// Picoseconds is a duration in the cost model, which counts in integers: floating point differs
+// between processors in the last bit, and all ranks must choose alike.
+type Picoseconds int
+
+const (
+	nanosecond  Picoseconds = 1000
+	microsecond             = 1000 * nanosecond
+)
+
+// Duration rounds p down to nanoseconds.
+func (p Picoseconds) Duration() time.Duration { return time.Duration(p / nanosecond) }
+
+// A Link is what a transport costs.
+type Link struct {
+	Latency Picoseconds // from the end of sending to the start of receiving
+	Message Picoseconds // of a core at each end, for a message
+	Byte    Picoseconds // of a core at each end, for a byte
+	Wire    Picoseconds // of the host's network port in each direction, for a byte
+	Peer    Picoseconds // for each peer that a call keeps a connection to and polls
+}
+
+func (l Link) perByte() Picoseconds { return max(l.Byte, l.Wire) }
+
+const (
+	// CopyByte is what it takes a core to copy or to fold a byte: 10 GB/s.
+	CopyByte Picoseconds = 100
+
+	// turnOnCore is the wait for a rank that must first be scheduled.
+	turnOnCore = 5 * microsecond
+)
+
+var (
+	sharedMemory = Link{Latency: 150 * nanosecond, Message: 50 * nanosecond, Byte: CopyByte}
+
+	networks = [...]Link{
+		TCP:  {Latency: 15 * microsecond, Message: 3 * microsecond, Byte: 250, Wire: 800, Peer: microsecond},          // 10 Gbit/s
+		RDMA: {Latency: 2 * microsecond, Message: 300 * nanosecond, Byte: CopyByte, Wire: 80, Peer: 100 * nanosecond}, // 100 Gbit/s
+	}
+)
+
+// Links returns the costs within a host and between hosts.
+func (l *Layout) Links(crowded bool) (near, far Link) {
+	near, far = sharedMemory, networks[l.network]
+	if crowded {
+		near.Latency += turnOnCore
+		far.Latency += turnOnCore
+	}
+	return near, far
+}
+
+// slowest returns the link that sets the pace between teams.
+func (l *Layout) slowest(crowded bool) Link {
+	near, far := l.Links(crowded)
+	if l.Hosts() == 1 {
+		return near
+	}
+	return far
+}
+
+// A load is what an algorithm asks of its busiest team, in closed form.
+type load struct {
+	hops     int // messages that wait for one another
+	messages int // sent and received
+	peers    int
+	moved    int // bytes sent and received
+	copied   int // bytes copied or folded besides
+	wire     int // bytes through its host's port, in the busier direction
+	fill     int // bytes that hop, one after another, before all links are busy
+
+	rails int // ranks of the team that share this work
+	turns int // how often the leader hears from its team, or tells it something
+	trips int // how often the data passes between the leader and its team
+}
+
+// then returns the load of l followed by next.
+func (l load) then(next load) load {
+	return load{
+		hops: l.hops + next.hops, messages: l.messages + next.messages, peers: max(l.peers, next.peers),
+		moved: l.moved + next.moved, copied: l.copied + next.copied,
+		wire: l.wire + next.wire, fill: l.fill + next.fill,
+		rails: max(l.rails, next.rails), turns: l.turns + next.turns, trips: l.trips + next.trips,
+	}
+}
+
+// predict returns how long l takes. Cores and wires work side by side, and latency comes on top.
+func (s shape) predict(l load, crowded bool) Picoseconds {
+	link := s.layout.slowest(crowded)
+	rails := max(l.rails, 1)
+	waiting := Picoseconds(l.hops)*(link.Latency+2*link.Message) + Picoseconds(l.peers)*link.Peer +
+		Picoseconds(l.fill)*link.perByte()
+	working := Picoseconds(max(l.messages/rails-2*l.hops, 0))*link.Message +
+		Picoseconds(l.moved/rails)*link.Byte + Picoseconds(l.copied/rails)*CopyByte
+	if s.largest > 1 {
+		near, _ := s.layout.Links(crowded)
+		waiting += Picoseconds(l.trips) * (near.Latency + 2*near.Message)
+		messages := l.turns * (s.largest + rails - 2) / rails
+		bytes := l.trips * s.bytes() * (s.largest + rails - 2) / rails
+		inTeam := Picoseconds(messages)*near.Message + Picoseconds(bytes)*near.Byte
+		if l.turns > l.trips {
+			working += inTeam
+		} else {
+			waiting += inTeam
+		}
+	}
+	return waiting + max(working, Picoseconds(l.wire)*link.Wire)
+}
