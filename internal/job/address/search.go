@@ -1,0 +1,187 @@
+package address
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+)
+
+const (
+	headStart     = 100 * time.Millisecond // of each target over the next, unless it fails sooner
+	connectTime   = 5 * time.Second        // then a new attempt beats the kernel's growing pauses
+	handshakeTime = 10 * time.Second
+	longestPause  = 500 * time.Millisecond
+)
+
+// States of a target that has not failed in any plainer way.
+var (
+	errTimedOut = errors.New("timed out")
+	ErrSilent   = errors.New("connected, but got no answer")
+)
+
+// A Search tries a peer's addresses side by side, each again and again, until one proves to be the peer.
+type Search struct {
+	// Targets are HOST:PORT or, starting with @, abstract Unix sockets. The best comes first.
+	Targets []string
+
+	// Shake checks who has answered. It returns the connection to go on with and the peer's greeting.
+	Shake func(net.Conn) (net.Conn, []byte, error)
+
+	// GiveUp, if set, is called after each failure with the latest error of each target, nil if there is
+	// none yet. An error from it ends the search. Calls do not overlap, and must not call the Search.
+	GiveUp func(errs []error) error
+
+	mu   sync.Mutex
+	errs []error
+}
+
+// Found is the result of a Search.
+type Found struct {
+	Conn     net.Conn
+	Greeting []byte
+	Target   string
+}
+
+// Run searches until it succeeds, gives up, or ctx ends.
+func (s *Search) Run(ctx context.Context) (Found, error) {
+	ctx, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	s.mu.Lock()
+	s.errs = make([]error, len(s.Targets))
+	s.mu.Unlock()
+
+	found := make(chan Found, 1)
+	var running sync.WaitGroup
+	for i := 0; i < len(s.Targets) && ctx.Err() == nil; i++ {
+		failed := make(chan struct{}, 1)
+		running.Go(func() { s.pursue(ctx, stop, i, found, failed) })
+		select {
+		case <-ctx.Done():
+		case <-failed:
+		case <-time.After(headStart):
+		}
+	}
+	<-ctx.Done()
+	running.Wait()
+	select {
+	case f := <-found:
+		return f, nil
+	default:
+		return Found{}, context.Cause(ctx)
+	}
+}
+
+func (s *Search) pursue(ctx context.Context, stop func(error), i int, found chan<- Found, failed chan<- struct{}) {
+	for start := time.Now(); ; {
+		f, err := s.try(ctx, i)
+		if err == nil {
+			select {
+			case found <- f:
+				stop(nil)
+			default:
+				f.Conn.Close()
+			}
+			return
+		}
+		if ctx.Err() != nil {
+			return
+		}
+		if err := s.note(i, err, s.GiveUp); err != nil {
+			stop(err)
+		}
+		select {
+		case failed <- struct{}{}:
+		default:
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(min(time.Millisecond+time.Since(start)/8, longestPause)):
+		}
+	}
+}
+
+func (s *Search) note(i int, err error, giveUp func([]error) error) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.errs[i] = err
+	if giveUp == nil {
+		return nil
+	}
+	return giveUp(s.errs)
+}
+
+func (s *Search) try(ctx context.Context, i int) (Found, error) {
+	network, target := "tcp", s.Targets[i]
+	if strings.HasPrefix(target, "@") {
+		network = "unix"
+	}
+	dialer := net.Dialer{Timeout: connectTime, KeepAlive: -1}
+	raw, err := dialer.DialContext(ctx, network, target)
+	if err != nil {
+		return Found{}, plain(err, errTimedOut)
+	}
+	s.mu.Lock()
+	if s.errs[i] == nil || s.errs[i] == syscall.ECONNREFUSED {
+		s.errs[i] = ErrSilent
+	}
+	s.mu.Unlock()
+
+	raw.SetDeadline(time.Now().Add(handshakeTime))
+	keep := context.AfterFunc(ctx, func() { raw.Close() })
+	conn, greeting, err := s.Shake(raw)
+	if !keep() && err == nil {
+		err = ctx.Err()
+	}
+	if err != nil {
+		raw.Close()
+		return Found{}, plain(err, ErrSilent)
+	}
+	raw.SetDeadline(time.Time{})
+	return Found{conn, greeting, target}, nil
+}
+
+// plain strips err of the addresses that Tried gives anyway.
+func plain(err, timeout error) error {
+	if dns, ok := errors.AsType[*net.DNSError](err); ok {
+		return fmt.Errorf("the name does not resolve: %s", dns.Err)
+	}
+	if e, ok := errors.AsType[net.Error](err); ok && e.Timeout() {
+		return timeout
+	}
+	if errno, ok := errors.AsType[syscall.Errno](err); ok {
+		return errno
+	}
+	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+		return errors.New("closed without an answer")
+	}
+	return err
+}
+
+// Met reports whether the latest attempt at some target ended in, or is stuck at, err.
+func (s *Search) Met(err error) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return errors.Is(errors.Join(s.errs...), err)
+}
+
+// Tried lists the targets, each with its latest error.
+func (s *Search) Tried() string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	parts := make([]string, len(s.Targets))
+	for i, target := range s.Targets {
+		err := errTimedOut
+		if i < len(s.errs) && s.errs[i] != nil {
+			err = s.errs[i]
+		}
+		parts[i] = fmt.Sprintf("%s (%v)", target, err)
+	}
+	return strings.Join(parts, ", ")
+}

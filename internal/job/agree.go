@@ -1,0 +1,190 @@
+package job
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/tutti/tutti/internal/job/consensus"
+	"github.com/tutti/tutti/internal/job/wire"
+)
+
+const (
+	// keptAgreements is how many agreements are remembered that no call waits for: those that are over,
+	// to answer stragglers, and those that this rank has yet to call.
+	keptAgreements = 128
+
+	// firstCandidates is how many possible coordinators a rank watches from the start. While none of them
+	// answers, it doubles their number.
+	firstCandidates = 16
+	candidatePause  = 100 * time.Millisecond
+)
+
+type agreement struct {
+	id      uint64
+	core    *consensus.Agreement // nil until this rank calls
+	ranks   []int
+	members map[int]int // by rank: its place in ranks
+	early   []vote      // what came before the call
+	callers int
+}
+
+type vote struct {
+	from int
+	consensus.Message
+}
+
+// Agree returns the survivors among ranks, in their order, and the same on all of them. All that live
+// must call it with the same id and ranks; one that has not is waited for. It needs more than half of
+// those not known to have exited, or half with the first among them. After ctx has ended, the agreement
+// goes on, and another call with its id picks it up.
+func (j *Job) Agree(ctx context.Context, id uint64, ranks []int) ([]int, error) {
+	if !slices.Contains(ranks, j.Rank()) {
+		return nil, fmt.Errorf("rank %d is not among those that are to agree", j.Rank())
+	}
+	var a *agreement
+	defer j.remind("tutti: Shrink is waiting", func() []any {
+		j.mu.Lock()
+		defer j.mu.Unlock()
+		return []any{"for", a.awaited()}
+	})()
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	a = j.agreement(id)
+	if err := j.unusable(j.Rank()); err != nil {
+		return nil, err
+	}
+	a.callers++
+	defer func() { a.callers-- }()
+	if a.core == nil {
+		j.begin(a, ranks)
+	}
+	j.await(ctx, func() bool { return !j.active() || a.over() })
+
+	members, err := a.core.Outcome()
+	switch {
+	case !j.active():
+		return nil, j.unusable(j.Rank())
+	case !a.over():
+		return nil, fmt.Errorf("gave up waiting for %s to agree on the survivors: %w", a.awaited(), ctx.Err())
+	case err != nil:
+		return nil, err
+	case !members.Has(a.members[j.Rank()]):
+		return nil, errors.New("the other ranks have excluded this one")
+	}
+	return slices.DeleteFunc(slices.Clone(a.ranks), func(rank int) bool { return !members.Has(a.members[rank]) }), nil
+}
+
+func (a *agreement) over() bool {
+	members, err := a.core.Outcome()
+	return members != nil || err != nil
+}
+
+func (a *agreement) awaited() string {
+	if a == nil || a.core == nil {
+		return "the other ranks"
+	}
+	ranks := a.core.Awaited()
+	for i, member := range ranks {
+		ranks[i] = a.ranks[member]
+	}
+	return nameRanks(ranks)
+}
+
+// agreement returns the agreement with that id, which it adds if it is new.
+func (j *Job) agreement(id uint64) *agreement {
+	if i := slices.IndexFunc(j.agreements, func(a *agreement) bool { return a.id == id }); i >= 0 {
+		return j.agreements[i]
+	}
+	if i := slices.IndexFunc(j.agreements, func(a *agreement) bool { return a.callers == 0 }); i >= 0 && len(j.agreements) >= keptAgreements {
+		j.agreements = slices.Delete(j.agreements, i, i+1)
+	}
+	a := &agreement{id: id}
+	j.agreements = append(j.agreements, a)
+	return a
+}
+
+func (j *Job) begin(a *agreement, ranks []int) {
+	a.ranks, a.members = slices.Clone(ranks), make(map[int]int, len(ranks))
+	status := make([]consensus.Status, len(ranks))
+	for member, rank := range ranks {
+		a.members[rank], status[member] = member, j.statusOf(rank)
+	}
+	a.core = consensus.Start(a.members[j.Rank()], status, func(to int, m consensus.Message) {
+		j.send(a.ranks[to], wire.Message{msgAgree}.Uint64(a.id).Int(int(m.Kind)).Uint64(m.Ballot).Bytes(m.Members))
+	})
+	for _, v := range a.early {
+		a.receive(v)
+	}
+	a.early = nil
+	j.watchCandidates(a, firstCandidates)
+}
+
+// watchCandidates watches the first n ranks that may have to coordinate, so that they time out together
+// rather than one after another.
+func (j *Job) watchCandidates(a *agreement, n int) {
+	if a.over() {
+		return
+	}
+	candidates := slices.DeleteFunc(slices.Clone(a.ranks), j.isGone)
+	all := n >= len(candidates)
+	candidates = candidates[:min(n, len(candidates))]
+	for _, rank := range candidates {
+		j.watch(rank)
+	}
+	if all {
+		return
+	}
+	j.after(candidatePause, func() {
+		answers := func(rank int) bool {
+			return rank == j.Rank() || len(j.peer(rank).links) > 0 && j.peer(rank).silence <= 1 && !j.isGone(rank)
+		}
+		if !slices.ContainsFunc(candidates, answers) {
+			n *= 2
+		}
+		j.watchCandidates(a, n)
+	})
+}
+
+func (j *Job) statusOf(rank int) consensus.Status {
+	if !j.isGone(rank) {
+		return consensus.Live
+	}
+	if fate := j.verdicts[rank].fate; fate == left || fate == exited {
+		return consensus.Exited
+	}
+	return consensus.Lost
+}
+
+// reconsider tells the agreements that rank is gone.
+func (j *Job) reconsider(rank int) {
+	for _, a := range j.agreements {
+		if member, ok := a.members[rank]; ok {
+			a.core.Gone(member, j.statusOf(rank))
+		}
+	}
+}
+
+func (a *agreement) receive(v vote) {
+	if member, ok := a.members[v.from]; ok {
+		a.core.Receive(member, v.Message)
+	}
+}
+
+func (j *Job) receiveVote(from int, msg []byte) error {
+	r := wire.NewReader(msg[1:])
+	id, kind := r.Uint64(), consensus.Kind(r.Int(int(consensus.NoQuorum)))
+	v := vote{from, consensus.Message{Kind: kind, Proposal: consensus.Proposal{Ballot: r.Uint64(), Members: r.Bytes(MaxSize / 8)}}}
+	if err := r.End(); err != nil {
+		return err
+	}
+	if a := j.agreement(id); a.core != nil {
+		a.receive(v)
+		j.signal()
+	} else if len(a.early) < 3*j.Size() { // a request, a promise and an outcome from each
+		a.early = append(a.early, v)
+	}
+	return nil
+}

@@ -1,0 +1,253 @@
+// Package consensus lets the survivors of a group agree on who they are. It does no I/O and has no clock:
+// the caller carries its messages, in order between any two members, and tells it who is gone.
+//
+// Members are numbered from 0. Each takes the first that is not gone as its coordinator, sends it a
+// promise with the proposal that it last accepted, and from then on ignores all earlier coordinators.
+// When the coordinator has a promise from all that are not gone, it proposes the latest of those
+// proposals or, if there is none, the members that are left. When all of them have accepted, it decides.
+//
+// This is Paxos, with "all that are not gone" as the quorum. That is only allowed while they are more
+// than half of the members not known to have exited, or half with the lowest among them. So two sides
+// of a partition never both decide, unless on the same value.
+package consensus
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+)
+
+// A Status is what is known of a member. It changes at most once.
+type Status uint8
+
+// The statuses.
+const (
+	Live   Status = iota
+	Exited        // it will never act again
+	Lost          // it may go on elsewhere
+)
+
+// A Kind is a kind of message.
+type Kind uint8
+
+// The kinds.
+const (
+	Prepare  Kind = iota // from a coordinator that lacks a promise, in case the member has finished
+	Promise              // with the last accepted proposal, if any
+	Propose              // with a proposal
+	Accepted             // with its ballot
+	Decided              // with the members
+	NoQuorum
+)
+
+// A Set has one bit for each member.
+type Set []byte
+
+// Has reports whether member is in s.
+func (s Set) Has(member int) bool { return member/8 < len(s) && s[member/8]&(1<<(member%8)) != 0 }
+
+// A Proposal names the survivors. Later proposals have higher ballots; 0 means that there is none.
+type Proposal struct {
+	Ballot  uint64
+	Members Set
+}
+
+// A Message goes from one member to another.
+type Message struct {
+	Kind Kind
+	Proposal
+}
+
+// A QuorumError says that too few members are left.
+type QuorumError struct{ Live, Lost int }
+
+func (e *QuorumError) Error() string {
+	return fmt.Sprintf("no quorum: %d of the %d ranks that are not known to have exited can be reached, and it takes "+
+		"more than half, or half with the lowest among them", e.Live, e.Live+e.Lost)
+}
+
+// An Agreement is one member's part in one decision.
+type Agreement struct {
+	self   int
+	status []Status
+	send   func(to int, m Message)
+
+	coordinator int
+	accepted    Proposal
+	askers      map[int]bool // members that wait for this one's outcome
+	outcome     *Message     // Decided or NoQuorum
+
+	// As coordinator, or in case it comes to that:
+	promised map[int]bool
+	latest   Proposal     // among the promises
+	awaited  map[int]bool // whose promise or acceptance is missing
+	proposed bool
+}
+
+// Start begins self's part. It keeps status. send must not call the Agreement.
+func Start(self int, status []Status, send func(to int, m Message)) *Agreement {
+	a := &Agreement{self: self, status: status, send: send, coordinator: -1, askers: map[int]bool{}, promised: map[int]bool{}}
+	a.review()
+	return a
+}
+
+// Outcome returns the survivors or a *QuorumError, once there is either. An Agreement that has one
+// must still be given messages, which it answers.
+func (a *Agreement) Outcome() (Set, error) {
+	switch {
+	case a.outcome == nil:
+		return nil, nil
+	case a.outcome.Kind == Decided:
+		return a.outcome.Members, nil
+	}
+	return nil, &QuorumError{a.count(Live), a.count(Lost)}
+}
+
+// Awaited returns the members that this one waits for.
+func (a *Agreement) Awaited() []int {
+	if a.coordinator != a.self {
+		return []int{a.coordinator}
+	}
+	return slices.Sorted(maps.Keys(a.awaited))
+}
+
+// Gone says that another member has exited or is lost.
+func (a *Agreement) Gone(member int, status Status) {
+	if a.outcome == nil && a.status[member] == Live {
+		a.status[member] = status
+		delete(a.awaited, member)
+		a.review()
+	}
+}
+
+// Receive takes a message from another member.
+func (a *Agreement) Receive(from int, m Message) {
+	switch {
+	case a.status[from] != Live:
+	case m.Kind == Decided || m.Kind == NoQuorum:
+		if a.outcome == nil {
+			a.finish(m)
+		}
+	case a.outcome != nil:
+		a.send(from, *a.outcome)
+	case m.Kind == Prepare:
+		a.askers[from] = true
+	case m.Kind == Promise:
+		a.askers[from], a.promised[from] = true, true
+		if !a.proposed {
+			a.consider(m.Proposal)
+			delete(a.awaited, from)
+			a.advance()
+		}
+	case m.Kind == Propose && from == a.coordinator:
+		a.accepted = m.Proposal
+		a.send(from, Message{Accepted, Proposal{Ballot: m.Ballot}})
+	case m.Kind == Accepted && a.proposed && m.Ballot == a.accepted.Ballot:
+		delete(a.awaited, from)
+		a.advance()
+	}
+}
+
+func (a *Agreement) count(status Status) (n int) {
+	for _, s := range a.status {
+		if s == status {
+			n++
+		}
+	}
+	return n
+}
+
+func (a *Agreement) hasQuorum() bool {
+	live, lost := a.count(Live), a.count(Lost)
+	lowest := slices.IndexFunc(a.status, func(s Status) bool { return s != Exited })
+	return live > lost || live == lost && a.status[lowest] == Live
+}
+
+// others returns the live members but this one.
+func (a *Agreement) others() []int {
+	var members []int
+	for member, s := range a.status {
+		if s == Live && member != a.self {
+			members = append(members, member)
+		}
+	}
+	return members
+}
+
+// review acts on a change in who is gone.
+func (a *Agreement) review() {
+	previous := a.coordinator
+	a.coordinator = slices.Index(a.status, Live)
+	switch {
+	case !a.hasQuorum():
+		a.askers[a.coordinator] = true
+		a.finish(Message{Kind: NoQuorum})
+	case a.coordinator != a.self:
+		if a.coordinator != previous {
+			a.send(a.coordinator, Message{Promise, a.accepted})
+		}
+	case previous != a.self:
+		a.prepare()
+	case a.proposed && a.latest.Ballot == 0:
+		// The proposal is this member's own and is not decided, so it may still leave the loss out.
+		a.propose()
+	default:
+		a.advance()
+	}
+}
+
+func (a *Agreement) consider(p Proposal) {
+	if p.Ballot > a.latest.Ballot {
+		a.latest = p
+	}
+}
+
+func (a *Agreement) prepare() {
+	a.consider(a.accepted)
+	a.awaited = map[int]bool{}
+	for _, member := range a.others() {
+		if !a.promised[member] {
+			a.awaited[member] = true
+			a.send(member, Message{Kind: Prepare})
+		}
+	}
+	a.advance()
+}
+
+func (a *Agreement) propose() {
+	members := a.latest.Members
+	if a.latest.Ballot == 0 {
+		members = make(Set, (len(a.status)+7)/8)
+		for _, member := range append(a.others(), a.self) {
+			members[member/8] |= 1 << (member % 8)
+		}
+	}
+	a.proposed = true
+	a.accepted = Proposal{max(uint64(a.self)<<32, a.accepted.Ballot) + 1, members}
+	for _, member := range a.others() {
+		a.awaited[member] = true
+		a.send(member, Message{Propose, a.accepted})
+	}
+	a.advance()
+}
+
+// advance takes the coordinator's next step if nobody is awaited.
+func (a *Agreement) advance() {
+	switch {
+	case a.coordinator != a.self || len(a.awaited) > 0:
+	case a.proposed:
+		a.finish(Message{Decided, a.accepted})
+	default:
+		a.propose()
+	}
+}
+
+func (a *Agreement) finish(outcome Message) {
+	a.outcome = &outcome
+	for _, member := range a.others() {
+		if a.askers[member] || a.coordinator == a.self {
+			a.send(member, outcome)
+		}
+	}
+	a.askers, a.promised, a.awaited = nil, nil, nil
+}

@@ -1,0 +1,228 @@
+package job
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/tutti/tutti/internal/job/address"
+	"github.com/tutti/tutti/internal/job/handshake"
+)
+
+// refusalGrace is how long a rank must refuse connections before that counts. By then its neighbours
+// have said why, if any of them is alive.
+const refusalGrace = 500 * time.Millisecond
+
+// confirmation is the byte with which a dialler picks one of the connections that it has tried side
+// by side. The other end does nothing with a connection before it.
+var confirmation = []byte{1}
+
+var (
+	errNotIt   = errors.New("another rank answers there")
+	errRefused = errors.New("refused")
+)
+
+// A dial is a connection that is being made.
+type dial struct {
+	peer    *peer
+	purpose purpose
+	search  *address.Search
+	ctx     context.Context
+	stop    context.CancelCauseFunc
+	ticks   int
+}
+
+// Dial opens an authenticated data connection to rank, and watches rank. It is a *net.UnixConn on one
+// Node, and otherwise a *net.TCPConn or a *tls.Conn. Dial tries until ctx ends or rank is gone, which
+// it is if it cannot be reached within the timeout.
+func (j *Job) Dial(ctx context.Context, rank int) (net.Conn, error) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if err := j.unusable(rank); err != nil {
+		return nil, err
+	}
+	j.watch(rank)
+	conn, err := j.connect(j.newDial(ctx, j.peer(rank), forData))
+	if err != nil {
+		return nil, err
+	}
+	conn.Write(confirmation) // a failure shows in the engine's first use
+	j.guard(rank, socketOf(conn))
+	return conn, nil
+}
+
+// socketOf returns the socket beneath a connection that is not yet in use.
+func socketOf(conn net.Conn) net.Conn {
+	secure, ok := conn.(*tls.Conn)
+	if !ok {
+		return conn
+	}
+	holder := secure.NetConn().(interface{ Swap(net.Conn) net.Conn })
+	raw := holder.Swap(nil)
+	holder.Swap(raw)
+	return raw
+}
+
+func (j *Job) dialControl(d *dial) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	conn, err := j.connect(d)
+	if err != nil {
+		return
+	}
+	if len(d.peer.links) > 0 {
+		conn.Close()
+		return
+	}
+	conn.Write(confirmation) // a failure shows as the end of the link
+	j.attach(d.peer, conn)
+}
+
+func (j *Job) newDial(ctx context.Context, p *peer, why purpose) *dial {
+	d := &dial{peer: p, purpose: why, search: j.searchFor(p.rank, j.seats[p.rank], j.seats[j.Rank()], why)}
+	d.ctx, d.stop = context.WithCancelCause(ctx)
+	p.dials = append(p.dials, d)
+	return d
+}
+
+func (p *peer) stopDialing(cause error) {
+	for _, d := range p.dials {
+		d.stop(cause)
+	}
+}
+
+// connect carries out d. The caller holds mu, which connect gives up meanwhile.
+func (j *Job) connect(d *dial) (net.Conn, error) {
+	p := d.peer
+	defer func() {
+		d.stop(nil)
+		p.dials = slices.DeleteFunc(p.dials, func(other *dial) bool { return other == d })
+	}()
+	d.search.GiveUp = onRefusal(j.deserted())
+	j.mu.Unlock()
+	found, err := d.search.Run(d.ctx)
+	j.mu.Lock()
+
+	switch answer, _ := parseHello(found.Greeting); {
+	case err == errRefused:
+		j.explainRefusal(p.rank, d.search)
+	case err != nil:
+		return nil, err
+	case answer.purpose == iHaveLeft:
+		j.declare(notice{rank: p.rank, fate: left})
+	case answer.purpose == youAreGone:
+		if !j.shuns(p.rank) {
+			j.declare(notice{j.Rank(), lost, fmt.Sprintf("was given up by rank %d", p.rank)})
+		}
+	case j.unusable(p.rank) == nil:
+		if target, err := netip.ParseAddrPort(found.Target); err == nil {
+			j.routes[j.seats[p.rank].machine] = target.Addr()
+		}
+		return found.Conn, nil
+	}
+	if found.Conn != nil {
+		found.Conn.Close()
+	}
+	if !j.await(d.ctx, func() bool { return j.unusable(p.rank) != nil }) {
+		return nil, context.Cause(d.ctx)
+	}
+	return nil, j.unusable(p.rank)
+}
+
+// onRefusal gives a search up once the rank has for some time not been at any of its addresses or, if
+// one is enough, at one of them.
+func onRefusal(oneIsEnough bool) func([]error) error {
+	var since time.Time
+	return func(errs []error) error {
+		absent := 0
+		for _, err := range errs {
+			switch err {
+			case syscall.ECONNREFUSED, errNotIt, handshake.ErrOtherJob, handshake.ErrToken, handshake.ErrStranger:
+				absent++
+			}
+		}
+		switch {
+		case absent == 0 || absent < len(errs) && !oneIsEnough:
+			since = time.Time{}
+		case since.IsZero():
+			since = time.Now()
+		case time.Since(since) > refusalGrace:
+			return errRefused
+		}
+		return nil
+	}
+}
+
+// deserted reports whether ranks have gone, and all of them in good order.
+func (j *Job) deserted() bool {
+	return len(j.news) > 0 && !slices.ContainsFunc(j.news, func(n notice) bool { return n.cause() != ErrLeft })
+}
+
+// explainRefusal judges a rank that no longer listens, and of which nobody has brought news. On another
+// host, a firewall looks the same, so it is never known to have exited.
+func (j *Job) explainRefusal(rank int, search *address.Search) {
+	switch local := j.sameMachine(rank); {
+	case j.verdicts[rank] != nil:
+	case len(j.peer(rank).links) > 0:
+		j.accuse(rank, j.unreachable(search))
+	case j.deserted() && local:
+		j.declare(notice{rank: rank, fate: left})
+	case j.deserted():
+		j.declare(notice{rank: rank, fate: vanished})
+	case local:
+		j.declare(notice{rank: rank, fate: exited})
+	default:
+		j.accuse(rank, j.unreachable(search))
+	}
+}
+
+func (j *Job) sameMachine(rank int) bool { return j.seats[rank].machine == j.seats[j.Rank()].machine }
+
+func (j *Job) unreachable(search *address.Search) string {
+	if search.Met(address.ErrSilent) {
+		return j.silent()
+	}
+	return fmt.Sprintf("cannot be reached from rank %d (host %s) at %s; open a port range between the hosts and "+
+		"name it in TUTTI_PORTS, or name a network that they share in TUTTI_IFACE", j.Rank(), hostname(), search.Tried())
+}
+
+// searchFor prepares to reach rank, which has the seat to, from this rank's seat.
+func (j *Job) searchFor(rank int, to, from seat, why purpose) *address.Search {
+	greeting := hello{wireVersion, j.Rank(), rank, why, j.session}.encode()
+	return &address.Search{
+		Targets: j.targets(rank, to, from),
+		Shake: func(raw net.Conn) (net.Conn, []byte, error) {
+			conn, reply, err := j.key.Client(raw, greeting)
+			if answer, bad := parseHello(reply); err == nil && (bad != nil || answer.version != wireVersion || answer.purpose == notMe) {
+				err = errNotIt
+			}
+			return conn, reply, err
+		},
+	}
+}
+
+// targets orders the addresses of a rank. One that has worked for its host comes first. One that this
+// host has too, as with container bridges, leads back here and comes last.
+func (j *Job) targets(rank int, to, from seat) []string {
+	if to.Node == from.Node {
+		return []string{j.socketName(fmt.Sprint(rank))}
+	}
+	var proven, untried, shared []string
+	for _, a := range to.addrs {
+		switch mine := func(b netip.AddrPort) bool { return b.Addr() == a.Addr() }; {
+		case a.Addr() == j.routes[to.machine]:
+			proven = append(proven, a.String())
+		case to.machine != from.machine && slices.ContainsFunc(from.addrs, mine):
+			shared = append(shared, a.String())
+		default:
+			untried = append(untried, a.String())
+		}
+	}
+	return slices.Concat(proven, untried, shared)
+}

@@ -1,0 +1,77 @@
+package job
+
+import (
+	"slices"
+
+	"github.com/tutti/tutti/internal/job/wire"
+)
+
+// keptFloods is how many floods are sent again on a new link, in case the survivors were not connected
+// when they first went round.
+const keptFloods = 16
+
+type floods struct {
+	sentFloods   uint64
+	seenFloods   map[int]*sequence // by origin
+	recentFloods [][]byte
+}
+
+// A sequence is a set of numbers that arrive nearly in order, from 1.
+type sequence struct {
+	all   uint64 // it holds all up to this one
+	ahead map[uint64]bool
+}
+
+// add adds n, and reports whether it is new.
+func (s *sequence) add(n uint64) bool {
+	if n <= s.all || s.ahead[n] {
+		return false
+	}
+	for s.ahead[n] = true; s.ahead[s.all+1]; s.all++ {
+		delete(s.ahead, s.all+1)
+	}
+	return true
+}
+
+// Flood sends msg, of up to MaxMessage bytes, once to the Handler of every other live rank. It never
+// blocks. Unless the sockets are full, msg is on its way even if the process exits at once.
+func (j *Job) Flood(msg []byte) {
+	checkLength(msg)
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if j.active() {
+		j.sentFloods++
+		j.forward(nil, wire.Message{msgFlood}.Int(j.Rank()).Uint64(j.sentFloods).Bytes(msg))
+	}
+}
+
+func (j *Job) forward(from *peer, frame []byte) {
+	j.recentFloods = append(j.recentFloods, frame)
+	if len(j.recentFloods) > keptFloods {
+		j.recentFloods = slices.Delete(j.recentFloods, 0, 1)
+	}
+	j.eachLink(func(p *peer, l *link) {
+		if p != from {
+			l.Send(frame)
+		}
+	})
+}
+
+func (j *Job) receiveFlood(from *peer, frame []byte) error {
+	r := wire.NewReader(frame[1:])
+	origin, number, msg := r.Int(j.Size()-1), r.Uint64(), r.Bytes(MaxMessage)
+	if err := r.End(); err != nil || origin == j.Rank() || j.shuns(origin) {
+		return err
+	}
+	if j.seenFloods == nil {
+		j.seenFloods = map[int]*sequence{}
+	}
+	if j.seenFloods[origin] == nil {
+		j.seenFloods[origin] = &sequence{ahead: map[uint64]bool{}}
+	}
+	if j.seenFloods[origin].add(number) {
+		j.forward(from, frame)
+		j.deliver(func() { j.handler.Message(origin, slices.Clone(msg)) })
+	}
+	return nil
+}

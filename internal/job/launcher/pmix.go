@@ -1,0 +1,113 @@
+//go:build linux && !tutti_static
+
+package launcher
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"unsafe"
+
+	"github.com/ebitengine/purego"
+	"golang.org/x/sys/unix"
+)
+
+// Types and constants of the PMIx standard's binary interface.
+type (
+	pmixProc struct {
+		namespace [256]byte
+		rank      uint32
+	}
+	pmixValue struct {
+		kind uint16
+		text *byte // the first member of a union of 24 bytes
+		_    [16]byte
+	}
+)
+
+const (
+	pmixString = 3
+	pmixGlobal = 3 // the scope of a value that all ranks may read
+)
+
+type pmix struct {
+	init     func(self *pmixProc, info, infos uintptr) int32
+	put      func(scope uint8, key string, value *pmixValue) int32
+	commit   func() int32
+	fence    func(procs, count, info, infos uintptr) int32
+	get      func(from *pmixProc, key string, info, infos uintptr, value **pmixValue) int32
+	finalize func(info, infos uintptr) int32
+}
+
+// broadcastPMIx goes through the PMIx server of Open MPI's launcher.
+func broadcastPMIx(rank int, value string) (string, error) {
+	lib, err := loadPMIx()
+	if err != nil {
+		return "", err
+	}
+	var self pmixProc
+	if status := lib.init(&self, 0, 0); status != 0 {
+		return "", fmt.Errorf("PMIx_Init failed with status %d", status)
+	}
+	defer lib.finalize(0, 0)
+	if rank == 0 {
+		text := append([]byte(value), 0)
+		status := lib.put(pmixGlobal, key, &pmixValue{kind: pmixString, text: unsafe.SliceData(text)})
+		runtime.KeepAlive(text)
+		if status != 0 {
+			return "", fmt.Errorf("PMIx_Put failed with status %d", status)
+		}
+	}
+	if status := min(lib.commit(), lib.fence(0, 0, 0, 0)); status != 0 {
+		return "", fmt.Errorf("PMIx_Fence failed with status %d", status)
+	}
+	var got *pmixValue // a few bytes that are never freed
+	self.rank = 0
+	if status := lib.get(&self, key, 0, 0, &got); status != 0 || got == nil || got.kind != pmixString {
+		return "", fmt.Errorf("PMIx_Get failed with status %d", status)
+	}
+	value = unix.BytePtrToString(got.text)
+	lib.fence(0, 0, 0, 0) // rank 0's value may go when rank 0 does
+	return value, nil
+}
+
+func loadPMIx() (*pmix, error) {
+	for _, path := range pmixPaths() {
+		handle, err := purego.Dlopen(path, purego.RTLD_NOW|purego.RTLD_GLOBAL)
+		if err != nil {
+			continue
+		}
+		lib := new(pmix)
+		for name, fn := range map[string]any{
+			"PMIx_Init": &lib.init, "PMIx_Put": &lib.put, "PMIx_Commit": &lib.commit,
+			"PMIx_Fence": &lib.fence, "PMIx_Get": &lib.get, "PMIx_Finalize": &lib.finalize,
+		} {
+			symbol, err := purego.Dlsym(handle, name)
+			if err != nil {
+				return nil, err
+			}
+			purego.RegisterFunc(fn, symbol)
+		}
+		return lib, nil
+	}
+	return nil, errors.New("libpmix.so.2 was not found; add its folder to LD_LIBRARY_PATH")
+}
+
+// pmixPaths lists the library that the launcher's own daemon has loaded, which is sure to match, and then
+// the system's.
+func pmixPaths() []string {
+	var paths []string
+	for pid, n := os.Getppid(), 0; pid > 0 && n < maxAncestors && paths == nil; pid, n = parentOf(pid), n+1 {
+		maps, _ := os.ReadFile(fmt.Sprintf("/proc/%d/maps", pid))
+		for line := range strings.Lines(string(maps)) {
+			_, path, _ := strings.Cut(strings.TrimSpace(line), " /")
+			if strings.HasPrefix(filepath.Base(path), "libpmix.so") {
+				paths = []string{"/" + path}
+			}
+		}
+	}
+	return append(paths, "libpmix.so.2")
+}

@@ -1,0 +1,9 @@
+//go:build !linux || tutti_static
+
+package launcher
+
+import "errors"
+
+func broadcastPMIx(int, string) (string, error) {
+	return "", errors.New("this build of tutti cannot load libpmix")
+}

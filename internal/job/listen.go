@@ -1,0 +1,193 @@
+package job
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"time"
+
+	"github.com/tutti/tutti/internal/job/address"
+	"github.com/tutti/tutti/internal/job/handshake"
+	"github.com/tutti/tutti/internal/job/wire"
+)
+
+// socketName returns a name for an abstract Unix socket that nobody outside the job can foresee.
+func (j *Job) socketName(role string) string {
+	return fmt.Sprintf("@tutti/%x", j.key.Derive(string(j.session[:]) + role)[:16])
+}
+
+func (j *Job) serve(listener net.Listener) {
+	j.gates = append(j.gates, handshake.NewGate(listener, j.admit))
+}
+
+// findMachine returns a rank that stands for all that share this one's network namespace: the one that
+// wins the race for a Unix socket. Where that cannot be found out, this rank counts as alone.
+func (j *Job) findMachine(ctx context.Context) int {
+	name := j.socketName("machine")
+	if listener, err := net.Listen("unix", name); err == nil {
+		j.serve(listener)
+		return j.Rank()
+	}
+	ctx, cancel := context.WithTimeout(ctx, handshake.Patience)
+	defer cancel()
+	search := j.searchFor(j.Rank(), seat{}, seat{}, forNode)
+	search.Targets, search.GiveUp = []string{name}, onRefusal(true)
+	found, err := search.Run(ctx)
+	if err != nil {
+		j.cfg.Log.Info("tutti: cannot find the other ranks of this host", "rank", j.Rank(), "tried", search.Tried())
+		return j.Rank()
+	}
+	found.Conn.Close()
+	winner, _ := parseHello(found.Greeting)
+	return winner.from
+}
+
+// listen opens this rank's sockets, and returns their TCP addresses. proven is the address from which
+// it reached the rendezvous.
+func (j *Job) listen(oneHost bool, proven netip.Addr) ([]netip.AddrPort, error) {
+	if abstractSockets && j.cfg.allows("shm") {
+		listener, err := net.Listen("unix", j.socketName(fmt.Sprint(j.Rank())))
+		if err != nil {
+			return nil, fmt.Errorf("%w; to do without Unix sockets, set TUTTI_TRANSPORT=tcp", err)
+		}
+		j.serve(listener)
+		if oneHost {
+			return nil, nil
+		}
+	}
+	if oneHost {
+		return j.listenAt([]netip.Addr{address.Loopback()}, false)
+	}
+	ips, err := address.Local(j.cfg.iface, proven)
+	if err != nil {
+		return nil, err
+	}
+	return j.listenAt(ips, j.cfg.iface.All())
+}
+
+// listenAt listens at each of ips or, if everywhere is set, once for all addresses.
+func (j *Job) listenAt(ips []netip.Addr, everywhere bool) ([]netip.AddrPort, error) {
+	var addrs []netip.AddrPort
+	var port uint16
+	for i, ip := range ips {
+		if i == 0 || !everywhere {
+			at := ip
+			if everywhere {
+				at = netip.Addr{}
+			}
+			listener, err := j.cfg.ports.Listen(at)
+			if err != nil {
+				return nil, err
+			}
+			j.serve(listener)
+			port = address.Of(listener.Addr()).Port()
+		}
+		addrs = append(addrs, netip.AddrPortFrom(ip, port))
+	}
+	return addrs, nil
+}
+
+// admit runs the handshake on a connection to one of this rank's sockets.
+func (j *Job) admit(raw net.Conn) (serve func()) {
+	caller := hello{purpose: notMe}
+	conn, err := j.key.Server(raw, func(greeting []byte) []byte {
+		caller = j.judge(greeting)
+		return hello{wireVersion, j.Rank(), caller.from, caller.purpose, j.session}.encode()
+	})
+	if err != nil {
+		j.cfg.Log.Debug("tutti: turned a connection away", "rank", j.Rank(), "from", raw.RemoteAddr(), "cause", err)
+	}
+	switch {
+	case caller.purpose == forControl:
+		return func() { j.acceptControl(caller.from, raw, conn) }
+	case err != nil:
+	case caller.purpose == forData:
+		return func() { j.acceptData(caller.from, raw, conn) }
+	case caller.purpose == forTable:
+		return func() { j.shareTable(conn) }
+	}
+	return nil
+}
+
+// judge returns the hello in greeting, with its purpose replaced if it is to be turned away.
+func (j *Job) judge(greeting []byte) hello {
+	h, err := parseHello(greeting)
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	switch {
+	case err != nil || h.version != wireVersion || h.session != j.session:
+		h.purpose = notMe
+	case h.purpose == forNode:
+	case h.to != j.Rank() || h.from == j.Rank() || h.from >= j.Size() || h.purpose < forTable || h.purpose > forData:
+		h.purpose = notMe
+	case j.shuns(h.from):
+		h.purpose = youAreGone
+	case j.leaving && j.excluded == nil:
+		h.purpose = iHaveLeft
+	case h.purpose == forControl:
+		j.peer(h.from).arriving++
+	}
+	return h
+}
+
+// confirmed waits until the dialler has picked conn, and then until ready is closed.
+func (j *Job) confirmed(conn net.Conn, ready <-chan struct{}) bool {
+	keep := context.AfterFunc(j.ctx, func() { conn.SetDeadline(time.Now()) })
+	_, err := io.ReadFull(conn, make([]byte, len(confirmation)))
+	if !keep() || err != nil {
+		return false
+	}
+	select {
+	case <-ready:
+		return true
+	case <-j.ctx.Done():
+		return false
+	}
+}
+
+// acceptControl ends an arrival that judge has counted. conn is nil if the handshake failed after that.
+func (j *Job) acceptControl(rank int, raw, conn net.Conn) {
+	ok := conn != nil && j.confirmed(conn, j.seated)
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	p := j.peers[rank]
+	p.arriving--
+	if ok {
+		j.attach(p, conn)
+	} else {
+		raw.Close()
+		j.settle()
+		j.signal()
+	}
+}
+
+func (j *Job) acceptData(rank int, raw, conn net.Conn) {
+	ok := j.confirmed(conn, j.started)
+	j.mu.Lock()
+	if ok = ok && j.unusable(rank) == nil; ok {
+		j.guard(rank, raw)
+	}
+	j.mu.Unlock()
+	if ok {
+		j.handler.Accept(rank, conn)
+	} else {
+		raw.Close()
+	}
+}
+
+// shareTable sends the table, once this rank has it, to a rank below it in the tree.
+func (j *Job) shareTable(conn net.Conn) {
+	ok := j.confirmed(conn, j.seated)
+	frames := wire.NewConn(conn)
+	defer frames.Close()
+	if ok {
+		defer context.AfterFunc(j.ctx, frames.Close)()
+		j.mu.Lock()
+		msg := j.tableBytes
+		j.mu.Unlock()
+		frames.Send(msg)
+		frames.Receive(1) // until the other end hangs up
+	}
+}

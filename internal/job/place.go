@@ -1,0 +1,243 @@
+package job
+
+import (
+	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/tutti/tutti/internal/job/address"
+	"github.com/tutti/tutti/internal/job/handshake"
+	"github.com/tutti/tutti/internal/job/launcher"
+	"github.com/tutti/tutti/internal/job/wire"
+)
+
+const (
+	// How many ports rank 0 may choose from for a rendezvous that the user has not placed. Those of
+	// TUTTI_PORTS are more likely to be taken.
+	derivedPorts  = 4
+	derivedWithin = 12
+
+	// bindTime is how long rank 0 waits for its port, which a job that is ending may still hold.
+	bindTime = 2 * time.Second
+)
+
+// A place says where a job meets, and how its ranks know each other.
+type place struct {
+	targets   []string   // where the other ranks look
+	bind      netip.Addr // where rank 0 listens; zero for all addresses
+	ports     []int      // rank 0 takes the first that is free
+	key       *handshake.Key
+	fromHome  bool // the token comes from the user's file
+	requested bool // the user gave the address
+}
+
+// locate fills in c's rank and size from the launcher, and works out the place of a job of several.
+func (c *Config) locate(ctx context.Context) (p place, err error) {
+	found, err := c.detect()
+	if err != nil || c.Size == 1 {
+		return p, err
+	}
+	name, token := found.JobID, c.Token
+	switch {
+	case c.Addr != "":
+		if p, err = parseAddr(c.Addr); token != "" {
+			name = "" // the user has said it all, and may mean to unite several launches
+		}
+	case c.Listener != nil && c.Rank == 0:
+		if token != "" {
+			name = ""
+		}
+	default:
+		var secret string
+		if secret, err = c.consult(ctx, &found); secret != "" {
+			name = fmt.Sprintf("%x", sha256.Sum256([]byte(secret)))
+			if token == "" {
+				token = secret
+			}
+		}
+		p = c.derive(found, name)
+	}
+	if err != nil {
+		return p, err
+	}
+	if p.fromHome = token == ""; p.fromHome {
+		if token, err = handshake.UserToken(); err != nil {
+			return p, fmt.Errorf("%w; set TUTTI_TOKEN to one secret for all ranks", err)
+		}
+	}
+	p.key, err = handshake.NewKey(token, "job "+name, c.TLS)
+	return p, err
+}
+
+// detect asks the launcher. If the caller has given a rank and size, the launcher can still tell where
+// rank 0 is, provided that it means the same job.
+func (c *Config) detect() (launcher.Placement, error) {
+	if c.Size == 1 || c.Size != 0 && (c.Addr != "" || c.Listener != nil) {
+		return launcher.Placement{}, nil
+	}
+	found, err := launcher.Detect()
+	if c.Size == 0 && err == nil {
+		c.Rank, c.Size = found.Rank, found.Size
+		err = c.complete()
+	}
+	if err == nil && (found.Rank != c.Rank || found.Size != c.Size) {
+		found = launcher.ByHand()
+	}
+	return found, err
+}
+
+// consult makes sure that found names rank 0's host. Under an MPI launcher rank 0 tells the others its
+// addresses, along with a fresh secret, which consult returns.
+func (c *Config) consult(ctx context.Context, found *launcher.Placement) (secret string, err error) {
+	if found.Broadcast != nil {
+		var offer string
+		if offer, err = found.Broadcast(ctx, c.offer(found.OneHost)); err == nil {
+			secret, hosts, _ := strings.Cut(offer, ",")
+			if found.Hosts = strings.Split(hosts, ","); hosts == "" && !found.OneHost {
+				return "", errors.New("rank 0's host has no address that other hosts can reach; check TUTTI_IFACE")
+			}
+			return secret, nil
+		}
+	}
+	switch {
+	case ctx.Err() != nil && err != nil:
+		return "", fmt.Errorf("rank %d gave up waiting for all ranks of %s to call Join: %w", c.Rank, found.Launcher, ctx.Err())
+	case found.JobID != "" && (found.OneHost || len(found.Hosts) > 0):
+		return "", nil
+	case err != nil:
+		return "", fmt.Errorf("cannot ask %s where rank 0 is: %w; set TUTTI_ADDR to HOST:PORT, a free port on rank 0's host", found.Launcher, err)
+	}
+	return "", fmt.Errorf("rank %d of %d does not know where rank 0 is; set TUTTI_ADDR to HOST:PORT, a free port on rank 0's host", c.Rank, c.Size)
+}
+
+// offer is what rank 0 broadcasts: a secret and its addresses, with commas between them.
+func (c *Config) offer(oneHost bool) string {
+	parts := []string{rand.Text()}
+	if c.Rank == 0 && !oneHost {
+		ips, _ := address.Local(c.iface, netip.Addr{}) // with none, all ranks say so
+		for _, ip := range ips {
+			parts = append(parts, ip.String())
+		}
+	}
+	return strings.Join(parts, ",")
+}
+
+// derive places the rendezvous on ports that follow from the job's name. It leaves MASTER_PORT to
+// PyTorch, whose launcher holds it already.
+func (c *Config) derive(found launcher.Placement, name string) place {
+	p := place{ports: c.ports.Derive(name, derivedPorts)}
+	if c.ports != (address.Ports{}) {
+		p.ports = c.ports.Derive(name, derivedWithin)
+	}
+	hosts := found.Hosts
+	if found.OneHost || len(hosts) == 1 && loopbackOf(hosts[0]).IsValid() {
+		p.bind = address.Loopback()
+		hosts = []string{p.bind.String()}
+	}
+	for _, port := range p.ports {
+		for _, host := range hosts {
+			p.targets = append(p.targets, net.JoinHostPort(host, strconv.Itoa(port)))
+		}
+	}
+	return p
+}
+
+// parseAddr reads HOST:PORT, or several of them that differ in the host.
+func parseAddr(list string) (place, error) {
+	p := place{requested: true}
+	items := strings.Split(list, ",")
+	for _, item := range items {
+		host, text, err := net.SplitHostPort(strings.TrimSpace(item))
+		port, badPort := strconv.ParseUint(text, 10, 16)
+		if err != nil || badPort != nil || port == 0 || host == "" || len(host) > maxName || strings.ContainsAny(host, "@/ ") ||
+			len(items) > 2*address.Max || p.ports != nil && p.ports[0] != int(port) {
+			return place{}, fmt.Errorf("TUTTI_ADDR=%.80q: write rank 0's host and a port, such as node1:29400, 10.0.0.1:29400 or [fd00::1]:29400", list)
+		}
+		if ip := loopbackOf(host); ip.IsValid() && len(items) == 1 {
+			p.bind, host = ip, ip.String()
+		}
+		p.ports, p.targets = []int{int(port)}, append(p.targets, net.JoinHostPort(host, text))
+	}
+	return p, nil
+}
+
+// loopbackOf returns the loopback address that host spells out, or zero. Any other name may lead to
+// loopback here and yet to this host elsewhere.
+func loopbackOf(host string) netip.Addr {
+	if strings.EqualFold(host, "localhost") {
+		return address.Loopback()
+	}
+	if ip, err := netip.ParseAddr(host); err == nil && ip.IsLoopback() {
+		return ip
+	}
+	return netip.Addr{}
+}
+
+// occupy opens the listener of the rendezvous.
+func (j *Job) occupy(ctx context.Context, p place) (net.Listener, error) {
+	for start := time.Now(); ; {
+		for _, port := range p.ports {
+			listener, err := address.Listen(p.bind, port)
+			if err == nil {
+				return listener, nil
+			}
+			if !errors.Is(err, syscall.EADDRINUSE) {
+				return nil, fmt.Errorf("rank 0 cannot serve the rendezvous: %w", err)
+			}
+		}
+		if err := j.meetTwin(ctx, p); err != nil {
+			return nil, err
+		}
+		select {
+		case <-ctx.Done():
+		case <-time.After(10*time.Millisecond + time.Since(start)/2):
+		}
+		if ctx.Err() == nil && time.Since(start) < bindTime {
+			continue
+		}
+		if p.requested {
+			return nil, fmt.Errorf("rank 0 cannot serve the rendezvous: port %d is in use on %s; name a free one in TUTTI_ADDR", p.ports[0], hostname())
+		}
+		return nil, fmt.Errorf("rank 0 cannot serve the rendezvous: ports %v are all in use on %s; name free ones in TUTTI_PORTS", p.ports, hostname())
+	}
+}
+
+// meetTwin looks once for another rank 0 of this job. If there is one, it registers there, and returns
+// the error that this causes.
+func (j *Job) meetTwin(ctx context.Context, p place) error {
+	ctx, cancel := context.WithTimeout(ctx, bindTime)
+	defer cancel()
+	search := j.searchRendezvous(p)
+	search.GiveUp = func(errs []error) error {
+		if slices.Contains(errs, nil) || slices.Contains(errs, address.ErrSilent) {
+			return nil
+		}
+		return errRefused
+	}
+	found, err := search.Run(ctx)
+	if err != nil {
+		return nil
+	}
+	frames := wire.NewConn(found.Conn)
+	defer frames.Close()
+	defer context.AfterFunc(ctx, frames.Close)()
+	frames.Send(j.registration(0).encode())
+	for {
+		msg, err := frames.Receive(maxFrame)
+		if err != nil {
+			return nil
+		}
+		if msg[0] == msgFailed {
+			return parseFailure(msg)
+		}
+	}
+}

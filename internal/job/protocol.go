@@ -1,0 +1,238 @@
+package job
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"net/netip"
+	"time"
+
+	"github.com/tutti/tutti/internal/job/address"
+	"github.com/tutti/tutti/internal/job/wire"
+)
+
+// wireVersion covers all that ranks send each other, on data links too. Raise it with any change.
+const wireVersion = 1
+
+// Limits on what is read from the network.
+const (
+	maxName  = 255                 // a host's name, or a setting
+	maxText  = 2 << 10             // the cause of a failure
+	maxFrame = MaxMessage + 64     // a control message, and any but the table during Join
+	maxSeat  = MaxCard + (1 << 10) // one rank's entry in the table
+)
+
+// A session tells a job from earlier ones that had the same token. Rank 0 draws it.
+type session [16]byte
+
+// A purpose is what a connection is dialled for, or why it is turned away.
+type purpose int
+
+const (
+	forJoin    purpose = iota // to the rendezvous
+	forNode                   // to learn who holds this host's Unix socket
+	forTable                  // to fetch the table
+	forControl                // heartbeats and messages
+	forData                   // the engine's
+	notMe                     // answer: this is another rank, or another job
+	youAreGone                // answer: the dialler has been excluded
+	iHaveLeft                 // answer: this rank is in Close
+)
+
+// A hello is the greeting of either end of a handshake. Its first two fields are the same in all
+// versions. The answer to a hello that is accepted repeats its purpose.
+type hello struct {
+	version int
+	from    int
+	to      int
+	purpose purpose
+	session session
+}
+
+func (h hello) encode() []byte {
+	return wire.Message{}.Int(h.version).Int(h.from).Int(h.to).Int(int(h.purpose)).Bytes(h.session[:])
+}
+
+func parseHello(b []byte) (hello, error) {
+	r := wire.NewReader(b)
+	h := hello{version: r.Int(math.MaxInt32), from: r.Int(MaxSize - 1)}
+	if h.version != wireVersion {
+		return h, r.Err()
+	}
+	h.to, h.purpose = r.Int(MaxSize-1), purpose(r.Int(int(iHaveLeft)))
+	if copy(h.session[:], r.Bytes(len(h.session))) != len(h.session) {
+		r.Fail()
+	}
+	return h, r.End()
+}
+
+// The first byte of each message at the rendezvous, in the order of a Join that succeeds.
+const (
+	msgRegister byte = iota + 1 // to rank 0: a registration
+	msgWaiting                  // both ways, again and again; from rank 0 it names who is missing
+	msgListen                   // from rank 0: all are here; whether they are on one host
+	msgAddrs                    // to rank 0: where the rank listens
+	msgTable                    // from rank 0: the table, or
+	msgParent                   // from rank 0: the seat of a rank to fetch it from
+	msgReady                    // to rank 0: the rank has reached its neighbours
+	msgGo                       // from rank 0: all have
+	msgFailed                   // both ways: a failure
+)
+
+// A seat is a rank's entry in the table.
+type seat struct {
+	Member
+	machine int // the same for ranks that share a loopback interface, and one of those ranks
+	addrs   []netip.AddrPort
+}
+
+func (s seat) String() string { return fmt.Sprintf("pid %d on %s", s.Pid, s.Host) }
+
+func (s seat) lost(rank int, cause error) *PeerError {
+	return &PeerError{Rank: rank, Host: s.Host, Pid: s.Pid, Cause: cause}
+}
+
+func appendSeat(m wire.Message, s seat) wire.Message {
+	return appendAddrs(m.Text(s.Host, maxName).Int(s.Pid).Int(s.Node).Bytes(s.Card).Int(s.machine), s.addrs)
+}
+
+func readSeat(r *wire.Reader, size int) seat {
+	member := Member{Host: r.Text(maxName), Pid: r.Int(math.MaxInt32), Node: r.Int(size - 1), Card: r.Bytes(MaxCard)}
+	return seat{member, r.Int(size - 1), readAddrs(r)}
+}
+
+func appendAddrs(m wire.Message, addrs []netip.AddrPort) wire.Message {
+	m = m.Int(len(addrs))
+	for _, a := range addrs {
+		m = m.Bytes(a.Addr().AsSlice()).Int(int(a.Port()))
+	}
+	return m
+}
+
+func readAddrs(r *wire.Reader) []netip.AddrPort {
+	addrs := make([]netip.AddrPort, r.Count(address.Max))
+	for i := range addrs {
+		ip, ok := netip.AddrFromSlice(r.Bytes(16))
+		if !ok {
+			r.Fail()
+		}
+		addrs[i] = netip.AddrPortFrom(ip, uint16(r.Int(math.MaxUint16)))
+	}
+	return addrs
+}
+
+// A table is what all ranks know after Join.
+type table struct {
+	shortest time.Duration // the shortest timeout of any rank, or 0 if none has one
+	seats    []seat
+}
+
+func (t table) encode() []byte {
+	m := wire.Message{msgTable}.Int(int(t.shortest))
+	for _, s := range t.seats {
+		m = appendSeat(m, s)
+	}
+	return m
+}
+
+func parseTable(msg []byte, size int) (table, error) {
+	r := wire.NewReader(msg[1:])
+	t := table{shortest: readTimeout(r)}
+	for len(t.seats) < size && r.Err() == nil {
+		t.seats = append(t.seats, readSeat(r, size))
+	}
+	return t, r.End()
+}
+
+func readTimeout(r *wire.Reader) time.Duration {
+	d := time.Duration(r.Int(math.MaxInt))
+	if d != 0 && d < minTimeout {
+		r.Fail()
+	}
+	return d
+}
+
+// A registration is what a rank says about itself at the rendezvous.
+type registration struct {
+	seat
+	timeout  time.Duration
+	settings []string // the values of Config.settings
+}
+
+func (g registration) encode() []byte {
+	m := appendSeat(wire.Message{msgRegister}, g.seat).Int(int(g.timeout)).Int(len(g.settings))
+	for _, value := range g.settings {
+		m = m.Text(value, maxName)
+	}
+	return m
+}
+
+func parseRegistration(msg []byte, settings int) (registration, error) {
+	r := wire.NewReader(msg[1:])
+	g := registration{seat: readSeat(r, MaxSize), timeout: readTimeout(r)}
+	for range r.Count(settings) {
+		g.settings = append(g.settings, r.Text(maxName))
+	}
+	if len(g.settings) != settings {
+		r.Fail()
+	}
+	return g, r.End()
+}
+
+// Kinds of failure, so that an error of Join has one type on all ranks.
+const (
+	failedOther = iota
+	failedDeadline
+	failedMismatch
+	failedExited
+	failedPeer
+)
+
+// A lateError stands for the end of another rank's time to join.
+type lateError string
+
+func (e lateError) Error() string { return string(e) }
+func (e lateError) Unwrap() error { return context.DeadlineExceeded }
+
+func encodeFailure(err error) []byte {
+	m := wire.Message{msgFailed}
+	if e, ok := errors.AsType[*MismatchError](err); ok {
+		m = m.Int(failedMismatch).Int(e.Ranks[0]).Int(e.Ranks[1])
+		return m.Text(e.Values[0], maxText).Text(e.Values[1], maxText).Text(e.What, maxName)
+	}
+	if e, ok := errors.AsType[*PeerError](err); ok {
+		kind := failedPeer
+		if errors.Is(e.Cause, ErrExited) {
+			kind = failedExited
+		}
+		return m.Int(kind).Int(e.Rank).Text(e.Host, maxName).Int(e.Pid).Text(e.Cause.Error(), maxText)
+	}
+	if errors.Is(err, context.DeadlineExceeded) {
+		return m.Int(failedDeadline).Text(err.Error(), maxText)
+	}
+	return m.Int(failedOther).Text(err.Error(), maxText)
+}
+
+// parseFailure returns the failure in msg, or wire.ErrMalformed.
+func parseFailure(msg []byte) (failure error) {
+	r := wire.NewReader(msg[1:])
+	switch kind := r.Int(failedPeer); kind {
+	case failedMismatch:
+		failure = &MismatchError{[2]int{r.Int(MaxSize), r.Int(MaxSize)}, [2]string{r.Text(maxText), r.Text(maxText)}, r.Text(maxName)}
+	case failedExited, failedPeer:
+		e := &PeerError{r.Int(MaxSize), r.Text(maxName), r.Int(math.MaxInt32), errors.New(r.Text(maxText))}
+		if kind == failedExited {
+			e.Cause = ErrExited
+		}
+		failure = e
+	case failedDeadline:
+		failure = lateError(r.Text(maxText))
+	default:
+		failure = errors.New(r.Text(maxText))
+	}
+	if err := r.End(); err != nil {
+		return err
+	}
+	return failure
+}

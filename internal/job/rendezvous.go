@@ -1,0 +1,367 @@
+package job
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/tutti/tutti/internal/job/address"
+	"github.com/tutti/tutti/internal/job/handshake"
+	"github.com/tutti/tutti/internal/job/wire"
+)
+
+const (
+	// fanOut is how many ranks get the table from one. Rank r has it from rank (r-1)/fanOut.
+	fanOut = 32
+
+	// lingerTime is how long rank 0 waits for the others to take its last word, and for latecomers to
+	// hear of a mismatch.
+	lingerTime = time.Second
+)
+
+// joinTick is the time between heartbeats at the rendezvous, where rank 0 has all ranks to serve.
+func (j *Job) joinTick() time.Duration {
+	return max(100*time.Millisecond, time.Duration(j.Size())*time.Millisecond/4)
+}
+
+// silentInJoin reports whether that many ticks without a word on frames are too many.
+func (j *Job) silentInJoin(ticks int64, frames *wire.Conn) bool {
+	return j.cfg.Timeout != 0 && ticks > 8 && time.Duration(ticks+1)*j.joinTick() > j.cfg.Timeout && !frames.Unread()
+}
+
+// A rendezvous is rank 0's side of Join. One goroutine runs it, and alone touches its fields below
+// events. Each connection has a reader that turns what comes into events.
+type rendezvous struct {
+	*Job
+	gate    *handshake.Gate
+	over    context.Context // ends when all connections are to be closed
+	running sync.WaitGroup
+	refused atomic.Pointer[string] // whence a wrong token last came
+	events  chan event
+
+	attendees []*attendee // by rank
+	step      byte        // the message that is awaited from each
+	awaited   int         // how many have not sent it
+	connected int
+	expected  int          // the largest size that anybody named
+	told      map[int]bool // ranks that have had the failure
+	failure   error
+}
+
+type attendee struct {
+	registration
+	rank    int
+	frames  *wire.Conn
+	seenAt  netip.AddrPort // the address at which it found the rendezvous
+	last    byte           // the latest step that it has taken
+	silence int64
+}
+
+// An event is a message from an attendee or, with neither msg nor err, the end of its connection.
+type event struct {
+	from *attendee
+	msg  []byte
+	err  error
+}
+
+// openRendezvous serves listener, and rank 0's own connection.
+func openRendezvous(ctx context.Context, j *Job, listener net.Listener, own net.Conn) *rendezvous {
+	over, end := context.WithCancel(context.Background())
+	r := &rendezvous{Job: j, over: over, events: make(chan event), attendees: make([]*attendee, j.Size()), expected: j.Size(), told: map[int]bool{}}
+	r.gate = handshake.NewGate(listener, r.admit)
+	r.running.Go(func() { r.read(0, own) })
+	r.running.Go(func() {
+		defer end()
+		defer r.gate.Close()
+		r.run()
+		r.linger(ctx)
+	})
+	return r
+}
+
+// fail ends Join on all ranks, unless it has ended.
+func (r *rendezvous) fail(err error) { r.post(event{err: err}) }
+
+// close waits for the end of the rendezvous. err is how rank 0's own Join ended.
+func (r *rendezvous) close(err error) {
+	if err != nil {
+		r.fail(err)
+	}
+	r.running.Wait()
+	r.gate.Wait()
+}
+
+func (r *rendezvous) post(e event) {
+	select {
+	case r.events <- e:
+	case <-r.over.Done():
+	}
+}
+
+func (r *rendezvous) admit(raw net.Conn) (serve func()) {
+	var caller hello
+	welcome := false
+	conn, err := r.key.Server(raw, func(greeting []byte) []byte {
+		answer := hello{version: wireVersion, purpose: notMe, session: r.session}
+		var bad error
+		if caller, bad = parseHello(greeting); bad == nil && caller.purpose == forJoin && caller.session != r.session {
+			answer.purpose, welcome = forJoin, true
+		}
+		return answer.encode()
+	})
+	if err == handshake.ErrToken {
+		if host := address.Of(raw.RemoteAddr()).Addr().String(); r.refused.Swap(&host) == nil {
+			r.cfg.Log.Warn("tutti: refused a process with another token; if it belongs to this job, set TUTTI_TOKEN to one secret for all ranks", "from", host)
+		}
+	}
+	if !welcome {
+		return nil
+	}
+	if mismatch := r.disagreement(caller, err); mismatch != nil {
+		r.post(event{from: &attendee{rank: caller.from}, err: mismatch})
+	} else if err == nil {
+		return func() { r.read(caller.from, conn) }
+	}
+	return nil
+}
+
+// read reads a rank's connection. One that ends before its registration was only a try.
+func (r *rendezvous) read(rank int, conn net.Conn) {
+	a := &attendee{rank: rank, frames: wire.NewConn(conn), seenAt: address.Of(conn.LocalAddr())}
+	defer a.frames.Close()
+	defer context.AfterFunc(r.over, a.frames.Close)()
+	for registered := false; ; {
+		msg, err := a.frames.Receive(maxFrame)
+		if err != nil {
+			if registered {
+				r.post(event{from: a})
+			}
+			return
+		}
+		if registered = registered || msg[0] == msgRegister; registered {
+			r.post(event{from: a, msg: msg})
+		}
+	}
+}
+
+func (r *rendezvous) run() {
+	ticker := time.NewTicker(r.joinTick())
+	defer ticker.Stop()
+	for _, step := range []struct {
+		awaited byte
+		then    func()
+	}{{msgRegister, r.sendListen}, {msgAddrs, r.sendTable}, {msgReady, r.sendGo}} {
+		for r.step, r.awaited = step.awaited, r.Size(); r.awaited > 0 && r.failure == nil; {
+			select {
+			case e := <-r.events:
+				r.handle(e)
+			case <-ticker.C:
+				r.beat()
+			}
+		}
+		if r.failure != nil {
+			return
+		}
+		step.then()
+	}
+}
+
+// linger waits until all have hung up, so that no reset destroys the last message. After a mismatch it
+// also waits for ranks that have yet to come, which would otherwise never learn of it.
+func (r *rendezvous) linger(ctx context.Context) {
+	_, mismatch := errors.AsType[*MismatchError](r.failure)
+	if !mismatch {
+		r.gate.Close()
+	}
+	r.step = msgGo
+	limit := time.After(lingerTime)
+	if r.failure != nil && !mismatch {
+		limit = time.After(goodbyeTime) // one of them may be frozen
+	}
+	for r.connected > 0 || mismatch && len(r.told) < r.expected {
+		select {
+		case e := <-r.events:
+			r.handle(e)
+		case <-limit:
+			return
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+func (r *rendezvous) handle(e event) {
+	a := e.from
+	switch {
+	case e.err != nil:
+		if a != nil {
+			r.told[a.rank] = true
+		}
+		r.abort(e.err)
+	case e.msg == nil:
+		r.connected--
+		r.abort(a.lost(a.rank, ErrExited))
+	case e.msg[0] == msgWaiting:
+		a.silence = 0
+	case e.msg[0] == msgFailed:
+		r.abort(parseFailure(e.msg))
+	case a.last == 0:
+		r.connected++
+		a.last = msgRegister
+		if r.abort(r.enrol(a, e.msg)); r.failure != nil {
+			r.tellFailure(a)
+		}
+	case e.msg[0] != r.step || a.last == r.step:
+		r.abort(a.lost(a.rank, fmt.Errorf("sent rank 0 a %w", wire.ErrMalformed)))
+	default:
+		if r.step == msgAddrs {
+			reader := wire.NewReader(e.msg[1:])
+			a.addrs = readAddrs(reader)
+			r.abort(reader.End())
+		}
+		a.last = r.step
+		r.awaited--
+	}
+}
+
+// enrol gives a its place, if it agrees with rank 0 and the place is free.
+func (r *rendezvous) enrol(a *attendee, msg []byte) (err error) {
+	own := r.cfg.settings()
+	if a.registration, err = parseRegistration(msg, len(own)); err != nil {
+		return fmt.Errorf("rank %d sent rank 0 a %w", a.rank, err)
+	}
+	size, _ := strconv.Atoi(a.settings[0])
+	r.expected = max(r.expected, size)
+	for i, s := range own {
+		if s.value = s.value[:min(len(s.value), maxName)]; a.settings[i] != s.value {
+			return &MismatchError{[2]int{0, a.rank}, [2]string{s.value, a.settings[i]}, s.name}
+		}
+	}
+	if a.rank >= r.Size() {
+		return fmt.Errorf("rank %d is not in a job of size %d", a.rank, r.Size())
+	}
+	if twin := r.attendees[a.rank]; twin != nil {
+		return &MismatchError{[2]int{a.rank, a.rank}, [2]string{twin.String(), a.String()}, whatProcess}
+	}
+	r.attendees[a.rank] = a
+	if r.awaited--; r.awaited > 0 && r.Size() <= fanOut {
+		r.broadcast(r.waiting()) // a larger job makes do with the heartbeats
+	}
+	return nil
+}
+
+// abort tells all ranks of the first failure, unless they have been told to go.
+func (r *rendezvous) abort(err error) {
+	if err == nil || r.failure != nil || r.step == msgGo {
+		return
+	}
+	r.failure = err
+	for _, a := range r.attendees {
+		if a != nil {
+			r.tellFailure(a)
+		}
+	}
+}
+
+func (r *rendezvous) tellFailure(a *attendee) {
+	r.told[a.rank] = true
+	a.frames.Send(encodeFailure(r.failure))
+}
+
+func (r *rendezvous) broadcast(msg []byte) {
+	for _, a := range r.attendees {
+		if a != nil {
+			a.frames.Send(msg)
+		}
+	}
+}
+
+// waiting returns the message that names the ranks that hold the others up.
+func (r *rendezvous) waiting() []byte {
+	var missing []int
+	for rank, a := range r.attendees {
+		if a == nil || a.last != r.step {
+			missing = append(missing, rank)
+		}
+	}
+	text := nameRanks(missing)
+	if host := r.refused.Load(); host != nil && r.step == msgRegister {
+		text += fmt.Sprintf(" (a process at %s was refused, as its TUTTI_TOKEN differs)", *host)
+	}
+	own := r.ownSeat(0)
+	return wire.Message{msgWaiting}.Text(text, maxText).Text(own.Host, maxName).Int(own.Pid)
+}
+
+func (r *rendezvous) beat() {
+	r.broadcast(r.waiting())
+	for _, a := range r.attendees[1:] {
+		if a == nil {
+			continue
+		}
+		if a.silence++; r.silentInJoin(a.silence, a.frames) {
+			r.abort(a.lost(a.rank, errors.New(r.silent())))
+		}
+	}
+}
+
+// sendListen names each host after its lowest rank, and has all ranks listen.
+func (r *rendezvous) sendListen() {
+	machines, nodes := map[int]int{}, map[int]int{}
+	lowest := func(seen map[int]int, id, rank int) int {
+		if _, ok := seen[id]; !ok {
+			seen[id] = rank
+		}
+		return seen[id]
+	}
+	for rank, a := range r.attendees {
+		a.machine, a.Node = lowest(machines, a.machine, rank), lowest(nodes, a.Node, rank)
+		if a.Node != 0 && slices.Equal(r.cfg.Transports, []string{"shm"}) {
+			r.abort(fmt.Errorf("TUTTI_TRANSPORT allows only shm, but rank 0 (host %s) and rank %d (host %s) cannot share memory; allow tcp too", hostname(), rank, a.Host))
+			return
+		}
+	}
+	// The ranks of this host learn from the others which of its addresses is of use.
+	var seenAt []netip.AddrPort
+	if i := slices.IndexFunc(r.attendees, func(a *attendee) bool { return a.machine != 0 }); i >= 0 && r.attendees[i].seenAt.IsValid() {
+		seenAt = append(seenAt, r.attendees[i].seenAt)
+	}
+	for _, a := range r.attendees {
+		m := wire.Message{msgListen}.Bool(len(machines) == 1)
+		if a.machine == 0 {
+			a.frames.Send(appendAddrs(m, seenAt))
+		} else {
+			a.frames.Send(appendAddrs(m, nil))
+		}
+	}
+}
+
+func (r *rendezvous) sendTable() {
+	var t table
+	for _, a := range r.attendees {
+		t.seats = append(t.seats, a.seat)
+		if t.shortest == 0 || a.timeout != 0 && a.timeout < t.shortest {
+			t.shortest = a.timeout
+		}
+	}
+	msg := t.encode()
+	for rank, a := range r.attendees {
+		if rank <= fanOut {
+			a.frames.Send(msg)
+		} else {
+			a.frames.Send(appendSeat(appendSeat(wire.Message{msgParent}, t.seats[(rank-1)/fanOut]), a.seat))
+		}
+	}
+}
+
+// sendGo closes the listener first, so that a rank that joins again at once cannot find this rendezvous.
+func (r *rendezvous) sendGo() {
+	r.gate.Close()
+	r.broadcast([]byte{msgGo})
+}
