@@ -1,0 +1,187 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/alecthomas/kong"
+
+	"github.com/tutti/tutti/internal/launch"
+	"github.com/tutti/tutti/internal/launch/agent"
+	"github.com/tutti/tutti/internal/launch/hostfile"
+)
+
+type runCommand struct {
+	Ranks    *int     `short:"n" placeholder:"N" help:"Start N ranks. With hosts, the default is one for each slot."`
+	Hosts    []string `short:"H" sep:"none" xor:"hosts" placeholder:"A:4,B:4" help:"Start ranks on these hosts, through ssh."`
+	Hostfile *string  `xor:"hosts" placeholder:"FILE" help:"Read the hosts from a file in Open MPI's, MPICH's, Horovod's or PBS's form."`
+	Copy     copyFlag `help:"Ship the program to hosts that lack it. Each --copy=PATH ships a file or folder too."`
+	Env      []string `short:"x" sep:"none" placeholder:"NAME[=VALUE]" help:"Set a variable for all ranks, or carry it to other hosts. TUTTI_ variables always travel."`
+
+	KeepGoing bool          `help:"When a rank fails, let the others run."`
+	Restarts  int           `placeholder:"K" help:"When the job fails, restart all ranks, up to K times."`
+	Debug     *int          `placeholder:"RANK" help:"Give this rank the terminal, and suspend the liveness timeouts."`
+	Grace     time.Duration `placeholder:"5s" help:"How long ranks have to end before they are killed."`
+	NoBind    bool          `help:"Do not give each rank its own share of the cores."`
+	Unmarked  bool          `help:"Do not mark lines of output with their rank."`
+
+	Nodes    *int   `group:"One node's share of a larger job" placeholder:"M" help:"The job has M nodes of N ranks each. Default: $$PET_NNODES."`
+	NodeRank *int   `group:"One node's share of a larger job" placeholder:"K" help:"This is node K, from 0. Default: $$PET_NODE_RANK."`
+	Addr     string `group:"One node's share of a larger job" placeholder:"HOST:PORT" help:"A free port of node 0. Default: $$TUTTI_ADDR, or the port after $$MASTER_PORT."`
+
+	Program program `arg:"" passthrough:"partial" help:"The program and its arguments."`
+}
+
+func (runCommand) Help() string {
+	return "Without -n or hosts, the program takes the place of this process, as one rank of whatever launched it."
+}
+
+func (c *runCommand) Run() error {
+	job, err := c.job()
+	if err != nil {
+		return err
+	}
+	if c.Ranks != nil || job.Hosts != nil {
+		return runJob(job)
+	}
+	if c.Copy.given || c.KeepGoing || c.Restarts != 0 || c.Debug != nil || c.Grace != 0 || job.Share != nil {
+		return errors.New("these options are for ranks that tutti run starts; add -n N or hosts")
+	}
+	status, err := launch.Become(job)
+	fmt.Fprintln(os.Stderr, "tutti:", err)
+	return exitCode(status)
+}
+
+func (c *runCommand) job() (job launch.Job, err error) {
+	job = launch.Job{
+		Env: c.Env, Copy: c.Copy.given, Files: c.Copy.paths, KeepGoing: c.KeepGoing, Restarts: c.Restarts,
+		Debug: c.Debug, Grace: c.Grace, NoBind: c.NoBind, Unmarked: c.Unmarked,
+	}
+	if job.Command, err = c.Program.words(); err != nil {
+		return job, err
+	}
+	if c.Ranks != nil {
+		if job.Ranks = *c.Ranks; job.Ranks < 1 {
+			return job, fmt.Errorf("-n is %d, and must be at least 1", job.Ranks)
+		}
+	}
+	if c.Hostfile != nil {
+		job.Hosts, err = hostfile.Read(*c.Hostfile)
+	} else if c.Hosts != nil {
+		job.Hosts, err = hostfile.ParseList(c.Hosts...)
+	}
+	if err == nil {
+		job.Share, err = c.share()
+	}
+	return job, err
+}
+
+// share returns this node's place in a larger job, if the flags give it one or, as for torchrun, Kubeflow does.
+func (c *runCommand) share() (*launch.Share, error) {
+	nodes, node := c.Nodes, c.NodeRank
+	if c.Ranks != nil && c.Hosts == nil && c.Hostfile == nil {
+		var errNodes, errNode error
+		if nodes == nil {
+			nodes, errNodes = numberIn("PET_NNODES")
+		}
+		if node == nil {
+			node, errNode = numberIn("PET_NODE_RANK")
+		}
+		if err := cmp.Or(errNodes, errNode); err != nil {
+			return nil, err
+		}
+	}
+	switch {
+	case nodes == nil && (node != nil || c.Addr != ""):
+		return nil, errors.New("a node's rank or an address is given, but not how many nodes there are; add --nodes M")
+	case nodes == nil || *nodes == 1 && (c.NodeRank == nil || *node == 0) && c.Addr == "":
+		return nil, nil
+	case node == nil:
+		return nil, fmt.Errorf("the job has %d nodes, but which is this one? Add --node-rank K", *nodes)
+	}
+	return &launch.Share{Node: *node, Nodes: *nodes, Addr: c.Addr}, nil
+}
+
+// numberIn returns the number in a variable, or nil if that is not set.
+func numberIn(name string) (*int, error) {
+	text := os.Getenv(name)
+	if text == "" {
+		return nil, nil
+	}
+	n, err := strconv.Atoi(text)
+	if err != nil {
+		return nil, fmt.Errorf("%s is %q, and must be one whole number", name, text)
+	}
+	return &n, nil
+}
+
+// runJob runs a job, and returns its outcome as a command does.
+func runJob(job launch.Job) error {
+	status, err := launch.Run(job)
+	if err == nil && status != 0 {
+		return exitCode(status)
+	}
+	return err
+}
+
+// program is the end of a command line. It keeps its words as they are; kong's own decoding passes them
+// through JSON, which mangles whatever is not UTF-8.
+type program []string
+
+func (p *program) Decode(ctx *kong.DecodeContext) error {
+	for !ctx.Scan.Peek().IsEOL() {
+		*p = append(*p, fmt.Sprint(ctx.Scan.Pop().Value))
+	}
+	return nil
+}
+
+func (p program) words() ([]string, error) {
+	if len(p) > 0 && p[0] == "--" {
+		p = p[1:]
+	}
+	if len(p) == 0 || p[0] == "" {
+		return nil, errors.New("no program is given; write it after --")
+	}
+	return p, nil
+}
+
+// copyFlag is --copy, which may have a path: after "=", or as the next word if "--" marks where the program begins.
+type copyFlag struct {
+	given bool
+	paths []string
+}
+
+func (*copyFlag) IsBool() bool { return true }
+
+func (f *copyFlag) Decode(ctx *kong.DecodeContext) error {
+	f.given = true
+	next := ctx.Scan.Peek()
+	marked := slices.ContainsFunc(ctx.Scan.PeekAll(), func(t kong.Token) bool { return t.Value == "--" })
+	if next.Type == kong.FlagValueToken || marked && next.IsValue() {
+		path := fmt.Sprint(ctx.Scan.Pop().Value)
+		if path == "" {
+			return errors.New("the path is empty")
+		}
+		f.paths = append(f.paths, path)
+	}
+	return nil
+}
+
+// agentCommand is what tutti run starts on each host.
+type agentCommand struct {
+	Speaks *int `help:"Only check that this build speaks the given protocol."`
+}
+
+func (c *agentCommand) Run() error {
+	if c.Speaks == nil {
+		agent.Serve()
+	} else if *c.Speaks != agent.Protocol {
+		return fmt.Errorf("this agent speaks protocol %d", agent.Protocol)
+	}
+	return nil
+}

@@ -1,0 +1,288 @@
+package agent
+
+import (
+	"bytes"
+	"errors"
+	"os"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/creack/pty"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// linger is how long the processes that ranks leave behind, such as a tee, get to finish.
+	linger = 500 * time.Millisecond
+	// drainLimit ends the wait for a pipe that a process outside the job has come to hold.
+	drainLimit = time.Second
+)
+
+// family is the ranks of this host, and all that they start.
+//
+// Each rank leads a process group. Only reap waits for children. The goroutine that takes the launcher's orders
+// never sends, so a launcher that has stopped reading can still have the ranks signalled.
+type family struct {
+	conn *Conn
+
+	// These are set while the ranks start, and constant from then on.
+	ranks    map[int]int // by process id
+	outputs  []*os.File
+	input    *os.File // where Input goes
+	terminal bool     // input is a terminal
+
+	relays   sync.WaitGroup
+	gone     sync.Map    // process groups that were seen empty: their ids may be somebody else's by now
+	stopping atomic.Bool // the ranks were asked to end, so their groups have until the launcher's SIGKILL
+	killed   atomic.Bool
+}
+
+// runRanks starts the ranks, and returns when they and their descendants are gone.
+func runRanks(conn *Conn, program string, start Start) error {
+	if err := adoptOrphans(); err != nil {
+		return err
+	}
+	f := &family{conn: conn, ranks: map[int]int{}}
+	err := f.startAll(program, start)
+	ended := make(chan struct{})
+	go f.reap(ended)
+	if err == nil {
+		go f.obey()
+		select {
+		case <-ended:
+			f.awaitGroups()
+		case <-conn.ctx.Done():
+		}
+	}
+	f.signal(unix.SIGKILL)
+	killDescendants()
+	if err != nil {
+		return err
+	}
+	f.drain()
+	conn.Send(Done{})
+	return nil
+}
+
+func (f *family) startAll(program string, start Start) error {
+	bind, restore := func(int) {}, func() {}
+	if start.Bind {
+		bind, restore = shareCores(len(start.Ranks))
+	}
+	defer restore()
+	for i, rank := range start.Ranks {
+		bind(i)
+		if err := f.start(program, start.Args, rank); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (f *family) start(program string, args []string, rank Rank) error {
+	if err := Apply(rank.Env); err != nil {
+		return err
+	}
+	files, err := f.openFiles(rank)
+	attr := &syscall.ProcAttr{Env: os.Environ(), Sys: DieWithParent()}
+	for _, file := range files {
+		defer file.Close()
+		attr.Files = append(attr.Files, file.Fd())
+	}
+	if err != nil {
+		return err
+	}
+	if rank.Stdin == Terminal {
+		attr.Sys.Setsid, attr.Sys.Setctty = true, true
+	} else {
+		attr.Sys.Setpgid = true
+	}
+	pid, err := syscall.ForkExec(program, args, attr)
+	if err != nil {
+		return Explain(program, err)
+	}
+	f.ranks[pid] = rank.Rank
+	return nil
+}
+
+// openFiles returns a rank's three standard files, and starts to relay what is written to them.
+func (f *family) openFiles(rank Rank) (files []*os.File, err error) {
+	var stdin *os.File
+	switch rank.Stdin {
+	case Terminal:
+		if f.input, stdin, err = pty.Open(); err != nil {
+			return nil, err
+		}
+		f.terminal = true
+		f.resize(rank.Window)
+		f.relay(f.input, Output{Rank: rank.Rank})
+		return []*os.File{stdin, stdin, stdin}, nil
+	case Forwarded:
+		stdin, f.input, err = os.Pipe()
+	case Inherited:
+		stdin = os.NewFile(inheritedInput, "stdin")
+	default:
+		stdin, err = os.Open(os.DevNull)
+	}
+	if err != nil {
+		return nil, err
+	}
+	files = append(files, stdin)
+	for _, stderr := range []bool{false, true} {
+		r, w, err := os.Pipe()
+		if err != nil {
+			return files, err
+		}
+		f.relay(r, Output{Rank: rank.Rank, Stderr: stderr})
+		files = append(files, w)
+	}
+	return files, nil
+}
+
+// relay sends what it reads from a file as copies of the given message, in the background.
+func (f *family) relay(file *os.File, output Output) {
+	f.outputs = append(f.outputs, file)
+	f.relays.Go(func() {
+		buf := make([]byte, 64<<10)
+		for {
+			n, err := file.Read(buf)
+			if errors.Is(err, os.ErrDeadlineExceeded) && readable(file) {
+				_ = file.SetReadDeadline(time.Now().Add(drainLimit))
+				continue
+			}
+			output.Data = bytes.Clone(buf[:n])
+			if err != nil || !f.conn.Send(output) {
+				return
+			}
+		}
+	})
+}
+
+// readable reports whether a read would return at once.
+func readable(file *os.File) (ready bool) {
+	if raw, err := file.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
+			ready = n > 0 || err == unix.EINTR
+		})
+	}
+	return ready
+}
+
+// drain waits until all output is on its way.
+func (f *family) drain() {
+	for _, file := range f.outputs {
+		_ = file.SetReadDeadline(time.Now().Add(drainLimit))
+	}
+	f.relays.Wait()
+}
+
+// reap waits for children, adopted ones too, and reports on the ranks. It closes ended after the last of those.
+func (f *family) reap(ended chan<- struct{}) {
+	for left := len(f.ranks); ; {
+		var status syscall.WaitStatus
+		pid, err := syscall.Wait4(-1, &status, syscall.WUNTRACED|syscall.WCONTINUED, nil)
+		if err == syscall.EINTR {
+			continue
+		} else if err != nil {
+			return
+		}
+		rank, ok := f.ranks[pid]
+		if _, reused := f.gone.Load(pid); !ok || reused {
+			continue
+		}
+		if !status.Exited() && !status.Signaled() {
+			f.conn.Send(Stopped{Rank: rank, Resumed: !status.Stopped()})
+			continue
+		}
+		exit := Exit{Rank: rank, Pid: pid, Status: status.ExitStatus()}
+		if status.Signaled() {
+			exit.Status, exit.Signal = 128+int(status.Signal()), unix.SignalName(status.Signal())
+		}
+		f.signalGroup(pid, 0)
+		f.conn.Send(exit)
+		if left--; left == 0 {
+			close(ended)
+		}
+	}
+}
+
+// awaitGroups gives the rest of the ranks' process groups time to end. When a rank is a shell script, the real
+// program is among them, and may be saving its state.
+func (f *family) awaitGroups() {
+	deadline := time.Now().Add(linger)
+	for f.signal(0) && !f.killed.Load() && f.conn.ctx.Err() == nil && (f.stopping.Load() || time.Now().Before(deadline)) {
+		time.Sleep(5 * time.Millisecond)
+	}
+}
+
+// signal signals the process groups of all ranks, and reports whether any has a process left.
+func (f *family) signal(sig syscall.Signal) (alive bool) {
+	for pid := range f.ranks {
+		alive = f.signalGroup(pid, sig) || alive
+	}
+	return alive
+}
+
+func (f *family) signalGroup(id int, sig syscall.Signal) (alive bool) {
+	if _, gone := f.gone.Load(id); gone {
+		return false
+	}
+	if unix.Kill(-id, sig) == unix.ESRCH {
+		f.gone.Store(id, true)
+		return false
+	}
+	return true
+}
+
+// obey carries out the launcher's orders until the connection ends.
+func (f *family) obey() {
+	for {
+		message, err := f.conn.Receive()
+		if err != nil {
+			return
+		}
+		switch message := message.(type) {
+		case Signal:
+			f.forward(unix.SignalNum(message.Name))
+		case Window:
+			f.resize(message)
+		case Input:
+			go f.feed(message.Data)
+		}
+	}
+}
+
+func (f *family) forward(sig syscall.Signal) {
+	// The launcher suspends itself after it has the ranks stopped.
+	f.conn.patient.Store(sig == unix.SIGSTOP)
+	ending := sig == unix.SIGHUP || sig == unix.SIGINT || sig == unix.SIGQUIT || sig == unix.SIGTERM
+	if ending {
+		f.stopping.Store(true)
+	}
+	f.signal(sig)
+	if ending {
+		f.signal(unix.SIGCONT)
+	} else if sig == unix.SIGKILL {
+		f.killed.Store(true)
+	}
+}
+
+// feed passes input on. Once the rank has closed its end, nothing is acknowledged, so the launcher reads no more.
+func (f *family) feed(data []byte) {
+	if len(data) == 0 {
+		if !f.terminal {
+			f.input.Close()
+		}
+	} else if _, err := f.input.Write(data); err == nil {
+		f.conn.Send(Taken{})
+	}
+}
+
+func (f *family) resize(window Window) {
+	if f.terminal {
+		_ = pty.Setsize(f.input, &pty.Winsize{Rows: window.Rows, Cols: window.Columns})
+	}
+}

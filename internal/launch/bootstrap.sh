@@ -1,0 +1,26 @@
+#!/bin/sh
+# Becomes a tutti agent on a host that may have nothing but a shell. The launcher sets $self to its own path and
+# $protocol to its own number, and sends this on standard input, where its answers follow. The braces make the
+# shell read to their end before it runs anything.
+# shellcheck disable=SC2154
+{
+	become() { "$1" agent --speaks "$protocol" </dev/null >/dev/null 2>&1 && exec "$1" agent; }
+	become "$self"
+	become tutti
+
+	printf '\ntutti-platform %s\n' "$(uname -sm)"
+	read -r sum size || exit
+	dir=${XDG_CACHE_HOME:-$HOME/.cache}/tutti/programs/$sum
+	touch -c "$dir"
+	become "$dir/tutti"
+
+	(umask 077 && mkdir -p "$dir") && part=$(mktemp "$dir/.part-XXXXXX") || exit
+	trap 'rm -f "$part"' EXIT
+	trap exit HUP PIPE TERM
+	echo tutti-send
+	head -c "$size" >"$part" && [ "$(wc -c <"$part")" -eq "$size" ] && chmod 700 "$part" && mv -f "$part" "$dir/tutti" || exit
+	become "$dir/tutti"
+	"$dir/tutti" agent --speaks "$protocol" </dev/null
+	echo "tutti was copied to $dir but does not run there; install it, or launch with a build that has -tags tutti_static" >&2
+	exit 1
+}

@@ -1,0 +1,63 @@
+package launch_test
+
+import (
+	"bufio"
+	"io"
+	"reflect"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/creack/pty"
+	"golang.org/x/term"
+)
+
+// checkDebug sits at a terminal, and talks to rank 1 as one does to a debugger.
+func checkDebug(t *testing.T, flags string) {
+	keyboard, terminal, err := pty.Open()
+	must(t, err)
+	defer keyboard.Close()
+	must(t, pty.Setsize(keyboard, &pty.Winsize{Rows: 31, Cols: 97}))
+	before, err := term.GetState(int(keyboard.Fd()))
+	must(t, err)
+
+	r := script(t, flags+" --debug 1 --grace 1m", `if [ $RANK = 0 ]; then
+			trap 'echo interrupted' INT; until [ -e fail ]; do sleep 0.05; done; echo "timeout $TUTTI_TIMEOUT"; exit 3
+		fi
+		trap 'echo break; broken=1' INT; stty size; printf '(debug) ' >/dev/tty; read command; echo "got $command"
+		until [ "$broken" ]; do sleep 0.05; done; touch fail; read command; echo "still here"`)
+	r.Stdin, r.Stdout, r.Stderr = terminal, terminal, terminal
+	r.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Setctty: true}
+	must(t, r.Start())
+	terminal.Close()
+
+	var screen strings.Builder
+	from := bufio.NewReader(keyboard)
+	for _, step := range []struct{ see, press string }{
+		{"31 97", ""}, {"(debug) ", "step\r"}, {"got step", "\x03"}, {"break", ""},
+		{"[0] timeout off\r\n", ""}, {"the others go on", "quit\r"}, {"still here", ""},
+	} {
+		for !strings.Contains(screen.String(), step.see) {
+			if _, err := io.CopyN(&screen, from, 1); err != nil {
+				t.Fatalf("%q never came (%v); the screen has %q", step.see, err, &screen)
+			}
+		}
+		_, err := io.WriteString(keyboard, step.press)
+		must(t, err)
+	}
+	_, _ = io.Copy(&screen, from)
+	if r.exits(3); strings.Contains(screen.String(), "interrupted") {
+		t.Errorf("Ctrl-C reached rank 0: %q", &screen)
+	}
+	if after, err := term.GetState(int(keyboard.Fd())); err != nil || !reflect.DeepEqual(before, after) {
+		t.Errorf("the terminal is left as %v (%v), and was %v", after, err, before)
+	}
+}
+
+func TestDebugGivesARankTheTerminal(t *testing.T) { checkDebug(t, "-n 2") }
+
+func TestDebugWithoutATerminalGivesARankTheInput(t *testing.T) {
+	r := tutti(t, "-n 2 --debug 1", "cat")
+	r.Stdin = strings.NewReader("continue\n")
+	r.exits(0).prints("continue")
+}

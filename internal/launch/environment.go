@@ -1,0 +1,121 @@
+package launch
+
+import (
+	"cmp"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/tutti/tutti/internal/job"
+	"github.com/tutti/tutti/internal/launch/agent"
+)
+
+// environment returns the variables to carry to all hosts, and how long a host may be silent.
+func (l *launcher) environment() (env []string, timeout time.Duration, err error) {
+	chosen, err := Variables(l.Env)
+	if err != nil {
+		return nil, 0, err
+	}
+	isSetting := func(entry string) bool { return strings.HasPrefix(entry, "TUTTI_") }
+	for _, entry := range slices.Concat(os.Environ(), chosen) {
+		if isSetting(entry) {
+			env = append(env, entry)
+		}
+	}
+	// A bad setting is refused here once, and not by every rank. Warnings are left to the ranks.
+	if err := agent.Apply(env); err != nil {
+		return nil, 0, err
+	}
+	config, err := job.FromEnv(func(c *job.Config) { c.Log = slog.New(slog.DiscardHandler) })
+	// Python holds back what it prints to a pipe, and loses it when it is killed.
+	env = append(env, "PYTHONUNBUFFERED="+cmp.Or(os.Getenv("PYTHONUNBUFFERED"), "1"))
+	return append(env, chosen...), config.Timeout, err
+}
+
+// Variables returns the variables that the user has chosen as NAME=VALUE. A bare NAME has its present value.
+func Variables(choices []string) (env []string, err error) {
+	for _, choice := range choices {
+		name, value, found := strings.Cut(choice, "=")
+		if !found {
+			value, found = os.LookupEnv(name)
+		}
+		if name == "" {
+			return nil, errors.New("-x has no variable's name; write -x NAME or -x NAME=VALUE")
+		} else if !found {
+			return nil, fmt.Errorf("-x %s: no such variable is set; export it, or write -x %[1]s=VALUE", name)
+		}
+		env = append(env, name+"="+value)
+	}
+	return env, nil
+}
+
+// attemptVariables are the same for all ranks of one attempt.
+func (l *launcher) attemptVariables(restart int) []string {
+	env := []string{
+		"WORLD_SIZE=" + strconv.Itoa(l.size), "TUTTI_RESTART=" + strconv.Itoa(restart),
+		// An enclosing torchrun's store is not at this job's MASTER_PORT.
+		"TORCHELASTIC_USE_AGENT_STORE",
+	}
+	if l.Share == nil { // the launchers of shares cannot agree on a token, so their ranks find one themselves
+		env = append(env, "TUTTI_TOKEN="+rand.Text())
+	}
+	if l.Debug != nil {
+		env = append(env, "TUTTI_TIMEOUT=off")
+	}
+	return env
+}
+
+func (p place) variables(rank int) []string {
+	return []string{
+		"RANK=" + strconv.Itoa(rank), "GROUP_RANK=" + strconv.Itoa(p.index),
+		"LOCAL_RANK=" + strconv.Itoa(rank-p.first), "LOCAL_WORLD_SIZE=" + strconv.Itoa(p.count),
+	}
+}
+
+// rendezvous is where ranks meet. PyTorch has a port of its own there, since a program may use both.
+type rendezvous struct {
+	host             string
+	port, masterPort int
+}
+
+func (r rendezvous) variables() []string {
+	return []string{
+		"TUTTI_ADDR=" + net.JoinHostPort(r.host, strconv.Itoa(r.port)),
+		"MASTER_ADDR=" + r.host, "MASTER_PORT=" + strconv.Itoa(r.masterPort),
+	}
+}
+
+// sharedRendezvous returns what all launchers of a job take for its rendezvous: addr, or else the port after
+// PyTorch's. A port that is given for only one of tutti and PyTorch puts the other next to it.
+func sharedRendezvous(addr string) (r rendezvous, err error) {
+	master := func(name string) string { return cmp.Or(os.Getenv("PET_"+name), os.Getenv(name)) }
+	addr = cmp.Or(addr, os.Getenv("TUTTI_ADDR"))
+	host, port, masterPort := master("MASTER_ADDR"), "", master("MASTER_PORT")
+	if addr != "" {
+		host, port, err = net.SplitHostPort(addr)
+	}
+	if err != nil || host == "" || port == "" && masterPort == "" {
+		return r, errors.New("--nodes needs the place where ranks meet; add --addr HOST:PORT, with a free port of node 0")
+	}
+	parse := func(text string) int {
+		n, bad := strconv.Atoi(text)
+		if text != "" && (bad != nil || n < 1 || n > 65534) {
+			err = fmt.Errorf("the rendezvous has the port %q, which must be 1 to 65534", text)
+		}
+		return n
+	}
+	r = rendezvous{host, parse(port), parse(masterPort)}
+	if r.port == 0 {
+		r.port = r.masterPort + 1
+	} else if r.masterPort == 0 || r.masterPort == r.port {
+		r.masterPort = r.port + 1
+	}
+	return r, err
+}

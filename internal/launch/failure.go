@@ -1,0 +1,66 @@
+package launch
+
+import (
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/tutti/tutti/internal/launch/agent"
+)
+
+// failure is a rank that ended badly, or a host that was lost with its ranks.
+type failure struct {
+	what   string
+	status int
+	struck bool  // from outside: it was killed, crashed or was cut off, and did not choose to exit
+	tail   *tail // nil for a host
+}
+
+func rankFailure(exit agent.Exit, host string, tail *tail) failure {
+	how := fmt.Sprintf("exited with status %d", exit.Status)
+	if exit.Signal != "" {
+		how = "was killed by " + exit.Signal
+	}
+	return failure{
+		what:   fmt.Sprintf("rank %d (host %s, pid %d) %s", exit.Rank, host, exit.Pid, how),
+		status: exit.Status,
+		// C++ aborts on an exception that nobody catches, and a pipe breaks because its other end has gone.
+		struck: exit.Signal != "" && exit.Signal != "SIGABRT" && exit.Signal != "SIGPIPE",
+		tail:   tail,
+	}
+}
+
+func hostFailure(p place, err error) failure {
+	ranks := fmt.Sprintf("rank %d", p.first)
+	if p.count > 1 {
+		ranks = fmt.Sprintf("ranks %d to %d", p.first, p.end()-1)
+	}
+	return failure{what: fmt.Sprintf("lost host %s, with %s: %v", p.host.Name, ranks, err), status: 1, struck: true}
+}
+
+// peerError matches how the library names a rank that it has lost.
+var peerError = regexp.MustCompile(`\brank \d+ \(host [^)]*\)`)
+
+// secondary reports whether the rank's last words blame another rank.
+func (f failure) secondary() bool {
+	return !f.struck && slices.ContainsFunc(f.tail.lines(), peerError.MatchString)
+}
+
+// firstCause picks the failure that set off the others. Their order says little: a process closes its sockets
+// before its parent hears of its end, and by then its peers may have noticed, complained and exited.
+func firstCause(failures []failure) failure {
+	i := slices.IndexFunc(failures, func(f failure) bool { return f.struck })
+	if i < 0 {
+		i = slices.IndexFunc(failures, func(f failure) bool { return !f.secondary() })
+	}
+	return failures[max(i, 0)]
+}
+
+// report describes the failure with the rank's last lines.
+func (f failure) report() string {
+	if f.tail == nil || len(f.tail.lines()) == 0 {
+		return f.what
+	}
+	return f.what + "; its last lines:\n    " + strings.Join(f.tail.lines(), "\n    ")
+}

@@ -1,0 +1,107 @@
+package launch
+
+import (
+	"context"
+	"os"
+	"sync"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"golang.org/x/term"
+
+	"github.com/tutti/tutti/internal/launch/agent"
+)
+
+// reader returns the rank that reads standard input.
+func (l *launcher) reader() int {
+	if l.Debug != nil {
+		return *l.Debug
+	}
+	return 0
+}
+
+// stdinFor says how standard input gets to the reader, if it is in this place.
+func (l *launcher) stdinFor(p place) agent.Stdin {
+	switch {
+	case l.Debug != nil && term.IsTerminal(syscall.Stdin):
+		return agent.Terminal
+	case p.remote:
+		return agent.Forwarded
+	default:
+		return agent.Inherited
+	}
+}
+
+func windowSize() agent.Window {
+	columns, rows, _ := term.GetSize(syscall.Stdin)
+	return agent.Window{Rows: uint16(rows), Columns: uint16(columns)}
+}
+
+// makeRaw has the terminal pass on each key as it is, Ctrl-C included, until restore is called.
+func (c *console) makeRaw() (restore func()) {
+	state, err := term.MakeRaw(syscall.Stdin)
+	if err != nil {
+		return func() {}
+	}
+	c.raw.Store(true)
+	return func() {
+		_ = term.Restore(syscall.Stdin, state)
+		c.raw.Store(false)
+	}
+}
+
+// input reads standard input for a rank that cannot inherit it. It reads nothing until it is first needed.
+type input struct {
+	start  sync.Once
+	chunks chan []byte // closed at the end
+}
+
+func newInput() *input { return &input{chunks: make(chan []byte)} }
+
+// forward sends the input to an agent. It waits for each piece to be taken, so orders never queue behind it.
+func (in *input) forward(ctx context.Context, conn *agent.Conn, taken <-chan struct{}) {
+	in.start.Do(func() { go in.read() })
+	for {
+		select {
+		case chunk := <-in.chunks:
+			if conn.Send(agent.Input{Data: chunk}); chunk == nil {
+				return
+			}
+		case <-ctx.Done():
+			return
+		}
+		select {
+		case <-taken:
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+func (in *input) read() {
+	defer close(in.chunks)
+	for {
+		awaitForeground()
+		chunk := make([]byte, chunkSize)
+		n, err := os.Stdin.Read(chunk)
+		if err != nil {
+			return
+		}
+		in.chunks <- chunk[:n]
+	}
+}
+
+// awaitForeground waits until a terminal has input for this process. A job in the background that read it would
+// be stopped.
+func awaitForeground() {
+	for term.IsTerminal(syscall.Stdin) {
+		if _, err := unix.Poll([]unix.PollFd{{Fd: int32(syscall.Stdin), Events: unix.POLLIN}}, -1); err == unix.EINTR {
+			continue
+		}
+		if group, err := unix.IoctlGetInt(syscall.Stdin, unix.TIOCGPGRP); err != nil || group == unix.Getpgrp() {
+			return
+		}
+		time.Sleep(100 * time.Millisecond)
+	}
+}

@@ -1,0 +1,132 @@
+// Package kube writes the Kubernetes objects that run a job: an Indexed Job, the headless Service that gives its
+// pods their names, and the Secret that holds its token.
+package kube
+
+import (
+	"bytes"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"maps"
+	"path"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"unicode/utf8"
+
+	"go.yaml.in/yaml/v2"
+)
+
+// Job describes what to run.
+type Job struct {
+	Name      string // empty to name it after the program
+	Namespace string
+	Labels    map[string]string
+	Image     string
+	Command   []string
+	Env       []string // NAME=VALUE
+	Ranks     int
+	PerPod    int            // ranks; with more than one, the image must have tutti
+	Resources map[string]int // the devices of each pod
+	Template  map[string]any // from ReadTemplate; Manifest changes it
+}
+
+// maxPods is Kubernetes' limit for an Indexed Job.
+const maxPods = 100_000
+
+// Kubernetes' rules for names.
+var (
+	serviceName   = regexp.MustCompile(`^[a-z]([-a-z0-9]*[a-z0-9])?$`)
+	namespaceName = regexp.MustCompile(`^([a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)?$`)
+	qualifiedName = regexp.MustCompile(`^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?` + labelText + `$`)
+	labelValue    = regexp.MustCompile(`^(` + labelText + `)?$`)
+	notInName     = regexp.MustCompile(`^[^a-z]+|[^a-z0-9]+`)
+)
+
+const labelText = `[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?`
+
+// Manifest returns the job's objects as YAML, with a fresh token.
+func Manifest(job Job) ([]byte, error) {
+	if job.Name == "" {
+		job.Name = nameAfter(job.Command[0])
+	}
+	if err := job.check(); err != nil {
+		return nil, err
+	}
+	template, err := job.podTemplate()
+	if err != nil {
+		return nil, err
+	}
+	metadata := object{"name": job.Name}
+	if job.Namespace != "" {
+		metadata["namespace"] = job.Namespace
+	}
+	if len(job.Labels) > 0 {
+		metadata["labels"] = job.Labels
+	}
+	var documents [][]byte
+	for _, o := range []object{
+		{"apiVersion": "v1", "kind": "Secret", "stringData": object{"token": rand.Text()}},
+		{"apiVersion": "v1", "kind": "Service", "spec": object{
+			"clusterIP": "None",
+			"selector":  object{"batch.kubernetes.io/job-name": job.Name},
+			// Ranks need each other in order to become ready.
+			"publishNotReadyAddresses": true,
+		}},
+		{"apiVersion": "batch/v1", "kind": "Job", "spec": object{
+			"completionMode": "Indexed", "completions": job.pods(), "parallelism": job.pods(),
+			"backoffLimit": 0, // one failed pod ends the job
+			"template":     template,
+		}},
+	} {
+		o["metadata"] = metadata
+		document, err := yaml.Marshal(o)
+		if err != nil {
+			return nil, err
+		}
+		documents = append(documents, document)
+	}
+	return bytes.Join(documents, []byte("---\n")), nil
+}
+
+func (j Job) pods() int { return j.Ranks / j.PerPod }
+
+func nameAfter(program string) string {
+	name := notInName.ReplaceAllString(strings.ToLower(path.Base(program)), "-")
+	if name = strings.Trim(name[:min(len(name), 40)], "-"); name == "" {
+		return "job"
+	}
+	return name
+}
+
+func (j Job) check() error {
+	switch {
+	case j.Ranks < 1 || j.PerPod < 1 || j.Ranks%j.PerPod != 0:
+		return fmt.Errorf("%d ranks cannot be dealt out %d to a pod; -n must be a positive multiple of --per-pod", j.Ranks, j.PerPod)
+	case j.pods() > maxPods:
+		return fmt.Errorf("%d pods are over Kubernetes' limit of %d for one job", j.pods(), maxPods)
+	case !serviceName.MatchString(j.Name):
+		return fmt.Errorf("--name %q must begin with a letter, and hold only lower-case letters, digits and inner dashes", j.Name)
+	case len(j.Name)+1+len(strconv.Itoa(j.pods()-1)) > 63:
+		return fmt.Errorf("--name %q is too long: with a dash and a pod's number it must fit 63 characters", j.Name)
+	case !namespaceName.MatchString(j.Namespace):
+		return fmt.Errorf("--namespace %q must hold up to 63 lower-case letters, digits and inner dashes", j.Namespace)
+	case strings.ContainsAny(j.Image, " \t\r\n"):
+		return fmt.Errorf("--image %q has white space in it", j.Image)
+	case slices.ContainsFunc(slices.Concat(j.Command, j.Env), func(s string) bool { return !utf8.ValidString(s) }):
+		return errors.New("an argument or a variable is not UTF-8, which is all that Kubernetes can hold")
+	}
+	for _, name := range slices.Sorted(maps.Keys(j.Labels)) {
+		if value := j.Labels[name]; !qualifiedName.MatchString(name) || !labelValue.MatchString(value) {
+			return fmt.Errorf("the label %q is not valid; its name and value each take up to 63 letters, digits and inner -_.", name+"="+value)
+		}
+	}
+	for name, count := range j.Resources {
+		if !qualifiedName.MatchString(name) || !strings.Contains(name, "/") || count < 1 {
+			return fmt.Errorf("cannot ask for %d of %q; a device is named as its plugin names it, such as rdma/hca, "+
+				"and its count is positive", count, name)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,143 @@
+package kube
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+const (
+	// Each pod has a network of its own, so these are always free.
+	masterPort     = "29500"
+	rendezvousPort = "29501"
+
+	// anyUser stands in for an image's user, which is root more often than not.
+	anyUser = 65532
+)
+
+// podTemplate merges the job into the user's template. What ranks need in order to meet is required, and a
+// template that contradicts it is refused. All else is a default, which the template overrides or, with null, removes.
+func (j Job) podTemplate() (object, error) {
+	var e editor
+	template := j.Template
+	if template == nil {
+		template = object{}
+	}
+	for name, value := range j.Labels {
+		e.object(e.object(template, "metadata"), "labels")[name] = value
+	}
+	spec := e.object(template, "spec")
+	e.require(spec, "subdomain", j.Name)
+	e.require(spec, "restartPolicy", "Never")
+	if _, ok := spec["hostname"]; ok {
+		e.fail("it sets hostname, but each pod is named after its index; remove that")
+	}
+	containers := e.objects(spec, "containers")
+	if len(containers) == 0 {
+		containers = []object{{}}
+		spec["containers"] = containers
+	}
+	j.fillContainer(&e, containers[0])
+	addScratch(&e, spec, containers[0])
+	restrict(&e, spec, append(containers, e.objects(spec, "initContainers")...))
+	// Service links would set TUTTI_PORT and the like for any service that is named tutti.
+	fill(spec, object{"automountServiceAccountToken": false, "enableServiceLinks": false})
+	if spec["hostNetwork"] == true {
+		fill(spec, object{"dnsPolicy": "ClusterFirstWithHostNet"})
+	}
+	return template, e.err
+}
+
+// fillContainer makes a container run the ranks.
+func (j Job) fillContainer(e *editor, container object) {
+	fill(container, object{"name": "ranks", "terminationMessagePolicy": "FallbackToLogsOnError"})
+	if j.Image != "" {
+		container["image"] = j.Image
+	} else if container["image"] == nil && e.err == nil {
+		e.err = errors.New("no image is given; add --image")
+	}
+	var command []string
+	if j.PerPod > 1 {
+		command = []string{"tutti", "run", "-n", strconv.Itoa(j.PerPod),
+			"--nodes", strconv.Itoa(j.pods()), "--node-rank", "$(JOB_COMPLETION_INDEX)", "--"}
+	}
+	for _, word := range j.Command {
+		command = append(command, literal(word))
+	}
+	container["command"] = command
+	delete(container, "args")
+	container["env"] = j.environment(e, e.objects(container, "env"))
+	for name, count := range j.Resources {
+		resources := e.object(container, "resources")
+		e.object(resources, "limits")[name] = count
+		if requests, ok := resources["requests"].(object); ok {
+			delete(requests, name) // for a device it must equal the limit, which is also its default
+		}
+	}
+}
+
+// environment puts the job's variables before the template's, which may refer to them.
+func (j Job) environment(e *editor, own []object) []object {
+	plain := func(name, value string) object { return object{"name": name, "value": value} }
+	first := j.Name + "-0." + j.Name
+	env := []object{
+		plain("MASTER_ADDR", first), plain("MASTER_PORT", masterPort), plain("TUTTI_ADDR", first+":"+rendezvousPort),
+		{"name": "TUTTI_TOKEN", "valueFrom": object{"secretKeyRef": object{"name": j.Name, "key": "token"}}},
+		plain("WORLD_SIZE", strconv.Itoa(j.Ranks)),
+	}
+	if j.PerPod == 1 {
+		index := object{"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
+		env = append(env, object{"name": "RANK", "valueFrom": object{"fieldRef": index}},
+			plain("LOCAL_RANK", "0"), plain("LOCAL_WORLD_SIZE", "1"))
+	}
+	for _, entry := range j.Env {
+		name, value, _ := strings.Cut(entry, "=")
+		own = append(slices.DeleteFunc(own, has("name", name)), plain(name, literal(value)))
+	}
+	for _, variable := range env {
+		if slices.ContainsFunc(own, has("name", variable["name"])) && e.err == nil {
+			e.err = fmt.Errorf("the job sets %s itself; remove it from the template or from -x", variable["name"])
+		}
+	}
+	return append(env, own...)
+}
+
+// literal escapes text from Kubernetes, which replaces $(NAME) with a variable and $$ with $.
+func literal(text string) string {
+	var escaped strings.Builder
+	for i := range len(text) {
+		if strings.HasPrefix(text[i:], "$(") || strings.HasPrefix(text[i:], "$$") {
+			escaped.WriteByte('$')
+		}
+		escaped.WriteByte(text[i])
+	}
+	return escaped.String()
+}
+
+// addScratch gives the container a /tmp to write to, since its root is read-only.
+func addScratch(e *editor, spec, container object) {
+	mounts := e.objects(container, "volumeMounts")
+	if !slices.ContainsFunc(mounts, has("mountPath", "/tmp")) {
+		container["volumeMounts"] = append(mounts, object{"name": "tutti-tmp", "mountPath": "/tmp"})
+		spec["volumes"] = append(e.objects(spec, "volumes"), object{"name": "tutti-tmp", "emptyDir": object{}})
+	}
+}
+
+// restrict adds what the restricted Pod Security level demands, short of contradicting a template that wants more.
+func restrict(e *editor, spec object, containers []object) {
+	isRoot := func(context object) bool { return fmt.Sprint(context["runAsUser"]) == "0" }
+	pod := e.object(spec, "securityContext")
+	root := isRoot(pod)
+	for _, container := range containers {
+		context := e.object(container, "securityContext")
+		root = root || isRoot(context)
+		if context["privileged"] != true {
+			fill(context, object{"allowPrivilegeEscalation": false})
+			fill(e.object(context, "capabilities"), object{"drop": []string{"ALL"}})
+		}
+	}
+	fill(e.object(containers[0], "securityContext"), object{"readOnlyRootFilesystem": true})
+	fill(pod, object{"runAsNonRoot": !root, "runAsUser": anyUser, "seccompProfile": object{"type": "RuntimeDefault"}})
+}

@@ -1,0 +1,154 @@
+package kube
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+
+	goyaml "go.yaml.in/yaml/v2"
+	"sigs.k8s.io/yaml"
+)
+
+// maxTemplate is more than Kubernetes stores in one object.
+const maxTemplate = 2 << 20
+
+// object is a YAML mapping.
+type object = map[string]any
+
+// ReadTemplate reads a pod template from YAML or JSON: bare, or as a pod's spec, a Pod, a PodTemplate or a
+// workload such as a Job.
+func ReadTemplate(path string) (map[string]any, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, fmt.Errorf("cannot read the template: %w", err)
+	}
+	defer file.Close()
+	data, err := io.ReadAll(io.LimitReader(file, maxTemplate+1))
+	if err != nil {
+		return nil, fmt.Errorf("cannot read the template: %w", err)
+	}
+	template, err := parseTemplate(data)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return template, nil
+}
+
+func parseTemplate(data []byte) (object, error) {
+	if len(data) > maxTemplate {
+		return nil, fmt.Errorf("it is larger than the %d MiB that Kubernetes would take", maxTemplate>>20)
+	}
+	top, err := onlyDocument(data)
+	if err != nil {
+		return nil, err
+	}
+	spec, _ := top["spec"].(object)
+	if inner, ok := top["template"].(object); ok {
+		top = inner
+	} else if inner, ok := spec["template"].(object); ok {
+		top = inner
+	} else if top["kind"] == "Pod" {
+		if metadata, ok := top["metadata"].(object); ok {
+			top["metadata"] = object{"labels": metadata["labels"], "annotations": metadata["annotations"]}
+		}
+		top = object{"metadata": top["metadata"], "spec": top["spec"]}
+	} else if top["spec"] == nil && top["metadata"] == nil && top["kind"] == nil {
+		top = object{"spec": top}
+	}
+	for key := range top {
+		if key != "metadata" && key != "spec" {
+			return nil, fmt.Errorf("a pod template has metadata and spec, but no %q", key)
+		}
+	}
+	return top, nil
+}
+
+// onlyDocument decodes YAML as kubectl does, but refuses to pass over a second document or a repeated key.
+func onlyDocument(data []byte) (top object, err error) {
+	var documents []any
+	decoder := goyaml.NewDecoder(bytes.NewReader(data))
+	for {
+		var document any
+		if err := decoder.Decode(&document); err == io.EOF {
+			break
+		} else if err != nil {
+			return nil, err
+		} else if document != nil {
+			documents = append(documents, document)
+		}
+	}
+	if len(documents) != 1 {
+		return nil, fmt.Errorf("it holds %d YAML documents, and must hold one pod template", len(documents))
+	}
+	err = yaml.UnmarshalStrict(data, &top, func(d *json.Decoder) *json.Decoder { d.UseNumber(); return d })
+	if _, ok := errors.AsType[*json.UnmarshalTypeError](err); ok || err == nil && top == nil {
+		err = errors.New("it is not a mapping; a pod template has metadata and spec")
+	}
+	return top, err
+}
+
+// editor changes a template whose shape is the user's. After a part of the wrong shape it goes on with a stand-in,
+// and keeps the first error.
+type editor struct{ err error }
+
+func (e *editor) fail(format string, args ...any) {
+	if e.err == nil {
+		e.err = fmt.Errorf("cannot use the template: "+format, args...)
+	}
+}
+
+// object returns the mapping under a key, which it makes if there is none.
+func (e *editor) object(parent object, key string) object {
+	child, ok := parent[key].(object)
+	if !ok {
+		if parent[key] != nil {
+			e.fail("%s must be a mapping", key)
+		}
+		child = object{}
+		parent[key] = child
+	}
+	return child
+}
+
+// objects returns the mappings in the list under a key.
+func (e *editor) objects(parent object, key string) (children []object) {
+	items, ok := parent[key].([]any)
+	for _, item := range items {
+		if child, isObject := item.(object); isObject {
+			children = append(children, child)
+		}
+	}
+	if !ok && parent[key] != nil || len(children) < len(items) {
+		e.fail("%s must be a list of mappings", key)
+	}
+	return children
+}
+
+// fill adds the defaults that o lacks, and removes those that it has as null.
+func fill(o, defaults object) {
+	for key, value := range defaults {
+		if own, ok := o[key]; !ok {
+			o[key] = value
+		} else if own == nil {
+			delete(o, key)
+		}
+	}
+}
+
+func (e *editor) require(o object, key, value string) {
+	if own := o[key]; own != nil && own != value {
+		e.fail("its %s is %v, but the job needs %s; remove that", key, own, value)
+	}
+	o[key] = value
+}
+
+// has returns a test for mappings with the given string under a key.
+func has(key string, value any) func(object) bool {
+	return func(o object) bool {
+		text, ok := o[key].(string)
+		return ok && text == value
+	}
+}

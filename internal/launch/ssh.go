@@ -1,0 +1,122 @@
+package launch
+
+import (
+	"bufio"
+	"context"
+	_ "embed"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/tutti/tutti/internal/launch/agent"
+	"github.com/tutti/tutti/internal/launch/hostfile"
+)
+
+// remoteAgent returns the ssh command that leads to a host's agent. All that the remote login shell gets to parse
+// is "exec sh"; everything else travels on standard input.
+func remoteAgent(ctx context.Context, host hostfile.Host, timeout time.Duration) (*exec.Cmd, error) {
+	ssh, err := exec.LookPath("ssh")
+	if err != nil {
+		return nil, fmt.Errorf("other hosts are reached through ssh, which is not installed: %w", err)
+	}
+	var target []string
+	if host.User != "" {
+		target = append(target, "-l", host.User)
+	}
+	if host.Port != 0 {
+		target = append(target, "-p", strconv.Itoa(host.Port))
+	}
+	target = append(target, "--", host.Name)
+	config, _ := exec.CommandContext(ctx, ssh, append([]string{"-G"}, target...)...).Output()
+
+	// ssh stays in the terminal's foreground, where it can ask for a password. So it must ignore what the terminal
+	// sends to the launcher, or Ctrl-C would cut the ranks off before they hear of it.
+	args := []string{"-c", `trap '' INT QUIT TERM TSTP; exec "$@"`, "sh", ssh, "-T"}
+	args = append(append(args, sshOptions(string(config), timeout)...), target...)
+	cmd := exec.Command("/bin/sh", append(args, "exec sh")...)
+	cmd.SysProcAttr = agent.DieWithParent()
+	return cmd, nil
+}
+
+// sshOptions returns the options that a launch needs on top of the user's config, given as ssh -G prints it.
+// They add time limits only where the user has set none.
+func sshOptions(config string, timeout time.Duration) (options []string) {
+	seconds := strconv.Itoa(int((timeout + time.Second - 1) / time.Second))
+	for line := range strings.Lines(config) {
+		switch name, value, _ := strings.Cut(strings.TrimSpace(line), " "); {
+		case name == "connecttimeout" && value == "none" && timeout > 0:
+			options = append(options, "-o", "ConnectTimeout="+seconds)
+		case name == "serveraliveinterval" && value == "0" && timeout > 0:
+			options = append(options, "-o", "ServerAliveInterval="+seconds)
+		case name == "remotecommand":
+			options = append(options, "-o", "RemoteCommand=none")
+		}
+	}
+	return options
+}
+
+//go:embed bootstrap.sh
+var bootstrapScript string
+
+// describeSelf reads this program once, however many hosts need it.
+var describeSelf = sync.OnceValues(func() (agent.File, error) {
+	self, err := os.Executable()
+	if err != nil {
+		return agent.File{}, err
+	}
+	return agent.Describe(self)
+})
+
+// bootstrap talks a remote shell into becoming an agent, and sends it this program if it has none.
+func bootstrap(from *bufio.Reader, to io.Writer) error {
+	self, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	quoted := "'" + strings.ReplaceAll(self, "'", `'\''`) + "'"
+	if _, err := fmt.Fprintf(to, "self=%s protocol=%d\n%s", quoted, agent.Protocol, bootstrapScript); err != nil {
+		return err
+	}
+	for {
+		line, err := awaitLine(from, agent.Greeting, "tutti-platform ", "tutti-send")
+		if err != nil || line == agent.Greeting {
+			return err
+		}
+		file, err := describeSelf()
+		if err != nil {
+			return err
+		}
+		if uname, ok := strings.CutPrefix(line, "tutti-platform "); !ok {
+			err = copyFile(to, file.Path)
+		} else if platform := platformOf(uname); platform != agent.Platform {
+			err = fmt.Errorf("it is %s, so it cannot run this tutti, which is built for %s; "+
+				"install the same version there, in PATH", platform, agent.Platform)
+		} else {
+			_, err = fmt.Fprintf(to, "%x %d\n", file.Sum[:16], file.Size)
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+// platformOf turns the output of uname -sm into Go's names.
+func platformOf(uname string) string {
+	return strings.NewReplacer(" ", "/", "x86_64", "amd64", "aarch64", "arm64").Replace(strings.ToLower(uname))
+}
+
+func copyFile(to io.Writer, path string) error {
+	file, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	// Hiding both types keeps the copy to plain writes, which closing the pipe interrupts.
+	_, err = io.CopyBuffer(struct{ io.Writer }{to}, struct{ io.Reader }{file}, make([]byte, chunkSize))
+	return err
+}

@@ -1,0 +1,187 @@
+package launch
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"slices"
+	"sync"
+	"syscall"
+
+	"github.com/tutti/tutti/internal/launch/agent"
+)
+
+// outcome is how one attempt at a job ended.
+type outcome struct {
+	status      int
+	restartable bool // ranks ran and failed, and nobody asked for the end
+}
+
+// attempt runs the job once, with fresh agents, ports and token.
+func (l *launcher) attempt(restart int) outcome {
+	ctx, hangUp := context.WithCancel(context.Background())
+	nodes, err := l.startNodes(ctx)
+	defer func() {
+		hangUp()
+		limit, cancel := context.WithTimeout(context.Background(), hangUpLimit)
+		defer cancel()
+		for _, n := range nodes {
+			n.await(limit)
+		}
+	}()
+	prepared := make(chan error, 1)
+	var meeting []rendezvous
+	go func() {
+		if err == nil {
+			meeting, err = l.prepare(ctx, nodes)
+		}
+		prepared <- err
+	}()
+	for {
+		select {
+		case sig := <-l.signals:
+			if ends(sig) {
+				for _, n := range nodes {
+					n.abandon()
+				}
+				return outcome{status: 128 + int(sig.(syscall.Signal))}
+			}
+		case err := <-prepared:
+			if err != nil {
+				l.console.say("%v", err)
+				return outcome{status: statusOf(err)}
+			}
+			l.startRanks(nodes, meeting, restart)
+			return l.supervise(ctx, nodes)
+		}
+	}
+}
+
+// startNodes starts a process for each host, and returns those that it could start.
+func (l *launcher) startNodes(ctx context.Context) (nodes []*node, err error) {
+	self, err := os.Executable()
+	if err != nil {
+		return nil, err
+	}
+	commands := make([]*exec.Cmd, len(l.places))
+	err = inParallel(l.places, func(i int, p place) (err error) {
+		if commands[i] = localAgent(self); p.remote {
+			commands[i], err = remoteAgent(ctx, p.host, l.setup.Timeout)
+		}
+		return err
+	})
+	for i := 0; i < len(l.places) && err == nil; i++ {
+		var n *node
+		p := l.places[i]
+		if n, err = startNode(ctx, p, commands[i], l.console.hostStream(p.host.Name)); err == nil {
+			nodes = append(nodes, n)
+		}
+	}
+	return nodes, err
+}
+
+// inParallel calls do for all items at once. It returns at the first error, and leaves the other calls running.
+func inParallel[T any](items []T, do func(int, T) error) error {
+	results := make(chan error, len(items))
+	for i, item := range items {
+		go func() { results <- do(i, item) }()
+	}
+	for range items {
+		if err := <-results; err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// eachNode is inParallel with errors that say which host is at fault, and why.
+func (l *launcher) eachNode(nodes []*node, do func(int, *node) error) error {
+	return inParallel(nodes, func(i int, n *node) error { return l.onHost(n, n.explain(do(i, n))) })
+}
+
+// onHost names the host in an error, if the user has named hosts.
+func (l *launcher) onHost(n *node, err error) error {
+	if err == nil || len(l.Hosts) == 0 {
+		return err
+	}
+	return fmt.Errorf("cannot start on %s: %w", n.host.Name, err)
+}
+
+// prepare makes all hosts ready, and returns where each finds the rendezvous. No rank starts unless all can.
+func (l *launcher) prepare(ctx context.Context, nodes []*node) ([]rendezvous, error) {
+	var offer agent.Offer
+	err := l.eachNode(nodes, func(i int, n *node) error {
+		ready, err := l.setUp(ctx, n)
+		if i == 0 {
+			offer = ready.Offer
+		}
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	if l.Share != nil {
+		return []rendezvous{l.shared}, nil
+	}
+	loopback := offer.Addresses[len(offer.Addresses)-1]
+	meeting := slices.Repeat([]rendezvous{{loopback, offer.Port, offer.MasterPort}}, len(nodes))
+	var first sync.Once
+	err = l.eachNode(nodes[1:], func(i int, n *node) error {
+		n.conn.Send(offer)
+		reached, err := agent.Expect[agent.Reached](n.conn)
+		if failure, ok := err.(agent.Failure); ok {
+			return fmt.Errorf("it cannot reach %s: %w", nodes[0].host.Name, failure)
+		}
+		meeting[i+1].host = reached.Address
+		if reached.Address != loopback {
+			first.Do(func() { meeting[0].host = reached.Address })
+		}
+		return err
+	})
+	return meeting, err
+}
+
+func (l *launcher) setUp(ctx context.Context, n *node) (agent.Ready, error) {
+	platform, err := n.connect(ctx)
+	if err == nil && l.Copy {
+		err = l.checkPlatform(platform)
+	}
+	if err != nil {
+		return agent.Ready{}, err
+	}
+	setup := l.setup
+	if !n.remote {
+		setup.Timeout = 0 // a pipe cannot break in silence
+	}
+	switch {
+	case n.index > 0 || l.Share != nil:
+	case len(l.places) == 1:
+		setup.Meeting = agent.OneHost
+	default:
+		setup.Meeting = agent.ManyHosts
+	}
+	n.conn.Send(setup)
+	n.conn.KeepAlive(setup.Timeout)
+	if l.Copy {
+		if err := l.ship(n.conn); err != nil {
+			return agent.Ready{}, err
+		}
+	}
+	return agent.Expect[agent.Ready](n.conn)
+}
+
+func (l *launcher) startRanks(nodes []*node, meeting []rendezvous, restart int) {
+	common := l.attemptVariables(restart)
+	for i, n := range nodes {
+		start := agent.Start{Args: l.Command, Bind: !l.NoBind}
+		for rank := n.first; rank < n.end(); rank++ {
+			r := agent.Rank{Rank: rank, Env: slices.Concat(common, meeting[i].variables(), n.variables(rank))}
+			if rank == l.reader() {
+				r.Stdin, r.Window = l.stdinFor(n.place), windowSize()
+			}
+			start.Ranks = append(start.Ranks, r)
+		}
+		n.conn.Send(start)
+	}
+}
