@@ -25,10 +25,11 @@ type Link interface {
 	// unchanged, before anything else. A head has at most MaxHead bytes.
 	Send(head, body []byte) (int, error)
 
-	// Peek returns bytes that have arrived, in place: at least n of them, or none. They are valid
-	// until the next call of Peek, Release or Read. The caller asks for a whole head, or for one element
-	// of a body, so a link that cuts bodies only at multiples of Grain never has to join two parts.
-	Peek(n int) ([]byte, error)
+	// Peek returns bytes that have arrived, in place: at least least of them, or none. They are valid
+	// until the next call of Peek, Release or Read. The caller asks for a whole head, or for at most
+	// Grain bytes of a body, so a link that cuts bodies only at multiples of Grain never has to join
+	// two parts. A link that copies what it fetches should not fetch much more than want.
+	Peek(least, want int) ([]byte, error)
 
 	// Release consumes the first n bytes that Peek returned.
 	Release(n int)
@@ -73,8 +74,9 @@ type Direct interface {
 	// it cannot. It exposes ordinary memory for writing only if Withdraw stops writes at once.
 	Expose(p []byte, write bool) Window
 
-	// Withdraw ends what Expose began. A Get that ends later than this fails with ErrWithdrawn.
-	Withdraw(w Window)
+	// Withdraw ends what Expose began. If early, the peer has not said that it is done with w, and a
+	// Get that ends later than this must fail with ErrWithdrawn.
+	Withdraw(w Window, early bool)
 
 	// Get copies from the peer's window, starting off bytes into it, to p. It returns how many more
 	// bytes are in place: perhaps none. The caller repeats it for the rest until all are, and starts
@@ -104,6 +106,11 @@ type Mapper interface {
 	Exposed(w Window) bool
 }
 
-// ErrWithdrawn says that the peer took a window back before the access to it was over. Unlike other
-// errors, it leaves the link usable.
-var ErrWithdrawn = errors.New("the peer withdrew its memory")
+// Errors of Get and Put that leave the link usable.
+var (
+	// ErrWithdrawn says that the peer took its window back before the access was over.
+	ErrWithdrawn = errors.New("the peer withdrew its memory")
+
+	// ErrRefused says that the window cannot be read after all, so the bytes have to be sent.
+	ErrRefused = errors.New("the peer's memory cannot be read")
+)

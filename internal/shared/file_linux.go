@@ -1,0 +1,127 @@
+package shared
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// hugePage is the size of a transparent huge page on the usual kernels.
+const hugePage = 2 << 20
+
+// A File is a mapped memfd. It has no name that could outlive the process, and a sealed size, so that
+// no process can make another's access to it fault.
+type File struct {
+	FD  int
+	Mem []byte
+}
+
+// Create makes a zeroed file of at least size bytes. With huge set, and enough bytes, it asks for huge
+// pages, which also commits the memory.
+func Create(size int, huge bool) (*File, error) {
+	if huge && size >= hugePage {
+		size = roundUp(size, hugePage)
+		if f, err := create(size, unix.MFD_HUGETLB|21<<unix.MFD_HUGE_SHIFT); err == nil {
+			return f, nil // the administrator has set huge pages aside
+		}
+		f, err := create(size, 0)
+		if err == nil {
+			f.collapse()
+		}
+		return f, err
+	}
+	return create(roundUp(size, os.Getpagesize()), 0)
+}
+
+func create(size, flags int) (*File, error) {
+	fd, err := unix.MemfdCreate("tutti", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING|flags)
+	if errors.Is(err, unix.EMFILE) {
+		return nil, fmt.Errorf("%w; each allocation takes one, so slice a larger one, or raise ulimit -n", err)
+	} else if err != nil {
+		return nil, fmt.Errorf("creating shared memory: %w", err)
+	}
+	if err = unix.Ftruncate(fd, int64(size)); err == nil {
+		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW)
+	}
+	var mem []byte
+	if err == nil {
+		mem, err = Map(fd)
+	}
+	if err != nil {
+		unix.Close(fd)
+		return nil, fmt.Errorf("making %d bytes of shared memory: %w", size, err)
+	}
+	return &File{FD: fd, Mem: mem}, nil
+}
+
+// collapse asks for transparent huge pages. Most systems give shared memory none by default, but
+// honour MADV_COLLAPSE (Linux 6.1) on a range that has at least one page. Refusal costs only speed.
+func (f *File) collapse() {
+	_ = unix.Madvise(f.Mem, unix.MADV_HUGEPAGE)
+	for off := 0; off < len(f.Mem); off += hugePage {
+		f.Mem[off] = 0
+	}
+	_ = unix.Madvise(f.Mem, unix.MADV_COLLAPSE)
+}
+
+// Map maps the whole of a file that Create made, in this process or another.
+func Map(fd int) ([]byte, error) {
+	var stat unix.Stat_t
+	if err := unix.Fstat(fd, &stat); err != nil {
+		return nil, err
+	}
+	size := uintptr(stat.Size)
+
+	// Huge pages need an aligned address: reserve more than enough, and give the ends back.
+	area, err := unix.MmapPtr(-1, 0, nil, size+hugePage, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil {
+		return nil, err
+	}
+	skip := -uintptr(area) % hugePage
+	mem := unsafe.Slice((*byte)(unsafe.Add(area, skip)), size)
+	if err := mapOver(mem, fd); err != nil {
+		_ = unix.MunmapPtr(area, size+hugePage)
+		return nil, err
+	}
+	if skip > 0 {
+		_ = unix.MunmapPtr(area, skip)
+	}
+	_ = unix.MunmapPtr(unsafe.Add(area, skip+size), hugePage-skip)
+	return mem, nil
+}
+
+func mapOver(mem []byte, fd int) error {
+	_, err := unix.MmapPtr(fd, 0, unsafe.Pointer(unsafe.SliceData(mem)), uintptr(len(mem)),
+		unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_FIXED)
+	return err
+}
+
+// Unmap undoes Map.
+func Unmap(mem []byte) error {
+	return unix.MunmapPtr(unsafe.Pointer(unsafe.SliceData(mem)), uintptr(len(mem)))
+}
+
+// renew puts a copy of the file in its place.
+func (f *File) renew() error {
+	fresh, err := Create(len(f.Mem), true)
+	if err != nil {
+		return err
+	}
+	copy(fresh.Mem, f.Mem)
+	if err := mapOver(f.Mem, fresh.FD); err != nil {
+		return errors.Join(err, fresh.destroy())
+	}
+	f.FD, fresh.FD = fresh.FD, f.FD
+	return fresh.destroy()
+}
+
+// destroy gives the pages back at once, even while peers still map them.
+func (f *File) destroy() error {
+	_ = unix.Fallocate(f.FD, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, 0, int64(len(f.Mem)))
+	return errors.Join(Unmap(f.Mem), unix.Close(f.FD))
+}
+
+func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }

@@ -1,0 +1,257 @@
+package shm
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"sync"
+	"sync/atomic"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/reduce"
+	"github.com/tutti/tutti/internal/shared"
+	"github.com/tutti/tutti/internal/transport"
+)
+
+// The words of a window. A segment is mapped by the peer. Other memory has segment 0, and the peer may
+// only read it, through the kernel.
+const (
+	wordSerial  = iota // counts the windows of this end, from 1
+	wordSegment        // the segment's id
+	wordPlace          // the offset in the segment, or the address
+	wordEpoch          // ledger.withdrawals when the window was made
+)
+
+// The most bytes that one Get or Put moves. The kernel's copy has a fixed cost of about a microsecond.
+const (
+	mappedStep = 256 << 10
+	kernelStep = 1 << 20
+)
+
+// A ledger is what one end tells the other about its windows. It changes only on rare events, so the
+// peer reads it from its cache.
+type ledger struct {
+	nonce       uint64 // random; at nonceAt in this end's address space
+	nonceAt     uint64
+	canRead     atomic.Uint64 // 1 if the kernel lets this end read the other's memory
+	drops       atomic.Uint64 // how many noteDrop this end has sent
+	withdrawals atomic.Uint64
+	_           [88]byte
+	withdrawn   [2048]atomic.Uint64 // the serials of the latest early withdrawals
+}
+
+// direct implements transport.Mapper.
+type direct struct {
+	socket       socket
+	mine, theirs *ledger
+	pid          int // the peer, as this process's namespace knows it
+	serial       uint64
+
+	mapped  map[uint64][]byte // the peer's segments
+	mapErr  error             // why one of them is missing
+	dropped []uint64          // those to unmap once nothing refers to them
+	drops   uint64            // theirs.drops, when it was last acted on
+
+	mu   sync.Mutex                 // Drop comes from any goroutine
+	lent map[uint64]*shared.Segment // this end's segments that the peer maps; nil once closed
+}
+
+func (d *direct) introduce() {
+	d.mapped, d.lent = map[uint64][]byte{}, map[uint64]*shared.Segment{}
+	d.mine.nonce = rand.Uint64()
+	d.mine.nonceAt = uint64(uintptr(unsafe.Pointer(&d.mine.nonce)))
+}
+
+// probe finds out whether the kernel lets this process read the peer's memory. Containers and Yama
+// often do not.
+func (d *direct) probe() {
+	peer, err := unix.GetsockoptUcred(d.socket.fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
+	if err != nil || peer.Pid == 0 {
+		return
+	}
+	d.pid = int(peer.Pid)
+	if d.readProcess(make([]byte, 1), d.theirs.nonceAt) {
+		d.mine.canRead.Store(1)
+	}
+}
+
+// readProcess copies from the peer's address space. It reads the nonce too, which proves that the
+// process id still is the peer's.
+func (d *direct) readProcess(p []byte, addr uint64) bool {
+	var nonce uint64
+	local := [2]unix.Iovec{{Base: &p[0], Len: uint64(len(p))}, {Base: (*byte)(unsafe.Pointer(&nonce)), Len: 8}}
+	remote := [2]unix.RemoteIovec{{Base: uintptr(addr), Len: len(p)}, {Base: uintptr(d.theirs.nonceAt), Len: 8}}
+	n, _, errno := unix.RawSyscall6(unix.SYS_PROCESS_VM_READV, uintptr(d.pid),
+		uintptr(unsafe.Pointer(&local)), 2, uintptr(unsafe.Pointer(&remote)), 2, 0)
+	return errno == 0 && int(n) == len(p)+8 && nonce == d.theirs.nonce
+}
+
+func (d *direct) Expose(p []byte, write bool) (w transport.Window) {
+	switch s := shared.Find(p); {
+	case s != nil && d.lend(s):
+		w[wordSegment], w[wordPlace] = s.ID(), uint64(s.Offset(p))
+	case !write && d.theirs.canRead.Load() != 0:
+		w[wordPlace] = uint64(buffer.Address(p))
+	default:
+		return w
+	}
+	d.serial++
+	w[wordSerial], w[wordEpoch] = d.serial, d.mine.withdrawals.Load()
+	return w
+}
+
+// lend makes sure that the peer has, or is about to get, the segment's file.
+func (d *direct) lend(s *shared.Segment) bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.lent[s.ID()] == nil {
+		if !d.socket.send(note{noteMap, s.ID()}, unix.UnixRights(s.File().FD)) {
+			return false
+		}
+		d.lent[s.ID()] = s
+		s.Watch(d)
+	}
+	return true
+}
+
+// Drop implements shared.Watcher. If the socket is full, the peer keeps an empty mapping until Close.
+func (d *direct) Drop(id uint64) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.lent[id] != nil {
+		delete(d.lent, id)
+		d.socket.send(note{noteDrop, id}, nil)
+		d.mine.drops.Add(1)
+	}
+}
+
+func (d *direct) Withdraw(w transport.Window, early bool) {
+	if early {
+		n := d.mine.withdrawals.Load()
+		d.mine.withdrawn[n%uint64(len(d.mine.withdrawn))].Store(w[wordSerial])
+		d.mine.withdrawals.Store(n + 1)
+	}
+}
+
+func (d *direct) Exposed(w transport.Window) bool {
+	// Go's atomic loads do not keep earlier plain loads before them on arm64; a read-modify-write does.
+	var fence atomic.Uint32
+	fence.Add(1)
+	kept := uint64(len(d.theirs.withdrawn))
+	for i := w[wordEpoch]; i < d.theirs.withdrawals.Load(); i++ {
+		if d.theirs.withdrawn[i%kept].Load() == w[wordSerial] || d.theirs.withdrawals.Load()-i >= kept {
+			return false
+		}
+	}
+	return true
+}
+
+func (d *direct) Mappable(w transport.Window) bool { return w[wordSegment] != 0 }
+
+func (d *direct) Map(w transport.Window, n int) ([]byte, error) {
+	mem, ok := d.mapped[w[wordSegment]]
+	if !ok {
+		d.readNotes()
+		mem, ok = d.mapped[w[wordSegment]]
+	}
+	switch place := w[wordPlace]; {
+	case ok && place <= uint64(len(mem)) && n <= len(mem)-int(place):
+		return mem[place:][:n], nil
+	case !d.Exposed(w):
+		return nil, transport.ErrWithdrawn
+	case d.mapErr != nil:
+		return nil, fmt.Errorf("mapping the peer's memory: %w", d.mapErr)
+	}
+	return nil, errors.New("the peer named memory that it has not shared")
+}
+
+func (d *direct) Get(p []byte, w transport.Window, off int, stream bool) (int, error) {
+	read := true
+	if d.Mappable(w) {
+		p = p[:min(len(p), mappedStep)]
+		mem, err := d.Map(w, off+len(p))
+		if err != nil {
+			return 0, err
+		}
+		reduce.Copy(p, mem[off:], stream)
+	} else {
+		p = p[:min(len(p), kernelStep)]
+		read = d.readProcess(p, w[wordPlace]+uint64(off))
+	}
+	if !d.Exposed(w) {
+		return 0, transport.ErrWithdrawn
+	}
+	if !read {
+		d.mine.canRead.Store(0)
+		return 0, transport.ErrRefused
+	}
+	return len(p), nil
+}
+
+func (d *direct) Put(w transport.Window, off int, p []byte, stream bool) (int, error) {
+	p = p[:min(len(p), mappedStep)]
+	mem, err := d.Map(w, off+len(p))
+	if err != nil {
+		return 0, err
+	}
+	if !d.Exposed(w) {
+		return 0, transport.ErrWithdrawn
+	}
+	reduce.Copy(mem[off:], p, stream)
+	return len(p), nil
+}
+
+func (d *direct) Abandon() {} // nothing goes on between calls
+
+// readNotes empties the socket, and reports whether it is still open.
+func (d *direct) readNotes() bool {
+	for {
+		n, control, errno := d.socket.receive()
+		switch {
+		case errno != 0:
+			return errno == unix.EAGAIN || errno == unix.EINTR
+		case n.kind == noteDrop:
+			d.dropped = append(d.dropped, n.segment)
+		case n.kind == noteMap:
+			if mem, err := mapRights(control); err != nil {
+				d.mapErr = err
+			} else {
+				d.mapped[n.segment] = mem
+			}
+		}
+	}
+}
+
+// tidy unmaps the segments that the peer has freed.
+func (d *direct) tidy() {
+	drops := d.theirs.drops.Load()
+	if drops == d.drops {
+		return
+	}
+	d.drops = drops
+	d.readNotes()
+	for _, id := range d.dropped {
+		if mem, ok := d.mapped[id]; ok {
+			delete(d.mapped, id)
+			_ = shared.Unmap(mem) // cannot fail on a whole mapping
+		}
+	}
+	d.dropped = d.dropped[:0]
+}
+
+func (d *direct) close() error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, s := range d.lent {
+		s.Unwatch(d)
+	}
+	d.lent = nil
+	err := unix.Close(d.socket.fd)
+	for _, mem := range d.mapped {
+		err = errors.Join(err, shared.Unmap(mem))
+	}
+	return err
+}

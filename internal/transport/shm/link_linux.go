@@ -1,0 +1,177 @@
+package shm
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"math/bits"
+	"net"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/shared"
+	"github.com/tutti/tutti/internal/transport"
+)
+
+// side is what one end writes into the link's memory. Two of them, the dialer's first, are followed
+// by the two rings of bodies.
+type side struct {
+	ring
+	ledger
+}
+
+// sidesSize is the bytes before the first ring of bodies: a whole number of pages of any size.
+const sidesSize = (2*int(unsafe.Sizeof(side{})) + minRing - 1) / minRing * minRing
+
+type link struct {
+	out writer
+	in  reader
+	direct
+	mem []byte
+	eof bool
+}
+
+// Open makes a link over a Unix socket.
+func (t Transport) Open(conn net.Conn, dialer bool) (transport.Link, error) {
+	unixConn, ok := conn.(*net.UnixConn)
+	if !ok {
+		return nil, fmt.Errorf("shared memory needs a Unix socket, not a %T", conn)
+	}
+	var mem []byte
+	var err error
+	if dialer {
+		mem, err = offerRings(unixConn, sidesSize+2*t.ringSize())
+	} else {
+		mem, err = takeRings(unixConn)
+	}
+	if err != nil {
+		return nil, err
+	}
+	l := newLink(mem, dialer)
+	if err := l.meet(unixConn); err != nil {
+		return nil, errors.Join(err, shared.Unmap(mem))
+	}
+	return l, nil
+}
+
+func offerRings(conn *net.UnixConn, size int) ([]byte, error) {
+	file, err := shared.Create(size, false)
+	if err != nil {
+		return nil, err
+	}
+	defer unix.Close(file.FD)
+	if _, _, err := conn.WriteMsgUnix([]byte{0}, unix.UnixRights(file.FD), nil); err != nil {
+		return nil, errors.Join(err, shared.Unmap(file.Mem))
+	}
+	return file.Mem, nil
+}
+
+func takeRings(conn *net.UnixConn) ([]byte, error) {
+	control := make([]byte, unix.CmsgSpace(4))
+	_, n, _, _, err := conn.ReadMsgUnix(make([]byte, 1), control)
+	if err != nil {
+		return nil, err
+	}
+	mem, err := mapRights(control[:n])
+	if err != nil {
+		return nil, err
+	}
+	if size := len(mem) - sidesSize; size < 2*minRing || bits.OnesCount(uint(size)) != 1 {
+		return nil, errors.Join(errCorrupt, shared.Unmap(mem))
+	}
+	return mem, nil
+}
+
+func newLink(mem []byte, dialer bool) *link {
+	sides, bodies := buffer.As[side](mem), mem[sidesSize:]
+	halves := [2][]byte{bodies[:len(bodies)/2], bodies[len(bodies)/2:]}
+	mine, theirs := 0, 1
+	if !dialer {
+		mine, theirs = 1, 0
+	}
+	l := &link{
+		out: writer{ring: &sides[mine].ring, bodies: halves[mine]},
+		in:  reader{ring: &sides[theirs].ring, bodies: halves[theirs]},
+		mem: mem,
+	}
+	l.mine, l.theirs = &sides[mine].ledger, &sides[theirs].ledger
+	return l
+}
+
+// meet waits until both ends have mapped the rings, and takes the socket over.
+func (l *link) meet(conn *net.UnixConn) error {
+	l.introduce()
+	hello := []byte{0}
+	if _, err := conn.Write(hello); err != nil {
+		return err
+	}
+	if _, err := io.ReadFull(conn, hello); err != nil {
+		return err
+	}
+	fd, err := transport.Detach(conn)
+	if err != nil {
+		return err
+	}
+	l.socket.fd = fd
+	l.probe()
+	return nil
+}
+
+func (l *link) Send(head, body []byte) (int, error) {
+	if l.eof {
+		return 0, io.EOF
+	}
+	n := l.out.write(head, body)
+	if n > 0 {
+		l.wake(&l.out.readerAsleep)
+	}
+	return n, nil
+}
+
+func (l *link) Peek(least, _ int) ([]byte, error) {
+	p, err := l.in.peek()
+	switch {
+	case len(p) >= least || err != nil:
+		return p, err
+	case len(p) > 0:
+		return nil, errCorrupt
+	case l.eof:
+		return nil, io.EOF
+	}
+	l.tidy()
+	return nil, nil
+}
+
+func (l *link) Release(n int) {
+	if l.in.release(n) {
+		l.wake(&l.in.writerAsleep)
+	}
+}
+
+func (l *link) wake(asleep *line) {
+	if asleep.Load() != 0 && asleep.Swap(0) != 0 {
+		l.socket.send(note{kind: noteWake}, nil) // a full socket wakes the peer as well
+	}
+}
+
+func (l *link) Arm(room bool) (transport.Wakeup, bool) {
+	l.in.readerAsleep.Store(1)
+	if room {
+		l.out.writerAsleep.Store(1)
+	}
+	return transport.Wakeup{FD: l.socket.fd}, l.eof || l.in.ready() || room && l.out.room(1) > 0
+}
+
+func (l *link) Disarm(fired bool) {
+	l.in.readerAsleep.Store(0)
+	l.out.writerAsleep.Store(0)
+	if fired && !l.readNotes() {
+		l.eof = true
+	}
+}
+
+func (l *link) Close() error {
+	return errors.Join(l.direct.close(), shared.Unmap(l.mem))
+}
