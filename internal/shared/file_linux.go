@@ -74,6 +74,13 @@ func Map(fd int) ([]byte, error) {
 		return nil, err
 	}
 	size := uintptr(stat.Size)
+	if size < hugePage || stat.Blksize >= hugePage { // the kernel's own placement will do
+		at, err := unix.MmapPtr(fd, 0, nil, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+		if err != nil {
+			return nil, err
+		}
+		return unsafe.Slice((*byte)(at), size), nil
+	}
 
 	// Huge pages need an aligned address: reserve more than enough, and give the ends back.
 	area, err := unix.MmapPtr(-1, 0, nil, size+hugePage, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
@@ -81,15 +88,14 @@ func Map(fd int) ([]byte, error) {
 		return nil, err
 	}
 	skip := -uintptr(area) % hugePage
-	mem := unsafe.Slice((*byte)(unsafe.Add(area, skip)), size)
-	if err := mapOver(mem, fd); err != nil {
-		_ = unix.MunmapPtr(area, size+hugePage)
-		return nil, err
-	}
 	if skip > 0 {
 		_ = unix.MunmapPtr(area, skip)
 	}
 	_ = unix.MunmapPtr(unsafe.Add(area, skip+size), hugePage-skip)
+	mem := unsafe.Slice((*byte)(unsafe.Add(area, skip)), size)
+	if err := mapOver(mem, fd); err != nil {
+		return nil, err // the range may be another thread's by now, so it is not unmapped
+	}
 	return mem, nil
 }
 

@@ -1,0 +1,154 @@
+package tutti
+
+import (
+	"cmp"
+	"context"
+
+	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/elem"
+	"github.com/tutti/tutti/internal/plan"
+)
+
+// Op is a reduction.
+type Op elem.Op
+
+// The reductions. Integers wrap around, and their Avg is the wrapped sum, divided toward zero. Min and Max
+// pass NaN on, and put -0 below +0.
+const (
+	Sum  = Op(elem.Sum)
+	Prod = Op(elem.Prod)
+	Min  = Op(elem.Min)
+	Max  = Op(elem.Max)
+	Avg  = Op(elem.Avg)
+)
+
+func (op Op) String() string { return elem.Op(op).String() }
+
+// Barrier returns once all ranks have called it.
+func (c *Comm) Barrier(ctx context.Context) error {
+	a := arguments{}
+	a.Operation = plan.Barrier
+	return c.collective(ctx, &a)
+}
+
+// Broadcast copies root's buf to that of every other rank.
+func (c *Comm) Broadcast(ctx context.Context, buf Buffer, root int) error {
+	var a arguments
+	return c.collective(ctx, a.of(plan.Broadcast, buf, Buffer{}, 0, root))
+}
+
+// AllReduce reduces the src of all ranks, element by element, into the dst of every rank.
+func (c *Comm) AllReduce(ctx context.Context, dst, src Buffer, op Op) error {
+	var a arguments
+	return c.collective(ctx, a.of(plan.AllReduce, dst, src, op, 0))
+}
+
+// Reduce is like AllReduce, but only root gets the result.
+func (c *Comm) Reduce(ctx context.Context, dst, src Buffer, op Op, root int) error {
+	var a arguments
+	return c.collective(ctx, a.of(plan.Reduce, dst, src, op, root))
+}
+
+// ReduceScatter reduces the src of all ranks, and gives rank i block i of the result. src is Size times
+// as long as dst.
+func (c *Comm) ReduceScatter(ctx context.Context, dst, src Buffer, op Op) error {
+	var a arguments
+	return c.collective(ctx, a.of(plan.ReduceScatter, dst, src, op, 0))
+}
+
+// AllGather copies the src of rank i to block i of every dst, which is Size times as long.
+func (c *Comm) AllGather(ctx context.Context, dst, src Buffer) error {
+	var a arguments
+	return c.collective(ctx, a.of(plan.AllGather, dst, src, 0, 0))
+}
+
+// AllToAll copies block j of rank i's src to block i of rank j's dst. Both have Size equal blocks.
+func (c *Comm) AllToAll(ctx context.Context, dst, src Buffer) error {
+	var a arguments
+	return c.collective(ctx, a.of(plan.AllToAll, dst, src, 0, 0))
+}
+
+// Gather is like AllGather, but only root gets the result.
+func (c *Comm) Gather(ctx context.Context, dst, src Buffer, root int) error {
+	var a arguments
+	return c.collective(ctx, a.of(plan.Gather, dst, src, 0, root))
+}
+
+// Scatter copies block i of root's src, which is Size times as long as dst, to the dst of rank i.
+func (c *Comm) Scatter(ctx context.Context, dst, src Buffer, root int) error {
+	var a arguments
+	return c.collective(ctx, a.of(plan.Scatter, dst, src, 0, root))
+}
+
+// ReduceScatterV is ReduceScatter where block i has counts[i] elements. All ranks give the same counts.
+func (c *Comm) ReduceScatterV(ctx context.Context, dst, src Buffer, op Op, counts []int) error {
+	var a arguments
+	return c.collective(ctx, a.of(plan.ReduceScatter, dst, src, op, 0).uneven(counts, nil))
+}
+
+// AllGatherV is AllGather where block i has counts[i] elements. All ranks give the same counts.
+func (c *Comm) AllGatherV(ctx context.Context, dst, src Buffer, counts []int) error {
+	var a arguments
+	return c.collective(ctx, a.of(plan.AllGather, dst, src, 0, 0).uneven(counts, nil))
+}
+
+// AllToAllV is AllToAll where this rank sends srcCounts[i] elements to rank i, and receives dstCounts[i]
+// from it. In place, the two lists must be equal.
+func (c *Comm) AllToAllV(ctx context.Context, dst, src Buffer, dstCounts, srcCounts []int) error {
+	var a arguments
+	return c.collective(ctx, a.of(plan.AllToAll, dst, src, 0, 0).uneven(srcCounts, dstCounts))
+}
+
+// GatherV is Gather where block i has counts[i] elements. Only root's counts matter.
+func (c *Comm) GatherV(ctx context.Context, dst, src Buffer, counts []int, root int) error {
+	var a arguments
+	return c.collective(ctx, a.of(plan.Gather, dst, src, 0, root).uneven(counts, nil))
+}
+
+// ScatterV is Scatter where block i has counts[i] elements. Only root's counts matter.
+func (c *Comm) ScatterV(ctx context.Context, dst, src Buffer, counts []int, root int) error {
+	var a arguments
+	return c.collective(ctx, a.of(plan.Scatter, dst, src, 0, root).uneven(counts, nil))
+}
+
+func (c *Comm) collective(ctx context.Context, a *arguments) error {
+	err := c.checkCall(ctx)
+	if err == nil {
+		err = a.check(c.Rank(), c.Size())
+	}
+	if err != nil {
+		return inCall(a.name(), err)
+	}
+	return c.inner().Run(ctx, &a.Call)
+}
+
+// AllReduceMany reduces each src[i] into dst[i], as one call that sends small tensors together. All have
+// one type.
+func (c *Comm) AllReduceMany(ctx context.Context, dst, src []Buffer, op Op) error {
+	l := getLists()
+	defer l.put()
+	for _, b := range dst {
+		l.dst = append(l.dst, buffer.View(b))
+	}
+	for _, b := range src {
+		l.src = append(l.src, buffer.View(b))
+	}
+	t, err := l.checkMany(elem.Op(op))
+	if err = cmp.Or(c.checkCall(ctx), err); err != nil {
+		return inCall("AllReduceMany", err)
+	}
+	return c.inner().AllReduceMany(ctx, l.dst, l.src, t, elem.Op(op))
+}
+
+// BroadcastBytes returns root's data on every rank. Only root needs to know its length; the others' data
+// is ignored.
+func (c *Comm) BroadcastBytes(ctx context.Context, data []byte, root int) ([]byte, error) {
+	err := c.checkCall(ctx)
+	if err == nil {
+		err = checkRank("root", root, c.Size())
+	}
+	if err != nil {
+		return nil, inCall("BroadcastBytes", err)
+	}
+	return c.inner().BroadcastBytes(ctx, data, root)
+}

@@ -1,0 +1,114 @@
+package tutti
+
+import (
+	"context"
+	"errors"
+
+	"github.com/tutti/tutti/internal/engine"
+)
+
+// A Comm is a communicator: a set of ranks that make collective calls together.
+//
+// One collective runs on it at a time; a second is an error. Sends, receives and the calls of other
+// communicators may run beside it, from any goroutine.
+type Comm engine.Comm
+
+func (c *Comm) inner() *engine.Comm { return (*engine.Comm)(c) }
+
+// Rank returns this rank's number, from 0.
+func (c *Comm) Rank() int { return c.inner().Rank() }
+
+// Size returns the number of ranks.
+func (c *Comm) Size() int { return c.inner().Size() }
+
+// LocalRank returns this rank's number among the communicator's ranks on its host.
+func (c *Comm) LocalRank() int { return c.inner().LocalRank() }
+
+// LocalSize returns how many of the communicator's ranks are on this host.
+func (c *Comm) LocalSize() int { return c.inner().LocalSize() }
+
+// Err returns why the communicator failed, or nil.
+func (c *Comm) Err() error { return c.inner().Err() }
+
+// Close frees the communicator. It waits for the functions that [Comm.Go] has queued, and until the ranks
+// that it has talked to have all its data; on a failed communicator it waits for no rank. It returns a
+// failure that no call has returned yet. Closing twice, or closing nil, does nothing.
+//
+// The process leaves the job when it closes its last communicator.
+func (c *Comm) Close() error {
+	if c == nil {
+		return nil
+	}
+	return c.inner().Close()
+}
+
+// Abort fails the communicator on all ranks, at once and from any goroutine. This rank's calls return
+// cause, and the others' a [*PeerError] that quotes it. Close or Shrink it afterwards.
+func (c *Comm) Abort(cause error) {
+	if cause == nil {
+		cause = errors.New("aborted")
+	}
+	if c != nil {
+		c.inner().Abort(cause)
+	}
+}
+
+// Split returns a communicator of the ranks that give the same color, ordered by key and then by rank. It
+// is collective. A negative color gets nil. The new communicator fails and closes on its own.
+func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
+	if err := c.checkCall(ctx); err != nil {
+		return nil, inCall("Split", err)
+	}
+	child, err := c.inner().Split(ctx, color, key)
+	return (*Comm)(child), err
+}
+
+// Shrink returns a communicator of the ranks that are left, in their old order, and closes c. All of them
+// must call it. They need to be more than half of the ranks that are not known to have exited, or half
+// with the lowest among them, so that only one side of a broken network goes on.
+//
+// Some survivors may have completed the call that failed on others, so broadcast the program's state from
+// one of them next.
+func (c *Comm) Shrink(ctx context.Context) (*Comm, error) {
+	if err := c.checkCall(ctx); err != nil {
+		return nil, inCall("Shrink", err)
+	}
+	next, err := c.inner().Shrink(ctx)
+	return (*Comm)(next), err
+}
+
+// A Pending is a function that [Comm.Go] has queued.
+type Pending struct {
+	done chan struct{}
+	err  error
+}
+
+// Go queues fn, which makes calls on c, and returns at once, so that those calls overlap with computing.
+// Queued functions run one after another, in order. Until the last is done, make collectives on c only
+// this way, and leave their buffers alone. fn must not close or shrink c.
+func (c *Comm) Go(ctx context.Context, fn func(context.Context) error) *Pending {
+	p := &Pending{done: make(chan struct{}), err: c.checkCall(ctx)}
+	if p.err == nil && fn == nil {
+		p.err = errors.New("fn is nil")
+	}
+	if p.err != nil {
+		p.err = inCall("Go", p.err)
+		close(p.done)
+		return p
+	}
+	c.inner().Enqueue(func() {
+		defer close(p.done)
+		p.err = errNoReturn
+		p.err = fn(ctx)
+	})
+	return p
+}
+
+// Done returns a channel that is closed when the function has returned.
+func (p *Pending) Done() <-chan struct{} { return p.done }
+
+// Wait waits for the function, and returns its error.
+func (p *Pending) Wait() error {
+	<-p.done
+	return p.err
+}

@@ -1,0 +1,222 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/tutti/tutti/internal/fault"
+	"github.com/tutti/tutti/internal/job"
+)
+
+// Closing is a handshake with each peer that the communicator has used. A rank sends frameBye after all
+// its messages, and waits for frameAck, which the peer sends once it has made as many calls. So nothing
+// is lost when the process then exits, and a last call that nobody waited for is still compared.
+
+// Close frees c, its twins and its attachment. It returns a failure that no call has reported.
+func (c *Comm) Close() error {
+	e, g := c.engine, c.group
+	g.queue.wait()
+	g.attachment.Lock()
+	attached := g.attachment.Closer
+	g.attachment.Closer = nil
+	g.attachment.Unlock()
+	var err error
+	if attached != nil {
+		err = attached.Close()
+	}
+
+	e.lock()
+	if g.closing {
+		e.unlock()
+		return nil
+	}
+	g.closing = true
+	g.interrupt()
+	for i := 0; i < len(g.lanes) && g.err() == nil; i++ {
+		f := &farewell{comm: g.lanes[i]}
+		f.start()
+		_ = e.await(context.Background(), new(request).begin(f.comm, f)) // an error is g's
+	}
+	if cause := g.err(); cause != nil && !g.reported {
+		err = callError("Close", 0, cause)
+	}
+	return errors.Join(err, g.release())
+}
+
+// interrupt ends the calls that other goroutines are making on g.
+func (g *group) interrupt() {
+	e := g.engine
+	for _, r := range slices.Clone(e.requests) {
+		if r.comm.group == g && !r.done {
+			e.cancel(r, ErrClosed)
+		}
+	}
+	if slices.ContainsFunc(g.lanes, func(c *Comm) bool { return c.inCall && !c.request.done }) {
+		g.abort(ErrClosed)
+	}
+	for e.driver != nil && e.driver.done { // it may be asleep on what is about to be closed
+		e.poller.interrupt()
+		e.letOthersIn()
+	}
+}
+
+// release cuts peers off from g's memory, and forgets g. It releases the lock.
+func (g *group) release() error {
+	e := g.engine
+	e.reap()
+	var err error
+	for _, s := range g.exposed {
+		err = errors.Join(err, s.Renew())
+	}
+	g.exposed = nil
+	if next := e.groups[g.successorID()]; next != nil && next.members == nil {
+		e.drop(next)
+	}
+	return errors.Join(err, e.forget(g))
+}
+
+// A farewell is the task of that handshake.
+type farewell struct {
+	comm    *Comm
+	waiting []*contact
+	asked   bool
+}
+
+func (f *farewell) start() {
+	c := f.comm
+	head := c.header()
+	head.kind = frameBye
+	for _, k := range c.contacts {
+		if k.used && k.peer.state != closed && k.peer.rank != c.engine.job.Rank() {
+			f.waiting = append(f.waiting, k)
+			k.peer.replies++
+			k.peer.signal(head, nil)
+			k.peer.activate()
+		}
+	}
+	c.answerByes()
+}
+
+func (f *farewell) advance() (moved, done bool) {
+	f.waiting = slices.DeleteFunc(f.waiting, func(k *contact) bool {
+		if k.acked || k.left {
+			k.peer.replies--
+		}
+		return k.acked || k.left
+	})
+	if len(f.waiting) > 0 {
+		return false, false
+	}
+	for _, k := range f.comm.contacts {
+		f.comm.engine.findStrays(k.peer)
+	}
+	return false, f.comm.group.suspicion == nil && f.comm.group.err() == nil
+}
+
+// nudge wakes the peers, which may be computing, and would otherwise answer at their next tick.
+func (f *farewell) nudge() {
+	if !f.asked {
+		f.asked = true
+		for _, k := range f.waiting {
+			f.comm.ask(k.peer.rank)
+		}
+	}
+}
+
+func (f *farewell) awaited(ranks []int) []int {
+	for _, k := range f.waiting {
+		ranks = append(ranks, f.comm.group.rankOf(k.peer.rank))
+	}
+	return ranks
+}
+
+func (f *farewell) abandon() {
+	for _, k := range f.waiting {
+		k.peer.replies--
+	}
+}
+
+func (f *farewell) withdraw() bool { return false }
+func (f *farewell) String() string { return "Close" }
+
+func (p *peer) onFarewell(h *header) {
+	c := p.engine.find(h.comm)
+	switch {
+	case c == nil && h.kind == frameBye:
+		p.signal(header{kind: frameClosed, comm: h.comm}, nil)
+	case c == nil:
+	case h.kind == frameClosed:
+		c.group.noteLeft(p)
+	case h.kind == frameAck:
+		c.contactOf(p).acked = true
+	default:
+		k := c.contactOf(p)
+		k.bye, k.calls, k.digest, k.owed = true, h.key, h.history, true
+		c.byes++
+		c.answerByes()
+		c.failIfNeeded(k)
+	}
+}
+
+// answerByes compares this rank's calls with those of the peers that are closing.
+func (c *Comm) answerByes() {
+	g, calls := c.group, c.history.calls
+	for _, k := range c.contacts {
+		switch {
+		case !k.bye || g.err() != nil:
+		case k.calls < calls:
+			c.failClosed(k)
+		case k.calls > calls && g.closing:
+			what := fmt.Sprintf("call #%d", calls+1)
+			g.announce(fault.Mismatch(what, g.rank, "Close()", g.rankOf(k.peer.rank), "one more collective"))
+		case k.calls > calls || !k.owed:
+		case k.digest != c.history.latest().digest:
+			c.stray(k.peer, &header{key: calls, sig: c.history.latest().sig})
+		default:
+			k.owed = false
+			k.peer.signal(header{kind: frameAck, comm: c.id}, nil)
+		}
+	}
+}
+
+// noteLeft records that a peer has closed g.
+func (g *group) noteLeft(p *peer) {
+	for _, c := range g.lanes {
+		k := c.contactOf(p)
+		k.left = true
+		c.failIfNeeded(k)
+	}
+}
+
+// closed reports whether the peer will send and receive no more on the communicator.
+func (k *contact) closed() bool {
+	return k.bye || k.left || k.peer.state == closed && errors.Is(k.peer.engine.gone[k.peer.rank], job.ErrLeft)
+}
+
+// failIfNeeded fails c if it has unfinished business with a peer that has closed.
+func (c *Comm) failIfNeeded(k *contact) {
+	p := k.peer
+	needed := k.collective && !k.bye // it never took this rank's messages
+	for in := p.posted.first; in != nil; in = in.next {
+		needed = needed || in.comm == c
+	}
+	for _, out := range p.offers {
+		needed = needed || out.head.comm == c.id
+	}
+	for f := p.queue.first; f != nil; f = f.next {
+		needed = needed || f.head.comm == c.id && f.head.kind == frameEager && k.left
+	}
+	if needed {
+		c.failClosed(k)
+	}
+}
+
+func (c *Comm) failClosed(k *contact) {
+	cause := errors.New("has closed the communicator")
+	if k.bye {
+		cause = fmt.Errorf("has closed the communicator, after %d collective calls", k.calls)
+	}
+	c.group.announce(c.group.peerError(k.peer.rank, cause))
+}

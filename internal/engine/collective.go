@@ -1,0 +1,184 @@
+package engine
+
+import (
+	"context"
+	"slices"
+
+	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/elem"
+	"github.com/tutti/tutti/internal/plan"
+	"github.com/tutti/tutti/internal/shared"
+)
+
+// A Call is a collective whose arguments have been checked. Broadcast has only Dst.
+type Call struct {
+	plan.Request
+	Dst, Src buffer.View
+}
+
+// A Device runs calls on memory that is not the host's. A buffer.Device implements it.
+type Device interface {
+	// Collective is called once the call is numbered and recorded in c's history. An error that has not
+	// failed c says that the call was refused before it began.
+	Collective(ctx context.Context, c *Comm, call Call) error
+	Exchange(ctx context.Context, c *Comm, recvs, sends []Message) error
+}
+
+// Collective runs a call, on the device that holds its buffers if there is one.
+func (c *Comm) Collective(ctx context.Context, call Call) error { return c.Run(ctx, &call) }
+
+// Run is Collective without the copy. It may change call.
+func (c *Comm) Run(ctx context.Context, call *Call) error {
+	if call.Type == 0 || call.Operation == plan.Barrier {
+		call.Type = elem.Uint8
+	}
+	sig := signatureOf(&call.Request)
+	if sig.count == 0 && sig.flags&flagPairwise == 0 {
+		call.Type = elem.Uint8 // ranks may differ in the type of nothing, and their plans must not
+	}
+	if device := deviceOf(call.Dst, call.Src); device != nil {
+		return c.onDevice(ctx, device, call, sig)
+	}
+	dst, src := call.Dst.Bytes(), call.Src.Bytes()
+	defer shared.Hold(dst).Release()
+	defer shared.Hold(src).Release()
+	c.engine.lock()
+	defer c.engine.unlock()
+	if err := c.begin(ctx, sig); err != nil {
+		return err
+	}
+	return c.end(c.run(ctx, &call.Request, dst, src))
+}
+
+func deviceOf(a, b buffer.View) Device {
+	if a.Device() != nil {
+		return a.Device().(Device)
+	}
+	if b.Device() != nil {
+		return b.Device().(Device)
+	}
+	return nil
+}
+
+func (c *Comm) onDevice(ctx context.Context, device Device, call *Call, sig signature) error {
+	e := c.engine
+	sig.flags |= flagDevice
+	e.lock()
+	defer e.unlock()
+	if err := c.begin(ctx, sig); err != nil {
+		return err
+	}
+	err := c.group.err()
+	if err == nil {
+		own := *call // so that the caller's lists need not escape on the host's path
+		own.Counts, own.RecvCounts = slices.Clone(call.Counts), slices.Clone(call.RecvCounts)
+		e.unlock()
+		err = device.Collective(ctx, c, own)
+		e.lock()
+	}
+	if err != nil && c.group.err() == nil {
+		c.inCall = false
+		c.history.calls--
+		return callError(sig.name(), 0, err)
+	}
+	return c.end(err)
+}
+
+// run does one collective on host memory, as all or part of the current call.
+func (c *Comm) run(ctx context.Context, r *plan.Request, dst, src []byte) error {
+	large := c.engine.outgrowsCache(len(dst) + len(src))
+	whole := r.Operation == plan.AllReduce || r.Operation == plan.Reduce || r.Operation == plan.Broadcast
+	step := plan.Slice / r.Type.Size()
+	if !whole || r.Count <= step {
+		return c.runPlan(ctx, r, dst, src, large)
+	}
+	part := *r
+	for done := 0; done < r.Count; done += step {
+		part.Count = min(step, r.Count-done)
+		cut := func(b []byte) []byte {
+			if len(b) == 0 {
+				return nil
+			}
+			return b[done*r.Type.Size():][:part.Count*r.Type.Size()]
+		}
+		if err := c.runPlan(ctx, &part, cut(dst), cut(src), large); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *Comm) runPlan(ctx context.Context, r *plan.Request, dst, src []byte, large bool) error {
+	if err := c.group.err(); err != nil {
+		return err
+	}
+	p := c.plans.get(c, r)
+	c.algorithm = p.Algorithm
+	c.rounds++
+	if c.canFuse(p, dst, src) {
+		c.fusion.start(c, r, dst, src, large)
+		if err := c.engine.await(ctx, c.request.begin(c, &c.fusion)); err != nil || c.fusion.phase == fusionDone {
+			return err
+		}
+	}
+	c.execution.start(c, p, dst, src, large)
+	return c.engine.await(ctx, c.request.begin(c, &c.execution))
+}
+
+// A cachedPlan is a plan, the request that it is for, and what the engine derives from it.
+type cachedPlan struct {
+	*plan.Plan
+	request plan.Request
+	busy    bool // it does more than send to, or receive from, one peer
+}
+
+// planKey is a request without its lists.
+type planKey struct {
+	count, root     int
+	operation       plan.Operation
+	typ             elem.Type
+	op              elem.Op
+	uneven, inPlace bool
+}
+
+// planCache keeps a communicator's plans, so that a repeated call allocates nothing.
+type planCache struct {
+	plans   map[planKey]*cachedPlan
+	steps   int
+	lastKey planKey
+	last    *cachedPlan
+}
+
+// maxCachedSteps holds the cache to a few MiB. When it is full, it starts afresh.
+const maxCachedSteps = 1 << 15
+
+func (cache *planCache) get(c *Comm, r *plan.Request) *cachedPlan {
+	key := planKey{r.Count, r.Root, r.Operation, r.Type, r.Op, r.Uneven, r.InPlace}
+	p := cache.last
+	if key != cache.lastKey {
+		p = cache.plans[key]
+	}
+	if p == nil || r.Uneven && !(slices.Equal(r.Counts, p.request.Counts) && slices.Equal(r.RecvCounts, p.request.RecvCounts)) {
+		p = c.build(r)
+		if cache.steps += len(p.Steps) + 4; cache.plans == nil || cache.steps > maxCachedSteps {
+			cache.plans, cache.steps = map[planKey]*cachedPlan{}, len(p.Steps)
+		}
+		cache.plans[key] = p
+	}
+	cache.lastKey, cache.last = key, p
+	return p
+}
+
+func (c *Comm) build(r *plan.Request) *cachedPlan {
+	own := plan.Request{
+		Operation: r.Operation, Type: r.Type, Op: r.Op, Root: r.Root, Count: r.Count, InPlace: r.InPlace,
+		Uneven: r.Uneven, Counts: slices.Clone(r.Counts), RecvCounts: slices.Clone(r.RecvCounts),
+	}
+	policy := c.engine.policy
+	policy.Crowded = c.engine.crowding.anywhere
+	p := &cachedPlan{Plan: plan.Build(own, c.group.layout, c.group.rank, policy), request: own}
+	p.busy = slices.ContainsFunc(p.Steps, func(s plan.Step) bool {
+		return s.Kind > plan.Recv || s.Kind != p.Steps[0].Kind || s.Peer != p.Steps[0].Peer
+	})
+	return p
+}

@@ -1,0 +1,115 @@
+package engine
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net"
+
+	"github.com/tutti/tutti/internal/plan"
+	"github.com/tutti/tutti/internal/transport"
+	"github.com/tutti/tutti/internal/transport/shm"
+	"github.com/tutti/tutti/internal/transport/tcp"
+)
+
+// A link opens when either end first needs it. If both dial at once, the lower rank's connection is
+// kept. The accepting end says which with its first byte.
+const (
+	verdictKeep = 'k'
+	verdictDrop = 'd'
+)
+
+// network returns what joins the hosts of these ranks.
+func (e *Engine) network([]int) plan.Network { return plan.TCP }
+
+// openLink makes a link of the best transport that the two ranks have.
+func (e *Engine) openLink(conn net.Conn, rank int, dialer bool) (transport.Link, string, error) {
+	var t transport.Transport = tcp.Transport{}
+	if e.near(rank) {
+		t = shm.Transport{Peers: e.crowding.ranks - 1}
+	}
+	link, err := t.Open(conn, dialer)
+	return link, t.Name(), err
+}
+
+// connect starts to open the link, unless that has begun.
+func (p *peer) connect() {
+	e := p.engine
+	if p.state != unlinked {
+		return
+	}
+	if p.rank == e.job.Rank() {
+		p.state, p.link = linked, new(loopback)
+		return
+	}
+	p.state = dialling
+	ctx := p.connecting()
+	e.background.Go(func() {
+		conn, err := e.job.Dial(ctx, p.rank)
+		if err == nil { // otherwise the job reports the peer as gone
+			p.establish(ctx, conn, true)
+		}
+	})
+}
+
+// connecting returns a context that ends when the link is no longer wanted.
+func (p *peer) connecting() context.Context {
+	if p.abandon != nil {
+		p.abandon()
+	}
+	ctx, cancel := context.WithCancel(p.engine.life)
+	p.abandon = cancel
+	return ctx
+}
+
+// Accept takes a connection that a peer has dialled.
+func (e handler) Accept(rank int, conn net.Conn) {
+	e.lock()
+	p := e.peer(rank)
+	if e.life.Err() != nil || p.state != unlinked && (p.state != dialling || rank > e.job.Rank()) {
+		e.unlock()
+		_, _ = conn.Write([]byte{verdictDrop}) // the dialler goes on waiting for the other connection
+		conn.Close()
+		return
+	}
+	p.state = accepting
+	ctx := p.connecting()
+	e.unlock()
+	p.establish(ctx, conn, false)
+}
+
+// establish turns conn into the peer's link. It runs without the lock.
+func (p *peer) establish(ctx context.Context, conn net.Conn, dialer bool) {
+	e := p.engine
+	defer context.AfterFunc(ctx, func() { conn.Close() })()
+	verdict := []byte{verdictKeep}
+	var err error
+	if dialer {
+		_, err = io.ReadFull(conn, verdict)
+	} else {
+		_, err = conn.Write(verdict)
+	}
+	var link transport.Link
+	var name string
+	if err == nil && verdict[0] == verdictKeep {
+		link, name, err = e.openLink(conn, p.rank, dialer)
+	}
+
+	e.lock()
+	defer e.unlock()
+	switch {
+	case link == nil:
+		conn.Close()
+		if err != nil && ctx.Err() == nil {
+			p.broken(fmt.Errorf("could not be linked to rank %d: %w", e.job.Rank(), err))
+		}
+	case ctx.Err() != nil:
+		_ = link.Close()
+	default:
+		p.state, p.link, p.transport = linked, link, name
+		p.reader, _ = link.(transport.Reader)
+		p.direct, _ = link.(transport.Direct)
+		p.mapper, _ = link.(transport.Mapper)
+		e.log.Debug("link opened", "peer", p.rank, "transport", name)
+	}
+}

@@ -1,0 +1,6 @@
+//go:build !race
+
+package engine
+
+func raceRelease() {}
+func raceAcquire() {}

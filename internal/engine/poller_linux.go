@@ -1,0 +1,89 @@
+package engine
+
+import (
+	"fmt"
+	"os"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/tutti/tutti/internal/transport"
+)
+
+// A poller lets the driver sleep until a link stirs. It is an epoll set that Go's own poller watches, so
+// a sleeping driver holds no thread. Each entry fires once, and is armed again only before a sleep, so
+// traffic wakes nobody while the driver spins.
+//
+// Only wait is called without the engine's lock.
+type poller struct {
+	fd      int
+	file    *os.File
+	raw     syscall.RawConn
+	collect func(fd uintptr) bool
+	events  [64]unix.EpollEvent
+	fired   []int
+}
+
+func newPoller() (*poller, error) {
+	fd, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err != nil {
+		return nil, fmt.Errorf("creating an epoll set: %w", err)
+	}
+	err = unix.SetNonblock(fd, true)
+	p := &poller{fd: fd, file: os.NewFile(uintptr(fd), "epoll")}
+	if err == nil {
+		p.raw, err = p.file.SyscallConn()
+	}
+	if err != nil {
+		p.file.Close()
+		return nil, err
+	}
+	p.collect = func(uintptr) bool {
+		n, _ := unix.EpollWait(p.fd, p.events[:], 0)
+		for _, event := range p.events[:max(n, 0)] {
+			p.fired = append(p.fired, int(event.Fd))
+		}
+		return n != 0
+	}
+	return p, nil
+}
+
+// watch has the next wait end when w is ready.
+func (p *poller) watch(peer *peer, w transport.Wakeup) error {
+	if w.FD < 0 || peer.polled && peer.armed == w {
+		return nil
+	}
+	event := unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLONESHOT, Fd: int32(peer.rank)}
+	if w.Write {
+		event.Events |= unix.EPOLLOUT
+	}
+	err := unix.EpollCtl(p.fd, unix.EPOLL_CTL_MOD, w.FD, &event)
+	if err == unix.ENOENT {
+		err = unix.EpollCtl(p.fd, unix.EPOLL_CTL_ADD, w.FD, &event)
+	}
+	peer.armed, peer.polled = w, err == nil
+	return err
+}
+
+// forget is called before a peer's link closes. Closing would not do while a child shares the descriptor.
+func (p *poller) forget(peer *peer) {
+	if peer.polled {
+		_ = unix.EpollCtl(p.fd, unix.EPOLL_CTL_DEL, peer.armed.FD, nil)
+	}
+}
+
+// prepare sets how long the next wait may last.
+func (p *poller) prepare(limit time.Duration) { _ = p.file.SetReadDeadline(time.Now().Add(limit)) }
+
+// interrupt ends the wait that has been prepared.
+func (p *poller) interrupt() { _ = p.file.SetReadDeadline(time.Unix(1, 0)) }
+
+// wait returns the ranks whose links fired.
+func (p *poller) wait() []int {
+	p.fired = p.fired[:0]
+	_ = p.raw.Read(p.collect) // the only error is the deadline
+	return p.fired
+}
+
+func (p *poller) close() error { return p.file.Close() }

@@ -1,0 +1,46 @@
+package engine
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+
+	"github.com/tutti/tutti/internal/fault"
+	"github.com/tutti/tutti/internal/job"
+	"github.com/tutti/tutti/internal/plan"
+)
+
+// settings are the parts of a job.Config that the engine interprets.
+type settings struct {
+	policy  plan.Policy
+	copying copying
+	log     *slog.Logger
+}
+
+// prepare checks config before the job is joined, and adds what the other ranks must learn of this one.
+func prepare(config *job.Config) (settings, error) {
+	s := settings{log: config.Log}
+	s.policy.Reproducible = config.Reproducible
+	var err error
+	if config.Algorithm != "" {
+		if s.policy.Force, err = plan.ParseAlgorithm(config.Algorithm); err != nil {
+			return s, fmt.Errorf("TUTTI_ALGORITHM: %w", err)
+		}
+	}
+	if s.copying, err = parseCopying(config.Copy); err != nil {
+		return s, fmt.Errorf("TUTTI_COPY: %w", err)
+	}
+	config.Card = ownCard().encode()
+	return s, nil
+}
+
+// joinError gives disagreements at Join the same type as later ones.
+func joinError(err error) error {
+	if m, ok := errors.AsType[*job.MismatchError](err); ok {
+		return &fault.MismatchError{What: m.What, Ranks: m.Ranks, Values: m.Values}
+	}
+	if p, ok := errors.AsType[*job.PeerError](err); ok {
+		return &fault.PeerError{Rank: p.Rank, Host: p.Host, Pid: p.Pid, Err: p.Cause}
+	}
+	return err
+}

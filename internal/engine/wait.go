@@ -1,0 +1,278 @@
+package engine
+
+import (
+	"context"
+	"runtime"
+	"slices"
+	"time"
+
+	"github.com/tutti/tutti/internal/machine"
+	"github.com/tutti/tutti/internal/reduce"
+)
+
+// A task is the state of one blocking operation.
+type task interface {
+	// advance does a bounded amount of work without waiting.
+	advance() (moved, done bool)
+
+	// awaited appends the ranks that the task is waiting for.
+	awaited(ranks []int) []int
+
+	// withdraw ends the task if no peer could tell, and reports whether it has.
+	withdraw() bool
+
+	// abandon frees what the task holds, after its communicator has failed.
+	abandon()
+}
+
+// A request is a task and the goroutine that waits for it.
+type request struct {
+	comm      *Comm
+	task      task
+	done      bool
+	err       error
+	ticks     int  // of the watcher, since it began
+	following bool // its goroutine is waiting for wake
+	wake      chan struct{}
+}
+
+func (r *request) begin(c *Comm, t task) *request {
+	r.comm, r.task, r.done, r.err, r.ticks = c, t, false, nil, 0
+	return r
+}
+
+func (r *request) finish(err error) {
+	r.done, r.err = true, err
+	r.rouse()
+}
+
+func (r *request) rouse() {
+	if r.following {
+		r.following = false
+		r.wake <- struct{}{}
+	}
+}
+
+// await returns when r is done. It is called with the lock, and returns with it.
+func (e *Engine) await(ctx context.Context, r *request) error {
+	if _, done := r.task.advance(); done && r.comm.group.err() == nil {
+		return nil
+	}
+	e.requests = append(e.requests, r)
+	if r.comm.group.err() != nil {
+		e.doomed = append(e.doomed, r.comm.group)
+		e.reap()
+	}
+	for !r.done {
+		if e.driver == nil {
+			e.drive(ctx, r)
+		} else {
+			e.follow(ctx, r)
+		}
+		if !r.done && ctx.Err() != nil {
+			e.cancel(r, cancellation(ctx, r.awaited()))
+		}
+	}
+	if e.driver == nil && len(e.requests) > 0 {
+		e.requests[0].rouse() // to take over
+	}
+	return r.err
+}
+
+// awaited returns the ranks that r is waiting for, in order.
+func (r *request) awaited() []int {
+	ranks := r.task.awaited(nil)
+	slices.Sort(ranks)
+	return slices.Compact(ranks)
+}
+
+// cancel ends r, and its communicator too unless that can be helped.
+func (e *Engine) cancel(r *request, cause error) {
+	if r.comm.group.err() == nil && r.task.withdraw() {
+		e.requests = slices.DeleteFunc(e.requests, func(other *request) bool { return other == r })
+		r.finish(cause)
+		return
+	}
+	r.comm.group.abort(cause)
+	e.reap()
+}
+
+// follow waits while another goroutine drives.
+func (e *Engine) follow(ctx context.Context, r *request) {
+	if e.progress(false); r.done {
+		return
+	}
+	if r.wake == nil {
+		r.wake = make(chan struct{}, 1)
+	}
+	r.following = true
+	e.unlock()
+	roused := false
+	select {
+	case <-r.wake:
+		roused = true
+	case <-ctx.Done():
+	}
+	e.lock()
+	if !roused && !r.following {
+		<-r.wake
+	}
+	r.following = false
+}
+
+// progress gives each active link and each request a turn, and reports whether anything moved.
+func (e *Engine) progress(drain bool) (moved bool) {
+	kept := 0
+	for i := 0; i < len(e.active); i++ {
+		p := e.active[i]
+		moved = p.progress(drain) || moved
+		if p.isActive = !p.idle() && p.state != closed; p.isActive {
+			e.active[kept] = p
+			kept++
+		}
+	}
+	e.active = e.active[:kept]
+	e.reap()
+
+	kept = 0
+	for i, r := range e.requests {
+		taskMoved, done := r.task.advance()
+		moved = moved || taskMoved || done
+		if e.requests[i] = nil; done {
+			r.finish(nil)
+		} else {
+			e.requests[kept] = r
+			kept++
+		}
+	}
+	e.requests = e.requests[:kept]
+	e.reap()
+	return moved
+}
+
+// How a driver waits when nothing moves. It spins, since most answers come within microseconds. Then it
+// yields its core between looks, which costs little if nobody else wants it. Then it sleeps, which costs
+// some 30 µs to wake from.
+const (
+	spinTime      = 10 * time.Microsecond
+	yieldTime     = time.Millisecond
+	throttledTime = 30 * time.Microsecond // yielding spends a CPU quota
+	minYields     = 16                    // a yield may last a time slice; then the clock is no guide
+	spinsPerLook  = 16                    // between looks at the clock
+
+	// nap bounds a sleep, and so how late a cancelled context is noticed. Being told would allocate.
+	nap = 20 * time.Millisecond
+)
+
+// drive makes progress for all requests until r is done or ctx ends.
+func (e *Engine) drive(ctx context.Context, r *request) {
+	e.driver = r
+	var w waiting
+	for {
+		moved := e.progress(false)
+		if r.done {
+			break
+		}
+		if e.contenders.Load() > 0 {
+			e.letOthersIn()
+		}
+		if moved {
+			w = waiting{}
+		} else if w.spins++; w.spins%spinsPerLook != 0 && !w.yielding && !e.crowding.here {
+			reduce.Pause()
+			continue
+		} else {
+			e.wait(&w)
+		}
+		if r.done || ctx.Err() != nil {
+			break
+		}
+	}
+	e.driver = nil
+}
+
+// waiting is how long a driver has had nothing to do.
+type waiting struct {
+	spins, yields int
+	since         time.Time
+	yielding      bool
+	threads       int // GOMAXPROCS
+}
+
+// wait lets time pass in the way that suits how much has passed.
+func (e *Engine) wait(w *waiting) {
+	if w.threads == 0 {
+		w.since, w.threads = time.Now(), runtime.GOMAXPROCS(0)
+	}
+	idle, rivals := time.Since(w.since), int(enginesInProcess.Load())
+	patience := yieldTime
+	if e.crowding.throttled {
+		patience = throttledTime
+	}
+	switch {
+	case e.connecting() || idle > patience && w.yields >= minYields:
+		if e.sleep() {
+			*w = waiting{}
+		}
+	case idle < spinTime && !e.crowding.here && rivals <= w.threads:
+	default:
+		w.yielding = true
+		w.yields++
+		e.mu.Unlock()
+		if rivals >= w.threads {
+			runtime.Gosched() // with a thread to spare this would only wake it
+		}
+		if rivals <= w.threads {
+			machine.Yield()
+		}
+		e.lock()
+	}
+}
+
+// connecting reports whether a link that is needed is being opened. That takes other goroutines.
+func (e *Engine) connecting() bool {
+	return slices.ContainsFunc(e.active, func(p *peer) bool { return p.link == nil })
+}
+
+// sleep waits for any link, for another goroutine, or for one nap. All links are drained first, so
+// that no peer waits for this rank while it sleeps. It reports whether draining moved anything.
+func (e *Engine) sleep() (moved bool) {
+	if e.progress(true) {
+		return true
+	}
+	if f, ok := e.driver.task.(*farewell); ok {
+		f.nudge()
+	}
+	ready := false
+	for _, p := range e.known {
+		if p.link != nil {
+			wakeup, now := p.link.Arm(p.queue.first != nil && !p.mute)
+			if err := e.poller.watch(p, wakeup); err != nil {
+				p.broken(linkError(err))
+			}
+			p.stirred = now
+			ready = ready || now
+		}
+	}
+	if !ready {
+		e.poller.prepare(nap)
+		e.asleep = true
+		e.mu.Unlock()
+		fired := e.poller.wait()
+		e.lock()
+		e.asleep = false
+		for _, rank := range fired {
+			e.peers[rank].polled, e.peers[rank].fired = false, true
+		}
+	}
+	for _, p := range e.known {
+		if p.link != nil {
+			p.link.Disarm(p.fired)
+			if (p.fired || p.stirred) && !p.isActive {
+				p.progress(true)
+			}
+		}
+		p.fired, p.stirred = false, false
+	}
+	return false
+}

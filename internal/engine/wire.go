@@ -1,0 +1,101 @@
+package engine
+
+import (
+	"unsafe"
+
+	"github.com/tutti/tutti/internal/transport"
+)
+
+// A link carries frames: a header, then for some kinds an attachment or a body. Both are sent as they
+// lie in memory; all targets are little-endian, and the job's handshake compares wire versions.
+type frameKind uint8
+
+const (
+	// A message is either sent at once, on credit, or offered. The attachment of an offer is the
+	// number by which later frames name it in their key, and perhaps a window on its bytes.
+	frameEager frameKind = iota + 1
+	frameOffer
+
+	// The receiver answers an offer in one of these ways, or by both frameAccept and frameTaken.
+	frameAccept // send the bytes from size on, or put them in the attached window
+	frameTaken  // I have read what I needed from your window
+
+	// The sender answers frameAccept.
+	frameData    // the next size bytes follow
+	frameWritten // they are in your window
+
+	frameCredit // carries nothing but credit
+	frameInvite // the windows of my source and destination, for a fused call
+	frameBye    // I am closing the communicator after call number key
+	frameAck    // I have all that you sent before your frameBye, and have made that call too
+	frameClosed // in answer to frameBye: I closed it before
+)
+
+type header struct {
+	sig     signature
+	comm    uint64
+	key     uint64 // a collective's number, or a message's tag
+	size    uint64 // bytes
+	history uint32 // a digest of the communicator's calls, up to this one
+	credit  uint16 // returned to the receiver of this frame, in units of creditUnit
+	kind    frameKind
+	busy    bool // the sender has other work, and would rather that the receiver copied
+}
+
+// An attachment follows the header of some frames, and is cut to the length that the kind uses.
+type attachment struct {
+	window transport.Window
+	second transport.Window // of an invitation; an offer has its number in the first word
+}
+
+const (
+	headerSize = int(unsafe.Sizeof(header{}))
+	windowSize = int(unsafe.Sizeof(transport.Window{}))
+)
+
+// These fail to compile if a header or an attachment outgrows what a link delivers in one piece.
+const (
+	_ = uint(transport.MaxHead - headerSize)
+	_ = uint(transport.Grain - unsafe.Sizeof(attachment{}))
+)
+
+func (k frameKind) attachmentSize() int {
+	switch k {
+	case frameAccept:
+		return windowSize
+	case frameOffer:
+		return windowSize + 8
+	case frameInvite:
+		return 2 * windowSize
+	}
+	return 0
+}
+
+func (h *header) bytes() *[headerSize]byte { return (*[headerSize]byte)(unsafe.Pointer(h)) }
+
+func (a *attachment) bytes(k frameKind) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(a)), k.attachmentSize())
+}
+
+// sameChannel reports whether two messages are received in the order in which they were sent: those
+// of a communicator's collectives, and those with one tag.
+func (h *header) sameChannel(other *header) bool {
+	if h.sig.kind == callMessage {
+		return h.comm == other.comm && other.sig.kind == callMessage && h.key == other.key
+	}
+	return h.comm == other.comm && other.sig.kind != callMessage
+}
+
+// Credit bounds the bytes that a peer may have sent and this rank not yet used.
+const (
+	creditUnit = 256
+
+	sharedCredit  = 2 << 20 / creditUnit // several rings' worth
+	networkCredit = 4 << 20 / creditUnit // 100 Gbit/s for a round trip of 300 µs
+
+	// maxData bounds a frame of an accepted message, and so how long other messages wait behind it.
+	maxData = 1 << 20
+)
+
+// cost returns the credit that an eager message takes: its bytes, and a unit for its bookkeeping.
+func cost(size int) int { return (size+creditUnit-1)/creditUnit + 1 }

@@ -1,0 +1,52 @@
+package tutti
+
+import (
+	"context"
+
+	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/engine"
+)
+
+// Send sends buf to a rank, which may be this one. It may wait for the matching Recv. Messages to one
+// rank with one tag arrive in order. A tag is any number that is not negative.
+func (c *Comm) Send(ctx context.Context, buf Buffer, to, tag int) error {
+	m := [1]engine.Message{{Buf: buffer.View(buf), Peer: to, Tag: tag}}
+	if err := c.checkMessage(ctx, &m[0], "to"); err != nil {
+		return inCall("Send", err)
+	}
+	return c.inner().Exchange(ctx, nil, m[:])
+}
+
+// Recv receives the next message with a tag from a rank. One of another length or type than buf is a
+// [*MismatchError]. If ctx ends before the message has begun to arrive, the communicator stays usable.
+func (c *Comm) Recv(ctx context.Context, buf Buffer, from, tag int) error {
+	m := [1]engine.Message{{Buf: buffer.View(buf), Peer: from, Tag: tag}}
+	if err := c.checkMessage(ctx, &m[0], "from"); err != nil {
+		return inCall("Recv", err)
+	}
+	return c.inner().Exchange(ctx, m[:], nil)
+}
+
+// A Message is one send or receive of an [Comm.Exchange].
+type Message struct {
+	Buf  Buffer
+	Peer int
+	Tag  int
+}
+
+// Exchange does all of recvs and sends at once, so it cannot deadlock, whatever their order and size. Their
+// other ends may be Send, Recv or Exchange.
+func (c *Comm) Exchange(ctx context.Context, recvs, sends []Message) error {
+	l := getLists()
+	defer l.put()
+	for _, m := range recvs {
+		l.recvs = append(l.recvs, engine.Message{Buf: buffer.View(m.Buf), Peer: m.Peer, Tag: m.Tag})
+	}
+	for _, m := range sends {
+		l.sends = append(l.sends, engine.Message{Buf: buffer.View(m.Buf), Peer: m.Peer, Tag: m.Tag})
+	}
+	if err := l.checkExchange(ctx, c); err != nil {
+		return inCall("Exchange", err)
+	}
+	return c.inner().Exchange(ctx, l.recvs, l.sends)
+}

@@ -1,0 +1,127 @@
+// Package tutti moves and reduces tensors between the processes of a training job.
+//
+// Each process is a rank. It calls [Join], and then the same collectives in the same order as all
+// others, on views that [Of] makes of its slices:
+//
+//	c, err := tutti.Join(ctx)
+//	...
+//	defer c.Close()
+//	err = c.AllReduce(ctx, tutti.Of(grad), tutti.Of(grad), tutti.Avg)
+//
+// Start the ranks with "tutti run -n 4 -- program", with a cluster's own launcher, or as goroutines with
+// [Local]. Each pair of ranks uses the fastest transport that it has.
+//
+// # Results
+//
+// All ranks get the same bits, and the same job gives the same bits again. 16-bit floats are summed in
+// float32 and rounded once. A call works in place if dst is src, or if the shorter of them is this rank's
+// block of the longer. Any other overlap is an error.
+//
+// # Failures
+//
+// No call hangs on a rank that is dead, frozen or cut off: it returns a [*PeerError]. Ranks that make
+// different calls get a [*MismatchError]. A collective that fails or is cancelled fails its communicator
+// on all ranks, and leaves dst undefined; [Comm.Shrink] lets the survivors go on. An argument that is
+// refused leaves the communicator usable.
+package tutti
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"sync"
+
+	"github.com/tutti/tutti/internal/engine"
+	"github.com/tutti/tutti/internal/fault"
+)
+
+// A PeerError says that a communicator failed because of one rank: it exited, fell silent, closed the
+// communicator or gave up a call. Its fields are:
+//
+//	Rank int    // in the communicator that was called
+//	Host string // where the rank runs
+//	Pid  int
+//	Err  error  // what became of it
+type PeerError = fault.PeerError
+
+// A MismatchError says that two ranks disagree about a call, a message or a setting. Its fields are:
+//
+//	What   string    // such as "call #17"
+//	Ranks  [2]int
+//	Values [2]string // what each of the two has
+type MismatchError = fault.MismatchError
+
+// Join makes this process a rank of the job that its launcher started, and returns the communicator of
+// all ranks. With no launcher, the job has this one rank.
+//
+// It waits for the other ranks until ctx ends, or for 30 minutes. ctx has no effect after that.
+func Join(ctx context.Context, opts ...Option) (*Comm, error) {
+	config, err := configure(ctx, opts)
+	if err != nil {
+		return nil, inCall("Join", err)
+	}
+	c, err := engine.Join(ctx, config)
+	if err != nil {
+		return nil, inCall("Join", err)
+	}
+	return (*Comm)(c), nil
+}
+
+// Local runs fn on each of n ranks, which are goroutines of this process, and closes their communicators.
+// If one fn returns an error, the others' calls fail, and Local returns that first error.
+func Local(ctx context.Context, n int, fn func(context.Context, *Comm) error, opts ...Option) error {
+	config, err := configure(ctx, opts)
+	switch {
+	case err != nil:
+		return inCall("Local", err)
+	case n < 1:
+		return inCall("Local", fmt.Errorf("n is %d; a job needs at least one rank", n))
+	case fn == nil:
+		return inCall("Local", errors.New("fn is nil"))
+	}
+	comms, err := engine.Local(ctx, n, config)
+	if err != nil {
+		return inCall("Local", err)
+	}
+	var first error
+	var once sync.Once
+	var ranks sync.WaitGroup
+	for rank, c := range comms {
+		ranks.Go(func() {
+			runRank(ctx, c, fn, func(err error) {
+				once.Do(func() { first = fmt.Errorf("rank %d: %w", rank, err) })
+			})
+		})
+	}
+	ranks.Wait()
+	return first
+}
+
+// runRank reports fn's error before the other ranks can fail because of it.
+func runRank(ctx context.Context, c *engine.Comm, fn func(context.Context, *Comm) error, report func(error)) {
+	err := errNoReturn
+	defer func() {
+		open := c.Siblings()
+		if err != nil {
+			report(err)
+			for _, comm := range open {
+				comm.Abort(err)
+			}
+		}
+		for _, comm := range open {
+			if err := comm.Close(); err != nil {
+				report(err)
+			}
+		}
+	}()
+	err = fn(ctx, (*Comm)(c))
+}
+
+// inCall says in which call err came up, unless it does already.
+func inCall(name string, err error) error {
+	if strings.HasPrefix(err.Error(), "tutti: ") {
+		return err
+	}
+	return fmt.Errorf("tutti: %s: %w", name, err)
+}
