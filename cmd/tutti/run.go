@@ -7,6 +7,7 @@ import (
 	"os"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/alecthomas/kong"
@@ -112,6 +113,9 @@ func numberIn(name string) (*int, error) {
 	text := os.Getenv(name)
 	if text == "" {
 		return nil, nil
+	}
+	if least, most, _ := strings.Cut(text, ":"); least == most { // an elastic job of a fixed size
+		text = most
 	}
 	n, err := strconv.Atoi(text)
 	if err != nil {
