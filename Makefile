@@ -6,7 +6,7 @@
 all:
 	CGO_ENABLED=0 go build -o build/tutti ./cmd/tutti
 
-test: tools lint generated cross test-arm64 test-race test-go
+test: tools lint generated cross test-arm64 test-race test-go test-modules
 
 tools:
 	@scripts/install
@@ -43,3 +43,12 @@ test-race:
 
 test-arm64:
 	$(call with,qemu-aarch64,CGO_ENABLED=0 GOARCH=arm64 go test -count=1 -short -exec qemu-aarch64 ./internal/elem ./internal/reduce)
+
+# The modules of their own, which ./... does not reach: the kernels' generator and the GoMLX example.
+.PHONY: test-modules
+test-modules: export CGO_ENABLED = 0
+test-modules:
+	staticcheck=$$(go tool -n staticcheck) && for module in internal/reduce/gen examples/gomlx; do \
+		(cd $$module && go vet ./... && "$$staticcheck" ./...) || exit 1; \
+	done
+	go test -C examples/gomlx -count=1 ./...
