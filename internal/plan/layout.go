@@ -9,6 +9,8 @@ const (
 	RDMA
 )
 
+func (n Network) String() string { return [...]string{TCP: "TCP", RDMA: "RDMA"}[n] }
+
 // A Layout says which ranks share a host. It never changes, so goroutines may share it.
 type Layout struct {
 	network Network
