@@ -1,6 +1,7 @@
 package plan_test
 
 import (
+	"flag"
 	"fmt"
 	"math/rand/v2"
 	"slices"
@@ -10,6 +11,8 @@ import (
 	"github.com/tutti/tutti/internal/plan"
 	"github.com/tutti/tutti/internal/plan/verify"
 )
+
+var exhaustive = flag.Bool("exhaustive", false, "verify every number of ranks on every layout")
 
 // placements give the host of each rank.
 var placements = []struct {
@@ -142,7 +145,11 @@ func TestEveryAlgorithmVerifiesOn1To64Ranks(t *testing.T) {
 		if testing.Short() && n > 13 {
 			break
 		}
-		for _, placement := range placements {
+		hosts := placements
+		if n > 16 && !*exhaustive { // the work grows with n², so these take turns at the harder layouts
+			hosts = hosts[2+n%3:][:1]
+		}
+		for _, placement := range hosts {
 			l := layout(n, placement.host)
 			for _, op := range operations() {
 				bytes := []int{0, 8, 24 * n, 1000 * n}[random.IntN(4)]

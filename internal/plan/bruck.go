@@ -112,7 +112,7 @@ func (s shape) bruckParts() blocks {
 	if s.blocks.n == s.n {
 		return s.blocks
 	}
-	return blocks{whole: s.blocks.whole, n: s.n, grain: 1}
+	return evenBlocks(s.blocks.whole, s.n, 1)
 }
 
 // bruckScratch returns the most bytes that a rank receives in transpose.

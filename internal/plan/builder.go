@@ -2,6 +2,7 @@ package plan
 
 import (
 	"iter"
+	"slices"
 	"sync"
 )
 
@@ -29,7 +30,9 @@ type builder struct {
 
 	steps   []Step
 	batches []batch
-	temps   []int // the bytes of each temporary
+	temps   []int     // the bytes of each temporary
+	arena   []Operand // where the next folds keep their operands
+	draft   []Operand // of the fold being written
 }
 
 // builders keeps the lists of past builds, which for many ranks take longer to grow than to fill.
@@ -43,7 +46,7 @@ func newBuilder(s shape, rank int) *builder {
 
 func (b *builder) recycle() {
 	clear(b.steps)
-	*b = builder{steps: b.steps[:0], batches: b.batches[:0], temps: b.temps[:0]}
+	*b = builder{steps: b.steps[:0], batches: b.batches[:0], temps: b.temps[:0], draft: b.draft}
 	builders.Put(b)
 }
 
@@ -74,10 +77,18 @@ func (b *builder) pipeline(pieces, lanes, stride int) iter.Seq[int] {
 func (b *builder) add(s Step) {
 	now := moment{b.piece.tick + b.stage, b.piece.turn}
 	if len(b.batches) == 0 || b.batches[len(b.batches)-1].moment != now {
-		b.batches = append(b.batches, batch{moment: now, from: len(b.steps)})
+		b.batches = append(roomy(b.batches), batch{moment: now, from: len(b.steps)})
 	}
-	b.steps = append(b.steps, s)
+	b.steps = append(roomy(b.steps), s)
 	b.batches[len(b.batches)-1].to = len(b.steps)
+}
+
+// roomy doubles a full list. Append alone would copy a long one five times over.
+func roomy[T any](list []T) []T {
+	if len(list) < cap(list) {
+		return list
+	}
+	return slices.Grow(list, len(list))
 }
 
 func (b *builder) send(to int, r region) {
@@ -96,7 +107,12 @@ func (b *builder) copy(dst, src region) {
 }
 
 func (b *builder) fold(dst region, final bool, operands ...Operand) {
-	b.add(Step{Kind: Fold, Final: final, Count: dst.count, Dst: dst.Place, Operands: operands})
+	if cap(b.arena)-len(b.arena) < len(operands) {
+		b.arena = make([]Operand, 0, max(2*cap(b.arena), len(operands)))
+	}
+	from, to := len(b.arena), len(b.arena)+len(operands)
+	b.arena = append(b.arena, operands...)
+	b.add(Step{Kind: Fold, Final: final, Count: dst.count, Dst: dst.Place, Operands: b.arena[from:to:to]})
 }
 
 // foldOver is a final fold into a part of Dst whose part of Src is being sent in this moment. In
@@ -118,8 +134,10 @@ func (b *builder) from(peer int, partial bool) Operand {
 	return Operand{Peer: peer, Place: Place{Wide: partial && b.wideSize > b.size}}
 }
 
-// inputs appends the contributions of ranks to the elements s.
-func (b *builder) inputs(operands []Operand, ranks []int, s span) []Operand {
+// inputs returns first, and then the contributions of ranks to the elements s. The list is valid
+// until the next call.
+func (b *builder) inputs(first []Operand, ranks []int, s span) []Operand {
+	operands := append(b.draft[:0], first...)
 	for _, rank := range ranks {
 		if rank == b.rank {
 			operands = append(operands, b.src(s).operand())
@@ -127,6 +145,7 @@ func (b *builder) inputs(operands []Operand, ranks []int, s span) []Operand {
 			operands = append(operands, b.from(rank, false))
 		}
 	}
+	b.draft = operands
 	return operands
 }
 

@@ -41,13 +41,13 @@ func newCall(r Request, l *Layout) *call {
 	}
 	switch {
 	case r.Operation == Barrier:
-		c.blocks = blocks{n: c.n, grain: 1}
+		c.blocks = evenBlocks(span{}, c.n, 1)
 	case r.Operation == Broadcast || r.Operation == AllReduce || r.Operation == Reduce:
-		c.blocks = blocks{whole: span{0, r.Count}, n: 1, grain: 1}
+		c.blocks = evenBlocks(span{0, r.Count}, 1, 1)
 	case r.Uneven && len(r.Counts) > 0:
 		c.blocks = listedBlocks(r.Counts)
 	default:
-		c.blocks = blocks{whole: span{0, c.n * r.Count}, n: c.n, grain: 1}
+		c.blocks = evenBlocks(span{0, c.n * r.Count}, c.n, 1)
 	}
 	c.longest = c.blocks.longest()
 	return c
@@ -63,7 +63,7 @@ func (c *call) orderMatters() bool {
 }
 
 // cut cuts s into n parts of whole cache lines.
-func (c *call) cut(s span, n int) blocks { return blocks{whole: s, n: n, grain: cacheLine / c.size} }
+func (c *call) cut(s span, n int) blocks { return evenBlocks(s, n, cacheLine/c.size) }
 
 // pieces cuts the whole buffer into as few parts as keep each within bytes, also as a partial result.
 func (c *call) pieces(bytes int) blocks {

@@ -23,6 +23,7 @@ type Link struct {
 	Peer    Picoseconds // for each peer that a call keeps a connection to and polls
 }
 
+func (l Link) hop() Picoseconds     { return l.Latency + 2*l.Message }
 func (l Link) perByte() Picoseconds { return max(l.Byte, l.Wire) }
 
 const (
@@ -64,6 +65,7 @@ func (l *Layout) slowest(crowded bool) Link {
 // A load is what an algorithm asks of its busiest team, in closed form.
 type load struct {
 	hops     int // messages that wait for one another
+	inner    int // those of them that stay within a host
 	messages int // sent and received
 	peers    int
 	moved    int // bytes sent and received
@@ -79,7 +81,8 @@ type load struct {
 // then returns the load of l followed by next.
 func (l load) then(next load) load {
 	return load{
-		hops: l.hops + next.hops, messages: l.messages + next.messages, peers: max(l.peers, next.peers),
+		hops: l.hops + next.hops, inner: l.inner + next.inner,
+		messages: l.messages + next.messages, peers: max(l.peers, next.peers),
 		moved: l.moved + next.moved, copied: l.copied + next.copied,
 		wire: l.wire + next.wire, fill: l.fill + next.fill,
 		rails: max(l.rails, next.rails), turns: l.turns + next.turns, trips: l.trips + next.trips,
@@ -89,14 +92,14 @@ func (l load) then(next load) load {
 // predict returns how long l takes. Cores and wires work side by side, and latency comes on top.
 func (s shape) predict(l load, crowded bool) Picoseconds {
 	link := s.layout.slowest(crowded)
+	near, _ := s.layout.Links(crowded)
 	rails := max(l.rails, 1)
-	waiting := Picoseconds(l.hops)*(link.Latency+2*link.Message) + Picoseconds(l.peers)*link.Peer +
-		Picoseconds(l.fill)*link.perByte()
-	working := Picoseconds(max(l.messages/rails-2*l.hops, 0))*link.Message +
+	waiting := Picoseconds(l.hops-l.inner)*link.hop() + Picoseconds(l.inner)*near.hop() +
+		Picoseconds(l.peers)*link.Peer + Picoseconds(l.fill)*link.perByte()
+	working := Picoseconds(max(l.messages/rails-2*(l.hops-l.inner), 0))*link.Message +
 		Picoseconds(l.moved/rails)*link.Byte + Picoseconds(l.copied/rails)*CopyByte
 	if s.largest > 1 {
-		near, _ := s.layout.Links(crowded)
-		waiting += Picoseconds(l.trips) * (near.Latency + 2*near.Message)
+		waiting += Picoseconds(l.trips) * near.hop()
 		messages := l.turns * (s.largest + rails - 2) / rails
 		bytes := l.trips * s.bytes() * (s.largest + rails - 2) / rails
 		inTeam := Picoseconds(messages)*near.Message + Picoseconds(bytes)*near.Byte

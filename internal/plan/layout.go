@@ -38,6 +38,7 @@ type teams struct {
 
 	smallest, largest int // ranks in a team
 	perHost           int // the most teams on a host
+	visits            int // to hosts, by a walk from team to team
 }
 
 func (t *teams) count() int          { return len(t.starts) - 1 }
@@ -99,6 +100,9 @@ func newTeams(ranks, starts, host []int) teams {
 			t.of[rank] = i
 		}
 		h := host[members[0]]
+		if i == 0 || host[ranks[starts[i]-1]] != h {
+			t.visits++
+		}
 		onHost[h]++
 		t.perHost = max(t.perHost, onHost[h])
 		t.smallest, t.largest = min(t.smallest, len(members)), max(t.largest, len(members))

@@ -79,11 +79,19 @@ func binomialLoad(s shape) load {
 	return load{hops: depth, peers: depth, moved: bytes, wire: bytes, copied: s.longest * s.size, fill: bytes - bytes/depth}
 }
 
+// innerHops returns how many of the hops along a line of all teams are spared the network.
+func (s shape) innerHops() int {
+	if s.layout.Hosts() == 1 {
+		return 0
+	}
+	return s.count() - s.visits
+}
+
 // ringPass is the load of one trip of bytes round the ring.
 func (s shape) ringPass(bytes, slices int) load {
 	hops := s.count() - 1
 	return load{
-		hops: hops, messages: 2 * hops * slices, peers: 2, moved: 2 * s.rest(bytes), wire: s.rest(bytes),
+		hops: hops, inner: s.innerHops(), messages: 2 * hops * slices, peers: 2, moved: 2 * s.rest(bytes), wire: s.rest(bytes),
 		rails: min(s.smallest, slices), turns: s.count() * slices, trips: 1,
 	}
 }
@@ -107,8 +115,8 @@ func ringBlocksLoad(s shape) load {
 func (s shape) linePass(bytes, pieces int) load {
 	hops := s.count() - 1
 	return load{
-		hops: hops, messages: 2 * pieces, peers: 2, moved: min(hops, 2) * bytes, wire: bytes,
-		fill: (hops - 1) * bytes / pieces, rails: min(s.smallest, pieces), turns: pieces, trips: 1,
+		hops: hops, inner: s.innerHops(), messages: 2 * pieces, peers: 2, moved: min(hops, 2) * bytes, wire: bytes,
+		fill: (hops - 1 - s.innerHops()*3/4) * bytes / pieces, rails: min(s.smallest, pieces), turns: pieces, trips: 1,
 	}
 }
 
@@ -205,6 +213,9 @@ func bruckAllGatherLoad(s shape) load {
 	l.peers = min(2*l.hops, s.count()-1)
 	if s.bytes() > 0 {
 		l.messages += l.hops - 1
+		if l.hops > rounds(s.count()-1) && l.hops > 1 {
+			l.hops-- // the last round sends only the team's own block, so it need not wait
+		}
 	}
 	return l
 }

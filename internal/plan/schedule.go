@@ -54,6 +54,9 @@ func (b *builder) finish(algorithm Algorithm) *Plan {
 		for range batch.to - batch.from {
 			step := &s.plan.Steps[s.index]
 			s.done = max(s.done, min(s.index+1-window, blocking))
+			for step.Kind == Copy && s.done < s.index && s.plan.Steps[s.done].Kind == Copy {
+				s.done++ // one core does the copies in turn anyway
+			}
 			s.schedule(step)
 			if step.Kind == Copy && blocking == s.index {
 				blocking++
@@ -66,20 +69,49 @@ func (b *builder) finish(algorithm Algorithm) *Plan {
 
 // sorted sorts the batches, and returns their steps in that order.
 func (b *builder) sorted() []Step {
-	slices.SortFunc(b.batches, func(x, y batch) int {
-		switch {
-		case x.tick != y.tick:
-			return cmp.Compare(x.tick, y.tick)
-		case x.turn != y.turn:
-			return cmp.Compare(x.turn, y.turn)
-		}
-		return cmp.Compare(x.from, y.from)
-	})
+	if !slices.IsSortedFunc(b.batches, compareBatches) {
+		b.batches = sortBatches(b.batches)
+	}
 	steps := make([]Step, 0, len(b.steps))
 	for _, batch := range b.batches {
 		steps = append(steps, b.steps[batch.from:batch.to]...)
 	}
 	return steps
+}
+
+func compareBatches(x, y batch) int {
+	if x.tick != y.tick {
+		return cmp.Compare(x.tick, y.tick)
+	}
+	return cmp.Compare(x.turn, y.turn)
+}
+
+// sortBatches is a stable counting sort by tick, since ticks are dense and each has few batches.
+func sortBatches(batches []batch) []batch {
+	last := 0
+	for _, b := range batches {
+		last = max(last, b.tick)
+	}
+	next := make([]int, last+2) // where each tick's next batch goes
+	for _, b := range batches {
+		next[b.tick+1]++
+	}
+	for tick := range last {
+		next[tick+1] += next[tick]
+	}
+	sorted := make([]batch, len(batches))
+	for _, b := range batches {
+		sorted[next[b.tick]] = b
+		next[b.tick]++
+	}
+	from := 0
+	for _, to := range next[:last+1] {
+		if to-from > 1 {
+			slices.SortStableFunc(sorted[from:to], compareBatches)
+		}
+		from = to
+	}
+	return sorted
 }
 
 // eachPlace calls visit for the memory that the step reads, and then for what it writes.
@@ -142,6 +174,15 @@ func (s *scheduler) schedule(step *Step) {
 		}
 	})
 	step.After = s.done
+	s.reads, s.writes = s.recent(s.reads), s.recent(s.writes)
+}
+
+// recent drops the accesses that can no longer matter, once they are many.
+func (s *scheduler) recent(list []access) []access {
+	if old := len(list) - window; old >= window && list[old-1].step < s.done {
+		return list[:copy(list, list[old:])]
+	}
+	return list
 }
 
 // waitFor makes the current step wait for the last of the earlier accesses that overlaps a.

@@ -12,8 +12,19 @@ func (s span) within(outer span) span { return span{s.from - outer.from, s.to - 
 type blocks struct {
 	whole  span
 	n      int
-	grain  int   // parts are as equal as multiples of this allow,
-	starts []int // unless these n+1 offsets give them
+	starts []int // n+1 offsets; or nil, and then
+	each   int   // a part has so many elements,
+	spare  int   // and so many parts, evenly spread,
+	grain  int   // have this many more
+}
+
+// evenBlocks cuts whole into n parts that are as equal as multiples of grain allow.
+func evenBlocks(whole span, n, grain int) blocks {
+	if n == 1 {
+		return blocks{whole: whole, n: 1, each: whole.len()}
+	}
+	grains := ceilDiv(whole.len(), grain)
+	return blocks{whole: whole, n: n, each: grains / n * grain, spare: grains % n, grain: grain}
 }
 
 func listedBlocks(counts []int) blocks {
@@ -28,8 +39,11 @@ func (p blocks) start(i int) int {
 	if p.starts != nil {
 		return p.starts[i]
 	}
-	grains := ceilDiv(p.whole.len(), p.grain)
-	return min(p.whole.from+ceilDiv(grains*i, p.n)*p.grain, p.whole.to)
+	start := p.whole.from + i*p.each
+	if p.spare > 0 {
+		start += ceilDiv(p.spare*i, p.n) * p.grain
+	}
+	return min(start, p.whole.to)
 }
 
 // at returns part i.
@@ -75,5 +89,14 @@ func (r region) operand() Operand { return Operand{Peer: Local, Place: r.Place} 
 
 func ceilDiv(a, b int) int { return (a + b - 1) / b }
 
-// mod returns a modulo n, which is never negative.
-func mod(a, n int) int { return (a%n + n) % n }
+// mod returns a modulo n, which is never negative. Plans for many ranks would spend most of their
+// time on a division here, and a is never far out.
+func mod(a, n int) int {
+	for a < 0 {
+		a += n
+	}
+	for a >= n {
+		a -= n
+	}
+	return a
+}

@@ -25,7 +25,7 @@ func (b *builder) leader(team int) int {
 		return b.Root
 	}
 	members := b.members(team)
-	return members[b.rail%len(members)]
+	return members[mod(b.rail, len(members))]
 }
 
 func (b *builder) leads() bool { return b.leader(b.team) == b.rank }

@@ -69,7 +69,7 @@ func (b *builder) binaryTree(root, which int) node {
 func (b *builder) reduceUp(at node, s span, result region) {
 	start := b.stage
 	b.stage = start + at.height
-	var below []Operand
+	below := make([]Operand, 0, 2)
 	for _, c := range at.children {
 		below = append(below, b.fromTeam(c.team, c.leaf))
 	}
@@ -77,7 +77,7 @@ func (b *builder) reduceUp(at node, s span, result region) {
 	switch {
 	case at.parent < 0:
 		b.combine(result, true, s, below...)
-	case below == nil:
+	case len(below) == 0:
 		sum = b.contribution(s)
 	default:
 		sum = b.partial(s.len())
@@ -104,13 +104,16 @@ func (b *builder) spreadDown(at node, s span) {
 	b.share(b.dst(s), s)
 }
 
+// mostPieces keeps the plans of a long pipeline quick to build.
+const mostPieces = 16384
+
 // pipelinePiece returns the bytes of a piece in a pipeline of so many hops. Small pieces fill it
 // sooner, and large ones need fewer messages; the sum of the two costs is least at a square root.
 func (s shape) pipelinePiece(hops int) int {
 	link := s.layout.slowest(false)
 	messageBytes := 2 * link.Message / link.perByte()
 	best := int(math.Sqrt(float64(s.wideBytes() / hops * int(messageBytes))))
-	return min(max(best, leastPieceBytes), pieceBytes)
+	return min(max(best, leastPieceBytes, s.wideBytes()/mostPieces), pieceBytes)
 }
 
 func (s shape) treeDepth() int     { return bits.Len(uint(s.count() - 1)) }

@@ -15,10 +15,11 @@ import (
 	"github.com/tutti/tutti/internal/plan/verify"
 )
 
-// The most ranks to simulate, and to verify.
+// The limits of a question.
 const (
-	MaxRanks         = 16384
-	MaxVerifiedRanks = 256
+	maxRanks         = 16384
+	maxVerifiedRanks = 256
+	maxBytes         = 16 << 30
 )
 
 // A Question is a call as a person describes it. Names may differ in case and underscores.
@@ -45,8 +46,8 @@ type Call struct {
 // Call checks q.
 func (q Question) Call() (*Call, error) {
 	switch {
-	case q.Ranks < 1 || q.Ranks > MaxRanks:
-		return nil, fmt.Errorf("-n is %d, but must be from 1 to %d", q.Ranks, MaxRanks)
+	case q.Ranks < 1 || q.Ranks > maxRanks:
+		return nil, fmt.Errorf("-n is %d, but must be from 1 to %d", q.Ranks, maxRanks)
 	case q.Hosts < 1 || q.Hosts > q.Ranks:
 		return nil, fmt.Errorf("--hosts is %d, but must be from 1 to the number of ranks, %d", q.Hosts, q.Ranks)
 	case q.Root < 0 || q.Root >= q.Ranks:
@@ -71,6 +72,9 @@ func (q Question) Call() (*Call, error) {
 	c.job.Request, c.bytes = q.request(operation, t, op)
 	if r := c.job.Request; r.Op != 0 && !r.Op.Takes(t) {
 		return nil, fmt.Errorf("%v is not defined on %v; choose another type or reduction", op, t)
+	}
+	if !sliced(operation) && c.bytes > maxBytes+q.Ranks*t.Size() {
+		return nil, fmt.Errorf("%v is one plan at any size, and is simulated up to %s; lower --bytes", operation, size(maxBytes))
 	}
 	return c, c.checkForced()
 }
@@ -124,8 +128,8 @@ func (c *Call) build(rank int) *plan.Plan {
 // Verify proves the chosen plans correct.
 func (c *Call) Verify() error {
 	n, r := c.job.Layout.Ranks(), c.job.Request
-	if n > MaxVerifiedRanks {
-		return fmt.Errorf("--verify takes at most %d ranks", MaxVerifiedRanks)
+	if n > maxVerifiedRanks {
+		return fmt.Errorf("--verify takes at most %d ranks", maxVerifiedRanks)
 	}
 	if len(c.build(0).Steps)*n > simulate.DefaultBudget/16 {
 		return errors.New("these plans have too many steps to verify; lower --bytes")

@@ -68,14 +68,19 @@ func Run(j Job) (Result, error) {
 	if each*ranks <= j.Budget {
 		return j.play(ranks, nil)
 	}
+	var best Result
 	if perHost, ok := j.hostsAlike(); ok && each*perHost <= j.Budget {
+		// Under a symmetry that the plans lack, messages do not pair up, or come at the wrong time.
 		for _, image := range symmetries(j.Layout.Hosts()) {
-			if result, err := j.play(perHost, image); err == nil {
-				return result, nil
+			if result, err := j.play(perHost, image); err == nil && (!best.Symmetric || result.Time < best.Time) {
+				best = result
 			}
 		}
 	}
-	return Result{}, ErrTooLarge
+	if !best.Symmetric {
+		return best, ErrTooLarge
+	}
+	return best, nil
 }
 
 func (j Job) build(rank int) *plan.Plan { return plan.Build(j.Request, j.Layout, rank, j.Policy) }
@@ -91,7 +96,7 @@ func (j Job) sampleSteps() int {
 }
 
 // hostsAlike reports whether the hosts hold equally many consecutive ranks, and a sample of them has
-// as many steps as the first.
+// about as many steps as the first.
 func (j Job) hostsAlike() (perHost int, ok bool) {
 	ranks, hosts := j.Layout.Ranks(), j.Layout.Hosts()
 	perHost = ranks / hosts
@@ -102,7 +107,7 @@ func (j Job) hostsAlike() (perHost int, ok bool) {
 	}
 	steps := len(j.build(0).Steps)
 	for _, host := range []int{hosts / 3, hosts / 2, hosts - 1} {
-		if other := len(j.build(host * perHost).Steps); max(other-steps, steps-other) > steps/100 {
+		if other := len(j.build(host * perHost).Steps); max(other-steps, steps-other) > steps/10 {
 			return 0, false
 		}
 	}

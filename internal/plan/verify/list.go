@@ -14,9 +14,17 @@ type footprint struct {
 	write extent
 }
 
-func (f footprint) conflicts(o footprint) bool {
-	return f.write.overlaps(o.write) ||
-		slices.ContainsFunc(f.reads, o.write.overlaps) || slices.ContainsFunc(o.reads, f.write.overlaps)
+func (f *footprint) conflicts(o *footprint) bool {
+	return f.write.overlaps(o.write) || f.readsFrom(o.write) || o.readsFrom(f.write)
+}
+
+func (f *footprint) readsFrom(e extent) bool {
+	for _, read := range f.reads {
+		if read.overlaps(e) {
+			return true
+		}
+	}
+	return false
 }
 
 // checkList checks what can be seen in one rank's plan alone.
@@ -37,7 +45,7 @@ func (r *rank) checkList() error {
 		complete = max(complete, step.After)
 		r.states[i].after = complete
 		for earlier := complete; earlier < i; earlier++ {
-			if prints[i].conflicts(prints[earlier]) {
+			if prints[i].conflicts(&prints[earlier]) {
 				return r.faultf(i, "races with step %d", earlier)
 			}
 		}
