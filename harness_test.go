@@ -2,7 +2,9 @@ package tutti_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"strings"
 	"testing"
 	"time"
 
@@ -88,4 +90,22 @@ func sumsRight(ctx context.Context, c *tutti.Comm, n int) error {
 		return err
 	}
 	return expect(s, sumOf(c.Size()))
+}
+
+// wantText returns an error unless err's message has all of parts.
+func wantText(err error, parts ...string) error {
+	for _, part := range parts {
+		if err == nil || !strings.Contains(err.Error(), part) {
+			return fmt.Errorf("got the error %q, want one with %q", fmt.Sprint(err), part)
+		}
+	}
+	return nil
+}
+
+// wantPeer returns an error unless err is a *PeerError for a rank, and its message has all of parts.
+func wantPeer(err error, rank int, parts ...string) error {
+	if peer, ok := errors.AsType[*tutti.PeerError](err); !ok || peer.Rank != rank {
+		return fmt.Errorf("got the error %q, want a *PeerError for rank %d", fmt.Sprint(err), rank)
+	}
+	return wantText(err, parts...)
 }

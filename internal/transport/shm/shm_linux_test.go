@@ -1,0 +1,97 @@
+package shm
+
+import (
+	"bytes"
+	"errors"
+	"math"
+	"testing"
+
+	"github.com/tutti/tutti/internal/shared"
+	"github.com/tutti/tutti/internal/transport"
+	"github.com/tutti/tutti/internal/transport/transporttest"
+)
+
+func open(t *testing.T, tr Transport) (a, b *link) {
+	dialled, accepted := transporttest.Sockets(t, "unix")
+	x, y := transporttest.Link(t, tr, dialled, accepted)
+	return x.(*link), y.(*link)
+}
+
+func TestConformance(t *testing.T) {
+	transporttest.Suite{Bytes: 8 << 20, Open: func(t *testing.T) (a, b transport.Link) { return open(t, Transport{}) }}.Run(t)
+}
+
+// The smallest ring, with counters that are about to wrap around.
+func TestConformanceLateInLife(t *testing.T) {
+	transporttest.Suite{Bytes: 8 << 20, Open: func(t *testing.T) (transport.Link, transport.Link) {
+		a, b := open(t, Transport{Peers: 1000})
+		late := position{math.MaxUint32 - 40, math.MaxUint32 - 1<<20 + 1}
+		for _, l := range []*link{a, b} {
+			l.out.at, l.out.seen, l.in.at, l.in.told = late, late, late, late
+			l.in.consumed.Store(uint64(late.cells)<<32 | uint64(late.bytes))
+			for i := range l.in.cells {
+				l.in.cells[i].stamp.Store(uint64(late.cells) << 32)
+			}
+		}
+		return a, b
+	}}.Run(t)
+}
+
+func TestMappingsFollowTheSegment(t *testing.T) {
+	a, b := open(t, Transport{})
+	defer a.Close()
+	defer b.Close()
+	mem, err := shared.Alloc(3 << 20)
+	if err != nil {
+		t.Fatal(err)
+	}
+	w := a.Expose(mem[100:200], true)
+	if n, err := b.Put(w, 10, []byte("hello"), false); n != 5 || err != nil || string(mem[110:115]) != "hello" {
+		t.Fatalf("Put moved %d bytes, with the error %v, and left %q", n, err, mem[110:115])
+	}
+	if _, err := b.Map(w, 4<<20); err == nil {
+		t.Error("Map reached past the end of the segment")
+	}
+
+	// A peer that writes late reaches only the old pages.
+	late, _ := b.Map(w, 100)
+	a.Withdraw(w, true)
+	if err := shared.Find(mem).Renew(); err != nil {
+		t.Fatal(err)
+	}
+	copy(late[10:], "stale")
+	if _, err := b.Put(w, 0, []byte{1}, false); !errors.Is(err, transport.ErrWithdrawn) || string(mem[110:115]) != "hello" {
+		t.Errorf("a late Put gave the error %v, and the memory has %q", err, mem[110:115])
+	}
+	if fresh, err := b.Map(a.Expose(mem[110:], false), 5); err != nil || !bytes.Equal(fresh, mem[110:115]) {
+		t.Errorf("the renewed segment reads %q, with the error %v", fresh, err)
+	}
+
+	if err := shared.Free(mem); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := b.Peek(1, 1); err != nil || len(b.mapped) != 0 {
+		t.Errorf("after Free the peer has %d mappings and the error %v", len(b.mapped), err)
+	}
+}
+
+func TestOrdinaryMemory(t *testing.T) {
+	a, b := open(t, Transport{})
+	defer a.Close()
+	defer b.Close()
+	data := make([]byte, 100)
+	if w := a.Expose(data, true); w != (transport.Window{}) {
+		t.Error("ordinary memory was exposed for writing")
+	}
+
+	// A process id that is no longer the peer's stands in for a kernel that begins to refuse.
+	b.mine.canRead.Store(1)
+	w := a.Expose(data, false)
+	b.pid = math.MaxInt32
+	if _, err := b.Get(make([]byte, 100), w, 0, false); !errors.Is(err, transport.ErrRefused) {
+		t.Errorf("Get gave the error %v", err)
+	}
+	if w := a.Expose(data, false); w != (transport.Window{}) {
+		t.Error("memory is still exposed to a peer that cannot read it")
+	}
+}
