@@ -11,7 +11,7 @@ import (
 )
 
 // Closing is a handshake with each peer that the communicator has used. A rank sends frameBye after all
-// its messages, and waits for frameAck, which the peer sends once it has made as many calls. So nothing
+// its messages, and waits for frameAck, which the peer sends once it has finished as many calls. So nothing
 // is lost when the process then exits, and a last call that nobody waited for is still compared.
 
 // Close frees c, its twins and its attachment. It returns a failure that no call has reported.
@@ -38,6 +38,9 @@ func (c *Comm) Close() error {
 		f := &farewell{comm: g.lanes[i]}
 		f.start()
 		_ = e.await(context.Background(), new(request).begin(f.comm, f)) // an error is g's
+	}
+	if peer, ok := g.err().(*fault.PeerError); ok && peer.Rank == g.rank {
+		g.reported = true // the others' complaint is that this rank has closed
 	}
 	if cause := g.err(); cause != nil && !g.reported {
 		err = callError("Close", 0, cause)
@@ -153,7 +156,7 @@ func (p *peer) onFarewell(h *header) {
 		c.contactOf(p).acked = true
 	default:
 		k := c.contactOf(p)
-		k.bye, k.calls, k.digest, k.owed = true, h.key, h.history, true
+		k.bye, k.calls, k.latest, k.owed = true, h.key, record{h.sig, h.history}, true
 		c.byes++
 		c.answerByes()
 		c.failIfNeeded(k)
@@ -172,9 +175,9 @@ func (c *Comm) answerByes() {
 			what := fmt.Sprintf("call #%d", calls+1)
 			g.announce(fault.Mismatch(what, g.rank, "Close()", g.rankOf(k.peer.rank), "one more collective"))
 		case k.calls > calls || !k.owed:
-		case k.digest != c.history.latest().digest:
-			c.stray(k.peer, &header{key: calls, sig: c.history.latest().sig})
-		default:
+		case k.latest != *c.history.latest():
+			c.stray(k.peer, &header{key: calls, sig: k.latest.sig})
+		case !c.inCall:
 			k.owed = false
 			k.peer.signal(header{kind: frameAck, comm: c.id}, nil)
 		}
@@ -214,6 +217,9 @@ func (c *Comm) failIfNeeded(k *contact) {
 }
 
 func (c *Comm) failClosed(k *contact) {
+	if c.group.suspicion != nil {
+		return // that is the better reason
+	}
 	cause := errors.New("has closed the communicator")
 	if k.bye {
 		cause = fmt.Errorf("has closed the communicator, after %d collective calls", k.calls)

@@ -88,7 +88,7 @@ type contact struct {
 
 	bye    bool   // it has said that it is closing
 	calls  uint64 // after this many calls
-	digest uint32
+	latest record
 	owed   bool // its bye is not answered yet
 	left   bool // it has closed
 	acked  bool // it has answered this rank's bye
@@ -284,7 +284,9 @@ func (c *Comm) begin(ctx context.Context, sig signature) error {
 
 // end finishes a collective call, and says in its error which call it was.
 func (c *Comm) end(err error) error {
-	c.inCall = false
+	if c.inCall = false; c.byes > 0 {
+		c.answerByes()
+	}
 	if err == nil {
 		return nil
 	}

@@ -27,7 +27,7 @@ const (
 	frameCredit // carries nothing but credit
 	frameInvite // the windows of my source and destination, for a fused call
 	frameBye    // I am closing the communicator after call number key
-	frameAck    // I have all that you sent before your frameBye, and have made that call too
+	frameAck    // I have all that you sent before your frameBye, and have finished that call too
 	frameClosed // in answer to frameBye: I closed it before
 )
 
