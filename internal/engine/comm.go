@@ -221,8 +221,7 @@ func (c *Comm) Transport() string {
 }
 
 // Twin returns a communicator with c's ranks and c's fate, but calls and tags of its own. It is the same
-// one each time, costs no communication, and closes with c. Its waits are not logged. A twin has a twin
-// of its own, fifteen deep.
+// one each time, costs no communication, and closes with c. A twin has a twin of its own, fifteen deep.
 func (c *Comm) Twin() *Comm {
 	c.engine.lock()
 	defer c.engine.unlock()
@@ -231,6 +230,13 @@ func (c *Comm) Twin() *Comm {
 		panic("engine: too many twins")
 	}
 	return c.group.lane(n)
+}
+
+// Quiet keeps the long waits of c and its twins out of the log.
+func (c *Comm) Quiet() {
+	c.engine.lock()
+	defer c.engine.unlock()
+	c.group.quiet = true
 }
 
 // Attachment returns the one object that is attached to c, which create makes on first use. Close

@@ -110,12 +110,15 @@ func (e handler) Gone(rank int, cause error) {
 	}
 }
 
-// Ask has a rank that is long awaited compare its calls with this rank's.
-func (c *Comm) Ask(rank int) {
+// Ask has a rank that is long awaited compare its calls with this rank's. If the rank is needed, which
+// is to say that it has yet to make its part of a call, c fails once it is known to have closed.
+func (c *Comm) Ask(rank int, needed bool) {
 	c.engine.lock()
 	defer c.engine.unlock()
 	c.ask(c.group.members[rank])
-	c.contactOf(c.engine.peer(c.group.members[rank])).collective = true
+	if k := c.contactOf(c.engine.peer(c.group.members[rank])); needed && k.closed() {
+		c.failClosed(k)
+	}
 }
 
 func (c *Comm) ask(jobRank int) {

@@ -21,7 +21,6 @@ func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
 		return nil, err
 	}
 	child := e.reserve(mix(mix(c.id, c.history.calls), uint64(color)) &^ laneMask)
-	child.quiet = c.group.quiet || c.id&laneMask != 0
 
 	all := buffer.Of(make([]int, 2*c.Size()), elem.Int64).Bytes()
 	r := plan.Request{Operation: plan.AllGather, Type: elem.Int64, Count: 2}

@@ -48,7 +48,7 @@ func (e *Engine) inspect() {
 		if r.ticks%askEvery == askAfter {
 			r.askAwaited()
 		}
-		if n := r.ticks / warnAfter; r.ticks%warnAfter == 0 && n&(n-1) == 0 && r.comm.id&laneMask == 0 && !r.comm.group.quiet {
+		if n := r.ticks / warnAfter; r.ticks%warnAfter == 0 && n&(n-1) == 0 && !r.comm.group.quiet {
 			r.warn()
 		}
 	}
