@@ -17,6 +17,7 @@ type commands struct {
 
 	Version versionCommand `cmd:"" help:"Print the version."`
 	Agent   agentCommand   `cmd:"" hidden:""`
+	Status  statusCommand  `cmd:"" help:"Show what each rank of a running job is doing, and who holds it up."`
 }
 
 // exitCode is an error that has been reported already, and only sets the exit status.

@@ -64,7 +64,7 @@ func Join(ctx context.Context, config job.Config) (*Comm, error) {
 	}
 	j, err := job.Join(ctx, config)
 	if err != nil {
-		return nil, joinError(err)
+		return nil, err
 	}
 	return start(j, s)
 }

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
-	"strings"
 	"time"
 
 	"github.com/tutti/tutti/internal/fault"
@@ -48,24 +47,9 @@ func cancellation(ctx context.Context, awaited []int) error {
 		err = cause
 	}
 	if len(awaited) > 0 {
-		err = fmt.Errorf("%w while waiting for %s", err, nameRanks(awaited))
+		err = fmt.Errorf("%w while waiting for %s", err, fault.NameRanks(awaited))
 	}
 	return err
-}
-
-func nameRanks(ranks []int) string {
-	const most = 8
-	if len(ranks) == 1 {
-		return "rank " + strconv.Itoa(ranks[0])
-	}
-	var names []string
-	for _, rank := range ranks[:min(len(ranks), most)] {
-		names = append(names, strconv.Itoa(rank))
-	}
-	if len(ranks) > most {
-		return fmt.Sprintf("ranks %s and %d more", strings.Join(names, ", "), len(ranks)-most)
-	}
-	return "ranks " + strings.Join(names, ", ")
 }
 
 func callMismatch(number uint64, rankA int, a signature, rankB int, b signature) *fault.MismatchError {

@@ -1,11 +1,9 @@
 package engine
 
 import (
-	"errors"
 	"fmt"
 	"log/slog"
 
-	"github.com/tutti/tutti/internal/fault"
 	"github.com/tutti/tutti/internal/job"
 	"github.com/tutti/tutti/internal/plan"
 )
@@ -32,15 +30,4 @@ func prepare(config *job.Config) (settings, error) {
 	}
 	config.Card = ownCard().encode()
 	return s, nil
-}
-
-// joinError gives disagreements at Join the same type as later ones.
-func joinError(err error) error {
-	if m, ok := errors.AsType[*job.MismatchError](err); ok {
-		return &fault.MismatchError{What: m.What, Ranks: m.Ranks, Values: m.Values}
-	}
-	if p, ok := errors.AsType[*job.PeerError](err); ok {
-		return &fault.PeerError{Rank: p.Rank, Host: p.Host, Pid: p.Pid, Err: p.Cause}
-	}
-	return err
 }

@@ -3,6 +3,8 @@ package engine
 import (
 	"fmt"
 	"time"
+
+	"github.com/tutti/tutti/internal/fault"
 )
 
 // The watcher's clock. Requests count its ticks, so that no call has to read the time.
@@ -93,7 +95,7 @@ func (r *request) warn() {
 	}
 	m := r.comm.Member(ranks[0])
 	r.comm.engine.log.Warn(fmt.Sprintf("rank %d has waited %v in %s for %s (rank %d is pid %d on host %s)",
-		r.comm.Rank(), time.Duration(r.ticks)*tick, r.describe(), nameRanks(ranks), ranks[0], m.Pid, m.Host))
+		r.comm.Rank(), time.Duration(r.ticks)*tick, r.describe(), fault.NameRanks(ranks), ranks[0], m.Pid, m.Host))
 }
 
 func (r *request) describe() string {

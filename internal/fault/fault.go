@@ -24,7 +24,13 @@ type MismatchError struct {
 	Values [2]string // what each of them has
 }
 
+// Process is the What of a MismatchError between two processes that claim one rank.
+const Process = "the process"
+
 func (e *MismatchError) Error() string {
+	if e.What == Process {
+		return fmt.Sprintf("two processes are rank %d: %s and %s; give each its own rank", e.Ranks[0], e.Values[0], e.Values[1])
+	}
 	return fmt.Sprintf("%s differs: rank %d has %s, rank %d has %s", e.What, e.Ranks[0], e.Values[0], e.Ranks[1], e.Values[1])
 }
 

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/tutti/tutti/internal/fault"
 	"github.com/tutti/tutti/internal/job/consensus"
 	"github.com/tutti/tutti/internal/job/wire"
 )
@@ -45,10 +46,10 @@ func (j *Job) Agree(ctx context.Context, id uint64, ranks []int) ([]int, error) 
 		return nil, fmt.Errorf("rank %d is not among those that are to agree", j.Rank())
 	}
 	var a *agreement
-	defer j.remind("tutti: Shrink is waiting", func() []any {
+	defer j.cfg.remind("Shrink", func() string {
 		j.mu.Lock()
 		defer j.mu.Unlock()
-		return []any{"for", a.awaited()}
+		return a.awaited()
 	})()
 	j.mu.Lock()
 	defer j.mu.Unlock()
@@ -90,7 +91,7 @@ func (a *agreement) awaited() string {
 	for i, member := range ranks {
 		ranks[i] = a.ranks[member]
 	}
-	return nameRanks(ranks)
+	return fault.NameRanks(ranks)
 }
 
 // agreement returns the agreement with that id, which it adds if it is new.

@@ -40,8 +40,9 @@ type Config struct {
 	Log  *slog.Logger
 	Card []byte // what the engine tells all ranks about this one
 
-	iface address.Filter
-	ports address.Ports
+	iface         address.Filter
+	ports         address.Ports
+	firstReminder time.Duration // 0 is the default
 }
 
 // A variable is a name that tutti knows, with the way to read it if it belongs in a Config.
@@ -54,7 +55,7 @@ var variables = []variable{
 	{"TUTTI_ADDR", func(c *Config, v string) error { c.Addr = v; return nil }},
 	{"TUTTI_TOKEN", func(c *Config, v string) error { c.Token = v; return nil }},
 	{"TUTTI_TRANSPORT", func(c *Config, v string) (err error) { c.Transports, err = ParseTransports(v); return }},
-	{"TUTTI_TIMEOUT", func(c *Config, v string) (err error) { c.Timeout, err = parseTimeout(v); return }},
+	{"TUTTI_TIMEOUT", func(c *Config, v string) (err error) { c.Timeout, err = ParseTimeout(v); return }},
 	{"TUTTI_IFACE", func(c *Config, v string) (err error) { c.iface, err = address.ParseFilter(v); return }},
 	{"TUTTI_PORTS", func(c *Config, v string) (err error) { c.ports, err = address.ParsePorts(v); return }},
 	{"TUTTI_TLS", func(c *Config, v string) (err error) { c.TLS, err = parseSwitch(v); return }},
@@ -65,6 +66,9 @@ var variables = []variable{
 	{"TUTTI_METRICS", func(c *Config, v string) error { c.Metrics = v; return nil }},
 	{"TUTTI_LOG", func(c *Config, v string) (err error) { c.Log, err = parseLog(v); return }},
 	{"TUTTI_GPU_TOKEN", nil},
+	{"TUTTI_RDMA_DEVICE", nil},
+	{"TUTTI_RDMA_CLASS", nil},
+	{"TUTTI_RESTART", nil},
 }
 
 // FromEnv reads the TUTTI_ variables, and then applies the overrides. An empty variable is unset.
@@ -146,7 +150,8 @@ func ParseTransports(list string) ([]string, error) {
 	return slices.DeleteFunc(slices.Clone(transports), func(t string) bool { return !slices.Contains(named, t) }), nil
 }
 
-func parseTimeout(value string) (time.Duration, error) {
+// ParseTimeout reads a value of TUTTI_TIMEOUT. Off is 0.
+func ParseTimeout(value string) (time.Duration, error) {
 	if strings.EqualFold(value, "off") {
 		return 0, nil
 	}

@@ -2,7 +2,6 @@ package job
 
 import (
 	"context"
-	"crypto/tls"
 	"errors"
 	"fmt"
 	"net"
@@ -48,40 +47,28 @@ func (j *Job) Dial(ctx context.Context, rank int) (net.Conn, error) {
 		return nil, err
 	}
 	j.watch(rank)
-	conn, err := j.connect(j.newDial(ctx, j.peer(rank), forData))
+	found, err := j.connect(j.newDial(ctx, j.peer(rank), forData))
 	if err != nil {
 		return nil, err
 	}
-	conn.Write(confirmation) // a failure shows in the engine's first use
-	j.guard(rank, socketOf(conn))
-	return conn, nil
-}
-
-// socketOf returns the socket beneath a connection that is not yet in use.
-func socketOf(conn net.Conn) net.Conn {
-	secure, ok := conn.(*tls.Conn)
-	if !ok {
-		return conn
-	}
-	holder := secure.NetConn().(interface{ Swap(net.Conn) net.Conn })
-	raw := holder.Swap(nil)
-	holder.Swap(raw)
-	return raw
+	found.Conn.Write(confirmation) // a failure shows in the engine's first use
+	j.guard(rank, found.Socket)
+	return found.Conn, nil
 }
 
 func (j *Job) dialControl(d *dial) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	conn, err := j.connect(d)
+	found, err := j.connect(d)
 	if err != nil {
 		return
 	}
 	if len(d.peer.links) > 0 {
-		conn.Close()
+		found.Socket.Close()
 		return
 	}
-	conn.Write(confirmation) // a failure shows as the end of the link
-	j.attach(d.peer, conn)
+	found.Conn.Write(confirmation) // a failure shows as the end of the link
+	j.attach(d.peer, found.Conn)
 }
 
 func (j *Job) newDial(ctx context.Context, p *peer, why purpose) *dial {
@@ -98,7 +85,7 @@ func (p *peer) stopDialing(cause error) {
 }
 
 // connect carries out d. The caller holds mu, which connect gives up meanwhile.
-func (j *Job) connect(d *dial) (net.Conn, error) {
+func (j *Job) connect(d *dial) (address.Found, error) {
 	p := d.peer
 	defer func() {
 		d.stop(nil)
@@ -113,7 +100,7 @@ func (j *Job) connect(d *dial) (net.Conn, error) {
 	case err == errRefused:
 		j.explainRefusal(p.rank, d.search)
 	case err != nil:
-		return nil, err
+		return found, err
 	case answer.purpose == iHaveLeft:
 		j.declare(notice{rank: p.rank, fate: left})
 	case answer.purpose == youAreGone:
@@ -124,15 +111,15 @@ func (j *Job) connect(d *dial) (net.Conn, error) {
 		if target, err := netip.ParseAddrPort(found.Target); err == nil {
 			j.routes[j.seats[p.rank].machine] = target.Addr()
 		}
-		return found.Conn, nil
+		return found, nil
 	}
 	if found.Conn != nil {
-		found.Conn.Close()
+		found.Socket.Close()
 	}
 	if !j.await(d.ctx, func() bool { return j.unusable(p.rank) != nil }) {
-		return nil, context.Cause(d.ctx)
+		return address.Found{}, context.Cause(d.ctx)
 	}
-	return nil, j.unusable(p.rank)
+	return address.Found{}, j.unusable(p.rank)
 }
 
 // onRefusal gives a search up once the rank has for some time not been at any of its addresses or, if

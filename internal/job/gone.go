@@ -9,6 +9,14 @@ import (
 	"github.com/tutti/tutti/internal/job/wire"
 )
 
+// Causes for which a rank is gone.
+var (
+	ErrLeft   = errors.New("left the job")
+	ErrExited = errors.New("exited")
+)
+
+var errClosed = errors.New("this rank has left the job")
+
 const (
 	// exitGrace is the time from the end of a connection to the verdict that its rank exited. In it, the
 	// last call of a rank that exits without Close completes, and an earlier cause gets here first.

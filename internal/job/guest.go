@@ -10,45 +10,22 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/tutti/tutti/internal/fault"
 	"github.com/tutti/tutti/internal/job/address"
 	"github.com/tutti/tutti/internal/job/handshake"
 	"github.com/tutti/tutti/internal/job/wire"
 )
 
-// remind logs that this rank still waits: soon, and then now and again, until stop is called.
-func (j *Job) remind(what string, details func() []any) (stop func()) {
-	done, start := make(chan struct{}), time.Now()
-	var running sync.WaitGroup
-	running.Go(func() {
-		for pause := 10 * time.Second; ; pause = min(2*pause, 5*time.Minute) {
-			select {
-			case <-done:
-				return
-			case <-time.After(pause):
-				j.cfg.Log.Warn(what, append([]any{"rank", j.Rank(), "waited", time.Since(start).Round(time.Second)}, details()...)...)
-			}
-		}
-	})
-	return func() { close(done); running.Wait() }
-}
-
 // disagreement returns the mismatch, if any, that a handshake with the rendezvous has shown. peer is the
 // other end's hello, and err the handshake's.
-func (j *Job) disagreement(peer hello, err error) *MismatchError {
-	e := &MismatchError{Ranks: [2]int{j.Rank(), peer.from}}
+func (j *Job) disagreement(peer hello, err error) *fault.MismatchError {
 	switch {
 	case peer.version != wireVersion:
-		e.What, e.Values = "tutti's wire version", [2]string{fmt.Sprint(wireVersion), fmt.Sprint(peer.version)}
+		return fault.Mismatch("tutti's wire version", j.Rank(), fmt.Sprint(wireVersion), peer.from, fmt.Sprint(peer.version))
 	case err == handshake.ErrEncryption:
-		e.What, e.Values = "TUTTI_TLS", [2]string{onOff(j.cfg.TLS), onOff(!j.cfg.TLS)}
-	default:
-		return nil
+		return fault.Mismatch("TUTTI_TLS", j.Rank(), onOff(j.cfg.TLS), peer.from, onOff(!j.cfg.TLS))
 	}
-	if e.Ranks[0] > e.Ranks[1] {
-		slices.Reverse(e.Ranks[:])
-		slices.Reverse(e.Values[:])
-	}
-	return e
+	return nil
 }
 
 func (j *Job) searchRendezvous(p place) *address.Search {
@@ -74,7 +51,7 @@ func (j *Job) joinOther(ctx context.Context, p place) error {
 	search := j.searchRendezvous(p)
 	var refusedSince time.Time
 	search.GiveUp = func(errs []error) error {
-		if mismatch, ok := errors.AsType[*MismatchError](errors.Join(errs...)); ok {
+		if mismatch, ok := errors.AsType[*fault.MismatchError](errors.Join(errs...)); ok {
 			return mismatch
 		}
 		switch {
@@ -87,7 +64,7 @@ func (j *Job) joinOther(ctx context.Context, p place) error {
 		}
 		return nil
 	}
-	stop := j.remind("tutti: Join is waiting for rank 0", func() []any { return []any{"tried", search.Tried()} })
+	stop := j.waitInJoin(func() string { return "rank 0 at " + search.Tried() })
 	found, err := search.Run(ctx)
 	stop()
 	switch {
@@ -128,7 +105,7 @@ func (j *Job) attend(ctx context.Context, conn net.Conn) error {
 	defer pass(nil)
 	running.Go(func() { pass(g.read()) })
 	running.Go(func() { pass(g.beat()) })
-	defer j.remind("tutti: Join is waiting", func() []any { return []any{"for", *g.missing.Load()} })()
+	defer j.waitInJoin(func() string { return *g.missing.Load() })()
 
 	err := g.run(conn)
 	switch {
@@ -260,12 +237,8 @@ func (g *guest) fetchTable(msg []byte) ([]byte, error) {
 	if err := r.End(); err != nil {
 		return nil, err
 	}
-	ctx := g.verdict
-	if g.cfg.Timeout != 0 {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, g.cfg.Timeout)
-		defer cancel()
-	}
+	ctx, cancel := g.withTimeout(g.verdict)
+	defer cancel()
 	search := g.searchFor(parent, to, from, forTable)
 	search.GiveUp = onRefusal(false)
 	found, err := search.Run(ctx)

@@ -73,6 +73,7 @@ type Job struct {
 	losses
 	floods
 	pulse
+	surveys
 }
 
 func newJob(cfg Config) *Job {
@@ -83,6 +84,7 @@ func newJob(cfg Config) *Job {
 		peers:   map[int]*peer{},
 		routes:  map[int]netip.Addr{},
 	}
+	j.asked = map[int]question{}
 	j.ctx, j.stop = context.WithCancel(context.Background())
 	return j
 }
@@ -191,8 +193,8 @@ func (j *Job) signal() {
 
 // How long Close waits for peers that do not respond.
 const (
-	deliveryTime = time.Second           // for messages that have not reached the kernel
-	goodbyeTime  = 50 * time.Millisecond // for the peers to hang up
+	deliveryTime = 250 * time.Millisecond // for messages that have not reached the kernel
+	goodbyeTime  = 50 * time.Millisecond  // for the peers to hang up
 )
 
 // Close tells the other ranks that this one leaves, and frees everything.
@@ -214,6 +216,9 @@ func (j *Job) Close() error {
 	j.mu.Unlock()
 
 	j.stop()
+	if j.desk != nil {
+		j.desk.Close()
+	}
 	for _, gate := range j.gates {
 		gate.Close()
 	}

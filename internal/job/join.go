@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/tutti/tutti/internal/job/address"
+	"github.com/tutti/tutti/internal/job/launcher"
 )
 
 // joinTime is how long Join waits if its context has no deadline.
@@ -23,6 +24,13 @@ var hostname = sync.OnceValue(func() string {
 	}
 	return name
 })
+
+// Launched reports whether a launcher, or a user by hand, has given this process a rank. Variables that
+// make no sense count too, so that Join gets to say what is wrong with them.
+func Launched() bool {
+	found, err := launcher.Detect()
+	return err != nil || found.Launcher != ""
+}
 
 // Join returns when all ranks have met, or with an error on all that have come. It waits until ctx's
 // deadline or, with none, for 30 minutes. A job of one rank opens no socket and needs no token.
@@ -48,6 +56,7 @@ func Join(ctx context.Context, cfg Config) (*Job, error) {
 		return j, nil
 	}
 	j.key = place.key
+	j.offerStatus()
 	if cfg.Rank == 0 {
 		err = j.joinFirst(ctx, place)
 	} else {

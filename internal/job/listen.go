@@ -19,7 +19,15 @@ func (j *Job) socketName(role string) string {
 }
 
 func (j *Job) serve(listener net.Listener) {
-	j.gates = append(j.gates, handshake.NewGate(listener, j.admit))
+	j.gates = append(j.gates, handshake.NewGate(listener, j.key, j.admit))
+}
+
+// withTimeout limits ctx to the job's timeout, if there is one.
+func (j *Job) withTimeout(ctx context.Context) (context.Context, context.CancelFunc) {
+	if j.cfg.Timeout == 0 {
+		return context.WithCancel(ctx)
+	}
+	return context.WithTimeout(ctx, j.cfg.Timeout)
 }
 
 // findMachine returns a rank that stands for all that share this one's network namespace: the one that
@@ -30,7 +38,7 @@ func (j *Job) findMachine(ctx context.Context) int {
 		j.serve(listener)
 		return j.Rank()
 	}
-	ctx, cancel := context.WithTimeout(ctx, handshake.Patience)
+	ctx, cancel := j.withTimeout(ctx)
 	defer cancel()
 	search := j.searchFor(j.Rank(), seat{}, seat{}, forNode)
 	search.Targets, search.GiveUp = []string{name}, onRefusal(true)
@@ -47,6 +55,13 @@ func (j *Job) findMachine(ctx context.Context) int {
 // listen opens this rank's sockets, and returns their TCP addresses. proven is the address from which
 // it reached the rendezvous.
 func (j *Job) listen(oneHost bool, proven netip.Addr) ([]netip.AddrPort, error) {
+	var ips []netip.Addr
+	if !oneHost || !j.cfg.iface.All() { // a filter that matches nothing is an error even where it is of no use
+		var err error
+		if ips, err = address.Local(j.cfg.iface, proven); err != nil {
+			return nil, err
+		}
+	}
 	if abstractSockets && j.cfg.allows("shm") {
 		listener, err := net.Listen("unix", j.socketName(fmt.Sprint(j.Rank())))
 		if err != nil {
@@ -59,10 +74,6 @@ func (j *Job) listen(oneHost bool, proven netip.Addr) ([]netip.AddrPort, error) 
 	}
 	if oneHost {
 		return j.listenAt([]netip.Addr{address.Loopback()}, false)
-	}
-	ips, err := address.Local(j.cfg.iface, proven)
-	if err != nil {
-		return nil, err
 	}
 	return j.listenAt(ips, j.cfg.iface.All())
 }
@@ -89,26 +100,25 @@ func (j *Job) listenAt(ips []netip.Addr, everywhere bool) ([]netip.AddrPort, err
 	return addrs, nil
 }
 
-// admit runs the handshake on a connection to one of this rank's sockets.
-func (j *Job) admit(raw net.Conn) (serve func()) {
+// admit serves a connection to one of this rank's sockets.
+func (j *Job) admit(v *handshake.Visitor) {
 	caller := hello{purpose: notMe}
-	conn, err := j.key.Server(raw, func(greeting []byte) []byte {
+	conn, err := v.Shake(func(greeting []byte) []byte {
 		caller = j.judge(greeting)
 		return hello{wireVersion, j.Rank(), caller.from, caller.purpose, j.session}.encode()
 	})
-	if err != nil {
-		j.cfg.Log.Debug("tutti: turned a connection away", "rank", j.Rank(), "from", raw.RemoteAddr(), "cause", err)
-	}
 	switch {
 	case caller.purpose == forControl:
-		return func() { j.acceptControl(caller.from, raw, conn) }
+		j.acceptControl(caller.from, v.Socket, conn)
 	case err != nil:
+		j.cfg.Log.Debug("tutti: turned a connection away", "rank", j.Rank(), "from", v.Socket.RemoteAddr(), "cause", err)
 	case caller.purpose == forData:
-		return func() { j.acceptData(caller.from, raw, conn) }
+		j.acceptData(caller.from, v.Socket, conn)
 	case caller.purpose == forTable:
-		return func() { j.shareTable(conn) }
+		j.shareTable(conn)
+	default:
+		v.Socket.Close()
 	}
-	return nil
 }
 
 // judge returns the hello in greeting, with its purpose replaced if it is to be turned away.

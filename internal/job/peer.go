@@ -16,6 +16,8 @@ const (
 	msgFlood        // from Flood
 	msgNews         // of ranks that are gone
 	msgAgree        // from Agree
+	msgSurvey       // a question for all ranks
+	msgState        // one rank's answer to it
 	msgGoodbye      // from Close
 )
 
@@ -173,6 +175,10 @@ func (j *Job) receive(p *peer, msg []byte) error {
 		return j.receiveFlood(p, msg)
 	case msgNews:
 		return j.receiveNews(msg)
+	case msgSurvey:
+		return j.receiveSurvey(p, msg)
+	case msgState:
+		return j.receiveState(msg)
 	case msgAgree:
 		return j.receiveVote(p.rank, msg)
 	}

@@ -99,6 +99,7 @@ func (c *Config) detect() (launcher.Placement, error) {
 // addresses, along with a fresh secret, which consult returns.
 func (c *Config) consult(ctx context.Context, found *launcher.Placement) (secret string, err error) {
 	if found.Broadcast != nil {
+		defer c.remind("Join", func() string { return "all ranks of " + found.Launcher + " to call it" })()
 		var offer string
 		if offer, err = found.Broadcast(ctx, c.offer(found.OneHost)); err == nil {
 			secret, hosts, _ := strings.Cut(offer, ",")
@@ -139,7 +140,7 @@ func (c *Config) derive(found launcher.Placement, name string) place {
 		p.ports = c.ports.Derive(name, derivedWithin)
 	}
 	hosts := found.Hosts
-	if found.OneHost || len(hosts) == 1 && loopbackOf(hosts[0]).IsValid() {
+	if found.OneHost || !found.ManyHosts && len(hosts) == 1 && loopbackOf(hosts[0]).IsValid() {
 		p.bind = address.Loopback()
 		hosts = []string{p.bind.String()}
 	}

@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/tutti/tutti/internal/fault"
 	"github.com/tutti/tutti/internal/job/address"
 	"github.com/tutti/tutti/internal/job/wire"
 )
@@ -89,8 +90,8 @@ type seat struct {
 
 func (s seat) String() string { return fmt.Sprintf("pid %d on %s", s.Pid, s.Host) }
 
-func (s seat) lost(rank int, cause error) *PeerError {
-	return &PeerError{Rank: rank, Host: s.Host, Pid: s.Pid, Cause: cause}
+func (s seat) lost(rank int, cause error) *fault.PeerError {
+	return &fault.PeerError{Rank: rank, Host: s.Host, Pid: s.Pid, Err: cause}
 }
 
 func appendSeat(m wire.Message, s seat) wire.Message {
@@ -197,16 +198,16 @@ func (e lateError) Unwrap() error { return context.DeadlineExceeded }
 
 func encodeFailure(err error) []byte {
 	m := wire.Message{msgFailed}
-	if e, ok := errors.AsType[*MismatchError](err); ok {
-		m = m.Int(failedMismatch).Int(e.Ranks[0]).Int(e.Ranks[1])
-		return m.Text(e.Values[0], maxText).Text(e.Values[1], maxText).Text(e.What, maxName)
+	if e, ok := errors.AsType[*fault.MismatchError](err); ok {
+		m = m.Int(failedMismatch).Text(e.What, maxName)
+		return m.Int(e.Ranks[0]).Text(e.Values[0], maxText).Int(e.Ranks[1]).Text(e.Values[1], maxText)
 	}
-	if e, ok := errors.AsType[*PeerError](err); ok {
+	if e, ok := errors.AsType[*fault.PeerError](err); ok {
 		kind := failedPeer
-		if errors.Is(e.Cause, ErrExited) {
+		if errors.Is(e.Err, ErrExited) {
 			kind = failedExited
 		}
-		return m.Int(kind).Int(e.Rank).Text(e.Host, maxName).Int(e.Pid).Text(e.Cause.Error(), maxText)
+		return m.Int(kind).Int(e.Rank).Text(e.Host, maxName).Int(e.Pid).Text(e.Err.Error(), maxText)
 	}
 	if errors.Is(err, context.DeadlineExceeded) {
 		return m.Int(failedDeadline).Text(err.Error(), maxText)
@@ -219,11 +220,11 @@ func parseFailure(msg []byte) (failure error) {
 	r := wire.NewReader(msg[1:])
 	switch kind := r.Int(failedPeer); kind {
 	case failedMismatch:
-		failure = &MismatchError{[2]int{r.Int(MaxSize), r.Int(MaxSize)}, [2]string{r.Text(maxText), r.Text(maxText)}, r.Text(maxName)}
+		failure = fault.Mismatch(r.Text(maxName), r.Int(MaxSize), r.Text(maxText), r.Int(MaxSize), r.Text(maxText))
 	case failedExited, failedPeer:
-		e := &PeerError{r.Int(MaxSize), r.Text(maxName), r.Int(math.MaxInt32), errors.New(r.Text(maxText))}
+		e := &fault.PeerError{Rank: r.Int(MaxSize), Host: r.Text(maxName), Pid: r.Int(math.MaxInt32), Err: errors.New(r.Text(maxText))}
 		if kind == failedExited {
-			e.Cause = ErrExited
+			e.Err = ErrExited
 		}
 		failure = e
 	case failedDeadline:

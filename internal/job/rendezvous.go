@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/tutti/tutti/internal/fault"
 	"github.com/tutti/tutti/internal/job/address"
 	"github.com/tutti/tutti/internal/job/handshake"
 	"github.com/tutti/tutti/internal/job/wire"
@@ -75,7 +76,7 @@ type event struct {
 func openRendezvous(ctx context.Context, j *Job, listener net.Listener, own net.Conn) *rendezvous {
 	over, end := context.WithCancel(context.Background())
 	r := &rendezvous{Job: j, over: over, events: make(chan event), attendees: make([]*attendee, j.Size()), expected: j.Size(), told: map[int]bool{}}
-	r.gate = handshake.NewGate(listener, r.admit)
+	r.gate = handshake.NewGate(listener, j.key, r.admit)
 	r.running.Go(func() { r.read(0, own) })
 	r.running.Go(func() {
 		defer end()
@@ -105,10 +106,10 @@ func (r *rendezvous) post(e event) {
 	}
 }
 
-func (r *rendezvous) admit(raw net.Conn) (serve func()) {
+func (r *rendezvous) admit(v *handshake.Visitor) {
 	var caller hello
 	welcome := false
-	conn, err := r.key.Server(raw, func(greeting []byte) []byte {
+	conn, err := v.Shake(func(greeting []byte) []byte {
 		answer := hello{version: wireVersion, purpose: notMe, session: r.session}
 		var bad error
 		if caller, bad = parseHello(greeting); bad == nil && caller.purpose == forJoin && caller.session != r.session {
@@ -117,19 +118,16 @@ func (r *rendezvous) admit(raw net.Conn) (serve func()) {
 		return answer.encode()
 	})
 	if err == handshake.ErrToken {
-		if host := address.Of(raw.RemoteAddr()).Addr().String(); r.refused.Swap(&host) == nil {
+		if host := address.Of(v.Socket.RemoteAddr()).Addr().String(); r.refused.Swap(&host) == nil {
 			r.cfg.Log.Warn("tutti: refused a process with another token; if it belongs to this job, set TUTTI_TOKEN to one secret for all ranks", "from", host)
 		}
 	}
-	if !welcome {
-		return nil
-	}
-	if mismatch := r.disagreement(caller, err); mismatch != nil {
+	if mismatch := r.disagreement(caller, err); welcome && mismatch != nil {
 		r.post(event{from: &attendee{rank: caller.from}, err: mismatch})
-	} else if err == nil {
-		return func() { r.read(caller.from, conn) }
+	} else if welcome && err == nil {
+		r.read(caller.from, conn)
 	}
-	return nil
+	v.Socket.Close()
 }
 
 // read reads a rank's connection. One that ends before its registration was only a try.
@@ -176,7 +174,7 @@ func (r *rendezvous) run() {
 // linger waits until all have hung up, so that no reset destroys the last message. After a mismatch it
 // also waits for ranks that have yet to come, which would otherwise never learn of it.
 func (r *rendezvous) linger(ctx context.Context) {
-	_, mismatch := errors.AsType[*MismatchError](r.failure)
+	_, mismatch := errors.AsType[*fault.MismatchError](r.failure)
 	if !mismatch {
 		r.gate.Close()
 	}
@@ -241,14 +239,14 @@ func (r *rendezvous) enrol(a *attendee, msg []byte) (err error) {
 	r.expected = max(r.expected, size)
 	for i, s := range own {
 		if s.value = s.value[:min(len(s.value), maxName)]; a.settings[i] != s.value {
-			return &MismatchError{[2]int{0, a.rank}, [2]string{s.value, a.settings[i]}, s.name}
+			return fault.Mismatch(s.name, 0, s.value, a.rank, a.settings[i])
 		}
 	}
 	if a.rank >= r.Size() {
 		return fmt.Errorf("rank %d is not in a job of size %d", a.rank, r.Size())
 	}
 	if twin := r.attendees[a.rank]; twin != nil {
-		return &MismatchError{[2]int{a.rank, a.rank}, [2]string{twin.String(), a.String()}, whatProcess}
+		return fault.Mismatch(fault.Process, a.rank, twin.String(), a.rank, a.String())
 	}
 	r.attendees[a.rank] = a
 	if r.awaited--; r.awaited > 0 && r.Size() <= fanOut {
@@ -291,7 +289,7 @@ func (r *rendezvous) waiting() []byte {
 			missing = append(missing, rank)
 		}
 	}
-	text := nameRanks(missing)
+	text := fault.NameRanks(missing)
 	if host := r.refused.Load(); host != nil && r.step == msgRegister {
 		text += fmt.Sprintf(" (a process at %s was refused, as its TUTTI_TOKEN differs)", *host)
 	}

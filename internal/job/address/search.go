@@ -44,6 +44,7 @@ type Search struct {
 // Found is the result of a Search.
 type Found struct {
 	Conn     net.Conn
+	Socket   net.Conn // beneath Conn, or the same
 	Greeting []byte
 	Target   string
 }
@@ -85,7 +86,7 @@ func (s *Search) pursue(ctx context.Context, stop func(error), i int, found chan
 			case found <- f:
 				stop(nil)
 			default:
-				f.Conn.Close()
+				f.Socket.Close()
 			}
 			return
 		}
@@ -144,7 +145,7 @@ func (s *Search) try(ctx context.Context, i int) (Found, error) {
 		return Found{}, plain(err, ErrSilent)
 	}
 	raw.SetDeadline(time.Time{})
-	return Found{conn, greeting, target}, nil
+	return Found{conn, raw, greeting, target}, nil
 }
 
 // plain strips err of the addresses that Tried gives anyway.

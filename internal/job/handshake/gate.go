@@ -2,6 +2,7 @@ package handshake
 
 import (
 	"container/list"
+	"context"
 	"errors"
 	"net"
 	"sync"
@@ -19,64 +20,60 @@ const (
 // descriptors or from holding back those who have the token.
 type Gate struct {
 	listener net.Listener
-	admit    Admit
-	slots    chan struct{} // holds one value for each handshake under way
-	closed   chan struct{}
-	once     sync.Once
+	key      *Key
+	slots    chan struct{} // holds one value for each visitor in unproved
+	ctx      context.Context
+	stop     context.CancelFunc
 	running  sync.WaitGroup
 
-	mu      sync.Mutex
-	pending list.List // of *visitor, oldest first
+	mu       sync.Mutex
+	unproved list.List // of *Visitor, oldest first
 }
 
-type visitor struct {
-	conn  net.Conn
+// A Visitor is a connection that a Gate has accepted.
+type Visitor struct {
+	Socket net.Conn
+
+	gate  *Gate
 	since time.Time
+	place *list.Element
 }
 
-// Admit runs the handshake on a connection that has a deadline. It returns nil to have the
-// connection closed, or a function that takes it over. That function runs with no deadline, and the
-// gate neither closes its connection nor waits for it, unless it is waited for with Wait.
-type Admit func(conn net.Conn) (serve func())
-
-// NewGate serves listener until Close.
-func NewGate(listener net.Listener, admit Admit) *Gate {
-	g := &Gate{listener: listener, admit: admit, slots: make(chan struct{}, maxPending), closed: make(chan struct{})}
-	g.running.Go(g.accept)
+// NewGate serves listener until Close. It calls serve, in a goroutine of its own, with each visitor.
+// serve must call Shake at once.
+func NewGate(listener net.Listener, key *Key, serve func(*Visitor)) *Gate {
+	g := &Gate{listener: listener, key: key, slots: make(chan struct{}, maxPending)}
+	g.ctx, g.stop = context.WithCancel(context.Background())
+	g.running.Go(func() { g.accept(serve) })
 	return g
 }
 
 // Close closes the listener, and ends the handshakes that are under way.
 func (g *Gate) Close() {
-	g.once.Do(func() { close(g.closed) })
+	g.stop()
 	g.listener.Close()
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	for e := g.pending.Front(); e != nil; e = e.Next() {
-		e.Value.(*visitor).conn.Close()
-	}
 }
 
-// Wait waits, after Close, until all functions that the gate called have returned.
+// Wait waits, after Close, until all calls of serve have returned.
 func (g *Gate) Wait() { g.running.Wait() }
 
-func (g *Gate) accept() {
-	for {
+func (g *Gate) accept(serve func(*Visitor)) {
+	for g.ctx.Err() == nil {
 		conn, err := g.listener.Accept()
 		if errors.Is(err, net.ErrClosed) {
 			return
 		}
 		if err != nil { // out of descriptors, most likely
 			g.pushOut()
-			select {
-			case <-g.closed:
-				return
-			case <-time.After(10 * time.Millisecond):
-				continue
-			}
+			time.Sleep(10 * time.Millisecond)
+			continue
 		}
 		g.takeSlot()
-		g.running.Go(func() { g.receive(conn) })
+		v := &Visitor{Socket: conn, gate: g, since: time.Now()}
+		g.mu.Lock()
+		v.place = g.unproved.PushBack(v)
+		g.mu.Unlock()
+		g.running.Go(func() { serve(v) })
 	}
 }
 
@@ -100,35 +97,38 @@ func (g *Gate) takeSlot() {
 func (g *Gate) pushOut() {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if e := g.pending.Front(); e != nil {
-		if v := e.Value.(*visitor); time.Since(v.since) > minStay {
-			v.conn.Close()
+	if e := g.unproved.Front(); e != nil {
+		if v := e.Value.(*Visitor); time.Since(v.since) > minStay {
+			v.Socket.Close()
 		}
 	}
 }
 
-func (g *Gate) receive(conn net.Conn) {
-	now := time.Now()
-	conn.SetDeadline(now.Add(Patience))
-	g.mu.Lock()
-	e := g.pending.PushBack(&visitor{conn, now})
-	select {
-	case <-g.closed:
-		conn.Close()
-	default:
+// Shake is Key.Server within the gate's limits, which end when the visitor has proved itself: a client
+// that has been admitted is never dropped. On success the caller owns the connection, and otherwise it is
+// closed.
+func (v *Visitor) Shake(answer func(greeting []byte) []byte) (net.Conn, error) {
+	g := v.gate
+	release := sync.OnceFunc(func() {
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		g.unproved.Remove(v.place)
+		<-g.slots
+	})
+	defer release()
+	keep := context.AfterFunc(g.ctx, func() { v.Socket.Close() })
+	v.Socket.SetDeadline(time.Now().Add(Patience))
+	conn, err := g.key.Server(v.Socket, func(greeting []byte) []byte {
+		release()
+		v.Socket.SetDeadline(time.Time{})
+		return answer(greeting)
+	})
+	if !keep() && err == nil {
+		err = net.ErrClosed
 	}
-	g.mu.Unlock()
-
-	serve := g.admit(conn)
-
-	g.mu.Lock()
-	g.pending.Remove(e)
-	g.mu.Unlock()
-	<-g.slots
-	if serve == nil {
-		conn.Close()
-		return
+	if err != nil {
+		v.Socket.Close()
+		return nil, err
 	}
-	conn.SetDeadline(time.Time{})
-	serve()
+	return conn, nil
 }

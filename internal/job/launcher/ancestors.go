@@ -2,37 +2,55 @@ package launcher
 
 import (
 	"fmt"
+	"iter"
 	"os"
 	"strconv"
 	"strings"
 )
 
-const maxAncestors = 64
+// forebears yields this process's parent, grandparent and so on, as far as /proc shows them.
+func forebears() iter.Seq[int] {
+	const most = 64
+	return func(yield func(int) bool) {
+		for pid, n := os.Getppid(), 0; pid > 0 && n < most && yield(pid); n++ {
+			_, rest, _ := strings.Cut(procFile(pid, "status"), "\nPPid:")
+			field, _, _ := strings.Cut(rest, "\n")
+			pid, _ = strconv.Atoi(strings.TrimSpace(field))
+		}
+	}
+}
 
-// ancestors returns the environments with which this process's parent, grandparent and so on were
-// started, as far as they can be read.
+// procFile is empty if it cannot be read.
+func procFile(pid int, name string) string {
+	text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/%s", pid, name))
+	return string(text)
+}
+
+// environmentOf returns the environment with which a process was started.
+func environmentOf(pid int) environment {
+	variables := map[string]string{}
+	for entry := range strings.SplitSeq(procFile(pid, "environ"), "\x00") {
+		name, value, _ := strings.Cut(entry, "=")
+		variables[name] = strings.TrimSpace(value)
+	}
+	return func(name string) string { return variables[name] }
+}
+
+// ancestors returns the environments of the forebears.
 func ancestors() []environment {
 	var line []environment
-	for pid := os.Getppid(); pid > 0 && len(line) < maxAncestors; pid = parentOf(pid) {
-		block, err := os.ReadFile(fmt.Sprintf("/proc/%d/environ", pid))
-		if err != nil {
-			break
-		}
-		variables := map[string]string{}
-		for entry := range strings.SplitSeq(string(block), "\x00") {
-			name, value, _ := strings.Cut(entry, "=")
-			variables[name] = strings.TrimSpace(value)
-		}
-		line = append(line, func(name string) string { return variables[name] })
+	for pid := range forebears() {
+		line = append(line, environmentOf(pid))
 	}
 	return line
 }
 
-// parentOf returns 0 if there is none to be found.
-func parentOf(pid int) int {
-	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-	_, rest, _ := strings.Cut(string(status), "\nPPid:")
-	field, _, _ := strings.Cut(rest, "\n")
-	parent, _ := strconv.Atoi(strings.TrimSpace(field))
-	return parent
+// firstWithout returns the nearest forebear that lacks a variable, or 0.
+func firstWithout(name string) int {
+	for pid := range forebears() {
+		if environmentOf(pid)(name) == "" {
+			return pid
+		}
+	}
+	return 0
 }

@@ -19,6 +19,7 @@ type Placement struct {
 	Launcher   string // empty if there is none
 	Rank, Size int
 	OneHost    bool     // all ranks are known to be on this host
+	ManyHosts  bool     // they are known not to be
 	Hosts      []string // names of rank 0's host, if there are any
 	JobID      string   // tells this job from others on the same hosts; no secret
 
@@ -53,6 +54,16 @@ func own(name string) string { return strings.TrimSpace(os.Getenv(name)) }
 
 // Detect describes the innermost launcher. With none, this process is rank 0 of 1.
 func Detect() (Placement, error) { return detect(own, ancestors) }
+
+// RankVariables lists the variables that give a process its rank under any launcher.
+func RankVariables() []string {
+	var names []string
+	for _, k := range kinds {
+		names = append(names, k.rank...)
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
+}
 
 // ByHand is what MASTER_ADDR and MASTER_PORT say, for a process that knows its rank by other means.
 func ByHand() Placement {
@@ -124,7 +135,9 @@ func (k kind) read(env environment) (Placement, error) {
 	if p.Rank >= p.Size {
 		return Placement{}, fmt.Errorf("%s=%d does not fit %s=%d: ranks count from 0", rankName, p.Rank, sizeName, p.Size)
 	}
-	p.OneHost = k.localSize != "" && env(k.localSize) == size
+	if local := env(k.localSize); local != "" {
+		p.OneHost, p.ManyHosts = local == size, local != size
+	}
 	err := k.describe(env, &p)
 	return p, err
 }
@@ -206,6 +219,9 @@ func isHydra(env environment) bool {
 func describeHydra(env environment, p *Placement) error {
 	describeMaster(env, p)
 	if fd, err := strconv.Atoi(env("PMI_FD")); err == nil {
+		if p.OneHost {
+			p.JobID = fmt.Sprint("mpiexec ", firstWithout("PMI_FD")) // the launcher's proxy
+		}
 		p.Broadcast = once(func(value string) (string, error) { return broadcastPMI(fd, p.Rank, value) })
 	}
 	return nil

@@ -5,7 +5,6 @@ package launcher
 import (
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 	"runtime"
 	"strings"
@@ -99,15 +98,13 @@ func loadPMIx() (*pmix, error) {
 // pmixPaths lists the library that the launcher's own daemon has loaded, which is sure to match, and then
 // the system's.
 func pmixPaths() []string {
-	var paths []string
-	for pid, n := os.Getppid(), 0; pid > 0 && n < maxAncestors && paths == nil; pid, n = parentOf(pid), n+1 {
-		maps, _ := os.ReadFile(fmt.Sprintf("/proc/%d/maps", pid))
-		for line := range strings.Lines(string(maps)) {
-			_, path, _ := strings.Cut(strings.TrimSpace(line), " /")
-			if strings.HasPrefix(filepath.Base(path), "libpmix.so") {
-				paths = []string{"/" + path}
+	const name = "libpmix.so.2"
+	for pid := range forebears() {
+		for line := range strings.Lines(procFile(pid, "maps")) {
+			if _, path, _ := strings.Cut(strings.TrimSpace(line), " /"); strings.HasPrefix(filepath.Base(path), name) {
+				return []string{"/" + path, name}
 			}
 		}
 	}
-	return append(paths, "libpmix.so.2")
+	return []string{name}
 }

@@ -1,0 +1,74 @@
+package status
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"sync"
+	"time"
+)
+
+// prefix starts the name of a desk's abstract Unix socket. The user, the process and some noise follow.
+const prefix = "@tutti-status/"
+
+// A client sends one of these bytes, and gets a Job as JSON.
+const (
+	askName = 'n' // with its ranks only while it is joining
+	askAll  = 'a'
+)
+
+// A Desk answers for one rank. It needs no token: the kernel vouches that the asker is the rank's own
+// user or root, either of whom could read the token from the process anyway.
+type Desk struct {
+	listener net.Listener
+	stop     context.CancelFunc
+	running  sync.WaitGroup
+}
+
+// Open opens a desk that answers with what report returns.
+func Open(report func(all bool) Job) (*Desk, error) {
+	listener, err := net.Listen("unix", fmt.Sprintf("%s%d/%d/%s", prefix, os.Geteuid(), os.Getpid(), rand.Text()))
+	if err != nil {
+		return nil, err
+	}
+	ctx, stop := context.WithCancel(context.Background())
+	d := &Desk{listener: listener, stop: stop}
+	d.running.Go(func() {
+		for {
+			conn, err := listener.Accept()
+			switch {
+			case errors.Is(err, net.ErrClosed):
+				return
+			case err != nil:
+				time.Sleep(10 * time.Millisecond)
+			case userOf(conn) != os.Geteuid() && userOf(conn) != 0:
+				conn.Close()
+			default:
+				d.running.Go(func() { answer(ctx, conn, report) })
+			}
+		}
+	})
+	return d, nil
+}
+
+func answer(ctx context.Context, conn net.Conn, report func(all bool) Job) {
+	defer conn.Close()
+	defer context.AfterFunc(ctx, func() { conn.Close() })()
+	conn.SetDeadline(time.Now().Add(10 * Patience))
+	var request [1]byte
+	if _, err := io.ReadFull(conn, request[:]); err == nil && (request[0] == askName || request[0] == askAll) {
+		json.NewEncoder(conn).Encode(report(request[0] == askAll))
+	}
+}
+
+// Close closes the desk, and waits for calls of report.
+func (d *Desk) Close() {
+	d.stop()
+	d.listener.Close()
+	d.running.Wait()
+}

@@ -1,0 +1,8 @@
+//go:build !linux
+
+package status
+
+import "net"
+
+// userOf knows nobody: only Linux has the sockets that desks use.
+func userOf(net.Conn) int { return -1 }

@@ -1,0 +1,149 @@
+package job
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/tutti/tutti/internal/job/status"
+	"github.com/tutti/tutti/internal/job/wire"
+)
+
+// A Reporter is a Handler that can say what its rank is doing.
+type Reporter interface {
+	// Status returns a status.Activity as JSON.
+	Status() []byte
+}
+
+// A survey asks all ranks what they are doing. The question is flooded, and each answer retraces the
+// way by which the question first came. So it opens no connection, and passes by a frozen rank.
+type surveys struct {
+	desk       *status.Desk
+	joinStart  time.Time
+	joinAwaits func() string
+
+	asked   map[int]question // by the rank that asked: its latest
+	answers map[int][]byte   // to this rank's question, by rank; nil between surveys
+}
+
+type question struct {
+	number uint64
+	via    int // the rank that passed it on
+}
+
+// offerStatus lets the user's `tutti status` find this rank. The job works without it.
+func (j *Job) offerStatus() {
+	if !abstractSockets {
+		return
+	}
+	j.joinStart = time.Now()
+	var err error
+	if j.desk, err = status.Open(j.report); err != nil {
+		j.cfg.Log.Info("tutti: tutti status will not find this rank", "rank", j.Rank(), "cause", err)
+	}
+}
+
+// report describes the job and, if asked for all or still in Join, its ranks.
+func (j *Job) report(all bool) status.Job {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	report := status.Job{Program: os.Args[0], Size: j.Size()}
+	if j.handler == nil || j.seats == nil {
+		own := status.Rank{Rank: j.Rank(), Host: hostname(), Pid: os.Getpid()}
+		own.Call, own.Waited = "Join", time.Since(j.joinStart)
+		if j.joinAwaits != nil {
+			own.Note = "waits for " + j.joinAwaits()
+		}
+		report.ID, report.Joining, report.Ranks = fmt.Sprintf("%x", j.key.Derive("status")[:4]), true, []status.Rank{own}
+		return report
+	}
+	report.ID, report.Apart = fmt.Sprintf("%x", j.session[:4]), !j.active()
+	if all {
+		report.Ranks = j.survey()
+	}
+	return report
+}
+
+func (j *Job) survey() []status.Rank {
+	j.await(j.ctx, func() bool { return j.answers == nil })
+	j.answers = map[int][]byte{}
+	defer func() { j.answers = nil; j.signal() }()
+	j.ask(j.Rank(), question{j.asked[j.Rank()].number + 1, j.Rank()})
+	ctx, cancel := context.WithTimeout(j.ctx, status.Patience)
+	defer cancel()
+	accounted := 0 // all ranks below it have answered or are gone
+	j.await(ctx, func() bool {
+		for ; accounted < j.Size(); accounted++ {
+			if _, ok := j.answers[accounted]; !ok && j.verdicts[accounted] == nil {
+				return false
+			}
+		}
+		return true
+	})
+
+	ranks := make([]status.Rank, j.Size())
+	for rank, s := range j.seats {
+		r := status.Rank{Rank: rank, Host: s.Host, Pid: s.Pid}
+		if answer, ok := j.answers[rank]; j.verdicts[rank] != nil {
+			r.Gone = j.verdicts[rank].cause().Error()
+		} else if rank == j.Rank() && j.excluded != nil {
+			r.Gone = "was excluded by the others"
+		} else if r.Silent = !ok; ok && len(answer) > 0 && json.Unmarshal(answer, &r.Activity) != nil {
+			r.Note = "gave an answer that cannot be read"
+		}
+		ranks[rank] = r
+	}
+	return ranks
+}
+
+// ask passes origin's question on, and answers it.
+func (j *Job) ask(origin int, q question) {
+	j.asked[origin] = q
+	frame := wire.Message{msgSurvey}.Int(origin).Uint64(q.number)
+	j.eachLink(func(p *peer, l *link) {
+		if p.rank != q.via {
+			l.Send(frame)
+		}
+	})
+	reporter, _ := j.handler.(Reporter)
+	j.spawn(func() {
+		var answer []byte
+		if reporter != nil {
+			answer = reporter.Status()
+		}
+		j.mu.Lock()
+		defer j.mu.Unlock()
+		j.passAnswer(origin, q.number, j.Rank(), answer[:min(len(answer), MaxMessage)])
+	})
+}
+
+func (j *Job) passAnswer(origin int, number uint64, from int, answer []byte) {
+	switch q, ok := j.asked[origin]; {
+	case !ok || q.number != number:
+	case origin != j.Rank():
+		j.send(q.via, wire.Message{msgState}.Int(origin).Uint64(number).Int(from).Bytes(answer))
+	case j.answers != nil:
+		j.answers[from] = answer
+		j.signal()
+	}
+}
+
+func (j *Job) receiveSurvey(from *peer, msg []byte) error {
+	r := wire.NewReader(msg[1:])
+	origin, number := r.Int(j.Size()-1), r.Uint64()
+	if r.End() == nil && number > j.asked[origin].number {
+		j.ask(origin, question{number, from.rank})
+	}
+	return r.Err()
+}
+
+func (j *Job) receiveState(msg []byte) error {
+	r := wire.NewReader(msg[1:])
+	origin, number, from, answer := r.Int(j.Size()-1), r.Uint64(), r.Int(j.Size()-1), r.Bytes(MaxMessage)
+	if r.End() == nil {
+		j.passAnswer(origin, number, from, answer)
+	}
+	return r.Err()
+}
