@@ -52,3 +52,10 @@ test-modules:
 		(cd $$module && go vet ./... && "$$staticcheck" ./...) || exit 1; \
 	done
 	go test -C examples/gomlx -count=1 ./...
+
+# Times tutti against Open MPI and MPICH. ARGS narrows it: make compare ARGS='allreduce --sizes 64K'.
+.PHONY: compare
+compare:
+	@CGO_ENABLED=0 go build -o build/compare ./internal/bench/compare
+	@openmpi=$$(scripts/install openmpi) && mpich=$$(scripts/install mpich) && \
+		build/compare run --openmpi "$$openmpi" --mpich "$$mpich" $(ARGS)

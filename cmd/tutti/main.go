@@ -12,8 +12,9 @@ import (
 
 // commands lists the subcommands. Each has a file of its own, and a Run method that kong calls.
 type commands struct {
-	Run  runCommand  `cmd:"" help:"Start the ranks of a job, here or on other hosts."`
-	Kube kubeCommand `cmd:"" help:"Print the Kubernetes objects that run a job."`
+	Run   runCommand   `cmd:"" help:"Start the ranks of a job, here or on other hosts."`
+	Bench benchCommand `cmd:"" help:"Measure an operation, and check its results."`
+	Kube  kubeCommand  `cmd:"" help:"Print the Kubernetes objects that run a job."`
 
 	Version versionCommand `cmd:"" help:"Print the version."`
 	Agent   agentCommand   `cmd:"" hidden:""`

@@ -1,0 +1,98 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/internal/bench"
+	"github.com/tutti/tutti/internal/bench/chart"
+	"github.com/tutti/tutti/internal/job/launcher"
+	"github.com/tutti/tutti/internal/launch"
+)
+
+type benchCommand struct {
+	Operation string        `arg:"" help:"What to measure."`
+	Ranks     *int          `short:"n" placeholder:"N" help:"Ranks to start on this host (default: 2). Leave it out under a launcher."`
+	Min       *bench.Size   `short:"b" placeholder:"SIZE" help:"Smallest size, such as 8, 64K or 1M (default: 8)."`
+	Max       *bench.Size   `short:"e" placeholder:"SIZE" help:"Largest size (default: 64M, or where a call takes 50 ms)."`
+	Factor    int           `short:"f" placeholder:"N" help:"From one size to the next (default: 2)."`
+	Type      string        `short:"d" default:"float32" help:"Element type: int8, uint8, int32, uint32, int64, uint64, float16, bfloat16, float32 or float64."`
+	Op        string        `short:"o" default:"sum" help:"Reduction: sum, prod, min, max or avg."`
+	Root      int           `short:"r" default:"0" help:"Root of broadcast, reduce, gather and scatter."`
+	Memory    string        `default:"go" help:"Where the buffers are: go (slices) or alloc (tutti.Alloc)."`
+	Fresh     bool          `help:"Write the source anew before each call, and time each call alone."`
+	Batches   int           `default:"5" help:"A row's time is the median of this many batches of calls."`
+	BatchTime time.Duration `default:"5ms" help:"How long a batch should last."`
+	JSON      bool          `name:"json" help:"Print one JSON object for each row."`
+	Plot      string        `placeholder:"FILE" help:"Also draw the rows into an .svg, .png or .pdf file."`
+}
+
+// Help is printed by kong.
+func (*benchCommand) Help() string {
+	return "The operation is one of " + strings.Join(bench.Names(), ", ") + ".\n\n" +
+		"Each result is checked, and a wrong value makes the exit status 1. " +
+		"Under a launcher, such as tutti run, mpirun or srun, the command is one rank of that job."
+}
+
+func (b *benchCommand) Run() error {
+	cfg := bench.Config{
+		Operation: b.Operation, Min: b.Min, Max: b.Max, Factor: b.Factor, Type: b.Type, Op: b.Op, Root: b.Root,
+		Memory: b.Memory, Fresh: b.Fresh, Batches: b.Batches, BatchTime: b.BatchTime,
+	}
+	if place, err := launcher.Detect(); err != nil {
+		return err
+	} else if place.Launcher != "" {
+		return b.runRank(cfg)
+	}
+	ranks := cfg.DefaultRanks()
+	if b.Ranks != nil {
+		ranks = *b.Ranks
+	}
+	if err := errors.Join(cfg.Check(ranks, ranks), b.checkPlot()); err != nil {
+		return err
+	}
+	self, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	return runJob(launch.Job{Ranks: ranks, Command: append([]string{self}, os.Args[1:]...), Unmarked: true})
+}
+
+func (b *benchCommand) checkPlot() error {
+	switch {
+	case b.Plot == "":
+		return nil
+	case b.Operation == "barrier":
+		return errors.New("barrier has no sizes to plot")
+	}
+	return chart.CheckPath(b.Plot)
+}
+
+func (b *benchCommand) runRank(cfg bench.Config) error {
+	ctx := context.Background()
+	c, err := tutti.Join(ctx)
+	if err != nil {
+		return err
+	}
+	defer c.Close()
+	if b.Ranks != nil && *b.Ranks != c.Size() {
+		return fmt.Errorf("-n is %d, but a launcher has made this one of %d ranks; leave -n out", *b.Ranks, c.Size())
+	}
+	draws := b.Plot != "" && c.Rank() == 0
+	if err := b.checkPlot(); draws && err != nil {
+		return err
+	}
+	report := &bench.Report{Out: os.Stdout, JSON: b.JSON}
+	if err := bench.Run(ctx, c, cfg, report); err != nil {
+		return err
+	}
+	if err := c.Close(); err != nil || !draws {
+		return err
+	}
+	return chart.Draw(b.Plot, report.Rows)
+}

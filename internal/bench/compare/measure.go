@@ -1,0 +1,113 @@
+//go:build linux
+
+package main
+
+import (
+	"slices"
+
+	"github.com/tutti/tutti/internal/bench"
+)
+
+// A result holds what each peer took for one order: the microseconds of a call, run by run.
+type result struct {
+	order order
+	times map[*peer][]float64
+}
+
+func (r *run) suite(s suite) error {
+	orders := r.orders(s)
+	if !selected(r.Ranks, s.ranks) || len(orders) == 0 {
+		return nil
+	}
+	cpus := r.cpusFor(s.ranks, s.cores)
+	var teams []*team
+	defer func() {
+		for _, t := range teams {
+			t.stop()
+		}
+	}()
+	for _, p := range s.peers() {
+		if r.wants(p) && slices.ContainsFunc(orders, p.takes) {
+			t, err := r.start(p, s.ranks, cpus)
+			if err != nil {
+				return err
+			}
+			teams = append(teams, t)
+		}
+	}
+	var results []result
+	for _, o := range orders {
+		times, err := r.interleave(slices.DeleteFunc(slices.Clone(teams), func(t *team) bool { return !t.takes(o) }), o)
+		if err != nil {
+			return err
+		}
+		results = append(results, result{o, times})
+	}
+	r.printSuite(s, len(cpus), results)
+	return nil
+}
+
+func (p *peer) takes(o order) bool { return p.only == nil || p.only(o) }
+
+func (r *run) cpusFor(ranks, cores int) []int {
+	if cores == 0 {
+		cores = ranks
+	}
+	return r.CPUs[:min(cores, len(r.CPUs))]
+}
+
+// orders lists what the flags leave of a suite.
+func (r *run) orders(s suite) (orders []order) {
+	sizes := s.sizes
+	if len(r.Sizes) > 0 {
+		sizes = r.Sizes
+	}
+	for _, operation := range s.operations {
+		if !selected(r.Ops, operation) {
+			continue
+		}
+		if operation == "barrier" {
+			orders = append(orders, order{operation: operation})
+			continue
+		}
+		for _, size := range sizes {
+			for fresh, data := range dataNames {
+				if selected(r.Data, data) {
+					orders = append(orders, order{operation: operation, size: size, fresh: fresh})
+				}
+			}
+		}
+	}
+	return orders
+}
+
+// dataNames is indexed by order.fresh.
+var dataNames = []string{"unchanged", "fresh"}
+
+// interleave lets the teams take turns, so that a machine whose speed drifts treats them alike.
+func (r *run) interleave(teams []*team, o order) (map[*peer][]float64, error) {
+	calls := map[*team]int{}
+	for _, t := range teams {
+		n, err := bench.Calibrate(r.Batch, func(n int) (bench.Batch, error) {
+			o.calls = n
+			return t.batch(o)
+		})
+		if err != nil {
+			return nil, err
+		}
+		calls[t] = n
+	}
+	times := map[*peer][]float64{}
+	for round := range r.Runs {
+		for i := range teams {
+			t := teams[(round+i)%len(teams)] // nobody is always first
+			o.calls = calls[t]
+			b, err := t.batch(o)
+			if err != nil {
+				return nil, err
+			}
+			times[t.peer] = append(times[t.peer], b.Microseconds(o.calls))
+		}
+	}
+	return times, nil
+}

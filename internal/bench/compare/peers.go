@@ -1,0 +1,149 @@
+//go:build linux
+
+package main
+
+import (
+	"cmp"
+	"crypto/rand"
+	"embed"
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/tutti/tutti/internal/bench"
+)
+
+// A peer is a timing program with its settings.
+type peer struct {
+	name string
+
+	// commands returns the processes that make up a job whose ranks take orders at socket.
+	commands func(r *run, ranks int, cpus []int, socket string) ([]*exec.Cmd, error)
+
+	only func(o order) bool // the orders that it is for; nil for all
+}
+
+var (
+	tuttiGo    = tuttiPeer("tutti", "go", "float32")
+	tuttiAlloc = tuttiPeer("tutti-alloc", "alloc", "float32")
+	tuttiTCP   = tuttiPeer("tutti-tcp", "go", "float32", "TUTTI_TRANSPORT=tcp")
+
+	openMPIShared = openMPIPeers("openmpi", "--mca pml ob1 --mca btl self,sm")
+	openMPIUCX    = openMPIPeers("openmpi-ucx", "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=sm,self")
+	openMPITCP    = openMPIPeers("openmpi-tcp", "--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo")
+	mpich         = []*peer{{name: "mpich", commands: mpichCommands}}
+
+	barePrivate = barePeers("staged", "staged-stream", "kernel")
+	bareMapped  = slices.Concat(barePrivate[:1], barePeers("both", "both-stream", "sender", "sender-stream", "receiver"))
+	bareTCP     = barePeers("tcp")
+)
+
+func tuttiPeer(name, memory, typ string, env ...string) *peer {
+	return &peer{name: name, commands: func(r *run, ranks int, cpus []int, socket string) ([]*exec.Cmd, error) {
+		listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+		if err != nil {
+			return nil, err
+		}
+		defer listener.Close()
+		rendezvous, err := listener.File()
+		if err != nil {
+			return nil, err
+		}
+		shared := append([]string{
+			"WORLD_SIZE=" + strconv.Itoa(ranks), "TUTTI_ADDR=" + listener.Addr().String(), "TUTTI_TOKEN=" + rand.Text(),
+		}, env...)
+		var cmds []*exec.Cmd
+		for rank := range ranks {
+			cmd := command(r.pinned(cpus, r.self, "worker", "--memory", memory, "--type", typ, socket))
+			cmd.Env = slices.Concat(os.Environ(), shared, []string{"RANK=" + strconv.Itoa(rank)})
+			cmds = append(cmds, cmd)
+		}
+		cmds[0].ExtraFiles = []*os.File{rendezvous}
+		return cmds, nil
+	}}
+}
+
+// openMPIPeers returns Open MPI with its own choice of algorithms, and with its ring, which can be
+// the faster all-reduce for large messages.
+func openMPIPeers(name, settings string) []*peer {
+	with := func(settings string) func(*run, int, []int, string) ([]*exec.Cmd, error) {
+		return func(r *run, ranks int, cpus []int, socket string) ([]*exec.Cmd, error) {
+			program, err := r.buildMPI("openmpi", r.OpenMPI)
+			yield := "0"
+			if ranks > len(cpus) {
+				yield = "1"
+			}
+			launcher := []string{
+				filepath.Join(r.OpenMPI, "bin", "mpirun"), "--allow-run-as-root", "-n", strconv.Itoa(ranks),
+				"--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", yield,
+			}
+			return []*exec.Cmd{command(launcher, strings.Fields(settings), r.pinned(cpus, program, socket))}, err
+		}
+	}
+	return []*peer{{name: name, commands: with(settings)}, {
+		name:     name + "-ring",
+		commands: with(settings + " --mca coll_tuned_use_dynamic_rules 1 --mca coll_tuned_allreduce_algorithm 4"),
+		only:     func(o order) bool { return o.operation == "all_reduce" && o.size >= 16*bench.KiB },
+	}}
+}
+
+func mpichCommands(r *run, ranks int, cpus []int, socket string) ([]*exec.Cmd, error) {
+	program, err := r.buildMPI("mpich", r.MPICH)
+	launcher := []string{filepath.Join(r.MPICH, "bin", "mpiexec"), "-n", strconv.Itoa(ranks), "-bind-to", "none"}
+	return []*exec.Cmd{command(launcher, r.pinned(cpus, program, socket))}, err
+}
+
+func barePeers(ways ...string) (peers []*peer) {
+	for _, way := range ways {
+		p := &peer{name: "bare-" + way}
+		p.commands = func(r *run, _ int, cpus []int, socket string) ([]*exec.Cmd, error) {
+			program, err := r.build("bare", "bare.c")
+			return []*exec.Cmd{exec.Command(program, way, strconv.Itoa(cpus[0]), strconv.Itoa(cpus[1]), socket)}, err
+		}
+		if strings.HasPrefix(way, "sender") || way == "receiver" { // in an all-reduce, both always work
+			p.only = func(o order) bool { return o.operation == "pingpong" }
+		}
+		peers = append(peers, p)
+	}
+	return peers
+}
+
+func command(parts ...[]string) *exec.Cmd {
+	argv := slices.Concat(parts...)
+	return exec.Command(argv[0], argv[1:]...)
+}
+
+//go:embed c
+var sources embed.FS
+
+func (r *run) buildMPI(name, prefix string) (string, error) {
+	if prefix == "" {
+		return "", fmt.Errorf("say where it is installed with --%s, or use make compare", name)
+	}
+	lib := filepath.Join(prefix, "lib")
+	return r.build(name, "mpi.c", "-I", filepath.Join(prefix, "include"), "-L", lib, "-Xlinker", "-rpath", "-Xlinker", lib, "-lmpi")
+}
+
+// build compiles a timing program, once, and returns its path.
+func (r *run) build(name, source string, flags ...string) (string, error) {
+	program := filepath.Join(r.dir, name)
+	if r.built[program] {
+		return program, nil
+	}
+	if len(r.built) == 0 {
+		if err := os.CopyFS(r.dir, sources); err != nil {
+			return "", err
+		}
+	}
+	cc := command([]string{cmp.Or(os.Getenv("CC"), "cc"), "-O3", "-march=native", "-Wall", "-o", program, filepath.Join(r.dir, "c", source)}, flags)
+	if out, err := cc.CombinedOutput(); err != nil {
+		return "", fmt.Errorf("cannot compile %s: %w\n%s", source, err, out)
+	}
+	r.built[program] = true
+	return program, nil
+}
