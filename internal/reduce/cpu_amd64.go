@@ -1,6 +1,10 @@
 package reduce
 
-import "golang.org/x/sys/cpu"
+import (
+	"golang.org/x/sys/cpu"
+
+	"github.com/tutti/tutti/internal/elem"
+)
 
 // minAVX512 is the length in bytes below which a second call, for the tail, costs more than the
 // wider registers save.
@@ -21,6 +25,11 @@ func supported() []instructionSet {
 // run does the task in one go. The AVX-512 kernels do only whole blocks, and divide no integers;
 // they advance t.from, and AVX2 does the rest.
 func (t *task) run() {
+	if active == avx2 && t.isPair() {
+		at := t.from
+		addPair(&t.dsts[0][at], &t.dsts[len(t.dsts)-1][at], &t.srcs[0].Data[at], &t.srcs[1].Data[at], t.to-at)
+		return
+	}
 	if active == avx512 && t.to-t.from >= minAVX512 && (t.divisor == 0 || t.typ.Float()) {
 		if foldAVX512(t); t.from == t.to {
 			return
@@ -29,11 +38,18 @@ func (t *task) run() {
 	foldAVX2(t)
 }
 
-// takesPair reports whether addPair should do a sum of n float32. It is for what fits the first
-// cache, where walking lists of operands shows: it takes 8 bytes from 29 ns to 8 on an EPYC 7003.
+// isPair reports whether addPair can do the task. With all addresses in registers, it is about 10%
+// faster than the general kernel on an EPYC 7003, and level with a bare C loop.
+func (t *task) isPair() bool {
+	return t.typ == elem.Float32 && t.op == elem.Sum && t.divisor == 0 && !t.stream &&
+		len(t.srcs) == 2 && len(t.dsts) <= 2 && t.from < t.to
+}
+
+// takesPair reports whether a sum of n float32 is so short that Fold should call addPair at once,
+// without making a task. That takes 8 bytes from 29 ns to 8 on an EPYC 7003.
 func takesPair(n int) bool { return uint(n-1) < 2048 && active != plainGo }
 
-// addPair adds size bytes of float32 at a and b into two destinations, which may be one.
+// addPair adds size bytes, not 0, of float32 at a and b into two destinations, which may be one.
 //
 //go:noescape
 func addPair(dst, dst2, a, b *byte, size int)

@@ -129,12 +129,12 @@ func TestKernelsMatchReference(t *testing.T) {
 	})
 }
 
-// TestPairsMatchReference aims at the shortcut for small float32 sums of two sources.
+// TestPairsMatchReference aims at the shortcut for float32 sums of two sources.
 func TestPairsMatchReference(t *testing.T) {
 	eachSet(t, func(t *testing.T) {
 		random := rand.New(rand.NewPCG(2, 0))
 		for n := 0; n < 400; {
-			tr := newTrial(random, elem.Float32, elem.Sum, n/2)
+			tr := newTrial(random, elem.Float32, elem.Sum, n/2+n%2*2000)
 			if len(tr.srcs) != 2 || len(tr.dsts) > 2 || tr.spec.Stream {
 				continue
 			}
