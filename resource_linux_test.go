@@ -6,11 +6,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"os"
 	"runtime"
-	"strings"
-	"sync"
 	"testing"
 
 	"go.uber.org/goleak"
@@ -104,28 +101,6 @@ func TestMemoryStaysFlat(t *testing.T) {
 		}
 		return cmp.Or(err, c.Barrier(ctx))
 	})
-}
-
-// A transcript collects a log.
-type transcript struct {
-	mu   sync.Mutex
-	text strings.Builder
-}
-
-func (l *transcript) Write(p []byte) (int, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.text.Write(p)
-}
-
-func (l *transcript) String() string {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.text.String()
-}
-
-func (l *transcript) option() tutti.Option {
-	return tutti.WithLogger(slog.New(slog.NewTextHandler(l, &slog.HandlerOptions{Level: slog.LevelDebug})))
 }
 
 func TestManyRanksKeepFewConnections(t *testing.T) {

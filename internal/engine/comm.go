@@ -64,6 +64,8 @@ type Comm struct {
 
 	history  history
 	inCall   bool
+	began    time.Time        // the call, if it is recorded
+	bytes    int              // of its longer buffer
 	rounds   uint64           // plans that have been run; a long call is several
 	contacts map[int]*contact // by rank in the job
 	byRank   []*contact       // the same, by rank in the group, as far as calls have used them
@@ -279,6 +281,9 @@ func (c *Comm) begin(ctx context.Context, sig signature) error {
 	}
 	c.inCall = true
 	c.history.add(sig)
+	if c.engine.recorder != nil {
+		c.began, c.bytes = time.Now(), 0
+	}
 	if c.byes > 0 {
 		c.answerByes()
 	}
@@ -292,6 +297,9 @@ func (c *Comm) begin(ctx context.Context, sig signature) error {
 func (c *Comm) end(err error) error {
 	if c.inCall = false; c.byes > 0 {
 		c.answerByes()
+	}
+	if c.engine.recorder != nil {
+		c.recordCollective(err != nil)
 	}
 	if err == nil {
 		return nil

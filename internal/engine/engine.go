@@ -22,6 +22,7 @@ import (
 	"sync/atomic"
 
 	"github.com/tutti/tutti/internal/job"
+	"github.com/tutti/tutti/internal/observe"
 )
 
 // An Engine is one rank's end of a job.
@@ -29,6 +30,7 @@ type Engine struct {
 	job *job.Job
 	settings
 	crowding crowding
+	recorder *observe.Recorder // nil unless a trace or metrics are wanted
 
 	mu         sync.Mutex
 	contenders atomic.Int32 // goroutines that are waiting for mu
@@ -113,6 +115,10 @@ func start(j *job.Job, s settings) (*Comm, error) {
 	}
 	world := e.reserve(worldID)
 	world.open(everyone)
+	if err := e.openRecorder(world); err != nil {
+		e.stop()
+		return nil, errors.Join(err, poller.close(), j.Close())
+	}
 	enginesInProcess.Add(1)
 	e.background.Go(e.watch)
 	j.Start(handler{e})
@@ -165,6 +171,9 @@ func (e *Engine) forget(g *group) error {
 	}
 	err := e.job.Close()
 	e.background.Wait()
+	if e.recorder != nil {
+		err = errors.Join(err, e.recorder.Close())
+	}
 	e.lock()
 	defer e.unlock()
 	for _, p := range e.known {

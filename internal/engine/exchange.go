@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/shared"
@@ -28,7 +29,14 @@ type exchange struct {
 
 // Exchange does all of recvs and sends, on the device that holds their buffers if there is one.
 func (c *Comm) Exchange(ctx context.Context, recvs, sends []Message) error {
+	var began time.Time
+	if c.engine.recorder != nil {
+		began = time.Now()
+	}
 	err := c.exchange(ctx, recvs, sends)
+	if c.engine.recorder != nil {
+		c.recordExchange(recvs, sends, began, err != nil)
+	}
 	if err == nil {
 		return nil
 	}

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/tutti/tutti/internal/fault"
@@ -31,6 +32,11 @@ func (e *Engine) watch() {
 			e.lock()
 			e.inspect()
 			e.unlock()
+		}
+		if e.recorder != nil {
+			if err := e.recorder.Flush(); err != nil {
+				e.log.Warn("tutti: " + err.Error())
+			}
 		}
 	}
 }
@@ -94,7 +100,7 @@ func (r *request) warn() {
 		return
 	}
 	m := r.comm.Member(ranks[0])
-	r.comm.engine.log.Warn(fmt.Sprintf("rank %d has waited %v in %s for %s (rank %d is pid %d on host %s)",
+	r.comm.engine.log.Warn(fmt.Sprintf("tutti: rank %d has waited %v in %s for %s (rank %d is pid %d on host %s)",
 		r.comm.Rank(), time.Duration(r.ticks)*tick, r.describe(), fault.NameRanks(ranks), ranks[0], m.Pid, m.Host))
 }
 
@@ -102,5 +108,6 @@ func (r *request) describe() string {
 	if s, ok := r.task.(fmt.Stringer); ok {
 		return s.String()
 	}
-	return fmt.Sprintf("call #%d, %v", r.comm.history.calls, r.comm.history.latest().sig)
+	sig := r.comm.history.latest().sig
+	return fmt.Sprintf("%s #%d %s", sig.name(), r.comm.history.calls, strings.TrimPrefix(sig.String(), sig.name()))
 }
