@@ -12,13 +12,14 @@ import (
 
 // commands lists the subcommands. Each has a file of its own, and a Run method that kong calls.
 type commands struct {
-	Run   runCommand   `cmd:"" help:"Start the ranks of a job, here or on other hosts."`
-	Bench benchCommand `cmd:"" help:"Measure an operation, and check its results."`
-	Kube  kubeCommand  `cmd:"" help:"Print the Kubernetes objects that run a job."`
+	Run    runCommand    `cmd:"" help:"Start the ranks of a job, here or on other hosts."`
+	Bench  benchCommand  `cmd:"" help:"Measure an operation, and check its results."`
+	Kube   kubeCommand   `cmd:"" help:"Print the Kubernetes objects that run a job."`
+	Doctor doctorCommand `cmd:"" help:"Say what this host offers, and how to get what it lacks."`
+	Status statusCommand `cmd:"" help:"Show what each rank of a running job is doing, and who holds it up."`
 
 	Version versionCommand `cmd:"" help:"Print the version."`
 	Agent   agentCommand   `cmd:"" hidden:""`
-	Status  statusCommand  `cmd:"" help:"Show what each rank of a running job is doing, and who holds it up."`
 }
 
 // exitCode is an error that has been reported already, and only sets the exit status.

@@ -222,6 +222,16 @@ func (c *Comm) Transport() string {
 	return strings.Join(names, "+")
 }
 
+// TransportTo names the transport of the link to a rank, or is empty if none has been opened.
+func (c *Comm) TransportTo(rank int) string {
+	c.engine.lock()
+	defer c.engine.unlock()
+	if p := c.engine.peers[c.group.members[rank]]; p != nil {
+		return p.transport
+	}
+	return ""
+}
+
 // Twin returns a communicator with c's ranks and c's fate, but calls and tags of its own. It is the same
 // one each time, costs no communication, and closes with c. A twin has a twin of its own, fifteen deep.
 func (c *Comm) Twin() *Comm {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"os"
 
 	goyaml "go.yaml.in/yaml/v2"
@@ -51,10 +52,9 @@ func parseTemplate(data []byte) (object, error) {
 	} else if inner, ok := spec["template"].(object); ok {
 		top = inner
 	} else if top["kind"] == "Pod" {
-		if metadata, ok := top["metadata"].(object); ok {
-			top["metadata"] = object{"labels": metadata["labels"], "annotations": metadata["annotations"]}
-		}
-		top = object{"metadata": top["metadata"], "spec": top["spec"]}
+		metadata, _ := top["metadata"].(object)
+		maps.DeleteFunc(metadata, func(key string, _ any) bool { return key != "labels" && key != "annotations" })
+		maps.DeleteFunc(top, func(key string, _ any) bool { return key == "apiVersion" || key == "kind" || key == "status" })
 	} else if top["spec"] == nil && top["metadata"] == nil && top["kind"] == nil {
 		top = object{"spec": top}
 	}

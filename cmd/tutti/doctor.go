@@ -1,0 +1,33 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"os"
+
+	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/internal/doctor"
+)
+
+type doctorCommand struct{}
+
+func (doctorCommand) Help() string {
+	return "Under a launcher, as in tutti run --hosts a,b -- tutti doctor, it also measures the links between hosts."
+}
+
+func (doctorCommand) Run() error {
+	ctx := context.Background()
+	comm, err := tutti.Join(ctx)
+	if err != nil { // what the host lacks may be the reason
+		return errors.Join(doctor.Host(os.Stdout), err)
+	}
+	if comm.Size() == 1 {
+		err = doctor.Host(os.Stdout)
+	} else {
+		err = doctor.Job(ctx, comm, os.Stdout)
+	}
+	if err != nil {
+		return err
+	}
+	return comm.Close()
+}

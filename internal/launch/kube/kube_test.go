@@ -1,0 +1,120 @@
+package kube
+
+import (
+	"regexp"
+	"strings"
+	"testing"
+)
+
+func manifest(template string, change func(*Job)) (string, error) {
+	job := Job{Image: "example", Command: []string{"/opt/2_Train.py"}, Ranks: 2, PerPod: 1}
+	if template != "" {
+		var err error
+		if job.Template, err = parseTemplate([]byte(template)); err != nil {
+			return "", err
+		}
+	}
+	if change != nil {
+		change(&job)
+	}
+	text, err := Manifest(job)
+	return string(text), err
+}
+
+var token = regexp.MustCompile(`token: \w{26}`)
+
+var forms = map[string]string{
+	"template":    "spec:\n  nodeName: a\n",
+	"spec":        "nodeName: a",
+	"JSON":        `{"spec": {"nodeName": "a"}}`,
+	"Pod":         "{apiVersion: v1, kind: Pod, spec: {nodeName: a}}",
+	"PodTemplate": "{apiVersion: v1, kind: PodTemplate, metadata: {name: x}, template: {spec: {nodeName: a}}}",
+	"Job":         "{apiVersion: batch/v1, kind: Job, spec: {template: {spec: {nodeName: a, restartPolicy: Never}}}}",
+	"Windows":     "\ufeff# mine\r\n---\r\nspec:\r\n  nodeName: a\r\n---\r\n",
+}
+
+func TestFormsOfOneTemplateGiveOneManifestAndFreshTokens(t *testing.T) {
+	first, _ := manifest(forms["template"], nil)
+	if !strings.Contains(first, "nodeName: a") || !strings.Contains(first, "subdomain: train-py") {
+		t.Fatalf("got %s", first)
+	}
+	for form, text := range forms {
+		got, err := manifest(text, nil)
+		if err != nil || got == first || token.ReplaceAllString(got, "") != token.ReplaceAllString(first, "") {
+			t.Errorf("%s: %v\n%s", form, err, got)
+		}
+	}
+}
+
+func TestTemplateOverridesDefaults(t *testing.T) {
+	for _, c := range []struct{ template, has, lacks string }{
+		{"securityContext: {runAsUser: null}", "runAsNonRoot: true", "runAsUser"},
+		{"securityContext: {runAsUser: 0}", "runAsNonRoot: false", "65532"},
+		{"containers: [{securityContext: {privileged: true}}]", "privileged: true", "allowPrivilegeEscalation"},
+		{"containers: [{securityContext: {capabilities: {add: [IPC_LOCK]}}}]", "- ALL", "privileged"},
+		{"containers: [{volumeMounts: [{name: mine, mountPath: /tmp}]}]", "name: mine", "emptyDir"},
+		{"hostNetwork: true", "dnsPolicy: ClusterFirstWithHostNet", "hostname"},
+	} {
+		if got, err := manifest(c.template, nil); err != nil || !strings.Contains(got, c.has) || strings.Contains(got, c.lacks) {
+			t.Errorf("%s: want %q and no %q, got %v\n%s", c.template, c.has, c.lacks, err, got)
+		}
+	}
+}
+
+var badTemplates = map[string]string{
+	"restartPolicy: Always":                      "needs Never",
+	"restartPolicy: [a]":                         "needs Never",
+	"hostname: a":                                "named after its index",
+	"containers: [{env: [{name: RANK}]}]":        "sets RANK itself",
+	"containers: {name: a}":                      "containers must be a list",
+	"securityContext: 7":                         "securityContext must be a mapping",
+	"spec: {}\nnodeName: a":                      `no "nodeName"`,
+	"{apiVersion: v1, kind: Service, spec: {}}":  "has metadata and spec",
+	"nodeName: a\n---\nnodeName: b":              "2 YAML documents",
+	"nodeName: a\nnodeName: b":                   "line 2",
+	"spec:\n\tnodeName: a":                       "line 2",
+	"- a":                                        "not a mapping",
+	"# nothing":                                  "0 YAML documents",
+	strings.Repeat("# padding\n", maxTemplate/8): "larger than",
+}
+
+func TestBadTemplatesAreRefused(t *testing.T) {
+	for template, want := range badTemplates {
+		if _, err := manifest(template, nil); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%.60q: got %v, want %q", template, err, want)
+		}
+	}
+}
+
+func TestBadJobsAreRefused(t *testing.T) {
+	for want, change := range map[string]func(*Job){
+		"positive multiple":  func(j *Job) { j.PerPod = 3 },
+		"limit of 100000":    func(j *Job) { j.Ranks = maxPods + 1 },
+		"begin with":         func(j *Job) { j.Name = "My_Job" },
+		"too long":           func(j *Job) { j.Name = strings.Repeat("a", 62) },
+		"--namespace":        func(j *Job) { j.Namespace = "a\nb" },
+		"add --image":        func(j *Job) { j.Image = "" },
+		"not UTF-8":          func(j *Job) { j.Command = []string{"caf\xe9"} },
+		"label":              func(j *Job) { j.Labels = map[string]string{"a": "b c"} },
+		"such as rdma/hca":   func(j *Job) { j.Resources = map[string]int{"hca": 1} },
+		"TUTTI_TOKEN itself": func(j *Job) { j.Env = []string{"TUTTI_TOKEN=plain"} },
+	} {
+		if _, err := manifest("", change); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want %q", err, want)
+		}
+	}
+}
+
+func FuzzTemplate(f *testing.F) {
+	for _, text := range forms {
+		f.Add(text)
+	}
+	for text := range badTemplates {
+		f.Add(text[:min(len(text), 100)])
+	}
+	f.Fuzz(func(t *testing.T, template string) {
+		if got, err := manifest(template, nil); err == nil && !strings.Contains(got, "\n      restartPolicy: Never\n") {
+			t.Fatalf("got %s", got)
+		}
+	})
+}
