@@ -59,3 +59,8 @@ compare:
 	@CGO_ENABLED=0 go build -o build/compare ./internal/bench/compare
 	@openmpi=$$(scripts/install openmpi) && mpich=$$(scripts/install mpich) && \
 		build/compare run --openmpi "$$openmpi" --mpich "$$mpich" $(ARGS)
+
+# Times start-up against mpirun, and an all-reduce on 1 Gbit/s links against one TCP stream and Open MPI.
+.PHONY: compare-launch
+compare-launch:
+	@scripts/compare-launch
