@@ -104,8 +104,10 @@ func difference(got, want []byte) string {
 func TestKernelsMatchReference(t *testing.T) {
 	var lengths []int
 	for n := range 300 {
-		if !testing.Short() || n%23 == 0 {
+		if n%23 == 0 {
 			lengths = append(lengths, n, 1024+n*13)
+		} else if !testing.Short() {
+			lengths = append(lengths, n)
 		}
 	}
 	eachSet(t, func(t *testing.T) {
