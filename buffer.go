@@ -100,7 +100,7 @@ func (c *Comm) Free(b Buffer) error {
 	if v.Device() != nil {
 		return inCall("Free", fmt.Errorf("the buffer is on %v, and did not come from Alloc", v.Device()))
 	}
-	if err := shared.Free(v.Bytes()); err != nil {
+	if err := c.inner().Free(v.Bytes()); err != nil {
 		return inCall("Free", err)
 	}
 	return nil

@@ -32,14 +32,9 @@ func (c *Comm) checkCall(ctx context.Context) error {
 // arguments are those of one collective. check turns them into what the engine takes.
 type arguments struct{ engine.Call }
 
-func (a *arguments) of(operation plan.Operation, dst, src Buffer, op Op, root int) *arguments {
-	a.Operation, a.Dst, a.Src, a.Op, a.Root = operation, buffer.View(dst), buffer.View(src), elem.Op(op), root
-	return a
-}
-
-func (a *arguments) uneven(counts, recvCounts []int) *arguments {
-	a.Uneven, a.Counts, a.RecvCounts = true, counts, recvCounts
-	return a
+func argumentsOf(args *engine.Args) *arguments {
+	request := plan.Request{Operation: args.Operation, Op: args.Op, Root: args.Root}
+	return &arguments{engine.Call{Request: request, Dst: args.Dst, Src: args.Src}}
 }
 
 func (a *arguments) name() string {
@@ -160,14 +155,14 @@ func checkPair(dst, src buffer.View) (elem.Type, error) {
 			return 0, fmt.Errorf("dst has type %v, but src has type %v", dst.Type(), src.Type())
 		}
 	}
-	if (dst.Device() == nil) != (src.Device() == nil) && dst.Len() > 0 && src.Len() > 0 {
+	if dst.OnHost() != src.OnHost() && dst.Len() > 0 && src.Len() > 0 {
 		return 0, fmt.Errorf("dst is on %s, but src is on %s", place(dst), place(src))
 	}
 	return max(dst.Type(), src.Type()), nil
 }
 
 func place(v buffer.View) string {
-	if v.Device() == nil {
+	if v.OnHost() {
 		return "the host"
 	}
 	return v.Device().String()

@@ -95,7 +95,7 @@ func (l *lists) checkSpans() error {
 	slices.SortFunc(l.spans, func(a, b span) int { return cmp.Compare(a.Addr(), b.Addr()) })
 	var read, written span // of those so far, the ones that end last
 	for _, s := range l.spans {
-		if first := l.spans[0]; (s.Device() == nil) != (first.Device() == nil) {
+		if first := l.spans[0]; s.OnHost() != first.OnHost() {
 			return fmt.Errorf("%v is on %s, but %v is on %s", first, place(first.View), s, place(s.View))
 		}
 		switch {

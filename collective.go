@@ -6,6 +6,7 @@ import (
 
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/elem"
+	"github.com/tutti/tutti/internal/engine"
 	"github.com/tutti/tutti/internal/plan"
 )
 
@@ -26,92 +27,92 @@ func (op Op) String() string { return elem.Op(op).String() }
 
 // Barrier returns once all ranks have called it.
 func (c *Comm) Barrier(ctx context.Context) error {
-	a := arguments{}
-	a.Operation = plan.Barrier
-	return c.collective(ctx, &a)
+	return c.even(ctx, &engine.Args{Operation: plan.Barrier})
 }
 
 // Broadcast copies root's buf to that of every other rank.
 func (c *Comm) Broadcast(ctx context.Context, buf Buffer, root int) error {
-	var a arguments
-	return c.collective(ctx, a.of(plan.Broadcast, buf, Buffer{}, 0, root))
+	return c.even(ctx, &engine.Args{Operation: plan.Broadcast, Dst: buffer.View(buf), Root: root})
 }
 
 // AllReduce reduces the src of all ranks, element by element, into the dst of every rank.
 func (c *Comm) AllReduce(ctx context.Context, dst, src Buffer, op Op) error {
-	var a arguments
-	return c.collective(ctx, a.of(plan.AllReduce, dst, src, op, 0))
+	return c.even(ctx, &engine.Args{Operation: plan.AllReduce, Dst: buffer.View(dst), Src: buffer.View(src), Op: elem.Op(op)})
 }
 
 // Reduce is like AllReduce, but only root gets the result.
 func (c *Comm) Reduce(ctx context.Context, dst, src Buffer, op Op, root int) error {
-	var a arguments
-	return c.collective(ctx, a.of(plan.Reduce, dst, src, op, root))
+	return c.even(ctx, &engine.Args{Operation: plan.Reduce, Dst: buffer.View(dst), Src: buffer.View(src), Op: elem.Op(op), Root: root})
 }
 
 // ReduceScatter reduces the src of all ranks, and gives rank i block i of the result. src is Size times
 // as long as dst.
 func (c *Comm) ReduceScatter(ctx context.Context, dst, src Buffer, op Op) error {
-	var a arguments
-	return c.collective(ctx, a.of(plan.ReduceScatter, dst, src, op, 0))
+	return c.even(ctx, &engine.Args{Operation: plan.ReduceScatter, Dst: buffer.View(dst), Src: buffer.View(src), Op: elem.Op(op)})
 }
 
 // AllGather copies the src of rank i to block i of every dst, which is Size times as long.
 func (c *Comm) AllGather(ctx context.Context, dst, src Buffer) error {
-	var a arguments
-	return c.collective(ctx, a.of(plan.AllGather, dst, src, 0, 0))
+	return c.even(ctx, &engine.Args{Operation: plan.AllGather, Dst: buffer.View(dst), Src: buffer.View(src)})
 }
 
 // AllToAll copies block j of rank i's src to block i of rank j's dst. Both have Size equal blocks.
 func (c *Comm) AllToAll(ctx context.Context, dst, src Buffer) error {
-	var a arguments
-	return c.collective(ctx, a.of(plan.AllToAll, dst, src, 0, 0))
+	return c.even(ctx, &engine.Args{Operation: plan.AllToAll, Dst: buffer.View(dst), Src: buffer.View(src)})
 }
 
 // Gather is like AllGather, but only root gets the result.
 func (c *Comm) Gather(ctx context.Context, dst, src Buffer, root int) error {
-	var a arguments
-	return c.collective(ctx, a.of(plan.Gather, dst, src, 0, root))
+	return c.even(ctx, &engine.Args{Operation: plan.Gather, Dst: buffer.View(dst), Src: buffer.View(src), Root: root})
 }
 
 // Scatter copies block i of root's src, which is Size times as long as dst, to the dst of rank i.
 func (c *Comm) Scatter(ctx context.Context, dst, src Buffer, root int) error {
-	var a arguments
-	return c.collective(ctx, a.of(plan.Scatter, dst, src, 0, root))
+	return c.even(ctx, &engine.Args{Operation: plan.Scatter, Dst: buffer.View(dst), Src: buffer.View(src), Root: root})
 }
 
 // ReduceScatterV is ReduceScatter where block i has counts[i] elements. All ranks give the same counts.
 func (c *Comm) ReduceScatterV(ctx context.Context, dst, src Buffer, op Op, counts []int) error {
-	var a arguments
-	return c.collective(ctx, a.of(plan.ReduceScatter, dst, src, op, 0).uneven(counts, nil))
+	return c.uneven(ctx, &engine.Args{Operation: plan.ReduceScatter, Dst: buffer.View(dst), Src: buffer.View(src), Op: elem.Op(op)}, counts, nil)
 }
 
 // AllGatherV is AllGather where block i has counts[i] elements. All ranks give the same counts.
 func (c *Comm) AllGatherV(ctx context.Context, dst, src Buffer, counts []int) error {
-	var a arguments
-	return c.collective(ctx, a.of(plan.AllGather, dst, src, 0, 0).uneven(counts, nil))
+	return c.uneven(ctx, &engine.Args{Operation: plan.AllGather, Dst: buffer.View(dst), Src: buffer.View(src)}, counts, nil)
 }
 
 // AllToAllV is AllToAll where this rank sends srcCounts[i] elements to rank i, and receives dstCounts[i]
 // from it. In place, the two lists must be equal.
 func (c *Comm) AllToAllV(ctx context.Context, dst, src Buffer, dstCounts, srcCounts []int) error {
-	var a arguments
-	return c.collective(ctx, a.of(plan.AllToAll, dst, src, 0, 0).uneven(srcCounts, dstCounts))
+	return c.uneven(ctx, &engine.Args{Operation: plan.AllToAll, Dst: buffer.View(dst), Src: buffer.View(src)}, srcCounts, dstCounts)
 }
 
 // GatherV is Gather where block i has counts[i] elements. Only root's counts matter.
 func (c *Comm) GatherV(ctx context.Context, dst, src Buffer, counts []int, root int) error {
-	var a arguments
-	return c.collective(ctx, a.of(plan.Gather, dst, src, 0, root).uneven(counts, nil))
+	return c.uneven(ctx, &engine.Args{Operation: plan.Gather, Dst: buffer.View(dst), Src: buffer.View(src), Root: root}, counts, nil)
 }
 
 // ScatterV is Scatter where block i has counts[i] elements. Only root's counts matter.
 func (c *Comm) ScatterV(ctx context.Context, dst, src Buffer, counts []int, root int) error {
-	var a arguments
-	return c.collective(ctx, a.of(plan.Scatter, dst, src, 0, root).uneven(counts, nil))
+	return c.uneven(ctx, &engine.Args{Operation: plan.Scatter, Dst: buffer.View(dst), Src: buffer.View(src), Root: root}, counts, nil)
 }
 
-func (c *Comm) collective(ctx context.Context, a *arguments) error {
+func (c *Comm) even(ctx context.Context, args *engine.Args) error {
+	if c != nil && ctx != nil {
+		if known, err := c.inner().Repeat(ctx, args); known {
+			return err
+		}
+	}
+	return c.collective(ctx, argumentsOf(args), args)
+}
+
+func (c *Comm) uneven(ctx context.Context, args *engine.Args, counts, recvCounts []int) error {
+	a := argumentsOf(args)
+	a.Uneven, a.Counts, a.RecvCounts = true, counts, recvCounts
+	return c.collective(ctx, a, nil)
+}
+
+func (c *Comm) collective(ctx context.Context, a *arguments, repeatable *engine.Args) error {
 	err := c.checkCall(ctx)
 	if err == nil {
 		err = a.check(c.Rank(), c.Size())
@@ -119,7 +120,7 @@ func (c *Comm) collective(ctx context.Context, a *arguments) error {
 	if err != nil {
 		return inCall(a.name(), err)
 	}
-	return c.inner().Run(ctx, &a.Call)
+	return c.inner().Run(ctx, &a.Call, repeatable)
 }
 
 // AllReduceMany reduces each src[i] into dst[i], as one call that sends small tensors together. All have

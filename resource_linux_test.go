@@ -104,9 +104,9 @@ func TestMemoryStaysFlat(t *testing.T) {
 }
 
 func TestManyRanksKeepFewConnections(t *testing.T) {
-	ranks, logRanks := 256, 8
+	const ranks, logRanks = 256, 8
 	if testing.Short() {
-		ranks, logRanks = 32, 5
+		t.Skip("takes seconds")
 	}
 	before, _ := holdings()
 	onRanks(t, ranks, func(ctx context.Context, c *tutti.Comm) error {

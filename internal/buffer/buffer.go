@@ -2,6 +2,7 @@
 package buffer
 
 import (
+	"unique"
 	"unsafe"
 
 	"github.com/tutti/tutti/internal/elem"
@@ -11,15 +12,17 @@ import (
 //
 // tutti.Buffer is defined as a View, so the project's packages convert between the two.
 type View struct {
+	// Four words are the most that the compiler keeps in registers.
 	host   unsafe.Pointer // a pointer, so that the memory stays alive and off the stack
-	addr   uintptr        // the address on the device, if there is one
-	device Device
 	count  int
-	typ    elem.Type
+	tag    uint64                // the type in the top byte, and below it any address on a device
+	device unique.Handle[Device] // zero for host memory
 }
 
+const typeShift = 56
+
 // A Device is the stream on which work on a device's memory is ordered. The engine hands calls on
-// such memory to it, so it also implements engine.Device.
+// such memory to it, so it also implements engine.Device. It must be comparable.
 type Device interface {
 	// String names the device and the stream, for messages.
 	String() string
@@ -27,7 +30,7 @@ type Device interface {
 
 // Host returns a view of count elements of host memory at p.
 func Host(p unsafe.Pointer, count int, t elem.Type) View {
-	return View{host: p, count: count, typ: t}
+	return View{host: p, count: count, tag: uint64(t) << typeShift}
 }
 
 // Of returns a view of s, whose elements must have the size of t.
@@ -42,23 +45,31 @@ func FromBytes(b []byte, t elem.Type) View {
 
 // OnDevice returns a view of count elements at a device address.
 func OnDevice(d Device, addr uintptr, count int, t elem.Type) View {
-	return View{addr: addr, device: d, count: count, typ: t}
+	return View{count: count, tag: uint64(t)<<typeShift | uint64(addr)&(1<<typeShift-1), device: unique.Make(d)}
 }
 
 // Len returns the number of elements.
 func (v View) Len() int { return v.count }
 
 // Type returns the type of the elements.
-func (v View) Type() elem.Type { return v.typ }
+func (v View) Type() elem.Type { return elem.Type(v.tag >> typeShift) }
 
 // Size returns the number of bytes.
-func (v View) Size() int { return v.count * v.typ.Size() }
+func (v View) Size() int { return v.count * v.Type().Size() }
 
 // Device returns the device that holds the memory, or nil for host memory.
-func (v View) Device() Device { return v.device }
+func (v View) Device() Device {
+	if v.OnHost() {
+		return nil
+	}
+	return v.device.Value()
+}
+
+// OnHost reports whether the memory is the host's.
+func (v View) OnHost() bool { return v.device == unique.Handle[Device]{} }
 
 // Addr returns the address of the first element, on the host or on the device.
-func (v View) Addr() uintptr { return uintptr(v.host) + v.addr }
+func (v View) Addr() uintptr { return uintptr(v.host) + uintptr(v.tag&(1<<typeShift-1)) }
 
 // Bytes returns the memory of a host view.
 func (v View) Bytes() []byte { return unsafe.Slice((*byte)(v.host), v.Size()) }
@@ -68,9 +79,9 @@ func (v View) Slice(from, to int) View {
 	if from < 0 || to < from || to > v.count {
 		panic("buffer: slice out of range")
 	}
-	switch off := from * v.typ.Size(); {
-	case v.device != nil:
-		v.addr += uintptr(off)
+	switch off := from * v.Type().Size(); {
+	case !v.OnHost():
+		v.tag += uint64(off)
 	case from < v.count: // a pointer past the end would keep another object alive
 		v.host = unsafe.Add(v.host, off)
 	}
@@ -80,7 +91,7 @@ func (v View) Slice(from, to int) View {
 
 // Overlaps reports whether v and w share a byte.
 func (v View) Overlaps(w View) bool {
-	if v.count == 0 || w.count == 0 || (v.device == nil) != (w.device == nil) {
+	if v.count == 0 || w.count == 0 || v.OnHost() != w.OnHost() {
 		return false
 	}
 	return v.Addr() < w.Addr()+uintptr(w.Size()) && w.Addr() < v.Addr()+uintptr(v.Size())

@@ -95,7 +95,7 @@ func (f *farewell) start() {
 		if k.used && k.peer.state != closed && k.peer.rank != c.engine.job.Rank() {
 			f.waiting = append(f.waiting, k)
 			k.peer.replies++
-			k.peer.signal(head, nil)
+			k.peer.signal(&head, nil)
 			k.peer.activate()
 		}
 	}
@@ -148,7 +148,7 @@ func (p *peer) onFarewell(h *header) {
 	c := p.engine.find(h.comm)
 	switch {
 	case c == nil && h.kind == frameBye:
-		p.signal(header{kind: frameClosed, comm: h.comm}, nil)
+		p.signal(&header{kind: frameClosed, comm: h.comm}, nil)
 	case c == nil:
 	case h.kind == frameClosed:
 		c.group.noteLeft(p)
@@ -179,7 +179,7 @@ func (c *Comm) answerByes() {
 			c.stray(k.peer, &header{key: calls, sig: k.latest.sig})
 		case !c.inCall:
 			k.owed = false
-			k.peer.signal(header{kind: frameAck, comm: c.id}, nil)
+			k.peer.signal(&header{kind: frameAck, comm: c.id}, nil)
 		}
 	}
 }
@@ -205,7 +205,7 @@ func (c *Comm) failIfNeeded(k *contact) {
 	for in := p.posted.first; in != nil; in = in.next {
 		needed = needed || in.comm == c
 	}
-	for _, out := range p.offers {
+	for out := p.offers.first; out != nil; out = out.next {
 		needed = needed || out.head.comm == c.id
 	}
 	for f := p.queue.first; f != nil; f = f.next {

@@ -25,10 +25,10 @@ type Device interface {
 }
 
 // Collective runs a call, on the device that holds its buffers if there is one.
-func (c *Comm) Collective(ctx context.Context, call Call) error { return c.Run(ctx, &call) }
+func (c *Comm) Collective(ctx context.Context, call Call) error { return c.Run(ctx, &call, nil) }
 
-// Run is Collective without the copy. It may change call.
-func (c *Comm) Run(ctx context.Context, call *Call) error {
+// Run is Collective without the copy, and may change call. If call was made of args, Repeat will know them.
+func (c *Comm) Run(ctx context.Context, call *Call, args *Args) error {
 	if call.Type == 0 || call.Operation == plan.Barrier {
 		call.Type = elem.Uint8
 	}
@@ -46,6 +46,9 @@ func (c *Comm) Run(ctx context.Context, call *Call) error {
 	defer c.engine.unlock()
 	if err := c.begin(ctx, sig); err != nil {
 		return err
+	}
+	if args != nil && max(len(dst), len(src)) <= plan.Slice {
+		c.remember(args, call, sig)
 	}
 	return c.end(c.run(ctx, &call.Request, dst, src))
 }
@@ -91,7 +94,7 @@ func (c *Comm) run(ctx context.Context, r *plan.Request, dst, src []byte) error 
 	whole := r.Operation == plan.AllReduce || r.Operation == plan.Reduce || r.Operation == plan.Broadcast
 	step := plan.Slice / r.Type.Size()
 	if !whole || r.Count <= step {
-		return c.runPlan(ctx, r, dst, src, large)
+		return c.runPlan(ctx, c.plans.get(c, r), 0, dst, src, large)
 	}
 	part := *r
 	for done := 0; done < r.Count; done += step {
@@ -102,84 +105,25 @@ func (c *Comm) run(ctx context.Context, r *plan.Request, dst, src []byte) error 
 			}
 			return b[done*r.Type.Size():][:part.Count*r.Type.Size()]
 		}
-		if err := c.runPlan(ctx, &part, cut(dst), cut(src), large); err != nil {
+		if err := c.runPlan(ctx, c.plans.get(c, &part), 0, cut(dst), cut(src), large); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (c *Comm) runPlan(ctx context.Context, r *plan.Request, dst, src []byte, large bool) error {
+// runPlan runs a plan whose steps before from are complete.
+func (c *Comm) runPlan(ctx context.Context, p *cachedPlan, from int, dst, src []byte, large bool) error {
 	if err := c.group.err(); err != nil {
 		return err
 	}
-	p := c.plans.get(c, r)
-	c.algorithm = p.Algorithm
 	c.rounds++
-	if c.canFuse(p, dst, src) {
-		c.fusion.start(c, r, dst, src, large)
+	if c.algorithm = p.Algorithm; from == 0 && c.canFuse(p, dst, src) {
+		c.fusion.start(c, &p.request, dst, src, large)
 		if err := c.engine.await(ctx, c.request.begin(c, &c.fusion)); err != nil || c.fusion.phase == fusionDone {
 			return err
 		}
 	}
-	c.execution.start(c, p, dst, src, large)
+	c.execution.start(c, p, from, dst, src, large)
 	return c.engine.await(ctx, c.request.begin(c, &c.execution))
-}
-
-// A cachedPlan is a plan, the request that it is for, and what the engine derives from it.
-type cachedPlan struct {
-	*plan.Plan
-	request plan.Request
-	busy    bool // it does more than send to, or receive from, one peer
-}
-
-// planKey is a request without its lists.
-type planKey struct {
-	count, root     int
-	operation       plan.Operation
-	typ             elem.Type
-	op              elem.Op
-	uneven, inPlace bool
-}
-
-// planCache keeps a communicator's plans, so that a repeated call allocates nothing.
-type planCache struct {
-	plans   map[planKey]*cachedPlan
-	steps   int
-	lastKey planKey
-	last    *cachedPlan
-}
-
-// maxCachedSteps holds the cache to a few MiB. When it is full, it starts afresh.
-const maxCachedSteps = 1 << 15
-
-func (cache *planCache) get(c *Comm, r *plan.Request) *cachedPlan {
-	key := planKey{r.Count, r.Root, r.Operation, r.Type, r.Op, r.Uneven, r.InPlace}
-	p := cache.last
-	if key != cache.lastKey {
-		p = cache.plans[key]
-	}
-	if p == nil || r.Uneven && !(slices.Equal(r.Counts, p.request.Counts) && slices.Equal(r.RecvCounts, p.request.RecvCounts)) {
-		p = c.build(r)
-		if cache.steps += len(p.Steps) + 4; cache.plans == nil || cache.steps > maxCachedSteps {
-			cache.plans, cache.steps = map[planKey]*cachedPlan{}, len(p.Steps)
-		}
-		cache.plans[key] = p
-	}
-	cache.lastKey, cache.last = key, p
-	return p
-}
-
-func (c *Comm) build(r *plan.Request) *cachedPlan {
-	own := plan.Request{
-		Operation: r.Operation, Type: r.Type, Op: r.Op, Root: r.Root, Count: r.Count, InPlace: r.InPlace,
-		Uneven: r.Uneven, Counts: slices.Clone(r.Counts), RecvCounts: slices.Clone(r.RecvCounts),
-	}
-	policy := c.engine.policy
-	policy.Crowded = c.engine.crowding.anywhere
-	p := &cachedPlan{Plan: plan.Build(own, c.group.layout, c.group.rank, policy), request: own}
-	p.busy = slices.ContainsFunc(p.Steps, func(s plan.Step) bool {
-		return s.Kind > plan.Recv || s.Kind != p.Steps[0].Kind || s.Peer != p.Steps[0].Peer
-	})
-	return p
 }

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"io"
 	"slices"
@@ -73,6 +74,7 @@ type Comm struct {
 
 	// What the one collective that can run at a time needs.
 	plans     planCache
+	shapes    *[shapeSlots]shape
 	algorithm plan.Algorithm
 	scratch   []byte
 	packed    []byte
@@ -87,6 +89,7 @@ type contact struct {
 	used       bool // a message went one way or the other
 	collective bool // this rank sent it part of a collective
 	invitation invitation
+	shared     uint64 // the latest round of which it has done its share
 
 	bye    bool   // it has said that it is closing
 	calls  uint64 // after this many calls
@@ -282,15 +285,15 @@ func (c *Comm) usable() error {
 
 // begin starts a collective call. If it returns nil, end must follow.
 func (c *Comm) begin(ctx context.Context, sig signature) error {
-	err := c.usable()
-	if err == nil && c.inCall {
-		err = errConcurrent
-	}
-	if err != nil {
-		return callError(sig.name(), 0, err)
+	return c.beginHashed(ctx, &sig, sig.hash())
+}
+
+func (c *Comm) beginHashed(ctx context.Context, sig *signature, hash uint64) error {
+	if g := c.group; g.closing || g.err() != nil || c.inCall {
+		return callError(sig.name(), 0, cmp.Or(c.usable(), errConcurrent))
 	}
 	c.inCall = true
-	c.history.add(sig)
+	c.history.add(sig, hash)
 	if c.engine.recorder != nil {
 		c.began, c.bytes = time.Now(), 0
 	}

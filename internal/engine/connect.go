@@ -108,6 +108,7 @@ func (p *peer) establish(ctx context.Context, conn net.Conn, dialer bool) {
 	default:
 		p.state, p.link, p.transport = linked, link, name
 		p.reader, _ = link.(transport.Reader)
+		p.express, _ = link.(transport.Express)
 		p.direct, _ = link.(transport.Direct)
 		p.mapper, _ = link.(transport.Mapper)
 		e.log.Debug("link opened", "peer", p.rank, "transport", name)

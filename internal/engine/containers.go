@@ -1,47 +1,48 @@
 package engine
 
-import "math/bits"
+import (
+	"math/bits"
+	"unsafe"
+)
 
-// links lets a T be in one list at a time.
+// links lets the T whose first field it is be in one list at a time.
 type links[T any] struct{ next, prev *T }
 
-func (l *links[T]) place() *links[T] { return l }
+// linksOf finds that field. A method in a type constraint would be safer, but is called indirectly.
+func linksOf[T any](item *T) *links[T] { return (*links[T])(unsafe.Pointer(item)) }
 
 // A list is a queue from which any item can be removed at once, and which allocates nothing.
-type list[T any, P interface {
-	*T
-	place() *links[T]
-}] struct{ first, last *T }
+type list[T any] struct{ first, last *T }
 
-func (l *list[T, P]) push(item *T) {
-	P(item).place().prev = l.last
+func (l *list[T]) push(item *T) {
+	linksOf(item).prev = l.last
 	if l.last == nil {
 		l.first = item
 	} else {
-		P(l.last).place().next = item
+		linksOf(l.last).next = item
 	}
 	l.last = item
 }
 
-func (l *list[T, P]) remove(item *T) {
-	at := P(item).place()
+func (l *list[T]) remove(item *T) {
+	at := linksOf(item)
 	if at.prev == nil {
 		l.first = at.next
 	} else {
-		P(at.prev).place().next = at.next
+		linksOf(at.prev).next = at.next
 	}
 	if at.next == nil {
 		l.last = at.prev
 	} else {
-		P(at.next).place().prev = at.prev
+		linksOf(at.next).prev = at.prev
 	}
 	*at = links[T]{}
 }
 
 // removeIf removes the items for which drop returns true.
-func (l *list[T, P]) removeIf(drop func(*T) bool) {
+func (l *list[T]) removeIf(drop func(*T) bool) {
 	for item := l.first; item != nil; {
-		next := P(item).place().next
+		next := linksOf(item).next
 		if drop(item) {
 			l.remove(item)
 		}

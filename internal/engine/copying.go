@@ -6,7 +6,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/tutti/tutti/internal/machine"
 	"github.com/tutti/tutti/internal/shared"
 	"github.com/tutti/tutti/internal/transport"
 )
@@ -58,7 +57,7 @@ func (e *Engine) outgrowsCache(bytes int) bool {
 	if e.copying.cached || e.copying.stream {
 		return e.copying.stream
 	}
-	return bytes*e.crowding.ranks >= machine.Describe().Cache
+	return bytes >= e.cacheShare
 }
 
 // sourceWindow decides whether to offer a message that could be sent at once, and exposes it if so.
@@ -137,10 +136,9 @@ func (p *peer) accept(in *inbound, from int) {
 	if from == 0 {
 		in.window = transport.Window{}
 	}
-	p.accepted[in.id] = in
-	f := p.frame(&header{kind: frameAccept, comm: in.head.comm, key: in.id, size: uint64(from), busy: in.use.large})
-	f.attach(attachment{window: in.exposed})
-	p.enqueue(f)
+	p.accepted.push(in)
+	p.outgoing.window = in.exposed
+	p.signal(&header{kind: frameAccept, comm: in.head.comm, key: in.id, size: uint64(from), busy: in.use.large}, nil)
 }
 
 // A copyJob is the part of a message that this rank copies directly.
@@ -183,9 +181,9 @@ func (p *peer) copyDirectly() bool {
 	case err != nil:
 		p.directFailed(p.engine.find(comm), err)
 	case job.in != nil:
-		p.signal(header{kind: frameTaken, comm: comm, key: job.in.id}, &job.in.parts)
+		p.signal(&header{kind: frameTaken, comm: comm, key: job.in.id}, &job.in.parts)
 	default:
-		p.signal(header{kind: frameWritten, comm: comm, key: job.out.id}, &job.out.parts)
+		p.signal(&header{kind: frameWritten, comm: comm, key: job.out.id}, &job.out.parts)
 	}
 	return true
 }

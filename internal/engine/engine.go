@@ -22,6 +22,7 @@ import (
 	"sync/atomic"
 
 	"github.com/tutti/tutti/internal/job"
+	"github.com/tutti/tutti/internal/machine"
 	"github.com/tutti/tutti/internal/observe"
 )
 
@@ -29,8 +30,10 @@ import (
 type Engine struct {
 	job *job.Job
 	settings
-	crowding crowding
-	recorder *observe.Recorder // nil unless a trace or metrics are wanted
+	crowding   crowding
+	cacheShare int               // this rank's bytes of the last-level cache
+	threads    atomic.Int32      // GOMAXPROCS, as of the last tick
+	recorder   *observe.Recorder // nil unless a trace or metrics are wanted
 
 	mu         sync.Mutex
 	contenders atomic.Int32 // goroutines that are waiting for mu
@@ -108,6 +111,8 @@ func start(j *job.Job, s settings) (*Comm, error) {
 		job: j, settings: s, poller: poller, crowding: measureCrowding(j),
 		groups: map[uint64]*group{}, peers: make([]*peer, j.Size()), gone: map[int]error{},
 	}
+	e.cacheShare = machine.Describe().Cache / e.crowding.ranks
+	e.threads.Store(int32(runtime.GOMAXPROCS(0)))
 	e.life, e.stop = context.WithCancel(context.Background())
 	everyone := make([]int, j.Size())
 	for i := range everyone {
@@ -128,10 +133,14 @@ func start(j *job.Job, s settings) (*Comm, error) {
 // lock takes the lock from a driver that is spinning with it.
 func (e *Engine) lock() {
 	if !e.mu.TryLock() {
-		e.contenders.Add(1)
-		e.mu.Lock()
-		e.contenders.Add(-1)
+		e.contend()
 	}
+}
+
+func (e *Engine) contend() {
+	e.contenders.Add(1)
+	e.mu.Lock()
+	e.contenders.Add(-1)
 }
 
 // unlock releases the lock. Whatever its holder did may concern a driver that is asleep.

@@ -27,12 +27,9 @@ type running struct {
 	in    *inbound // of a Recv, or the first received operand of a Fold
 }
 
-func (x *execution) start(c *Comm, p *cachedPlan, dst, src []byte, large bool) {
-	if len(c.scratch) < p.Scratch {
-		c.scratch = make([]byte, p.Scratch)
-	}
+func (x *execution) start(c *Comm, p *cachedPlan, from int, dst, src []byte, large bool) {
 	r := &p.request
-	x.comm, x.plan, x.head, x.next = c, p, c.header(), 0
+	x.comm, x.plan, x.head, x.next = c, p, c.header(), from
 	x.spaces = [3][]byte{plan.Src: src, plan.Dst: dst, plan.Scratch: c.scratch}
 	x.sizes = [2]int{r.Type.Size(), r.Type.Partial(r.Op).Size()}
 	x.use = usage{busy: p.busy, reducing: r.Op != 0, large: large}

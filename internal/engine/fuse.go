@@ -15,11 +15,12 @@ import (
 // the plan as soon as it sees a peer do so. Both ways add in rank order, and give the same bits.
 type fusion struct {
 	comm     *Comm
+	head     header // its size is the round
 	spec     reduce.Spec
 	dst, src []byte
 	phase    fusionPhase
 	pos, end int // bytes of this rank's share
-	parts    int // invitations that have not left
+	parts    int // frames that have not left
 	peers    []fusedPeer
 	sources  []reduce.Source
 	results  [][]byte
@@ -40,9 +41,7 @@ type fusedPeer struct {
 	*contact
 	rank     int
 	src, dst transport.Window // on this rank's buffers
-	awaited  bool             // its invitation is counted in its peer's replies
-	out      *outbound        // "my share is done"
-	in       *inbound
+	awaited  bool             // its next frame is counted in its peer's replies
 }
 
 // An invitation is the latest frameInvite of a peer. The peer cannot send another before this rank has
@@ -66,6 +65,8 @@ func (f *fusion) start(c *Comm, r *plan.Request, dst, src []byte, large bool) {
 	f.spec = reduce.Spec{Type: r.Type, Op: r.Op, Divide: divisor(r.Op, c.Size()), Stream: large && !r.InPlace}
 	share := (len(dst)/c.Size() + transport.Grain) &^ (transport.Grain - 1)
 	f.pos, f.end = min(share*c.Rank(), len(dst)), min(share*(c.Rank()+1), len(dst))
+	f.head = c.header()
+	f.head.size = c.rounds
 	f.peers = f.peers[:0]
 	for rank := range c.Size() {
 		if rank != c.Rank() {
@@ -84,7 +85,9 @@ func (f *fusion) advance() (moved, done bool) {
 	case fusionLinking:
 		f.invite()
 	case fusionInviting:
-		f.collect()
+		if f.collect(); f.phase == fusionFolding {
+			moved = f.fold()
+		}
 	case fusionFolding:
 		moved = f.fold()
 	case fusionLeaving:
@@ -110,39 +113,57 @@ func (f *fusion) invite() {
 			return
 		}
 	}
-	head := f.comm.header()
-	head.kind, head.size = frameInvite, f.comm.rounds
+	f.tell(frameInvite)
+	f.phase = fusionInviting
+}
+
+// tell sends all peers a frame, and awaits the same from each.
+func (f *fusion) tell(kind frameKind) {
+	head := &f.head
+	head.kind = kind
 	for i := range f.peers {
 		k := &f.peers[i]
-		frame := k.peer.frame(&head)
-		frame.attach(attachment{k.src, k.dst})
-		frame.parts = &f.parts
+		k.peer.outgoing = attachment{k.src, k.dst}
 		f.parts++
-		k.peer.enqueue(frame)
+		k.peer.signal(head, &f.parts)
 		k.awaited = true
 		k.peer.replies++
 		k.peer.activate()
 	}
-	f.phase = fusionInviting
+}
+
+func (p *peer) onFusion(h *header, a *attachment) {
+	if p.fusing == nil || p.fusing.invitation.head.comm != h.comm {
+		c := p.engine.find(h.comm)
+		if c == nil {
+			return
+		}
+		p.fusing = c.contactOf(p)
+	}
+	if k := p.fusing; h.kind == frameShare {
+		k.shared = h.size
+	} else {
+		k.invitation = invitation{*h, a.window, a.second}
+	}
 }
 
 func (f *fusion) collect() {
-	want, missing := f.comm.header(), false
+	want, missing := &f.head, false
 	for i := range f.peers {
 		k := &f.peers[i]
 		got := &k.invitation.head
 		switch {
 		case !k.awaited:
-		case got.key != want.key || got.size != f.comm.rounds:
+		case got.key != want.key || got.size != want.size:
 			missing = true
 			for in := k.peer.early.first; in != nil; in = in.next {
-				if in.head.sameChannel(&want) {
+				if in.head.sameChannel(want) {
 					f.phase = fusionDeclined
 					return
 				}
 			}
 		case got.sig != want.sig || got.history != want.history:
-			f.comm.reject(k.peer, got, &want)
+			f.comm.reject(k.peer, got, want)
 			return
 		default:
 			k.awaited = false
@@ -181,12 +202,7 @@ func (f *fusion) fold() bool {
 		}
 	}
 	if f.pos = to; to == f.end {
-		head := c.header()
-		for i := range f.peers {
-			k := &f.peers[i]
-			k.out = c.send(k.rank, &head, nil, usage{})
-			k.in = c.receive(k.rank, &head, nil, 0, usage{})
-		}
+		f.tell(frameShare)
 		f.phase = fusionLeaving
 	}
 	return true
@@ -213,13 +229,13 @@ func (k *fusedPeer) mapBuffers(c *Comm, n int) (src, dst []byte, ok bool) {
 
 func (f *fusion) leave() {
 	for i := range f.peers {
-		if k := &f.peers[i]; k.in.parts+k.out.parts > 0 {
-			return
+		if k := &f.peers[i]; k.awaited {
+			if k.shared != f.head.size {
+				return
+			}
+			k.awaited = false
+			k.peer.replies--
 		}
-	}
-	for _, k := range f.peers {
-		f.comm.engine.releaseInbound(k.in)
-		f.comm.engine.releaseOutbound(k.out)
 	}
 	f.phase = fusionDone
 }
@@ -242,7 +258,7 @@ func (f *fusion) release(early bool) {
 
 func (f *fusion) awaited(ranks []int) []int {
 	for _, k := range f.peers {
-		if k.awaited || k.peer.link == nil || k.in != nil && k.in.parts+k.out.parts > 0 {
+		if k.awaited || k.peer.link == nil {
 			ranks = append(ranks, k.rank)
 		}
 	}

@@ -16,6 +16,7 @@ type peer struct {
 	transport string
 	link      transport.Link // nil unless state is linked
 	reader    transport.Reader
+	express   transport.Express
 	direct    transport.Direct
 	mapper    transport.Mapper
 	armed     transport.Wakeup // what the poller is watching for, if polled
@@ -25,26 +26,31 @@ type peer struct {
 	isActive  bool
 
 	// Sending.
-	queue   list[frame, *frame]
-	mute    bool // the link takes no more, though it may still deliver
-	window  int  // the credit that each end starts with
-	credit  int
-	offers  map[uint64]*outbound // those that await an answer
-	offered uint64               // the number of the latest
+	queue    list[frame]
+	posting  transport.Head // here, and not on a stack, since an interface is given their addresses
+	outgoing attachment
+	mute     bool // the link takes no more, though it may still deliver
+	window   int  // the credit that each end starts with
+	credit   int
+	offers   list[outbound] // those that await an answer
+	offered  uint64         // the number of the latest
 
 	// Receiving.
-	head     header   // of the frame that is being read
+	head     header // of the frame that is being read
+	incoming attachment
 	attached bool     // its attachment is next
 	left     int      // or so many bytes of its body,
 	current  *inbound // which belong to this message, or to none
 	heldAt   int      // left, when the body last had to wait
 	owed     int      // credit to return
-	posted   list[inbound, *inbound]
-	early    list[inbound, *inbound]
-	accepted map[uint64]*inbound // offers whose bytes the peer is to deliver
-	replies  int                 // other frames that are awaited
+	brought  int      // the credit in the frame that await returned
+	posted   list[inbound]
+	early    list[inbound]
+	accepted list[inbound] // offers whose bytes the peer is to deliver
+	replies  int           // other frames that are awaited
 
-	copies list[copyJob, *copyJob]
+	copies list[copyJob]
+	fusing *contact // the one that the latest frame of a fused call was for
 }
 
 type peerState uint8
@@ -61,7 +67,7 @@ func (e *Engine) peer(rank int) *peer {
 	if p := e.peers[rank]; p != nil {
 		return p
 	}
-	p := &peer{engine: e, rank: rank, window: networkCredit, offers: map[uint64]*outbound{}, accepted: map[uint64]*inbound{}}
+	p := &peer{engine: e, rank: rank, window: networkCredit}
 	if e.near(rank) {
 		p.window = sharedCredit
 	}
@@ -87,7 +93,9 @@ func (p *peer) activate() {
 }
 
 // awaitsReply reports whether a frame other than a new message is expected.
-func (p *peer) awaitsReply() bool { return p.replies+len(p.offers)+len(p.accepted) > 0 }
+func (p *peer) awaitsReply() bool {
+	return p.replies > 0 || p.offers.first != nil || p.accepted.first != nil
+}
 
 // expecting reports whether a request is waiting for a frame that has not begun to arrive.
 func (p *peer) expecting() bool { return p.posted.first != nil || p.awaitsReply() }
@@ -121,7 +129,7 @@ func (p *peer) hangUp() {
 		p.engine.poller.forget(p)
 		_ = p.link.Close() // nothing could be done about it
 	}
-	p.state, p.link, p.reader, p.direct, p.mapper = closed, nil, nil, nil, nil
+	p.state, p.link, p.reader, p.express, p.direct, p.mapper = closed, nil, nil, nil, nil, nil
 }
 
 // purge drops all that a group has under way with p. Afterwards the link touches none of its buffers.
@@ -132,12 +140,12 @@ func (p *peer) purge(g *group) {
 	}
 	p.copies.removeIf(func(job *copyJob) bool { return mine(job.head()) })
 	p.queue.removeIf(func(f *frame) bool { return mine(&f.head) && !p.disown(f) })
-	for id, out := range p.offers {
+	p.offers.removeIf(func(out *outbound) bool {
 		if mine(&out.head) {
-			delete(p.offers, id)
 			p.withdraw(&out.window, true)
 		}
-	}
+		return mine(&out.head)
+	})
 	p.posted.removeIf(func(in *inbound) bool { return mine(&in.head) })
 	p.early.removeIf(func(in *inbound) bool {
 		if mine(&in.head) {
@@ -145,13 +153,14 @@ func (p *peer) purge(g *group) {
 		}
 		return mine(&in.head)
 	})
-	for id, in := range p.accepted {
+	p.accepted.removeIf(func(in *inbound) bool {
 		if mine(&in.head) {
-			delete(p.accepted, id)
 			g.noteExposed(in.dst, in.exposed)
 			p.withdraw(&in.exposed, true)
 		}
-	}
+		return mine(&in.head)
+	})
+	p.fusing = nil
 	if p.current != nil && mine(&p.current.head) {
 		p.current = nil
 	}
@@ -162,4 +171,22 @@ func (p *peer) withdraw(w *transport.Window, early bool) {
 		p.direct.Withdraw(*w, early)
 	}
 	*w = transport.Window{}
+}
+
+// offer returns the offer to p with a number, unless its communicator has failed.
+func (p *peer) offer(id uint64) *outbound {
+	out := p.offers.first
+	for out != nil && out.id != id {
+		out = out.next
+	}
+	return out
+}
+
+// acceptance is the same for an offer from p.
+func (p *peer) acceptance(id uint64) *inbound {
+	in := p.accepted.first
+	for in != nil && in.id != id {
+		in = in.next
+	}
+	return in
 }

@@ -67,16 +67,15 @@ func (p *peer) readHead() bool {
 		p.link.Release(headerSize)
 		p.credit += int(p.head.credit)
 	}
-	var a attachment
 	if size := p.head.kind.attachmentSize(); size > 0 {
 		b := p.peek(size, size)
 		if p.attached = len(b) == 0; p.attached {
 			return false
 		}
-		p.link.Release(copy(a.bytes(p.head.kind), b))
+		p.link.Release(copy(p.incoming.bytes(p.head.kind), b))
 	}
 	p.heldAt = 0
-	if err := p.dispatch(&p.head, &a); err != nil {
+	if err := p.dispatch(&p.head, &p.incoming); err != nil {
 		p.broken(linkError(err))
 	}
 	return true
@@ -89,20 +88,19 @@ func (p *peer) dispatch(h *header, a *attachment) error {
 	case frameAccept:
 		return p.onAccept(h, a.window)
 	case frameTaken:
-		if out := p.offers[h.key]; out != nil {
+		if out := p.offer(h.key); out != nil {
 			p.answered(out)
 		}
 	case frameData:
 		return p.onData(h)
 	case frameWritten:
-		if in := p.accepted[h.key]; in != nil {
+		if in := p.acceptance(h.key); in != nil {
+			p.accepted.remove(in)
 			p.withdraw(&in.exposed, false)
 			p.complete(in)
 		}
-	case frameInvite:
-		if c := p.engine.find(h.comm); c != nil {
-			c.contactOf(p).invitation = invitation{*h, a.window, a.second}
-		}
+	case frameInvite, frameShare:
+		p.onFusion(h, a)
 	case frameBye, frameAck, frameClosed:
 		p.onFarewell(h)
 	case frameCredit:
@@ -113,7 +111,7 @@ func (p *peer) dispatch(h *header, a *attachment) error {
 }
 
 func (p *peer) onData(h *header) error {
-	in := p.accepted[h.key]
+	in := p.acceptance(h.key)
 	if h.size > maxData || in != nil && h.size > in.head.size-uint64(in.got) {
 		return errProtocol
 	}
@@ -121,7 +119,7 @@ func (p *peer) onData(h *header) error {
 		return nil
 	}
 	if in.got+p.left == int(in.head.size) {
-		delete(p.accepted, in.id) // no further frame is awaited
+		p.accepted.remove(in) // no further frame is awaited
 	}
 	if p.left == 0 {
 		p.complete(in)

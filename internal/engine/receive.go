@@ -148,9 +148,6 @@ func (p *peer) discard(in *inbound) {
 // complete notes that all bytes of a message have been delivered or used.
 func (p *peer) complete(in *inbound) {
 	in.parts--
-	if in.id != 0 {
-		delete(p.accepted, in.id)
-	}
 	p.repay(in)
 }
 
@@ -162,8 +159,13 @@ func (p *peer) repay(in *inbound) {
 		return
 	}
 	in.unpaid = false
-	if p.owed += cost(int(in.head.size)); p.owed >= p.window/4 && p.link != nil && (p.queue.last == nil || p.queue.last.begun) {
-		p.signal(header{kind: frameCredit}, nil) // any other frame would carry it as well
+	p.owe(int(in.head.size))
+}
+
+// owe notes that an eager message has been used.
+func (p *peer) owe(size int) {
+	if p.owed += cost(size); p.owed >= p.window/4 && p.link != nil && (p.queue.last == nil || p.queue.last.begun) {
+		p.signal(&header{kind: frameCredit}, nil) // any other frame would carry it as well
 	}
 }
 
@@ -204,7 +206,7 @@ func (in *inbound) consume(n int) {
 	case !mapped:
 		p.complete(in)
 	case p.mapper.Exposed(in.window):
-		p.signal(header{kind: frameTaken, comm: in.head.comm, key: in.id}, &in.parts)
+		p.signal(&header{kind: frameTaken, comm: in.head.comm, key: in.id}, &in.parts)
 	default:
 		p.directFailed(in.comm, transport.ErrWithdrawn)
 	}

@@ -21,6 +21,7 @@ type frame struct {
 
 // An outbound is a message that is being sent.
 type outbound struct {
+	links[outbound]
 	head   header
 	src    []byte
 	parts  int              // what still has to happen before src is free
@@ -61,6 +62,10 @@ func (c *Comm) send(rank int, head *header, src []byte, use usage) *outbound {
 	if !offer && price <= min(p.credit, p.window/2) {
 		p.credit -= price
 		out.head.kind = frameEager
+		if (len(src) <= maxWhole || use.busy && len(src) <= maxWholeBusy) && p.post(&out.head, src) {
+			out.parts = 0
+			return out
+		}
 		f := p.frame(&out.head)
 		f.body, f.parts = src, &out.parts
 		p.enqueue(f)
@@ -68,10 +73,9 @@ func (c *Comm) send(rank int, head *header, src []byte, use usage) *outbound {
 	}
 	p.offered++
 	out.head.kind, out.id = frameOffer, p.offered
-	p.offers[out.id] = out
-	f := p.frame(&out.head)
-	f.attach(attachment{out.window, transport.Window{out.id}})
-	p.enqueue(f)
+	p.offers.push(out)
+	p.outgoing.window, p.outgoing.second[0] = out.window, out.id
+	p.signal(&out.head, nil)
 	p.activate()
 	return out
 }
@@ -84,7 +88,7 @@ func (e *Engine) releaseOutbound(out *outbound) {
 // onAccept handles the receiver's wish for the bytes of an offer, from some point on. If that is not
 // the start, the receiver reads the rest by itself.
 func (p *peer) onAccept(h *header, dst transport.Window) error {
-	out := p.offers[h.key]
+	out := p.offer(h.key)
 	if out == nil {
 		return nil // its communicator has failed
 	}
@@ -106,7 +110,7 @@ func (p *peer) onAccept(h *header, dst transport.Window) error {
 
 // answered ends an offer: the receiver needs its window no more.
 func (p *peer) answered(out *outbound) {
-	delete(p.offers, out.id)
+	p.offers.remove(out)
 	p.withdraw(&out.window, false)
 	out.parts--
 }
@@ -130,16 +134,40 @@ func (p *peer) frame(h *header) *frame {
 	return f
 }
 
-func (f *frame) attach(a attachment) {
-	f.attachment = a
-	f.body = f.attachment.bytes(f.head.kind)
+// signal sends a frame without a body. If its kind has an attachment, that is in p.outgoing. parts, if not
+// nil, is decremented once the frame has left.
+func (p *peer) signal(h *header, parts *int) {
+	if p.post(h, p.outgoing.bytes(h.kind)) {
+		if parts != nil {
+			*parts--
+		}
+		return
+	}
+	f := p.frame(h)
+	f.attachment, f.parts = p.outgoing, parts
+	f.body = f.attachment.bytes(h.kind)
+	p.enqueue(f)
 }
 
-// signal sends a frame that has only a header. parts, if not nil, is decremented once it has left.
-func (p *peer) signal(h header, parts *int) {
-	f := p.frame(&h)
-	f.parts = parts
-	p.enqueue(f)
+// post sends a frame in one piece if the link can take it now.
+func (p *peer) post(h *header, body []byte) bool {
+	w := h.words()
+	p.posting[0], p.posting[1], p.posting[2], p.posting[3], p.posting[4] = w[0], w[1], w[2], w[3], w[4]
+	return p.postWith(tail(h.kind, h.history, h.busy), body)
+}
+
+// postWith is post for a header that is in p.posting, but for its tail.
+func (p *peer) postWith(tail uint64, body []byte) bool {
+	if p.express == nil || p.queue.first != nil {
+		return false
+	}
+	p.posting[wordTail] = tail | uint64(p.owed)<<creditShift
+	raceRelease()
+	if !p.express.Post(&p.posting, body) {
+		return false
+	}
+	p.owed = 0
+	return true
 }
 
 // enqueue sends f at once if it can, and otherwise in its turn.

@@ -83,6 +83,11 @@ func (s signature) words() [2]uint64 {
 	return [2]uint64{uint64(s.count), rest}
 }
 
+func (s signature) hash() uint64 {
+	w := s.words()
+	return mix(w[0], w[1])
+}
+
 func signatureFrom(w [2]uint64) signature {
 	return signature{int64(w[0]), int32(w[1]), callKind(w[1] >> 32), elem.Type(w[1] >> 40), elem.Op(w[1] >> 48), uint8(w[1] >> 56)}
 }
@@ -152,11 +157,12 @@ type record struct {
 
 func (h *history) latest() *record { return &h.records[h.calls%uint64(len(h.records))] }
 
-func (h *history) add(s signature) {
-	w := s.words()
-	digest := mix(mix(uint64(h.latest().digest), w[0]), w[1])
+// add appends a call, given its signature's hash.
+func (h *history) add(s *signature, hash uint64) {
+	digest := (uint64(h.latest().digest) ^ hash) * 0x9e3779b97f4a7c15 >> 32
 	h.calls++
-	*h.latest() = record{s, uint32(digest)}
+	r := h.latest()
+	r.sig, r.digest = *s, uint32(digest)
 }
 
 // at returns the call with a number, or nil if it has not begun or is forgotten.

@@ -154,11 +154,12 @@ func (e *Engine) progress(drain bool) (moved bool) {
 // yields its core between looks, which costs little if nobody else wants it. Then it sleeps, which costs
 // some 30 µs to wake from.
 const (
-	spinTime      = 10 * time.Microsecond
+	spinRounds    = 128 // about 10 µs of looking at all links and requests,
+	awaitRounds   = 8   // or so many times
+	awaitSpins    = 560 // so many looks at one link
 	yieldTime     = time.Millisecond
 	throttledTime = 30 * time.Microsecond // yielding spends a CPU quota
 	minYields     = 16                    // a yield may last a time slice; then the clock is no guide
-	spinsPerLook  = 16                    // between looks at the clock
 
 	// nap bounds a sleep, and so how late a cancelled context is noticed. Being told would allocate.
 	nap = 20 * time.Millisecond
@@ -178,9 +179,6 @@ func (e *Engine) drive(ctx context.Context, r *request) {
 		}
 		if moved {
 			w = waiting{}
-		} else if w.spins++; w.spins%spinsPerLook != 0 && !w.yielding && !e.crowding.here {
-			reduce.Pause()
-			continue
 		} else {
 			e.wait(&w)
 		}
@@ -195,37 +193,57 @@ func (e *Engine) drive(ctx context.Context, r *request) {
 type waiting struct {
 	spins, yields int
 	since         time.Time
-	yielding      bool
-	threads       int // GOMAXPROCS
 }
 
 // wait lets time pass in the way that suits how much has passed.
 func (e *Engine) wait(w *waiting) {
-	if w.threads == 0 {
-		w.since, w.threads = time.Now(), runtime.GOMAXPROCS(0)
+	if w.spins < spinRounds && !e.crowded() {
+		w.spins += e.spin()
+		return
 	}
-	idle, rivals := time.Since(w.since), int(enginesInProcess.Load())
+	if w.yields == 0 {
+		w.since = time.Now()
+	}
 	patience := yieldTime
 	if e.crowding.throttled {
 		patience = throttledTime
 	}
-	switch {
-	case e.connecting() || idle > patience && w.yields >= minYields:
-		if e.sleep() {
-			*w = waiting{}
-		}
-	case idle < spinTime && !e.crowding.here && rivals <= w.threads:
-	default:
-		w.yielding = true
+	if !e.connecting() && (w.yields < minYields || time.Since(w.since) < patience) {
 		w.yields++
 		e.mu.Unlock()
-		if rivals >= w.threads {
-			runtime.Gosched() // with a thread to spare this would only wake it
-		}
-		if rivals <= w.threads {
-			machine.Yield()
-		}
+		e.yield()
 		e.lock()
+	} else if e.sleep() {
+		*w = waiting{}
+	}
+}
+
+// crowded reports whether a rank that spins would keep another from running.
+func (e *Engine) crowded() bool {
+	return e.crowding.here || enginesInProcess.Load() > e.threads.Load()
+}
+
+// spin waits a moment, and returns how many spinRounds that was. If all depends on one link's next frame,
+// the link watches for it, which notices it sooner.
+func (e *Engine) spin() int {
+	if len(e.active) == 1 {
+		if p := e.active[0]; p.express != nil && p.left == 0 && !p.attached && p.queue.first == nil {
+			p.express.Await(awaitSpins)
+			return spinRounds / awaitRounds
+		}
+	}
+	reduce.Pause()
+	return 1
+}
+
+// yield offers the core to the ranks that share it, be they goroutines or processes.
+func (e *Engine) yield() {
+	rivals, threads := enginesInProcess.Load(), e.threads.Load()
+	if rivals >= threads {
+		runtime.Gosched() // with a thread to spare this would only wake it
+	}
+	if rivals <= threads {
+		machine.Yield()
 	}
 }
 

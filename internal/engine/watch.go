@@ -2,6 +2,7 @@ package engine
 
 import (
 	"fmt"
+	"runtime"
 	"strings"
 	"time"
 
@@ -42,6 +43,7 @@ func (e *Engine) watch() {
 }
 
 func (e *Engine) inspect() {
+	e.threads.Store(int32(runtime.GOMAXPROCS(0)))
 	for _, p := range e.known {
 		p.drain()
 		e.findStrays(p)

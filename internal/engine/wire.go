@@ -26,6 +26,7 @@ const (
 
 	frameCredit // carries nothing but credit
 	frameInvite // the windows of my source and destination, for a fused call
+	frameShare  // I have written my share of its result
 	frameBye    // I am closing the communicator after call number key
 	frameAck    // I have all that you sent before your frameBye, and have finished that call too
 	frameClosed // in answer to frameBye: I closed it before
@@ -42,6 +43,29 @@ type header struct {
 	busy    bool // the sender has other work, and would rather that the receiver copied
 }
 
+// The words of a header, for the paths that handle it in registers.
+const (
+	wordCount = iota
+	wordForm
+	wordComm
+	wordKey
+	wordSize
+	wordTail
+
+	creditShift = 32
+	tailMask    = 0x00ff_0000_ffff_ffff // its kind and history
+)
+
+func tail(kind frameKind, history uint32, busy bool) uint64 {
+	word := uint64(kind)<<48 | uint64(history)
+	if busy {
+		word |= 1 << 56
+	}
+	return word
+}
+
+func (h *header) words() *transport.Head { return (*transport.Head)(unsafe.Pointer(h)) }
+
 // An attachment follows the header of some frames, and is cut to the length that the kind uses.
 type attachment struct {
 	window transport.Window
@@ -55,7 +79,7 @@ const (
 
 // These fail to compile if a header or an attachment outgrows what a link delivers in one piece.
 const (
-	_ = uint(transport.MaxHead - headerSize)
+	_ = unsafe.Sizeof(transport.Head{}) - unsafe.Sizeof(header{})
 	_ = uint(transport.Grain - unsafe.Sizeof(attachment{}))
 )
 

@@ -64,6 +64,23 @@ type Reader interface {
 	Read(p []byte) (int, error)
 }
 
+// A Head is a head of the length that the engine uses.
+type Head [6]uint64
+
+// An Express is a Link with a shorter way for a head and a body that travel in one piece. The stream is
+// the same: either end may use these methods or those of Link, message by message.
+type Express interface {
+	// Post sends head and body if it can take both at once, and reports whether it has.
+	Post(head *Head, body []byte) bool
+
+	// Await looks up to spins+1 times for the next message, all before which must have been consumed. It
+	// returns its head and as much of its body as came with it, in place, or nil.
+	Await(spins int) (*Head, []byte)
+
+	// Skip consumes what Await returned.
+	Skip()
+}
+
 // A Window names memory that one end of a link has exposed to the other. Only the link that made it
 // knows what the words mean. The zero Window is none.
 type Window [4]uint64

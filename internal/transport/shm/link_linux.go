@@ -150,8 +150,30 @@ func (l *link) Release(n int) {
 	}
 }
 
+func (l *link) Post(head *transport.Head, body []byte) bool {
+	if l.eof || !l.out.post(head, body) {
+		return false
+	}
+	l.wake(&l.out.readerAsleep)
+	return true
+}
+
+func (l *link) Await(spins int) (*transport.Head, []byte) { return l.in.await(spins) }
+
+func (l *link) Skip() {
+	if l.in.at = l.in.awaited; l.in.tell() {
+		l.wake(&l.in.writerAsleep)
+	}
+}
+
 func (l *link) wake(asleep *line) {
-	if asleep.Load() != 0 && asleep.Swap(0) != 0 {
+	if asleep.Load() != 0 {
+		l.ring(asleep)
+	}
+}
+
+func (l *link) ring(asleep *line) {
+	if asleep.Swap(0) != 0 {
 		l.socket.send(note{kind: noteWake}, nil) // a full socket wakes the peer as well
 	}
 }
@@ -161,7 +183,7 @@ func (l *link) Arm(room bool) (transport.Wakeup, bool) {
 	if room {
 		l.out.writerAsleep.Store(1)
 	}
-	return transport.Wakeup{FD: l.socket.fd}, l.eof || l.in.ready() || room && l.out.room(1) > 0
+	return transport.Wakeup{FD: l.socket.fd}, l.eof || l.in.ready() || room && l.out.free(1) > 0
 }
 
 func (l *link) Disarm(fired bool) {

@@ -3,6 +3,7 @@ package shm
 import (
 	"errors"
 	"sync/atomic"
+	"unsafe"
 
 	"github.com/tutti/tutti/internal/reduce"
 	"github.com/tutti/tutti/internal/transport"
@@ -12,8 +13,8 @@ import (
 //
 //   - A cell is one cache line. Its stamp is stored last, and holds the cell's number, so a small
 //     message costs the reader one cache miss, and a stale cell is never taken for a new one.
-//   - A cell's body lies at the next free multiple of transport.Grain in the body ring and never
-//     wraps. Both ends work out that place for themselves.
+//   - A cell's body lies at the next free multiple of transport.Grain in the body ring or, if
+//     its stamp says so, at the start. It never wraps. Both ends work out that place for themselves.
 //   - The reader publishes how far it has come only now and then, and the writer looks only when it
 //     seems to be out of room.
 //   - Whoever sleeps sets a flag and then looks at the ring again. Whoever changes the ring then looks
@@ -29,9 +30,16 @@ const (
 )
 
 type cell struct {
-	stamp  atomic.Uint64 // number<<32 | body bytes<<8 | inline bytes
+	stamp  atomic.Uint64 // number<<32 | body bytes<<8 | restart | inline bytes
 	inline [transport.MaxHead]byte
 }
+
+const (
+	restart  = 1 << 7 // the body lies at the start of the ring
+	headSize = int(unsafe.Sizeof(transport.Head{}))
+)
+
+func (c *cell) head() *transport.Head { return (*transport.Head)(unsafe.Pointer(&c.inline)) }
 
 // line pads a word to a pair of cache lines, which processors fetch together.
 type line struct {
@@ -61,24 +69,59 @@ type writer struct {
 	at, seen position
 }
 
-// room returns how many body bytes the next cell can carry, or -1 if there is no cell. It asks the
-// reader only if it knows of fewer than want.
-func (w *writer) room(want int) int {
-	size := uint32(len(w.bodies))
-	if w.at.cells-w.seen.cells == cellCount || int(size-(w.at.bytes-w.seen.bytes)) < want {
-		consumed := w.consumed.Load()
-		w.seen = position{uint32(consumed >> 32), uint32(consumed)}
-		if w.at.cells-w.seen.cells == cellCount {
-			return -1
-		}
+// free returns how many body bytes are free, or -1 if no cell is. It asks the reader only if it knows of
+// fewer than want.
+func (w *writer) free(want int) int {
+	n := len(w.bodies) - int(w.at.bytes-w.seen.bytes)
+	if n >= want && w.at.cells-w.seen.cells < cellCount {
+		return n
 	}
-	return int(min(size-(w.at.bytes-w.seen.bytes), size-w.at.bytes&(size-1)))
+	consumed := w.consumed.Load()
+	if w.seen = (position{uint32(consumed >> 32), uint32(consumed)}); w.at.cells-w.seen.cells == cellCount {
+		return -1
+	}
+	return len(w.bodies) - int(w.at.bytes-w.seen.bytes)
+}
+
+// rest returns the body ring from a position to its end.
+func rest(bodies []byte, at position) []byte { return bodies[int(at.bytes)&(len(bodies)-1):] }
+
+// post takes a head and a body in one cell, or neither.
+func (w *writer) post(head *transport.Head, body []byte) bool {
+	c := &w.cells[w.at.cells%cellCount]
+	inline, n := headSize, len(body)
+	if n <= len(c.inline)-headSize {
+		if w.free(0) < 0 {
+			return false
+		}
+		if n == 8 {
+			*(*[8]byte)(c.inline[headSize:]) = [8]byte(body)
+		} else {
+			copy(c.inline[headSize:], body)
+		}
+		inline, n = headSize+n, 0
+	} else {
+		to, skipped := rest(w.bodies, w.at), 0
+		if len(to) < n {
+			to, skipped, inline = w.bodies, len(to), inline|restart
+		}
+		if w.free(skipped+n) < skipped+n {
+			return false
+		}
+		w.at.bytes += uint32(skipped)
+		reduce.Copy(to[:n], body, false)
+	}
+	// Word by word, as the caller has just written them: a wider load would wait for those stores.
+	to := c.head()
+	to[0], to[1], to[2], to[3], to[4], to[5] = head[0], head[1], head[2], head[3], head[4], head[5]
+	w.publish(c, inline, n)
+	return true
 }
 
 // write takes all of head or none, and as much of body as fits in the ring.
 func (w *writer) write(head, body []byte) int {
 	if n := len(head) + len(body); n <= transport.MaxHead {
-		if n == 0 || w.room(0) < 0 {
+		if n == 0 || w.free(0) < 0 {
 			return 0
 		}
 		c := &w.cells[w.at.cells%cellCount]
@@ -89,11 +132,12 @@ func (w *writer) write(head, body []byte) int {
 	chunk := min(max(len(body)/8&^(minChunk-1), minChunk), maxChunk)
 	taken := 0
 	for len(body) > 0 && taken < len(w.bodies) {
-		n := min(len(body), chunk)
-		if n = min(n, w.room(n)); n <= 0 {
+		to := rest(w.bodies, w.at)
+		n := min(len(body), len(to), chunk)
+		if n = min(n, w.free(n)); n <= 0 {
 			break
 		}
-		reduce.Copy(w.bodies[int(w.at.bytes)&(len(w.bodies)-1):][:n], body[:n], false)
+		reduce.Copy(to[:n], body[:n], false)
 		c := &w.cells[w.at.cells%cellCount]
 		w.publish(c, copy(c.inline[:], head), n)
 		taken += len(head) + n
@@ -111,7 +155,8 @@ type reader struct {
 	*ring
 	bodies       []byte
 	at, told     position
-	inline, body []byte // what is left of the cell before at
+	awaited      position // after the cell that await returned
+	inline, body []byte   // what is left of the cell before at
 }
 
 var errCorrupt = errors.New("the shared-memory ring is corrupt")
@@ -121,6 +166,20 @@ func (r *reader) ready() bool {
 	return len(r.inline)+len(r.body) > 0 || uint32(r.cells[r.at.cells%cellCount].stamp.Load()>>32) == r.at.cells+1
 }
 
+// bodyOf returns the body of the cell with a stamp, which is next, and the position after it.
+func (r *reader) bodyOf(stamp uint64) (body []byte, after position, ok bool) {
+	body, after = rest(r.bodies, r.at), r.at
+	if stamp&restart != 0 {
+		body, after.bytes = r.bodies, after.bytes+uint32(len(body))
+	}
+	n := int(uint32(stamp) >> 8)
+	if n > len(body) || stamp%restart > transport.MaxHead {
+		return nil, after, false
+	}
+	after.advance(n)
+	return body[:n], after, true
+}
+
 func (r *reader) peek() ([]byte, error) {
 	if len(r.inline)+len(r.body) == 0 {
 		c := &r.cells[r.at.cells%cellCount]
@@ -128,18 +187,44 @@ func (r *reader) peek() ([]byte, error) {
 		if uint32(stamp>>32) != r.at.cells+1 {
 			return nil, nil
 		}
-		inline, body := int(uint8(stamp)), int(uint32(stamp)>>8)
-		rest := r.bodies[int(r.at.bytes)&(len(r.bodies)-1):]
-		if inline > len(c.inline) || body > len(rest) {
+		body, after, ok := r.bodyOf(stamp)
+		if !ok {
 			return nil, errCorrupt
 		}
-		r.inline, r.body = c.inline[:inline], rest[:body]
-		r.at.advance(body)
+		r.inline, r.body, r.at = c.inline[:stamp%restart], body, after
 	}
 	if len(r.inline) > 0 {
 		return r.inline, nil
 	}
 	return r.body, nil
+}
+
+// tightSpins is how often await looks before it begins to pause, which lets a core's other thread run but
+// can add 30 ns.
+const tightSpins = 512
+
+func (r *reader) await(spins int) (*transport.Head, []byte) {
+	c, number := &r.cells[r.at.cells%cellCount], r.at.cells+1
+	stamp := c.stamp.Load()
+	for i := 0; uint32(stamp>>32) != number; i++ {
+		if i >= spins {
+			return nil, nil
+		}
+		if i > tightSpins {
+			reduce.Pause()
+		}
+		stamp = c.stamp.Load()
+	}
+	if inline := int(uint32(stamp)); inline >= headSize && inline <= len(c.inline) {
+		r.awaited = position{number, r.at.bytes}
+		return c.head(), c.inline[headSize:inline]
+	}
+	body, after, ok := r.bodyOf(stamp)
+	if !ok || int(stamp%restart) != headSize {
+		return nil, nil // peek deals with it
+	}
+	r.awaited = after
+	return c.head(), body
 }
 
 // release consumes n bytes, and reports whether it has told the writer of more room.
@@ -149,8 +234,12 @@ func (r *reader) release(n int) bool {
 	} else {
 		r.body = r.body[n:]
 	}
-	if len(r.inline)+len(r.body) > 0 ||
-		r.at.cells-r.told.cells < cellCount/8 && int(r.at.bytes-r.told.bytes) < len(r.bodies)/8 {
+	return len(r.inline)+len(r.body) == 0 && r.tell()
+}
+
+// tell publishes the reader's position if enough has been consumed since it last did.
+func (r *reader) tell() bool {
+	if r.at.cells-r.told.cells < cellCount/8 && int(r.at.bytes-r.told.bytes) < len(r.bodies)/8 {
 		return false
 	}
 	r.told = r.at

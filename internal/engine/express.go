@@ -1,0 +1,247 @@
+package engine
+
+import (
+	"context"
+
+	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/plan"
+	"github.com/tutti/tutti/internal/reduce"
+	"github.com/tutti/tutti/internal/shared"
+	"github.com/tutti/tutti/internal/transport"
+)
+
+// The express path is a short cut for small calls: it does one step after another, straight on the links,
+// without a request or any record of a message. The frames are the usual ones, so a peer cannot tell.
+// At the first thing that is out of the ordinary, be it a full link, another frame than the expected one,
+// or a peer that is late, it stops, with that step untouched, and the general path goes on from there.
+
+const (
+	// The longest bodies that are sent in one piece. Longer ones are cut, so that the receiver starts
+	// before the sender is done; that gains nothing if the receiver is sending too.
+	maxWhole     = 8 << 10
+	maxWholeBusy = 64 << 10
+
+	maxQuickSteps = 64
+	quickYields   = 32 // how often it yields for a peer, where ranks share cores
+)
+
+// A quickStep is a plan.Step in bytes, with its peers looked up.
+type quickStep struct {
+	kind     plan.Kind
+	peer     *contact
+	dst, src extent
+	operands []quickOperand
+	spec     reduce.Spec
+	count    int
+}
+
+type extent struct {
+	space    plan.Space
+	from, to int
+}
+
+type quickOperand struct {
+	peer *contact // nil if it is local
+	extent
+	wide bool
+}
+
+// compile returns a plan's steps for the express path and its longest message, or nil if it is not fit.
+func (c *Comm) compile(p *cachedPlan) (steps []quickStep, longest int) {
+	r := &p.request
+	if len(p.Steps) > maxQuickSteps || r.Uneven {
+		return nil, 0
+	}
+	place := func(at plan.Place, count int) extent {
+		t := r.Type
+		if at.Wide {
+			t = t.Partial(r.Op)
+		}
+		if count == 0 {
+			return extent{}
+		}
+		return extent{at.Space, at.Offset, at.Offset + count*t.Size()}
+	}
+	reach := func(rank int, message extent) *contact {
+		longest = max(longest, message.to-message.from)
+		return c.contact(rank)
+	}
+	for _, s := range p.Steps {
+		q := quickStep{kind: s.Kind, dst: place(s.Dst, s.Count), src: place(s.Src, s.Count), count: s.Count}
+		q.spec = reduce.Spec{Type: r.Type, Op: r.Op, Wide: s.Dst.Wide}
+		switch {
+		case s.Kind == plan.Send:
+			q.peer = reach(s.Peer, q.src)
+		case s.Kind == plan.Recv:
+			q.peer = reach(s.Peer, q.dst)
+		case s.Final:
+			q.spec.Divide = divisor(r.Op, c.Size())
+		}
+		for _, o := range s.Operands {
+			operand := quickOperand{extent: place(o.Place, s.Count), wide: o.Wide}
+			if o.Peer != plan.Local {
+				operand.peer = reach(o.Peer, operand.extent)
+			}
+			q.operands = append(q.operands, operand)
+		}
+		steps = append(steps, q)
+	}
+	if longest > maxWholeBusy || longest > maxWhole && !p.busy || longest >= minOrdinary && r.Op == 0 || c.Size() == 1 && r.Count > maxWhole {
+		return nil, 0
+	}
+	return steps, longest
+}
+
+// express does as many steps of the current call as it can, and returns how many that was.
+func (c *Comm) express(ctx context.Context, s *shape, dst, src []byte) int {
+	steps := s.plan.quick
+	if len(steps) == 0 || c.engine.copying != (copying{}) || c.group.err() != nil ||
+		c.bytes >= minFused && (c.canFuse(s.plan, dst, src) || s.plan.longest >= minMapped && shared.Find(src) != nil) {
+		return 0
+	}
+	c.algorithm = s.plan.Algorithm
+	spaces := [...][]byte{plan.Src: src, plan.Dst: dst, plan.Scratch: c.scratch, 3: nil}
+	at := func(e *extent) []byte { return spaces[e.space&3][e.from:e.to] }
+	var h expected
+	h.count, h.form, h.key = s.sig.words()[0], s.sig.words()[1], c.history.calls
+	h.comm, h.tail = c.id, tail(frameEager, c.history.latest().digest, false)
+
+	for i := range steps {
+		switch q := &steps[i]; q.kind {
+		case plan.Send:
+			if q.peer.collective = true; !q.peer.give(&h, at(&q.src)) {
+				return i
+			}
+		case plan.Recv:
+			to := at(&q.dst)
+			body, ok := q.peer.peer.await(ctx, &h, len(to))
+			if !ok {
+				return i
+			}
+			reduce.Copy(to, body, false)
+			q.peer.peer.take(len(to))
+		case plan.Copy:
+			reduce.Copy(at(&q.dst), at(&q.src), false)
+		case plan.Fold:
+			sources := c.execution.sources[:0]
+			for j := range q.operands {
+				o, ok := &q.operands[j], true
+				var data []byte
+				if o.peer == nil {
+					data = at(&o.extent)
+				} else if data, ok = o.peer.peer.await(ctx, &h, o.to-o.from); !ok {
+					return i
+				}
+				sources = append(sources, reduce.Source{Data: data, Wide: o.wide})
+			}
+			reduce.Fold(q.spec, [][]byte{at(&q.dst)}, sources, q.count)
+			for j := range q.operands {
+				if o := &q.operands[j]; o.peer != nil {
+					o.peer.peer.take(o.to - o.from)
+				}
+				sources[j].Data = nil
+			}
+			c.execution.sources = sources
+		}
+	}
+	return len(steps)
+}
+
+// expected is the header of an eager message, but for its size and credit.
+type expected struct{ count, form, comm, key, tail uint64 }
+
+// give sends an eager message if that can be done at once.
+func (k *contact) give(h *expected, body []byte) bool {
+	p, price := k.peer, cost(len(body))
+	if p.credit < price || k.bye || k.left {
+		return false
+	}
+	w := &p.posting
+	w[wordCount], w[wordForm], w[wordComm], w[wordKey], w[wordSize] = h.count, h.form, h.comm, h.key, uint64(len(body))
+	if !p.postWith(h.tail, body) {
+		return false
+	}
+	p.credit -= price
+	return true
+}
+
+// await waits briefly for the link's next frame, and returns its body if it is the expected message, whole.
+func (p *peer) await(ctx context.Context, h *expected, size int) ([]byte, bool) {
+	if p.express == nil || p.left > 0 || p.attached || p.posted.first != nil || p.early.first != nil {
+		return nil, false
+	}
+	e := p.engine
+	spins, rounds := awaitSpins, awaitRounds
+	if e.crowded() {
+		spins, rounds = 0, quickYields
+	}
+	for {
+		w, body := p.express.Await(spins)
+		switch {
+		case w == nil:
+			if rounds--; rounds == 0 || len(e.requests) > 0 || e.contenders.Load() > 0 || ctx.Err() != nil {
+				return nil, false
+			}
+			if spins == 0 {
+				e.yield()
+			}
+		case (w[wordCount]^h.count)|(w[wordForm]^h.form)|(w[wordComm]^h.comm)|(w[wordKey]^h.key)|
+			(w[wordSize]^uint64(size))|(w[wordTail]&tailMask^h.tail) == 0 && len(body) == size:
+			raceAcquire()
+			p.brought = creditOf(w)
+			return body, true
+		case w[wordTail]&tailMask == tail(frameCredit, 0, false):
+			p.credit += creditOf(w)
+			p.express.Skip()
+		default:
+			return nil, false
+		}
+	}
+}
+
+func creditOf(w *transport.Head) int { return int(uint16(w[wordTail] >> creditShift)) }
+
+// take consumes the message that await returned.
+func (p *peer) take(size int) {
+	p.credit += p.brought
+	p.express.Skip()
+	p.owe(size)
+}
+
+// TrySend sends a message if the express path can, and reports whether it has. It takes any arguments.
+func (c *Comm) TrySend(ctx context.Context, buf buffer.View, to, tag int) bool {
+	var h expected
+	c.engine.lock()
+	k := c.quickMessage(ctx, &h, buf, to, tag)
+	done := k != nil && k.give(&h, buf.Bytes())
+	c.engine.unlock()
+	return done
+}
+
+// TryRecv is like TrySend for receiving.
+func (c *Comm) TryRecv(ctx context.Context, buf buffer.View, from, tag int) (done bool) {
+	var h expected
+	c.engine.lock()
+	if k := c.quickMessage(ctx, &h, buf, from, tag); k != nil {
+		dst := buf.Bytes()
+		var body []byte
+		if body, done = k.peer.await(ctx, &h, len(dst)); done {
+			copy(dst, body)
+			k.peer.take(len(dst))
+		}
+	}
+	c.engine.unlock()
+	return done
+}
+
+// quickMessage fills in h and returns the peer, if a message is fit for the express path.
+func (c *Comm) quickMessage(ctx context.Context, h *expected, buf buffer.View, rank, tag int) *contact {
+	e, g := c.engine, c.group
+	if size := buf.Size(); size == 0 || size > maxWhole || !buf.OnHost() || uint(rank) >= uint(len(c.byRank)) || tag < 0 ||
+		g.closing || g.err() != nil || e.recorder != nil || e.copying.route != routeAny || ctx.Err() != nil {
+		return nil
+	}
+	h.count, h.form = uint64(buf.Len()), uint64(callMessage)<<32|uint64(buf.Type())<<40
+	h.comm, h.key, h.tail = c.id, uint64(tag), tail(frameEager, 0, false)
+	return c.byRank[rank]
+}
