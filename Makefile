@@ -64,3 +64,11 @@ compare:
 .PHONY: compare-launch
 compare-launch:
 	@scripts/compare-launch
+
+# Fills build/gpu-tests for a machine that has a GPU and no Go. There, run ./gpu-tests and ./compare-gpu.py.
+.PHONY: gpu-tests
+gpu-tests: export CGO_ENABLED = 0
+gpu-tests:
+	go build -ldflags='-s -w' -o build/gpu-tests/ ./cmd/tutti ./examples/gpuring
+	go test -ldflags='-s -w' -c -o build/gpu-tests/ ./cuda
+	cp scripts/gpu-tests scripts/compare-gpu.py build/gpu-tests/

@@ -24,7 +24,7 @@ type benchCommand struct {
 	Type      string        `short:"d" default:"float32" help:"Element type: int8, uint8, int32, uint32, int64, uint64, float16, bfloat16, float32 or float64."`
 	Op        string        `short:"o" default:"sum" help:"Reduction: sum, prod, min, max or avg."`
 	Root      int           `short:"r" default:"0" help:"Root of broadcast, reduce, gather and scatter."`
-	Memory    string        `default:"go" help:"Where the buffers are: go (slices) or alloc (tutti.Alloc)."`
+	Memory    string        `default:"go" help:"Where the buffers are: go (slices), alloc (tutti.Alloc) or cuda (a GPU)."`
 	Fresh     bool          `help:"Write the source anew before each call, and time each call alone."`
 	Batches   int           `default:"5" help:"A row's time is the median of this many batches of calls."`
 	BatchTime time.Duration `default:"5ms" help:"How long a batch should last."`

@@ -37,7 +37,9 @@ type benchmark struct {
 
 // benchmarks lists those that are not a sweep of one of the operations.
 var benchmarks = map[string]benchmark{
-	"copy": {ranks: 2, run: runCopy},
+	"copy":    {ranks: 2, run: runCopy},
+	"fifo":    {ranks: 1, run: runFifo},
+	"channel": {ranks: 2, run: runChannel},
 }
 
 // Names returns the values that Config.Operation may have.

@@ -36,6 +36,7 @@ type annotator interface {
 var memories = map[string]func(*tutti.Comm) (Memory, error){
 	"go":    func(*tutti.Comm) (Memory, error) { return &goMemory{}, nil },
 	"alloc": func(c *tutti.Comm) (Memory, error) { return &allocMemory{comm: c}, nil },
+	"cuda":  func(c *tutti.Comm) (Memory, error) { return openGPU(c) },
 }
 
 // OpenMemory returns the kind of memory with this name, which must be one of Config.Memory's values.

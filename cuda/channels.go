@@ -1,0 +1,50 @@
+package cuda
+
+import (
+	"context"
+	"errors"
+
+	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/engine"
+	"github.com/tutti/tutti/internal/gpu"
+)
+
+// Channels let kernels put data into the windows of all ranks of a communicator, and signal and wait for each other.
+// Pass them to [Stream.Launch]; tutti.cuh, in this package's folder, is the kernel's side.
+type Channels gpu.Channels
+
+// Connect makes a GPU buffer this rank's window, after the work on its stream. It is collective. The windows may
+// differ in size, and must live until Close. A put outside a window fails c.
+func Connect(ctx context.Context, c *tutti.Comm, window tutti.Buffer) (*Channels, error) {
+	s := streamOf(window)
+	if s == nil || c == nil {
+		return nil, inCall("Connect", errors.New("it needs a communicator, and a window on a GPU"))
+	}
+	ch, err := s.Connect(ctx, (*engine.Comm)(c), buffer.View(window))
+	return (*Channels)(ch), inCall("Connect", err)
+}
+
+func (ch *Channels) inner() *gpu.Channels { return (*gpu.Channels)(ch) }
+
+// Close waits for this rank's kernels, and for all ranks to close. Closing the communicator does it too.
+func (ch *Channels) Close() error { return inCall("Close", ch.inner().Close()) }
+
+// A Queue carries triggers from any number of GPU threads to a Go function. Pass it to [Stream.Launch]. Its
+// goroutine polls while such a kernel is queued, and sleeps otherwise.
+type Queue gpu.Proxy
+
+// NewQueue makes a queue with room for slots triggers, a power of two. handle gets the two words of each trigger,
+// in order. It must not wait for the kernel, and an error from it fails the queue.
+func (d *Device) NewQueue(slots int, handle func(a, b uint64) error) (*Queue, error) {
+	if handle == nil {
+		return nil, inCall("NewQueue", errors.New("handle is nil"))
+	}
+	p, err := (*gpu.Device)(d).NewProxy(slots, handle)
+	return (*Queue)(p), inCall("NewQueue", err)
+}
+
+func (q *Queue) inner() *gpu.Proxy { return (*gpu.Proxy)(q) }
+
+// Close waits for the kernels that use q, frees it, and returns its failure.
+func (q *Queue) Close() error { return inCall("Close", q.inner().Close()) }

@@ -1,0 +1,284 @@
+//go:build linux && !tutti_static
+
+package cuda_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/cuda"
+	"github.com/tutti/tutti/internal/elem"
+	"github.com/tutti/tutti/internal/gpu"
+	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/gpu/gputest"
+)
+
+// The tests run on the first GPU if there is one, and otherwise on a fake.
+
+// A layout says where the ranks of a test run.
+type layout struct {
+	name      string
+	processes []int // of each rank; all zero is goroutines of the test's own process
+	gpus      []int // of each rank, which the one GPU poses as; nil for no pose
+	isolated  bool  // those GPUs have no peer access
+	transport string
+}
+
+var (
+	alone        = layout{name: "alone", processes: []int{0}}
+	goroutines   = layout{name: "goroutines", processes: []int{0, 0, 0}}
+	twoProcesses = layout{name: "2processes", processes: []int{0, 1}}
+	processes    = layout{name: "4processes", processes: []int{0, 1, 2, 3}}
+	mixed        = layout{name: "mixed", processes: []int{0, 1, 1}}
+	peers        = layout{name: "peers", processes: []int{0, 1, 2}, gpus: []int{0, 1, 1}}
+	localPeers   = layout{name: "goroutine-peers", processes: []int{0, 0, 0}, gpus: []int{0, 1, 2}}
+	teams        = layout{name: "teams", processes: []int{0, 1, 2, 3}, gpus: []int{0, 0, 1, 1}, isolated: true}
+	localTeams   = layout{name: "goroutine-teams", processes: []int{0, 0, 0}, gpus: []int{0, 1, 0}, isolated: true}
+	hosts        = layout{name: "hosts", processes: []int{0, 1}, transport: "tcp"}
+	localHosts   = layout{name: "goroutine-hosts", processes: []int{0, 0, 0}, transport: "tcp"}
+
+	layouts = []layout{alone, goroutines, twoProcesses, processes, mixed, peers, localPeers, teams, localTeams, hosts, localHosts}
+)
+
+// inRankOrder reports whether floats are summed from rank 0 upwards.
+func (l layout) inRankOrder() bool {
+	return len(l.processes) <= 2 || !l.isolated && l.transport == "" || os.Getenv("TUTTI_REPRODUCIBLE") != ""
+}
+
+// A rank is what a test has on one rank.
+type rank struct {
+	*testing.T
+	*tutti.Comm
+	layout
+	ctx    context.Context
+	device *cuda.Device
+	stream *cuda.Stream
+}
+
+// oneQueue is how a test's fake GPU orders its streams; see gputest.Fake.
+type oneQueue bool
+
+// run runs body on every rank of each layout.
+func run(t *testing.T, layouts []layout, fake oneQueue, body func(r *rank)) {
+	for _, l := range layouts {
+		t.Run(l.name, func(t *testing.T) {
+			if process := os.Getenv("TEST_PROCESS"); process != "" || slices.Max(l.processes) == 0 {
+				n, _ := strconv.Atoi(process)
+				runRanks(t, l, n, fake, body)
+			} else {
+				runProcesses(t, l)
+			}
+		})
+	}
+}
+
+// victimStatus is the exit status of a process that dies as part of its test.
+const victimStatus = 42
+
+func runProcesses(t *testing.T, l layout) {
+	var pattern []string
+	for part := range strings.SplitSeq(t.Name(), "/") {
+		pattern = append(pattern, "^"+regexp.QuoteMeta(part)+"$")
+	}
+	env := append(os.Environ(), "TEST_ADDR="+freeAddress(t), "TEST_DIR="+t.TempDir())
+	var children sync.WaitGroup
+	for process := range slices.Max(l.processes) + 1 {
+		child := exec.Command(os.Args[0], "-test.run="+strings.Join(pattern, "/"), "-test.timeout="+patience().String(),
+			"-test.short="+strconv.FormatBool(testing.Short()))
+		child.Env = append(slices.Clip(env), "TEST_PROCESS="+strconv.Itoa(process), "GORACE=atexit_sleep_ms=0")
+		children.Go(func() {
+			if out, err := child.CombinedOutput(); err != nil && child.ProcessState.ExitCode() != victimStatus {
+				t.Errorf("process %d: %v\n%s", process, err, out)
+			}
+		})
+	}
+	children.Wait()
+}
+
+// patience is how long a job may take.
+func patience() time.Duration {
+	if d, err := time.ParseDuration(os.Getenv("TEST_PATIENCE")); err == nil {
+		return d
+	}
+	return 3 * time.Minute
+}
+
+// freeAddress returns a port on a loopback address that only this process uses.
+func freeAddress(t *testing.T) string {
+	pid := os.Getpid()
+	l, err := net.Listen("tcp", fmt.Sprintf("127.%d.%d.%d:0", 1+pid>>16, pid>>8&255, pid&255))
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer l.Close()
+	return l.Addr().String()
+}
+
+// runRanks runs the ranks of one process.
+func runRanks(t *testing.T, l layout, process int, fake oneQueue, body func(r *rank)) {
+	ctx, cancel := context.WithTimeout(t.Context(), patience())
+	defer cancel()
+	devices := openDevices(t, l, fake)
+	options := []tutti.Option{tutti.WithToken("test")}
+	if l.transport != "" {
+		options = append(options, tutti.WithTransport(l.transport))
+	}
+	runRank := func(ctx context.Context, c *tutti.Comm) error {
+		r := &rank{T: t, Comm: c, layout: l, ctx: ctx, device: devices[0]}
+		if l.gpus != nil {
+			r.device = devices[l.gpus[c.Rank()]]
+		}
+		r.stream = r.newStream()
+		body(r)
+		return errors.Join(r.stream.Close(), r.Comm.Close())
+	}
+	if slices.Max(l.processes) == 0 {
+		if err := tutti.Local(ctx, len(l.processes), runRank, options...); err != nil {
+			t.Error(err)
+		}
+		return
+	}
+	var ranks sync.WaitGroup
+	for n, p := range l.processes {
+		if p != process {
+			continue
+		}
+		ranks.Go(func() {
+			c, err := tutti.Join(ctx, append(slices.Clip(options), tutti.WithRank(n, len(l.processes)), tutti.WithAddr(os.Getenv("TEST_ADDR")))...)
+			if err == nil {
+				defer c.Abort(errors.New("the test has ended"))
+				err = runRank(ctx, c)
+			}
+			if err != nil {
+				t.Errorf("rank %d: %v", n, err)
+			}
+		})
+	}
+	ranks.Wait()
+}
+
+var realDriver = sync.OnceValues(func() (driver.Driver, error) { return driver.Open(0) })
+
+func openDevices(t *testing.T, l layout, fake oneQueue) (devices []*cuda.Device) {
+	var drv driver.Driver = &gputest.Fake{OneQueue: bool(fake)}
+	if gputest.Real() {
+		var err error
+		if drv, err = realDriver(); err != nil {
+			t.Fatal(err)
+		}
+	}
+	dir := os.Getenv("TEST_DIR")
+	if dir == "" {
+		dir = t.TempDir()
+	}
+	for number := range slices.Max(append([]int{0}, l.gpus...)) + 1 {
+		posed := drv
+		if l.gpus != nil {
+			posed = gputest.Pose{Driver: drv, Number: number, Isolated: l.isolated, Dir: dir}
+		}
+		d, err := gpu.NewDevice(posed)
+		if err != nil {
+			t.Fatal(err)
+		}
+		devices = append(devices, (*cuda.Device)(d))
+	}
+	return devices
+}
+
+// must ends the rank on an error.
+func (r *rank) must(err error) {
+	if r.Helper(); err != nil {
+		r.Fatalf("rank %d: %v", r.Rank(), err)
+	}
+}
+
+func (r *rank) driver() driver.Driver { return (*gpu.Device)(r.device).Driver() }
+func (r *rank) handle() driver.Stream { return (*gpu.Stream)(r.stream).Handle() }
+
+func (r *rank) newStream() *cuda.Stream {
+	s, err := r.device.NewStream()
+	r.must(err)
+	return s
+}
+
+// apart runs body on a communicator of its own, which may fail.
+func (r *rank) apart(body func(r *rank)) {
+	c, err := r.Split(r.ctx, 0, 0)
+	r.must(err)
+	own := *r
+	own.Comm, own.stream = c, r.newStream()
+	body(&own)
+	_ = own.stream.Close()
+	_ = c.Close()
+	r.must(r.Barrier(r.ctx))
+}
+
+// upload returns new GPU memory that holds values.
+func upload[T tutti.Element](r *rank, values ...T) tutti.Buffer {
+	r.Helper()
+	b, err := cuda.Alloc[T](r.stream, len(values))
+	r.must(err)
+	r.must(cuda.Copy(r.ctx, b, tutti.Of(values)))
+	return b
+}
+
+func download[T tutti.Element](r *rank, b tutti.Buffer) []T {
+	r.Helper()
+	values := make([]T, b.Len())
+	r.must(cuda.Copy(r.ctx, tutti.Of(values), b))
+	return values
+}
+
+// expect checks the contents of b.
+func expect[T tutti.Element](r *rank, what string, b tutti.Buffer, want ...T) {
+	r.Helper()
+	got := download[T](r, b)
+	for i := range want {
+		if got[i] != want[i] {
+			r.Errorf("rank %d: %s: element %d of %d is %v, want %v", r.Rank(), what, i, len(want), got[i], want[i])
+			return
+		}
+	}
+}
+
+// view returns count elements of any type at a byte offset in b.
+func (r *rank) view(b tutti.Buffer, offset, count int, t elem.Type) tutti.Buffer {
+	v, err := r.stream.Wrap(cuda.Addr(b)+uintptr(offset), count, tutti.Type(t))
+	r.must(err)
+	return v
+}
+
+func (r *rank) kernel(name string) *cuda.Kernel {
+	m, err := r.device.Load(gputest.PTX)
+	r.must(err)
+	k, err := m.Kernel(name)
+	r.must(err)
+	return k
+}
+
+// refused checks that err mentions something.
+func (r *rank) refused(err error, mention string) {
+	if r.Helper(); err == nil || !strings.Contains(err.Error(), mention) || strings.Count(err.Error(), "tutti:") != 1 {
+		r.Errorf("rank %d: got the error %v, want one that mentions %q", r.Rank(), err, mention)
+	}
+}
+
+func filled[T any](n int, value func(i int) T) []T {
+	values := make([]T, n)
+	for i := range values {
+		values[i] = value(i)
+	}
+	return values
+}

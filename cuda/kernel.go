@@ -1,0 +1,118 @@
+package cuda
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/internal/gpu"
+	"github.com/tutti/tutti/internal/gpu/driver"
+)
+
+// A Module is compiled GPU code.
+type Module struct {
+	device *gpu.Device
+	handle driver.Module
+}
+
+// A Kernel is a function of a Module.
+type Kernel struct {
+	module *Module
+	handle driver.Function
+}
+
+// Load loads PTX, a cubin or a fat binary. Load and [Module.Kernel] may wait for all streams of the GPU, so call
+// them before launching a kernel that waits for another.
+func (d *Device) Load(image []byte) (*Module, error) {
+	device := (*gpu.Device)(d)
+	handle, err := device.Driver().Load(image)
+	if err != nil {
+		return nil, inCall("Load", err)
+	}
+	return &Module{device, handle}, nil
+}
+
+// Kernel returns the kernel with a name, which is mangled unless it was declared extern "C".
+func (m *Module) Kernel(name string) (*Kernel, error) {
+	handle, err := m.device.Driver().Function(m.handle, name)
+	if err != nil {
+		return nil, inCall("Kernel", fmt.Errorf("%q: %w", name, err))
+	}
+	return &Kernel{m, handle}, nil
+}
+
+// Close unloads m, none of whose kernels may be queued.
+func (m *Module) Close() error {
+	handle := m.handle
+	if m.handle = 0; handle == 0 {
+		return nil
+	}
+	return inCall("Close", m.device.Driver().Unload(handle))
+}
+
+// A Grid is the shape of a launch.
+type Grid struct {
+	Blocks, Threads int
+	SharedBytes     int // dynamic shared memory for each block
+}
+
+// Launch queues a kernel. Each argument is a GPU buffer, for a pointer; a *Channels or a *Queue, for the class of
+// that name in tutti.cuh; or a bool or a number of fixed size, such as an int32. The stream goes on once the kernel
+// has ended and all of its triggers have been carried out.
+func (s *Stream) Launch(k *Kernel, grid Grid, args ...any) error {
+	switch {
+	case k == nil || k.module.handle == 0:
+		return inCall("Launch", errors.New("the kernel is nil, or its module is closed"))
+	case k.module.device != s.inner().Device():
+		return inCall("Launch", fmt.Errorf("the kernel is on %v, but the stream is on %v", k.module.device, s.inner().Device()))
+	case grid.Blocks < 1 || grid.Blocks >= 1<<31 || grid.Threads < 1 || grid.Threads > 1024 || uint(grid.SharedBytes) >= 1<<31:
+		return inCall("Launch", fmt.Errorf("the grid %+v is impossible; it needs at least 1 block of 1 to 1024 threads", grid))
+	}
+	var p params
+	for i, arg := range args {
+		if err := p.add(arg); err != nil {
+			return inCall("Launch", fmt.Errorf("argument %d: %w", i, err))
+		}
+	}
+	shape := driver.Grid{Blocks: [3]int{grid.Blocks}, Threads: [3]int{grid.Threads}, SharedBytes: grid.SharedBytes}
+	return inCall("Launch", s.inner().Launch(k.handle, shape, p.packed, p.proxies...))
+}
+
+// params are a kernel's arguments, laid out as a C struct, and the proxies that they name.
+type params struct {
+	packed  []byte
+	proxies []*gpu.Proxy
+}
+
+func (p *params) add(arg any) (err error) {
+	switch arg := arg.(type) {
+	case tutti.Buffer:
+		if streamOf(arg) == nil && arg.Len() > 0 {
+			return errors.New("the buffer is on the host")
+		}
+		return p.add(uint64(Addr(arg)))
+	case *Channels:
+		p.packed = arg.inner().AppendParam(p.aligned(8))
+		p.use(arg.inner().Proxy())
+	case *Queue:
+		p.packed = arg.inner().AppendParam(p.aligned(8))
+		p.use(arg.inner())
+	case bool, int8, uint8, int16, uint16, int32, uint32, int64, uint64, float32, float64:
+		p.packed, err = binary.Append(p.aligned(binary.Size(arg)), binary.LittleEndian, arg)
+	default:
+		err = fmt.Errorf("a kernel cannot take a value of type %T; give a number a size, as in int32(n)", arg)
+	}
+	return err
+}
+
+func (p *params) aligned(to int) []byte {
+	return append(p.packed, make([]byte, -len(p.packed)&(to-1))...)
+}
+
+func (p *params) use(proxy *gpu.Proxy) {
+	if !slices.Contains(p.proxies, proxy) {
+		p.proxies = append(p.proxies, proxy)
+	}
+}

@@ -1,0 +1,229 @@
+// tutti.cuh lets a kernel communicate without returning to the host. It needs compute capability 7.0.
+//
+// A kernel takes a tutti::Channels or a tutti::Queue by value, and Go passes the *cuda.Channels or the
+// *cuda.Queue to Stream.Launch in its place.
+//
+// No wait outlasts a failure: each returns false once the communicator or the queue has failed. The kernel should
+// then return; Stream.Sync tells why.
+#pragma once
+
+namespace tutti {
+
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+namespace detail {
+
+// The host raises every counter that it keeps to this, or beyond, when it fails.
+constexpr u64 released = 1ull << 62;
+
+__device__ inline u64 acquire(const u64* p) {
+  u64 v;
+  asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(v) : "l"(p) : "memory");
+  return v;
+}
+
+__device__ inline void fence() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+__device__ inline void store(void* p, u64 a, u64 b) {
+  asm volatile("st.relaxed.sys.v2.u64 [%0], {%1, %2};" ::"l"(p), "l"(a), "l"(b) : "memory");
+}
+
+// Waits until a counter that the host keeps has reached target, and returns it.
+__device__ inline u64 reach(const u64* counter, u64 target) {
+  u64 v;
+  do v = acquire(counter);
+  while (v < target);
+  return v;
+}
+
+}  // namespace detail
+
+// A Trigger is a request to the host. The top bit of each word belongs to the queue, and must be zero.
+struct alignas(16) Trigger {
+  u64 a, b;
+};
+
+// A Queue carries triggers from any number of threads to one proxy on the host.
+//
+// Invariants:
+//   - Ticket t uses slot t mod slots, and is written only once more than t - slots triggers are done.
+//   - The top bits of both words tell the lap, so the proxy knows a whole, new trigger and clears nothing.
+//   - The proxy takes triggers in the order of their tickets, and counts in *done those that it has handled.
+class Queue {
+ public:
+  // Queues t and returns its ticket; waits while the queue is full. The proxy sees all that this thread wrote
+  // before, and all that it synchronised with, as by __syncthreads.
+  __device__ u64 push(Trigger t) const {
+    const u64 known = *(volatile u64*)&local_->done;
+    const u64 ticket = atomicAdd(&local_->next, 1);
+    detail::fence();
+    if (ticket >= known + slots_) atomicMax(&local_->done, detail::reach(done_, ticket - slots_ + 1));
+    const u64 lap = ticket & slots_ ? 0 : 1ull << 63;
+    detail::store(ring_ + (ticket & (slots_ - 1)), t.a | lap, t.b | lap);
+    return ticket;
+  }
+
+  // Waits until the proxy has handled the trigger with this ticket, and all before it.
+  __device__ bool wait(u64 ticket) const { return detail::reach(done_, ticket + 1) < detail::released; }
+
+  // Tells whether the proxy has stopped. This reads host memory, and takes about a microsecond.
+  __device__ bool failed() const { return detail::acquire(done_) >= detail::released; }
+
+ private:
+  struct Local {
+    u64 next, apart[15], done;  // done lags behind *done_, and saves reading host memory
+  };
+  Trigger* ring_;
+  const u64* done_;
+  Local* local_;
+  u64 slots_;
+};
+
+// A Packet carries 8 bytes, and its flag travels with them, so it needs neither fence nor signal.
+struct alignas(16) Packet {
+  u64 low, high;  // each is 32 bits of data under the flag
+};
+
+namespace detail {
+
+struct Peer {
+  char* window;    // the peer's, or null if it is not mapped
+  u64* remote;     // this rank's "arrived" in the peer's table
+  u64 arrived;     // signals on the memory channel
+  u64 awaited[2];  // waits so far on the port channel, and on the memory channel
+};
+
+}  // namespace detail
+
+// A PortChannel asks the proxy to move bytes from this rank's window to a peer's. It reaches any rank. Offsets
+// and sizes are in bytes; a range outside a window fails the communicator. One thread makes each call.
+class PortChannel {
+ public:
+  // Starts to copy size bytes from offset src of this rank's window to offset dst of the peer's.
+  __device__ void put(u64 dst, u64 src, u64 size) const { push(Put, dst, src, size); }
+
+  // Ends one wait of the peer, once the puts before it have arrived.
+  __device__ void signal() const { push(Signal, 0, 0, 0); }
+
+  // Does put and signal with one trigger.
+  __device__ void putWithSignal(u64 dst, u64 src, u64 size) const { push(Put | Signal, dst, src, size); }
+
+  // Waits until the puts before it have read their sources, which may then be overwritten.
+  __device__ bool flush() const { return queue_.wait(push(Flush, 0, 0, 0)); }
+
+  // Waits for the peer's next signal.
+  __device__ bool wait() const {
+    if (!state_) return flush();  // the proxy reports that there is no such peer
+    return detail::reach(signals_, atomicAdd(&state_->awaited[0], 1) + 1) < detail::released;
+  }
+
+ private:
+  friend class Channels;
+  enum : u64 { Put = 1, Signal = 2, Flush = 4 };
+
+  // A value too large for its field becomes the largest, which the proxy refuses.
+  __device__ u64 push(u64 kind, u64 dst, u64 src, u64 size) const {
+    constexpr u64 most = (1ull << 36) - 1;
+    size = min(size, most);
+    return queue_.push({min(dst, most) | (size >> 9) << 36,
+                        min(src, most) | (size & 511) << 36 | kind << 45 | u64(min(peer_, 0x7FFFu)) << 48});
+  }
+
+  Queue queue_;
+  detail::Peer* state_;
+  const u64* signals_;
+  u32 peer_;
+};
+
+// A MemoryChannel loads from and stores to a peer's window directly. Nothing checks its offsets.
+class MemoryChannel {
+ public:
+  // Tells whether the peer's window is mapped. If not, only the port channel reaches it.
+  __device__ bool mapped() const { return state_ && state_->window; }
+
+  // Returns the address of a byte offset in the peer's window.
+  template <class T>
+  __device__ T* at(u64 offset) const {
+    return reinterpret_cast<T*>(state_->window + offset);
+  }
+
+  // Ends one wait of the peer, which then sees all that this thread wrote or synchronised with.
+  __device__ void signal() const {
+    detail::fence();
+    asm volatile("red.relaxed.sys.add.u64 [%0], 1;" ::"l"(state_->remote) : "memory");
+  }
+
+  // Waits for the peer's next signal.
+  __device__ bool wait() const {
+    const u64 target = atomicAdd(&state_->awaited[1], 1) + 1;
+    return spin([&] { return detail::acquire(&state_->arrived) >= target; });
+  }
+
+  // Writes a packet at an offset, a multiple of 16, in the peer's window. The flag must differ from the one that
+  // lies there: count rounds from 1, in memory that starts as zeros.
+  __device__ void putPacket(u64 offset, u64 data, u32 flag) const {
+    detail::store(at<Packet>(offset), u64(flag) << 32 | u32(data), u64(flag) << 32 | data >> 32);
+  }
+
+  // Waits until the packet at an offset in this rank's own window has this flag, and reads it.
+  __device__ bool waitPacket(u64 offset, u32 flag, u64* data) const {
+    return spin([&] {
+      u64 low, high;
+      asm volatile("ld.relaxed.sys.v2.u64 {%0, %1}, [%2];" : "=l"(low), "=l"(high) : "l"(own_ + offset) : "memory");
+      if (low >> 32 != flag || high >> 32 != flag) return false;
+      *data = high << 32 | u32(low);
+      return true;
+    });
+  }
+
+ private:
+  friend class Channels;
+
+  template <class F>
+  __device__ bool spin(F done) const {
+    for (u32 i = 1; !done(); i++)
+      if (i % 4096 == 0 && queue_.failed()) return false;
+    return true;
+  }
+
+  Queue queue_;
+  detail::Peer* state_;
+  char* own_;
+};
+
+// Channels connects this rank's window with that of every rank of a communicator, itself included.
+class Channels {
+ public:
+  __device__ int rank() const { return rank_; }
+  __device__ int size() const { return size_; }
+
+  // Returns the address of a byte offset in this rank's window.
+  template <class T>
+  __device__ T* at(u64 offset) const {
+    return reinterpret_cast<T*>(window_ + offset);
+  }
+
+  __device__ PortChannel port(int peer) const {
+    PortChannel c;
+    c.queue_ = queue_, c.state_ = state(peer), c.signals_ = signals_ + peer, c.peer_ = peer;
+    return c;
+  }
+
+  __device__ MemoryChannel memory(int peer) const {
+    MemoryChannel c;
+    c.queue_ = queue_, c.state_ = state(peer), c.own_ = window_;
+    return c;
+  }
+
+ private:
+  __device__ detail::Peer* state(int peer) const { return peer >= 0 && peer < size_ ? peers_ + peer : nullptr; }
+
+  Queue queue_;
+  char* window_;
+  detail::Peer* peers_;
+  const u64* signals_;  // in host memory: the port signals from each rank
+  int rank_, size_;
+};
+
+}  // namespace tutti

@@ -1,0 +1,155 @@
+//go:build linux && !tutti_static
+
+package gputest
+
+import (
+	_ "embed"
+	"errors"
+	"slices"
+	"sync"
+
+	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/elem"
+	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/gpu/kernels"
+	"github.com/tutti/tutti/internal/reduce"
+)
+
+// PTX holds the kernels of kernels.cu.
+//
+//go:generate ../../../scripts/ptx kernels.cu
+//go:embed kernels.ptx
+var PTX []byte
+
+// A Step is one step of the kernel script.
+type Step struct{ Op, Peer, Dst, Src, Size uint64 }
+
+// The values of Step.Op. The fake knows those up to Move, since the others do not involve the host.
+const (
+	Put = iota
+	Signal
+	PutWithSignal
+	Flush
+	Wait
+	Set
+	Move
+	Store
+	MemorySignal
+	MemoryWait
+	PutPacket
+	WaitPacket
+)
+
+type kernel func(f *Fake, name string, grid driver.Grid, params []byte)
+
+func kernelNamed(name string) kernel {
+	if slices.Contains(kernels.Names[:], name) {
+		return fold
+	}
+	crash := func(f *Fake, _ string, _ driver.Grid, _ []byte) { f.Fault(errors.New("unspecified launch failure")) }
+	return map[string]kernel{"produce": produce, "script": script, "crash": crash}[name]
+}
+
+func fold(f *Fake, name string, grid driver.Grid, params []byte) {
+	w := &buffer.As[kernels.Work](params)[0]
+	if f.Word(w.Cancelled).Load() != 0 {
+		return
+	}
+	in, out := w.In, w.Out
+	if name == "fold_copy" {
+		in, out = elem.Uint8, elem.Uint8
+	}
+	spec := reduce.Spec{Type: in, Op: w.Op, Divide: int(w.Divide), Wide: out.Size() > in.Size()}
+	if in.Size() > out.Size() {
+		spec.Type = out
+	}
+	size := 1 + int(w.Sources) + int(w.Destinations)
+	for move := range slices.Chunk(w.Words[:size*grid.Blocks[1]], size) {
+		count := int(move[0])
+		var srcs []reduce.Source
+		var dsts [][]byte
+		for _, p := range move[1 : 1+w.Sources] {
+			srcs = append(srcs, reduce.Source{Data: f.Bytes(driver.Ptr(p), count*in.Size()), Wide: in.Size() > out.Size()})
+		}
+		for _, p := range move[1+w.Sources:] {
+			dsts = append(dsts, f.Bytes(driver.Ptr(p), count*out.Size()))
+		}
+		if name != "fold_copy" {
+			reduce.Fold(spec, dsts, srcs, count)
+			continue
+		}
+		for _, dst := range dsts {
+			copy(dst, srcs[0].Data)
+		}
+	}
+}
+
+const released = 1 << 62
+
+// A producer is a tutti::Queue.
+type producer struct{ ring, done, local, slots uintptr }
+
+func (q producer) push(f *Fake, a, b uint64) uint64 {
+	slots, ticket := uint64(q.slots), f.Word(q.local).Add(1)-1
+	if ticket >= slots {
+		f.reach(q.done, ticket-slots+1)
+	}
+	lap := (^ticket & slots) / slots << 63
+	slot := q.ring + uintptr(ticket%slots*16)
+	f.Word(slot).Store(a | lap)
+	f.Word(slot + 8).Store(b | lap)
+	return ticket
+}
+
+func (q producer) wait(f *Fake, ticket uint64) bool { return f.reach(q.done, ticket+1) < released }
+
+func produce(f *Fake, _ string, grid driver.Grid, params []byte) {
+	p := buffer.As[struct {
+		producer
+		count, every uint64
+	}](params)[0]
+	var threads sync.WaitGroup
+	for thread := range grid.Blocks[0] * grid.Threads[0] {
+		threads.Go(func() {
+			for i := range p.count {
+				if ticket := p.push(f, uint64(thread), i); p.every > 0 && i%p.every == 0 && !p.wait(f, ticket) {
+					return
+				}
+			}
+		})
+	}
+	threads.Wait()
+}
+
+func script(f *Fake, _ string, _ driver.Grid, params []byte) {
+	p := buffer.As[struct {
+		producer
+		window, peers, signals uintptr
+		rank, size             uint32
+		steps                  uintptr
+		count                  int
+	}](params)[0]
+	push := func(kind uint64, s Step) uint64 {
+		const most = 1<<36 - 1
+		size := min(s.Size, most)
+		return p.push(f, min(s.Dst, most)|size>>9<<36, min(s.Src, most)|size&511<<36|kind<<45|min(s.Peer, 0x7FFF)<<48)
+	}
+	for _, s := range buffer.As[Step](f.Bytes(p.steps, p.count*40)) {
+		switch s.Op {
+		case Put, Signal, PutWithSignal:
+			push(s.Op+1, s)
+		case Flush:
+			if !p.wait(f, push(4, s)) {
+				return
+			}
+		case Wait:
+			if f.reach(p.signals+uintptr(8*s.Peer), f.Word(p.peers+uintptr(40*s.Peer+24)).Add(1)) >= released {
+				return
+			}
+		case Set:
+			f.Word(p.window + uintptr(s.Dst)).Store(s.Size)
+		case Move:
+			f.Word(p.window + uintptr(s.Dst)).Store(f.Word(p.window + uintptr(s.Src)).Load())
+		}
+	}
+}

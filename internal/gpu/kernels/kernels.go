@@ -1,0 +1,152 @@
+// Package kernels holds the GPU code of the collectives, and packs its launches.
+package kernels
+
+import (
+	_ "embed"
+	"unsafe"
+
+	"github.com/tutti/tutti/internal/elem"
+	"github.com/tutti/tutti/internal/gpu/driver"
+)
+
+//go:generate ../../../scripts/ptx fold.cu
+//go:embed fold.ptx
+var ptx []byte
+
+// Names lists the kernels of fold.cu.
+var Names = [...]string{
+	"fold_copy", "fold_int8", "fold_int16", "fold_int32", "fold_int64",
+	"fold_float16", "fold_bfloat16", "fold_float32", "fold_float64", "fold_mixed",
+}
+
+// Indices into Names.
+const (
+	foldCopy  = 0
+	foldMixed = 9
+)
+
+var kernelOf = [elem.LastType + 1]int{
+	elem.Int8: 1, elem.Uint8: 1, elem.Int16: 2, elem.Int32: 3, elem.Uint32: 3, elem.Int64: 4, elem.Uint64: 4,
+	elem.Float16: 5, elem.BFloat16: 6, elem.Float32: 7, elem.Float64: 8,
+	elem.Float8E4M3: foldMixed, elem.Float8E5M2: foldMixed,
+}
+
+const threads = 256
+
+// blocksPerMultiprocessor bounds a grid; threads then loop.
+const blocksPerMultiprocessor = 32
+
+// Work is the parameter of every kernel, as fold.cu declares it.
+type Work struct {
+	Cancelled             driver.Ptr
+	Divide                uint32
+	Sources, Destinations uint16
+	In, Out               elem.Type
+	Op                    elem.Op
+	Signed                bool
+	Words                 [125]uint64 // for each move: its count, its sources, its destinations
+}
+
+// A Set is the kernels, loaded on one GPU.
+type Set struct {
+	driver    driver.Driver
+	functions [len(Names)]driver.Function
+	maxBlocks int
+}
+
+// Load loads every kernel now, because loading one later would wait for streams that wait for it.
+func Load(d driver.Driver) (*Set, error) {
+	module, err := d.Load(ptx)
+	s := &Set{driver: d, maxBlocks: d.Info().Multiprocessors * blocksPerMultiprocessor}
+	for i := 0; i < len(Names) && err == nil; i++ {
+		s.functions[i], err = d.Function(module, Names[i])
+	}
+	return s, err
+}
+
+// A Spec says how sources of type In become destinations of type Out. The two differ only where one is the other's
+// Partial. Without an Op, the one source is copied.
+type Spec struct {
+	In, Out elem.Type
+	Op      elem.Op
+	Divide  int // the result is divided by this, unless it is zero
+}
+
+// A Batch gathers moves into as few launches as their parameters allow.
+type Batch struct {
+	set     *Set
+	stream  driver.Stream
+	kernel  int
+	scale   int // the kernel's elements in one of the caller's
+	chunk   int // the kernel's elements that a thread takes at once
+	moves   int
+	longest int
+	err     error
+	work    Work
+}
+
+// Begin starts a batch on a stream. It does nothing if, when its turn comes, the word at cancelled is not zero.
+func (b *Batch) Begin(set *Set, stream driver.Stream, spec Spec, cancelled driver.Ptr) {
+	b.set, b.stream, b.moves, b.longest, b.err = set, stream, 0, 0, nil
+	if spec.In == elem.Bool {
+		spec = boolAsBytes(spec)
+	}
+	b.kernel, b.scale, b.chunk = kernelOf[spec.In], 1, 16/spec.In.Size()
+	switch {
+	case spec.Op == 0:
+		b.kernel, b.scale, b.chunk = foldCopy, spec.In.Size(), 16
+	case spec.In != spec.Out || b.kernel == foldMixed:
+		b.kernel, b.chunk = foldMixed, 4
+	}
+	w := &b.work
+	w.Cancelled, w.Divide, w.In, w.Out, w.Op = cancelled, uint32(spec.Divide), spec.In, spec.Out, spec.Op
+	w.Signed = spec.In == elem.Int8 || spec.In == elem.Int16 || spec.In == elem.Int32 || spec.In == elem.Int64
+}
+
+func boolAsBytes(spec Spec) Spec {
+	spec.In, spec.Out = elem.Uint8, elem.Uint8
+	switch spec.Op {
+	case elem.Sum:
+		spec.Op = elem.Max
+	case elem.Prod:
+		spec.Op = elem.Min
+	}
+	return spec
+}
+
+// Add folds count elements of srcs, in their order, into each of dsts. Moves of a batch run in any order.
+func (b *Batch) Add(dsts, srcs []driver.Ptr, count int) {
+	if count == 0 || len(dsts) == 0 {
+		return
+	}
+	w, size := &b.work, 1+len(srcs)+len(dsts)
+	if int(w.Sources) != len(srcs) || int(w.Destinations) != len(dsts) || (b.moves+1)*size > len(w.Words) {
+		b.launch()
+		w.Sources, w.Destinations = uint16(len(srcs)), uint16(len(dsts))
+	}
+	words := append(w.Words[:b.moves*size], uint64(count*b.scale))
+	for _, p := range srcs {
+		words = append(words, uint64(p))
+	}
+	for i, p := range dsts {
+		w.Words[len(words)+i] = uint64(p)
+	}
+	b.moves, b.longest = b.moves+1, max(b.longest, count*b.scale)
+}
+
+// End launches what is left, and returns the first error of the batch.
+func (b *Batch) End() error {
+	b.launch()
+	return b.err
+}
+
+func (b *Batch) launch() {
+	if b.moves > 0 && b.err == nil {
+		perBlock := threads * b.chunk
+		blocks := min((b.longest+perBlock-1)/perBlock, max(b.set.maxBlocks/b.moves, 1))
+		grid := driver.Grid{Blocks: [3]int{blocks, b.moves}, Threads: [3]int{threads}}
+		params := unsafe.Slice((*byte)(unsafe.Pointer(&b.work)), unsafe.Sizeof(b.work))
+		b.err = b.set.driver.Launch(b.stream, b.set.functions[b.kernel], grid, params)
+	}
+	b.moves, b.longest = 0, 0
+}

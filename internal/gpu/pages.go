@@ -1,0 +1,91 @@
+package gpu
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/elem"
+	"github.com/tutti/tutti/internal/gpu/driver"
+)
+
+// pages are zeroed host memory that the GPU, and other processes of this host, can map.
+type pages struct {
+	mem    []byte
+	name   pagesName
+	driver driver.Driver // once pinned
+	pinned int
+	addr   driver.Ptr
+}
+
+// A pagesName lets another process open pages while their maker holds them. The zero name opens nothing.
+type pagesName struct {
+	pid, fd       int
+	device, inode uint64
+}
+
+// pinnedPages makes pages, and pins them all.
+func pinnedPages(drv driver.Driver, bytes int) (*pages, error) {
+	p, err := createPages(bytes, true)
+	if err != nil {
+		return nil, err
+	}
+	if err := p.pin(drv, bytes); err != nil {
+		return nil, errors.Join(err, p.Close())
+	}
+	return p, nil
+}
+
+// pin lets the GPU use the first bytes of p.
+func (p *pages) pin(drv driver.Driver, bytes int) (err error) {
+	page := os.Getpagesize()
+	bytes = (bytes + page - 1) / page * page
+	if p.addr, err = drv.Pin(p.mem[:bytes]); err != nil {
+		return fmt.Errorf("pinning %d bytes of host memory: %w", bytes, err)
+	}
+	p.driver, p.pinned = drv, bytes
+	return nil
+}
+
+func (p *pages) Close() (err error) {
+	if p.driver != nil {
+		err = p.driver.Unpin(p.mem[:p.pinned])
+	}
+	return errors.Join(err, p.unmap())
+}
+
+// released is what a failure raises flags to: no wait asks for more.
+const released = 1 << 62
+
+// A cell is a counter in pages, alone on its cache line. Only a release makes it skip or fall.
+type cell struct {
+	atomic.Uint64
+	promised atomic.Uint64 // see lane.wait
+	_        [48]byte
+}
+
+// A flag is a cell in pinned pages, with its address on the GPU.
+type flag struct {
+	*cell
+	addr driver.Ptr
+}
+
+func (p *pages) flag(c *cell) flag { return flag{c, addressIn(p, c)} }
+
+// addressIn returns the GPU's address of something in pinned pages.
+func addressIn[T any](p *pages, at *T) driver.Ptr {
+	return p.addr + (uintptr(unsafe.Pointer(at)) - buffer.Address(p.mem))
+}
+
+// overlay returns the start of p as a T, which must hold no Go pointer.
+func overlay[T any](p *pages) *T { return &buffer.As[T](p.mem)[0] }
+
+func sizeOf[T any]() int { return int(unsafe.Sizeof(*(*T)(nil))) }
+
+// raw returns the bytes of values that hold no Go pointer, for ranks of the same build to exchange.
+func raw[T any](values []T) buffer.View {
+	return buffer.Host(unsafe.Pointer(unsafe.SliceData(values)), len(values)*sizeOf[T](), elem.Uint8)
+}

@@ -1,0 +1,15 @@
+//go:build !linux
+
+package gpu
+
+import (
+	"errors"
+	"time"
+)
+
+// No driver opens here, so nothing gets as far as these.
+
+func createPages(int, bool) (*pages, error) { return nil, errors.ErrUnsupported }
+func openPages(pagesName) (*pages, error)   { return nil, errors.ErrUnsupported }
+func (p *pages) unmap() error               { return nil }
+func nap(d time.Duration)                   { time.Sleep(d) }

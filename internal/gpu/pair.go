@@ -1,0 +1,150 @@
+package gpu
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+)
+
+// A pair is two ranks that can map each other's GPU memory. Their messages meet on a board in shared memory: the
+// first end to be called leaves a note, and the second queues the copy on its own stream.
+//
+// Invariants:
+//   - In each round of an entry, its owner's stream sets ready to the round. The stream that copies sets done.
+//   - An entry is free while done has reached its latest round. Its note is open from its posting until the peer
+//     takes it, and only changes, or is read, under the lock.
+//   - Of the open notes that match, the oldest is taken.
+//   - failed is set before any flag is released, and a kernel that finds it set does nothing.
+type pair struct {
+	peer        int
+	process     process
+	side        int // 0 on the lower rank
+	sameContext bool
+	pages       *pages
+	board       *pairBoard
+
+	mu     sync.Mutex
+	rounds [pairEntries]uint64
+	cursor int
+}
+
+const pairEntries = 512
+
+type pairFlags struct {
+	failed  cell
+	entries [2][pairEntries]struct{ ready, done cell }
+}
+
+type pairBoard struct {
+	pairFlags
+	lock   atomic.Bool
+	latest int64 // the time of the latest note
+	open   [2][pairEntries / 64]atomic.Uint64
+	notes  [2][pairEntries]note
+}
+
+type note struct {
+	payload
+	tag   int
+	send  bool
+	entry int
+	round uint64
+	time  int64 // on the host's monotonic clock
+	ref   ref
+}
+
+func (p *pair) ready(side, entry int) flag { return p.pages.flag(&p.board.entries[side][entry].ready) }
+func (p *pair) done(side, entry int) flag  { return p.pages.flag(&p.board.entries[side][entry].done) }
+
+// A pairing is the attempt to form a pair.
+type pairing struct {
+	once sync.Once
+	pair *pair // nil if the ranks cannot share memory
+	err  error
+}
+
+// connect tries to pair with each new peer on this host. That waits for the peer's first message with this rank.
+func (s *session) connect(ctx context.Context, transfers []transfer) (err error) {
+	var attempts sync.WaitGroup
+	var pairings []*pairing
+	for _, t := range transfers {
+		if t.peer == s.comm.Rank() || !s.near(t.peer) || s.pairWith(t.peer) != nil {
+			continue
+		}
+		s.mu.Lock()
+		p := cmp.Or(s.pairings[t.peer], &pairing{})
+		s.pairings[t.peer] = p
+		s.mu.Unlock()
+		pairings = append(pairings, p)
+		attempts.Go(func() { p.once.Do(func() { p.err = s.formPair(ctx, t.peer, p) }) })
+	}
+	attempts.Wait()
+	for _, p := range pairings {
+		err = cmp.Or(err, p.err)
+	}
+	return err
+}
+
+func (s *session) pairWith(peer int) *pair {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if p := s.pairings[peer]; p != nil {
+		return p.pair
+	}
+	return nil
+}
+
+func (s *session) formPair(ctx context.Context, peer int, result *pairing) error {
+	d := s.device
+	own, err := createPages(sizeOf[pairBoard](), false)
+	if err != nil {
+		return err
+	}
+	theirs, err := swap(ctx, s.control, peer, offer{d.card, own.name})
+	if err != nil {
+		return errors.Join(err, own.Close())
+	}
+	d.hold(theirs.card.process)
+	p := &pair{peer: peer, process: theirs.card.process, sameContext: theirs.card.sameContext(&d.card), pages: own}
+	able := s.canShare(&theirs)
+	if able && peer < s.comm.Rank() {
+		if lower, err := openPages(theirs.board); err == nil {
+			p.side, p.pages = 1, lower
+			defer own.Close() // after the peer has tried it
+		} else {
+			able = false
+		}
+	}
+	able = able && p.pages.pin(d.driver, sizeOf[pairFlags]()) == nil
+	peerAble, err := swap(ctx, s.control, peer, able)
+	if err != nil || !able || !peerAble {
+		return errors.Join(err, p.pages.Close(), d.drop(p.process))
+	}
+	p.board = overlay[pairBoard](p.pages)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	result.pair, s.pairs = p, append(s.pairs, p)
+	return nil
+}
+
+// unmatched reports whether this rank has left a note that the peer has not taken.
+func (p *pair) unmatched() bool {
+	for i := range p.board.open[p.side] {
+		if p.board.open[p.side][i].Load() != 0 {
+			return true
+		}
+	}
+	return false
+}
+
+func (p *pair) release(all bool) {
+	p.board.failed.Store(1)
+	for i := range pairEntries {
+		p.ready(1-p.side, i).Store(released)
+		if all {
+			p.done(p.side, i).Store(released)
+		}
+	}
+}

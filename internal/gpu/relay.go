@@ -1,0 +1,192 @@
+package gpu
+
+import (
+	"context"
+	"slices"
+
+	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/engine"
+	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/plan"
+)
+
+// pieceBytes is the most that goes to the network at once.
+const pieceBytes = 4 << 20
+
+// depth is how many pieces are under way: one leaves the GPU, one crosses the network, and one returns.
+const depth = 3
+
+// A task is the host's part of one call: what the lane's proxy does for each of the call's triggers.
+type task struct {
+	triggers int
+	handle   func(ctx context.Context, t trigger) error
+}
+
+// assign gives the proxy a task, before its triggers are pushed.
+func (l *lane) assign(t task) bool {
+	if l.tasks == nil {
+		l.tasks = make(chan task, 256)
+		l.session.running.Go(l.proxy)
+	}
+	if l.await(func() bool { return len(l.tasks) < cap(l.tasks) }) {
+		l.tasks <- t
+	}
+	return l.err == nil
+}
+
+// push has the stream push a trigger, and returns the value that the queue's done flag has once it is handled.
+func (l *lane) push(t trigger) uint64 {
+	q, ticket := &l.queue, l.pushed
+	if l.pushed++; l.pushed > laneSlots {
+		l.wait(q.done, l.pushed-laneSlots)
+	}
+	i, lap := q.place(ticket)
+	at := q.addr + driver.Ptr(i*slotBytes)
+	l.add(driver.FlagOp{Flag: at, Value: t.a | lap})
+	l.add(driver.FlagOp{Flag: at + 8, Value: t.b | lap})
+	return l.pushed
+}
+
+// proxy consumes the lane's queue. It sleeps while it has no task, and ends with the session or its failure.
+func (l *lane) proxy() {
+	s, ctx := l.session, context.Background()
+	for {
+		var next task
+		select {
+		case next = <-l.tasks:
+		case <-s.quit:
+			return
+		}
+		for range next.triggers {
+			var t trigger
+			err := s.await(ctx, func() (ok bool) { t, ok = l.queue.take(); return ok })
+			if err == nil {
+				err = next.handle(ctx, t)
+			}
+			if err != nil {
+				s.explain(err) // the leaders' communicator numbers the ranks differently
+				return
+			}
+			l.queue.finish()
+		}
+	}
+}
+
+// A relay runs a collective as a series of the host's own, each on one piece of every block. The stream copies a
+// piece to pinned memory and pushes a trigger, and copies the result back once that trigger is done.
+type relay struct {
+	plan.Request
+	net      *engine.Comm
+	step     int // the elements that a piece takes from a block
+	dst, src side
+}
+
+// A side is one buffer of a relay: its blocks, and room for a piece of them in each of the slots.
+type side struct {
+	addr   driver.Ptr
+	counts []int
+	room   int // bytes
+	pinned []byte
+	at     driver.Ptr // of pinned
+}
+
+// relay queues a collective among the ranks of net.
+func (l *lane) relay(net *engine.Comm, sig signature, op *collective) {
+	r := newRelay(net, op)
+	longest := max(r.Count, 1)
+	for _, n := range r.Counts {
+		longest = max(longest, n)
+	}
+	pieces := (longest + r.step - 1) / r.step
+	for _, s := range []*side{&r.dst, &r.src} {
+		s.room = r.bytes(s, 0)
+		s.pinned, s.at = l.takePinned(min(pieces, depth) * s.room)
+	}
+	s := l.session
+	handle := func(ctx context.Context, t trigger) error {
+		if t.a == 0 {
+			if err := s.agree(ctx, net, sig); err != nil {
+				return err
+			}
+		}
+		return r.run(ctx, int(t.a))
+	}
+	if !l.assign(task{pieces, handle}) {
+		return
+	}
+	var done [depth]uint64
+	for piece := 0; piece < pieces+depth && l.err == nil; piece++ {
+		if back := piece - depth; back >= 0 {
+			l.wait(l.queue.done, done[back%depth])
+			r.parts(&r.dst, back, func(gpu, host driver.Ptr, bytes int) { l.copy(gpu, host, bytes) })
+		}
+		if piece < pieces {
+			r.parts(&r.src, piece, func(gpu, host driver.Ptr, bytes int) { l.copy(host, gpu, bytes) })
+			done[piece%depth] = l.push(trigger{a: uint64(piece)})
+		}
+	}
+}
+
+func newRelay(net *engine.Comm, op *collective) *relay {
+	r := &relay{Request: op.Request, net: net, dst: side{addr: op.dst.addr}, src: side{addr: op.src.addr}}
+	r.InPlace = false
+	every, ranks := r.Counts, net.Size()
+	if shapes[r.Operation] == whole {
+		ranks = 1
+	}
+	if !r.Uneven {
+		every = slices.Repeat([]int{r.Count}, ranks)
+	}
+	r.step = max(pieceBytes/r.Type.Size()/ranks, 1)
+	r.dst.counts, r.src.counts = every, every
+	switch shapes[r.Operation] {
+	case collect:
+		r.src.counts = every[net.Rank():][:1]
+	case distribute:
+		r.dst.counts = every[net.Rank():][:1]
+	}
+	switch root := net.Rank() == r.Root; {
+	case r.Operation == plan.Broadcast && root, !root && (r.Operation == plan.Reduce || r.Operation == plan.Gather):
+		r.dst.counts = nil
+	case !root && (r.Operation == plan.Broadcast || r.Operation == plan.Scatter):
+		r.src.counts = nil
+	}
+	return r
+}
+
+// clip returns how many of a block's elements are in a piece.
+func (r *relay) clip(count, piece int) int { return min(max(count-piece*r.step, 0), r.step) }
+
+func (r *relay) bytes(s *side, piece int) (sum int) {
+	for _, n := range s.counts {
+		sum += r.clip(n, piece) * r.Type.Size()
+	}
+	return sum
+}
+
+// parts visits a piece's part of each block, with its addresses on the GPU and in the piece's slot.
+func (r *relay) parts(s *side, piece int, visit func(gpu, host driver.Ptr, bytes int)) {
+	size := r.Type.Size()
+	gpu, host := s.addr+driver.Ptr(piece*r.step*size), s.at+driver.Ptr(piece%depth*s.room)
+	for _, n := range s.counts {
+		bytes := r.clip(n, piece) * size
+		visit(gpu, host, bytes)
+		gpu, host = gpu+driver.Ptr(n*size), host+driver.Ptr(bytes)
+	}
+}
+
+// run is the host's collective on one piece.
+func (r *relay) run(ctx context.Context, piece int) error {
+	view := func(s *side) buffer.View {
+		return buffer.FromBytes(s.pinned[piece%depth*s.room:][:r.bytes(s, piece)], r.Type)
+	}
+	call := engine.Call{Request: r.Request, Dst: view(&r.dst), Src: view(&r.src)}
+	call.Count, call.Counts = r.clip(r.Count, piece), nil
+	for _, n := range r.Counts {
+		call.Counts = append(call.Counts, r.clip(n, piece))
+	}
+	if r.Operation == plan.Broadcast && r.dst.counts == nil {
+		call.Dst, call.Src = call.Src, call.Dst
+	}
+	return r.net.Collective(ctx, call)
+}

@@ -1,0 +1,205 @@
+package gpu
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/elem"
+	"github.com/tutti/tutti/internal/gpu/driver"
+)
+
+// A Stream orders work on a GPU. It is the device of the buffers that it carries.
+type Stream struct {
+	device  *Device
+	handle  driver.Stream
+	foreign bool
+	closed  atomic.Bool
+
+	mu       sync.Mutex
+	unsynced []releaser // those that have queued work since the last Sync began
+}
+
+// A releaser makes a stream wait for something outside the GPU, and ends those waits if it fails.
+type releaser interface {
+	failure() error
+	fail(cause error)
+}
+
+// NewStream makes a stream, which does not wait for the default stream.
+func (d *Device) NewStream() (*Stream, error) {
+	handle, err := d.driver.NewStream(false)
+	if err != nil {
+		return nil, err
+	}
+	return &Stream{device: d, handle: handle}, nil
+}
+
+// Wrap returns the Stream for a CUstream of the device's primary context, which stays its caller's. Zero is the
+// default stream. It returns the same Stream until that is closed, and allocates only the first time.
+func (d *Device) Wrap(handle uintptr) *Stream {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	s := d.wrapped[driver.Stream(handle)]
+	if s == nil || s.closed.Load() {
+		s = &Stream{device: d, handle: driver.Stream(handle), foreign: true}
+		d.wrapped[s.handle] = s
+	}
+	return s
+}
+
+// Device returns the stream's GPU.
+func (s *Stream) Device() *Device { return s.device }
+
+// Handle returns the CUstream.
+func (s *Stream) Handle() driver.Stream { return s.handle }
+
+func (s *Stream) String() string { return fmt.Sprintf("stream %#x of %v", s.handle, s.device) }
+
+// View returns count elements at an address on the GPU, ordered on s.
+func (s *Stream) View(addr uintptr, count int, t elem.Type) buffer.View {
+	return buffer.OnDevice(s, addr, count, t)
+}
+
+var errStreamClosed = errors.New("the stream is closed")
+
+// Alloc returns count elements of new memory, zeroed in the order of s.
+func (s *Stream) Alloc(count int, t elem.Type) (buffer.View, error) {
+	switch {
+	case s.closed.Load():
+		return buffer.View{}, errStreamClosed
+	case count < 0 || count > 1<<60/t.Size():
+		return buffer.View{}, fmt.Errorf("cannot allocate %d elements", count)
+	case count == 0:
+		return s.View(0, 0, t), nil
+	}
+	r, err := s.device.alloc(count * t.Size())
+	if err != nil {
+		return buffer.View{}, err
+	}
+	if err := s.device.driver.Zero(s.handle, r.addr, r.bytes); err != nil {
+		return buffer.View{}, errors.Join(err, s.device.driver.Free(r.addr))
+	}
+	return s.View(r.addr, count, t), nil
+}
+
+// Free releases all of an allocation, after the work on s.
+func (s *Stream) Free(v buffer.View) error {
+	r, err := s.device.find(v.Addr(), v.Size())
+	if err != nil || r.bytes == 0 {
+		return err
+	}
+	if r.addr != r.in.Base {
+		return fmt.Errorf("the buffer starts %d bytes into its allocation; pass what Alloc returned", r.addr-r.in.Base)
+	}
+	if !s.closed.Load() {
+		if err := s.device.driver.Sync(s.handle); err != nil {
+			return err
+		}
+	}
+	return s.device.driver.Free(r.addr)
+}
+
+// Copy copies between views of one size, in the order of s. If either is host memory, it waits as Sync does.
+func (s *Stream) Copy(ctx context.Context, dst, src buffer.View) error {
+	if s.closed.Load() {
+		return errStreamClosed
+	}
+	for _, v := range []buffer.View{dst, src} {
+		if v.Device() == nil {
+			if err := s.Sync(ctx); err != nil {
+				return err
+			}
+		} else if _, err := s.device.find(v.Addr(), v.Size()); err != nil {
+			return err
+		}
+	}
+	switch drv := s.device.driver; {
+	case src.Size() == 0:
+		return nil
+	case src.Device() == nil:
+		return drv.Upload(s.handle, dst.Addr(), src.Bytes())
+	case dst.Device() == nil:
+		return drv.Download(s.handle, dst.Bytes(), src.Addr())
+	default:
+		return drv.Copy(s.handle, dst.Addr(), src.Addr(), src.Size())
+	}
+}
+
+// Launch queues a kernel. The proxies that it pushes triggers to are awake while it runs, and the stream goes on
+// only once they have handled those.
+func (s *Stream) Launch(f driver.Function, grid driver.Grid, params []byte, proxies ...*Proxy) error {
+	switch {
+	case s.closed.Load():
+		return errStreamClosed
+	case len(proxies) == 0:
+		return s.device.driver.Launch(s.handle, f, grid, params)
+	case proxies[0].device != s.device:
+		return fmt.Errorf("the queue is on %v, but the stream is on %v", proxies[0].device, s.device)
+	}
+	if err := s.usable(); err != nil {
+		return err
+	}
+	s.note(proxies[0])
+	return proxies[0].serve(s.handle, func() error { return s.Launch(f, grid, params, proxies[1:]...) })
+}
+
+// usable refuses a stream on which no call can be queued.
+func (s *Stream) usable() error {
+	if s.closed.Load() {
+		return errStreamClosed
+	}
+	capturing, err := s.device.driver.Capturing(s.handle)
+	if capturing {
+		return errors.New("the stream is being captured into a CUDA graph, which cannot replay tutti's calls; " +
+			"make the call outside the capture")
+	}
+	return err
+}
+
+func (s *Stream) note(r releaser) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !slices.Contains(s.unsynced, r) {
+		s.unsynced = append(s.unsynced, r)
+	}
+}
+
+// Sync waits for the work on s, and returns the failure of any communicator or queue that has had work on it since
+// the last Sync. If ctx ends first, it fails those, which ends their waits.
+func (s *Stream) Sync(ctx context.Context) error {
+	if s.closed.Load() {
+		return errStreamClosed
+	}
+	s.mu.Lock()
+	pending := s.unsynced
+	s.unsynced = nil
+	s.mu.Unlock()
+
+	if ctx.Done() != nil && len(pending) > 0 {
+		defer context.AfterFunc(ctx, func() {
+			for _, r := range pending {
+				r.fail(context.Cause(ctx))
+			}
+		})()
+	}
+	err := s.device.driver.Sync(s.handle)
+	for _, r := range pending {
+		err = cmp.Or(err, r.failure())
+	}
+	return err
+}
+
+// Close waits for the work on s, as Sync does, and destroys the stream unless it is wrapped.
+func (s *Stream) Close() error {
+	err := s.Sync(context.Background())
+	if s.closed.Swap(true) || s.foreign {
+		return err
+	}
+	return errors.Join(err, s.device.driver.CloseStream(s.handle))
+}
