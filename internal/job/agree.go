@@ -178,6 +178,9 @@ func (j *Job) receiveVote(from int, msg []byte) error {
 	r := wire.NewReader(msg[1:])
 	id, kind := r.Uint64(), consensus.Kind(r.Int(int(consensus.NoQuorum)))
 	v := vote{from, consensus.Message{Kind: kind, Proposal: consensus.Proposal{Ballot: r.Uint64(), Members: r.Bytes(MaxSize / 8)}}}
+	if (kind == consensus.Propose || kind == consensus.Decided) && v.Members == nil {
+		r.Fail()
+	}
 	if err := r.End(); err != nil {
 		return err
 	}

@@ -68,7 +68,7 @@ func (j *Job) dialControl(d *dial) {
 		return
 	}
 	found.Conn.Write(confirmation) // a failure shows as the end of the link
-	j.attach(d.peer, found.Conn)
+	j.attach(d.peer, found.Conn, true)
 }
 
 func (j *Job) newDial(ctx context.Context, p *peer, why purpose) *dial {

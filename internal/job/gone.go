@@ -26,7 +26,7 @@ const (
 	drainTime = 500 * time.Millisecond
 
 	// brokenGrace is how long the lower rank of a broken data link waits for a better reason. The
-	// higher waits half as long again, so that only one of them is excluded.
+	// higher waits twice as long, so that only one of them is excluded.
 	brokenGrace = 500 * time.Millisecond
 
 	// When a job ends, all leave at once. These pauses keep that from costing a flood and new
@@ -113,11 +113,12 @@ func (j *Job) Broken(rank int, cause error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	j.watch(rank)
-	grace := brokenGrace
-	if rank < j.Rank() {
-		grace += grace / 2
+	accuse := func() { j.accuse(rank, cause.Error()) }
+	if j.Rank() < rank {
+		j.after(brokenGrace, accuse)
+	} else { // in two steps, so that a pause of both processes does not use the difference up
+		j.after(brokenGrace, func() { j.after(brokenGrace, accuse) })
 	}
-	j.after(grace, func() { j.accuse(rank, cause.Error()) })
 }
 
 // accuse declares rank lost, unless more is known of it.
@@ -127,13 +128,17 @@ func (j *Job) accuse(rank int, text string) {
 	}
 }
 
-func (j *Job) linkEnded(p *peer, err error) {
+func (j *Job) linkEnded(p *peer, l *link, err error) {
 	switch {
 	case !j.active():
 	case err == ErrLeft:
 		j.declare(notice{rank: p.rank, fate: left})
 	case errors.Is(err, wire.ErrMalformed):
 		j.accuse(p.rank, fmt.Sprintf("sent rank %d a %v", j.Rank(), err))
+	case !l.heard:
+		// It may have been in Close, and had no time left for this link. A new attempt will tell.
+		p.watched = len(p.links) > 0
+		j.watch(p.rank)
 	case j.verdicts[p.rank] == nil:
 		j.open(p.rank).notice = notice{rank: p.rank, fate: exited}
 		j.setDue(j.verdicts[p.rank], exitGrace)

@@ -165,7 +165,7 @@ func (j *Job) acceptControl(rank int, raw, conn net.Conn) {
 	p := j.peers[rank]
 	p.arriving--
 	if ok {
-		j.attach(p, conn)
+		j.attach(p, conn, false)
 	} else {
 		raw.Close()
 		j.settle()

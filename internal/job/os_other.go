@@ -6,5 +6,5 @@ import "time"
 
 const abstractSockets = false
 
-// unacknowledged is known only on Linux. Elsewhere the kernel's own limit on retransmissions applies.
-func unacknowledged(int) time.Duration { return 0 }
+// retransmitting is known only on Linux. Elsewhere the kernel's own limit on retransmissions applies.
+func retransmitting(int, time.Duration) bool { return false }

@@ -39,7 +39,8 @@ type peer struct {
 // A link is a control connection.
 type link struct {
 	*wire.Conn
-	told int // how much of the job's news it has been sent
+	heard bool // the other end has taken it up
+	told  int  // how much of the job's news it has been sent
 }
 
 func (p *peer) delivered() bool {
@@ -108,12 +109,15 @@ func (j *Job) send(rank int, frame []byte) {
 }
 
 // attach makes conn a link to p, and brings p up to date.
-func (j *Job) attach(p *peer, conn net.Conn) {
+func (j *Job) attach(p *peer, conn net.Conn, dialled bool) {
 	if j.closed {
 		conn.Close()
 		return
 	}
-	l := &link{Conn: wire.NewConn(conn)}
+	l := &link{Conn: wire.NewConn(conn), heard: !dialled}
+	if !dialled {
+		l.Send([]byte{msgBeat})
+	}
 	p.links, p.watched, p.silence = append(p.links, l), true, 0
 	for _, d := range p.dials {
 		if d.purpose == forControl {
@@ -145,12 +149,12 @@ func (j *Job) listenTo(p *peer, l *link) {
 		msg, err := l.Receive(maxFrame)
 		j.mu.Lock()
 		if err == nil {
-			p.silence = 0
+			p.silence, l.heard = 0, true
 			err = j.receive(p, msg)
 		}
 		if open = err == nil; !open {
 			p.links = slices.DeleteFunc(p.links, func(other *link) bool { return other == l })
-			j.linkEnded(p, err)
+			j.linkEnded(p, l, err)
 			j.signal()
 		}
 		j.mu.Unlock()

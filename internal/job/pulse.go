@@ -21,13 +21,14 @@ type pulse struct {
 	tick      time.Duration // 0 if no rank has a timeout
 	lastTick  time.Time
 	lastStall time.Time // when this process last woke from a long stop
-	sockets   []dataSocket
+	sockets   []*dataSocket
 }
 
 // A dataSocket is a TCP connection that the engine has taken over.
 type dataSocket struct {
-	rank int
-	raw  syscall.RawConn
+	rank  int
+	raw   syscall.RawConn
+	ticks int // for which it has been sending the same data again
 }
 
 func (j *Job) startPulse() {
@@ -118,18 +119,21 @@ func (j *Job) guard(rank int, raw net.Conn) {
 	step := min(max(j.cfg.Timeout/8, time.Second), time.Hour).Truncate(time.Second)
 	tcp.SetKeepAliveConfig(net.KeepAliveConfig{Enable: true, Idle: 2 * step, Interval: step, Count: 5})
 	if raw, err := tcp.SyscallConn(); err == nil {
-		j.sockets = append(j.sockets, dataSocket{rank, raw})
+		j.sockets = append(j.sockets, &dataSocket{rank: rank, raw: raw})
 	}
 }
 
 // examineSocket accuses the rank of a socket whose data goes unacknowledged while its heartbeats still
 // come, and reports whether the socket is closed.
-func (j *Job) examineSocket(s dataSocket) (closed bool) {
-	var stuck time.Duration
-	if err := s.raw.Control(func(fd uintptr) { stuck = unacknowledged(int(fd)) }); err != nil {
+func (j *Job) examineSocket(s *dataSocket) (closed bool) {
+	stuck := false
+	if err := s.raw.Control(func(fd uintptr) { stuck = retransmitting(int(fd), j.tick) }); err != nil {
 		return true
 	}
-	if stuck > j.patience(s.rank) && !j.overdue(j.peer(s.rank).silence*2, s.rank) {
+	if s.ticks++; !stuck {
+		s.ticks = 0
+	}
+	if j.overdue(s.ticks, s.rank) && !j.overdue(j.peer(s.rank).silence*2, s.rank) {
 		j.accuse(s.rank, fmt.Sprintf("has acknowledged no data from rank %d for %v, though its heartbeats arrive; "+
 			"check firewalls and the MTU between their hosts", j.Rank(), j.cfg.Timeout))
 	}

@@ -1,0 +1,187 @@
+package job
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/tutti/tutti/internal/job/consensus"
+)
+
+func onThisHost(n int) []int { return slices.Repeat([]int{here}, n) }
+
+func TestAKilledRankIsNamedBeforeThoseThatFollowIt(t *testing.T) {
+	t.Parallel()
+	for _, transport := range []string{"shm", "tcp"} {
+		ranks := startJob(t, onThisHost(8), "TUTTI_ADDR="+reserve(t), "TUTTI_TRANSPORT="+transport)
+		ranks[3].signal(syscall.SIGKILL) // no neighbour of rank 0
+		ranks[4].expect(t, "3 exited")
+		ranks[4].do("exit")
+		for _, rank := range []int{0, 1, 2, 5, 6, 7} {
+			ranks[rank].expect(t, "3 exited", "4 exited")
+			ranks[rank].do("agree 1")
+		}
+		ranks[7].expect(t, "agreed: [0 1 2 5 6 7] <nil>")
+	}
+}
+
+func TestAFrozenRankIsExcludedAndAccusesNobody(t *testing.T) {
+	t.Parallel()
+	ranks := startJob(t, onThisHost(4), "TUTTI_ADDR="+reserve(t), "TUTTI_TIMEOUT=3s", "TUTTI_TRANSPORT=tcp")
+	ranks[0].signal(syscall.SIGSTOP)
+	for _, p := range ranks[1:] {
+		p.do("agree 1")
+	}
+	for _, p := range ranks[1:] {
+		got := []string{p.next(t), p.next(t)}
+		if slices.Sort(got); !slices.Equal(got, []string{"0 gave no sign of life for 3s", "agreed: [1 2 3] <nil>"}) {
+			t.Fatalf("a survivor printed %q", got)
+		}
+	}
+	ranks[0].signal(syscall.SIGCONT)
+	ranks[0].expect(t, "0 gave no sign of life for 3s")
+	ranks[0].do("flood")
+	ranks[0].do("agree 1")
+	ranks[0].expectLine(t, "the other ranks have excluded this one")
+	ranks[1].do("flood")
+	ranks[2].expect(t, "1 says hello")
+	ranks[3].expect(t, "1 says hello")
+}
+
+func TestBusyAndPausedRanksAreNotGone(t *testing.T) {
+	t.Parallel()
+	busy := startJob(t, onThisHost(2), "TUTTI_ADDR="+reserve(t), "TUTTI_TIMEOUT=3s", "GOMAXPROCS=1")
+	together := startJob(t, onThisHost(2), "TUTTI_ADDR="+reserve(t), "TUTTI_TIMEOUT=3s")
+	debugged := startJob(t, onThisHost(2), "TUTTI_ADDR="+reserve(t), "TUTTI_TIMEOUT=off")
+	busy[1].do("spin 16")
+	stopped := []*process{together[0], together[1], debugged[1]} // as Ctrl-Z and a debugger do
+	for _, p := range stopped {
+		p.signal(syscall.SIGSTOP)
+	}
+	time.Sleep(3500 * time.Millisecond) // longer than the timeout
+	for _, p := range stopped {
+		p.signal(syscall.SIGCONT)
+	}
+	for _, ranks := range [][]*process{busy, together, debugged} {
+		ranks[1].do("flood")
+		ranks[0].expect(t, "1 says hello")
+		ranks[0].do("flood")
+		ranks[1].expect(t, "0 says hello")
+	}
+}
+
+func TestABrokenLinkExcludesOneEnd(t *testing.T) {
+	t.Parallel()
+	jobs, recorders := local(t, 3, testConfig())
+	jobs[1].Broken(2, errors.New("lost its link"))
+	jobs[2].Broken(1, errors.New("lost its link"))
+	for _, r := range recorders {
+		r.expect(t, "2 lost its link")
+	}
+	if _, err := jobs[2].Dial(testContext(t), 0); err == nil {
+		t.Error("an excluded rank could dial")
+	}
+	jobs[1].Broken(0, errors.New("lost its link"))
+	jobs[0].Close()
+	recorders[1].expect(t, "0 left the job") // the better reason
+}
+
+func TestSurvivorsStayConnected(t *testing.T) {
+	t.Parallel()
+	jobs, recorders := local(t, 16, testConfig("tcp"))
+	for rank, j := range jobs {
+		if rank != 0 && rank != 5 { // which are no neighbours
+			crash(j)
+		}
+	}
+	for _, rank := range []int{0, 5} {
+		for range 14 {
+			recorders[rank].expectLine(t, "exited")
+		}
+	}
+	jobs[5].Flood([]byte("hello"))
+	recorders[0].expect(t, "5 says hello")
+}
+
+func TestRanksThatLeaveTogetherHaveNotExited(t *testing.T) {
+	t.Parallel()
+	jobs, recorders := local(t, 12, testConfig())
+	closeAll(jobs[1:])
+	for range 11 {
+		recorders[0].expectLine(t, "left the job")
+	}
+}
+
+func agreeOn(t *testing.T, id uint64, ranks []int, callers []*Job, want ...int) {
+	t.Helper()
+	each(callers, func(j *Job) {
+		if got, err := j.Agree(testContext(t), id, ranks); !slices.Equal(got, want) {
+			t.Errorf("rank %d got %v, %v; want %v", j.Rank(), got, err, want)
+		}
+	})
+}
+
+func TestAgreeWaitsForALateRankAndLeavesOutOneThatDies(t *testing.T) {
+	log := &joining{recorder: recorder{make(chan string, 4096)}}
+	cfg := testConfig()
+	cfg.Log, cfg.firstReminder = slog.New(slog.NewTextHandler(log, nil)), 10*time.Millisecond
+	jobs, _ := local(t, 6, cfg)
+	order := []int{5, 4, 3, 2, 1} // and rank 0 has no part in it
+	crash(jobs[5])
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		agreeOn(t, 7, order, jobs[3:5], 4, 3, 1)
+	}()
+	for !strings.Contains(log.next(t), "Shrink is waiting for ranks 2, 1") {
+	}
+	crash(jobs[2])
+	agreeOn(t, 7, order, jobs[1:2], 4, 3, 1)
+	<-done
+}
+
+func TestAgreeGoesOnAfterItsContext(t *testing.T) {
+	jobs, _ := local(t, 2, testConfig())
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	_, err := jobs[0].Agree(ended, 1, upTo(2))
+	requireParts(t, err, "gave up waiting for rank 1")
+	agreeOn(t, 1, upTo(2), jobs[1:], 0, 1)
+	agreeOn(t, 1, upTo(2), jobs[:1], 0, 1)
+}
+
+func TestAgreeNeedsAQuorum(t *testing.T) {
+	jobs, _ := local(t, 4, testConfig())
+	jobs[1].mu.Lock()
+	jobs[1].accuse(0, "is cut off")
+	jobs[1].accuse(3, "is cut off")
+	jobs[1].mu.Unlock()
+	agreeOn(t, 1, []int{1, 0, 2, 3}, jobs[1:3], 1, 2) // half, with the first
+	each(jobs[1:3], func(j *Job) {
+		_, err := j.Agree(testContext(t), 2, upTo(4))
+		if e, ok := errors.AsType[*consensus.QuorumError](err); !ok || e.Live != 2 || e.Lost != 2 {
+			t.Errorf("half of the ranks, without the first, got %v", err)
+		}
+	})
+}
+
+func TestAgreeAmongManyAndOften(t *testing.T) {
+	jobs, _ := local(t, 40, testConfig())
+	for _, j := range jobs[:20] {
+		crash(j)
+	}
+	agreeOn(t, 0, upTo(40), jobs[20:], upTo(40)[20:]...)
+	for id := range uint64(2 * keptAgreements) {
+		agreeOn(t, id+1, []int{38, 39}, jobs[38:], 38, 39)
+	}
+	jobs[39].mu.Lock()
+	defer jobs[39].mu.Unlock()
+	if n := len(jobs[39].agreements); n > keptAgreements {
+		t.Errorf("a rank remembers %d agreements", n)
+	}
+}

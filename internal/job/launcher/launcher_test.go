@@ -1,0 +1,127 @@
+package launcher
+
+import (
+	"fmt"
+	"io"
+	"strings"
+	"testing"
+)
+
+// parse makes an environment of NAME=VALUE words, of which the last counts.
+func parse(words string) environment {
+	variables := map[string]string{}
+	for _, word := range strings.Fields(words) {
+		name, value, _ := strings.Cut(word, "=")
+		variables[name] = value
+	}
+	return func(name string) string { return variables[name] }
+}
+
+const (
+	batch    = "SLURM_JOB_ID=9 SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_NODELIST=n[1-4] "
+	step     = batch + "SLURM_STEP_ID=2 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NODELIST=n[3-4] "
+	openMPI  = "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 "
+	torchrun = "RANK=5 WORLD_SIZE=6 LOCAL_RANK=2 MASTER_ADDR=m MASTER_PORT=1 TORCHELASTIC_RUN_ID=none "
+	kubeflow = "PET_NNODES=2 PET_NODE_RANK=1 PET_NPROC_PER_NODE=3 PET_MASTER_ADDR=pod "
+)
+
+func TestDetect(t *testing.T) {
+	for _, c := range []struct{ name, env, parent, want string }{
+		{"nothing", "", "", "0 of 1"},
+		{"by hand", "RANK=1 WORLD_SIZE=2", "", "RANK 1 of 2 []"},
+		{"a batch script", batch, "", "0 of 1"},
+		{"salloc's shell", batch + "SLURM_STEP_ID=4294967290", "", "0 of 1"},
+		{"a step", step, "", "srun 1 of 2 [n3]"},
+		{"srun --mpi=pmi2", step + "PMI_FD=5 PMI_RANK=1 PMI_SIZE=2 PMI_JOBID=9.2", "", "srun 1 of 2 [n3]"},
+		{"mpirun in a step", step + openMPI, step, "mpirun 3 of 4"},
+		{"mpiexec in a step", step + "PMI_RANK=1 PMI_SIZE=4 MPI_LOCALNRANKS=1", step, "mpiexec 1 of 4"},
+		{"torchrun in a step", step + torchrun, step, "torchrun 5 of 6 [m]"},
+		{"no ancestor to ask", step + openMPI + torchrun, "", "torchrun 5 of 6 [m]"},
+		{"mpirun in torchrun", torchrun + openMPI, torchrun, "mpirun 3 of 4"},
+		{"a script that copies the rank", step + "RANK=1 WORLD_SIZE=2", step, "srun 1 of 2 [n3]"},
+		{"Kubeflow", kubeflow, "", "Kubeflow 1 of 2 [pod]"},
+		{"Kubeflow's RANK for a pod", kubeflow + "RANK=1 WORLD_SIZE=6", "", "Kubeflow 1 of 2 [pod]"},
+		{"torchrun in Kubeflow", kubeflow + torchrun, kubeflow, "torchrun 5 of 6 [m]"},
+		{"Kubeflow with an index", "PET_NNODES=2:2 JOB_COMPLETION_INDEX=1 PET_RDZV_ENDPOINT=[fd00::1]:1", "", "Kubeflow 1 of 2 [fd00::1]"},
+		{"an Indexed Job", "JOB_COMPLETION_INDEX=2 WORLD_SIZE=3", "", "an Indexed Job 2 of 3"},
+
+		{"a rank alone", "RANK=0", "", "RANK is set, but WORLD_SIZE is not"},
+		{"a rank alone in a batch script", batch + "RANK=0", "", "RANK is set, but WORLD_SIZE is not"},
+		{"an index alone", "JOB_COMPLETION_INDEX=0", "", "JOB_COMPLETION_INDEX is set, but WORLD_SIZE is not"},
+		{"a node rank alone", "PET_NODE_RANK=0", "", "PET_NNODES is not"},
+		{"a size alone", "WORLD_SIZE=2", "", "RANK is not"},
+		{"a rank too high", "RANK=2 WORLD_SIZE=2", "", "RANK=2 does not fit WORLD_SIZE=2"},
+		{"no number", "RANK=-1 WORLD_SIZE=2", "", `RANK="-1": write a whole number`},
+		{"an elastic size", "PET_NNODES=1:4 PET_NODE_RANK=0", "", `PET_NNODES="1:4"`},
+		{"a bad node list", step + "SLURM_STEP_NODELIST=n[1-", "", `SLURM_STEP_NODELIST="n[1-"`},
+	} {
+		p, err := detect(parse(c.env), func() []environment { return []environment{parse(c.parent)} })
+		got := fmt.Sprintf("%s %d of %d %v", p.Launcher, p.Rank, p.Size, p.Hosts)
+		if err != nil {
+			got = err.Error()
+		}
+		if !strings.Contains(got, c.want) {
+			t.Errorf("%s: got %q, want %q", c.name, got, c.want)
+		}
+	}
+}
+
+func TestJobsHaveTheirOwnIDs(t *testing.T) {
+	seen := map[string]string{}
+	for _, env := range []string{
+		step, step + "SLURM_STEP_ID=3", step + "SLURM_JOB_ID=10", torchrun, torchrun + "MASTER_PORT=2", torchrun + "TORCHELASTIC_RUN_ID=x",
+		openMPI + "PMIX_NAMESPACE=a", openMPI + "PMIX_NAMESPACE=b",
+	} {
+		p, err := detect(parse(env), nil)
+		if other, ok := seen[p.JobID]; ok || err != nil {
+			t.Errorf("%q and %q both have the id %q (%v)", env, other, p.JobID, err)
+		}
+		seen[p.JobID] = env
+	}
+}
+
+var nodeLists = map[string]string{
+	"node7": "node7", "a,b": "a", "gpu[08-11]": "gpu08", "gpu[3,5-7],login": "gpu3", "a1,b[2-3]": "a1",
+	"rack[1-2]-n[007-012,20]": "rack1-n007", "n[9-10].example.org": "n9.example.org", "x[1-2][3-4]-ib": "x13-ib",
+	"10.0.0.[1-4]": "10.0.0.1", "n[1-99999999999999999999]": "n1",
+	"": "", "n[": "", "n[]": "", "n[1-]": "", "n[a-b]": "", "n[[1]]": "", ",a": "", "a b": "",
+}
+
+func TestFirstNode(t *testing.T) {
+	for list, want := range nodeLists {
+		if got, err := firstNode(list); got != want || (err != nil) != (want == "") {
+			t.Errorf("%q starts with %q (%v), want %q", list, got, err, want)
+		}
+	}
+}
+
+func FuzzDetect(f *testing.F) {
+	for list := range nodeLists {
+		f.Add(step + "SLURM_STEP_NODELIST=" + list)
+	}
+	f.Add(step + openMPI + torchrun + kubeflow)
+	f.Fuzz(func(t *testing.T, env string) {
+		p, err := detect(parse(env), func() []environment { return nil })
+		if err == nil && (p.Rank < 0 || p.Rank >= p.Size) {
+			t.Errorf("%q is rank %d of %d", env, p.Rank, p.Size)
+		}
+	})
+}
+
+func FuzzPMI(f *testing.F) {
+	f.Add("cmd=response_to_init rc=0\ncmd=my_kvsname kvsname=k\ncmd=put_result rc=0\ncmd=barrier_out\ncmd=get_result rc=0 value=v\ncmd=finalize_ack\n")
+	f.Add("cmd=response_to_init rc=-1\n")
+	f.Add(strings.Repeat("x", 2*maxPMILine))
+	f.Fuzz(func(t *testing.T, answers string) {
+		value, err := newPMI(struct {
+			io.Reader
+			io.Writer
+		}{strings.NewReader(answers), io.Discard}).broadcast(0, "the-secret")
+		if err == nil && (value == "" || len(value) > maxPMILine || !strings.Contains(answers, value)) {
+			t.Errorf("%q gave the value %q", answers, value)
+		}
+		if err != nil && strings.Contains(err.Error(), "the-secret") && !strings.Contains(answers, "the-secret") {
+			t.Errorf("the secret is in %q", err)
+		}
+	})
+}
