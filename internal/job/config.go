@@ -55,7 +55,7 @@ var variables = []variable{
 	{"TUTTI_ADDR", func(c *Config, v string) error { c.Addr = v; return nil }},
 	{"TUTTI_TOKEN", func(c *Config, v string) error { c.Token = v; return nil }},
 	{"TUTTI_TRANSPORT", func(c *Config, v string) (err error) { c.Transports, err = ParseTransports(v); return }},
-	{"TUTTI_TIMEOUT", func(c *Config, v string) (err error) { c.Timeout, err = ParseTimeout(v); return }},
+	{"TUTTI_TIMEOUT", func(c *Config, v string) (err error) { c.Timeout, err = parseTimeout(v); return }},
 	{"TUTTI_IFACE", func(c *Config, v string) (err error) { c.iface, err = address.ParseFilter(v); return }},
 	{"TUTTI_PORTS", func(c *Config, v string) (err error) { c.ports, err = address.ParsePorts(v); return }},
 	{"TUTTI_TLS", func(c *Config, v string) (err error) { c.TLS, err = parseSwitch(v); return }},
@@ -150,8 +150,7 @@ func ParseTransports(list string) ([]string, error) {
 	return slices.DeleteFunc(slices.Clone(transports), func(t string) bool { return !slices.Contains(named, t) }), nil
 }
 
-// ParseTimeout reads a value of TUTTI_TIMEOUT. Off is 0.
-func ParseTimeout(value string) (time.Duration, error) {
+func parseTimeout(value string) (time.Duration, error) {
 	if strings.EqualFold(value, "off") {
 		return 0, nil
 	}

@@ -130,12 +130,21 @@ func TestMissingRanksAreNamedOnAll(t *testing.T) {
 	}
 }
 
+func TestRankZeroSaysWhyItGaveUp(t *testing.T) {
+	addr := reserve(t)
+	impatient, giveUp := context.WithCancel(testContext(t))
+	first, second := startJoin(impatient, t, addr, 0, 3), startJoin(testContext(t), t, addr, 1, 3)
+	first.waitsFor(t, "rank 2")
+	giveUp()
+	requireParts(t, second.wait(), "rank 0 gave up waiting for rank 2")
+}
+
 func TestJoinEndsAtItsDeadline(t *testing.T) {
-	for rank, want := range []string{"rank 0 gave up waiting for", "rank 1 gave up waiting for rank 0 at 127.0.0.1:"} {
-		ctx, cancel := context.WithTimeout(t.Context(), 300*time.Millisecond)
+	t.Parallel()
+	for rank := range 2 {
+		ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
 		defer cancel()
-		err := startJoin(ctx, t, reserve(t), rank, 2).wait()
-		if requireParts(t, err, want); !errors.Is(err, context.DeadlineExceeded) {
+		if err := startJoin(ctx, t, reserve(t), rank, 2).wait(); !errors.Is(err, context.DeadlineExceeded) {
 			t.Errorf("%v does not wrap the context's error", err)
 		}
 	}

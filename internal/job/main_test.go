@@ -3,6 +3,7 @@ package job
 import (
 	"bufio"
 	"context"
+	"flag"
 	"fmt"
 	"io"
 	"net"
@@ -26,6 +27,8 @@ func TestMain(m *testing.M) {
 		playRank()
 		return
 	}
+	testing.Init()
+	flag.Set("test.parallel", "6") // these tests wait far more than they compute
 	goleak.VerifyTestMain(m)
 }
 

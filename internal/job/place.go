@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -45,6 +46,9 @@ func (c *Config) locate(ctx context.Context) (p place, err error) {
 	found, err := c.detect()
 	if err != nil || c.Size == 1 {
 		return p, err
+	}
+	if found.OuterAddr && c.Addr == os.Getenv("TUTTI_ADDR") {
+		c.Addr = ""
 	}
 	name, token := found.JobID, c.Token
 	switch {

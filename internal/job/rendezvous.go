@@ -1,6 +1,7 @@
 package job
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -205,7 +206,9 @@ func (r *rendezvous) handle(e event) {
 		r.abort(e.err)
 	case e.msg == nil:
 		r.connected--
-		r.abort(a.lost(a.rank, ErrExited))
+		if a != r.attendees[0] { // rank 0 gives its reason to close
+			r.abort(a.lost(a.rank, ErrExited))
+		}
 	case e.msg[0] == msgWaiting:
 		a.silence = 0
 	case e.msg[0] == msgFailed:
@@ -213,8 +216,9 @@ func (r *rendezvous) handle(e event) {
 	case a.last == 0:
 		r.connected++
 		a.last = msgRegister
-		if r.abort(r.enrol(a, e.msg)); r.failure != nil {
-			r.tellFailure(a)
+		err := r.enrol(a, e.msg)
+		if r.abort(err); err != nil || r.failure != nil { // it may be too late to stop the others
+			r.tellFailure(a, cmp.Or(r.failure, err))
 		}
 	case e.msg[0] != r.step || a.last == r.step:
 		r.abort(a.lost(a.rank, fmt.Errorf("sent rank 0 a %w", wire.ErrMalformed)))
@@ -263,14 +267,14 @@ func (r *rendezvous) abort(err error) {
 	r.failure = err
 	for _, a := range r.attendees {
 		if a != nil {
-			r.tellFailure(a)
+			r.tellFailure(a, err)
 		}
 	}
 }
 
-func (r *rendezvous) tellFailure(a *attendee) {
+func (r *rendezvous) tellFailure(a *attendee, err error) {
 	r.told[a.rank] = true
-	a.frames.Send(encodeFailure(r.failure))
+	a.frames.Send(encodeFailure(err))
 }
 
 func (r *rendezvous) broadcast(msg []byte) {

@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 )
 
 // A Placement is a process's place in a job.
@@ -22,6 +23,7 @@ type Placement struct {
 	ManyHosts  bool     // they are known not to be
 	Hosts      []string // names of rank 0's host, if there are any
 	JobID      string   // tells this job from others on the same hosts; no secret
+	OuterAddr  bool     // TUTTI_ADDR is that of a tutti run around the launcher, and not this job's
 
 	// Broadcast, if set, returns the value that rank 0 passed, by way of the launcher. All ranks must call
 	// it. It works once in a process; later calls repeat the first one's result.
@@ -55,16 +57,6 @@ func own(name string) string { return strings.TrimSpace(os.Getenv(name)) }
 // Detect describes the innermost launcher. With none, this process is rank 0 of 1.
 func Detect() (Placement, error) { return detect(own, ancestors) }
 
-// RankVariables lists the variables that give a process its rank under any launcher.
-func RankVariables() []string {
-	var names []string
-	for _, k := range kinds {
-		names = append(names, k.rank...)
-	}
-	slices.Sort(names)
-	return slices.Compact(names)
-}
-
 // ByHand is what MASTER_ADDR and MASTER_PORT say, for a process that knows its rank by other means.
 func ByHand() Placement {
 	var p Placement
@@ -80,11 +72,14 @@ func detect(env environment, ancestors func() []environment) (Placement, error) 
 	if len(found) == 0 {
 		return Placement{Size: 1}, checkAlone(env)
 	}
-	if len(found) > 1 {
-		line := ancestors()
-		slices.SortStableFunc(found, func(a, b kind) int { return a.depth(env, line) - b.depth(env, line) })
-	}
+	line := sync.OnceValue(ancestors)
+	slices.SortStableFunc(found, func(a, b kind) int {
+		return depth(env, line(), slices.Concat(a.rank, a.size)...) - depth(env, line(), slices.Concat(b.rank, b.size)...)
+	})
 	p, err := found[0].read(env)
+	if env("TUTTI_RESTART") != "" && p.Launcher != "RANK" { // both tutti run and another launcher are about
+		p.OuterAddr = p.Launcher != "torchrun" || depth(env, line(), "TORCHELASTIC_RUN_ID") < depth(env, line(), "TUTTI_ADDR")
+	}
 	if found[0].name != "RANK" || env("MASTER_ADDR") != "" || env("TUTTI_ADDR") != "" && err == nil {
 		return p, err
 	}
@@ -105,12 +100,12 @@ func checkAlone(env environment) error {
 	return nil
 }
 
-// depth counts the ancestors that have this process's place under k already. The innermost launcher has
-// the fewest.
-func (k kind) depth(env environment, line []environment) int {
-	for depth, ancestor := range line {
-		if slices.ContainsFunc(slices.Concat(k.rank, k.size), func(name string) bool { return ancestor(name) != env(name) }) {
-			return depth
+// depth counts the ancestors in which those variables were already as they are here. The innermost
+// launcher's have the fewest.
+func depth(env environment, line []environment, names ...string) int {
+	for n, ancestor := range line {
+		if slices.ContainsFunc(names, func(name string) bool { return ancestor(name) != env(name) }) {
+			return n
 		}
 	}
 	return len(line)
@@ -180,7 +175,7 @@ func describeMaster(env environment, p *Placement) error {
 	if len(p.Hosts) > 0 {
 		p.JobID = strings.Join([]string{"master", env("MASTER_PORT"), env("TORCHELASTIC_RUN_ID")}, " ")
 	}
-	if env("TORCHELASTIC_RUN_ID") != "" {
+	if p.Launcher == "RANK" && env("TORCHELASTIC_RUN_ID") != "" {
 		p.Launcher = "torchrun"
 	}
 	return nil

@@ -66,6 +66,19 @@ func TestDetect(t *testing.T) {
 	}
 }
 
+func TestTheAddressOfAnOuterJobIsLeftAlone(t *testing.T) {
+	const run = "RANK=0 WORLD_SIZE=2 TUTTI_ADDR=a:1 TUTTI_RESTART=0 "
+	for _, c := range []struct {
+		outer, inner string
+		want         bool
+	}{{"", run, false}, {step, run, false}, {torchrun, run, false}, {run, torchrun, true}, {run, openMPI, true}, {"TUTTI_ADDR=a:1 ", openMPI, false}} {
+		p, err := detect(parse(c.outer+c.inner), func() []environment { return []environment{parse(c.outer)} })
+		if err != nil || p.OuterAddr != c.want {
+			t.Errorf("with %q inside %q, OuterAddr is %v (%v)", c.inner, c.outer, p.OuterAddr, err)
+		}
+	}
+}
+
 func TestJobsHaveTheirOwnIDs(t *testing.T) {
 	seen := map[string]string{}
 	for _, env := range []string{

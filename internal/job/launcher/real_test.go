@@ -83,8 +83,7 @@ func TestOpenMPI(t *testing.T) {
 		both := mpirun + " -H host0:2,host1:2 $SUM "
 		expect(t, together(both+"1", both+"2"), twoOnEach, twoOnEach)
 		if shared {
-			expect(t, mpirun+" -H host0:2 $SUM", twoOnHost0)
-			expect(t, "RANK=6 WORLD_SIZE=7 "+mpirun+" -H host0:2 $SUM", twoOnHost0) // inside another launcher
+			expect(t, testenv.Build(t, "cmd/tutti")+" run -n 2 -- "+mpirun+" -H host0:2 $SUM", twoOnHost0, twoOnHost0)
 		}
 	})
 }
@@ -97,6 +96,11 @@ func TestMPICH(t *testing.T) {
 		if shared {
 			expect(t, mpiexec+" -hosts host1,host0 -n 2 $SUM", host1First)
 			expect(t, mpiexec+` -n 2 sh -c "$SUM && $SUM"`, twoOnHost0, twoOnHost0)
+
+			// A program that has MPI loaded keeps the launcher's channel to itself.
+			withMPI := " env LD_PRELOAD=" + testenv.Conda(t, "mpich") + "/lib/libmpi.so $SUM"
+			expect(t, mpiexec+" -n 2"+withMPI, twoOnHost0)
+			expectFailure(t, mpiexec+" -hosts host0,host1 -n 2"+withMPI, "uses MPI itself")
 		}
 	})
 }
