@@ -66,6 +66,7 @@ func TestStatusMarksTheStraggler(t *testing.T) {
 		if rank == late {
 			r.Activity, row = status.Activity{Calls: 6}, "none, after #6 - <- straggler |"
 		}
+		r.events = make(chan string, size)
 		j.Start(r)
 		rows = append(rows, fmt.Sprintf("| %d %s %d %s", rank, hostname(), os.Getpid(), row))
 	}
