@@ -51,6 +51,23 @@ func (c *console) makeRaw() (restore func()) {
 	}
 }
 
+// noteTerminal returns a function that undoes any change to the terminal from now on, such as that of an ssh
+// which is killed while it asks for a password.
+func noteTerminal() (restore func()) {
+	before, err := term.GetState(syscall.Stdin)
+	return func() {
+		if now, _ := term.GetState(syscall.Stdin); err == nil && now != nil && *now != *before && inForeground() {
+			_ = term.Restore(syscall.Stdin, before)
+		}
+	}
+}
+
+// inForeground reports whether this process can use the terminal without being stopped for it.
+func inForeground() bool {
+	group, err := unix.IoctlGetInt(syscall.Stdin, unix.TIOCGPGRP)
+	return err != nil || group == unix.Getpgrp()
+}
+
 // input reads standard input for a rank that cannot inherit it. It reads nothing until it is first needed.
 type input struct {
 	start  sync.Once
@@ -92,14 +109,13 @@ func (in *input) read() {
 	}
 }
 
-// awaitForeground waits until a terminal has input for this process. A job in the background that read it would
-// be stopped.
+// awaitForeground waits until a terminal has input for this process.
 func awaitForeground() {
 	for term.IsTerminal(syscall.Stdin) {
 		if _, err := unix.Poll([]unix.PollFd{{Fd: int32(syscall.Stdin), Events: unix.POLLIN}}, -1); err == unix.EINTR {
 			continue
 		}
-		if group, err := unix.IoctlGetInt(syscall.Stdin, unix.TIOCGPGRP); err != nil || group == unix.Getpgrp() {
+		if inForeground() {
 			return
 		}
 		time.Sleep(100 * time.Millisecond)

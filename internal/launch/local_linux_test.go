@@ -12,6 +12,8 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+
+	"github.com/tutti/tutti/internal/testenv"
 )
 
 func TestEnvironment(t *testing.T) {
@@ -59,6 +61,13 @@ func TestArgumentsArriveUnchanged(t *testing.T) {
 func TestWithoutRanksItBecomesTheProgram(t *testing.T) {
 	r := script(t, "-x A=b", `echo $$ $A $RANK ${TUTTI_ADDR-none}; exit 9`).with("RANK=3").exits(9)
 	r.prints(fmt.Sprintf("%d b 3 none", r.Process.Pid))
+}
+
+func TestVersion(t *testing.T) {
+	out := prepare(t, testenv.Build(t, "cmd/tutti"), "version").exits(0).stdout.String()
+	if !strings.HasPrefix(out, "tutti ") || !strings.HasSuffix(out, " linux/"+runtime.GOARCH+"\n") {
+		t.Errorf("got %q", out)
+	}
 }
 
 func TestLinesStayWhole(t *testing.T) {
@@ -302,6 +311,6 @@ func TestOneNodesShare(t *testing.T) {
 	const show = `echo $RANK $LOCAL_RANK $WORLD_SIZE $TUTTI_ADDR $MASTER_ADDR $MASTER_PORT ${TUTTI_TOKEN-none}`
 	script(t, "-n 2 --nodes 3 --node-rank 1 --addr [fd00::1]:7000", show).exits(0).
 		prints("[2] 2 0 6 [fd00::1]:7000 fd00::1 7001 none", "[3] 3 1 6 [fd00::1]:7000 fd00::1 7001 none")
-	script(t, "-n 1", show).with("PET_NNODES=2", "PET_NODE_RANK=1", "PET_MASTER_ADDR=a", "PET_MASTER_PORT=29500", "TUTTI_TOKEN=t").
+	script(t, "-n 1", show).with("PET_NNODES=2:2", "PET_NODE_RANK=1", "PET_MASTER_ADDR=a", "PET_MASTER_PORT=29500", "TUTTI_TOKEN=t").
 		exits(0).prints("[1] 1 0 2 a:29501 a 29500 t")
 }

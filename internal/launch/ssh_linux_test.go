@@ -94,6 +94,19 @@ func TestOverSSH(t *testing.T) {
 	})
 }
 
+func TestPyTorchScriptRunsUnchanged(t *testing.T) {
+	python := filepath.Join(testenv.Conda(t, "pytorch"), "bin", "python")
+	if !enter(t) {
+		return
+	}
+	tutti(t, "--hosts host1,host2", python, "-c", `import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+x = torch.tensor([dist.get_rank() + 1])
+dist.all_reduce(x)
+print(x.item())
+dist.destroy_process_group()`).exits(0).prints("[0] 3", "[1] 3")
+}
+
 func TestNoRankStartsUnlessAllHostsCan(t *testing.T) {
 	if !enter(t) {
 		return

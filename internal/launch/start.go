@@ -21,13 +21,18 @@ type outcome struct {
 // attempt runs the job once, with fresh agents, ports and token.
 func (l *launcher) attempt(restart int) outcome {
 	ctx, hangUp := context.WithCancel(context.Background())
+	restoreTerminal := noteTerminal()
 	nodes, err := l.startNodes(ctx)
+	started := false
 	defer func() {
 		hangUp()
 		limit, cancel := context.WithTimeout(context.Background(), hangUpLimit)
 		defer cancel()
 		for _, n := range nodes {
 			n.await(limit)
+		}
+		if !started && len(l.Hosts) > 0 {
+			restoreTerminal()
 		}
 	}()
 	prepared := make(chan error, 1)
@@ -52,6 +57,7 @@ func (l *launcher) attempt(restart int) outcome {
 				l.console.say("%v", err)
 				return outcome{status: statusOf(err)}
 			}
+			started = true
 			l.startRanks(nodes, meeting, restart)
 			return l.supervise(ctx, nodes)
 		}

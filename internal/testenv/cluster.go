@@ -1,6 +1,7 @@
 package testenv
 
 import (
+	"bytes"
 	"context"
 	"os"
 	"os/exec"
@@ -33,6 +34,9 @@ func (c Cluster) Command(t testing.TB, program string, args ...string) *exec.Cmd
 	Root(t)
 	for _, name := range []string{"ip", "ssh", "sshd"} {
 		Program(t, name)
+	}
+	if out, err := exec.Command("unshare", "--net", "--pid", "--fork", "--mount-proc", "true").CombinedOutput(); err != nil {
+		Lacks(t, "the right to make namespaces (%s)", bytes.TrimSpace(out))
 	}
 	homes := "shared"
 	if c.SeparateHomes {

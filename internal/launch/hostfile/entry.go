@@ -11,11 +11,14 @@ import (
 
 // Names hold nothing that ssh could take for an option, or that a ProxyCommand's shell could expand.
 var (
-	hostName  = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}$`)
-	userName  = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_.@-]{0,252}$`)
+	hostName  = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_.-]*$`)
+	userName  = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_.@-]*$`)
 	digits    = regexp.MustCompile(`^[0-9]+$`)
 	separator = regexp.MustCompile(` ?= ?`)
 )
+
+// maxName leaves room for the longest host name, with a user and a number of slots.
+const maxName = 512
 
 // keywords gives each spelling of a keyword its meaning. MPICH's own hints have none here.
 var keywords = map[string]string{
@@ -38,6 +41,9 @@ func parseEntry(entry string) (Host, error) {
 		}
 	}
 	name := fields[0]
+	if len(name) > maxName {
+		return Host{}, fmt.Errorf("a name has at most %d characters", maxName)
+	}
 	if at := strings.LastIndexByte(name, '@'); at >= 0 {
 		if err := given.add("user=" + name[:at]); err != nil {
 			return Host{}, err

@@ -35,16 +35,16 @@ type Job struct {
 // maxPods is Kubernetes' limit for an Indexed Job.
 const maxPods = 100_000
 
-// Kubernetes' rules for names.
-var (
-	serviceName   = regexp.MustCompile(`^[a-z]([-a-z0-9]*[a-z0-9])?$`)
-	namespaceName = regexp.MustCompile(`^([a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)?$`)
-	qualifiedName = regexp.MustCompile(`^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?` + labelText + `$`)
-	labelValue    = regexp.MustCompile(`^(` + labelText + `)?$`)
-	notInName     = regexp.MustCompile(`^[^a-z]+|[^a-z0-9]+`)
+// Kubernetes' rules for names. Compiling them takes milliseconds, which every other command would pay at its start.
+const (
+	serviceName   = `[a-z]([-a-z0-9]*[a-z0-9])?`
+	namespaceName = `([a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)?`
+	labelText     = `[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?`
+	labelValue    = `(` + labelText + `)?`
+	qualifiedName = `([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?` + labelText
 )
 
-const labelText = `[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?`
+func follows(rule, name string) bool { return regexp.MustCompile("^" + rule + "$").MatchString(name) }
 
 // Manifest returns the job's objects as YAML, with a fresh token.
 func Manifest(job Job) ([]byte, error) {
@@ -93,7 +93,7 @@ func Manifest(job Job) ([]byte, error) {
 func (j Job) pods() int { return j.Ranks / j.PerPod }
 
 func nameAfter(program string) string {
-	name := notInName.ReplaceAllString(strings.ToLower(path.Base(program)), "-")
+	name := regexp.MustCompile(`^[^a-z]+|[^a-z0-9]+`).ReplaceAllString(strings.ToLower(path.Base(program)), "-")
 	if name = strings.Trim(name[:min(len(name), 40)], "-"); name == "" {
 		return "job"
 	}
@@ -106,11 +106,11 @@ func (j Job) check() error {
 		return fmt.Errorf("%d ranks cannot be dealt out %d to a pod; -n must be a positive multiple of --per-pod", j.Ranks, j.PerPod)
 	case j.pods() > maxPods:
 		return fmt.Errorf("%d pods are over Kubernetes' limit of %d for one job", j.pods(), maxPods)
-	case !serviceName.MatchString(j.Name):
+	case !follows(serviceName, j.Name):
 		return fmt.Errorf("--name %q must begin with a letter, and hold only lower-case letters, digits and inner dashes", j.Name)
 	case len(j.Name)+1+len(strconv.Itoa(j.pods()-1)) > 63:
 		return fmt.Errorf("--name %q is too long: with a dash and a pod's number it must fit 63 characters", j.Name)
-	case !namespaceName.MatchString(j.Namespace):
+	case !follows(namespaceName, j.Namespace):
 		return fmt.Errorf("--namespace %q must hold up to 63 lower-case letters, digits and inner dashes", j.Namespace)
 	case strings.ContainsAny(j.Image, " \t\r\n"):
 		return fmt.Errorf("--image %q has white space in it", j.Image)
@@ -118,12 +118,12 @@ func (j Job) check() error {
 		return errors.New("an argument or a variable is not UTF-8, which is all that Kubernetes can hold")
 	}
 	for _, name := range slices.Sorted(maps.Keys(j.Labels)) {
-		if value := j.Labels[name]; !qualifiedName.MatchString(name) || !labelValue.MatchString(value) {
+		if value := j.Labels[name]; !follows(qualifiedName, name) || !follows(labelValue, value) {
 			return fmt.Errorf("the label %q is not valid; its name and value each take up to 63 letters, digits and inner -_.", name+"="+value)
 		}
 	}
 	for name, count := range j.Resources {
-		if !qualifiedName.MatchString(name) || !strings.Contains(name, "/") || count < 1 {
+		if !follows(qualifiedName, name) || !strings.Contains(name, "/") || count < 1 {
 			return fmt.Errorf("cannot ask for %d of %q; a device is named as its plugin names it, such as rdma/hca, "+
 				"and its count is positive", count, name)
 		}

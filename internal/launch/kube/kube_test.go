@@ -64,6 +64,8 @@ func TestTemplateOverridesDefaults(t *testing.T) {
 var badTemplates = map[string]string{
 	"restartPolicy: Always":                      "needs Never",
 	"restartPolicy: [a]":                         "needs Never",
+	"metadata: {labels: {version: 1.10}}":        "put its value in quotes",
+	"metadata:\n  labels:\n    a:\u00a0b":        "labels must be a mapping",
 	"hostname: a":                                "named after its index",
 	"containers: [{env: [{name: RANK}]}]":        "sets RANK itself",
 	"containers: {name: a}":                      "containers must be a list",

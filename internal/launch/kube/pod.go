@@ -25,9 +25,7 @@ func (j Job) podTemplate() (object, error) {
 	if template == nil {
 		template = object{}
 	}
-	for name, value := range j.Labels {
-		e.object(e.object(template, "metadata"), "labels")[name] = value
-	}
+	j.label(&e, template)
 	spec := e.object(template, "spec")
 	e.require(spec, "subdomain", j.Name)
 	e.require(spec, "restartPolicy", "Never")
@@ -48,6 +46,22 @@ func (j Job) podTemplate() (object, error) {
 		fill(spec, object{"dnsPolicy": "ClusterFirstWithHostNet"})
 	}
 	return template, e.err
+}
+
+// label adds the job's labels to those of the template.
+func (j Job) label(e *editor, template object) {
+	if template["metadata"] == nil && len(j.Labels) == 0 {
+		return
+	}
+	labels := e.object(e.object(template, "metadata"), "labels")
+	for name, value := range j.Labels {
+		labels[name] = value
+	}
+	for name, value := range labels {
+		if _, ok := value.(string); !ok {
+			e.fail("the label %s is not text; put its value in quotes", name)
+		}
+	}
 }
 
 // fillContainer makes a container run the ranks.

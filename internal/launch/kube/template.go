@@ -75,7 +75,7 @@ func onlyDocument(data []byte) (top object, err error) {
 		if err := decoder.Decode(&document); err == io.EOF {
 			break
 		} else if err != nil {
-			return nil, err
+			return nil, fmt.Errorf("%w; YAML is indented with spaces, never tabs, and has no code fence around it", err)
 		} else if document != nil {
 			documents = append(documents, document)
 		}
