@@ -9,6 +9,7 @@ import (
 	"runtime"
 	"strings"
 
+	"github.com/tutti/tutti/internal/gpu"
 	"github.com/tutti/tutti/internal/job/address"
 	"github.com/tutti/tutti/internal/machine"
 	"github.com/tutti/tutti/internal/reduce"
@@ -27,6 +28,7 @@ var checks = []struct {
 	{"single copy", singleCopy},
 	{"huge pages", hugePages},
 	{"addresses", addresses},
+	{"GPU", gpus},
 	{"open files", openFiles},
 	{"locked memory", lockedMemory},
 }
@@ -78,4 +80,15 @@ func addresses() finding {
 		return finding{"none: " + err.Error(), "a job cannot reach other hosts; bring an interface up, or correct TUTTI_IFACE"}
 	}
 	return finding{value: strings.Trim(fmt.Sprint(all), "[]")}
+}
+
+func gpus() finding { return probed(gpu.Probe()) }
+
+// probed turns a probe's result into a finding. By the project's habit, an error has its remedy after a semicolon.
+func probed(description string, err error) finding {
+	if err == nil {
+		return finding{value: description}
+	}
+	lack, remedy, _ := strings.Cut(err.Error(), "; ")
+	return finding{"none: " + lack, remedy}
 }
