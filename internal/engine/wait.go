@@ -34,6 +34,8 @@ type request struct {
 	ticks     int  // of the watcher, since it began
 	following bool // its goroutine is waiting for wake
 	wake      chan struct{}
+
+	supervised, due bool // its context is a Supervisor, and is to be consulted
 }
 
 func (r *request) begin(c *Comm, t task) *request {
@@ -59,6 +61,8 @@ func (e *Engine) await(ctx context.Context, r *request) error {
 		return nil
 	}
 	e.requests = append(e.requests, r)
+	supervisor, _ := ctx.(Supervisor)
+	r.supervised, r.due = supervisor != nil, false
 	if r.comm.group.err() != nil {
 		e.doomed = append(e.doomed, r.comm.group)
 		e.reap()
@@ -68,6 +72,9 @@ func (e *Engine) await(ctx context.Context, r *request) error {
 			e.drive(ctx, r)
 		} else {
 			e.follow(ctx, r)
+		}
+		if !r.done && r.due {
+			e.consult(supervisor, r)
 		}
 		if !r.done && ctx.Err() != nil {
 			e.cancel(r, cancellation(ctx, r.awaited()))
@@ -182,7 +189,7 @@ func (e *Engine) drive(ctx context.Context, r *request) {
 		} else {
 			e.wait(&w)
 		}
-		if r.done || ctx.Err() != nil {
+		if r.done || r.due || ctx.Err() != nil {
 			break
 		}
 	}

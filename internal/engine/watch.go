@@ -55,6 +55,7 @@ func (e *Engine) inspect() {
 	}
 	for _, r := range e.requests {
 		r.ticks++
+		r.remind()
 		if r.ticks%askEvery == askAfter {
 			r.askAwaited()
 		}
