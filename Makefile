@@ -72,3 +72,26 @@ gpu-tests:
 	go build -ldflags='-s -w' -o build/gpu-tests/ ./cmd/tutti ./examples/gpuring
 	go test -ldflags='-s -w' -c -o build/gpu-tests/ ./cuda
 	cp scripts/gpu-tests scripts/compare-gpu.py build/gpu-tests/
+
+# libtutti, NCCL's interface on it, and the Python package that holds both.
+.PHONY: lib core wheel
+CFLAGS ?= -O2 -g
+PYTHON ?= python3
+LINK_LIBRARY = $(CC) -std=c11 -Wall -Wextra $(CFLAGS) -fPIC -shared -pthread -Wl,-z,defs,-z,nodelete,-Bsymbolic-functions \
+	-Wl,-soname,$(@F) -Ibindings/c -o $@ $(filter %.c,$^)
+
+lib: core build/lib/libtutti.so
+	@mkdir -p build/include build/lib/pkgconfig
+	cp bindings/c/tutti*.h build/include
+	cp bindings/c/tutti.pc build/lib/pkgconfig
+
+core:
+	CGO_ENABLED=1 go build -buildmode=c-shared -buildvcs=false -ldflags=-w -o build/lib/libtutti-core.so ./bindings/c/core
+	@rm -f build/lib/libtutti-core.h
+
+build/lib/libtutti.so: $(wildcard bindings/c/*.[ch])
+	@mkdir -p $(@D)
+	$(LINK_LIBRARY) -ldl
+
+wheel: all lib
+	$(PYTHON) bindings/python/pack.py build

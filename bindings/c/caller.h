@@ -1,0 +1,14 @@
+/* What libtutti's C half and its Go half, in core/, share. */
+#ifndef TUTTI_CALLER_H
+#define TUTTI_CALLER_H
+
+#include "tutti.h"
+
+/* A thread that makes calls. Each function of the core takes it first. */
+typedef struct caller {
+	int (*look_up)(struct caller *); /* lets signals in, and returns whether the call is to be given up */
+	int rank;                        /* to blame for the latest failure */
+	char message[2048];
+} caller;
+
+#endif

@@ -1,0 +1,239 @@
+//go:build cgo && linux
+
+package main
+
+// #include "caller.h"
+import "C"
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/internal/engine"
+	"github.com/tutti/tutti/internal/job"
+	"github.com/tutti/tutti/internal/job/ticket"
+)
+
+// A comm is a communicator, and what keeps the calls that C starts on it in order.
+type comm struct {
+	*tutti.Comm
+	timeout atomic.Int64
+
+	turn   sync.Mutex               // held by the collective that is running
+	holder atomic.Pointer[C.caller] // the thread that runs it, if one does
+	queued atomic.Int32             // collectives that wait for their turn, or have it, in the engine's queue
+
+	mu      sync.Mutex
+	latest  map[route]*request // the last message of each route that has unfinished ones
+	subsets map[string]uint64  // how often each list of ranks has been asked for
+}
+
+var comms = table[*comm]{what: "communicator"}
+
+func (c *comm) inner() *engine.Comm { return (*engine.Comm)(c.Comm) }
+
+func (c *comm) limit() time.Duration { return time.Duration(c.timeout.Load()) }
+
+// outcome marks the error of a call that has left c usable.
+func (c *comm) outcome(err error) error {
+	if err != nil && c.Err() == nil && !errors.Is(err, errInterrupted) && !errors.Is(err, context.DeadlineExceeded) {
+		return refusal{err}
+	}
+	return err
+}
+
+// withComm is guard for a function of a communicator.
+func withComm(self *C.caller, handle C.tutti_comm, body func(*comm) error) C.int {
+	return guard(self, func() error {
+		c, err := comms.get(handle)
+		if err != nil {
+			return err
+		}
+		return body(c)
+	})
+}
+
+// create hands out the communicator that open makes, if any.
+func create(self *C.caller, out *C.tutti_comm, limit, inherited time.Duration, open func(context.Context) (*tutti.Comm, error)) error {
+	if out == nil {
+		return errNull("the place for the new communicator")
+	}
+	*out = 0
+	return supervise(self, limit, func(ctx context.Context) error {
+		made, err := open(ctx)
+		if made != nil {
+			c := &comm{Comm: made, latest: map[route]*request{}, subsets: map[string]uint64{}}
+			c.timeout.Store(int64(inherited))
+			*out = comms.add(c)
+		}
+		return err
+	})
+}
+
+//export core_join
+func core_join(self *C.caller, out *C.tutti_comm) C.int {
+	return guard(self, func() error {
+		adoptEnvironment()
+		return create(self, out, 0, 0, func(ctx context.Context) (*tutti.Comm, error) { return tutti.Join(ctx) })
+	})
+}
+
+//export core_new_id
+func core_new_id(self *C.caller, id *C.tutti_id) C.int {
+	return guard(self, func() (err error) {
+		if id == nil {
+			return errNull("id")
+		}
+		adoptEnvironment()
+		*(*ticket.Ticket)(unsafe.Pointer(id)), err = ticket.New()
+		return err
+	})
+}
+
+//export core_join_id
+func core_join_id(self *C.caller, id *C.tutti_id, rank, size C.int, seconds C.double, out *C.tutti_comm) C.int {
+	return guard(self, func() error {
+		switch {
+		case id == nil:
+			return errNull("id")
+		case rank < 0 || rank >= size:
+			return refuse("there is no rank %d in a job of %d", rank, size)
+		}
+		adoptEnvironment()
+		config, err := job.FromEnv(func(c *job.Config) { c.Rank, c.Size, c.Addr = int(rank), int(size), "" })
+		if err != nil {
+			return refusal{err}
+		}
+		limit := duration(seconds)
+		if limit <= 0 {
+			limit = 30 * time.Minute
+		}
+		return create(self, out, limit, 0, func(ctx context.Context) (*tutti.Comm, error) {
+			if err := (*ticket.Ticket)(unsafe.Pointer(id)).Redeem(ctx, &config); errors.Is(err, ticket.ErrInvalid) {
+				return nil, refusal{err}
+			} else if err != nil {
+				return nil, err
+			}
+			c, err := engine.Join(ctx, config)
+			return (*tutti.Comm)(c), err
+		})
+	})
+}
+
+//export core_describe
+func core_describe(self *C.caller, handle C.tutti_comm, info *C.tutti_info) C.int {
+	return withComm(self, handle, func(c *comm) error {
+		if info == nil {
+			return errNull("info")
+		}
+		*info = C.tutti_info{C.int(c.Rank()), C.int(c.Size()), C.int(c.LocalRank()), C.int(c.LocalSize())}
+		return nil
+	})
+}
+
+//export core_check
+func core_check(self *C.caller, handle C.tutti_comm) C.int {
+	return withComm(self, handle, func(c *comm) error { return c.Err() })
+}
+
+//export core_set_timeout
+func core_set_timeout(self *C.caller, handle C.tutti_comm, seconds C.double) C.int {
+	return withComm(self, handle, func(c *comm) error {
+		if !(seconds >= 0) {
+			return refuse("a timeout of %v seconds is not possible; 0 is no limit", seconds)
+		}
+		c.timeout.Store(int64(duration(seconds)))
+		return nil
+	})
+}
+
+//export core_split
+func core_split(self *C.caller, handle C.tutti_comm, color, key C.int, out *C.tutti_comm) C.int {
+	return withComm(self, handle, func(c *comm) error {
+		return create(self, out, c.limit(), c.limit(), func(ctx context.Context) (part *tutti.Comm, err error) {
+			r := c.enqueue(func() error {
+				part, err = c.Split(ctx, int(color), int(key))
+				return err
+			})
+			defer context.AfterFunc(ctx, func() { c.Abort(context.Cause(ctx)) })() // it may be behind other calls
+			<-r.done
+			return part, r.err
+		})
+	})
+}
+
+//export core_subset
+func core_subset(self *C.caller, handle C.tutti_comm, list *C.int, count C.int, out *C.tutti_comm) C.int {
+	return withComm(self, handle, func(c *comm) error {
+		if list == nil || count < 1 || int(count) > c.Size() {
+			return refuse("a subset needs a list of 1 to %d ranks", c.Size())
+		}
+		ranks, listed := make([]int, count), make([]bool, c.Size())
+		for i, rank := range unsafe.Slice(list, count) {
+			if rank < 0 || int(rank) >= c.Size() || listed[rank] {
+				return refuse("the subset has rank %d; it may have each of 0 to %d once", rank, c.Size()-1)
+			}
+			ranks[i], listed[rank] = int(rank), true
+		}
+		if !slices.Contains(ranks, c.Rank()) {
+			return refuse("rank %d is not in the subset; only those that are may ask for it", c.Rank())
+		}
+		return create(self, out, c.limit(), c.limit(), func(ctx context.Context) (*tutti.Comm, error) {
+			part, err := c.inner().Subset(ctx, c.countSubset(ranks), ranks)
+			return (*tutti.Comm)(part), err
+		})
+	})
+}
+
+func (c *comm) countSubset(ranks []int) uint64 {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	name := fmt.Sprint(ranks)
+	c.subsets[name]++
+	return c.subsets[name]
+}
+
+//export core_shrink
+func core_shrink(self *C.caller, handle C.tutti_comm, out *C.tutti_comm) C.int {
+	return withComm(self, handle, func(c *comm) error {
+		err := create(self, out, c.limit(), c.limit(), c.Shrink)
+		if err == nil {
+			_, err = comms.take(handle)
+		}
+		return err
+	})
+}
+
+//export core_abort
+func core_abort(self *C.caller, handle C.tutti_comm, reason *C.char) C.int {
+	return withComm(self, handle, func(c *comm) error {
+		if reason == nil {
+			c.Abort(nil)
+		} else {
+			c.Abort(errors.New(C.GoString(reason)))
+		}
+		return nil
+	})
+}
+
+//export core_close
+func core_close(self *C.caller, handle C.tutti_comm) C.int {
+	return guard(self, func() error {
+		c, err := comms.take(handle)
+		if err != nil {
+			return err
+		}
+		return supervise(self, c.limit(), func(ctx context.Context) error {
+			defer context.AfterFunc(ctx, func() { c.Abort(context.Cause(ctx)) })()
+			c.awaitSends()
+			return c.Close()
+		})
+	})
+}

@@ -1,0 +1,139 @@
+//go:build cgo && linux
+
+// Core is the Go half of libtutti. It is built as libtutti-core.so, which the C half loads on first use.
+//
+// Each core_NAME implements tutti_NAME of tutti.h, and runs its body under [guard].
+package main
+
+/*
+#cgo CFLAGS: -I${SRCDIR}/..
+#include "caller.h"
+
+extern char **environ;
+static inline char **environment(void) { return environ; }
+static inline int look_up(caller *self) { return self->look_up(self); }
+*/
+import "C"
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+	"runtime/debug"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/tutti/tutti"
+)
+
+func main() {}
+
+// A thread that has returned to C keeps its processor until the runtime notices. With one processor, as on a rank
+// that is bound to one core, a call that was only started would wait for that.
+func init() { runtime.GOMAXPROCS(max(runtime.GOMAXPROCS(0), 4)) }
+
+// guard runs the body of an exported function, and turns its error, or its panic, into a status and a message.
+func guard(self *C.caller, body func() error) (status C.int) {
+	defer func() {
+		if p := recover(); p != nil {
+			status = report(self, panicked(p))
+		}
+	}()
+	if err := body(); err != nil {
+		return report(self, err)
+	}
+	return C.TUTTI_OK
+}
+
+func panicked(p any) error { return fmt.Errorf("internal error: %v\n%s", p, debug.Stack()) }
+
+// A refusal is an error that has left everything as it was.
+type refusal struct{ error }
+
+func refuse(format string, args ...any) error { return refusal{fmt.Errorf(format, args...)} }
+
+var errPending = errors.New("the call has not finished")
+
+func report(self *C.caller, err error) C.int {
+	text := err.Error()
+	if !strings.HasPrefix(text, "tutti: ") {
+		text = "tutti: " + text
+	}
+	message := unsafe.Slice((*byte)(unsafe.Pointer(&self.message)), len(self.message))
+	message[copy(message[:len(message)-1], text)] = 0
+	self.rank = -1
+	if peer, ok := errors.AsType[*tutti.PeerError](err); ok {
+		self.rank = C.int(peer.Rank)
+		return C.TUTTI_PEER
+	}
+	switch {
+	case errors.As(err, new(*tutti.MismatchError)):
+		return C.TUTTI_MISMATCH
+	case errors.Is(err, context.DeadlineExceeded):
+		return C.TUTTI_TIMEOUT
+	case errors.Is(err, errInterrupted):
+		return C.TUTTI_INTERRUPTED
+	case errors.Is(err, errPending):
+		return C.TUTTI_PENDING
+	case errors.As(err, new(refusal)):
+		return C.TUTTI_REFUSED
+	}
+	return C.TUTTI_FAILED
+}
+
+// interrupted lets the calling thread handle its signals, and reports whether it wants to give up.
+func interrupted(self *C.caller) bool { return C.look_up(self) != 0 }
+
+// A table gives C numbers for Go's objects. No number is used twice, in any table.
+type table[T any] struct {
+	what    string
+	entries sync.Map
+}
+
+var lastHandle atomic.Uint64
+
+func (t *table[T]) add(v T) C.uint64_t {
+	handle := C.uint64_t(lastHandle.Add(1))
+	t.entries.Store(handle, v)
+	return handle
+}
+
+func (t *table[T]) get(handle C.uint64_t) (T, error) { return t.found(t.entries.Load(handle)) }
+
+func (t *table[T]) take(handle C.uint64_t) (T, error) {
+	return t.found(t.entries.LoadAndDelete(handle))
+}
+
+func (t *table[T]) found(entry any, ok bool) (v T, err error) {
+	if !ok {
+		return v, refuse("the %s is not open", t.what)
+	}
+	return entry.(T), nil
+}
+
+// errNull is the error for a pointer that a function cannot do without.
+func errNull(name string) error { return refuse("%s is NULL", name) }
+
+// adoptEnvironment makes Go see the program's present variables, and not those that the process began with.
+func adoptEnvironment() {
+	present := map[string]string{}
+	for p := C.environment(); p != nil && *p != nil; p = (**C.char)(unsafe.Add(unsafe.Pointer(p), unsafe.Sizeof(*p))) {
+		name, value, _ := strings.Cut(C.GoString(*p), "=")
+		present[name] = value
+	}
+	for _, entry := range os.Environ() {
+		name, value, _ := strings.Cut(entry, "=")
+		if now, ok := present[name]; !ok {
+			os.Unsetenv(name)
+		} else if now == value {
+			delete(present, name)
+		}
+	}
+	for name, value := range present {
+		os.Setenv(name, value)
+	}
+}

@@ -1,0 +1,198 @@
+//go:build cgo && linux
+
+package main
+
+// #include "caller.h"
+import "C"
+
+import (
+	"bytes"
+	"context"
+	"math/bits"
+	"sync"
+	"unsafe"
+
+	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/elem"
+	"github.com/tutti/tutti/internal/reduce"
+	"github.com/tutti/tutti/internal/shared"
+)
+
+// A place is where a call's buffers are: on the host, or on the GPU of a stream.
+type place struct{ stream stream }
+
+type stream interface {
+	View(addr uintptr, count int, t elem.Type) buffer.View
+	Copy(ctx context.Context, dst, src buffer.View) error
+	Alloc(count int, t elem.Type) (buffer.View, error)
+	Free(buffer.View) error
+	Sync(context.Context) error
+	Multiply(dst, src, factor buffer.View) error
+}
+
+func placeOf(p *C.tutti_place) (place, error) {
+	if p == nil || p.on_gpu == 0 {
+		return place{}, nil
+	}
+	return place{}, refuse("this build takes no GPU memory")
+}
+
+func (p place) onGPU() bool { return p.stream != nil }
+
+// tooMany is more elements than any buffer has, and few enough that a block for each rank does not overflow.
+const tooMany = 1 << 44
+
+func (p place) view(name string, data unsafe.Pointer, count uint64, typ C.tutti_type) (buffer.View, error) {
+	t := elem.Type(min(typ, 255))
+	switch {
+	case !t.Valid():
+		return buffer.View{}, refuse("the type is %d, which is none of tutti_type", typ)
+	case count >= tooMany:
+		return buffer.View{}, refuse("%s would have more than 2^44 elements; is a count negative?", name)
+	case data == nil && count > 0:
+		return buffer.View{}, errNull(name)
+	case p.onGPU():
+		return p.stream.View(uintptr(data), int(count), t), nil
+	}
+	return buffer.Host(data, int(count), t), nil
+}
+
+func (p place) copy(dst, src buffer.View) error {
+	if p.onGPU() {
+		return p.stream.Copy(context.Background(), dst, src)
+	}
+	copy(dst.Bytes(), src.Bytes())
+	return nil
+}
+
+// A scratch is memory for one call. That of a GPU then serves later calls on the same stream, whose order makes
+// this safe, and is never freed, which would wait for all streams.
+type scratch struct {
+	place
+	held buffer.View
+}
+
+type shelf struct {
+	place
+	class int // blocks have 1<<class bytes
+}
+
+var spare = struct {
+	sync.Mutex
+	blocks map[shelf][]buffer.View
+}{blocks: map[shelf][]buffer.View{}}
+
+func (p place) scratch() *scratch { return &scratch{place: p} }
+
+func (s *scratch) shelfFor(bytes int) shelf {
+	return shelf{s.place, bits.Len(uint(max(bytes, 1<<20) - 1))}
+}
+
+// like returns memory with the length and type of v.
+func (s *scratch) like(v buffer.View) (_ buffer.View, err error) {
+	if !s.onGPU() {
+		return buffer.FromBytes(make([]byte, v.Size()), v.Type()), nil
+	}
+	from := s.shelfFor(v.Size())
+	spare.Lock()
+	if list := spare.blocks[from]; len(list) > 0 {
+		s.held, spare.blocks[from] = list[len(list)-1], list[:len(list)-1]
+	}
+	spare.Unlock()
+	if s.held.Len() == 0 {
+		s.held, err = s.stream.Alloc(1<<from.class, elem.Uint8)
+	}
+	return s.stream.View(s.held.Addr(), v.Len(), v.Type()), err
+}
+
+func (s *scratch) release() {
+	if s.held.Len() > 0 {
+		spare.Lock()
+		defer spare.Unlock()
+		to := s.shelfFor(s.held.Len())
+		spare.blocks[to] = append(spare.blocks[to], s.held)
+	}
+}
+
+func (s *scratch) clone(v buffer.View) (buffer.View, error) {
+	own, err := s.like(v)
+	if err != nil {
+		return own, err
+	}
+	return own, s.copy(own, v)
+}
+
+// multiply returns src times the one element of factor.
+func (s *scratch) multiply(src, factor buffer.View) (buffer.View, error) {
+	product, err := s.like(src)
+	if err != nil {
+		return product, err
+	}
+	if s.onGPU() {
+		return product, s.stream.Multiply(product, src, factor)
+	}
+	const piece = 2048
+	factors := bytes.Repeat(factor.Bytes(), piece)
+	for from := 0; from < src.Len(); from += piece {
+		to := min(from+piece, src.Len())
+		operands := []reduce.Source{{Data: src.Slice(from, to).Bytes()}, {Data: factors}}
+		reduce.Fold(reduce.Spec{Type: src.Type(), Op: elem.Prod}, [][]byte{product.Slice(from, to).Bytes()}, operands, to-from)
+	}
+	return product, nil
+}
+
+// allocations has, for the address of each of tutti_alloc's blocks, the function that frees it.
+var allocations sync.Map
+
+// alloc returns new memory, and the function that frees it.
+func (p place) alloc(size int) (addr uintptr, free func() error, err error) {
+	if !p.onGPU() {
+		mem, err := shared.Alloc(size)
+		return buffer.Address(mem), func() error { return shared.Free(mem) }, err
+	}
+	v, err := p.stream.Alloc(size, elem.Uint8)
+	if err == nil {
+		err = p.stream.Sync(context.Background()) // it is zero for other streams too
+	}
+	return v.Addr(), func() error { return p.stream.Free(v) }, err
+}
+
+//export core_alloc
+func core_alloc(self *C.caller, size C.size_t, at *C.tutti_place, out *C.uintptr_t) C.int {
+	return guard(self, func() error {
+		if out == nil {
+			return errNull("memory")
+		}
+		*out = 0
+		p, err := placeOf(at)
+		if err != nil || size == 0 {
+			return err
+		} else if size >= tooMany {
+			return refuse("cannot allocate %d bytes", size)
+		}
+		addr, free, err := p.alloc(int(size))
+		if err == nil {
+			allocations.Store(addr, free)
+			*out = C.uintptr_t(addr)
+		}
+		return err
+	})
+}
+
+//export core_free
+func core_free(self *C.caller, addr C.uintptr_t) C.int {
+	return guard(self, func() error {
+		if addr == 0 {
+			return nil
+		}
+		free, ok := allocations.LoadAndDelete(uintptr(addr))
+		if !ok {
+			return refuse("%#x did not come from tutti's allocator, or has been freed", addr)
+		}
+		if err := free.(func() error)(); err != nil {
+			allocations.Store(uintptr(addr), free)
+			return refusal{err}
+		}
+		return nil
+	})
+}

@@ -1,0 +1,79 @@
+"""Packs the Python package, and the command and libraries that make has built, into a wheel.
+
+Usage: pack.py BUILD_FOLDER
+"""
+
+import base64
+import hashlib
+import platform
+import re
+import sys
+import zipfile
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parent.parent
+
+METADATA = """\
+Metadata-Version: 2.1
+Name: tutti
+Version: {version}
+Summary: The communication layer of distributed training, for PyTorch and NumPy
+License: Apache-2.0
+Requires-Python: >=3.10
+Provides-Extra: numpy
+Requires-Dist: numpy; extra == "numpy"
+Provides-Extra: torch
+Requires-Dist: torch>=2.10; extra == "torch"
+"""
+
+WHEEL = """\
+Wheel-Version: 1.0
+Generator: pack.py
+Root-Is-Purelib: false
+Tag: {tag}
+"""
+
+ENTRY_POINTS = """\
+[console_scripts]
+tutti = tutti.__main__:main
+
+[torch.backends]
+tutti = tutti._register:register
+"""
+
+
+def contents(build: Path, info: str, version: str, tag: str) -> dict[str, bytes]:
+    sources = [*(HERE / "tutti").rglob("*.py"), HERE / "tutti/py.typed"]
+    files = {str(path.relative_to(HERE)): path for path in sources}
+    for pattern in ("lib/lib*.so*", "lib/pkgconfig/*", "include/*"):
+        files |= {f"tutti/{path.relative_to(build)}": path for path in build.glob(pattern) if not path.is_symlink()}
+    files |= {"tutti/bin/tutti": build / "tutti", f"{info}/LICENSE": ROOT / "LICENSE"}
+    return {name: files[name].read_bytes() for name in sorted(files)} | {
+        f"{info}/METADATA": METADATA.format(version=version).encode(),
+        f"{info}/WHEEL": WHEEL.format(tag=tag).encode(),
+        f"{info}/entry_points.txt": ENTRY_POINTS.encode(),
+    }
+
+
+def record(name: str, data: bytes) -> str:
+    digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
+    return f"{name},sha256={digest},{len(data)}\n"
+
+
+def pack(build: Path) -> Path:
+    version = re.findall(r"^Version: (.*)", (ROOT / "bindings/c/tutti.pc").read_text(), re.MULTILINE)[0]
+    info, tag = f"tutti-{version}.dist-info", f"py3-none-linux_{platform.machine()}"
+    files = contents(build, info, version, tag)
+    files[f"{info}/RECORD"] = ("".join(map(record, files, files.values())) + f"{info}/RECORD,,\n").encode()
+    path = build / f"tutti-{version}-{tag}.whl"
+    with zipfile.ZipFile(path, "w") as wheel:
+        for name, data in files.items():
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = (0o100755 if data.startswith(b"\x7fELF") else 0o100644) << 16
+            wheel.writestr(entry, data, zipfile.ZIP_DEFLATED, compresslevel=1)
+    return path
+
+
+if __name__ == "__main__":
+    print(pack(Path(sys.argv[1])))

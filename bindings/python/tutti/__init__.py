@@ -1,0 +1,14 @@
+"""tutti moves and reduces tensors between the processes of a training job.
+
+PyTorch needs no import: ``init_process_group("tutti")``. For NumPy arrays::
+
+    with tutti.join() as comm:
+        comm.all_reduce(gradient, op="avg")
+
+Importing this package loads neither NumPy, PyTorch nor the Go runtime.
+"""
+
+from ._errors import Error, MismatchError, PeerError, RefusedError, TimedOutError
+from ._numpy import Comm, join
+
+__all__ = ["Comm", "Error", "MismatchError", "PeerError", "RefusedError", "TimedOutError", "join"]

@@ -1,0 +1,167 @@
+"""The process group."""
+
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .. import _communicator as calls
+from .._communicator import Call, Communicator
+from .._errors import Error, RefusedError
+from .collectives import Collectives, Tensors, is_blocking
+from .cuda import Streams
+from .transfer import Transfer
+from .work import AnySourceWork, HostWork, Work, Works
+
+
+def create(options: Any) -> "ProcessGroup":
+    """Makes the group that PyTorch describes. Sub-groups of a tutti world share its connections."""
+    world, seconds = dist.group.WORLD, options.timeout.total_seconds()
+    if isinstance(world, ProcessGroup) and options.global_ranks_in_group:
+        communicator = world._communicator.subset(options.global_ranks_in_group)
+    else:
+        communicator = _join(options.store, options.group_rank, options.group_size, seconds)
+    communicator.set_timeout(seconds)
+    return ProcessGroup(communicator, options.store)
+
+
+def _join(store: dist.Store, rank: int, size: int, seconds: float) -> Communicator:
+    # A store may outlive a group, or a restart, so each joining has a key of its own.
+    prefix = f"tutti/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+    key = f"{prefix}/id/{store.add(f'{prefix}/joins/{rank}', 1)}"
+    if rank == 0:
+        store.set(key, calls.new_id().hex())
+    return calls.join_id(bytes.fromhex(store.get(key).decode()), rank, size, seconds)
+
+
+class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
+    """A process group that is its own backend, for every device."""
+
+    supports_coalescing = True
+    supports_splitting = False
+    supports_shrinking = False
+    supports_time_estimate = False
+
+    def __init__(self, communicator: Communicator, store: dist.Store) -> None:
+        dist.ProcessGroup.__init__(self, communicator.rank, communicator.size)  # type: ignore[call-overload]
+        self._communicator = communicator
+        self._store = store
+        self._streams: dict[torch.device, Streams] = {}
+        self._batch: Transfer | None = None
+        self._batched: list[Work] = []
+        self._name = self._description = ""
+
+    def _submit(self, transfer: Transfer, opts: Any) -> Work:
+        streams = self._streams_of(transfer.device)
+        if is_blocking(opts):
+            if streams:
+                streams.run(transfer)
+            else:
+                transfer.run(self._communicator)
+            return Work(transfer.result)
+        work = streams.start(transfer) if streams else HostWork(self._communicator, transfer)
+        if self._batch is not None:
+            self._batched.append(work)
+        return work
+
+    def _streams_of(self, device: torch.device) -> Streams | None:
+        if device.type == "cuda" and device not in self._streams:
+            self._streams[device] = Streams(self._communicator, device)
+        return self._streams.get(device)
+
+    def barrier(self, opts: Any = None) -> Work:
+        """Like NCCL's, it also waits for this rank's GPU."""
+        for streams in self._streams.values():
+            streams.drain()
+        transfer = Transfer()
+        transfer.calls.append(Call(calls.BARRIER))
+        limit, usual = getattr(opts, "timeout", timedelta()).total_seconds(), self._communicator.timeout
+        if limit <= 0 or not is_blocking(opts):
+            return self._submit(transfer, opts)
+        self._communicator.set_timeout(limit)
+        try:
+            return self._submit(transfer, opts)
+        finally:
+            self._communicator.set_timeout(usual)
+
+    def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
+        """Every call names the ranks that it has waited for in vain."""
+        opts = dist.BarrierOptions()  # type: ignore[attr-defined]
+        opts.asyncOp, opts.timeout = False, timeout or timedelta()
+        self.barrier(opts)
+
+    def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:  # type: ignore[override]
+        return self._message(tensors, peer, tag, True)
+
+    def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:  # type: ignore[override]
+        return self._message(tensors, peer, tag, False)
+
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
+        if not tensors[0].is_cpu:
+            raise RefusedError("tutti: a receive from any rank takes a CPU tensor; name the source")
+        return AnySourceWork(self._communicator, tensors[0], tag)
+
+    def _message(self, tensors: Tensors, peer: int, tag: int, is_send: bool) -> Work:
+        transfer = self._batch or Transfer()
+        for tensor in tensors:
+            transfer.add_message(tensor, peer, tag, is_send)
+        return Work([]) if transfer is self._batch else self._submit(transfer, None)
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self._batch, self._batched = Transfer(), []
+
+    def _end_coalescing(self, device: torch.device) -> Work:
+        batch, works = self._batch, self._batched
+        self._batch, self._batched = None, []
+        if batch is not None and batch.messages:
+            works.append(self._submit(batch, None))
+        return works[0] if len(works) == 1 else Works(works)
+
+    start_coalescing = _start_coalescing
+    end_coalescing = _end_coalescing
+
+    def shutdown(self) -> None:
+        self._communicator.close()
+
+    def abort(self) -> None:
+        self._communicator.abandon(Error("the process group was aborted"))
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._communicator.set_timeout(timeout.total_seconds())
+
+    _set_default_timeout = set_timeout
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu"), torch.device("cuda")]
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    # The base class keeps these in its backends, of which it has none.
+
+    def getBackendName(self) -> str:
+        return "tutti"
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    name = _get_backend_name = getBackendName
+    _set_group_name = setGroupName
+    _set_group_desc = setGroupDesc
+    group_name = property(getGroupName)  # type: ignore[assignment]
+    group_desc = property(getGroupDesc)  # type: ignore[assignment]
