@@ -10,9 +10,9 @@ import (
 	"os"
 	"os/exec"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
-	"time"
 
 	"go.uber.org/goleak"
 
@@ -72,10 +72,11 @@ func playRank() {
 		case "flood":
 			j.Flood([]byte("hello"))
 		case "spin":
+			var turns atomic.Int64
 			for range n {
 				go func() {
 					for {
-						time.Now()
+						turns.Add(1)
 					}
 				}()
 			}

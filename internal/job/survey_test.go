@@ -4,12 +4,14 @@ import (
 	"encoding/json"
 	"fmt"
 	"os"
+	"os/exec"
 	"strings"
 	"syscall"
 	"testing"
 	"time"
 
 	"github.com/tutti/tutti/internal/job/status"
+	"github.com/tutti/tutti/internal/testenv"
 )
 
 type reporter struct {
@@ -94,6 +96,10 @@ func TestStatusOfAJobInTrouble(t *testing.T) {
 	ranks[2].signal(syscall.SIGKILL)
 	awaitStatus(t, ranks[1].cmd.Process.Pid,
 		fmt.Sprint(ranks[0].cmd.Process.Pid, " - - <- straggler: no answer"), fmt.Sprint(ranks[2].cmd.Process.Pid, " - - exited"))
+	if !testing.Short() {
+		out, err := exec.Command(testenv.Build(t, "cmd/tutti"), "status", "--json", fmt.Sprint(ranks[0].cmd.Process.Pid)).CombinedOutput()
+		requireParts(t, fmt.Sprint(string(out), err), "is a rank, but gives no answer", "exit status 1")
+	}
 	if jobs, silent, _ := status.Ask(ranks[0].cmd.Process.Pid); len(jobs) > 0 || len(silent) != 1 {
 		t.Errorf("a stopped process gave %v, and %v were silent", jobs, silent)
 	}

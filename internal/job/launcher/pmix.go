@@ -17,8 +17,8 @@ import (
 // Types and constants of the PMIx standard's binary interface.
 type (
 	pmixProc struct {
-		namespace [256]byte
-		rank      uint32
+		_    [256]byte // the job's name
+		rank uint32
 	}
 	pmixValue struct {
 		kind uint16
