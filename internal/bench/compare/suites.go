@@ -8,6 +8,7 @@ import (
 
 	"github.com/tutti/tutti/internal/bench"
 	"github.com/tutti/tutti/internal/plan"
+	"github.com/tutti/tutti/internal/plan/explain"
 )
 
 // A suite is a set of calls that the same peers take turns at.
@@ -84,7 +85,7 @@ func suites() []suite {
 	for _, ranks := range []int{2, 4} {
 		const least = 1 / 1.15
 		all = append(all, suite{"algorithms", ranks, 0, collectives, threeSizes, []table{
-			{"The chosen algorithm", column{"chosen", goSlices.peers}, []column{{"best forced", forcedPeers()}}, nil, [3]float64{least, least, least}},
+			{"The chosen algorithm", column{"chosen", goSlices.peers}, []column{{"best forced", forcedPeers(ranks)}}, nil, [3]float64{least, least, least}},
 		}})
 	}
 	return all
@@ -105,9 +106,19 @@ func halfTables() (tables []table) {
 	return tables
 }
 
-func forcedPeers() (peers []*peer) {
+// forcedPeers returns tutti with each algorithm forced, for the calls that it applies to. For the others
+// it would run the chosen one again, and the best of many such runs beats the chosen one by luck alone.
+func forcedPeers(ranks int) (peers []*peer) {
 	for _, a := range plan.Algorithms() {
-		peers = append(peers, tuttiPeer("forced-"+string(a), "go", "float32", "TUTTI_ALGORITHM="+string(a)))
+		p := tuttiPeer("forced-"+string(a), "go", "float32", "TUTTI_ALGORITHM="+string(a))
+		p.only = func(o order) bool {
+			_, err := explain.Question{
+				Operation: o.operation, Ranks: ranks, Hosts: 1, Bytes: int(o.size),
+				Type: "float32", Op: "sum", Network: "tcp", Algorithm: string(a),
+			}.Call()
+			return err == nil
+		}
+		peers = append(peers, p)
 	}
 	return peers
 }
