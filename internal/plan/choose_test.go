@@ -106,6 +106,32 @@ func TestOneHostReducesDirectly(t *testing.T) {
 	}
 }
 
+// These are the choices that measured fastest; docs/algorithms.md says how.
+func TestMeasuredChoices(t *testing.T) {
+	for _, c := range []struct {
+		op                plan.Operation
+		n, perHost, bytes int
+		crowded           bool
+		want              plan.Algorithm
+	}{
+		{plan.AllReduce, 2, 2, 4 << 10, false, plan.OneShot},
+		{plan.AllReduce, 2, 2, 64 << 10, false, plan.TwoShot},
+		{plan.AllReduce, 2, 1, 64 << 10, false, plan.OneShot},
+		{plan.AllReduce, 2, 1, 1 << 20, false, plan.TwoShot},
+		{plan.AllReduce, 8, 8, 256, true, plan.OneShot},
+		{plan.AllReduce, 8, 8, 16 << 10, true, plan.TwoShot},
+		{plan.Reduce, 2, 2, 16 << 10, false, plan.OneShot},
+		{plan.Broadcast, 4, 4, 1 << 20, true, plan.OneShot},
+		{plan.Reduce, 4, 4, 64 << 10, true, plan.OneShot},
+		{plan.Reduce, 4, 4, 16 << 20, true, plan.TwoShot},
+	} {
+		got := plan.Build(request(c.op, elem.Float32, c.n, c.bytes), layout(c.n, perHost(c.perHost)), 0, plan.Policy{Crowded: c.crowded})
+		if got.Algorithm != c.want {
+			t.Errorf("%+v: got %s", c, got.Algorithm)
+		}
+	}
+}
+
 func TestHugeCallsKeepScratchAndOpenStepsBounded(t *testing.T) {
 	for _, shape := range []struct{ n, perHost int }{{2, 2}, {8, 8}, {9, 4}, {1000, 8}} {
 		l := layout(shape.n, perHost(shape.perHost))

@@ -70,6 +70,7 @@ type load struct {
 	peers    int
 	moved    int // bytes sent and received
 	copied   int // bytes copied or folded besides
+	atRoot   int // bytes sent or received by a root, while the others have little to do
 	wire     int // bytes through its host's port, in the busier direction
 	fill     int // bytes that hop, one after another, before all links are busy
 
@@ -83,21 +84,24 @@ func (l load) then(next load) load {
 	return load{
 		hops: l.hops + next.hops, inner: l.inner + next.inner,
 		messages: l.messages + next.messages, peers: max(l.peers, next.peers),
-		moved: l.moved + next.moved, copied: l.copied + next.copied,
+		moved: l.moved + next.moved, copied: l.copied + next.copied, atRoot: l.atRoot + next.atRoot,
 		wire: l.wire + next.wire, fill: l.fill + next.fill,
 		rails: max(l.rails, next.rails), turns: l.turns + next.turns, trips: l.trips + next.trips,
 	}
 }
 
-// predict returns how long l takes. Cores and wires work side by side, and latency comes on top.
+// predict returns how long l takes. Cores and wires move bytes side by side. Latency and arithmetic
+// come on top.
 func (s shape) predict(l load, crowded bool) Picoseconds {
 	link := s.layout.slowest(crowded)
 	near, _ := s.layout.Links(crowded)
 	rails := max(l.rails, 1)
+	if crowded && s.layout.Hosts() == 1 { // a rank that is busy shares its core with another such
+		l.moved, l.copied = 2*l.moved, 2*l.copied
+	}
 	waiting := Picoseconds(l.hops-l.inner)*link.hop() + Picoseconds(l.inner)*near.hop() +
-		Picoseconds(l.peers)*link.Peer + Picoseconds(l.fill)*link.perByte()
-	working := Picoseconds(max(l.messages/rails-2*(l.hops-l.inner), 0))*link.Message +
-		Picoseconds(l.moved/rails)*link.Byte + Picoseconds(l.copied/rails)*CopyByte
+		Picoseconds(l.peers)*link.Peer + Picoseconds(l.fill)*link.perByte() + Picoseconds(l.copied/rails)*CopyByte
+	working := Picoseconds(max(l.messages/rails-2*(l.hops-l.inner), 0))*link.Message + Picoseconds(l.moved/rails+l.atRoot)*link.Byte
 	if s.largest > 1 {
 		waiting += Picoseconds(l.trips) * near.hop()
 		messages := l.turns * (s.largest + rails - 2) / rails

@@ -40,7 +40,7 @@ func (b *builder) directAllGather(parts blocks, own region) {
 func oneShotAllGather(b *builder) { b.directAllGather(b.blocks, b.src(b.own())) }
 
 func oneShotReduceScatter(b *builder) {
-	pieces := b.piecesPerBlock(pieceBytes)
+	pieces := b.piecesPerBlock(b.pieceBytes)
 	for k := range b.pipeline(pieces, 1, 1) {
 		share := func(rank int) span { return b.cut(b.blocks.at(rank), pieces).at(k) }
 		b.directReduceScatter(share, b.dst(b.inOwn(share(b.rank))))
@@ -48,7 +48,7 @@ func oneShotReduceScatter(b *builder) {
 }
 
 func oneShotAllReduce(b *builder) {
-	pieces := b.pieces(pieceBytes)
+	pieces := b.pieces(b.pieceBytes)
 	for k := range b.pipeline(pieces.n, 1, 1) {
 		piece := pieces.at(k)
 		for peer := range b.others(+1) {
@@ -59,7 +59,7 @@ func oneShotAllReduce(b *builder) {
 }
 
 func twoShotAllReduce(b *builder) {
-	pieces := b.pieces(b.n * pieceBytes)
+	pieces := b.pieces(b.n * b.pieceBytes)
 	for k := range b.pipeline(pieces.n, 1, 1) {
 		shares := b.cut(pieces.at(k), b.n)
 		result := b.dst(shares.at(b.rank))
@@ -70,7 +70,7 @@ func twoShotAllReduce(b *builder) {
 }
 
 func oneShotReduce(b *builder) {
-	pieces := b.pieces(pieceBytes)
+	pieces := b.pieces(b.pieceBytes)
 	for k := range b.pipeline(pieces.n, 1, 1) {
 		piece := pieces.at(k)
 		if b.rank == b.Root {
@@ -82,7 +82,7 @@ func oneShotReduce(b *builder) {
 }
 
 func twoShotReduce(b *builder) {
-	pieces := b.pieces(b.n * pieceBytes)
+	pieces := b.pieces(b.n * b.pieceBytes)
 	for k := range b.pipeline(pieces.n, 1, 1) {
 		shares := b.cut(pieces.at(k), b.n)
 		result := b.result(shares.at(b.rank))
@@ -111,7 +111,7 @@ func oneShotBroadcast(b *builder) {
 
 // twoShotBroadcast deals the data out to the other ranks, which exchange their shares.
 func twoShotBroadcast(b *builder) {
-	pieces := b.pieces((b.n - 1) * pieceBytes)
+	pieces := b.pieces((b.n - 1) * b.pieceBytes)
 	for k := range b.pipeline(pieces.n, 1, 1) {
 		shares := b.cut(pieces.at(k), b.n-1)
 		share := func(rank int) region { return b.dst(shares.at(mod(rank-b.Root, b.n) - 1)) }

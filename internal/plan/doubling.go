@@ -7,7 +7,7 @@ import "math/bits"
 // power of two hand their values in beforehand, and get the result afterward.
 func doublingAllReduce(b *builder) {
 	swaps := bits.Len(uint(b.count())) - 1
-	pieces := b.pieces(pieceBytes)
+	pieces := b.pieces(b.pieceBytes)
 	for k := range b.pipeline(pieces.n, 2*b.smallest, swaps+1) {
 		b.rail = k % b.smallest
 		piece, twin := pieces.at(k), b.team^1<<swaps

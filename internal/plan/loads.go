@@ -30,9 +30,7 @@ func (s shape) exchange(bytes, pieces int) load {
 
 // star is the load of a root that sends bytes to the others, or receives them.
 func (s shape) star(bytes, pieces int) load {
-	l := load{hops: 1, messages: (s.n-1)*pieces + 1, peers: s.n - 1, moved: bytes, wire: bytes}
-	l.copied = min(bytes/(s.n-1), pieceBytes) // the other end's part that does not overlap
-	return l
+	return load{hops: 1, messages: (s.n-1)*pieces + 1, peers: s.n - 1, atRoot: bytes, wire: bytes}
 }
 
 func (l load) copying(bytes int) load {
@@ -41,26 +39,34 @@ func (l load) copying(bytes int) load {
 }
 
 func oneShotAllReduceLoad(s shape) load {
-	return s.exchange((s.n-1)*s.bytes(), s.pieces(pieceBytes).n).copying(s.bytes())
+	return s.exchange((s.n-1)*s.bytes(), s.pieces(s.pieceBytes).n).copying(s.bytes())
 }
 
 func twoShotAllReduceLoad(s shape) load {
-	half := s.exchange(s.rest(s.bytes()), s.pieces(s.n*pieceBytes).n)
+	half := s.exchange(s.rest(s.bytes()), s.pieces(s.n*s.pieceBytes).n)
 	return half.then(half).copying(s.bytes() / s.n)
 }
 
 func oneShotBlocksLoad(s shape) load {
-	return s.exchange(s.rest(s.blockBytes()), s.piecesPerBlock(pieceBytes)).copying(s.longest * s.size)
+	return s.exchange(s.rest(s.blockBytes()), s.piecesPerBlock(s.pieceBytes)).copying(s.longest * s.size)
 }
 
 func oneShotBroadcastLoad(s shape) load { return s.star((s.n-1)*s.bytes(), 1) }
 
+// cachedBytes is the size past which one core folds a quarter slower than several that share the
+// work, because it waits for memory. Measured with Reduce on four ranks of an AMD EPYC.
+const cachedBytes = 4 << 20
+
 func oneShotReduceLoad(s shape) load {
-	return s.star((s.n-1)*s.bytes(), s.pieces(pieceBytes).n).copying(s.bytes())
+	l := s.star((s.n-1)*s.bytes(), s.pieces(s.pieceBytes).n)
+	if l.atRoot += s.bytes(); s.bytes() > cachedBytes {
+		l.atRoot += l.atRoot / 4
+	}
+	return l
 }
 
 func twoShotBroadcastLoad(s shape) load {
-	pieces, share := s.pieces((s.n-1)*pieceBytes).n, s.bytes()/(s.n-1)
+	pieces, share := s.pieces((s.n-1)*s.pieceBytes).n, s.bytes()/(s.n-1)
 	l := s.exchange(s.bytes()-share, pieces)
 	l.hops, l.messages, l.moved, l.wire = 2, l.messages+s.n, l.moved+share, s.fanned(s.bytes())
 	l.fill = s.bytes() / pieces
@@ -68,7 +74,7 @@ func twoShotBroadcastLoad(s shape) load {
 }
 
 func twoShotReduceLoad(s shape) load {
-	pieces := s.pieces(s.n * pieceBytes).n
+	pieces := s.pieces(s.n * s.pieceBytes).n
 	return s.exchange(s.rest(s.bytes()), pieces).then(s.star(s.rest(s.bytes()), pieces)).copying(s.bytes() / s.n)
 }
 
@@ -76,7 +82,7 @@ func oneShotRootedLoad(s shape) load { return s.star(s.rest(s.bytes()), 1).copyi
 
 func binomialLoad(s shape) load {
 	depth, bytes := rounds(s.n), s.rest(s.bytes())
-	return load{hops: depth, peers: depth, moved: bytes, wire: bytes, copied: s.longest * s.size, fill: bytes - bytes/depth}
+	return load{hops: depth, peers: depth, atRoot: bytes, wire: bytes, copied: s.longest * s.size, fill: bytes - bytes/depth}
 }
 
 // innerHops returns how many of the hops along a line of all teams are spared the network.
@@ -103,7 +109,7 @@ func ringAllReduceLoad(s shape) load {
 
 func ringBlocksLoad(s shape) load {
 	bytes := s.longest * s.wideSize * s.largest * s.count()
-	l := s.ringPass(bytes, s.piecesPerBlock(pieceBytes)*s.largest)
+	l := s.ringPass(bytes, s.piecesPerBlock(s.pieceBytes)*s.largest)
 	l.hops *= ceilDiv(s.largest, s.ringLanes())
 	if s.Operation == ReduceScatter {
 		return l.copying(s.bytes())
@@ -165,7 +171,7 @@ func chainReduceScatterLoad(s shape) load {
 }
 
 func doublingAllReduceLoad(s shape) load {
-	swaps, pieces := bits.Len(uint(s.count()))-1, s.pieces(pieceBytes).n
+	swaps, pieces := bits.Len(uint(s.count()))-1, s.pieces(s.pieceBytes).n
 	hops := swaps
 	if s.count() > 1<<swaps {
 		hops += 2

@@ -10,9 +10,9 @@ func (s shape) ringLanes() int { return 2 * s.smallest }
 // ringSlices returns into how many slices to cut bytes for each team. It fills up the last wave, as
 // far as the chunks stay worth a message.
 func (s shape) ringSlices(bytes int) int {
-	needed := max(ceilDiv(bytes, pieceBytes), 1)
+	needed := max(ceilDiv(bytes, s.pieceBytes), 1)
 	full := ceilDiv(needed, s.ringLanes()) * s.ringLanes()
-	return max(needed, min(full, bytes/(pieceBytes/2)))
+	return max(needed, min(full, bytes/(nearPieceBytes/2)))
 }
 
 // ringReduce passes partial results round, until each team's leader has its own chunk in result.

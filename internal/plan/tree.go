@@ -113,7 +113,7 @@ func (s shape) pipelinePiece(hops int) int {
 	link := s.layout.slowest(false)
 	messageBytes := 2 * link.Message / link.perByte()
 	best := int(math.Sqrt(float64(s.wideBytes() / hops * int(messageBytes))))
-	return min(max(best, leastPieceBytes, s.wideBytes()/mostPieces), pieceBytes)
+	return min(max(best, leastPieceBytes, s.wideBytes()/mostPieces), s.pieceBytes)
 }
 
 func (s shape) treeDepth() int     { return bits.Len(uint(s.count() - 1)) }

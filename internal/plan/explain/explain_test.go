@@ -6,7 +6,6 @@ import (
 	"flag"
 	"fmt"
 	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 
@@ -33,9 +32,8 @@ func call(t *testing.T, q Question) *Call {
 	return c
 }
 
-func golden(t *testing.T, name string, got []byte) {
+func golden(t *testing.T, path string, got []byte) {
 	t.Helper()
-	path := filepath.Join("testdata", name)
 	if *update {
 		must(t, os.WriteFile(path, got, 0o666))
 	}
@@ -62,7 +60,7 @@ func TestGoldenPlans(t *testing.T) {
 			fmt.Fprintln(&text)
 			q.Algorithm = ""
 		}
-		golden(t, OperationName(operation)+".txt", text.Bytes())
+		golden(t, "testdata/"+OperationName(operation)+".txt", text.Bytes())
 	}
 }
 
@@ -82,7 +80,7 @@ func TestGoldenPipelines(t *testing.T) {
 		must(t, call(t, c.Question).Steps(&text, 0))
 		fmt.Fprintln(&text)
 	}
-	golden(t, "pipelines.txt", text.Bytes())
+	golden(t, "testdata/pipelines.txt", text.Bytes())
 }
 
 func TestGoldenTables(t *testing.T) {
@@ -93,7 +91,13 @@ func TestGoldenTables(t *testing.T) {
 		must(t, call(t, q).Table(&text))
 		fmt.Fprintln(&text)
 	}
-	golden(t, "tables.txt", text.Bytes())
+	golden(t, "testdata/tables.txt", text.Bytes())
+}
+
+func TestTheManualsPictureIsCurrent(t *testing.T) {
+	picture, err := call(t, question("all_reduce", 8, 4, 8<<10)).SVG()
+	must(t, err)
+	golden(t, "../../../docs/plan.svg", picture)
 }
 
 func TestPictureHasAnArrowForEachMessage(t *testing.T) {

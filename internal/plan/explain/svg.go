@@ -85,7 +85,7 @@ func (p *picture) bottom() int    { return topMargin + p.rows*rowHeight }
 func (p *picture) y(rank int) int { return topMargin + min(rank, drawnRanks)*rowHeight + rowHeight/2 }
 
 func (p *picture) x(t plan.Picoseconds) float64 {
-	return leftMargin + float64(t)/float64(p.end)*(pictureWidth-leftMargin-rightMargin)
+	return leftMargin + float64(float64(t)/float64(p.end)*(pictureWidth-leftMargin-rightMargin)) // never fused, so alike on all processors
 }
 
 func (p *picture) legend() {
