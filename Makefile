@@ -95,3 +95,9 @@ build/lib/libtutti.so: $(wildcard bindings/c/*.[ch])
 
 wheel: all lib
 	$(PYTHON) bindings/python/pack.py build
+
+# Times tutti against ib_write_bw, on software RoCE in an emulated machine.
+.PHONY: compare-rdma
+compare-rdma: all
+	@scripts/install debian
+	@scripts/rdma-machine scripts/rdma-bandwidth build/tutti rxe0 rxe1 1

@@ -13,6 +13,7 @@ import (
 	"github.com/tutti/tutti/internal/job/address"
 	"github.com/tutti/tutti/internal/machine"
 	"github.com/tutti/tutti/internal/reduce"
+	"github.com/tutti/tutti/internal/transport/rdma"
 )
 
 // A finding is what a check has found, and what to do if that is less than the host could offer.
@@ -28,6 +29,7 @@ var checks = []struct {
 	{"single copy", singleCopy},
 	{"huge pages", hugePages},
 	{"addresses", addresses},
+	{"RDMA", cards},
 	{"GPU", gpus},
 	{"open files", openFiles},
 	{"locked memory", lockedMemory},
@@ -80,6 +82,14 @@ func addresses() finding {
 		return finding{"none: " + err.Error(), "a job cannot reach other hosts; bring an interface up, or correct TUTTI_IFACE"}
 	}
 	return finding{value: strings.Trim(fmt.Sprint(all), "[]")}
+}
+
+func cards() finding {
+	settings, err := rdma.FromEnv()
+	if err != nil {
+		return probed("", err)
+	}
+	return probed(rdma.Probe(settings))
 }
 
 func gpus() finding { return probed(gpu.Probe()) }

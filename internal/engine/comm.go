@@ -141,7 +141,7 @@ func (g *group) open(members []int) {
 			g.localSize++
 		}
 	}
-	g.members, g.layout, g.opened = members, plan.NewLayout(nodes, e.network(members)), time.Now()
+	g.members, g.layout, g.opened = members, plan.NewLayout(nodes, e.network.kind(members)), time.Now()
 	for _, id := range members {
 		if cause, ok := e.gone[id]; ok {
 			g.lose(id, cause)

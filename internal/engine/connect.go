@@ -6,10 +6,8 @@ import (
 	"io"
 	"net"
 
-	"github.com/tutti/tutti/internal/plan"
 	"github.com/tutti/tutti/internal/transport"
 	"github.com/tutti/tutti/internal/transport/shm"
-	"github.com/tutti/tutti/internal/transport/tcp"
 )
 
 // A link opens when either end first needs it. If both dial at once, the lower rank's connection is
@@ -19,15 +17,12 @@ const (
 	verdictDrop = 'd'
 )
 
-// network returns what joins the hosts of these ranks.
-func (e *Engine) network([]int) plan.Network { return plan.TCP }
-
 // openLink makes a link of the best transport that the two ranks have.
 func (e *Engine) openLink(conn net.Conn, rank int, dialer bool) (transport.Link, string, error) {
-	var t transport.Transport = tcp.Transport{}
-	if e.near(rank) {
-		t = shm.Transport{Peers: e.crowding.ranks - 1}
+	if !e.near(rank) {
+		return e.network.open(conn, rank, dialer)
 	}
+	t := shm.Transport{Peers: e.crowding.ranks - 1}
 	link, err := t.Open(conn, dialer)
 	return link, t.Name(), err
 }

@@ -31,6 +31,10 @@ const (
 	minOrdinary = 64 << 10 // from other memory
 )
 
+// minRegistered is the size from which a network card reads ordinary memory, which both ends then pin for
+// the one message. It is reasoned from some 50 µs for that; no card has been measured.
+const minRegistered = 512 << 10
+
 // copying is what TUTTI_COPY asks for. A route that the memory does not allow is not taken.
 type copying struct {
 	route          route
@@ -64,6 +68,9 @@ func (e *Engine) outgrowsCache(bytes int) bool {
 func (p *peer) sourceWindow(src []byte, use usage) (w transport.Window, offer bool) {
 	forced := p.engine.copying.route
 	if p.direct == nil || forced == routeStaged || len(src) == 0 || len(src) < minMapped && forced == routeAny {
+		return w, false
+	}
+	if p.mapper == nil && len(src) < minRegistered && forced == routeAny && shared.Find(src) == nil {
 		return w, false
 	}
 	// An operand is reduced where it lies, in the link or in mapped memory. A copy would be one more pass.

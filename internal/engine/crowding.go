@@ -15,10 +15,11 @@ import (
 type card struct {
 	kernel uint64   // the same for ranks that compete for the same processors
 	quota  uint32   // thousandths of a core, or 0
+	rdma   bool     // it can use RDMA
 	cpus   *big.Int // one bit for each processor that the rank may use
 }
 
-const cardFixed = 12 // the bytes before cpus
+const cardFixed = 13 // the bytes before cpus
 
 func ownCard() card {
 	info := machine.Describe()
@@ -33,14 +34,17 @@ func ownCard() card {
 
 func (c card) encode() []byte {
 	b := binary.LittleEndian.AppendUint64(nil, c.kernel)
-	return append(binary.LittleEndian.AppendUint32(b, c.quota), c.cpus.Bytes()...)
+	if b = append(binary.LittleEndian.AppendUint32(b, c.quota), 0); c.rdma {
+		b[cardFixed-1] = 1
+	}
+	return append(b, c.cpus.Bytes()...)
 }
 
 func decodeCard(b []byte) card {
 	if len(b) < cardFixed {
 		return card{cpus: new(big.Int)}
 	}
-	return card{binary.LittleEndian.Uint64(b), binary.LittleEndian.Uint32(b[8:]), new(big.Int).SetBytes(b[cardFixed:])}
+	return card{binary.LittleEndian.Uint64(b), binary.LittleEndian.Uint32(b[8:]), b[cardFixed-1] != 0, new(big.Int).SetBytes(b[cardFixed:])}
 }
 
 // crowding says where ranks outnumber the cores that they can use.

@@ -31,6 +31,7 @@ type Engine struct {
 	job *job.Job
 	settings
 	crowding   crowding
+	network    *network
 	cacheShare int               // this rank's bytes of the last-level cache
 	threads    atomic.Int32      // GOMAXPROCS, as of the last tick
 	recorder   *observe.Recorder // nil unless a trace or metrics are wanted
@@ -103,12 +104,16 @@ func Local(ctx context.Context, n int, config job.Config) ([]*Comm, error) {
 }
 
 func start(j *job.Job, s settings) (*Comm, error) {
+	network, err := newNetwork(j, s.reach, s.log)
+	if err != nil {
+		return nil, errors.Join(err, j.Close())
+	}
 	poller, err := newPoller()
 	if err != nil {
 		return nil, errors.Join(err, j.Close())
 	}
 	e := &Engine{
-		job: j, settings: s, poller: poller, crowding: measureCrowding(j),
+		job: j, settings: s, poller: poller, network: network, crowding: measureCrowding(j),
 		groups: map[uint64]*group{}, peers: make([]*peer, j.Size()), gone: map[int]error{},
 	}
 	e.cacheShare = machine.Describe().Cache / e.crowding.ranks
@@ -189,7 +194,7 @@ func (e *Engine) forget(g *group) error {
 		p.hangUp()
 	}
 	enginesInProcess.Add(-1)
-	return errors.Join(err, e.poller.close())
+	return errors.Join(err, e.poller.close(), e.network.transport.Close())
 }
 
 // Siblings returns the open communicators of c's engine, c among them, the oldest last.

@@ -12,6 +12,7 @@ import (
 type settings struct {
 	policy  plan.Policy
 	copying copying
+	reach   networkSettings
 	log     *slog.Logger
 }
 
@@ -28,6 +29,11 @@ func prepare(config *job.Config) (settings, error) {
 	if s.copying, err = parseCopying(config.Copy); err != nil {
 		return s, fmt.Errorf("TUTTI_COPY: %w", err)
 	}
-	config.Card = ownCard().encode()
+	if s.reach, err = prepareNetwork(config); err != nil {
+		return s, err
+	}
+	card := ownCard()
+	card.rdma = s.reach.noRDMA == nil
+	config.Card = card.encode()
 	return s, nil
 }

@@ -1,0 +1,233 @@
+package rdma
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/tutti/tutti/internal/shared"
+	"github.com/tutti/tutti/internal/transport/rdma/verbs"
+)
+
+// A card is a device, and what its links share.
+//
+//   - A segment of Alloc memory is registered once, whole, and with no access for peers. The region is
+//     filed under the segment's id, never an address, and goes when the segment is freed or renewed.
+//   - Other memory is registered for one transfer, so nothing is left when its address is used again.
+//   - Peers get at either through a window that is bound to just the bytes in use.
+type card struct {
+	*verbs.Device
+
+	mu       sync.Mutex // links and Drop come from any goroutine
+	segments map[uint64]cachedRegion
+	windows  []*verbs.Window // bound to nothing
+
+	// A connection to itself, on which windows are bound. No peer can delay it, so a key is valid, or
+	// revoked, a moment after asking.
+	binder   *verbs.QP
+	binderCQ *verbs.CQ
+	bindErr  error // why there are no windows
+}
+
+type cachedRegion struct {
+	*verbs.Region
+	segment *shared.Segment
+}
+
+var errNoWindows = errors.New("the device has no memory windows")
+
+func newCard(d *verbs.Device) *card {
+	c := &card{Device: d, segments: map[uint64]cachedRegion{}}
+	if !d.Windows {
+		c.bindErr = errNoWindows
+	}
+	return c
+}
+
+// cells returns the longest ring whose requests fit the device's queues.
+func (c *card) cells() int {
+	return min(maxCells, c.MaxQueue-spareRequests, (c.MaxCQ-2*readDepth)/2-spareRequests)
+}
+
+// A lease is registered memory for one transfer.
+type lease struct {
+	*verbs.Region
+	cached bool
+}
+
+func (l lease) end() {
+	if !l.cached {
+		_ = l.Close() // fails only while a window is bound to it
+	}
+}
+
+var errForkUnsafe = errors.New("this kernel or libibverbs cannot keep ordinary memory right across fork while it is " +
+	"registered; use Alloc, or Linux 5.12 with rdma-core 35")
+
+// lease registers p, or finds it registered.
+func (c *card) lease(p []byte, access verbs.Access) (lease, error) {
+	switch s := shared.Find(p); {
+	case s == nil && !verbs.ForkSafe():
+		return lease{}, errForkUnsafe
+	case s != nil && access&verbs.RemoteRead == 0:
+		if r, err := c.segment(s); err == nil { // if the whole is over the limit, a part may still fit
+			return lease{r, true}, nil
+		}
+	}
+	r, err := c.Register(p, access)
+	return lease{r, false}, explain(err)
+}
+
+func (c *card) segment(s *shared.Segment) (*verbs.Region, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if cached, ok := c.segments[s.ID()]; ok {
+		return cached.Region, nil
+	}
+	access := verbs.LocalWrite
+	if c.Windows {
+		access |= verbs.BindWindows
+	}
+	r, err := c.Register(s.File().Mem, access)
+	if err == nil {
+		c.segments[s.ID()] = cachedRegion{r, s}
+		s.Watch(c)
+	}
+	return r, err
+}
+
+// Drop implements shared.Watcher. No call is using the segment, so no window is bound to it.
+func (c *card) Drop(id uint64) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	_ = c.segments[id].Close()
+	delete(c.segments, id)
+}
+
+// explain adds the remedy to an error that comes of too low a limit on pinned memory.
+func explain(err error) error {
+	var limit unix.Rlimit
+	if !errors.Is(err, unix.ENOMEM) && !errors.Is(err, unix.EPERM) ||
+		unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) != nil || limit.Cur == unix.RLIM_INFINITY {
+		return err
+	}
+	return fmt.Errorf("the memlock limit of %d KiB is too low (%w); raise it with ulimit -l unlimited", limit.Cur>>10, err)
+}
+
+// A grant lets peers read some bytes.
+type grant struct {
+	key    uint32
+	memory lease
+	window *verbs.Window // nil if the key is the region's own
+}
+
+// grant exposes p. loop is a path from the card to itself.
+func (c *card) grant(p []byte, loop verbs.Path) (g grant, err error) {
+	if g.window = c.window(loop); g.window == nil {
+		if g.memory, err = c.lease(p, verbs.RemoteRead); err == nil {
+			g.key = g.memory.RemoteKey
+		}
+		return g, err
+	}
+	if g.memory, err = c.lease(p, verbs.BindWindows); err != nil {
+		c.recycle(g.window)
+		return g, err
+	}
+	if g.key, err = c.bind(g.window, g.memory.Region, p); err != nil {
+		_ = g.window.Close()
+		g.memory.end()
+		return c.grant(p, loop) // now without windows
+	}
+	return g, nil
+}
+
+// revoke ends a grant at once. It returns the grant's window, if that can be used again.
+func (c *card) revoke(g grant) *verbs.Window {
+	defer g.memory.end()
+	if g.window == nil {
+		return nil
+	}
+	if _, err := c.bind(g.window, g.memory.Region, nil); err != nil {
+		_ = g.window.Close()
+		return nil
+	}
+	return g.window
+}
+
+// window returns one that is bound to nothing, or nil if none can be had.
+func (c *card) window(loop verbs.Path) *verbs.Window {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.binder == nil && c.bindErr == nil {
+		c.bindErr = c.openBinder(loop)
+	}
+	if c.bindErr != nil {
+		return nil
+	}
+	if n := len(c.windows) - 1; n >= 0 {
+		w := c.windows[n]
+		c.windows = c.windows[:n]
+		return w
+	}
+	w, _ := c.NewWindow()
+	return w
+}
+
+func (c *card) recycle(w *verbs.Window) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.windows = append(c.windows, w)
+}
+
+func (c *card) openBinder(loop verbs.Path) (err error) {
+	if c.binderCQ, err = c.NewCQ(1); err != nil {
+		return err
+	}
+	if c.binder, err = c.NewQP(c.binderCQ, verbs.Shape{Port: loop.Port, Sends: 2}); err != nil {
+		return err
+	}
+	return c.binder.Connect(loop, c.binder.Address)
+}
+
+// bindLimit is far beyond what a working card takes, even an emulated one on a busy host.
+const bindLimit = 5 * time.Second
+
+// bind points w at p, and waits until that has happened. One failure ends the use of windows.
+func (c *card) bind(w *verbs.Window, r *verbs.Region, p []byte) (key uint32, err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.bindErr != nil {
+		return 0, c.bindErr
+	}
+	key, err = c.binder.Bind(w, r, p)
+	for start := time.Now(); err == nil; {
+		late := time.Since(start) > bindLimit
+		var done []verbs.Completion
+		switch done, err = c.binderCQ.Poll(); {
+		case len(done) > 0 && done[0].Status == verbs.Success:
+			return key, nil
+		case len(done) > 0 || late:
+			err = errors.New("a window could not be bound")
+		}
+	}
+	c.bindErr = errors.Join(err, c.binder.Close())
+	return 0, err
+}
+
+func (c *card) close() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	err := errors.Join(c.binder.Close(), c.binderCQ.Close())
+	for _, w := range c.windows {
+		err = errors.Join(err, w.Close())
+	}
+	for _, cached := range c.segments {
+		cached.segment.Unwatch(c)
+		err = errors.Join(err, cached.Close())
+	}
+	c.windows, c.segments = nil, nil
+	return errors.Join(err, c.Close())
+}

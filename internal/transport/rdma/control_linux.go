@@ -1,0 +1,139 @@
+package rdma
+
+import (
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/tutti/tutti/internal/transport/rdma/verbs"
+)
+
+// control is the part of a link that listens on the connection over which it was set up. It has a
+// goroutine of its own, so that a peer gets a new connection for reading while this rank computes.
+//
+// A new reader passes from the link's caller through asked to the goroutine, and through renewed back.
+// There is at most one on that way.
+type control struct {
+	conn    net.Conn
+	path    verbs.Path
+	lender  *verbs.QP // what the peer reads through; the goroutine's
+	asked   atomic.Pointer[verbs.QP]
+	renewed atomic.Pointer[verbs.QP]
+	ended   atomic.Pointer[error]
+	bell    int // an eventfd, rung after renewed or ended is set
+	running sync.WaitGroup
+}
+
+// A note is a message on the connection. Each step of setting up fills in its own fields.
+type note struct {
+	Problem   string         `json:",omitempty"`
+	Endpoints []endpoint     `json:",omitempty"`
+	Place     ringPlace      `json:",omitzero"`
+	Ring      verbs.Address  `json:",omitzero"`
+	Reader    *verbs.Address `json:",omitempty"`
+	Lender    *verbs.Address `json:",omitempty"`
+}
+
+const maxNote = 1 << 20
+
+func writeNote(conn net.Conn, n note) error {
+	text, err := json.Marshal(n)
+	if err == nil {
+		_, err = conn.Write(append(binary.LittleEndian.AppendUint32(nil, uint32(len(text))), text...))
+	}
+	return err
+}
+
+// readNote reads nothing ahead, since another transport may take the connection over.
+func readNote(conn net.Conn) (n note, err error) {
+	var size uint32
+	if err := binary.Read(conn, binary.LittleEndian, &size); err != nil {
+		return n, err
+	}
+	if size > maxNote {
+		return n, fmt.Errorf("the peer sent a note of %d bytes", size)
+	}
+	text := make([]byte, size)
+	if _, err := io.ReadFull(conn, text); err != nil {
+		return n, err
+	}
+	return n, json.Unmarshal(text, &n)
+}
+
+// askForReader starts to replace the connection that this end reads through. The socket is otherwise
+// idle, so writing does not block.
+func (l *link) askForReader() error {
+	reader, err := l.newReader()
+	if err != nil {
+		return err
+	}
+	l.control.asked.Store(reader)
+	return writeNote(l.control.conn, note{Reader: &reader.Address})
+}
+
+// listen serves conn until it closes.
+func (l *link) listen(conn net.Conn) {
+	c := &l.control
+	c.conn = conn
+	c.running.Go(func() {
+		for c.ended.Load() == nil {
+			if err := l.obey(); err != nil {
+				c.ended.Store(&err)
+			}
+			_, _ = unix.Write(c.bell, binary.NativeEndian.AppendUint64(nil, 1)) // fails only if it is ringing already
+		}
+	})
+}
+
+func (l *link) obey() error {
+	c := &l.control
+	n, err := readNote(c.conn)
+	switch {
+	case errors.Is(err, unix.ECONNRESET):
+		return io.EOF
+	case err != nil:
+		return err
+	case n.Reader != nil:
+		return l.renewLender(*n.Reader)
+	case n.Lender != nil && c.asked.Load() != nil:
+		err := c.asked.Load().Connect(c.path, *n.Lender)
+		if err == nil {
+			c.renewed.Store(c.asked.Swap(nil))
+		}
+		return err
+	}
+	return errors.New("the peer sent a note that makes no sense")
+}
+
+func (l *link) renewLender(reader verbs.Address) (err error) {
+	c := &l.control
+	if err := c.lender.Close(); err != nil {
+		return err
+	}
+	if c.lender, err = l.newLender(); err != nil {
+		return err
+	}
+	if err := c.lender.Connect(c.path, reader); err != nil {
+		return err
+	}
+	return writeNote(c.conn, note{Lender: &c.lender.Address})
+}
+
+func (c *control) close() error {
+	if c.conn != nil {
+		c.conn.Close()
+		c.running.Wait()
+	}
+	err := errors.Join(c.lender.Close(), c.asked.Load().Close(), c.renewed.Load().Close())
+	if c.bell >= 0 {
+		err = errors.Join(err, unix.Close(c.bell))
+	}
+	return err
+}

@@ -1,0 +1,185 @@
+package rdma
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/transport"
+	"github.com/tutti/tutti/internal/transport/rdma/verbs"
+)
+
+// The words of a window.
+const (
+	wordSerial = iota // counts the windows of this end, from 1
+	wordAddr
+	wordSize
+	wordKey
+)
+
+// A Get keeps readDepth reads of maxRead bytes in flight: enough to hide a round trip on any network.
+const (
+	maxRead   = 1 << 20
+	readDepth = 2
+)
+
+// direct is the part of a link that moves bytes with no copy. The receiver's card always does it.
+type direct struct {
+	// Exposing.
+	loop    verbs.Path
+	serial  uint64
+	grants  map[uint64]grant
+	retired []*verbs.Window // never bound again, since the peer may yet use their last key
+	warn    func(error)
+
+	// Getting.
+	reader     *verbs.QP // nil while control renews it
+	generation int       // of reader; completions of earlier ones may still be queued
+	chunk      int
+	request    verbs.Request
+	target     lease // of the Get under way, if there is one
+	posted     int   // bytes, from the start of the caller's next p
+	done       int   // of those
+	refused    bool  // the peer's card no longer knows the key
+}
+
+func (l *link) newReader() (*verbs.QP, error) {
+	return l.card.NewQP(l.cq, verbs.Shape{Port: l.control.path.Port, Sends: readDepth})
+}
+
+func (l *link) newLender() (*verbs.QP, error) {
+	return l.card.NewQP(l.cq, verbs.Shape{Port: l.control.path.Port, Access: verbs.RemoteRead})
+}
+
+func (l *link) Expose(p []byte, write bool) transport.Window {
+	d := &l.direct
+	if write || len(p) == 0 {
+		return transport.Window{}
+	}
+	g, err := l.card.grant(p, d.loop)
+	if err != nil {
+		d.cannotRegister(p, err)
+		return transport.Window{}
+	}
+	d.serial++
+	d.grants[d.serial] = g
+	return transport.Window{wordSerial: d.serial, wordAddr: uint64(buffer.Address(p)), wordSize: uint64(len(p)), wordKey: uint64(g.key)}
+}
+
+func (d *direct) cannotRegister(p []byte, err error) {
+	if d.warn != nil {
+		d.warn(fmt.Errorf("%d bytes cannot be registered: %w", len(p), err))
+	}
+}
+
+func (l *link) Withdraw(w transport.Window, early bool) {
+	d := &l.direct
+	g, ok := d.grants[w[wordSerial]]
+	if !ok {
+		return
+	}
+	delete(d.grants, w[wordSerial])
+	switch window := l.card.revoke(g); {
+	case window == nil:
+	case early:
+		d.retired = append(d.retired, window)
+	default:
+		l.card.recycle(window)
+	}
+}
+
+func (l *link) Get(p []byte, w transport.Window, off int, _ bool) (n int, err error) {
+	d := &l.direct
+	if uint64(off+len(p)) > w[wordSize] {
+		return 0, errors.New("the peer exposed less than it offered")
+	}
+	l.poll()
+	if d.target.Region == nil && len(p) > 0 {
+		if d.target, err = l.card.lease(p, verbs.LocalWrite); err != nil {
+			d.cannotRegister(p, err)
+			return 0, transport.ErrRefused
+		}
+	}
+	n, d.posted, d.done = d.done, d.posted-d.done, 0
+	l.read(p[n:], w, off+n)
+	switch {
+	case n == len(p):
+	case l.err != nil:
+		err = l.err
+	case d.refused:
+		err = transport.ErrWithdrawn
+	default:
+		return n, nil
+	}
+	l.Abandon()
+	return n, err
+}
+
+// read posts as many of the reads that fill p as may be in flight.
+func (l *link) read(p []byte, w transport.Window, off int) {
+	d := &l.direct
+	if d.reader == nil {
+		d.reader = l.control.renewed.Swap(nil)
+	}
+	for d.reader != nil && l.err == nil && !d.refused && d.posted < len(p) && d.posted <= (readDepth-1)*d.chunk {
+		n := min(d.chunk, len(p)-d.posted)
+		d.request = verbs.Request{
+			ID: requestID(kindRead, d.generation, n), Opcode: verbs.Read, Signaled: true,
+			Local: p[d.posted:][:n], LocalKey: d.target.LocalKey, Remote: w[wordAddr] + uint64(off+d.posted), RemoteKey: uint32(w[wordKey]),
+		}
+		l.fail(d.reader.Post(&d.request))
+		d.posted += n
+	}
+	d.request.Local = nil
+}
+
+func (l *link) onRead(status verbs.Status, generation, bytes int) {
+	switch d := &l.direct; {
+	case generation != d.generation || d.refused:
+	case status == verbs.Success:
+		d.done += bytes
+	case status == verbs.AccessRefused:
+		d.refused = true
+	default:
+		l.fail(l.statusError(status))
+	}
+}
+
+// getReady reports whether Get has something to do.
+func (l *link) getReady() bool {
+	d := &l.direct
+	return d.done > 0 || d.refused || d.target.Region != nil && l.control.renewed.Load() != nil
+}
+
+// Abandon stops the reads that are in flight, in the only way there is: it ends their connection.
+func (l *link) Abandon() {
+	d := &l.direct
+	if d.posted > d.done {
+		l.fail(d.reader.Close())
+		d.reader = nil
+		d.generation++
+		if l.err == nil {
+			l.fail(l.askForReader())
+		}
+	}
+	d.target.end()
+	d.target, d.posted, d.done, d.refused = lease{}, 0, 0, false
+}
+
+// Put is never called, since Expose gives no window for writing.
+func (l *link) Put(transport.Window, int, []byte, bool) (int, error) {
+	return 0, errors.New("the peer named memory that it cannot have exposed for writing")
+}
+
+func (l *link) closeDirect() error {
+	d := &l.direct
+	err := d.reader.Close()
+	d.target.end()
+	for serial := range d.grants {
+		l.Withdraw(transport.Window{wordSerial: serial}, true)
+	}
+	for _, w := range d.retired {
+		err = errors.Join(err, w.Close())
+	}
+	return err
+}

@@ -1,0 +1,52 @@
+package rdma_test
+
+import (
+	"os"
+	"os/exec"
+	"runtime"
+	"strings"
+	"testing"
+
+	"github.com/tutti/tutti/internal/testenv"
+	"github.com/tutti/tutti/internal/transport/rdma"
+)
+
+// commandVariable holds the path of the tutti command, and is set only inside the machine.
+const commandVariable = "RDMA_TEST_COMMAND"
+
+// TestSoftwareRoCE runs itself in scripts/rdma-machine, where all that needs a device shares one boot.
+func TestSoftwareRoCE(t *testing.T) {
+	if os.Getenv(commandVariable) == "" {
+		enterMachine(t)
+		return
+	}
+	t.Run("Links", rdma.RunLinkTests)
+	t.Run("Collectives", testCollectives)
+	t.Run("PayloadAvoidsTCP", testPayloadAvoidsTCP)
+	t.Run("KilledPeer", testKilledPeer)
+	t.Run("Fallbacks", testFallbacks)
+}
+
+func enterMachine(t *testing.T) {
+	switch {
+	case testing.Short():
+		t.Skip("boots an emulated machine")
+	case runtime.GOARCH != "amd64":
+		t.Skip("the emulated machine runs this host's programs, and is amd64")
+	}
+	testenv.Program(t, "qemu-system-x86_64")
+	script := testenv.Path(t, "scripts/rdma-machine")
+	if out, err := exec.Command(script, "--prepare").CombinedOutput(); err != nil {
+		testenv.Lacks(t, "the emulated machine: %s", out)
+	}
+	self, err := os.Executable()
+	if err != nil {
+		t.Fatal(err)
+	}
+	cmd := exec.CommandContext(t.Context(), script, self, "-test.v", "-test.timeout=8m", "-test.run=^"+t.Name()+"$")
+	cmd.Env = append(os.Environ(), commandVariable+"="+testenv.Build(t, "cmd/tutti"))
+	out, err := cmd.CombinedOutput()
+	if t.Logf("%s", out); err != nil || !strings.Contains(string(out), "--- PASS: "+t.Name()+" ") {
+		t.Fatalf("the tests in the machine failed: %v", err)
+	}
+}

@@ -1,0 +1,110 @@
+package rdma
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/tutti/tutti/internal/machine"
+	"github.com/tutti/tutti/internal/transport/rdma/verbs"
+)
+
+// A Transport makes one rank's RDMA links. It opens the cards when the first is needed.
+type Transport struct {
+	Settings
+	LocalRank int         // among the ranks of this host, which take turns at equally good cards
+	Warn      func(error) // if set, is told when a large message has to be copied after all
+
+	once      sync.Once
+	cards     []*card
+	endpoints []endpoint
+	err       error // why there are none
+}
+
+// Probe describes the ports that this process would use, or says why it can use none, and what to do.
+func Probe(s Settings) (string, error) {
+	t := &Transport{Settings: s}
+	defer t.Close()
+	if err := t.open(); err != nil {
+		return "", err
+	}
+	first := t.endpoints[0]
+	memory, err := newRingMemory(first.port.card, first.Cells)
+	if err != nil {
+		return "", err
+	}
+	var ports []string
+	for _, e := range t.endpoints {
+		kind := "InfiniBand"
+		if e.port.Ethernet {
+			kind = "RoCE"
+		}
+		ports = append(ports, fmt.Sprintf("%s:%d (%s, %g Gb/s, MTU %d)", e.port.card.Name, e.port.number, kind, e.port.rate, e.MTU))
+	}
+	return strings.Join(slices.Compact(ports), ", "), memory.close()
+}
+
+func (t *Transport) open() error {
+	t.once.Do(func() { t.err = t.findEndpoints() })
+	return t.err
+}
+
+func (t *Transport) findEndpoints() error {
+	names, _ := fs.Glob(os.DirFS(sysfs), "*") // spares most hosts the loading of the library
+	if len(names) == 0 {
+		return errors.New("there is no RDMA device; if the host has a card, load its driver")
+	}
+	have := strings.Join(names, ", ")
+	for _, c := range t.Devices {
+		if !slices.Contains(names, c.Device) {
+			return fmt.Errorf("TUTTI_RDMA_DEVICE names %.40q, but the devices are %s", c.Device, have)
+		}
+	}
+	ports, err := t.openPorts()
+	prefer(ports, t.LocalRank)
+	switch t.endpoints = endpoints(ports, t.Devices); {
+	case len(t.endpoints) > 0:
+		return nil
+	case err != nil:
+		return err
+	case len(t.cards) == 0:
+		return fmt.Errorf("libibverbs finds no InfiniBand or RoCE device among %s; install its providers (on Debian, "+
+			"ibverbs-providers), and give a container /dev/infiniband", have)
+	case t.Devices != nil:
+		return errors.New("TUTTI_RDMA_DEVICE names no active port with such a GID; see ibv_devinfo -v")
+	}
+	return fmt.Errorf("no port of %s is active and has an address; see ibv_devinfo -v", have)
+}
+
+// openPorts returns the active ports, and the errors of the cards that it had to leave out.
+func (t *Transport) openPorts() (active []*port, err error) {
+	devices, err := verbs.Open(func(name string) bool {
+		return t.Devices == nil || slices.ContainsFunc(t.Devices, func(c Choice) bool { return c.Device == name })
+	})
+	for _, d := range devices {
+		c := newCard(d)
+		t.cards = append(t.cards, c)
+		ports, portErr := d.Describe()
+		err = errors.Join(err, portErr)
+		for i, described := range ports {
+			if p := (&port{Port: described, card: c, number: i + 1}); p.Active {
+				p.locate(sysfs, machine.Describe().CPUs)
+				active = append(active, p)
+			}
+		}
+	}
+	return active, err
+}
+
+// Close closes the cards. All links must be closed before.
+func (t *Transport) Close() (err error) {
+	for _, c := range t.cards {
+		err = errors.Join(err, c.close())
+	}
+	t.cards = nil
+	return err
+}
