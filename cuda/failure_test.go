@@ -72,28 +72,31 @@ func TestMismatches(t *testing.T) {
 	}
 }
 
-// The last rank dies after the others have queued calls that wait for it. They shrink, and go on.
+// A rank dies after the others have queued calls that wait for it. They shrink, and go on.
 func TestDeadPeer(t *testing.T) {
 	t.Parallel()
 	run(t, []layout{processes, peers, teams, hosts}, oneQueue(true), func(r *rank) {
-		b, victim := upload[int32](r, 1), r.Size()-1
+		b, victim, partner := upload[int32](r, 1), r.Size()-1, 0
+		if !r.isolated { // the rank that has run the kernels
+			victim, partner = partner, victim
+		}
 		recv := func() error { return r.Recv(r.ctx, b, victim, 0) }
 		if r.Rank() == victim {
-			r.must(r.Send(r.ctx, b, 0, 0))
-		} else if r.Rank() == 0 {
+			r.must(r.Send(r.ctx, b, partner, 0))
+		} else if r.Rank() == partner {
 			r.must(recv())
 		}
 		r.must(r.outcome(r.AllReduce(r.ctx, b, b, tutti.Max)))
 		if r.Rank() == victim {
-			for from := range victim {
-				r.must(r.Recv(r.ctx, tutti.Buffer{}, from, 1))
+			for i := range r.Size() - 1 {
+				r.must(r.Recv(r.ctx, tutti.Buffer{}, (victim+1+i)%r.Size(), 1))
 			}
 			os.Exit(victimStatus)
 		}
 		for range 3 {
 			r.must(r.AllReduce(r.ctx, b, b, tutti.Sum))
 		}
-		if r.Rank() == 0 {
+		if r.Rank() == partner {
 			r.must(recv())
 		}
 		_ = r.Send(r.ctx, tutti.Buffer{}, victim, 1) // the victim may die before this returns
@@ -105,7 +108,7 @@ func TestDeadPeer(t *testing.T) {
 		r.must(err)
 		r.Comm, b = survivors, upload[int32](r, 1)
 		r.must(r.AllReduce(r.ctx, b, b, tutti.Sum))
-		expect(r, "the survivors' sum", b, int32(victim))
+		expect(r, "the survivors' sum", b, int32(r.Size()))
 	})
 }
 
@@ -133,6 +136,26 @@ func TestNoWriteAfterFailure(t *testing.T) {
 			r.must(host.Barrier(r.ctx))
 			expect[int32](r, "the buffer", b, 1)
 			r.must(q.Close())
+		})
+	})
+}
+
+// Freeing memory waits for all streams, inside the driver.
+func TestFailureReachesAStreamBehindFree(t *testing.T) {
+	t.Parallel()
+	run(t, []layout{twoProcesses, hosts}, oneQueue(true), func(host *rank) {
+		host.apart(func(r *rank) {
+			b, spare := upload[int32](r, 1), r.space(8<<20)
+			r.must(r.outcome(r.AllReduce(r.ctx, b, b, tutti.Sum)))
+			if r.Rank() == 1 {
+				r.must(host.Barrier(r.ctx))
+				r.refused(r.AllReduce(r.ctx, tutti.Buffer{}, tutti.Buffer{}, tutti.Sum), "differs")
+				return
+			}
+			r.must(r.AllReduce(r.ctx, b, b, tutti.Sum))
+			r.must(host.Barrier(r.ctx))
+			r.must(r.driver().Free(cuda.Addr(spare)))
+			failsWith[*tutti.MismatchError](r, "Sync", r.stream.Sync(r.ctx))
 		})
 	})
 }

@@ -202,6 +202,18 @@ func TestDefaultStream(t *testing.T) {
 	})
 }
 
+func TestCallsAllocateNothing(t *testing.T) {
+	if !gputest.Real() {
+		t.Skip("the fake allocates")
+	}
+	run(t, []layout{twoProcesses}, oneQueue(true), func(r *rank) {
+		b := upload[int32](r, 0)
+		if n := testing.AllocsPerRun(1000, func() { _ = r.AllReduce(r.ctx, b, b, tutti.Sum) }); n > 0 {
+			r.Errorf("a call makes %v allocations", n)
+		}
+	})
+}
+
 func TestOpen(t *testing.T) {
 	d, err := cuda.Open(0)
 	if again, _ := cuda.Open(0); gputest.Real() && (err != nil || again != d) {

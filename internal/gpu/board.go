@@ -20,9 +20,11 @@ import (
 //   - A mate arrives only after its post is complete, and the set of workers is fixed by the last arrival.
 //   - Once all have arrived at pass p, all are through with the posts of p-1. The last to arrive clears that slot,
 //     and then sets complete to p. So pass p may take its slot once complete exceeds p - len(slots).
-//   - failed is set before any flag is released, and a kernel that finds it set does nothing.
+//   - failed is set before any gate is shut or any flag released.
 type board struct {
 	boardFlags
+	failed   atomic.Bool
+	_        [60]byte
 	complete cell
 	posted   [maxMates]cell
 	slots    [256]boardSlot
@@ -30,7 +32,7 @@ type board struct {
 
 // boardFlags is the part of a board that GPUs see.
 type boardFlags struct {
-	failed, done  cell
+	done          cell
 	ready, worked [maxMates]cell
 }
 
@@ -95,11 +97,7 @@ func (t *team) late() (ranks []int) {
 	return ranks
 }
 
-func (t *team) release(all bool, cause error) {
-	if t.leaders != nil {
-		t.leaders.Fail(cause)
-	}
-	t.board.failed.Store(1)
+func (t *team) release(all bool) {
 	for i := range t.mates {
 		t.board.ready[i].Store(released)
 		if all {

@@ -97,7 +97,7 @@ func (ch *Channels) open(ctx context.Context) (err error) {
 	if ch.copies, err = newCopier(d.driver); err != nil {
 		return err
 	}
-	mine := channelOffer{offer: offer{d.card, ch.inbox.name}, size: ch.window.bytes}
+	mine := channelOffer{offer: ch.session.offer(ch.inbox), size: ch.window.bytes}
 	mine.window, _ = d.export(ch.window) // peers relay to a window that they cannot map
 	mine.table, _ = d.export(ch.table)
 	offers, err := allGather(ctx, ch.session.comm, mine)

@@ -16,6 +16,7 @@ import (
 	"fmt"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/kernels"
@@ -27,6 +28,7 @@ type Device struct {
 	kernels *kernels.Set
 	setup   driver.Stream // never waits for a flag
 	card    card
+	keys    atomic.Uint64 // of gates
 	exports exports
 	imports imports
 
@@ -39,7 +41,7 @@ type card struct {
 	process process
 	gpu     [16]byte
 	ordinal int
-	probe   ref
+	gates   ref
 }
 
 // A process is named at random, because containers share process ids.
@@ -89,11 +91,13 @@ func NewDevice(drv driver.Driver) (*Device, error) {
 	if d.setup, err = drv.NewStream(true); err != nil {
 		return nil, err
 	}
-	probe, err := d.alloc(1)
+	gates, err := d.allocFrom(make([]byte, 8*gateSlots))
 	if err != nil {
 		return nil, err
 	}
-	d.card.probe, _ = d.export(probe) // without it, peers find that they cannot map this GPU
+	if d.card.gates, err = d.export(gates); err != nil {
+		d.card.gates = ref{addr: gates.addr} // other processes find that they cannot map this GPU
+	}
 	return d, nil
 }
 

@@ -196,9 +196,9 @@ func (l *lane) copy(dst, src driver.Ptr, bytes int) {
 	}
 }
 
-// folds begins a batch of kernels, which do nothing once failed is set. The caller ends it.
-func (l *lane) folds(spec kernels.Spec, failed flag) *kernels.Batch {
-	l.batch.Begin(l.session.device.kernels, l.stream.handle, spec, failed.addr)
+// folds begins a batch of kernels, which the caller ends.
+func (l *lane) folds(spec kernels.Spec) *kernels.Batch {
+	l.batch.Begin(l.session.device.kernels, l.stream.handle, spec, l.session.gate)
 	return &l.batch
 }
 

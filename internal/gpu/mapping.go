@@ -111,8 +111,11 @@ func (d *Device) reaches(c *card) bool {
 	if c.process == thisProcess {
 		return d.driver.Reach(c.ordinal) == nil
 	}
-	p, err := d.resolve(c.process, &c.probe)
-	return p != 0 && err == nil
+	if c.gates.in.ID == 0 {
+		return false
+	}
+	_, err := d.resolve(c.process, &c.gates)
+	return err == nil
 }
 
 // resolve returns the address at which d sees the memory of a held process.

@@ -100,7 +100,7 @@ func (l *lane) serve(meetings []meeting) {
 			dst, src = src, dst
 		}
 		if l.wait(p.ready(1-p.side, m.match.entry), m.match.round); l.flush() {
-			batch := l.folds(kernels.Spec{In: elem.Uint8, Out: elem.Uint8}, p.pages.flag(&p.board.failed))
+			batch := l.folds(kernels.Spec{In: elem.Uint8, Out: elem.Uint8})
 			batch.Add([]driver.Ptr{dst}, []driver.Ptr{src}, m.bytes)
 			l.check(batch.End())
 		}

@@ -16,7 +16,7 @@ import (
 //   - An entry is free while done has reached its latest round. Its note is open from its posting until the peer
 //     takes it, and only changes, or is read, under the lock.
 //   - Of the open notes that match, the oldest is taken.
-//   - failed is set before any flag is released, and a kernel that finds it set does nothing.
+//   - failed is set before any gate is shut or any flag released.
 type pair struct {
 	peer        int
 	process     process
@@ -33,12 +33,12 @@ type pair struct {
 const pairEntries = 512
 
 type pairFlags struct {
-	failed  cell
 	entries [2][pairEntries]struct{ ready, done cell }
 }
 
 type pairBoard struct {
 	pairFlags
+	failed atomic.Bool
 	lock   atomic.Bool
 	latest int64 // the time of the latest note
 	open   [2][pairEntries / 64]atomic.Uint64
@@ -102,7 +102,7 @@ func (s *session) formPair(ctx context.Context, peer int, result *pairing) error
 	if err != nil {
 		return err
 	}
-	theirs, err := swap(ctx, s.control, peer, offer{d.card, own.name})
+	theirs, err := swap(ctx, s.control, peer, s.offer(own))
 	if err != nil {
 		return errors.Join(err, own.Close())
 	}
@@ -122,11 +122,11 @@ func (s *session) formPair(ctx context.Context, peer int, result *pairing) error
 	if err != nil || !able || !peerAble {
 		return errors.Join(err, p.pages.Close(), d.drop(p.process))
 	}
-	p.board = overlay[pairBoard](p.pages)
+	p.board, err = overlay[pairBoard](p.pages), s.noteGate(&theirs)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	result.pair, s.pairs = p, append(s.pairs, p)
-	return nil
+	return err
 }
 
 // unmatched reports whether this rank has left a note that the peer has not taken.
@@ -140,7 +140,6 @@ func (p *pair) unmatched() bool {
 }
 
 func (p *pair) release(all bool) {
-	p.board.failed.Store(1)
 	for i := range pairEntries {
 		p.ready(1-p.side, i).Store(released)
 		if all {

@@ -114,7 +114,7 @@ func (t *team) work(l *lane, p pass, workers crew) {
 		}
 	}
 	if l.flush() {
-		batch := l.folds(p.spec, t.pages.flag(&t.board.failed))
+		batch := l.folds(p.spec)
 		t.addMoves(batch, p, workers)
 		l.check(batch.End())
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/engine"
+	"github.com/tutti/tutti/internal/gpu/kernels"
 	"github.com/tutti/tutti/internal/plan"
 )
 
@@ -20,6 +21,7 @@ import (
 type session struct {
 	comm    *engine.Comm
 	device  *Device
+	gate    kernels.Gate
 	crowded bool // this process has other ranks of comm; see lane.wait
 
 	// Twins of comm. Callers' goroutines use control, and lanes' proxies the others.
@@ -28,6 +30,7 @@ type session struct {
 	messages *engine.Comm // pieces of the program's messages, under its tags
 
 	last     mark         // the latest collective; only collectives, which come one at a time, touch it
+	checking atomic.Bool  // a goroutine is asking the driver for faults
 	agreeing atomic.Int32 // proxies that wait for all ranks
 
 	mu       sync.Mutex
@@ -37,7 +40,8 @@ type session struct {
 	pairs    []*pair
 	flows    map[route]*flow // the latest of each route, until it ends
 	channels []*Channels
-	err      error // why waits were released
+	gates    []kernels.Gate // of the team and the pairs
+	err      error          // why waits were released
 
 	quit    chan struct{}
 	running sync.WaitGroup
@@ -61,6 +65,8 @@ func (s *Stream) sessionOf(c *engine.Comm) (*session, error) {
 
 func newSession(c *engine.Comm, d *Device) *session {
 	s := &session{comm: c, device: d, pairings: map[int]*pairing{}, flows: map[route]*flow{}, quit: make(chan struct{})}
+	s.gate = gateAt(d.card.gates.addr, d.keys.Add(1))
+	s.gates = []kernels.Gate{s.gate}
 	s.control = c.Twin()
 	s.data = s.control.Twin()
 	s.messages = s.data.Twin()
@@ -85,6 +91,8 @@ func (s *Stream) region(name string, v buffer.View) (region, error) {
 	}
 	return r, nil
 }
+
+func (s *session) offer(board *pages) offer { return offer{s.device.card, board.name, s.gate.Key} }
 
 // near reports whether a rank is on this rank's host, and may share memory with it.
 func (s *session) near(rank int) bool {

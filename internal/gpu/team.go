@@ -42,6 +42,7 @@ type mate struct {
 type offer struct {
 	card  card
 	board pagesName
+	key   uint64 // of its gate
 }
 
 // A reach is how many of its host's ranks a rank can share GPU memory with.
@@ -77,7 +78,7 @@ func (s *session) joinTeam(ctx context.Context) (*team, error) {
 
 func (t *team) form(ctx context.Context) error {
 	s := t.session
-	offers, err := allGather(ctx, s.control, offer{s.device.card, t.pages.name})
+	offers, err := allGather(ctx, s.control, s.offer(t.pages))
 	if err != nil {
 		return err
 	}
@@ -92,7 +93,9 @@ func (t *team) form(ctx context.Context) error {
 		return err
 	}
 	teamOf := s.divide(offers, reaches)
-	t.enlist(offers, teamOf)
+	if err := t.enlist(offers, teamOf); err != nil {
+		return err
+	}
 	if t.me != 0 {
 		leader, err := openPages(offers[t.mates[0].rank].board)
 		if err != nil {
@@ -171,7 +174,7 @@ func (s *session) divide(offers []offer, reaches []reach) []int {
 }
 
 // enlist fills in the mates.
-func (t *team) enlist(offers []offer, teamOf []int) {
+func (t *team) enlist(offers []offer, teamOf []int) (err error) {
 	d, me := t.session.device, t.session.comm.Rank()
 	t.sameContext = true
 	var gpus [][16]byte
@@ -187,7 +190,9 @@ func (t *team) enlist(offers []offer, teamOf []int) {
 		t.mates = append(t.mates, mate{rank, o.card.process, slices.Index(gpus, o.card.gpu)})
 		t.severalGPUs = t.severalGPUs || o.card.gpu != d.card.gpu
 		t.sameContext = t.sameContext && o.card.sameContext(&d.card)
+		err = errors.Join(err, t.session.noteGate(&o))
 	}
+	return err
 }
 
 func (c *card) sameContext(other *card) bool { return c.process == other.process && c.gpu == other.gpu }

@@ -34,7 +34,7 @@ func (s *session) progress() (passed uint64, busy bool) {
 	return passed, busy
 }
 
-// watch looks into streams that stand still. It calls the driver, which may block, so it releases no waits itself.
+// watch looks into streams that stand still.
 func (s *session) watch() {
 	tick := time.NewTicker(watchPeriod)
 	defer tick.Stop()
@@ -69,8 +69,13 @@ func (s *session) inquire(ticks int) {
 		s.comm.Config().Log.Warn(fmt.Sprintf("a GPU stream of rank %d has waited %v for rank %d (pid %d on host %s) to make its call",
 			s.comm.Rank(), time.Duration(ticks)*watchPeriod, late[0], m.Pid, m.Host))
 	}
-	if err := s.device.driver.Err(); err != nil {
-		s.giveUp(err)
+	if !s.checking.Swap(true) {
+		s.running.Go(func() { // the driver may be locked until the streams move
+			if err := s.device.driver.Err(); err != nil {
+				s.giveUp(err)
+			}
+			s.checking.Store(false)
+		})
 	}
 }
 
@@ -107,6 +112,8 @@ func (s *session) releaseOnFailure() {
 		return
 	case <-s.comm.Failed():
 	}
+	s.markFailed()
+	s.shutGates()
 	for start := time.Now(); ; time.Sleep(time.Millisecond) {
 		s.release(time.Since(start) > grace)
 		if !s.busy() {
@@ -115,20 +122,34 @@ func (s *session) releaseOnFailure() {
 	}
 }
 
-// release cancels all kernels that have not started, and then ends the waits before them. With all set, it also
-// ends the waits for the kernels of peers, which may be dead.
-func (s *session) release(all bool) {
+// markFailed lets every Sync that the failure cuts short know of it, here and on the peers.
+func (s *session) markFailed() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.err = s.cause()
-	if s.team != nil {
-		s.team.release(all, s.err)
+	if t := s.team; t != nil {
+		if t.board.failed.Store(true); t.leaders != nil {
+			t.leaders.Fail(s.err)
+		}
 	}
 	for _, p := range s.pairs {
-		p.release(all)
+		p.board.failed.Store(true)
 	}
 	for _, c := range s.channels {
 		c.net.Fail(s.err)
+	}
+}
+
+// release ends the waits before kernels and copies. With all set, it also ends the waits for the kernels of peers,
+// which may be dead.
+func (s *session) release(all bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.team != nil {
+		s.team.release(all)
+	}
+	for _, p := range s.pairs {
+		p.release(all)
 	}
 	for _, l := range s.lanes {
 		l.queue.done.Store(released)
@@ -144,16 +165,16 @@ func (s *session) fail(cause error) {
 // failure returns why calls were cancelled or released. A peer may have done that a moment before its reason arrives.
 func (s *session) failure() error {
 	s.mu.Lock()
-	err, cancelled := s.err, s.team != nil && s.team.board.failed.Load() != 0
+	err, cancelled := s.err, s.team != nil && s.team.board.failed.Load()
 	for _, p := range s.pairs {
-		cancelled = cancelled || p.board.failed.Load() != 0
+		cancelled = cancelled || p.board.failed.Load()
 	}
 	s.mu.Unlock()
 	if err != nil || !cancelled {
 		return err
 	}
 	err = s.explain(errors.New("a peer has given up the GPU calls of this communicator"))
-	s.release(false)
+	s.markFailed()
 	return err
 }
 

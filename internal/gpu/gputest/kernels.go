@@ -52,7 +52,7 @@ func kernelNamed(name string) kernel {
 
 func fold(f *Fake, name string, grid driver.Grid, params []byte) {
 	w := &buffer.As[kernels.Work](params)[0]
-	if f.Word(w.Cancelled).Load() != 0 {
+	if f.Word(w.Gate.Addr).Load() == w.Gate.Key {
 		return
 	}
 	in, out := w.In, w.Out
@@ -69,10 +69,10 @@ func fold(f *Fake, name string, grid driver.Grid, params []byte) {
 		var srcs []reduce.Source
 		var dsts [][]byte
 		for _, p := range move[1 : 1+w.Sources] {
-			srcs = append(srcs, reduce.Source{Data: f.Bytes(driver.Ptr(p), count*in.Size()), Wide: in.Size() > out.Size()})
+			srcs = append(srcs, reduce.Source{Data: f.Bytes(p, count*in.Size()), Wide: in.Size() > out.Size()})
 		}
 		for _, p := range move[1+w.Sources:] {
-			dsts = append(dsts, f.Bytes(driver.Ptr(p), count*out.Size()))
+			dsts = append(dsts, f.Bytes(p, count*out.Size()))
 		}
 		if name != "fold_copy" {
 			reduce.Fold(spec, dsts, srcs, count)

@@ -12,13 +12,14 @@ enum Op : u8 { Sum = 1, Prod, Min, Max, Avg, And, Or, Xor };
 
 // Work mirrors kernels.Work.
 struct Work {
-  const u32* cancelled;  // the launch touches nothing if this is set
+  const u64* gate;  // the launch touches nothing if this holds key
+  u64 key;
   u32 divide;
   u16 sources, destinations;
   Type in, out;
   Op op;
   bool is_signed;
-  u64 words[125];  // for each move: its count, its sources, its destinations
+  u64 words[124];  // for each move: its count, its sources, its destinations
 };
 
 // A Chunk is what one thread moves at once.
@@ -61,7 +62,7 @@ __device__ void store(u64 p, u32 bytes, uint4 v) {
 // A format F says how F::N elements are decoded, combined and encoded, and how many bytes one takes.
 template <class F>
 __device__ void fold(const Work& w) {
-  if (__ldg(w.cancelled)) return;
+  if (__ldg(w.gate) == w.key) return;
   const u64* move = w.words + blockIdx.y * (1 + w.sources + w.destinations);
   const u64 count = move[0], *src = move + 1, *dst = src + w.sources;
   const u32 in = F::size(w.in), out = F::size(w.out);

@@ -33,18 +33,25 @@ var kernelOf = [elem.LastType + 1]int{
 
 const threads = 256
 
-// blocksPerMultiprocessor bounds a grid; threads then loop.
-const blocksPerMultiprocessor = 32
+// blocksPerMultiprocessor bounds a grid; threads then loop. On an H100, an all-reduce of 256 MiB took 419 µs with 6,
+// 408 with 32, and 393 with no loop.
+const blocksPerMultiprocessor = 512
+
+// A Gate is a word of GPU memory. Once it holds Key, the kernels that were queued with the gate do nothing.
+type Gate struct {
+	Addr driver.Ptr
+	Key  uint64
+}
 
 // Work is the parameter of every kernel, as fold.cu declares it.
 type Work struct {
-	Cancelled             driver.Ptr
+	Gate                  Gate
 	Divide                uint32
 	Sources, Destinations uint16
 	In, Out               elem.Type
 	Op                    elem.Op
 	Signed                bool
-	Words                 [125]uint64 // for each move: its count, its sources, its destinations
+	Words                 [124]uintptr // for each move: its count, its sources, its destinations
 }
 
 // A Set is the kernels, loaded on one GPU.
@@ -85,8 +92,8 @@ type Batch struct {
 	work    Work
 }
 
-// Begin starts a batch on a stream. It does nothing if, when its turn comes, the word at cancelled is not zero.
-func (b *Batch) Begin(set *Set, stream driver.Stream, spec Spec, cancelled driver.Ptr) {
+// Begin starts a batch on a stream.
+func (b *Batch) Begin(set *Set, stream driver.Stream, spec Spec, gate Gate) {
 	b.set, b.stream, b.moves, b.longest, b.err = set, stream, 0, 0, nil
 	if spec.In == elem.Bool {
 		spec = boolAsBytes(spec)
@@ -99,7 +106,7 @@ func (b *Batch) Begin(set *Set, stream driver.Stream, spec Spec, cancelled drive
 		b.kernel, b.chunk = foldMixed, 4
 	}
 	w := &b.work
-	w.Cancelled, w.Divide, w.In, w.Out, w.Op = cancelled, uint32(spec.Divide), spec.In, spec.Out, spec.Op
+	w.Gate, w.Divide, w.In, w.Out, w.Op = gate, uint32(spec.Divide), spec.In, spec.Out, spec.Op
 	w.Signed = spec.In == elem.Int8 || spec.In == elem.Int16 || spec.In == elem.Int32 || spec.In == elem.Int64
 }
 
@@ -124,13 +131,10 @@ func (b *Batch) Add(dsts, srcs []driver.Ptr, count int) {
 		b.launch()
 		w.Sources, w.Destinations = uint16(len(srcs)), uint16(len(dsts))
 	}
-	words := append(w.Words[:b.moves*size], uint64(count*b.scale))
-	for _, p := range srcs {
-		words = append(words, uint64(p))
-	}
-	for i, p := range dsts {
-		w.Words[len(words)+i] = uint64(p)
-	}
+	move := w.Words[b.moves*size:]
+	move[0] = uintptr(count * b.scale)
+	copy(move[1:], srcs)
+	copy(move[1+len(srcs):], dsts)
 	b.moves, b.longest = b.moves+1, max(b.longest, count*b.scale)
 }
 
