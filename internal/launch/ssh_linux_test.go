@@ -185,9 +185,10 @@ func TestAwkwardNetworks(t *testing.T) {
 	}
 	// Each host has a container bridge with the same address, which comes first, and its own name is loopback.
 	for host := range 3 {
-		on(t, host, fmt.Sprintf(`ip link add docker0 index 1%d up type bridge; ip address add 172.17.0.1/16 dev docker0
-			ip address add fd88::%d/64 dev eth0 nodad
-			sed "s/.* $(hostname)$/127.0.1.1 $(hostname)/" /etc/hosts >~/hosts; mount --bind ~/hosts /etc/hosts`, host, host+1))
+		on(t, host, fmt.Sprintf(`ip link add docker0 up type bridge; ip address add 172.17.0.1/16 dev docker0
+			ip link add lan up type bridge; ip link set eth0 master lan; ip address flush dev eth0
+			ip address add 10.88.0.%d/24 dev lan; ip address add fd88::%[1]d/64 dev lan nodad
+			sed "s/.* $(hostname)$/127.0.1.1 $(hostname)/" /etc/hosts >~/hosts; mount --bind ~/hosts /etc/hosts`, host+1))
 	}
 	write(t, "/etc/hosts", "10.88.0.2 host1\n10.88.0.3 host2\n127.0.1.1 host0\n", 0o644)
 	tutti(t, "--hosts host0,host1,host2", sumProgram(t)).exits(0).prints(sums(3)...)
@@ -200,7 +201,7 @@ func TestAwkwardNetworks(t *testing.T) {
 	t.Run("firewall", func(t *testing.T) {
 		testenv.Program(t, "nft")
 		on(t, 0, `nft 'add table inet f; add chain inet f in { type filter hook input priority 0; }
-			add rule inet f in iifname eth0 ct state new tcp dport != 40000-40003 drop'`)
+			add rule inet f in iifname lan ct state new tcp dport != 40000-40003 drop'`)
 		tutti(t, "--hosts host0:3,host1", sumProgram(t)).with("TUTTI_PORTS=40000-40003").exits(0).prints(sums(4)...)
 		tutti(t, "--hosts host0,host1", "true").with("TUTTI_TIMEOUT=3s").
 			exits(1, "cannot start on host1: it cannot reach host0: tried ", "10.88.0.1:", "timed out", "TUTTI_PORTS")

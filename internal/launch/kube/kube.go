@@ -119,7 +119,8 @@ func (j Job) check() error {
 	}
 	for _, name := range slices.Sorted(maps.Keys(j.Labels)) {
 		if value := j.Labels[name]; !follows(qualifiedName, name) || !follows(labelValue, value) {
-			return fmt.Errorf("the label %q is not valid; its name and value each take up to 63 letters, digits and inner -_.", name+"="+value)
+			return fmt.Errorf("the label %q is not valid; its name and value each take up to 63 letters, digits "+
+				"and inner dots, dashes or underscores", name+"="+value)
 		}
 	}
 	for name, count := range j.Resources {
