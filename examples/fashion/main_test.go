@@ -103,6 +103,9 @@ func TestSurvivorsGoOn(t *testing.T) {
 }
 
 func TestRestartResumes(t *testing.T) {
+	if testing.Short() {
+		t.Skip("is slow under the race detector")
+	}
 	data := datasettest.Small(t, batchSize) // one step in each epoch
 	for _, ranks := range []int{1, 2} {
 		checkpoint := filepath.Join(t.TempDir(), "saved weights")
