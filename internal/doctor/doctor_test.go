@@ -34,7 +34,7 @@ func TestHostNamesWhatItLacks(t *testing.T) {
 	}
 	matches(t, string(out), fmt.Sprintf(`cores +%d `, runtime.NumCPU()), `vector instructions +(none|`+reduce.InstructionSet()+`)`,
 		`open files +(199|200)\n +-> .*ulimit -Hn`, `locked memory +32 KiB\n +-> .*ulimit -l`,
-		`addresses +none: .*absent0.*\n +-> .*TUTTI_IFACE`, `GPU +none: .*\n +-> `)
+		`addresses +none: .*absent0.*\n +-> .*TUTTI_IFACE`, `GPU +none: .*\n +-> `, `RDMA +\w`)
 }
 
 func TestEverybodyMeetsEverybodyOnce(t *testing.T) {
