@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/reduce"
 	"github.com/tutti/tutti/internal/shared"
 	"github.com/tutti/tutti/internal/transport"
 )
@@ -178,10 +179,17 @@ func (l *link) ring(asleep *line) {
 	}
 }
 
+// settleSpins is about a microsecond, several times what a store takes to leave a core. If one should
+// take longer, the sleeper wakes late, at the end of its nap.
+const settleSpins = 48
+
 func (l *link) Arm(room bool) (transport.Wakeup, bool) {
 	l.in.readerAsleep.Store(1)
 	if room {
 		l.out.writerAsleep.Store(1)
+	}
+	for range settleSpins {
+		reduce.Pause()
 	}
 	return transport.Wakeup{FD: l.socket.fd}, l.eof || l.in.ready() || room && l.out.free(1) > 0
 }
