@@ -76,6 +76,11 @@ func (c *Comm) exchange(ctx context.Context, recvs, sends []Message) error {
 		head, src := x.prepare(c, m)
 		x.outs, x.to = append(x.outs, c.send(m.Peer, &head, src, use)), append(x.to, m.Peer)
 	}
+	if len(recvs) == 1 && len(sends) == 0 {
+		x.ins[0].peer.hurryUntil(&x.ins[0].parts)
+	} else if len(recvs) == 0 && len(sends) == 1 {
+		c.contact(sends[0].Peer).peer.hurryUntil(&x.outs[0].parts)
+	}
 	err := e.await(ctx, x.begin(c, x))
 	if err != nil && c.group.err() != nil {
 		c.group.reported = true

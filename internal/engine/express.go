@@ -100,10 +100,17 @@ func (c *Comm) express(ctx context.Context, s *shape, dst, src []byte) int {
 		return 0
 	}
 	c.algorithm = s.plan.Algorithm
-	spaces := [...][]byte{plan.Src: src, plan.Dst: dst, plan.Scratch: c.scratch, 3: nil}
-	at := func(e *extent) []byte { return spaces[e.space&3][e.from:e.to] }
+	at := func(e *extent) []byte {
+		switch e.space {
+		case plan.Src:
+			return src[e.from:e.to]
+		case plan.Dst:
+			return dst[e.from:e.to]
+		}
+		return c.scratch[e.from:e.to]
+	}
 	var h expected
-	h.count, h.form, h.key = s.sig.words()[0], s.sig.words()[1], c.history.calls
+	h.count, h.form, h.key = s.words[wordCount], s.words[wordForm], c.history.calls
 	h.comm, h.tail = c.id, tail(frameEager, c.history.latest().digest, false)
 
 	for i := range steps {

@@ -81,16 +81,16 @@ func (f *fusion) start(c *Comm, r *plan.Request, dst, src []byte, large bool) {
 
 func (f *fusion) advance() (moved, done bool) {
 	before := f.phase
-	switch f.phase {
-	case fusionLinking:
+	if f.phase == fusionLinking {
 		f.invite()
-	case fusionInviting:
-		if f.collect(); f.phase == fusionFolding {
-			moved = f.fold()
-		}
-	case fusionFolding:
+	}
+	if f.phase == fusionInviting {
+		f.collect()
+	}
+	if f.phase == fusionFolding && f.comm.group.err() == nil {
 		moved = f.fold()
-	case fusionLeaving:
+	}
+	if f.phase == fusionLeaving {
 		f.leave()
 	}
 	if done = f.phase >= fusionDone && f.parts == 0; done {
@@ -128,7 +128,6 @@ func (f *fusion) tell(kind frameKind) {
 		k.peer.signal(head, &f.parts)
 		k.awaited = true
 		k.peer.replies++
-		k.peer.activate()
 	}
 }
 
@@ -152,10 +151,13 @@ func (f *fusion) collect() {
 	for i := range f.peers {
 		k := &f.peers[i]
 		got := &k.invitation.head
+		for k.awaited && got.size != want.size && !missing && k.peer.hurry() {
+		}
 		switch {
 		case !k.awaited:
 		case got.key != want.key || got.size != want.size:
 			missing = true
+			k.peer.activate()
 			for in := k.peer.early.first; in != nil; in = in.next {
 				if in.head.sameChannel(want) {
 					f.phase = fusionDeclined
@@ -228,16 +230,22 @@ func (k *fusedPeer) mapBuffers(c *Comm, n int) (src, dst []byte, ok bool) {
 }
 
 func (f *fusion) leave() {
+	missing := false
 	for i := range f.peers {
-		if k := &f.peers[i]; k.awaited {
-			if k.shared != f.head.size {
-				return
-			}
+		k := &f.peers[i]
+		for k.shared != f.head.size && !missing && k.peer.hurry() {
+		}
+		if k.shared != f.head.size {
+			missing = true
+			k.peer.activate()
+		} else if k.awaited {
 			k.awaited = false
 			k.peer.replies--
 		}
 	}
-	f.phase = fusionDone
+	if !missing {
+		f.phase = fusionDone
+	}
 }
 
 // release takes this rank's buffers back from the peers.

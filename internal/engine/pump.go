@@ -28,7 +28,7 @@ func (p *peer) pump(drain bool) (moved bool) {
 		switch {
 		case p.left > 0:
 			n = p.readBody(drain)
-		case (p.attached || drain || p.expecting()) && p.readHead():
+		case (p.attached || drain || p.expecting()) && p.readHead(drain):
 			n = turn / 256
 		}
 		if n == 0 {
@@ -56,7 +56,12 @@ func linkError(err error) error {
 }
 
 // readHead handles the next header and its attachment, if they are there.
-func (p *peer) readHead() bool {
+func (p *peer) readHead(drain bool) bool {
+	if p.express != nil && !p.attached && !drain {
+		if there, handled := p.readSignal(0); handled || !there {
+			return handled
+		}
+	}
 	if !p.attached {
 		b := p.peek(headerSize, headerSize)
 		if len(b) == 0 {
@@ -74,11 +79,45 @@ func (p *peer) readHead() bool {
 		}
 		p.link.Release(copy(p.incoming.bytes(p.head.kind), b))
 	}
+	p.handle()
+	return true
+}
+
+// readSignal looks for the next frame on an express link, and handles it if it has no body.
+func (p *peer) readSignal(spins int) (there, handled bool) {
+	w, rest := p.express.Await(spins)
+	if w == nil {
+		return false, false
+	}
+	kind := frameKind(w[wordTail] >> kindShift)
+	if kind == frameEager || kind == frameData || len(rest) != kind.attachmentSize() {
+		return true, false
+	}
+	raceAcquire()
+	*p.head.words() = *w
+	copy(p.incoming.bytes(kind), rest)
+	p.credit += creditOf(w)
+	p.express.Skip()
+	p.handle()
+	return true, true
+}
+
+func (p *peer) handle() {
 	p.heldAt = 0
 	if err := p.dispatch(&p.head, &p.incoming); err != nil {
 		p.broken(linkError(err))
 	}
-	return true
+}
+
+// hurry handles p's next frame if one without a body comes in a moment, and reports whether it has. It
+// spares a call that is going well the round through all links and requests.
+func (p *peer) hurry() bool {
+	e := p.engine
+	if p.express == nil || p.left > 0 || p.attached || p.queue.first != nil || len(e.requests) > 0 || e.crowded() {
+		return false
+	}
+	_, handled := p.readSignal(awaitSpins * awaitRounds / 2)
+	return handled
 }
 
 func (p *peer) dispatch(h *header, a *attachment) error {
@@ -197,5 +236,17 @@ func (p *peer) advanceBody(n int) {
 	}
 	if p.left -= n; p.left == 0 {
 		p.current = nil
+	}
+}
+
+// hurryUntil goes on with a single transfer for as long as nothing keeps it waiting, but not for so long
+// that its context should be looked at.
+func (p *peer) hurryUntil(parts *int) {
+	for steps := 0; *parts > 0 && steps < 6 && len(p.engine.doomed) == 0; steps++ {
+		if p.copies.first != nil {
+			p.copyDirectly()
+		} else if !p.hurry() {
+			return
+		}
 	}
 }

@@ -23,6 +23,7 @@ type Args struct {
 type shape struct {
 	key              shapeKey
 	sig              signature
+	words            [2]uint64 // of sig
 	hash             uint64
 	plan             *cachedPlan
 	dstSize, srcSize int // bytes; none of a buffer that this rank ignores
@@ -65,7 +66,7 @@ func (c *Comm) remember(args *Args, call *Call, sig signature) {
 		c.shapes = new([shapeSlots]shape)
 	}
 	dst, src := call.Dst.Size(), call.Src.Size()
-	c.shapes[slot] = shape{key, sig, sig.hash(), c.plans.get(c, &call.Request), dst, src, c.engine.outgrowsCache(dst + src)}
+	c.shapes[slot] = shape{key, sig, sig.words(), sig.hash(), c.plans.get(c, &call.Request), dst, src, c.engine.outgrowsCache(dst + src)}
 }
 
 // Repeat runs a call if it has the shape of an earlier one, and reports whether it has.

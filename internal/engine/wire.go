@@ -53,11 +53,12 @@ const (
 	wordTail
 
 	creditShift = 32
+	kindShift   = 48
 	tailMask    = 0x00ff_0000_ffff_ffff // its kind and history
 )
 
 func tail(kind frameKind, history uint32, busy bool) uint64 {
-	word := uint64(kind)<<48 | uint64(history)
+	word := uint64(kind)<<kindShift | uint64(history)
 	if busy {
 		word |= 1 << 56
 	}

@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"sort"
 	"sync"
 	"sync/atomic"
 
@@ -93,7 +92,15 @@ func all() []*Segment {
 
 // after returns the index of the first segment that starts after addr.
 func after(list []*Segment, addr uintptr) int {
-	return sort.Search(len(list), func(i int) bool { return list[i].start > addr })
+	low, high := 0, len(list) // sort.Search would cost a call for each probe
+	for low < high {
+		if middle := int(uint(low+high) / 2); list[middle].start > addr {
+			high = middle
+		} else {
+			low = middle + 1
+		}
+	}
+	return low
 }
 
 // Find returns the segment that contains p, or nil.

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"unsafe"
@@ -49,6 +50,12 @@ type direct struct {
 	mine, theirs *ledger
 	pid          int // the peer, as this process's namespace knows it
 	serial       uint64
+
+	// In front of the two maps, by the low bits of a segment's id. Ids are never used again.
+	recent [16]struct {
+		lent, mapped uint64
+		mem          []byte
+	}
 
 	mapped  map[uint64][]byte // the peer's segments
 	mapErr  error             // why one of them is missing
@@ -105,6 +112,14 @@ func (d *direct) Expose(p []byte, write bool) (w transport.Window) {
 
 // lend makes sure that the peer has, or is about to get, the segment's file.
 func (d *direct) lend(s *shared.Segment) bool {
+	recent := &d.recent[s.ID()%uint64(len(d.recent))]
+	if recent.lent != s.ID() && d.lendFile(s) {
+		recent.lent = s.ID()
+	}
+	return recent.lent == s.ID()
+}
+
+func (d *direct) lendFile(s *shared.Segment) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.lent[s.ID()] == nil {
@@ -138,8 +153,10 @@ func (d *direct) Withdraw(w transport.Window, early bool) {
 
 func (d *direct) Exposed(w transport.Window) bool {
 	// Go's atomic loads do not keep earlier plain loads before them on arm64; a read-modify-write does.
-	var fence atomic.Uint32
-	fence.Add(1)
+	if runtime.GOARCH != "amd64" {
+		var fence atomic.Uint32
+		fence.Add(1)
+	}
 	kept := uint64(len(d.theirs.withdrawn))
 	for i := w[wordEpoch]; i < d.theirs.withdrawals.Load(); i++ {
 		if d.theirs.withdrawn[i%kept].Load() == w[wordSerial] || d.theirs.withdrawals.Load()-i >= kept {
@@ -152,13 +169,16 @@ func (d *direct) Exposed(w transport.Window) bool {
 func (d *direct) Mappable(w transport.Window) bool { return w[wordSegment] != 0 }
 
 func (d *direct) Map(w transport.Window, n int) ([]byte, error) {
-	mem, ok := d.mapped[w[wordSegment]]
-	if !ok {
-		d.readNotes()
-		mem, ok = d.mapped[w[wordSegment]]
+	id := w[wordSegment]
+	recent := &d.recent[id%uint64(len(d.recent))]
+	if recent.mapped != id {
+		if d.mapped[id] == nil {
+			d.readNotes()
+		}
+		recent.mapped, recent.mem = id, d.mapped[id]
 	}
-	switch place := w[wordPlace]; {
-	case ok && place <= uint64(len(mem)) && n <= len(mem)-int(place):
+	switch mem, place := recent.mem, w[wordPlace]; {
+	case mem != nil && place <= uint64(len(mem)) && n <= len(mem)-int(place):
 		return mem[place:][:n], nil
 	case !d.Exposed(w):
 		return nil, transport.ErrWithdrawn
@@ -236,6 +256,7 @@ func (d *direct) tidy() {
 	for _, id := range d.dropped {
 		if mem, ok := d.mapped[id]; ok {
 			delete(d.mapped, id)
+			d.recent[id%uint64(len(d.recent))].mapped = 0
 			_ = shared.Unmap(mem) // cannot fail on a whole mapping
 		}
 	}
