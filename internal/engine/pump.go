@@ -151,7 +151,7 @@ func (p *peer) dispatch(h *header, a *attachment) error {
 
 func (p *peer) onData(h *header) error {
 	in := p.acceptance(h.key)
-	if h.size > maxData || in != nil && h.size > in.head.size-uint64(in.got) {
+	if h.size > maxData || in != nil && (h.size > in.head.size-uint64(in.got) || h.size == 0 && in.head.size > 0) {
 		return errProtocol
 	}
 	if p.left = int(h.size); in == nil {

@@ -3,6 +3,7 @@ package testenv
 import (
 	"bytes"
 	"context"
+	"flag"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -71,6 +72,11 @@ func (c Cluster) Enter(t *testing.T) bool {
 	}
 	cmd := c.Command(t, self, "-test.v", "-test.run="+strings.Join(pattern, "/"),
 		"-test.short="+strconv.FormatBool(testing.Short()), "-test.timeout="+(clusterLimit-time.Minute).String())
+	flag.Visit(func(f *flag.Flag) {
+		if !strings.HasPrefix(f.Name, "test.") { // the test's own flags
+			cmd.Args = append(cmd.Args, "-"+f.Name+"="+f.Value.String())
+		}
+	})
 	cmd.Dir = startDir
 	cmd.Env = append(append(os.Environ(), insideVariable+"=1"), homeBoundVariables(t)...)
 	out, err := cmd.CombinedOutput()

@@ -1,0 +1,185 @@
+package engine
+
+import (
+	"context"
+	"log/slog"
+	"math/big"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/elem"
+	"github.com/tutti/tutti/internal/job"
+	"github.com/tutti/tutti/internal/plan"
+)
+
+// A transcript collects a log. The engine writes to it with its lock held.
+type transcript struct{ strings.Builder }
+
+// pair returns the two ranks of a job, which end with the test.
+func pair(t *testing.T, log *slog.Logger) (a, b *Comm) {
+	config, err := job.FromEnv(func(c *job.Config) { c.Log = log })
+	if err != nil {
+		t.Fatal(err)
+	}
+	comms, err := Local(t.Context(), 2, config)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		for _, c := range comms {
+			c.Abort(context.Canceled)
+			if err := c.Close(); err != nil {
+				t.Error(err)
+			}
+		}
+	})
+	return comms[0], comms[1]
+}
+
+func floats(n int) buffer.View { return buffer.Of(make([]float32, n), elem.Float32) }
+
+func sum(n int) Call {
+	return Call{plan.Request{Operation: plan.AllReduce, Type: elem.Float32, Op: elem.Sum, Count: n}, floats(n), floats(n)}
+}
+
+// whileWaiting runs fn with c's lock, once c has a request.
+func whileWaiting(c *Comm, fn func(*request)) {
+	for done := false; !done; time.Sleep(time.Millisecond) {
+		c.engine.lock()
+		if done = len(c.engine.requests) > 0; done {
+			fn(c.engine.requests[0])
+		}
+		c.engine.unlock()
+	}
+}
+
+func TestASlowRankIsNamedAndWaitedFor(t *testing.T) {
+	var log transcript
+	a, b := pair(t, slog.New(slog.NewTextHandler(&log, nil)))
+	result := make(chan error)
+	go func() { result <- a.Collective(t.Context(), sum(1024)) }()
+	whileWaiting(a, func(r *request) {
+		r.ticks = warnAfter - 1
+		a.engine.inspect()
+		if want := "rank 0 has waited 30s in AllReduce #1 (float32 x 1024, Sum) for rank 1 (rank 1 is pid"; !strings.Contains(log.String(), want) {
+			t.Errorf("the log says %q", log.String())
+		}
+	})
+	if s := a.engine.activity(); s.Waited < 30*time.Second || !slices.Equal(s.WaitingFor, []int{1}) || s.Calls != 1 {
+		t.Errorf("the status is %+v", s)
+	}
+	if mine, theirs := b.Collective(t.Context(), sum(1024)), <-result; mine != nil || theirs != nil {
+		t.Error(mine, theirs)
+	}
+}
+
+// The express path builds and reads headers as words.
+func TestHeaderWords(t *testing.T) {
+	sig := signature{count: 1, root: -2, kind: 3, typ: 4, op: 5, flags: 6}
+	h := header{sig: sig, comm: 7, key: 8, size: 9, history: 0xfedcba98, credit: 0xabcd, kind: frameOffer, busy: true}
+	w := h.words()
+	if [2]uint64(w[:2]) != sig.words() || signatureFrom(sig.words()) != sig || w[wordComm] != 7 || w[wordKey] != 8 || w[wordSize] != 9 ||
+		creditOf(w) != 0xabcd || w[wordTail] != tail(h.kind, h.history, true)|0xabcd<<creditShift || w[wordTail]&tailMask != tail(h.kind, h.history, false) {
+		t.Errorf("%+v has the words %x", h, *w)
+	}
+}
+
+func TestCrowding(t *testing.T) {
+	on := func(kernel uint64, cpus int64, quota uint32) card {
+		return decodeCard(card{kernel: kernel, quota: quota, cpus: big.NewInt(cpus)}.encode())
+	}
+	for name, test := range map[string]struct {
+		cards []card
+		want  crowding
+	}{
+		"a core each":       {[]card{on(1, 0b01, 0), on(1, 0b10, 0)}, crowding{kernel: 1, ranks: 2}},
+		"one core":          {[]card{on(1, 0b01, 0), on(1, 0b01, 0)}, crowding{anywhere: true, here: true, kernel: 1, ranks: 2}},
+		"quota":             {[]card{on(1, 0xff, 1500), on(1, 0xff, 1500)}, crowding{true, true, true, 1, 2}},
+		"crowded elsewhere": {[]card{on(1, 1, 0), on(2, 1, 0), on(2, 1, 0)}, crowding{anywhere: true, kernel: 1, ranks: 1}},
+	} {
+		if got := crowdingOf(test.cards, 0); got != test.want {
+			t.Errorf("%s: got %+v, want %+v", name, got, test.want)
+		}
+	}
+}
+
+// script is a link that delivers given bytes, and swallows what it is sent.
+type script struct{ loopback }
+
+func (*script) Send(head, body []byte) (int, error) { return len(head) + len(body), nil }
+
+func (s *script) Peek(least, _ int) ([]byte, error) {
+	if s.pending.Len() < least {
+		return nil, nil
+	}
+	return s.pending.Bytes(), nil
+}
+
+// FuzzFrames feeds a rank that is in a collective, a send and a receive. Whatever it is fed, it must
+// not crash, write outside its buffers, or fail to return when it is cancelled.
+func FuzzFrames(f *testing.F) {
+	frame := func(h header, rest int) []byte { return append(h.bytes()[:], make([]byte, rest)...) }
+	message := signature{kind: callMessage}.sized(16, elem.Float32)
+	call := sum(16)
+	var calls history
+	sig := signatureOf(&call.Request)
+	calls.add(&sig, sig.hash())
+	f.Add(frame(header{kind: frameEager, comm: worldID, sig: sig, key: 1, size: 64, history: calls.latest().digest}, 64))
+	f.Add(slices.Concat(frame(header{kind: frameOffer, comm: worldID, sig: message, size: 64}, 40), frame(header{kind: frameData, size: 64}, 64)))
+	f.Add(frame(header{kind: frameEager, comm: worldID, size: 1 << 62}, 0))
+	f.Add(frame(header{kind: frameAccept, key: 1, size: 1 << 40}, 32))
+	for kind := range frameClosed + 2 {
+		f.Add(frame(header{kind: kind, comm: worldID + 3, key: 1}, 64))
+	}
+	f.Fuzz(func(t *testing.T, input []byte) {
+		c, _ := pair(t, slog.New(slog.DiscardHandler))
+		e, link := c.engine, new(script)
+		e.lock()
+		p := e.peer(1)
+		p.state, p.link, p.credit = linked, link, 0
+		e.unlock()
+
+		ctx, cancel := context.WithCancel(t.Context())
+		room := slices.Repeat([]float32{1}, 48)
+		var callers sync.WaitGroup
+		callers.Go(func() { _ = c.Collective(ctx, sum(16)) })
+		callers.Go(func() {
+			_ = c.Exchange(ctx, []Message{{Buf: buffer.Of(room[16:32], elem.Float32), Peer: 1}}, []Message{{Buf: floats(16), Peer: 1}})
+		})
+		for fed := false; !fed; time.Sleep(100 * time.Microsecond) {
+			e.lock()
+			if fed = len(e.requests) == 2; fed {
+				link.pending.Write(input)
+				for e.progress(true) {
+				}
+			}
+			e.unlock()
+		}
+		cancel()
+		callers.Wait()
+		if slices.ContainsFunc(slices.Concat(room[:16], room[32:]), func(v float32) bool { return v != 1 }) {
+			t.Errorf("memory beside the buffer has changed: %v", room)
+		}
+	})
+}
+
+// FuzzNotices checks that a notice fails a communicator only with an error that can be printed.
+func FuzzNotices(f *testing.F) {
+	f.Add(notice{Comm: worldID, Question: &question{Calls: 1, Latest: [][2]uint64{{1, 1<<64 - 1}, {}, {}}}}.encode())
+	f.Add(notice{Comm: worldID, Peer: &peerNotice{Rank: -5, Cause: "exited", Lost: true}}.encode())
+	f.Add([]byte(`{"Comm":17,"Mismatch":{"Ranks":[1,2,3]},"Closed":true}`))
+	f.Fuzz(func(t *testing.T, input []byte) {
+		c, _ := pair(t, slog.New(slog.DiscardHandler))
+		c.engine.lock()
+		c.history.add(&signature{kind: callSplit}, 1)
+		c.engine.unlock()
+		handler{c.engine}.Message(1, input)
+		if err := c.Err(); err != nil && strings.Contains(err.Error(), "(PANIC=") {
+			t.Error(err)
+		}
+	})
+}
