@@ -91,7 +91,11 @@ func (j *Job) connect(d *dial) (address.Found, error) {
 		d.stop(nil)
 		p.dials = slices.DeleteFunc(p.dials, func(other *dial) bool { return other == d })
 	}()
-	d.search.GiveUp = onRefusal(j.deserted())
+	grace := refusalGrace
+	if p.rank < j.Rank() && !j.sameMachine(p.rank) {
+		grace *= 2 // a firewall refuses both, and only one is to be excluded
+	}
+	d.search.GiveUp = onRefusal(grace, j.deserted())
 	j.mu.Unlock()
 	found, err := d.search.Run(d.ctx)
 	j.mu.Lock()
@@ -122,9 +126,9 @@ func (j *Job) connect(d *dial) (address.Found, error) {
 	return address.Found{}, j.unusable(p.rank)
 }
 
-// onRefusal gives a search up once the rank has for some time not been at any of its addresses or, if
+// onRefusal gives a search up once the rank has for the time of grace not been at any of its addresses or, if
 // one is enough, at one of them.
-func onRefusal(oneIsEnough bool) func([]error) error {
+func onRefusal(grace time.Duration, oneIsEnough bool) func([]error) error {
 	var since time.Time
 	return func(errs []error) error {
 		absent := 0
@@ -139,7 +143,7 @@ func onRefusal(oneIsEnough bool) func([]error) error {
 			since = time.Time{}
 		case since.IsZero():
 			since = time.Now()
-		case time.Since(since) > refusalGrace:
+		case time.Since(since) > grace:
 			return errRefused
 		}
 		return nil

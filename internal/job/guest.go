@@ -240,7 +240,7 @@ func (g *guest) fetchTable(msg []byte) ([]byte, error) {
 	ctx, cancel := g.withTimeout(g.verdict)
 	defer cancel()
 	search := g.searchFor(parent, to, from, forTable)
-	search.GiveUp = onRefusal(false)
+	search.GiveUp = onRefusal(refusalGrace, false)
 	found, err := search.Run(ctx)
 	if err != nil {
 		return nil, to.lost(parent, errors.New(g.unreachable(search)))

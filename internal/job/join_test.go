@@ -241,7 +241,7 @@ func TestStrangersDisturbNothing(t *testing.T) {
 	own := first.job.seats[0].addrs[0]
 	pester(t, own.String())
 	stale := earlier[1].job.searchFor(0, seat{addrs: first.job.seats[0].addrs}, earlier[1].job.seats[1], forControl)
-	stale.GiveUp = onRefusal(true)
+	stale.GiveUp = onRefusal(refusalGrace, true)
 	if _, err := stale.Run(ctx); err != errRefused || !stale.Met(errNotIt) {
 		t.Errorf("a rank of an earlier job, with the same token, got %v", err)
 	}

@@ -41,7 +41,7 @@ func (j *Job) findMachine(ctx context.Context) int {
 	ctx, cancel := j.withTimeout(ctx)
 	defer cancel()
 	search := j.searchFor(j.Rank(), seat{}, seat{}, forNode)
-	search.Targets, search.GiveUp = []string{name}, onRefusal(true)
+	search.Targets, search.GiveUp = []string{name}, onRefusal(refusalGrace, true)
 	found, err := search.Run(ctx)
 	if err != nil {
 		j.cfg.Log.Info("tutti: cannot find the other ranks of this host", "rank", j.Rank(), "tried", search.Tried())
