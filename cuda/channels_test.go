@@ -79,7 +79,7 @@ func (r *rank) script(window tutti.Buffer, steps []step, meanwhile func()) error
 }
 
 // Each rank puts a long block to the next, and overwrites its source as soon as it may. It reads the end of the
-// block that it receives as soon as it is signalled.
+// block that it receives as soon as it is signalled. Freeing memory meanwhile must not stop the proxy.
 func TestPortChannels(t *testing.T) {
 	run(t, []layout{alone, goroutines, twoProcesses, localTeams, hosts, localHosts}, oneQueue(false), func(r *rank) {
 		const n, rounds = 300001, 4 // words: a source, a destination, and then one for each round
@@ -99,7 +99,9 @@ func TestPortChannels(t *testing.T) {
 				step{Op: gputest.Wait, Peer: previous}, step{Op: gputest.Move, Dst: 8 * (2*n + round), Src: 8 * (2*n - 1)},
 				step{Op: gputest.Signal, Peer: previous}, step{Op: gputest.Wait, Peer: next})
 		}
-		r.must(r.script(window, steps, func() {}))
+		spare, err := cuda.Alloc[uint8](r.newStream(), 4<<20)
+		r.must(err)
+		r.must(r.script(window, steps, func() { r.must(cuda.Free(spare)) }))
 		expect(r, "the block", window.Slice(n, 2*n), filled(n-1, func(i int) uint64 { return previous<<32 | uint64(i) })...)
 		expect(r, "its ends", window.Slice(2*n, 2*n+rounds), filled(rounds, func(i int) uint64 { return 100*previous + uint64(i) })...)
 	})

@@ -287,7 +287,7 @@ func TestUnexportableMemory(t *testing.T) {
 		space := r.space(size)
 		if r.Rank() != 2 {
 			var err error
-			space, err = r.stream.Wrap(gputest.Unexportable(r, r.driver(), r.handle(), size), size, tutti.TypeOf[uint8]())
+			space, err = r.stream.Wrap(gputest.Unexportable(r, r.driver, r.handle(), size), size, tutti.TypeOf[uint8]())
 			r.must(err)
 		}
 		for _, c := range calls(elem.Float16, elem.Sum, 1001, r.Size()) {

@@ -154,7 +154,7 @@ func TestFailureReachesAStreamBehindFree(t *testing.T) {
 			}
 			r.must(r.AllReduce(r.ctx, b, b, tutti.Sum))
 			r.must(host.Barrier(r.ctx))
-			r.must(r.driver().Free(cuda.Addr(spare)))
+			r.must(r.driver.Free(cuda.Addr(spare)))
 			failsWith[*tutti.MismatchError](r, "Sync", r.stream.Sync(r.ctx))
 		})
 	})

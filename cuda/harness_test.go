@@ -63,6 +63,7 @@ type rank struct {
 	*tutti.Comm
 	layout
 	ctx    context.Context
+	driver driver.Driver // of device, without a pose
 	device *cuda.Device
 	stream *cuda.Stream
 }
@@ -130,13 +131,13 @@ func freeAddress(t *testing.T) string {
 func runRanks(t *testing.T, l layout, process int, fake oneQueue, body func(r *rank)) {
 	ctx, cancel := context.WithTimeout(t.Context(), patience())
 	defer cancel()
-	devices := openDevices(t, l, fake)
+	drv, devices := openDevices(t, l, fake)
 	options := []tutti.Option{tutti.WithToken("test")}
 	if l.transport != "" {
 		options = append(options, tutti.WithTransport(l.transport))
 	}
 	runRank := func(ctx context.Context, c *tutti.Comm) error {
-		r := &rank{T: t, Comm: c, layout: l, ctx: ctx, device: devices[0]}
+		r := &rank{T: t, Comm: c, layout: l, ctx: ctx, driver: drv, device: devices[0]}
 		if l.gpus != nil {
 			r.device = devices[l.gpus[c.Rank()]]
 		}
@@ -171,8 +172,8 @@ func runRanks(t *testing.T, l layout, process int, fake oneQueue, body func(r *r
 
 var realDriver = sync.OnceValues(func() (driver.Driver, error) { return driver.Open(0) })
 
-func openDevices(t *testing.T, l layout, fake oneQueue) (devices []*cuda.Device) {
-	var drv driver.Driver = &gputest.Fake{OneQueue: bool(fake)}
+func openDevices(t *testing.T, l layout, fake oneQueue) (drv driver.Driver, devices []*cuda.Device) {
+	drv = &gputest.Fake{OneQueue: bool(fake)}
 	if gputest.Real() {
 		var err error
 		if drv, err = realDriver(); err != nil {
@@ -194,7 +195,7 @@ func openDevices(t *testing.T, l layout, fake oneQueue) (devices []*cuda.Device)
 		}
 		devices = append(devices, (*cuda.Device)(d))
 	}
-	return devices
+	return drv, devices
 }
 
 // must ends the rank on an error.
@@ -204,7 +205,6 @@ func (r *rank) must(err error) {
 	}
 }
 
-func (r *rank) driver() driver.Driver { return (*gpu.Device)(r.device).Driver() }
 func (r *rank) handle() driver.Stream { return (*gpu.Stream)(r.stream).Handle() }
 
 func (r *rank) newStream() *cuda.Stream {

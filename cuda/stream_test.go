@@ -78,7 +78,7 @@ func TestFreedAddressesAreMappedAnew(t *testing.T) {
 			r.must(r.AllReduce(r.ctx, kept, kept, tutti.Sum))
 			expect(r, fmt.Sprint("round ", round), b, slices.Repeat([]int32{2 * round}, n)...)
 			r.must(cuda.Free(b))
-			if fake, ok := r.driver().(*gputest.Fake); ok {
+			if fake, ok := r.driver.(*gputest.Fake); ok {
 				blocks = append(blocks, fake.Blocks())
 			}
 		}
@@ -94,7 +94,7 @@ func TestCloseFreesEverything(t *testing.T) {
 		t.Skip("only the fake counts its memory")
 	}
 	run(t, []layout{twoProcesses, hosts}, oneQueue(true), func(r *rank) {
-		fake := r.driver().(*gputest.Fake)
+		fake := r.driver.(*gputest.Fake)
 		before := fake.Blocks()
 		var b tutti.Buffer
 		r.apart(func(r *rank) {
@@ -176,7 +176,7 @@ func TestRefusalsLeaveTheCommunicatorUsable(t *testing.T) {
 			r.refused(r.stream.Launch(r.kernel("produce"), cuda.Grid{Blocks: 1, Threads: 1}, 5), "int32(n)")
 			_, err := cuda.Alloc[float64](r.stream, 1<<40)
 			r.refused(err, "out of memory")
-			gputest.Capture(r, r.driver(), r.handle(), func() {
+			gputest.Capture(r, r.driver, r.handle(), func() {
 				r.refused(r.AllReduce(r.ctx, b, b, tutti.Sum), "CUDA graph")
 				r.refused(r.Recv(r.ctx, b, 1, 0), "CUDA graph")
 			})

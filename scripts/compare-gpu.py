@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Times tutti, NCCL and Gloo on processes that share one GPU. It needs PyTorch with CUDA.
 
-All three get float32 buffers on the GPU, out of place where the call allows it. Calls are queued back to back and
+All three get float32 buffers on the GPU, out of place where their call allows. Calls are queued back to back and
 then waited for; a time is the median of three such batches, on the slowest rank. NCCL refuses ranks that share a
 GPU, so each poses as a host of its own, and NCCL goes through sockets.
 """
@@ -95,23 +95,31 @@ def run_rank(args):
     dist.destroy_process_group()
 
 
-def last_json(*command):
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()[-1])
+def last_json(*command, **env):
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=os.environ | env).stdout
+    return json.loads(output.splitlines()[-1])
+
+
+def time_tutti(args, operation, ranks, mib, memory="cuda", **env):
+    options = f"-n {ranks} -b {mib}M -e {mib}M --memory {memory} --batches {BATCHES} --batch-time {BATCH_SECONDS}s"
+    return last_json(args.tutti, "bench", operation, "--json", *options.split(), **env)["time_us"]
 
 
 def compare(args, ranks):
-    peers = last_json(
-        args.tutti, "run", "-n", ranks, "--unmarked", "--", sys.executable, __file__, *sys.argv[1:], "--as-rank"
-    )
+    launch = args.tutti, "run", "-n", ranks, "--unmarked", "--"
+    peers = last_json(*launch, sys.executable, __file__, *sys.argv[1:], "--as-rank")
     print(f"\n{ranks} processes; {peers['versions']}; microseconds\n")
     print("| operation | MiB | tutti | NCCL | Gloo | times faster than the better |\n" + "| --- " * 6 + "|")
-    for operation in args.operations.split(","):
-        for mib in args.mib.split(","):
-            options = f"-n {ranks} -b {mib}M -e {mib}M --memory cuda --batches {BATCHES} --batch-time {BATCH_SECONDS}s"
-            ours = last_json(args.tutti, "bench", operation, "--json", *options.split())["time_us"]
+    operations, sizes = args.operations.split(","), args.mib.split(",")
+    for operation in operations:
+        for mib in sizes:
+            ours = time_tutti(args, operation, ranks, mib)
             nccl, gloo = (peers[f"{backend} {operation} {mib}"] for backend in ("nccl", "gloo"))
             ratio = min(nccl, gloo) / ours
             print(f"| {operation} | {mib} | {ours:,.1f} | {nccl:,.0f} | {gloo:,.0f} | {ratio:,.1f} |", flush=True)
+    if "all_reduce" in operations:
+        gpu, host = (time_tutti(args, "all_reduce", ranks, sizes[-1], m, TUTTI_TRANSPORT="tcp") for m in ("cuda", "go"))
+        print(f"\nall_reduce of {sizes[-1]} MiB over TCP: {gpu:,.0f} from the GPU, {host:,.0f} from the host", flush=True)
 
 
 def main():

@@ -86,7 +86,7 @@ func NewDevice(drv driver.Driver) (*Device, error) {
 		return nil, fmt.Errorf("loading tutti's kernels: %w", err)
 	}
 	info := drv.Info()
-	d := &Device{driver: drv, kernels: set, wrapped: map[driver.Stream]*Stream{}}
+	d := &Device{driver: guarded{drv}, kernels: set, wrapped: map[driver.Stream]*Stream{}}
 	d.card = card{process: thisProcess, gpu: info.UUID, ordinal: info.Ordinal}
 	if d.setup, err = drv.NewStream(true); err != nil {
 		return nil, err

@@ -19,7 +19,7 @@ type port interface {
 	close() error
 }
 
-// A copier is a stream for copies beside running kernels. Being urgent keeps it out of their hardware queues.
+// A copier is a stream for copies beside running kernels. It is urgent, because some copies are kernels too.
 type copier struct {
 	driver  driver.Driver
 	stream  driver.Stream

@@ -89,6 +89,7 @@ func (d *Device) newProxy(slots int, h handler, s *session) (p *Proxy, err error
 	}
 	page := overlay[proxyPage](p.pages)
 	p.shifts, p.queue = &page.shifts, newQueue(p.pages, &page.done, sizeOf[proxyPage](), slots)
+	p.register()
 	p.running.Go(p.consume)
 	p.running.Go(func() { p.watch(s) })
 	return p, nil
@@ -122,7 +123,7 @@ func (p *Proxy) serve(s driver.Stream, launch func() error) error {
 		}
 	}
 	round := p.rounds[i].Add(1)
-	p.open.Or(1 << i)
+	p.openShift(i)
 	select {
 	case p.wake <- struct{}{}:
 	default:
@@ -287,5 +288,6 @@ func (p *Proxy) Close() error {
 	}
 	p.fail(nil)
 	p.running.Wait()
+	p.unregister()
 	return cmp.Or(p.err, errors.Join(p.pages.Close(), p.device.driver.Free(p.local.addr)))
 }

@@ -24,7 +24,10 @@ import (
 // strays outside an allocation, a mapping or pinned memory is a fault, after which nothing runs.
 type Fake struct {
 	// OneQueue puts all streams but the urgent ones in one hardware queue, where a wait holds up all later work.
+	// A real GPU has eight.
 	OneQueue bool
+
+	freeing sync.Mutex // held while a call waits for all streams, as NVIDIA's driver holds its lock
 
 	mu      sync.Mutex
 	blocks  []*block
@@ -135,8 +138,21 @@ func (f *Fake) Alloc(bytes int) (driver.Ptr, error) {
 	return f.add(mem, file), nil
 }
 
+// remove takes a block away, once all streams are idle. No work can be queued meanwhile.
+func (f *Fake) remove(p driver.Ptr) *block {
+	f.freeing.Lock()
+	defer f.freeing.Unlock()
+	f.mu.Lock()
+	streams := len(f.streams)
+	f.mu.Unlock()
+	for s := range driver.Stream(streams) {
+		_ = f.Sync(s + 1) // a fault ends the wait too
+	}
+	return f.find(p, true)
+}
+
 func (f *Fake) Free(p driver.Ptr) error {
-	b := f.find(p, true)
+	b := f.remove(p)
 	if b == nil {
 		return errors.New("invalid value")
 	} else if b.file != nil {
@@ -148,7 +164,7 @@ func (f *Fake) Free(p driver.Ptr) error {
 func (f *Fake) Pin(b []byte) (driver.Ptr, error) { return f.add(b, nil), nil }
 
 func (f *Fake) Unpin(b []byte) error {
-	if f.find(buffer.Address(b), true) == nil {
+	if f.remove(buffer.Address(b)) == nil {
 		return errors.New("host memory not registered")
 	}
 	return nil
@@ -210,6 +226,8 @@ func (f *Fake) queue(s driver.Stream) *queue {
 
 // run queues work that is skipped after a fault.
 func (f *Fake) run(s driver.Stream, work func()) error {
+	f.freeing.Lock()
+	defer f.freeing.Unlock()
 	f.queue(s).add(func() {
 		if f.Err() == nil {
 			work()

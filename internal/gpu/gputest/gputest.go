@@ -63,17 +63,9 @@ func (p Pose) Map(h *driver.Handle) (driver.Ptr, error) {
 	return p.Driver.Map(h)
 }
 
-func fakeOf(d driver.Driver) *Fake {
-	if p, ok := d.(Pose); ok {
-		d = p.Driver
-	}
-	f, _ := d.(*Fake)
-	return f
-}
-
 // Unexportable returns memory that other processes cannot map, as the stream-ordered allocator's. It is never freed.
 func Unexportable(t testing.TB, d driver.Driver, s driver.Stream, bytes int) driver.Ptr {
-	if f := fakeOf(d); f != nil {
+	if f, ok := d.(*Fake); ok {
 		mem, err := unix.Mmap(-1, 0, bytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
 		if err != nil {
 			t.Fatal(err)
@@ -87,7 +79,7 @@ func Unexportable(t testing.TB, d driver.Driver, s driver.Stream, bytes int) dri
 
 // Capture runs fn while s is being captured into a graph.
 func Capture(t testing.TB, d driver.Driver, s driver.Stream, fn func()) {
-	if f := fakeOf(d); f != nil {
+	if f, ok := d.(*Fake); ok {
 		f.queue(s).capturing = true
 		fn()
 		f.queue(s).capturing = false
