@@ -114,6 +114,9 @@ func (c *Comm) run(ctx context.Context, r *plan.Request, dst, src []byte) error 
 
 // runPlan runs a plan whose steps before from are complete.
 func (c *Comm) runPlan(ctx context.Context, p *cachedPlan, from int, dst, src []byte, large bool) error {
+	if c.group.closing { // another goroutine has closed it between two plans of this call
+		c.group.abort(ErrClosed)
+	}
 	if err := c.group.err(); err != nil {
 		return err
 	}

@@ -92,7 +92,7 @@ func (p *peer) chooseRoute(in *inbound) route {
 	switch forced := e.copying.route; {
 	case in.use.fold && mapped:
 		return routeReceiver
-	case in.use.fold || forced == routeStaged:
+	case in.use.fold || forced == routeStaged || len(in.dst) == 0:
 		return routeStaged
 	case forced == routeKernel && readable, forced == routeReceiver && mapped,
 		forced == routeSender && writable, forced == routeBoth && mapped && writable:
@@ -107,6 +107,8 @@ func (p *peer) chooseRoute(in *inbound) route {
 		return routeSender
 	case readable && (in.head.busy || e.crowding.here):
 		return routeKernel
+	case readable:
+		return p.contestFor(len(in.dst)).enter(&in.entry)
 	}
 	return routeStaged
 }

@@ -49,8 +49,9 @@ type peer struct {
 	accepted list[inbound] // offers whose bytes the peer is to deliver
 	replies  int           // other frames that are awaited
 
-	copies list[copyJob]
-	fusing *contact // the one that the latest frame of a fused call was for
+	copies   list[copyJob]
+	contests *contests
+	fusing   *contact // the one that the latest frame of a fused call was for
 }
 
 type peerState uint8

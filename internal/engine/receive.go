@@ -31,6 +31,7 @@ type inbound struct {
 	got, used int
 	unpaid    bool // the sender's credit has not been returned
 	copy      copyJob
+	entry     entry
 }
 
 // receive posts a receive of size bytes into dst or, for an operand, to be taken by available and
@@ -62,6 +63,9 @@ func (c *Comm) receive(rank int, want *header, dst []byte, size int, use usage) 
 }
 
 func (e *Engine) releaseInbound(in *inbound) {
+	if in.entry.contest != nil {
+		in.entry.finish(len(in.dst))
+	}
 	*in = inbound{}
 	e.inbounds.put(in)
 }

@@ -101,11 +101,11 @@ func (c *Comm) finish(ctx context.Context, s *shape, done int, dst, src []byte) 
 }
 
 // Free releases memory from shared.Alloc. An express call holds the lock in place of its memory, so Free
-// takes that first.
+// waits for that first.
 func (c *Comm) Free(p []byte) error {
 	if c != nil {
 		c.engine.lock()
-		defer c.engine.unlock()
+		c.engine.unlock()
 	}
 	return shared.Free(p)
 }
