@@ -106,6 +106,11 @@ func (p *peer) establish(ctx context.Context, conn net.Conn, dialer bool) {
 		p.express, _ = link.(transport.Express)
 		p.direct, _ = link.(transport.Direct)
 		p.mapper, _ = link.(transport.Mapper)
+		if name == "tcp" {
+			socket, _ := link.Arm(false)
+			link.Disarm(false)
+			e.job.Guard(p.rank, socket.FD)
+		}
 		e.log.Debug("link opened", "peer", p.rank, "transport", name)
 	}
 }

@@ -128,6 +128,7 @@ func (p *peer) hangUp() {
 	}
 	if p.link != nil {
 		p.engine.poller.forget(p)
+		p.engine.job.Unguard(p.rank)
 		_ = p.link.Close() // nothing could be done about it
 	}
 	p.state, p.link, p.reader, p.express, p.direct, p.mapper = closed, nil, nil, nil, nil, nil

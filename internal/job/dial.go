@@ -52,7 +52,7 @@ func (j *Job) Dial(ctx context.Context, rank int) (net.Conn, error) {
 		return nil, err
 	}
 	found.Conn.Write(confirmation) // a failure shows in the engine's first use
-	j.guard(rank, found.Socket)
+	j.keepAlive(found.Socket)
 	return found.Conn, nil
 }
 

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"net"
+	"os"
 	"slices"
 	"strings"
 	"syscall"
@@ -73,6 +75,32 @@ func TestBusyAndPausedRanksAreNotGone(t *testing.T) {
 		ranks[0].do("flood")
 		ranks[1].expect(t, "0 says hello")
 	}
+}
+
+func TestASlowReaderIsNotGone(t *testing.T) {
+	t.Parallel()
+	cfg := testConfig("tcp")
+	cfg.Timeout = 3 * time.Second
+	jobs, recorders := local(t, 2, cfg)
+	conn, err := jobs[0].Dial(testContext(t), 1)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer conn.Close()
+	raw, _ := conn.(*net.TCPConn).SyscallConn()
+	raw.Control(func(fd uintptr) { jobs[0].Guard(1, int(fd)) })
+	defer jobs[0].Unguard(1)
+
+	// Nobody reads the echo, so the peer soon stops reading too.
+	conn.SetWriteDeadline(time.Now().Add(cfg.Timeout + time.Second))
+	for chunk := make([]byte, 1<<20); err == nil; {
+		_, err = conn.Write(chunk)
+	}
+	if !errors.Is(err, os.ErrDeadlineExceeded) {
+		t.Errorf("a full socket failed: %v", err)
+	}
+	jobs[1].Send(0, []byte("hello"))
+	recorders[0].expect(t, "1 says hello")
 }
 
 func TestABrokenLinkExcludesOneEnd(t *testing.T) {

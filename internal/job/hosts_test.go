@@ -77,13 +77,12 @@ func TestOneSideOfAPartitionGoesOn(t *testing.T) {
 }
 
 func TestACutOfDataAloneIsFound(t *testing.T) {
-	onHosts(t, 2, "", func() {
-		ranks := startJob(t, []int{0, 1}, meetAtHost0, "TUTTI_TIMEOUT=3s")
-		ranks[0].do("dial 1")
-		ranks[0].expectLine(t, "dialled 10.88.0.2:")
-		shell(t, filter(1, "meta length gt 1000 drop")) // as a switch with a smaller MTU does
-		ranks[0].do("write 4000")
-		ranks[0].expectLine(t, "1 has acknowledged no data from rank 0", "MTU")
+	onHosts(t, 2, filter(1, "meta length gt 1000 drop"), func() { // as a switch with a smaller MTU does
+		sum := "env WORLD_SIZE=2 TUTTI_TOKEN=secret TUTTI_TIMEOUT=4s " + meetAtHost0 + " " + testenv.Build(t, "internal/job/launcher/testdata/sum")
+		out := shell(t, "RANK=0 on host0 "+sum+" & RANK=1 on host1 "+sum+" || wait")
+		if strings.Count(out, "has acknowledged no data from rank 0 for 4s") != 2 {
+			t.Errorf("the ranks printed\n%s", out)
+		}
 	})
 }
 

@@ -176,11 +176,10 @@ func (j *Job) acceptControl(rank int, raw, conn net.Conn) {
 func (j *Job) acceptData(rank int, raw, conn net.Conn) {
 	ok := j.confirmed(conn, j.started)
 	j.mu.Lock()
-	if ok = ok && j.unusable(rank) == nil; ok {
-		j.guard(rank, raw)
-	}
+	ok = ok && j.unusable(rank) == nil
 	j.mu.Unlock()
 	if ok {
+		j.keepAlive(raw)
 		j.handler.Accept(rank, conn)
 	} else {
 		raw.Close()

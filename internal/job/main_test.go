@@ -6,7 +6,6 @@ import (
 	"flag"
 	"fmt"
 	"io"
-	"net"
 	"os"
 	"os/exec"
 	"strings"
@@ -52,7 +51,6 @@ func playRank() {
 			fmt.Println(event)
 		}
 	}()
-	var data net.Conn
 	for lines := bufio.NewScanner(os.Stdin); lines.Scan(); {
 		var verb string
 		var n int
@@ -62,13 +60,11 @@ func playRank() {
 			survivors, err := j.Agree(ctx, uint64(n), upTo(j.Size()))
 			fmt.Println("agreed:", survivors, err)
 		case "dial":
-			if data, err = j.Dial(ctx, n); err != nil {
+			if data, err := j.Dial(ctx, n); err != nil {
 				fmt.Println("not dialled:", err)
 			} else {
 				fmt.Println("dialled", data.RemoteAddr())
 			}
-		case "write":
-			data.Write(make([]byte, n))
 		case "flood":
 			j.Flood([]byte("hello"))
 		case "spin":

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"net"
 	"slices"
-	"syscall"
 	"time"
 )
 
@@ -21,13 +20,11 @@ type pulse struct {
 	tick      time.Duration // 0 if no rank has a timeout
 	lastTick  time.Time
 	lastStall time.Time // when this process last woke from a long stop
-	sockets   []*dataSocket
 }
 
-// A dataSocket is a TCP connection that the engine has taken over.
+// A dataSocket is the TCP socket of the engine's link to a peer.
 type dataSocket struct {
-	rank  int
-	raw   syscall.RawConn
+	fd    int
 	ticks int // for which it has been sending the same data again
 }
 
@@ -71,7 +68,6 @@ func (j *Job) beat() {
 			j.examine(p)
 		}
 	}
-	j.sockets = slices.DeleteFunc(j.sockets, j.examineSocket)
 }
 
 func (j *Job) examine(p *peer) {
@@ -86,6 +82,9 @@ func (j *Job) examine(p *peer) {
 		if d.ticks++; j.overdue(d.ticks, p.rank) {
 			j.accuse(p.rank, j.unreachable(d.search))
 		}
+	}
+	if p.data != nil {
+		j.examineData(p)
 	}
 }
 
@@ -108,34 +107,38 @@ func (j *Job) stalledLately() bool {
 	return j.tick != 0 && (time.Since(j.lastTick) > j.shortest/2 || time.Since(j.lastStall) < j.shortest)
 }
 
-// guard watches a data connection for a cut that spares the control connection. Keep-alives cover it
-// while it is idle, and examineSocket while it sends. TCP_USER_TIMEOUT would do the latter too, but
-// also drops a peer that is merely slow to read.
-func (j *Job) guard(rank int, raw net.Conn) {
-	tcp, ok := raw.(*net.TCPConn)
-	if !ok || j.cfg.Timeout == 0 {
-		return
-	}
-	step := min(max(j.cfg.Timeout/8, time.Second), time.Hour).Truncate(time.Second)
-	tcp.SetKeepAliveConfig(net.KeepAliveConfig{Enable: true, Idle: 2 * step, Interval: step, Count: 5})
-	if raw, err := tcp.SyscallConn(); err == nil {
-		j.sockets = append(j.sockets, &dataSocket{rank: rank, raw: raw})
+// keepAlive makes an idle data connection fail if it is cut while the control connection is spared.
+func (j *Job) keepAlive(socket net.Conn) {
+	if tcp, ok := socket.(*net.TCPConn); ok && j.cfg.Timeout != 0 {
+		step := min(max(j.cfg.Timeout/8, time.Second), time.Hour).Truncate(time.Second)
+		tcp.SetKeepAliveConfig(net.KeepAliveConfig{Enable: true, Idle: 2 * step, Interval: step, Count: 5})
 	}
 }
 
-// examineSocket accuses the rank of a socket whose data goes unacknowledged while its heartbeats still
-// come, and reports whether the socket is closed.
-func (j *Job) examineSocket(s *dataSocket) (closed bool) {
-	stuck := false
-	if err := s.raw.Control(func(fd uintptr) { stuck = retransmitting(int(fd), j.tick) }); err != nil {
-		return true
+// Guard has rank declared gone if what is sent on fd, the TCP socket of its data link, goes unacknowledged
+// while its heartbeats still come. TCP_USER_TIMEOUT would do that too, but also drops a peer that is merely
+// slow to read. Call Unguard before closing fd.
+func (j *Job) Guard(rank, fd int) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.peer(rank).data = &dataSocket{fd: fd}
+}
+
+// Unguard ends what Guard began, if anything.
+func (j *Job) Unguard(rank int) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if p := j.peers[rank]; p != nil {
+		p.data = nil
 	}
-	if s.ticks++; !stuck {
-		s.ticks = 0
+}
+
+func (j *Job) examineData(p *peer) {
+	if p.data.ticks++; !retransmitting(p.data.fd, j.tick) {
+		p.data.ticks = 0
 	}
-	if j.overdue(s.ticks, s.rank) && !j.overdue(j.peer(s.rank).silence*2, s.rank) {
-		j.accuse(s.rank, fmt.Sprintf("has acknowledged no data from rank %d for %v, though its heartbeats arrive; "+
+	if j.overdue(p.data.ticks, p.rank) && !j.overdue(p.silence*2, p.rank) {
+		j.accuse(p.rank, fmt.Sprintf("has acknowledged no data from rank %d for %v, though its heartbeats arrive; "+
 			"check firewalls and the MTU between their hosts", j.Rank(), j.cfg.Timeout))
 	}
-	return false
 }
