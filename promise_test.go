@@ -103,6 +103,9 @@ func TestEachAlgorithmKeepsThePromises(t *testing.T) {
 	eachForcing(t, flatAlgorithms(), func(forced plan.Algorithm, reproducible bool) {
 		turn++
 		transport := []string{"shm", "tcp"}[turn/2%2]
+		if testing.Short() && reproducible && forced != plan.Chain {
+			return
+		}
 		t.Run(fmt.Sprintf("%s/%s/reproducible=%t", forced, transport, reproducible), func(t *testing.T) {
 			onRanks(t, 5, func(ctx context.Context, c *tutti.Comm) error {
 				return keepsPromises(ctx, c, forced, reproducible)

@@ -69,7 +69,7 @@ func flatAlgorithms() []plan.Algorithm {
 func TestRandomCallsMatchTheModel(t *testing.T) {
 	checks, most := 2, 1<<20
 	if testing.Short() {
-		checks, most = 1, 300<<10
+		checks, most = 1, 128<<10
 	}
 	for _, algorithm := range append(flatAlgorithms(), "") {
 		for _, transport := range []string{"shm", "tcp"} {

@@ -14,6 +14,12 @@ import (
 
 var exhaustive = flag.Bool("exhaustive", false, "verify every number of ranks on every layout")
 
+func skipIfShort(t *testing.T) {
+	if testing.Short() {
+		t.Skip("takes a second or more")
+	}
+}
+
 // placements give the host of each rank.
 var placements = []struct {
 	name string
@@ -142,7 +148,7 @@ func verifyEach(t *testing.T, requests []plan.Request, l *plan.Layout, seen map[
 func TestEveryAlgorithmVerifiesOn1To64Ranks(t *testing.T) {
 	random, seen := rand.New(rand.NewPCG(1, 2)), map[string]int{}
 	for n := 1; n <= 64; n++ {
-		if testing.Short() && n > 13 {
+		if testing.Short() && n > 8 {
 			break
 		}
 		hosts := placements
@@ -164,12 +170,9 @@ func TestEveryAlgorithmVerifiesOn1To64Ranks(t *testing.T) {
 
 // Long messages have many pieces under way, which share scratch memory and take turns at leading.
 func TestPipelinesVerify(t *testing.T) {
+	skipIfShort(t)
 	random := rand.New(rand.NewPCG(3, 4))
-	ranks := []int{2, 3, 4, 5, 7, 8, 12, 19}
-	if testing.Short() {
-		ranks = []int{2, 3, 8}
-	}
-	for _, n := range ranks {
+	for _, n := range []int{2, 3, 4, 5, 7, 8, 12, 19} {
 		for _, placement := range placements {
 			l := layout(n, placement.host)
 			for _, op := range operations() {

@@ -25,6 +25,7 @@ func simulated(t *testing.T, r plan.Request, l *plan.Layout, p plan.Policy) simu
 
 // The closed formulas that choose must agree with the real plans, played at the same prices.
 func TestChoiceIsNearTheBestSimulated(t *testing.T) {
+	skipIfShort(t)
 	for _, shape := range []struct{ n, perHost int }{{4, 1}, {8, 2}, {13, 1}, {24, 8}, {32, 1}, {32, 32}} {
 		l := layout(shape.n, perHost(shape.perHost))
 		for _, op := range operations() {
@@ -43,6 +44,7 @@ func TestChoiceIsNearTheBestSimulated(t *testing.T) {
 }
 
 func TestAllReduceNeedsLogarithmicallyManyConnections(t *testing.T) {
+	skipIfShort(t)
 	const n = 256
 	l := layout(n, perHost(1))
 	for bytes := 4; bytes <= plan.Slice; bytes *= 8 {
@@ -75,6 +77,7 @@ func TestLongAllReduceKeepsEachLinkBusyWithTheLeastBytes(t *testing.T) {
 }
 
 func TestChoiceKeepsThePromises(t *testing.T) {
+	skipIfShort(t)
 	random := rand.New(rand.NewPCG(5, 6))
 	for range 400 {
 		n, op := 2+random.IntN(40), []plan.Operation{plan.AllReduce, plan.Reduce, plan.ReduceScatter}[random.IntN(3)]
@@ -133,6 +136,7 @@ func TestMeasuredChoices(t *testing.T) {
 }
 
 func TestHugeCallsKeepScratchAndOpenStepsBounded(t *testing.T) {
+	skipIfShort(t)
 	for _, shape := range []struct{ n, perHost int }{{2, 2}, {8, 8}, {9, 4}, {1000, 8}} {
 		l := layout(shape.n, perHost(shape.perHost))
 		for _, op := range operations() {
