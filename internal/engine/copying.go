@@ -152,7 +152,7 @@ func (p *peer) accept(in *inbound, from int) {
 
 // A copyJob is the part of a message that this rank copies directly.
 type copyJob struct {
-	links[copyJob]
+	_        links[copyJob]
 	in       *inbound // one of these two
 	out      *outbound
 	window   transport.Window // the peer's
