@@ -18,7 +18,9 @@ type commands struct {
 	Doctor doctorCommand `cmd:"" help:"Say what this host offers, and how to get what it lacks."`
 	Status statusCommand `cmd:"" help:"Show what each rank of a running job is doing, and who holds it up."`
 
-	Plan    planCommand    `cmd:"" help:"Show which algorithm a collective would use, and what the others would take."`
+	Plan planCommand `cmd:"" help:"Show which algorithm a collective would use, and what the others would take."`
+	KV   kvCommand   `cmd:"" name:"kv" help:"Run a parameter server, or convert its checkpoints."`
+
 	Version versionCommand `cmd:"" help:"Print the version."`
 	Agent   agentCommand   `cmd:"" hidden:""`
 }

@@ -42,6 +42,7 @@ type group struct {
 	suspected time.Time
 	exposed   []*shared.Segment // where peers were allowed to write when a call failed
 
+	bulletin   bulletin
 	queue      queue
 	attachment struct {
 		sync.Mutex

@@ -17,6 +17,7 @@ type notice struct {
 	Peer     *peerNotice          `json:",omitempty"` // likewise
 	Closed   bool                 `json:",omitempty"` // the sender has closed it
 	Question *question            `json:",omitempty"`
+	Note     []byte               `json:",omitempty"` // for its bulletin
 }
 
 type peerNotice struct {
@@ -85,6 +86,8 @@ func (e handler) Message(from int, text []byte) {
 			cause = lostError{cause}
 		}
 		c.group.fail(&fault.PeerError{Rank: n.Peer.Rank, Host: n.Peer.Host, Pid: n.Peer.Pid, Err: cause})
+	case n.Note != nil:
+		c.group.bulletin.add(n.Note)
 	case n.Closed:
 		c.group.noteLeft(e.peer(from))
 	case n.Question != nil && c.group.err() != nil:

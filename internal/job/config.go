@@ -69,6 +69,7 @@ var variables = []variable{
 	{"TUTTI_RDMA_DEVICE", nil},
 	{"TUTTI_RDMA_CLASS", nil},
 	{"TUTTI_RESTART", nil},
+	{"TUTTI_SERVERS", nil},
 }
 
 // FromEnv reads the TUTTI_ variables, and then applies the overrides. An empty variable is unset.

@@ -1,0 +1,80 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"github.com/tutti/tutti/internal/job"
+	"github.com/tutti/tutti/internal/kv/safetensors"
+	"github.com/tutti/tutti/internal/kv/server"
+)
+
+type kvCommand struct {
+	Serve  kvServeCommand  `cmd:"" help:"Serve one job's workers, and exit when they have."`
+	Export kvExportCommand `cmd:"" help:"Write a checkpoint's values as a safetensors file."`
+	Import kvImportCommand `cmd:"" help:"Make a checkpoint of a safetensors file."`
+}
+
+type kvServeCommand struct {
+	Listen  string        `default:":29600" placeholder:"[HOST]:PORT" help:"Where workers find this server. Port 0 takes a free one. Default: ${default}."`
+	Wait    time.Duration `default:"30m" help:"Give up if no worker has come by then; 0 is never."`
+	Inherit bool          `hidden:"" help:"Listen on the socket at descriptor 3, and serve until killed."`
+}
+
+func (kvServeCommand) Help() string {
+	return "Name all servers in the workers' TUTTI_SERVERS, and give both one TUTTI_TOKEN. tutti run --servers does all that."
+}
+
+func (c *kvServeCommand) Run() error {
+	config, err := job.FromEnv()
+	if err != nil {
+		return err
+	}
+	listener, err := c.listen()
+	if err != nil {
+		return err
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
+	defer stop()
+	if err := server.Serve(ctx, listener, server.Config{Job: config, Wait: c.Wait, Stay: c.Inherit}); ctx.Err() == nil {
+		return err
+	}
+	return nil
+}
+
+func (c *kvServeCommand) listen() (net.Listener, error) {
+	if c.Inherit {
+		socket := os.NewFile(3, "listener")
+		defer socket.Close()
+		c.Wait = 0
+		return net.FileListener(socket)
+	}
+	listener, err := net.Listen("tcp", c.Listen)
+	if err != nil {
+		return nil, fmt.Errorf("%w; name a free port in --listen, such as :29600", err)
+	}
+	fmt.Println("listening at", listener.Addr())
+	return listener, nil
+}
+
+type kvExportCommand struct {
+	From string `arg:"" name:"checkpoint" help:"A checkpoint, or a folder of them for the newest that is whole."`
+	To   string `arg:"" name:"file" help:"The file to write."`
+}
+
+func (c *kvExportCommand) Run() error {
+	return safetensors.Export(c.From, c.To, func(damage string) { fmt.Fprintln(os.Stderr, "tutti: passing over a checkpoint:", damage) })
+}
+
+type kvImportCommand struct {
+	From  string   `arg:"" name:"file" help:"The file to read."`
+	To    string   `arg:"" name:"folder" help:"A folder of checkpoints, which gets this one as its newest."`
+	Table []string `sep:"none" placeholder:"NAME" help:"Make a table of this matrix, with the ids 0, 1, 2 and so on."`
+}
+
+func (c *kvImportCommand) Run() error { return safetensors.Import(c.From, c.To, c.Table) }

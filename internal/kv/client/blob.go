@@ -1,0 +1,123 @@
+package client
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/tutti/tutti/internal/engine"
+	"github.com/tutti/tutti/internal/job/wire"
+	"github.com/tutti/tutti/internal/kv/shard"
+)
+
+// MaxBlob is the length of the longest blob.
+const MaxBlob = 32 << 10
+
+// This fails to compile if a blob and its name outgrow a note.
+const _ = uint(engine.MaxPost - MaxBlob - 2*shard.MaxKey)
+
+// Blobs go from worker to worker as notes on the store's communicator, so they need no server and outlive
+// any. A note's first byte says what it is.
+const (
+	noteBlob = iota // then a name and the blob
+	noteLeft        // a worker has closed the store
+)
+
+// remindAfter is how long Await waits before it says so in the log.
+const remindAfter = 30 * time.Second
+
+// A board is what the notes so far have said.
+type board struct {
+	mu    sync.Mutex
+	read  int
+	blobs map[string][]byte
+	left  int
+}
+
+// catchUp reads the new notes, and returns a channel that is closed at the next. The caller holds mu.
+func (b *board) catchUp(c *engine.Comm) <-chan struct{} {
+	if b.blobs == nil {
+		b.blobs = map[string][]byte{}
+	}
+	notes, changed := c.Posted()
+	for _, note := range notes[b.read:] {
+		if note[0] == noteLeft {
+			b.left++
+			continue
+		}
+		r := wire.NewReader(note[1:])
+		name, blob := r.Text(shard.MaxKey), r.Bytes(MaxBlob)
+		if _, taken := b.blobs[name]; !taken && r.End() == nil {
+			b.blobs[name] = blob
+		}
+	}
+	b.read = len(notes)
+	return changed
+}
+
+func (s *Store) checkBlobCall(ctx context.Context, name string) error {
+	if err := shard.CheckName(name); err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.usable(ctx)
+}
+
+// Publish waits for nobody.
+func (s *Store) Publish(ctx context.Context, name string, blob []byte) (err error) {
+	defer func() { err = inCall(naming("Publish", name), err) }()
+	if err := s.checkBlobCall(ctx, name); err != nil {
+		return err
+	} else if len(blob) > MaxBlob {
+		return fmt.Errorf("%d bytes are over the limit of %d; Init a key of uint8 instead", len(blob), MaxBlob)
+	}
+	s.board.mu.Lock()
+	defer s.board.mu.Unlock()
+	s.board.catchUp(s.comm)
+	if old, taken := s.board.blobs[name]; !taken {
+		s.comm.Post(wire.Message{noteBlob}.Text(name, shard.MaxKey).Bytes(blob))
+	} else if !bytes.Equal(old, blob) {
+		return errors.New("another blob has this name already")
+	}
+	return nil
+}
+
+// Await ends with an error once the blob may never come. That leaves the store as it is.
+func (s *Store) Await(ctx context.Context, name string) (_ []byte, err error) {
+	defer func() { err = inCall(naming("Await", name), err) }()
+	if err := s.checkBlobCall(ctx, name); err != nil {
+		return nil, err
+	}
+	defer time.AfterFunc(remindAfter, func() {
+		s.log.Warn(fmt.Sprintf("tutti: rank %d has waited %v for a worker to publish %q", s.comm.Rank(), remindAfter, name))
+	}).Stop()
+	for {
+		s.board.mu.Lock()
+		changed := s.board.catchUp(s.comm)
+		blob, found := s.board.blobs[name]
+		left := s.board.left
+		s.board.mu.Unlock()
+		switch {
+		case found:
+			return slices.Clone(blob), nil
+		case err != nil:
+			return nil, err
+		case left > 0 && left == s.comm.Size()-1:
+			return nil, errors.New("all other workers have closed the store without publishing it")
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			err = ctx.Err()
+		case <-s.life.Done():
+			err = context.Cause(s.life)
+		case <-s.comm.Failed():
+			err = s.comm.Err()
+		}
+	}
+}

@@ -1,0 +1,259 @@
+package client
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/kv/protocol"
+)
+
+// An Op is kvstore.Op, which says what its fields mean.
+type Op struct {
+	Key        string
+	IDs        []uint64
+	Push, Pull buffer.View
+	Peek       bool
+	Priority   int
+}
+
+// given tells the zero buffer from one that is merely empty.
+func given(v buffer.View) bool { return v.Type() != 0 || v.Len() > 0 }
+
+// An op is one that has been checked and numbered.
+type op struct {
+	Op
+	key    *key
+	number uint64 // of its push
+	rate   float64
+}
+
+// A Call is a call that has begun.
+type Call struct {
+	name  string
+	after []*Call
+	done  chan struct{}
+	err   error
+}
+
+// Done returns a channel that is closed when the call is.
+func (c *Call) Done() <-chan struct{} { return c.done }
+
+// Wait waits for the call, and returns its error.
+func (c *Call) Wait() error {
+	<-c.done
+	return c.err
+}
+
+func (c *Call) finished() bool {
+	select {
+	case <-c.done:
+		return true
+	default:
+		return false
+	}
+}
+
+func refuse(name string, err error) *Call {
+	c := &Call{done: make(chan struct{}), err: inCall(name, err)}
+	close(c.done)
+	return c
+}
+
+// usable returns why no call can begin, or nil. The caller holds mu.
+func (s *Store) usable(ctx context.Context) error {
+	switch {
+	case ctx == nil:
+		return errors.New("the context is nil")
+	case s.closed:
+		return errClosed
+	case s.life.Err() != nil:
+		s.reported = true
+		return context.Cause(s.life)
+	}
+	return ctx.Err()
+}
+
+// unfinished returns calls whose end is that of all. The caller holds mu.
+func (s *Store) unfinished() []*Call {
+	if s.exclusive == nil {
+		return slices.Clone(s.since)
+	}
+	return append(slices.Clone(s.since), s.exclusive)
+}
+
+// enqueue gives a call its place in the order. The caller holds mu.
+func (s *Store) enqueue(name string, exclusive bool, ops []*op) *Call {
+	c := &Call{name: name, done: make(chan struct{})}
+	if exclusive {
+		c.after, s.exclusive, s.since = s.unfinished(), c, nil
+		return c
+	}
+	if s.exclusive != nil {
+		c.after = append(c.after, s.exclusive)
+	}
+	for _, o := range ops {
+		if o.key.latest != nil {
+			c.after = append(c.after, o.key.latest)
+		}
+		o.key.latest = c
+	}
+	if len(s.since) == cap(s.since) {
+		s.since = slices.DeleteFunc(s.since, (*Call).finished)
+	}
+	s.since = append(s.since, c)
+	return c
+}
+
+// run runs a call in its turn.
+func (s *Store) run(ctx context.Context, c *Call, body func() error) {
+	defer close(c.done)
+	for _, before := range c.after {
+		if !before.finished() {
+			stop := s.failOn(ctx)
+			<-before.done
+			stop()
+		}
+	}
+	c.after = nil
+	err := context.Cause(s.life)
+	if err == nil {
+		err = body()
+	}
+	if err != nil && !errors.As(err, new(refusal)) {
+		err = s.fail(err)
+		s.mu.Lock()
+		s.reported = true
+		s.mu.Unlock()
+	}
+	c.err = inCall(c.name, err)
+}
+
+// alone makes an exclusive call.
+func (s *Store) alone(ctx context.Context, name string, body func() error) error {
+	s.mu.Lock()
+	if err := s.usable(ctx); err != nil {
+		s.mu.Unlock()
+		return inCall(name, err)
+	}
+	c := s.enqueue(name, true, nil)
+	s.mu.Unlock()
+	s.run(ctx, c, body)
+	return c.err
+}
+
+// Do does ops, as the call of that name.
+func (s *Store) Do(ctx context.Context, name string, ops ...Op) error {
+	c, body := s.begin(ctx, name, ops)
+	if body != nil {
+		s.run(ctx, c, body)
+	}
+	return c.err
+}
+
+// Start is like Do, but returns at once.
+func (s *Store) Start(ctx context.Context, name string, ops ...Op) *Call {
+	c, body := s.begin(ctx, name, ops)
+	if body != nil {
+		go s.run(ctx, c, body)
+	}
+	return c
+}
+
+// begin checks and numbers ops. A call that it refuses has no body.
+func (s *Store) begin(ctx context.Context, name string, asked []Op) (c *Call, body func() error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	whole := name
+	if len(asked) == 1 {
+		whole = naming(name, asked[0].Key)
+	}
+	if err := s.usable(ctx); err != nil {
+		return refuse(whole, err), nil
+	}
+	ops, named := make([]*op, len(asked)), make(map[*key]bool, len(asked))
+	for i, a := range asked {
+		ops[i] = &op{Op: a, key: s.keys[a.Key]}
+		if err := ops[i].check(); err != nil {
+			return refuse(naming(name, a.Key), err), nil
+		} else if named[ops[i].key] {
+			return refuse(naming(name, a.Key), errors.New("the key is in the batch twice")), nil
+		}
+		named[ops[i].key] = true
+	}
+	save := s.number(ops)
+	return s.enqueue(whole, save || len(s.config.Servers) == 0, ops), func() error {
+		if save {
+			if err := s.backend.checkpoint(ctx, true); errors.As(err, new(refusal)) {
+				s.log.Error("tutti: a periodic checkpoint has failed; the one before it stays", "cause", err)
+			} else if err != nil {
+				return err
+			}
+		}
+		return s.doStaged(ctx, ops)
+	}
+}
+
+// number numbers the pushes, and reports whether a periodic checkpoint is due before them. That is before the
+// first push of a step, when all keys have had the step before.
+func (s *Store) number(ops []*op) (save bool) {
+	before, every := s.step, uint64(s.config.CheckpointEvery)
+	for _, o := range ops {
+		if given(o.Push) {
+			o.key.pushes++
+			o.number, o.rate = o.key.pushes, o.key.rate
+			s.step = max(s.step, o.key.base+o.number)
+		}
+	}
+	return every > 0 && s.step > before && before%every == 0 && before != s.saved && (s.config.Mode != Sync || s.comm.Rank() == 0)
+}
+
+func (o *op) check() error {
+	k := o.key
+	switch {
+	case k == nil:
+		return errUnknown
+	case !given(o.Push) && !given(o.Pull):
+		return errors.New("there is no buffer to push or to pull")
+	case !k.Sparse() && (o.IDs != nil || o.Peek):
+		return fmt.Errorf("the key holds %s, and has no rows", k.Form())
+	case o.Push.Overlaps(o.Pull) && o.Push.Addr() != o.Pull.Addr():
+		return errors.New("the two buffers overlap, and are not the same")
+	}
+	want := k.Len
+	if k.Sparse() {
+		if most := protocol.MaxBody / max(4*k.Table.Width, 8); len(o.IDs) > most {
+			return fmt.Errorf("%d ids are over the limit of %d in one call", len(o.IDs), most)
+		}
+		want = len(o.IDs) * k.Table.Width
+	}
+	for _, v := range []buffer.View{o.Push, o.Pull} {
+		switch {
+		case !given(v) || v.Type() == k.Elem() && v.Len() == want:
+		case k.Sparse():
+			return fmt.Errorf("the key holds %s, so %d ids need float32 x %d, but the buffer is %v x %d", k.Form(), len(o.IDs), want, v.Type(), v.Len())
+		default:
+			return fmt.Errorf("the key holds %s, but the buffer is %v x %d", k.Form(), v.Type(), v.Len())
+		}
+	}
+	return nil
+}
+
+// about says which key of a batch an error is about.
+func (o *op) about(batch []*op, err error) error {
+	if err == nil || len(batch) == 1 {
+		return err
+	}
+	return fmt.Errorf("the key %q: %w", o.Key, err)
+}
+
+// worse returns the one of two errors that fails the store, or else the first.
+func worse(a, b error) error {
+	if b != nil && errors.As(a, new(refusal)) && !errors.As(b, new(refusal)) {
+		return b
+	}
+	return cmp.Or(a, b)
+}

@@ -1,0 +1,306 @@
+// Package client is a worker's end of a store. It checks calls, puts them in order, and hands them to the
+// servers or, if there are none, to collectives.
+package client
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"hash/fnv"
+	"log/slog"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/engine"
+	"github.com/tutti/tutti/internal/fault"
+	"github.com/tutti/tutti/internal/kv/protocol"
+)
+
+// A Store is for any number of goroutines.
+//
+// Invariants:
+//   - A call runs after the earlier ones that share a key with it, and so has its keys to itself. An
+//     exclusive call runs after all earlier ones, and before all later ones. Only those use collectives.
+//   - An error fails the store, unless it is a refusal. Failing ends every call, and none returns while
+//     anything still touches its buffers.
+type Store struct {
+	config  Config
+	comm    *engine.Comm // the store's own, so that the program's collectives may run beside it
+	log     *slog.Logger
+	backend backend
+	board   board
+
+	life    context.Context // ends with the cause of the store's failure
+	end     context.CancelCauseFunc
+	watcher sync.WaitGroup
+
+	mu        sync.Mutex
+	keys      map[string]*key
+	exclusive *Call   // the latest such call
+	since     []*Call // the calls after it that may not be done
+	closed    bool
+	reported  bool   // a call has returned the failure
+	step      uint64 // the furthest of any key
+	saved     uint64 // step, at the latest checkpoint or Init
+	dropped   int
+	losses    []protocol.Loss
+}
+
+// A backend holds the values. Its methods are called as calls run.
+type backend interface {
+	// init makes a key, or finds it restored, and sets its base. value is in host memory.
+	init(ctx context.Context, k *key, value []byte) error
+
+	// do does ops, whose buffers are in host memory unless their key is resident.
+	do(ctx context.Context, ops []*op) error
+
+	// checkpoint takes a checkpoint by itself, whatever the other workers are doing.
+	checkpoint(ctx context.Context, periodic bool) error
+
+	usage(ctx context.Context) (map[string]protocol.Usage, error)
+	transport() string
+	close() error
+}
+
+// A refusal is the error of a call that has left the store as it was.
+type refusal struct{ error }
+
+func (r refusal) Unwrap() error { return r.error }
+
+var errClosed = errors.New("the store is closed")
+
+func inCall(name string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return &callError{name, err}
+}
+
+type callError struct {
+	name string
+	err  error
+}
+
+func (e *callError) Error() string {
+	return "tutti: kvstore." + e.name + ": " + strings.TrimPrefix(e.err.Error(), "tutti: ")
+}
+
+func (e *callError) Unwrap() error { return e.err }
+
+// Open is collective.
+func Open(ctx context.Context, parent *engine.Comm, config Config) (_ *Store, err error) {
+	defer func() { err = inCall("Open", err) }()
+	if ctx == nil || parent == nil {
+		return nil, errors.New("the context or the communicator is nil")
+	}
+	if err := config.complete(); err != nil {
+		return nil, err
+	}
+	s := &Store{config: config, log: parent.Config().Log, keys: map[string]*key{}}
+	if s.comm, err = parent.Split(ctx, 0, parent.Rank()); err != nil {
+		return nil, err
+	}
+	s.life, s.end = context.WithCancelCause(context.Background())
+	s.watcher.Go(func() { s.watch(parent) })
+	if _, err = s.agree(ctx, "the store's Config", 0, config.String()); err == nil {
+		err = s.connect(ctx)
+	}
+	if err != nil {
+		err = s.fail(err)
+		s.reported = true
+		_ = s.Close()
+		return nil, err
+	}
+	return s, nil
+}
+
+func (s *Store) connect(ctx context.Context) error {
+	if len(s.config.Servers) == 0 {
+		l := &local{Store: s}
+		s.backend = l
+		return l.open(ctx)
+	}
+	r := &remote{Store: s}
+	if s.backend = r; s.config.Mode == Geo {
+		s.backend = &geo{remote: r}
+	}
+	return r.open(ctx)
+}
+
+// watch fails a synchronous store with its workers, and any store that outlives its job.
+func (s *Store) watch(parent *engine.Comm) {
+	own, program := s.comm.Failed(), parent.Failed()
+	if s.config.Mode != Sync {
+		own, program = nil, nil
+	}
+	select {
+	case <-own:
+		s.fail(s.comm.Err())
+	case <-program:
+		s.fail(parent.Err())
+	case <-s.comm.Life().Done():
+		s.fail(engine.ErrClosed)
+	case <-s.life.Done():
+	}
+}
+
+// fail fails the store, and returns the first cause.
+func (s *Store) fail(cause error) error {
+	s.end(cause)
+	cause = context.Cause(s.life)
+	// Each worker hears of a lost one for itself, and would otherwise blame this one.
+	if _, lost := errors.AsType[*fault.PeerError](cause); cause != errClosed && !(lost && s.config.Mode == Sync) {
+		s.comm.Abort(cause)
+	}
+	return cause
+}
+
+// failOn has the store fail if ctx ends before stop is called.
+func (s *Store) failOn(ctx context.Context) (stop func() bool) {
+	return context.AfterFunc(ctx, func() {
+		err := ctx.Err()
+		if cause := context.Cause(ctx); cause != err {
+			err = fmt.Errorf("%w (%w)", err, cause)
+		}
+		s.fail(err)
+	})
+}
+
+// agree returns a mismatch unless all workers have the same texts. It also reports whether they have the
+// same extra.
+func (s *Store) agree(ctx context.Context, what string, extra uint64, texts ...string) (same bool, err error) {
+	hash := fnv.New64a()
+	for _, text := range texts {
+		fmt.Fprint(hash, len(text), text)
+	}
+	all := make([][2]uint64, s.comm.Size())
+	if err := s.allGather(ctx, buffer.Raw(all), buffer.Raw([]uint64{hash.Sum64(), extra}), nil); err != nil {
+		return false, err
+	}
+	other := slices.IndexFunc(all, func(words [2]uint64) bool { return words[0] != all[0][0] })
+	if other < 0 {
+		return len(slices.Compact(all)) == 1, nil
+	}
+	var told [2][]string
+	for i, rank := range []int{0, other} {
+		text, err := s.comm.BroadcastBytes(ctx, []byte(strings.Join(texts, "\xff")), rank)
+		if err != nil {
+			return false, err
+		}
+		told[i] = append(strings.Split(string(text), "\xff"), "no more")
+	}
+	for len(told[0]) > 1 && len(told[1]) > 1 && told[0][0] == told[1][0] {
+		told[0], told[1] = told[0][1:], told[1][1:]
+	}
+	return false, fault.Mismatch(what, 0, told[0][0], other, told[1][0])
+}
+
+// allGather gathers bytes: as many from each worker, or as counts says.
+func (s *Store) allGather(ctx context.Context, dst, src []byte, counts []int) error {
+	c := (*tutti.Comm)(s.comm)
+	if counts == nil {
+		return c.AllGather(ctx, tutti.Of(dst), tutti.Of(src))
+	}
+	return c.AllGatherV(ctx, tutti.Of(dst), tutti.Of(src), counts)
+}
+
+// share returns the error of one worker on all, as a refusal.
+func (s *Store) share(ctx context.Context, rank int, own error) error {
+	var text []byte
+	if own != nil {
+		text = []byte(own.Error())
+	}
+	switch text, err := s.comm.BroadcastBytes(ctx, text, rank); {
+	case err != nil || len(text) == 0:
+		return err
+	case rank == s.comm.Rank():
+		return refusal{own}
+	default:
+		return refusal{errors.New(string(text))}
+	}
+}
+
+// Close waits for the calls that have begun, and returns a failure that none has returned.
+func (s *Store) Close() error {
+	s.mu.Lock()
+	closed, before := s.closed, s.unfinished()
+	s.closed = true
+	s.mu.Unlock()
+	if closed {
+		return nil
+	}
+	for _, call := range before {
+		<-call.done
+	}
+	var err error
+	if s.backend != nil {
+		err = s.backend.close()
+	}
+	s.comm.Post([]byte{noteLeft})
+	if s.life.Err() != nil {
+		s.comm.Abort(context.Cause(s.life))
+	}
+	if closing := s.comm.Close(); s.config.Mode == Sync && closing != nil {
+		s.end(closing)
+	}
+	s.end(errClosed)
+	s.watcher.Wait()
+	if cause := context.Cause(s.life); cause != errClosed && !s.reported {
+		err = cause
+	}
+	return inCall("Close", err)
+}
+
+// Stats is what a store takes, and what this worker has had dropped.
+type Stats struct {
+	Keys    map[string]protocol.Usage `json:"keys"`
+	Dropped int                       `json:"dropped"`
+}
+
+// Stats asks the servers.
+func (s *Store) Stats(ctx context.Context) (stats Stats, err error) {
+	err = s.alone(ctx, "Stats", func() (err error) {
+		stats.Keys, err = s.backend.usage(ctx)
+		return err
+	})
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	stats.Dropped = s.dropped
+	return stats, err
+}
+
+// Losses returns the steps that have died with servers so far.
+func (s *Store) Losses() []protocol.Loss {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Clone(s.losses)
+}
+
+// Transport names what the store's data travels over.
+func (s *Store) Transport() string { return s.backend.transport() }
+
+// Checkpoint is collective in a synchronous store.
+func (s *Store) Checkpoint(ctx context.Context) error {
+	if s.config.Checkpoints == "" {
+		return inCall("Checkpoint", errNoFolder)
+	}
+	s.mu.Lock()
+	s.saved = s.step
+	s.mu.Unlock()
+	return s.alone(ctx, "Checkpoint", func() error {
+		if s.config.Mode != Sync {
+			return s.backend.checkpoint(ctx, false)
+		}
+		_, err := s.agree(ctx, "the call", 0, "Checkpoint")
+		if err == nil && s.comm.Rank() == 0 {
+			err = s.backend.checkpoint(ctx, false)
+		}
+		if err != nil && !errors.As(err, new(refusal)) {
+			return err
+		}
+		return s.share(ctx, 0, err)
+	})
+}

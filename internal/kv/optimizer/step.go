@@ -1,0 +1,150 @@
+package optimizer
+
+import "math"
+
+// Float lists the types that can be optimized.
+type Float interface{ float32 | float64 }
+
+// A Step is one step of an optimizer, ready to be applied to any number of runs of weights.
+//
+// Each product is converted before it is added. That forbids fused multiply-add, so that all kinds of
+// processor get the same bits.
+type Step[T Float] struct {
+	rule              func(s *Step[T], w, state, g []T)
+	rate              T
+	momentum, fresh   T // the weights of the old and the new in the mean of gradients
+	smoothing, recent T // likewise in the mean of squares
+	epsilon, clip     T
+	decay             T // added to the gradient, times the weight
+	shrink            T // AdamW's factor on the weight
+	unbias            T // Adam's factor on the root of the mean square
+}
+
+// NewStep prepares o's step number t, from 1, at a learning rate that takes the place of o's own.
+func NewStep[T Float](o Optimizer, t uint64, rate float64) *Step[T] {
+	s := &Step[T]{
+		rate: T(rate), momentum: T(o.Momentum), fresh: T(1 - o.Momentum), smoothing: T(o.Smoothing), recent: T(1 - o.Smoothing),
+		epsilon: T(o.Epsilon), clip: T(o.Clip), decay: T(o.WeightDecay), shrink: 1,
+	}
+	switch o.Name {
+	case SGD:
+		s.rule = (*Step[T]).sgd
+	case Adagrad:
+		s.rule = (*Step[T]).adagrad
+	case RowAdagrad:
+		s.rule = (*Step[T]).rowAdagrad
+	case AdaDelta:
+		s.rule = (*Step[T]).adaDelta
+	case RMSProp:
+		s.rule = (*Step[T]).rmsProp
+	case Adam, AdamW, Adamax:
+		s.rule = (*Step[T]).adam
+		s.rate = T(rate / (1 - math.Pow(o.Momentum, float64(t))))
+		s.unbias = T(1 / math.Sqrt(1-math.Pow(o.Smoothing, float64(t))))
+		if o.Name == AdamW {
+			s.decay, s.shrink = 0, T(1-float64(rate*o.WeightDecay))
+		} else if o.Name == Adamax {
+			s.rule = (*Step[T]).adamax
+		}
+	default:
+		s.rule = func(_ *Step[T], w, _, g []T) { copy(w, g) }
+	}
+	return s
+}
+
+// Apply moves the weights w, and their state, by the gradient g. It may overwrite g.
+func (s *Step[T]) Apply(w, state, g []T) {
+	g = g[:len(w)]
+	if s.clip != 0 {
+		for i, x := range g {
+			g[i] = max(-s.clip, min(x, s.clip))
+		}
+	}
+	if s.decay != 0 {
+		for i, x := range w {
+			g[i] += T(s.decay * x)
+		}
+	}
+	s.rule(s, w, state, g)
+}
+
+func root[T Float](x T) T { return T(math.Sqrt(float64(x))) }
+
+// mix returns a*x + b*y. Where the gradient stays zero, such a mean would decay to subnormals, which are
+// many times slower, so it is cut off above them.
+func mix[T Float](a, x, b, y T) T {
+	m := T(a*x) + T(b*y)
+	if math.Abs(float64(m)) < 1e-30 {
+		return 0
+	}
+	return m
+}
+
+func (s *Step[T]) sgd(w, velocity, g []T) {
+	if len(velocity) > 0 {
+		for i, x := range g {
+			velocity[i] = mix(s.momentum, velocity[i], 1, x)
+		}
+		g = velocity
+	}
+	rate := s.rate
+	for i, x := range g[:len(w)] {
+		w[i] -= T(rate * x)
+	}
+}
+
+func (s *Step[T]) adagrad(w, sum, g []T) {
+	for i, x := range g {
+		sum[i] += T(x * x)
+		w[i] -= s.rate * x / (root(sum[i]) + s.epsilon)
+	}
+}
+
+func (s *Step[T]) rowAdagrad(w, sum, g []T) {
+	var squares T
+	for _, x := range g {
+		squares += T(x * x)
+	}
+	sum[0] += squares / T(len(g))
+	rate := s.rate / (root(sum[0]) + s.epsilon)
+	for i, x := range g {
+		w[i] -= T(rate * x)
+	}
+}
+
+func (s *Step[T]) adaDelta(w, state, g []T) {
+	squares, moves := state[:len(w)], state[len(w):]
+	for i, x := range g {
+		squares[i] = mix(s.smoothing, squares[i], s.recent, x*x)
+		move := root(moves[i]+s.epsilon) / root(squares[i]+s.epsilon) * x
+		moves[i] = mix(s.smoothing, moves[i], s.recent, move*move)
+		w[i] -= T(s.rate * move)
+	}
+}
+
+func (s *Step[T]) rmsProp(w, state, g []T) {
+	squares := state[:len(w)]
+	for i, x := range g {
+		squares[i] = mix(s.smoothing, squares[i], s.recent, x*x)
+		g[i] = x / (root(squares[i]) + s.epsilon)
+	}
+	s.sgd(w, state[len(w):], g)
+}
+
+func (s *Step[T]) adam(w, state, g []T) {
+	mean, squares := state[:len(w)], state[len(w):]
+	for i, x := range g {
+		mean[i] = mix(s.momentum, mean[i], s.fresh, x)
+		squares[i] = mix(s.smoothing, squares[i], s.recent, x*x)
+		w[i] = T(s.shrink*w[i]) - s.rate*mean[i]/(T(s.unbias*root(squares[i]))+s.epsilon)
+	}
+}
+
+func (s *Step[T]) adamax(w, state, g []T) {
+	mean, peak := state[:len(w)], state[len(w):]
+	for i, x := range g {
+		mean[i] = mix(s.momentum, mean[i], s.fresh, x)
+		peak[i] = max(s.smoothing*peak[i], T(math.Abs(float64(x)))+s.epsilon)
+		w[i] -= s.rate * mean[i] / peak[i]
+	}
+}

@@ -1,0 +1,326 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/tutti/tutti/internal/fault"
+	"github.com/tutti/tutti/internal/kv/checkpoint"
+	"github.com/tutti/tutti/internal/kv/protocol"
+	"github.com/tutti/tutti/internal/kv/shard"
+)
+
+// remindEvery is the time between warnings of a round that is waiting.
+const remindEvery = 30 * time.Second
+
+// A session is this server's part of one store.
+//
+// Requests for data hold mu for reading, and the lock of their unit. All else holds mu for writing, and so
+// may touch any unit. Nothing waits for a worker while it holds a lock.
+type session struct {
+	protocol.Opening // of the first worker to come
+	log              *slog.Logger
+	users            int // under the server's lock
+
+	mu      sync.RWMutex
+	changed *sync.Cond // on mu
+	members []member
+	gone    int          // members that have a cause
+	shard   *shard.Shard // nil until the first worker has arrived
+	failure error        // why the shard could not be restored
+	keys    map[string]*key
+	latest  int     // the newest checkpoint that is known to be good
+	writer  *worker // who is taking a checkpoint
+	timers  [2]*time.Timer
+}
+
+// A member is a rank of the workers. With neither worker nor cause, it is still expected.
+type member struct {
+	worker   *worker
+	cause    error // of its being gone
+	known    bool  // it has been here
+	meetings int
+	settled  bool // it has been through them, so what it has had answered since is not lost
+}
+
+// A key is one that a worker has declared.
+type key struct {
+	*shard.Key
+	units []*unit
+	unset int      // blocks that await their first value
+	acked []uint64 // by worker: the latest push that a dead server has answered
+	limit []uint64 // by worker, during a checkpoint: the latest push that may be applied
+}
+
+func newSession(o protocol.Opening, log *slog.Logger) *session {
+	s := &session{Opening: o, log: log, members: make([]member, o.Workers), keys: map[string]*key{}}
+	s.changed = sync.NewCond(&s.mu)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.timers[0] = time.AfterFunc(remindEvery, s.remind)
+	return s
+}
+
+func (s *session) free() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, t := range s.timers {
+		if t != nil {
+			t.Stop()
+		}
+	}
+	if s.shard != nil {
+		s.shard.Free()
+	}
+	s.keys = nil
+}
+
+// await waits, with mu held, until done is true or w's pair has ended.
+func (s *session) await(w *worker, done func() bool) error {
+	defer context.AfterFunc(w.ctx, func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.changed.Broadcast()
+	})()
+	for !done() {
+		if err := w.ctx.Err(); err != nil {
+			return err
+		}
+		s.changed.Wait()
+	}
+	return nil
+}
+
+// stir has all that waits look again.
+func (s *session) stir() {
+	for _, k := range s.keys {
+		for _, u := range k.units {
+			u.resume()
+		}
+	}
+	s.changed.Broadcast()
+}
+
+func (s *session) lost(rank int) error { return lostError{rank, s.members[rank].cause} }
+
+func (s *session) arrive(w *worker) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.shard == nil && s.failure == nil {
+		s.failure = s.begin()
+	}
+	m := &s.members[w.rank]
+	switch {
+	case s.failure != nil:
+		return s.failure
+	case s.Sync && (m.known || m.cause != nil):
+		return errors.New("it had lost this worker, and a synchronous store cannot go on from that")
+	case m.cause != nil:
+		s.gone--
+	}
+	m.worker, m.cause, m.known = w, nil, true
+	if s.timers[1] == nil && s.Patience > 0 && (s.Again || w.rank != 0) { // rank 0 comes early, to restore
+		s.timers[1] = time.AfterFunc(s.Patience, s.stopExpecting)
+	}
+	return nil
+}
+
+// begin makes the shard. A server that has taken a dead one's place restores it at once.
+func (s *session) begin() (err error) {
+	if !s.Again {
+		s.shard = shard.New(s.Server, s.Servers)
+		return nil
+	}
+	if s.Checkpoints == "" {
+		return errors.New("it has come back without its shard, since the store keeps no checkpoints; name a folder for them")
+	}
+	var found checkpoint.Restored
+	s.shard, found, err = s.Checkpoints.Restore(checkpoint.Choice{UpTo: s.Resumed, Session: s.Session}, s.Server, s.Servers)
+	for _, damage := range found.Damaged {
+		s.log.Warn("tutti: passing over a checkpoint", "cause", damage)
+	}
+	if s.latest = found.Number; err == nil && found.Number == 0 && s.Resumed > 0 {
+		return fmt.Errorf("it has come back, and finds no checkpoint in %s", s.Checkpoints)
+	}
+	return err
+}
+
+// expecting reports whether a worker has yet to come back after a restart.
+func (s *session) expecting() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.Again && slices.ContainsFunc(s.members, func(m member) bool { return !m.known && m.cause == nil })
+}
+
+func (s *session) stopExpecting() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for rank := range s.members {
+		if m := &s.members[rank]; !m.known {
+			m.cause = fmt.Errorf("has not come to server %d in %v", s.Server, s.Patience)
+			s.gone++
+		}
+	}
+	s.stir()
+}
+
+func (s *session) depart(w *worker, cause error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.writer == w {
+		s.thaw()
+	}
+	if w.rank >= len(s.members) || s.members[w.rank].worker != w {
+		return
+	}
+	s.members[w.rank].worker, s.members[w.rank].cause = nil, cause
+	s.gone++
+	if !s.Sync && cause != errLeft && s.gone < s.Workers && !errors.Is(cause, errStopped) {
+		s.log.Warn(fmt.Sprintf("tutti: worker %d %v; the others go on", w.rank, cause))
+	}
+	s.stir()
+}
+
+// declare ties one of w's numbers to a key. A key that no checkpoint has filled is made by rank 0, and the
+// others wait until it has its value.
+func (s *session) declare(w *worker, d protocol.Declaration) (protocol.Declared, error) {
+	if err := d.Spec.Check(); err != nil {
+		return protocol.Declared{}, refusal{err}
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	name := d.Spec.Key
+	ready := func() bool {
+		k := s.keys[name]
+		return w.rank == 0 || s.shard.Keys[name] != nil && (k == nil || k.unset == 0)
+	}
+	if err := s.await(w, func() bool { return ready() || s.members[0].cause != nil }); err != nil {
+		return protocol.Declared{}, err
+	} else if !ready() {
+		return protocol.Declared{}, s.lost(0)
+	}
+	k, err := s.keyFor(d.Spec)
+	if err != nil {
+		return protocol.Declared{}, err
+	}
+	if w.keys[d.Number] = k; !s.members[w.rank].settled {
+		k.acked[w.rank] = max(k.acked[w.rank], d.Acked)
+	}
+	return protocol.Declared{Base: k.Base, Empty: k.unset > 0}, nil
+}
+
+func (s *session) keyFor(spec shard.Spec) (_ *key, err error) {
+	if k := s.keys[spec.Key]; k != nil {
+		if own, others := spec.Contrast(k.Spec); k.Spec != spec {
+			return nil, refusal{fmt.Errorf("another worker has given it %s, and this one %s", others, own)}
+		}
+		return k, nil
+	}
+	k := &key{Key: s.shard.Keys[spec.Key], acked: make([]uint64, s.Workers)}
+	restored := k.Key != nil
+	if !restored {
+		k.Key, err = s.shard.Add(shard.Meta{Spec: spec})
+	} else if err = k.Fits(spec); err != nil {
+		return nil, refusal{err}
+	} else {
+		err = k.Adopt(spec)
+	}
+	if err != nil {
+		return nil, err
+	}
+	k.Pushes = append(k.Pushes, make([]uint64, s.Workers)...)[:s.Workers]
+	if s.writer != nil && !s.Sync {
+		k.limit = slices.Clone(k.Pushes)
+	}
+	for _, b := range k.Blocks {
+		k.units = append(k.units, newUnit(s, k, b, restored))
+	}
+	if k.Sparse() {
+		k.units = append(k.units, newUnit(s, k, nil, true))
+	} else if !restored {
+		k.unset = len(k.Blocks)
+	}
+	s.keys[spec.Key] = k
+	s.changed.Broadcast()
+	return k, nil
+}
+
+// meet ends a worker's coming, and waits for the others unless the store is asynchronous and under way.
+//
+// After a restart a worker meets twice. First it is told of the pushes that the dead server had answered and
+// the checkpoint lacks. Then, when no checkpoint can hide them from it any more, they count as seen, so that
+// no part of one is applied again.
+func (s *session) meet(w *worker, meeting int) ([]protocol.Loss, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.members[w.rank].meetings = max(s.members[w.rank].meetings, meeting)
+	s.changed.Broadcast()
+	absent := func(m member) bool { return m.meetings < meeting }
+	if s.Sync || meeting == 1 && !s.Again {
+		awaited := func(m member) bool { return absent(m) && m.cause == nil }
+		if err := s.await(w, func() bool { return !slices.ContainsFunc(s.members, awaited) }); err != nil {
+			return nil, err
+		}
+	}
+	if rank := slices.IndexFunc(s.members, absent); rank >= 0 && !s.Again && s.Sync {
+		return nil, s.lost(rank)
+	}
+	var losses []protocol.Loss
+	for _, stored := range s.shard.Sorted() {
+		k := s.keys[stored.Key]
+		if k == nil || s.members[w.rank].settled {
+			continue
+		}
+		acked := k.acked[w.rank]
+		if s.Sync {
+			acked = slices.Max(k.acked)
+		}
+		if kept := k.Pushes[w.rank]; acked > kept {
+			losses = append(losses, protocol.Loss{Server: s.Server, Key: stored.Key, First: int(k.Base + kept + 1), Last: int(k.Base + acked)})
+		}
+		for _, u := range k.units {
+			if meeting > 1 {
+				u.skip(w.rank, acked)
+			}
+		}
+	}
+	if meeting > 1 || !s.Again {
+		s.members[w.rank].settled = true
+	}
+	s.stir()
+	return losses, nil
+}
+
+func (s *session) count() map[string]protocol.Usage {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return protocol.UsageOf(s.shard)
+}
+
+// remind names the workers that keep a round waiting.
+func (s *session) remind() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for name, k := range s.keys {
+		for _, u := range k.units {
+			if len(u.parked) == 0 || !s.Sync {
+				continue
+			}
+			// The first reminder may come at once, so it is the second, third, fifth, ninth and so on that speak.
+			if n := u.reminders; n > 0 && n&(n-1) == 0 {
+				s.log.Warn(fmt.Sprintf("tutti: push #%d of %q has waited over %v for %s",
+					u.round+1, name, time.Duration(n)*remindEvery, fault.NameRanks(u.missing())))
+			}
+			u.reminders++
+			break
+		}
+	}
+	if s.keys != nil {
+		s.timers[0].Reset(remindEvery)
+	}
+}

@@ -1,0 +1,155 @@
+package shard
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/elem"
+	"github.com/tutti/tutti/internal/kv/codec"
+	"github.com/tutti/tutti/internal/kv/optimizer"
+	"github.com/tutti/tutti/internal/kv/table"
+	"github.com/tutti/tutti/internal/reduce"
+)
+
+// A Shard knows all keys of a store, and holds one server's part of each. It has no lock; its blocks and
+// tables may be used side by side.
+type Shard struct {
+	Index, Servers int
+	Keys           map[string]*Key
+}
+
+// Meta is what a checkpoint says of a key, besides its contents.
+type Meta struct {
+	Spec
+	Shape  []int    `json:"shape,omitzero"`   // of the tensor that it was imported from
+	Base   uint64   `json:"base"`             // its step when the store was opened
+	Pushes []uint64 `json:"pushes,omitempty"` // of each worker since then
+}
+
+// Step returns how far the key's training has come.
+func (m Meta) Step() uint64 { return m.Base + slices.Max(append([]uint64{0}, m.Pushes...)) }
+
+// A Key is a shard's part of a dense value or of a table.
+type Key struct {
+	Meta
+	Blocks []*Block
+	Rows   *table.Table
+}
+
+// A Block is a run of a dense value.
+type Block struct {
+	Span
+	Steps        uint64 // that the optimizer has taken
+	Value, State []byte
+}
+
+// New returns the empty shard of one server.
+func New(index, servers int) *Shard {
+	return &Shard{Index: index, Servers: servers, Keys: map[string]*Key{}}
+}
+
+// Add adds a key, whose spec has been checked, with zeros or no rows.
+func (s *Shard) Add(m Meta) (*Key, error) {
+	k := &Key{Meta: m}
+	if m.Sparse() {
+		k.Rows = table.New(m.Table, m.Optimizer)
+	} else if err := k.allocate(s.Index, s.Servers); err != nil {
+		return nil, err
+	}
+	s.Keys[m.Key] = k
+	return k, nil
+}
+
+func (k *Key) allocate(index, servers int) error {
+	size, total := k.Elem().Size(), 0
+	spans := slices.DeleteFunc(k.Spans(servers), func(s Span) bool { return s.Server != index })
+	for _, span := range spans {
+		total += span.Len() * size
+	}
+	if err := table.CheckRoom(total * (1 + k.Optimizer.Slots())); err != nil {
+		return err
+	}
+	for _, span := range spans {
+		bytes := span.Len() * size
+		k.Blocks = append(k.Blocks, &Block{Span: span, Value: make([]byte, bytes), State: make([]byte, bytes*k.Optimizer.Slots())})
+	}
+	return nil
+}
+
+// Sorted returns the keys in the order of their names.
+func (s *Shard) Sorted() []*Key {
+	var keys []*Key
+	for _, name := range slices.Sorted(maps.Keys(s.Keys)) {
+		keys = append(keys, s.Keys[name])
+	}
+	return keys
+}
+
+// Free returns the memory of the tables.
+func (s *Shard) Free() {
+	for _, k := range s.Keys {
+		if k.Rows != nil {
+			k.Rows.Free()
+		}
+	}
+}
+
+// Fits returns an error unless a key that a checkpoint has filled has the form of spec.
+func (k *Key) Fits(spec Spec) error {
+	if k.Form() != spec.Form() {
+		return fmt.Errorf("the checkpoint has %s, not %s; to start afresh, use another key or folder", k.Form(), spec.Form())
+	}
+	return nil
+}
+
+// Adopt gives a key the settings of spec, which fits it. An optimizer that cannot go on from the old one's
+// state starts afresh.
+func (k *Key) Adopt(spec Spec) error {
+	if k.Rows != nil {
+		rows, err := k.Rows.Change(spec.Table, spec.Optimizer)
+		if err != nil {
+			return err
+		}
+		k.Rows = rows
+	} else if !spec.Optimizer.Continues(k.Optimizer) {
+		for _, b := range k.Blocks {
+			b.Steps, b.State = 0, make([]byte, len(b.Value)*spec.Optimizer.Slots())
+		}
+	}
+	k.Spec = spec
+	return nil
+}
+
+// Sum writes the sum of gradients, which c has encoded, to dst. It adds in their order.
+func Sum(dst []byte, t elem.Type, c codec.Codec, gradients ...[]byte) {
+	if c.Kind != codec.None {
+		clear(dst)
+		for _, g := range gradients {
+			c.Add(buffer.As[float32](dst), g)
+		}
+	} else if len(dst) > 0 {
+		sources := make([]reduce.Source, len(gradients))
+		for i, g := range gradients {
+			sources[i].Data = g
+		}
+		reduce.Fold(reduce.Spec{Type: t, Op: elem.Sum}, [][]byte{dst}, sources, len(dst)/t.Size())
+	}
+}
+
+// Step moves one of k's blocks by a gradient, which it may overwrite.
+func (k *Key) Step(b *Block, rate float64, gradient []byte) {
+	switch b.Steps++; {
+	case k.Optimizer.Name == "":
+		copy(b.Value, gradient)
+	case k.Elem() == elem.Float32:
+		step[float32](k.Optimizer, b, rate, gradient)
+	default:
+		step[float64](k.Optimizer, b, rate, gradient)
+	}
+}
+
+func step[T optimizer.Float](o optimizer.Optimizer, b *Block, rate float64, gradient []byte) {
+	optimizer.NewStep[T](o, b.Steps, rate).Apply(buffer.As[T](b.Value), buffer.As[T](b.State), buffer.As[T](gradient))
+}

@@ -1,0 +1,154 @@
+package kvstore_test
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/kvstore"
+)
+
+func names(t *testing.T, folder string) (names []string) {
+	entries, err := os.ReadDir(folder)
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, entry := range entries {
+		names = append(names, entry.Name())
+	}
+	return names
+}
+
+func TestTrainingResumesOnAnyNumberOfServers(t *testing.T) {
+	var want []float32
+	config := kvstore.Config{Optimizer: kvstore.Adam(0.1)}
+	newJob(t, 2, 0, config).run(t, func(w *worker) {
+		if got := train(w, 10); w.rank == 0 {
+			want = got
+		}
+	})
+	config.Checkpoints = filepath.Join(t.TempDir(), "a b", "c")
+	for i, servers := range []int{3, 3, 0, 2, 1} {
+		newJob(t, 2, servers, config).run(t, func(w *worker) {
+			if i == 0 {
+				w.init("../left alone", filled(2, 7))
+			}
+			got := train(w, 2*i+2)
+			if w.must(w.Checkpoint(w.ctx)); i == 4 {
+				w.equal("the values", got, want)
+				w.refused(w.Init(w.ctx, "../left alone", tutti.Of(filled(3, 0))), `"../left alone"`, "checkpoint has float32 x 2")
+				w.must(w.InitWith(w.ctx, "../left alone", tutti.Of(filled(2, 0)), kvstore.SGD(1)))
+				w.push("../left alone", filled(2, 1))
+				w.equal("the key that was left alone", w.pull("../left alone", 2), filled(2, 5))
+			}
+		})
+	}
+	if got := names(t, config.Checkpoints); !slices.Equal(got, []string{"checkpoint-00000004", "checkpoint-00000005"}) {
+		t.Errorf("the folder holds %q", got)
+	}
+}
+
+// counting is a store in which each push of all workers adds 1 to everything.
+func counting(t *testing.T, mode kvstore.Mode) kvstore.Config {
+	return kvstore.Config{Mode: mode, Optimizer: kvstore.SGD(1), Checkpoints: t.TempDir()}
+}
+
+const rows = 50
+
+func (w *worker) initCounters() {
+	w.init("w", filled(blocks, 0))
+	w.must(w.InitTable(w.ctx, "t", kvstore.Table{Width: 1}))
+}
+
+func (w *worker) countUp(by float32) {
+	w.push("w", filled(blocks, -by))
+	w.must(w.PushRows(w.ctx, "t", count(rows), tutti.Of(filled(rows, -by))))
+}
+
+func (w *worker) counters() []float32 {
+	return append(w.pull("w", blocks), w.peek("t", 1, count(rows)...)...)
+}
+
+func (w *worker) expectStep(step int) {
+	w.check(w.step("w") == step && w.step("t") == step, "the steps are %d and %d, want %d", w.step("w"), w.step("t"), step)
+	w.equal("the counters", w.counters(), filled(blocks+rows, float32(step)))
+}
+
+func TestPeriodicCheckpointsFallBetweenSteps(t *testing.T) {
+	withServers(t, []int{0, 2}, func(t *testing.T, servers int) {
+		config := counting(t, kvstore.Sync)
+		config.CheckpointEvery = 3
+		for _, from := range []int{0, 6, 12} {
+			newJob(t, 2, servers, config).run(t, func(w *worker) {
+				w.initCounters()
+				w.expectStep(from)
+				for range 8 {
+					w.countUp(0.5)
+				}
+			})
+		}
+	})
+}
+
+func TestAnAsyncCheckpointHasEachPushWholeOrNotAtAll(t *testing.T) {
+	config := counting(t, kvstore.Async)
+	for range 3 {
+		newJob(t, 3, 3, config).run(t, func(w *worker) {
+			w.initCounters()
+			all := w.counters()
+			w.equal("the value", all[:blocks], filled(blocks, all[0]))
+			w.equal("the rows", all[blocks:], filled(rows, all[blocks]))
+			w.barrier()
+			for step := range 12 {
+				if w.countUp(1); step == 3+w.rank {
+					w.must(w.Checkpoint(w.ctx))
+				}
+			}
+		})
+	}
+}
+
+func TestADamagedCheckpointIsNamedAndPassedOver(t *testing.T) {
+	withServers(t, []int{0, 2}, func(t *testing.T, servers int) {
+		config := counting(t, kvstore.Sync)
+		damage := func(number int) string {
+			path := filepath.Join(config.Checkpoints, fmt.Sprintf("checkpoint-%08d/shard-%d", number, max(servers-1, 0)))
+			data, err := os.ReadFile(path)
+			if err == nil {
+				data[len(data)/2] ^= 1
+				err = os.WriteFile(path, data, 0o666)
+			}
+			if err != nil {
+				t.Fatal(err)
+			}
+			return path
+		}
+		resume := func(from, steps int) *job {
+			j := newJob(t, 2, servers, config)
+			j.run(t, func(w *worker) {
+				w.initCounters()
+				w.expectStep(from)
+				for range steps {
+					w.countUp(0.5)
+					w.must(w.Checkpoint(w.ctx))
+				}
+			})
+			return j
+		}
+		resume(0, 2)
+		path := damage(2)
+		if log := resume(1, 1).log.text.String(); !strings.Contains(log, path+" is damaged") {
+			t.Errorf("the log does not name %s:\n%s", path, log)
+		}
+		damage(3)
+		resume(1, 0) // the damaged one has not pushed the good one out
+		path = damage(1)
+		if err := newJob(t, 2, servers, config).try(t, func(*worker) {}); !mentions(err, path, "no checkpoint is whole") {
+			t.Errorf("with none whole, Open gives %v", err)
+		}
+	})
+}

@@ -1,0 +1,108 @@
+package kvstore
+
+import (
+	"github.com/tutti/tutti/internal/kv/client"
+	"github.com/tutti/tutti/internal/kv/codec"
+	"github.com/tutti/tutti/internal/kv/optimizer"
+)
+
+// Config describes a store. The zero Config is a synchronous store without an optimizer.
+type Config struct {
+	Mode      Mode
+	Optimizer Optimizer // of the keys that name none
+
+	// Staleness bounds how many pushes of other workers may come between a worker's pull and its push. A
+	// gradient that is older is dropped. It is for Async, and 0 is no bound.
+	Staleness int
+
+	// GeoSteps is how many steps a worker takes on its own in Geo mode. 0 is 8.
+	GeoSteps int
+
+	// Compression applies to the gradients of dense float32 keys.
+	Compression Compression
+
+	// Threshold has TwoBit send each element as this, its negative or 0. With 0, it follows the gradient.
+	Threshold float64
+
+	// Checkpoints is a folder that all servers share or, without servers, all workers. CheckpointEvery has a
+	// checkpoint taken after every so many steps, when the next begins.
+	Checkpoints     string
+	CheckpointEvery int
+
+	// Servers has the HOST:PORT of each server, and Token their secret. The defaults are TUTTI_SERVERS and
+	// TUTTI_TOKEN. An empty slice that is not nil means no servers.
+	Servers []string
+	Token   string
+}
+
+// A Mode says when a push takes effect.
+type Mode uint8
+
+// The modes. Async and Geo need servers, and an optimizer.
+const (
+	Sync  = Mode(client.Sync)  // once all workers have pushed; each run gives the same bits
+	Async = Mode(client.Async) // when it arrives
+	Geo   = Mode(client.Geo)   // at once on the worker's own copy, whose moves are averaged every few steps
+)
+
+// Compression is a way to send fewer bits of a gradient. The worker adds what they leave out to its next one.
+type Compression uint8
+
+// The compressions. The zero Compression is none.
+const (
+	Float16  = Compression(codec.Float16)
+	BFloat16 = Compression(codec.BFloat16)
+	TwoBit   = Compression(codec.TwoBit)
+	OneBit   = Compression(codec.OneBit)
+)
+
+// A Table maps 64-bit ids to rows of float32. A row is made on first use, with a value that depends on Seed
+// and its id alone.
+type Table struct {
+	Width   int // of a row
+	Seed    uint64
+	Uniform float64 // a new row is uniform between this and its negative,
+	Normal  float64 // or normal with this standard deviation, or else zero
+
+	Admit int // an id gets a row once it has been pushed so many times; until then it keeps its first value
+	Evict int // a row is removed after so many pushes of the table without it; 0 is never
+	Limit int // bytes on each server; a call that needs more gets an error. 0 is what the host has free
+
+	Optimizer Optimizer // in place of the store's
+}
+
+// An Optimizer steps as the one of its name in torch.optim does. The functions that make one fill in PyTorch's
+// defaults, which may then be changed. It takes keys of float32 or float64.
+type Optimizer struct {
+	Name        string
+	Rate        float64 // see also [Store.SetRate]
+	Momentum    float64 // of SGD and RMSProp; Adam's and Adamax's beta1
+	Smoothing   float64 // of squared gradients: beta2, RMSProp's alpha, AdaDelta's rho
+	Epsilon     float64
+	WeightDecay float64
+	Clip        float64 // first limit each element of the gradient to this magnitude; 0 is no limit
+}
+
+// SGD returns stochastic gradient descent.
+func SGD(rate float64) Optimizer { return Optimizer(optimizer.New(optimizer.SGD, rate)) }
+
+// Adagrad returns Adagrad.
+func Adagrad(rate float64) Optimizer { return Optimizer(optimizer.New(optimizer.Adagrad, rate)) }
+
+// RowAdagrad returns Adagrad for tables, with one number of state for a whole row.
+func RowAdagrad(rate float64) Optimizer { return Optimizer(optimizer.New(optimizer.RowAdagrad, rate)) }
+
+// AdaDelta returns AdaDelta.
+func AdaDelta(rate float64) Optimizer { return Optimizer(optimizer.New(optimizer.AdaDelta, rate)) }
+
+// RMSProp returns RMSProp.
+func RMSProp(rate float64) Optimizer { return Optimizer(optimizer.New(optimizer.RMSProp, rate)) }
+
+// Adam returns Adam.
+func Adam(rate float64) Optimizer { return Optimizer(optimizer.New(optimizer.Adam, rate)) }
+
+// AdamW returns Adam with decoupled weight decay.
+func AdamW(rate float64) Optimizer { return Optimizer(optimizer.New(optimizer.AdamW, rate)) }
+
+// Adamax returns Adamax.
+func Adamax(rate float64) Optimizer { return Optimizer(optimizer.New(optimizer.Adamax, rate)) }

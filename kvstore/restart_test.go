@@ -1,0 +1,149 @@
+package kvstore_test
+
+import (
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/internal/kv/kvtest"
+	"github.com/tutti/tutti/internal/kv/shard"
+	"github.com/tutti/tutti/kvstore"
+)
+
+// homes returns the server of each of the counters.
+func homes(servers int) (homes []int) {
+	for _, span := range (shard.Spec{Key: "w", Type: shard.Type(tutti.TypeOf[float32]()), Len: blocks}).Spans(servers) {
+		homes = append(homes, slices.Repeat([]int{span.Server}, span.Len())...)
+	}
+	for _, id := range count(rows) {
+		homes = append(homes, shard.ServerOf(id, servers))
+	}
+	return homes
+}
+
+func TestARestartedServerRestoresItsShardAndSaysWhatIsLost(t *testing.T) {
+	for name, mode := range map[string]kvstore.Mode{"sync": kvstore.Sync, "async": kvstore.Async} {
+		for _, saved := range []int{0, 2} { // with 0, there is no checkpoint yet
+			j := newJob(t, 2, 2, counting(t, mode))
+			j.run(t, func(w *worker) {
+				w.initCounters()
+				for step := 1; step <= 7; step++ {
+					w.countUp(0.5)
+					if w.barrier(); step == saved {
+						w.must(w.Checkpoint(w.ctx))
+					}
+					if step == 5 {
+						w.once(func() { j.servers.Restart(1) })
+					}
+					w.barrier()
+				}
+				var want []float32
+				for _, server := range homes(2) {
+					want = append(want, float32(7-server*(5-saved)))
+				}
+				w.equal(name+": the counters", w.counters(), want)
+				lost := []kvstore.Loss{{Server: 1, Key: "t", First: saved + 1, Last: 5}, {Server: 1, Key: "w", First: saved + 1, Last: 5}}
+				w.check(slices.Equal(w.Losses(), lost), "%s: the losses are %v, want %v", name, w.Losses(), lost)
+			})
+			if !strings.Contains(j.log.text.String(), "is back, and has lost its part of steps") {
+				t.Errorf("%s: the log does not tell of the loss:\n%s", name, &j.log.text)
+			}
+		}
+	}
+}
+
+func TestAServerThatStaysAwayOrComesBackEmptyIsAnError(t *testing.T) {
+	j := newJob(t, 1, 1, kvstore.Config{})
+	j.run(t, func(w *worker) {
+		w.init("w", filled(1, 1))
+		j.servers.Restart(0)
+		w.refused(w.Pull(w.ctx, "w", tutti.Of(filled(1, 0))), "server 0", "keeps no checkpoints")
+	})
+	j = newJob(t, 1, 1, kvstore.Config{})
+	j.options = []tutti.Option{tutti.WithTimeout(2 * time.Second)}
+	j.run(t, func(w *worker) {
+		w.init("w", filled(1, 1))
+		j.servers.Kill(0)
+		w.refused(w.Pull(w.ctx, "w", tutti.Of(filled(1, 0))), "server 0 ("+j.servers.Addrs[0], "has not come back in 2s")
+	})
+}
+
+func kills() int {
+	if *long {
+		return 100
+	} else if testing.Short() {
+		return 3
+	}
+	return 10
+}
+
+// Servers are killed while the workers push and take checkpoints. Each counter must end with exactly the steps
+// that were not reported as lost.
+func TestKillsLoseWhatIsReportedAndApplyNothingTwice(t *testing.T) {
+	for name, mode := range map[string]kvstore.Mode{"sync": kvstore.Sync, "async": kvstore.Async} {
+		t.Run(name, func(t *testing.T) {
+			j := &job{workers: 2, config: counting(t, mode), servers: kvtest.Spawn(t, 2)}
+			j.config.CheckpointEvery = 3
+			var killer sync.WaitGroup
+			defer killer.Wait()
+			var done atomic.Bool
+			var mu sync.Mutex
+			progress, kept := make(chan struct{}), map[kvstore.Loss]float32{}
+			j.run(t, func(w *worker) {
+				w.initCounters()
+				w.once(func() {
+					killer.Go(func() {
+						defer done.Store(true)
+						for range kills() {
+							select {
+							case <-progress:
+							case <-w.ctx.Done():
+								return
+							}
+							time.Sleep(rand.N(20 * time.Millisecond))
+							j.servers.Restart(rand.N(2))
+						}
+					})
+				})
+				for over := []int32{0}; over[0] == 0; w.must(w.comm.Broadcast(w.ctx, tutti.Of(over), 0)) {
+					if w.countUp(1); done.Load() {
+						over[0] = 1
+					}
+					select {
+					case progress <- struct{}{}:
+					default:
+					}
+				}
+				w.counters() // any loss is known once all servers have answered
+				mu.Lock()
+				for _, key := range []string{"w", "t"} {
+					for server := range 2 {
+						kept[kvstore.Loss{Server: server, Key: key}] += float32(w.step(key) - lostSteps(w.Losses(), server, key))
+					}
+				}
+				mu.Unlock()
+				w.barrier()
+				var want []float32
+				for i, server := range homes(2) {
+					want = append(want, kept[kvstore.Loss{Server: server, Key: []string{"w", "t"}[i/blocks]}])
+				}
+				w.equal("the counters", w.counters(), want)
+			})
+		})
+	}
+}
+
+func lostSteps(losses []kvstore.Loss, server int, key string) int {
+	lost := map[int]bool{}
+	for _, l := range losses {
+		for step := l.First; step <= l.Last && l.Server == server && l.Key == key; step++ {
+			lost[step] = true
+		}
+	}
+	return len(lost)
+}

@@ -1,0 +1,114 @@
+package kvstore_test
+
+import (
+	"math"
+	"math/rand/v2"
+	"slices"
+	"testing"
+
+	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/kvstore"
+)
+
+func TestRowsAreMadeOnFirstUseAndRepeatsAreSummed(t *testing.T) {
+	withServers(t, anyServers, func(t *testing.T, servers int) {
+		newJob(t, 2, servers, kvstore.Config{Optimizer: kvstore.Adagrad(1)}).run(t, func(w *worker) {
+			w.must(w.InitTable(w.ctx, "t", kvstore.Table{Width: 3, Seed: 5, Uniform: 0.1}))
+			ids := []uint64{math.MaxUint64, 0, 1 << 40, 0}
+			first := w.peek("t", 3, ids...)
+			w.check(w.stats().Rows["t"] == 0, "a peek has made rows")
+			w.check(slices.Equal(first[3:6], first[9:]) && first[0] != first[3] && slices.Max(first) <= 0.1, "the first values are %v", first)
+			w.barrier()
+			rows := make([]float32, 12)
+			w.must(w.PullRows(w.ctx, "t", ids, tutti.Of(rows)))
+			w.equal("the new rows", rows, first)
+			w.check(w.stats().Rows["t"] == 3, "there are %d rows, want 3", w.stats().Rows["t"])
+
+			// Adagrad's first step is 1 against the sign of the sum, and would be longer if repeats took their own.
+			if w.rank == 0 {
+				w.must(w.PushRows(w.ctx, "t", ids, tutti.Of([]float32{1, 1, 1, 2, 2, 2, -1, -1, -1, 3, 3, 3})))
+			} else {
+				w.must(w.PushRows(w.ctx, "t", nil, tutti.Of([]float32{})))
+			}
+			for i := range first {
+				first[i] += []float32{-1, -1, 1, -1}[i/3]
+			}
+			w.near("the rows", w.peek("t", 3, ids...), first, 1e-6)
+		})
+	})
+}
+
+func TestAdmissionAndEviction(t *testing.T) {
+	withServers(t, anyServers, func(t *testing.T, servers int) {
+		newJob(t, 1, servers, kvstore.Config{Optimizer: kvstore.SGD(1)}).run(t, func(w *worker) {
+			w.must(w.InitTable(w.ctx, "t", kvstore.Table{Width: 1, Admit: 3, Evict: 2}))
+			for step, c := range []struct {
+				pushed []uint64
+				rows   int
+				values []float32
+			}{
+				{[]uint64{0, 1, 1, 2}, 0, []float32{0, 0, 0}},
+				{[]uint64{0, 1}, 1, []float32{0, -1, 0}},
+				{[]uint64{0}, 2, []float32{-1, -1, 0}},
+				{[]uint64{0, 2, 2}, 1, []float32{-2, 0, 0}}, // 1 is evicted, and 2's first push is forgotten
+				{[]uint64{1, 2}, 2, []float32{-2, 0, -1}},
+			} {
+				w.must(w.PushRows(w.ctx, "t", c.pushed, tutti.Of(filled(len(c.pushed), 1))))
+				values := make([]float32, 3)
+				w.must(w.PullRows(w.ctx, "t", count(3), tutti.Of(values)))
+				rows := w.stats().Rows["t"]
+				w.check(rows == c.rows && slices.Equal(values, c.values), "step %d leaves %d rows and %v, want %v", step, rows, values, c)
+			}
+		})
+	})
+}
+
+// train takes steps on a dense key and on a table that uses all that tables can do. It returns their values.
+func train(w *worker, until int) []float32 {
+	w.init("w", noise(blocks))
+	w.must(w.InitTable(w.ctx, "t", kvstore.Table{Width: 5, Seed: 1, Normal: 1, Admit: 2, Evict: 3}))
+	for step := w.step("w"); step < until; step++ {
+		random, ids := rand.New(rand.NewPCG(uint64(step), uint64(w.rank))), make([]uint64, 300)
+		for i := range ids {
+			ids[i] = random.Uint64N(1000)
+		}
+		rows := make([]float32, 5*len(ids))
+		w.must(w.PullRows(w.ctx, "t", ids, tutti.Of(rows)))
+		w.must(w.PushRows(w.ctx, "t", ids, tutti.Of(rows)))
+		w.push("w", noise(blocks, step, w.rank))
+	}
+	return append(w.pull("w", blocks), w.peek("t", 5, count(1000)...)...)
+}
+
+func TestTheNumberOfServersChangesNoBit(t *testing.T) {
+	var want []float32
+	withServers(t, anyServers, func(t *testing.T, servers int) {
+		newJob(t, 2, servers, kvstore.Config{Optimizer: kvstore.Adam(0.1)}).run(t, func(w *worker) {
+			got := train(w, 8)
+			w.once(func() {
+				if want == nil {
+					want = got
+				}
+			})
+			w.equal("the values", got, want)
+		})
+	})
+}
+
+func TestAFullTableIsAnErrorAndGoesOn(t *testing.T) {
+	withServers(t, anyServers, func(t *testing.T, servers int) {
+		newJob(t, 2, servers, kvstore.Config{Optimizer: kvstore.SGD(1)}).run(t, func(w *worker) {
+			w.must(w.InitTable(w.ctx, "t", kvstore.Table{Width: 4, Limit: 64 << 10}))
+			many, rows := count(20_000), tutti.Of(filled(80_000, 1))
+			if w.rank == 1 {
+				w.refused(w.PullRows(w.ctx, "t", many, rows), `"t"`, "Limit of 65536 bytes")
+				many = nil
+			}
+			w.refused(w.PushRows(w.ctx, "t", many, tutti.Of(filled(4*len(many), 1))), `"t"`, "Limit")
+			w.check(w.stats().Rows["t"] == 0, "a refused call has made rows")
+			w.must(w.PeekRows(w.ctx, "t", count(20_000), rows))
+			w.must(w.PushRows(w.ctx, "t", count(2), tutti.Of(filled(8, 1))))
+			w.equal("the rows", w.peek("t", 4, 1, 2), append(filled(4, -2), filled(4, 0)...))
+		})
+	})
+}
