@@ -20,6 +20,8 @@ type kubeCommand struct {
 	PerPod    int               `default:"1" placeholder:"K" help:"Run K ranks in each pod, under tutti run, which the image must then have."`
 	GPUs      int               `name:"gpus" placeholder:"K" help:"Give each pod K NVIDIA GPUs."`
 	RDMA      []string          `name:"rdma" placeholder:"RESOURCE[=K]" help:"Give each pod an RDMA device, such as rdma/hca."`
+	Servers   int               `placeholder:"S" help:"Add S pods of parameter servers. The image must then have tutti."`
+	Restarts  int               `placeholder:"K" help:"Restart servers that die, up to K times in all."`
 	Template  *string           `placeholder:"FILE" help:"Start from this pod template. Its first container runs the ranks."`
 
 	Program program `arg:"" passthrough:"partial" help:"The program and its arguments."`
@@ -32,7 +34,7 @@ func (kubeCommand) Help() string {
 func (c *kubeCommand) Run() (err error) {
 	job := kube.Job{
 		Name: c.Name, Namespace: c.Namespace, Labels: c.Label, Image: c.Image, Ranks: c.Ranks, PerPod: c.PerPod,
-		Resources: map[string]int{},
+		Resources: map[string]int{}, Servers: c.Servers, Restarts: c.Restarts,
 	}
 	if job.Command, err = c.Program.words(); err != nil {
 		return err

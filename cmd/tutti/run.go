@@ -23,9 +23,10 @@ type runCommand struct {
 	Hostfile *string  `xor:"hosts" placeholder:"FILE" help:"Read the hosts from a file in Open MPI's, MPICH's, Horovod's or PBS's form."`
 	Copy     copyFlag `help:"Ship the program to hosts that lack it. Each --copy=PATH ships a file or folder too."`
 	Env      []string `short:"x" sep:"none" placeholder:"NAME[=VALUE]" help:"Set a variable for all ranks, or carry it to other hosts. TUTTI_ variables always travel."`
+	Servers  int      `placeholder:"S" help:"Start S parameter servers too, dealt out to the hosts in turn."`
 
 	KeepGoing bool          `help:"When a rank fails, let the others run."`
-	Restarts  int           `placeholder:"K" help:"When the job fails, restart all ranks, up to K times."`
+	Restarts  int           `placeholder:"K" help:"When the job fails, restart all ranks, up to K times. A parameter server that dies is restarted alone, as often."`
 	Debug     *int          `placeholder:"RANK" help:"Give this rank the terminal, and suspend the liveness timeouts."`
 	Grace     time.Duration `placeholder:"5s" help:"How long ranks have to end before they are killed."`
 	NoBind    bool          `help:"Do not give each rank its own share of the cores."`
@@ -50,7 +51,7 @@ func (c *runCommand) Run() error {
 	if c.Ranks != nil || job.Hosts != nil {
 		return runJob(job)
 	}
-	if c.Copy.given || c.KeepGoing || c.Restarts != 0 || c.Debug != nil || c.Grace != 0 || job.Share != nil {
+	if c.Copy.given || c.KeepGoing || c.Restarts != 0 || c.Servers != 0 || c.Debug != nil || c.Grace != 0 || job.Share != nil {
 		return errors.New("these options are for ranks that tutti run starts; add -n N or hosts")
 	}
 	status, err := launch.Become(job)
@@ -61,7 +62,7 @@ func (c *runCommand) Run() error {
 func (c *runCommand) job() (job launch.Job, err error) {
 	job = launch.Job{
 		Env: c.Env, Copy: c.Copy.given, Files: c.Copy.paths, KeepGoing: c.KeepGoing, Restarts: c.Restarts,
-		Debug: c.Debug, Grace: c.Grace, NoBind: c.NoBind, Unmarked: c.Unmarked,
+		Debug: c.Debug, Grace: c.Grace, NoBind: c.NoBind, Unmarked: c.Unmarked, Servers: c.Servers,
 	}
 	if job.Command, err = c.Program.words(); err != nil {
 		return job, err

@@ -28,6 +28,8 @@ type Job struct {
 	Share   *Share          // set if the ranks are only a part of the job
 	Env     []string        // NAME=VALUE, or a NAME to carry over
 
+	Servers int // parameter servers, to start beside the ranks
+
 	Copy  bool     // ship the program to hosts that lack it
 	Files []string // and these files and folders
 
@@ -151,5 +153,5 @@ func (l *launcher) check() error {
 	case l.Debug != nil && (*l.Debug < 0 || *l.Debug >= l.size):
 		return fmt.Errorf("--debug is %d, but the ranks are 0 to %d", *l.Debug, l.size-1)
 	}
-	return nil
+	return l.checkServers()
 }

@@ -32,7 +32,9 @@ type node struct {
 	exitError error   // of the process, once exited is closed
 	stderr    *stream // what ssh and the agent complain of
 
-	conn *agent.Conn // set by connect
+	conn    *agent.Conn // set by connect
+	ready   agent.Ready
+	servers []string // the variable that names them, if there are any
 }
 
 // startNode starts the process that is the agent, or leads to it. The end of ctx hangs up on it.

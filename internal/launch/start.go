@@ -116,17 +116,17 @@ func (l *launcher) onHost(n *node, err error) error {
 
 // prepare makes all hosts ready, and returns where each finds the rendezvous. No rank starts unless all can.
 func (l *launcher) prepare(ctx context.Context, nodes []*node) ([]rendezvous, error) {
-	var offer agent.Offer
-	err := l.eachNode(nodes, func(i int, n *node) error {
-		ready, err := l.setUp(ctx, n)
-		if i == 0 {
-			offer = ready.Offer
-		}
+	err := l.eachNode(nodes, func(_ int, n *node) (err error) {
+		n.ready, err = l.setUp(ctx, n)
 		return err
 	})
+	if err == nil {
+		err = l.findServers(nodes)
+	}
 	if err != nil {
 		return nil, err
 	}
+	offer := nodes[0].ready.Offer
 	if l.Share != nil {
 		return []rendezvous{l.shared}, nil
 	}
@@ -160,8 +160,8 @@ func (l *launcher) setUp(ctx context.Context, n *node) (agent.Ready, error) {
 	if !n.remote {
 		setup.Timeout = 0 // a pipe cannot break in silence
 	}
-	switch {
-	case n.index > 0 || l.Share != nil:
+	switch setup.Servers = l.serversOn(n.place); {
+	case n.index > 0 && setup.Servers.Numbers == nil || l.Share != nil:
 	case len(l.places) == 1:
 		setup.Meeting = agent.OneHost
 	default:
@@ -182,7 +182,7 @@ func (l *launcher) startRanks(nodes []*node, meeting []rendezvous, restart int) 
 	for i, n := range nodes {
 		start := agent.Start{Args: l.Command, Bind: !l.NoBind}
 		for rank := n.first; rank < n.end(); rank++ {
-			r := agent.Rank{Rank: rank, Env: slices.Concat(common, meeting[i].variables(), n.variables(rank))}
+			r := agent.Rank{Rank: rank, Env: slices.Concat(common, meeting[i].variables(), n.servers, n.variables(rank))}
 			if rank == l.reader() {
 				r.Stdin, r.Window = l.stdinFor(n.place), windowSize()
 			}

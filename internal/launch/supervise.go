@@ -1,6 +1,7 @@
 package launch
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"strconv"
@@ -26,6 +27,7 @@ type supervisor struct {
 	*launcher
 	nodes   []*node
 	ranks   map[int]*rank // constant; the streams and tails have locks of their own
+	servers map[int]*rank // likewise
 	events  chan event
 	taken   chan struct{}
 	working int // nodes that are neither done nor lost
@@ -40,6 +42,7 @@ type supervisor struct {
 	interrupted syscall.Signal // what asked the launcher to end
 	failedFirst bool           // the job was already being stopped by then
 	killed      bool
+	dismissed   bool // the servers have been let go
 	timer       <-chan time.Time
 	onTimer     func()
 }
@@ -57,7 +60,7 @@ type event struct {
 
 func (l *launcher) supervise(ctx context.Context, nodes []*node) outcome {
 	s := &supervisor{launcher: l, nodes: nodes, working: len(nodes),
-		ranks: map[int]*rank{}, events: make(chan event), taken: make(chan struct{}, 1)}
+		ranks: map[int]*rank{}, servers: l.newServers(), events: make(chan event), taken: make(chan struct{}, 1)}
 	for _, n := range nodes {
 		for r := n.first; r < n.end(); r++ {
 			s.ranks[r] = l.newRank(r)
@@ -107,7 +110,7 @@ func (s *supervisor) listen(ctx context.Context, n *node) {
 		message, err := n.conn.Receive()
 		switch m := message.(type) {
 		case agent.Output:
-			if r := s.ranks[m.Rank]; r != nil && m.Stderr {
+			if r := cmp.Or(s.ranks[m.Rank], s.servers[m.Rank]); r != nil && m.Stderr {
 				_, _ = r.stderr.Write(m.Data)
 			} else if r != nil {
 				_, _ = r.stdout.Write(m.Data)
@@ -137,6 +140,8 @@ func (s *supervisor) handle(e event) {
 	switch m := e.message.(type) {
 	case agent.Exit:
 		s.exited(e.node, m)
+	case agent.ServerExit:
+		s.serverExited(e.node, m)
 	case agent.Stopped:
 		s.ranks[m.Rank].frozen = !m.Resumed
 	case agent.Done:
@@ -145,6 +150,7 @@ func (s *supervisor) handle(e event) {
 		s.working--
 		s.lost(e.node, m)
 	}
+	s.dismissServers()
 	s.decide()
 }
 

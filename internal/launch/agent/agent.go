@@ -55,12 +55,16 @@ func serve(conn *Conn) error {
 	if err != nil {
 		return err
 	}
+	servers, ports, err := openServerPool(setup)
+	if err != nil {
+		return err
+	}
 	place, err := reserve(setup.Meeting)
 	if err != nil {
 		return err
 	}
 	defer place.release()
-	conn.Send(Ready{Offer: place.offer})
+	conn.Send(Ready{Offer: place.offer, ServerPorts: ports})
 	for {
 		message, err := conn.Receive()
 		if err != nil {
@@ -75,7 +79,7 @@ func serve(conn *Conn) error {
 			conn.Send(Reached{Address: address})
 		case Start:
 			place.handOver()
-			return runRanks(conn, program, message)
+			return runRanks(conn, program, message, servers)
 		}
 	}
 }

@@ -41,6 +41,7 @@ type (
 		Bundle  *Bundle       // what to copy, if anything
 		Timeout time.Duration // how long the launcher may be silent; 0 is forever
 		Meeting Meeting
+		Servers Servers
 	}
 
 	// Want lists the files that the host lacks, by their index in Bundle.All.
@@ -49,8 +50,11 @@ type (
 	// Chunk is a piece of the next wanted file. An empty one ends the file.
 	Chunk struct{ Data []byte }
 
-	// Ready says that the ranks can start. The first host adds where they may meet.
-	Ready struct{ Offer Offer }
+	// Ready says that the ranks can start. The first host, and any with servers, adds where it is found.
+	Ready struct {
+		Offer       Offer
+		ServerPorts []int
+	}
 
 	// Offer describes the ports that the first host has set aside.
 	Offer struct {

@@ -25,7 +25,8 @@ const (
 // Each rank leads a process group. Only reap waits for children. The goroutine that takes the launcher's orders
 // never sends, so a launcher that has stopped reading can still have the ranks signalled.
 type family struct {
-	conn *Conn
+	conn    *Conn
+	servers *serverPool
 
 	// These are set while the ranks start, and constant from then on.
 	ranks    map[int]int // by process id
@@ -40,12 +41,15 @@ type family struct {
 }
 
 // runRanks starts the ranks, and returns when they and their descendants are gone.
-func runRanks(conn *Conn, program string, start Start) error {
+func runRanks(conn *Conn, program string, start Start, servers *serverPool) error {
 	if err := adoptOrphans(); err != nil {
 		return err
 	}
-	f := &family{conn: conn, ranks: map[int]int{}}
+	f := &family{conn: conn, servers: servers, ranks: map[int]int{}}
 	err := f.startAll(program, start)
+	if err == nil {
+		err = servers.start(f)
+	}
 	ended := make(chan struct{})
 	go f.reap(ended)
 	if err == nil {
@@ -53,9 +57,11 @@ func runRanks(conn *Conn, program string, start Start) error {
 		select {
 		case <-ended:
 			f.awaitGroups()
+			servers.await(conn)
 		case <-conn.ctx.Done():
 		}
 	}
+	servers.close()
 	f.signal(unix.SIGKILL)
 	killDescendants()
 	if err != nil {
@@ -189,6 +195,7 @@ func (f *family) reap(ended chan<- struct{}) {
 		} else if err != nil {
 			return
 		}
+		f.servers.reaped(f.conn, pid, status)
 		rank, ok := f.ranks[pid]
 		if _, reused := f.gone.Load(pid); !ok || reused {
 			continue
@@ -197,16 +204,20 @@ func (f *family) reap(ended chan<- struct{}) {
 			f.conn.Send(Stopped{Rank: rank, Resumed: !status.Stopped()})
 			continue
 		}
-		exit := Exit{Rank: rank, Pid: pid, Status: status.ExitStatus()}
-		if status.Signaled() {
-			exit.Status, exit.Signal = 128+int(status.Signal()), unix.SignalName(status.Signal())
-		}
 		f.signalGroup(pid, 0)
-		f.conn.Send(exit)
+		f.conn.Send(exitOf(rank, pid, status))
 		if left--; left == 0 {
 			close(ended)
 		}
 	}
+}
+
+func exitOf(rank, pid int, status syscall.WaitStatus) Exit {
+	exit := Exit{Rank: rank, Pid: pid, Status: status.ExitStatus()}
+	if status.Signaled() {
+		exit.Status, exit.Signal = 128+int(status.Signal()), unix.SignalName(status.Signal())
+	}
+	return exit
 }
 
 // awaitGroups gives the rest of the ranks' process groups time to end. When a rank is a shell script, the real
@@ -247,6 +258,8 @@ func (f *family) obey() {
 		switch message := message.(type) {
 		case Signal:
 			f.forward(unix.SignalNum(message.Name))
+		case Dismiss:
+			close(f.servers.dismissed)
 		case Window:
 			f.resize(message)
 		case Input:
@@ -263,7 +276,9 @@ func (f *family) forward(sig syscall.Signal) {
 		f.stopping.Store(true)
 	}
 	f.signal(sig)
+	f.servers.suspend(sig)
 	if ending {
+		f.servers.suspend(unix.SIGCONT)
 		f.signal(unix.SIGCONT)
 	} else if sig == unix.SIGKILL {
 		f.killed.Store(true)

@@ -28,6 +28,8 @@ type Job struct {
 	Env       []string // NAME=VALUE
 	Ranks     int
 	PerPod    int            // ranks; with more than one, the image must have tutti
+	Servers   int            // parameter servers
+	Restarts  int            // of those
 	Resources map[string]int // the devices of each pod
 	Template  map[string]any // from ReadTemplate; Manifest changes it
 }
@@ -54,33 +56,17 @@ func Manifest(job Job) ([]byte, error) {
 	if err := job.check(); err != nil {
 		return nil, err
 	}
+	servers, err := job.addServers()
+	if err != nil {
+		return nil, err
+	}
 	template, err := job.podTemplate()
 	if err != nil {
 		return nil, err
 	}
-	metadata := object{"name": job.Name}
-	if job.Namespace != "" {
-		metadata["namespace"] = job.Namespace
-	}
-	if len(job.Labels) > 0 {
-		metadata["labels"] = job.Labels
-	}
+	secret := object{"apiVersion": "v1", "kind": "Secret", "metadata": job.metadata(), "stringData": object{"token": rand.Text()}}
 	var documents [][]byte
-	for _, o := range []object{
-		{"apiVersion": "v1", "kind": "Secret", "stringData": object{"token": rand.Text()}},
-		{"apiVersion": "v1", "kind": "Service", "spec": object{
-			"clusterIP": "None",
-			"selector":  object{"batch.kubernetes.io/job-name": job.Name},
-			// Ranks need each other in order to become ready.
-			"publishNotReadyAddresses": true,
-		}},
-		{"apiVersion": "batch/v1", "kind": "Job", "spec": object{
-			"completionMode": "Indexed", "completions": job.pods(), "parallelism": job.pods(),
-			"backoffLimit": 0, // one failed pod ends the job
-			"template":     template,
-		}},
-	} {
-		o["metadata"] = metadata
+	for _, o := range slices.Concat([]object{secret}, job.objects(template, 0), servers) { // one failed pod ends the job
 		document, err := yaml.Marshal(o)
 		if err != nil {
 			return nil, err
@@ -88,6 +74,33 @@ func Manifest(job Job) ([]byte, error) {
 		documents = append(documents, document)
 	}
 	return bytes.Join(documents, []byte("---\n")), nil
+}
+
+func (j Job) metadata() object {
+	metadata := object{"name": j.Name}
+	if j.Namespace != "" {
+		metadata["namespace"] = j.Namespace
+	}
+	if len(j.Labels) > 0 {
+		metadata["labels"] = j.Labels
+	}
+	return metadata
+}
+
+// objects returns the Service and the Job of j's pods, of which so many may fail.
+func (j Job) objects(template object, failures int) []object {
+	return []object{
+		{"apiVersion": "v1", "kind": "Service", "metadata": j.metadata(), "spec": object{
+			"clusterIP": "None",
+			"selector":  object{"batch.kubernetes.io/job-name": j.Name},
+			// Ranks need each other in order to become ready.
+			"publishNotReadyAddresses": true,
+		}},
+		{"apiVersion": "batch/v1", "kind": "Job", "metadata": j.metadata(), "spec": object{
+			"completionMode": "Indexed", "completions": j.pods(), "parallelism": j.pods(),
+			"backoffLimit": failures, "template": template,
+		}},
+	}
 }
 
 func (j Job) pods() int { return j.Ranks / j.PerPod }

@@ -1,0 +1,94 @@
+package launch
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"strconv"
+	"strings"
+	"syscall"
+
+	"github.com/tutti/tutti/internal/kv/shard"
+	"github.com/tutti/tutti/internal/launch/agent"
+)
+
+func (l *launcher) checkServers() error {
+	switch {
+	case l.Servers < 0 || l.Servers > shard.MaxServers:
+		return fmt.Errorf("--servers is %d, and must be 0 to %d", l.Servers, shard.MaxServers)
+	case l.Servers > 0 && l.Share != nil:
+		return errors.New("--servers cannot tell other nodes of its servers; start tutti kv serve yourself, and name them in TUTTI_SERVERS")
+	}
+	return nil
+}
+
+// serversOn returns a host's parameter servers. They are dealt out to the hosts in turn.
+func (l *launcher) serversOn(p place) agent.Servers {
+	servers := agent.Servers{Restarts: l.Restarts}
+	for number := p.index; number < l.Servers; number += len(l.places) {
+		servers.Numbers = append(servers.Numbers, number)
+	}
+	return servers
+}
+
+// findServers has each host find its way to those with servers.
+func (l *launcher) findServers(nodes []*node) error {
+	if l.Servers == 0 {
+		return nil
+	}
+	return l.eachNode(nodes, func(_ int, n *node) error {
+		addrs := make([]string, l.Servers)
+		for _, home := range nodes[:min(len(nodes), l.Servers)] {
+			offer := home.ready.Offer
+			host := offer.Addresses[len(offer.Addresses)-1] // loopback
+			if home != n {
+				n.conn.Send(offer)
+				reached, err := agent.Expect[agent.Reached](n.conn)
+				if err != nil {
+					return fmt.Errorf("it cannot reach the servers on %s: %w", home.host.Name, err)
+				}
+				host = reached.Address
+			}
+			for i, number := range l.serversOn(home.place).Numbers {
+				addrs[number] = net.JoinHostPort(host, strconv.Itoa(home.ready.ServerPorts[i]))
+			}
+		}
+		n.servers = []string{"TUTTI_SERVERS=" + strings.Join(addrs, ",")}
+		return nil
+	})
+}
+
+// newServers returns the streams of the servers, by what stands for each in messages.
+func (l *launcher) newServers() map[int]*rank {
+	servers := map[int]*rank{}
+	for number := range l.Servers {
+		mark, both := fmt.Sprintf("[server %d] ", number), new(tail)
+		servers[agent.ServerRank(number)] = &rank{
+			stdout: &stream{outlet: l.console.stdout, mark: mark, tail: both},
+			stderr: &stream{outlet: l.console.stderr, mark: mark, tail: both},
+		}
+	}
+	return servers
+}
+
+// serverExited ends the job unless the server has been restarted, since no rank can do without it.
+func (s *supervisor) serverExited(n *node, exit agent.ServerExit) {
+	f := rankFailure(exit.Exit, n.host.Name, s.servers[exit.Rank].stderr.tail)
+	_, rest, _ := strings.Cut(f.what, " (")
+	f.what, f.status, f.struck = fmt.Sprintf("server %d (%s", agent.ServerRank(exit.Rank), rest), max(f.status, 1), true
+	switch {
+	case exit.Restart > 0:
+		s.console.say("%s; restarting it (%d of %d)", f.what, exit.Restart, s.Restarts)
+	case s.stopped.IsZero() && s.running() > 0:
+		s.failures, s.spoiled = append([]failure{f}, s.failures...), true
+		s.stop(syscall.SIGTERM)
+	}
+}
+
+// dismissServers lets the servers go once all ranks have ended.
+func (s *supervisor) dismissServers() {
+	if s.Servers > 0 && !s.dismissed && s.running() == 0 {
+		s.dismissed = true
+		s.tell(agent.Dismiss{})
+	}
+}

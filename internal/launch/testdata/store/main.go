@@ -1,0 +1,51 @@
+// Store counts in a store, and prints the result. Rank 0 waits for a line of input halfway, after a checkpoint
+// and one more step. The argument "die" has rank 1 die there, and "async" sets the mode.
+package main
+
+import (
+	"bufio"
+	"context"
+	"fmt"
+	"log"
+	"os"
+	"slices"
+	"syscall"
+
+	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/kvstore"
+)
+
+func must(err error) {
+	if err != nil {
+		log.Fatal(err)
+	}
+}
+
+func main() {
+	ctx := context.Background()
+	c, err := tutti.Join(ctx)
+	must(err)
+	config := kvstore.Config{Optimizer: kvstore.SGD(1), Checkpoints: "saved"}
+	if slices.Contains(os.Args, "async") {
+		config.Mode = kvstore.Async
+	}
+	st, err := kvstore.Open(ctx, c, config)
+	must(err)
+	value := make([]float32, 200_000)
+	must(st.Init(ctx, "w", tutti.Of(value)))
+	for step := 1; step <= 4; step++ {
+		must(st.PushPull(ctx, "w", tutti.Of(value), tutti.Of(slices.Repeat([]float32{-1}, len(value)))))
+		switch {
+		case step == 1:
+			must(st.Checkpoint(ctx))
+		case step == 2 && c.Rank() == 1 && slices.Contains(os.Args, "die"):
+			must(syscall.Kill(os.Getpid(), syscall.SIGKILL))
+		case step == 2 && c.Rank() == 0:
+			fmt.Println("halfway", os.Getenv("TUTTI_TOKEN"))
+			bufio.NewReader(os.Stdin).ReadString('\n')
+		}
+	}
+	fmt.Println(slices.Min(value), "to", slices.Max(value), "lost", len(st.Losses()))
+	must(st.Close())
+	c.Close()
+}
