@@ -34,7 +34,7 @@ func (ch *Channels) Close() error { return inCall("Close", ch.inner().Close()) }
 // goroutine polls while such a kernel is queued, and sleeps otherwise.
 type Queue gpu.Proxy
 
-// NewQueue makes a queue with room for slots triggers, a power of two. handle gets the two words of each trigger,
+// NewQueue makes a queue with room for slots triggers, a power of two. handle gets the two 63-bit words of each trigger,
 // in order. It must not wait for the kernel, and an error from it fails the queue.
 func (d *Device) NewQueue(slots int, handle func(a, b uint64) error) (*Queue, error) {
 	if handle == nil {

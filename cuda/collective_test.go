@@ -244,7 +244,10 @@ func TestLongCollectives(t *testing.T) {
 		list = []layout{goroutines, twoProcesses, peers, teams, hosts}
 	}
 	run(t, list, oneQueue(true), func(r *rank) {
-		count := (1<<21+1<<18)/r.Size() + 3
+		count := 1<<19 + 3
+		if gputest.Real() {
+			count = 1<<21/r.Size() + 3
+		}
 		space := r.space(2*3*r.Size()*count*8 + 4096)
 		for _, c := range calls(elem.Int64, elem.Sum, count, r.Size()) {
 			if c.inPlace != c.uneven && (gputest.Real() || c.operation == plan.ReduceScatter && c.inPlace || c.operation == plan.Gather && c.uneven) {

@@ -87,6 +87,9 @@ type params struct {
 }
 
 func (p *params) add(arg any) (err error) {
+	if arg == any((*Channels)(nil)) || arg == any((*Queue)(nil)) {
+		return errors.New("it is nil")
+	}
 	switch arg := arg.(type) {
 	case tutti.Buffer:
 		if streamOf(arg) == nil && arg.Len() > 0 {

@@ -31,7 +31,11 @@ func TestCallsReturnAtOnce(t *testing.T) {
 	run(t, []layout{twoProcesses, peers, teams, hosts}, oneQueue(true), func(host *rank) {
 		host.apart(func(r *rank) {
 			n, me := r.Size(), r.Rank()
-			b, got := upload[int64](r, 1), upload[int64](r, 0)
+			count := 1
+			if gputest.Real() && n == 2 { // many pieces, which the driver's queue must hold
+				count = 128 << 20 / 8
+			}
+			b, got := upload(r, slices.Repeat([]int64{1}, count)...), upload(r, make([]int64, count)...)
 			ring := func() {
 				r.must(r.AllReduce(r.ctx, b, b, tutti.Sum))
 				r.must(r.Exchange(r.ctx, []tutti.Message{{Buf: got, Peer: (me + n - 1) % n}}, []tutti.Message{{Buf: b, Peer: (me + 1) % n}}))
@@ -39,7 +43,7 @@ func TestCallsReturnAtOnce(t *testing.T) {
 			ring() // the first calls connect
 			host.inTurn(false, ring)
 			host.inTurn(true, ring)
-			expect(r, "the sum", got, int64(n*n*n))
+			expect(r, "the sum", got.Slice(count-1, count), int64(n*n*n))
 		})
 	})
 }

@@ -39,7 +39,7 @@ __device__ inline u64 reach(const u64* counter, u64 target) {
 
 }  // namespace detail
 
-// A Trigger is a request to the host. The top bit of each word belongs to the queue, and must be zero.
+// A Trigger is a request to the host. The top bit of each word belongs to the queue, and is lost.
 struct alignas(16) Trigger {
   u64 a, b;
 };
@@ -59,8 +59,8 @@ class Queue {
     const u64 ticket = atomicAdd(&local_->next, 1);
     detail::fence();
     if (ticket >= known + slots_) atomicMax(&local_->done, detail::reach(done_, ticket - slots_ + 1));
-    const u64 lap = ticket & slots_ ? 0 : 1ull << 63;
-    detail::store(ring_ + (ticket & (slots_ - 1)), t.a | lap, t.b | lap);
+    const u64 top = 1ull << 63, lap = ticket & slots_ ? 0 : top;
+    detail::store(ring_ + (ticket & (slots_ - 1)), (t.a & ~top) | lap, (t.b & ~top) | lap);
     return ticket;
   }
 

@@ -29,10 +29,11 @@ const (
 	flowsEnd
 )
 
-func (f *flow) pieces() int { return (f.bytes + pieceBytes - 1) / pieceBytes }
+func (f *flow) pieces() int { return (f.bytes + pieceBytes(2) - 1) / pieceBytes(2) }
 
 func (f *flow) piece(i int) (offset, bytes int) {
-	return i * pieceBytes, min(pieceBytes, f.bytes-i*pieceBytes)
+	offset = i * pieceBytes(2)
+	return offset, min(pieceBytes(2), f.bytes-offset)
 }
 
 // startFlows queues the start of the transfers, and the copies of all that they send.

@@ -10,8 +10,10 @@ import (
 	"github.com/tutti/tutti/internal/plan"
 )
 
-// pieceBytes is the most that goes to the network at once.
-const pieceBytes = 4 << 20
+// pieceBytes returns the most that goes to the network at once, among so many ranks. Between two ranks on loopback,
+// pieces of 4, 2 and 1 MiB took 158, 150 and 137 ms for 256 MiB; but more pieces fill the driver's queue sooner, and
+// a call that finds it full must wait.
+func pieceBytes(ranks int) int { return min(ranks, 16) << 20 }
 
 // depth is how many pieces are under way: one leaves the GPU, one crosses the network, and one returns.
 const depth = 3
@@ -137,7 +139,7 @@ func newRelay(net *engine.Comm, op *collective) *relay {
 	if !r.Uneven {
 		every = slices.Repeat([]int{r.Count}, ranks)
 	}
-	r.step = max(pieceBytes/r.Type.Size()/ranks, 1)
+	r.step = max(pieceBytes(net.Size())/r.Type.Size()/ranks, 1)
 	r.dst.counts, r.src.counts = every, every
 	switch shapes[r.Operation] {
 	case collect:
