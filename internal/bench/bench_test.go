@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/internal/buffer"
@@ -182,6 +183,18 @@ func TestJSONHasTheBandwidthsOfNCCLTests(t *testing.T) {
 			math.Abs(row["algbw_gbs"].(float64)/algBW-1) > 1e-9 || math.Abs(row["busbw_gbs"].(float64)/algBW-factor) > 1e-9 {
 			t.Errorf("want a bus factor of %v, got %s", factor, &out)
 		}
+	}
+}
+
+func TestCalibrationOutlastsAStall(t *testing.T) {
+	stall := 8 * time.Millisecond
+	calls, err := Calibrate(10*time.Millisecond, func(calls int) (Batch, error) {
+		b := Batch{Wall: time.Duration(calls)*time.Microsecond + stall}
+		stall = 0
+		return b, nil
+	})
+	if calls != 10000 || err != nil {
+		t.Errorf("got %d calls and the error %v, want 10000", calls, err)
 	}
 }
 

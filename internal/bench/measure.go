@@ -16,18 +16,22 @@ func (b Batch) Join(other Batch) Batch {
 // Microseconds returns the time of one of the batch's calls.
 func (b Batch) Microseconds(calls int) float64 { return b.Timed.Seconds() * 1e6 / float64(calls) }
 
-// Calibrate runs growing batches, and returns how many calls take about as long as goal.
+// Calibrate runs growing batches, and returns how many calls take about as long as goal. It believes
+// a long batch only the second time, unless it is far too long: one stall must not shorten all others.
 func Calibrate(goal time.Duration, run func(calls int) (Batch, error)) (int, error) {
-	for calls := 1; ; {
+	for calls, earlier := 1, 0; ; {
 		b, err := run(calls)
 		if err != nil {
 			return 0, err
 		}
-		fit := max(1, int(float64(calls)*float64(goal)/float64(max(b.Wall, 1))))
-		if b.Wall >= goal/4 {
-			return fit, nil
+		switch fit := max(1, int(float64(calls)*float64(goal)/float64(max(b.Wall, 1)))); {
+		case b.Wall < goal/4:
+			calls, earlier = max(calls+1, min(fit/2, 100*calls)), 0
+		case earlier > 0 || b.Wall >= 2*goal:
+			return max(fit, earlier), nil
+		default:
+			earlier = fit
 		}
-		calls = max(calls+1, min(fit/2, 100*calls))
 	}
 }
 

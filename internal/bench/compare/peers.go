@@ -36,7 +36,10 @@ var (
 	openMPIShared = openMPIPeers("openmpi", "--mca pml ob1 --mca btl self,sm")
 	openMPIUCX    = openMPIPeers("openmpi-ucx", "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=sm,self")
 	openMPITCP    = openMPIPeers("openmpi-tcp", "--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo")
-	mpich         = []*peer{{name: "mpich", commands: mpichCommands}}
+	mpich         = []*peer{
+		mpichPeer("mpich"),
+		mpichPeer("mpich-staged", "-genv", "MPIR_CVAR_CH4_CMA_ENABLE", "0"), // without process_vm_readv
+	}
 
 	barePrivate = barePeers("staged", "staged-stream", "kernel")
 	bareMapped  = slices.Concat(barePrivate[:1], barePeers("both", "both-stream", "sender", "sender-stream", "receiver"))
@@ -92,10 +95,12 @@ func openMPIPeers(name, settings string) []*peer {
 	}}
 }
 
-func mpichCommands(r *run, ranks int, cpus []int, socket string) ([]*exec.Cmd, error) {
-	program, err := r.buildMPI("mpich", r.MPICH)
-	launcher := []string{filepath.Join(r.MPICH, "bin", "mpiexec"), "-n", strconv.Itoa(ranks), "-bind-to", "none"}
-	return []*exec.Cmd{command(launcher, r.pinned(cpus, program, socket))}, err
+func mpichPeer(name string, settings ...string) *peer {
+	return &peer{name: name, commands: func(r *run, ranks int, cpus []int, socket string) ([]*exec.Cmd, error) {
+		program, err := r.buildMPI("mpich", r.MPICH)
+		launcher := []string{filepath.Join(r.MPICH, "bin", "mpiexec"), "-n", strconv.Itoa(ranks), "-bind-to", "none"}
+		return []*exec.Cmd{command(launcher, settings, r.pinned(cpus, program, socket))}, err
+	}}
 }
 
 func barePeers(ways ...string) (peers []*peer) {
