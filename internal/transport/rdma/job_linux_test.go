@@ -211,16 +211,40 @@ func testFallbacks(t *testing.T) {
 	})
 }
 
-// testUnreachable has rxe0 send its IPv4 packets to nobody.
-func testUnreachable(t *testing.T) {
+// cutWire has rxe0 send its IPv4 packets to nobody, until the test ends.
+func cutWire(t *testing.T) {
 	neighbour := func(verb string) {
 		out, err := exec.Command("ip", "neighbour", verb, "192.0.2.2", "lladdr", "02:00:00:00:00:99", "dev", "wire0").CombinedOutput()
 		if err != nil {
-			t.Fatalf("%v\n%s", err, out)
+			t.Errorf("%v\n%s", err, out)
 		}
 	}
 	neighbour("replace")
-	defer neighbour("delete")
+	t.Cleanup(func() { neighbour("delete") })
+}
+
+// In testCutWire both ranks live and their sockets work, so only a card can tell what is wrong.
+func testCutWire(t *testing.T) {
+	var failures [2]error
+	_ = tutti.Local(t.Context(), 2, func(ctx context.Context, c *tutti.Comm) error {
+		err := c.Barrier(ctx)
+		if c.Rank() == 0 {
+			cutWire(t)
+		}
+		for err == nil {
+			err = c.Barrier(ctx)
+		}
+		failures[c.Rank()] = err
+		return nil
+	}, tutti.WithTransport("rdma"))
+	err := errors.Join(failures[:]...)
+	if peer, ok := errors.AsType[*tutti.PeerError](err); !ok || !strings.Contains(peer.Error(), "card does not answer") {
+		t.Errorf("want a *PeerError that names the card, got: %v", err)
+	}
+}
+
+func testUnreachable(t *testing.T) {
+	cutWire(t)
 	wantPair(t, "rdma", `over rdma`) // by another pair of ports
 
 	command := os.Getenv(commandVariable)

@@ -24,6 +24,7 @@ func TestSoftwareRoCE(t *testing.T) {
 	t.Run("Collectives", testCollectives)
 	t.Run("PayloadAvoidsTCP", testPayloadAvoidsTCP)
 	t.Run("KilledPeer", testKilledPeer)
+	t.Run("CutWire", testCutWire)
 	t.Run("Fallbacks", testFallbacks)
 }
 

@@ -147,7 +147,7 @@ type Path struct {
 // The retry settings, in the specification's codes.
 const (
 	ackTimeout = 18 // 4.096 µs × 2^18, about a second
-	ackRetries = 7  // the most
+	ackRetries = 6  // software RoCE takes 7, the most, to mean "for ever"
 	rnrDelay   = 12 // 0.64 ms
 	rnrForever = 7
 )
