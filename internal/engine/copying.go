@@ -3,9 +3,12 @@ package engine
 import (
 	"errors"
 	"fmt"
+	"math/bits"
 	"slices"
 	"strings"
+	"time"
 
+	"github.com/tutti/tutti/internal/contest"
 	"github.com/tutti/tutti/internal/shared"
 	"github.com/tutti/tutti/internal/transport"
 )
@@ -108,9 +111,31 @@ func (p *peer) chooseRoute(in *inbound) route {
 	case readable && (in.head.busy || e.crowding.here):
 		return routeKernel
 	case readable:
-		return p.contestFor(len(in.dst)).enter(&in.entry)
+		return p.enterContest(in)
 	}
 	return routeStaged
+}
+
+// An entry is a message whose route is being timed.
+type entry struct {
+	contest *contest.Contest
+	route   route
+	began   time.Duration
+}
+
+// enterContest picks between the two routes from ordinary memory. Cores that share a cache stage twice as
+// fast as the kernel copies, and others can be half as fast.
+func (p *peer) enterContest(in *inbound) route {
+	if p.contests == nil {
+		p.contests = make([]contest.Contest, bits.UintSize)
+	}
+	c := &p.contests[bits.Len(uint(len(in.dst)))]
+	in.entry = entry{c, routeStaged + route(c.Next()), contest.Now()}
+	return in.entry.route
+}
+
+func (e *entry) finish(size int) {
+	e.contest.Record(int(e.route-routeStaged), contest.Now()-e.began, size)
 }
 
 // answer starts to fetch an offer that has been posted.

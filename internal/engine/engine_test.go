@@ -183,22 +183,3 @@ func FuzzNotices(f *testing.F) {
 		}
 	})
 }
-
-func TestContestFollowsTheFasterWay(t *testing.T) {
-	var c contest
-	kernelShare := func(staged, kernel float32) (n int) {
-		for i := range 10 * rematch {
-			way := c.next()
-			cost := [2]float32{staged, kernel}[way]
-			if i%100 == 50 {
-				cost *= 1000 // an interrupt
-			}
-			c.record(way, cost)
-			n += way
-		}
-		return n * 100 / (10 * rematch)
-	}
-	if near, far, again := kernelShare(1, 2), kernelShare(4, 2), kernelShare(1, 2); near > 5 || far < 90 || again > 15 {
-		t.Errorf("the kernel took %d%%, %d%% and %d%% of the messages; it was the faster only for the second lot", near, far, again)
-	}
-}

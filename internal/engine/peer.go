@@ -3,6 +3,7 @@ package engine
 import (
 	"context"
 
+	"github.com/tutti/tutti/internal/contest"
 	"github.com/tutti/tutti/internal/transport"
 )
 
@@ -50,8 +51,8 @@ type peer struct {
 	replies  int           // other frames that are awaited
 
 	copies   list[copyJob]
-	contests *contests
-	fusing   *contact // the one that the latest frame of a fused call was for
+	contests []contest.Contest // by the bits of a message's size
+	fusing   *contact          // the one that the latest frame of a fused call was for
 }
 
 type peerState uint8

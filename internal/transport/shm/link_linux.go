@@ -159,7 +159,15 @@ func (l *link) Post(head *transport.Head, body []byte) bool {
 	return true
 }
 
-func (l *link) Await(spins int) (*transport.Head, []byte) { return l.in.await(spins) }
+// Await also claims the cell for an answer, from the peer that is watching it. That takes as long as the
+// caller needs to get there.
+func (l *link) Await(spins int) (*transport.Head, []byte) {
+	head, body := l.in.await(spins)
+	if head != nil {
+		claim(&l.out.cells[l.out.at.cells%cellCount])
+	}
+	return head, body
+}
 
 func (l *link) Skip() {
 	if l.in.at = l.in.awaited; l.in.tell() {

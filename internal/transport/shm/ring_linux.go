@@ -4,8 +4,10 @@ import (
 	"errors"
 	"runtime"
 	"sync/atomic"
+	"time"
 	"unsafe"
 
+	"github.com/tutti/tutti/internal/contest"
 	"github.com/tutti/tutti/internal/reduce"
 	"github.com/tutti/tutti/internal/transport"
 )
@@ -78,6 +80,33 @@ type writer struct {
 	*ring
 	bodies   []byte // its length is a power of two
 	at, seen position
+	stores   contest.Contest // cached against non-temporal
+	untimed  int             // bytes until the next round of it
+}
+
+const (
+	minStreamed = 8 << 10
+	timeEvery   = 128 << 10
+)
+
+// fill copies a body into the ring. A cached store has to take each line back from the reader, which is
+// quick if the two share a cache. If not, the way through memory is faster, though the reader pays for it
+// too: so non-temporal stores count threefold. On an AMD EPYC, filling 1 MiB through the cache takes 35 µs
+// within a chiplet and 240 µs between two; past the cache it takes 35 µs, and the reader 85 µs more.
+func (w *writer) fill(to, body []byte) {
+	if len(body) < minStreamed {
+		reduce.Copy(to, body, false)
+		return
+	}
+	if w.untimed -= len(body); w.untimed > 0 {
+		reduce.Copy(to, body, w.stores.Leader() == 1)
+		return
+	}
+	way, began := w.stores.Next(), contest.Now()
+	reduce.Copy(to, body, way == 1)
+	took := contest.Now() - began
+	w.stores.Record(way, took*[2]time.Duration{1, 3}[way], len(body))
+	w.untimed = timeEvery
 }
 
 // free returns how many body bytes are free, or -1 if no cell is. It asks the reader only if it knows of
@@ -120,7 +149,7 @@ func (w *writer) post(head *transport.Head, body []byte) bool {
 			return false
 		}
 		w.at.bytes += uint32(skipped)
-		reduce.Copy(to[:n], body, false)
+		w.fill(to, body)
 	}
 	// Word by word, as the caller has just written them: a wider load would wait for those stores.
 	to := c.head()
@@ -148,7 +177,7 @@ func (w *writer) write(head, body []byte) int {
 		if n = min(n, w.free(n)); n <= 0 {
 			break
 		}
-		reduce.Copy(to[:n], body[:n], false)
+		w.fill(to, body[:n])
 		c := &w.cells[w.at.cells%cellCount]
 		w.publish(c, copy(c.inline[:], head), n)
 		taken += len(head) + n

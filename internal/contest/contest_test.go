@@ -1,0 +1,25 @@
+package contest
+
+import (
+	"testing"
+	"time"
+)
+
+func TestFollowsTheFasterWay(t *testing.T) {
+	var c Contest
+	secondsShare := func(times ...time.Duration) (n int) {
+		for i := range 20 * rematch {
+			way := c.Next()
+			took := times[way]
+			if i%100 == 50 {
+				took *= 1000 // an interrupt
+			}
+			c.Record(way, took, 10)
+			n += way
+		}
+		return n * 100 / (20 * rematch)
+	}
+	if near, far, again := secondsShare(10, 20), secondsShare(40, 20), secondsShare(10, 20); near > 5 || far < 90 || again > 15 {
+		t.Errorf("the second way took %d%%, %d%% and %d%% of the rounds; it was the faster only in the middle", near, far, again)
+	}
+}
