@@ -47,20 +47,25 @@ func twoShotAllReduceLoad(s shape) load {
 	return half.then(half).copying(s.bytes() / s.n)
 }
 
-func oneShotBlocksLoad(s shape) load {
-	return s.exchange(s.rest(s.blockBytes()), s.piecesPerBlock(s.pieceBytes)).copying(s.longest * s.size)
+// blockExchange is the load of sending each rank a block, in so many pieces, and keeping one.
+func (s shape) blockExchange(pieces int) load {
+	return s.exchange(s.rest(s.blockBytes()), pieces).copying(s.longest * s.size)
 }
+
+func oneShotAllGatherLoad(s shape) load     { return s.blockExchange(1) }
+func oneShotReduceScatterLoad(s shape) load { return s.blockExchange(s.piecesPerBlock(s.pieceBytes)) }
+func pairwiseAllToAllLoad(s shape) load     { return s.blockExchange(s.piecesPerBlock(swapBytes)) }
 
 func oneShotBroadcastLoad(s shape) load { return s.star((s.n-1)*s.bytes(), 1) }
 
-// cachedBytes is the size past which one core folds a quarter slower than several that share the
-// work, because it waits for memory. Measured with Reduce on four ranks of an AMD EPYC.
+// cachedBytes is the size past which each stream that a root folds after the first takes it half as
+// long again. It lies between 1 and 16 MiB for four ranks on an AMD EPYC.
 const cachedBytes = 4 << 20
 
 func oneShotReduceLoad(s shape) load {
 	l := s.star((s.n-1)*s.bytes(), s.pieces(s.pieceBytes).n)
 	if l.atRoot += s.bytes(); s.bytes() > cachedBytes {
-		l.atRoot += l.atRoot / 4
+		l.atRoot += (s.n - 2) * s.bytes() / 2
 	}
 	return l
 }

@@ -16,7 +16,7 @@ type method struct {
 // Each operation has one that takes any call, and one such is ordered if it reduces.
 var methods = withTwoLevelForms([Scatter + 1][]method{
 	Barrier: {
-		{name: OneShot, build: oneShotAllGather, load: oneShotBlocksLoad, fits: few},
+		{name: OneShot, build: oneShotAllGather, load: oneShotAllGatherLoad, fits: few},
 		{name: Dissemination, build: bruckAllGather, load: bruckAllGatherLoad, twoLevel: byHost},
 	},
 	Broadcast: {
@@ -44,20 +44,20 @@ var methods = withTwoLevelForms([Scatter + 1][]method{
 		{name: Chain, build: chainReduce, load: chainReduceLoad, ordered: true, twoLevel: byRun},
 	},
 	ReduceScatter: {
-		{name: OneShot, build: oneShotReduceScatter, load: oneShotBlocksLoad, ordered: true, fits: few},
+		{name: OneShot, build: oneShotReduceScatter, load: oneShotReduceScatterLoad, ordered: true, fits: few},
 		{name: Ring, build: ringReduceScatter, load: ringBlocksLoad, teams: inHostOrder, twoLevel: byHost},
 		{name: HalvingDoubling, build: halvingReduceScatter, load: halvingReduceScatterLoad, twoLevel: byRun, fits: foldable},
 		{name: Bruck, build: bruckReduceScatter, load: transposeLoad, ordered: true, fits: transposable},
 		{name: Chain, build: chainReduceScatter, load: chainReduceScatterLoad, ordered: true, twoLevel: byRun},
 	},
 	AllGather: {
-		{name: OneShot, build: oneShotAllGather, load: oneShotBlocksLoad, fits: few},
+		{name: OneShot, build: oneShotAllGather, load: oneShotAllGatherLoad, fits: few},
 		{name: Ring, build: ringAllGather, load: ringBlocksLoad, teams: inHostOrder, twoLevel: byHost},
 		{name: RecursiveDoubling, build: doublingAllGather, load: doublingAllGatherLoad, twoLevel: byRun},
 		{name: Bruck, build: bruckAllGather, load: bruckAllGatherLoad, twoLevel: byRun},
 	},
 	AllToAll: {
-		{name: OneShot, build: pairwiseAllToAll, load: oneShotBlocksLoad},
+		{name: OneShot, build: pairwiseAllToAll, load: pairwiseAllToAllLoad},
 		{name: Bruck, build: bruckAllToAll, load: transposeLoad, fits: evenAndTransposable},
 	},
 	Gather: {
