@@ -200,6 +200,15 @@ func TestKubernetes(t *testing.T) {
 		k.kubectl("wait", "--timeout=1m", "--for=condition=FailureTarget", "job/doomed").exits(0)
 		k.kubectl("wait", "--timeout=1m", "--for=delete", "pod/"+pods[0].Metadata.Name).exits(0)
 	})
+	t.Run("a job as kubectl prints it is a template", func(t *testing.T) {
+		k.t = t
+		k.apply(`{apiVersion: batch/v1, kind: Job, metadata: {name: old}, spec: {suspend: true,
+			template: {spec: {restartPolicy: Never, securityContext: {runAsNonRoot: true, seccompProfile: {type: RuntimeDefault}},
+			containers: [{name: main, image: example, securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}}]}}}}`)
+		template := filepath.Join(t.TempDir(), "old.yaml")
+		write(t, template, k.kubectl("get", "-o", "yaml", "job/old").exits(0).stdout.String(), 0o644)
+		k.submit("new", 2, "-n", "2", "--name", "new", "--template", template, "--", "sum")
+	})
 	t.Run("template, devices and several ranks in a pod", func(t *testing.T) {
 		k.t = t
 		template := filepath.Join(t.TempDir(), "pod.yaml")

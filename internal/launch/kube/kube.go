@@ -16,6 +16,8 @@ import (
 	"unicode/utf8"
 
 	"go.yaml.in/yaml/v2"
+
+	"github.com/tutti/tutti/internal/launch/hostfile"
 )
 
 // Job describes what to run.
@@ -117,6 +119,8 @@ func (j Job) check() error {
 	switch {
 	case j.Ranks < 1 || j.PerPod < 1 || j.Ranks%j.PerPod != 0:
 		return fmt.Errorf("%d ranks cannot be dealt out %d to a pod; -n must be a positive multiple of --per-pod", j.Ranks, j.PerPod)
+	case j.PerPod > hostfile.MaxSlots:
+		return fmt.Errorf("--per-pod is %d, and tutti run starts at most %d ranks on a host", j.PerPod, hostfile.MaxSlots)
 	case j.pods() > maxPods:
 		return fmt.Errorf("%d pods are over Kubernetes' limit of %d for one job", j.pods(), maxPods)
 	case !follows(serviceName, j.Name):
@@ -134,6 +138,8 @@ func (j Job) check() error {
 		if value := j.Labels[name]; !follows(qualifiedName, name) || !follows(labelValue, value) {
 			return fmt.Errorf("the label %q is not valid; its name and value each take up to 63 letters, digits "+
 				"and inner dots, dashes or underscores", name+"="+value)
+		} else if isControllers(name) {
+			return fmt.Errorf("the label %s is set by Kubernetes; choose another", name)
 		}
 	}
 	for name, count := range j.Resources {

@@ -91,6 +91,8 @@ func TestBadTemplatesAreRefused(t *testing.T) {
 func TestBadJobsAreRefused(t *testing.T) {
 	for want, change := range map[string]func(*Job){
 		"positive multiple":  func(j *Job) { j.PerPod = 3 },
+		"at most 1024":       func(j *Job) { j.Ranks, j.PerPod = 2048, 2048 },
+		"set by Kubernetes":  func(j *Job) { j.Labels = map[string]string{"job-name": "other"} },
 		"limit of 100000":    func(j *Job) { j.Ranks = maxPods + 1 },
 		"begin with":         func(j *Job) { j.Name = "My_Job" },
 		"too long":           func(j *Job) { j.Name = strings.Repeat("a", 62) },

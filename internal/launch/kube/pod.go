@@ -3,6 +3,7 @@ package kube
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strconv"
 	"strings"
@@ -48,12 +49,19 @@ func (j Job) podTemplate() (object, error) {
 	return template, e.err
 }
 
+// isControllers reports whether a label is one that Kubernetes gives a Job's pods. A template that kubectl get has
+// printed has those of its old Job, with which the API server refuses the new one.
+func isControllers(label string) bool {
+	return label == "job-name" || label == "controller-uid" || strings.HasPrefix(label, "batch.kubernetes.io/")
+}
+
 // label adds the job's labels to those of the template.
 func (j Job) label(e *editor, template object) {
 	if template["metadata"] == nil && len(j.Labels) == 0 {
 		return
 	}
 	labels := e.object(e.object(template, "metadata"), "labels")
+	maps.DeleteFunc(labels, func(name string, _ any) bool { return isControllers(name) })
 	for name, value := range j.Labels {
 		labels[name] = value
 	}
