@@ -39,7 +39,7 @@ test-go:
 	go test -count=1 ./...
 
 test-race:
-	go test -count=1 -race -short ./...
+	$(call with,gcc,CGO_ENABLED=1 go test -count=1 -race -short ./...)
 
 test-arm64:
 	$(call with,qemu-aarch64,CGO_ENABLED=0 GOARCH=arm64 go test -count=1 -short -exec qemu-aarch64 ./internal/elem ./internal/reduce)
