@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/tutti/tutti/internal/testenv"
@@ -34,6 +35,19 @@ func TestCopyToBareHosts(t *testing.T) {
 		if files := on(t, 0, "find ~ -path '*/tutti/*'"); files != "" {
 			t.Errorf("host0, which has all the files, got %s", files)
 		}
+	})
+	t.Run("tutti itself, and no usable home", func(t *testing.T) {
+		on(t, 2, "rm -r ~/.cache; touch ~/.cache")
+		version := func(flags string) *run {
+			r := tutti(t, "--hosts host2 "+flags, "tutti", "version")
+			r.Dir = "/"
+			return r
+		}
+		version("").exits(1, "cannot start on host2: tutti cannot be copied to ", "-x XDG_CACHE_HOME=")
+		if out := version("-x XDG_CACHE_HOME=/dev/shm/it's").exits(0).stdout.String(); !strings.HasPrefix(out, "tutti ") {
+			t.Errorf("got %q", out)
+		}
+		on(t, 2, "rm ~/.cache")
 	})
 	t.Run("files and folders", func(t *testing.T) {
 		write(t, filepath.Join(dir, "bin/show"), "#!/bin/sh\ngrep -r . data labels; ls -d data/empty; echo kept >data/result\n", 0o755)

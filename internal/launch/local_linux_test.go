@@ -58,6 +58,12 @@ func TestArgumentsArriveUnchanged(t *testing.T) {
 	checkArguments(t, "")
 }
 
+func TestFlagsArriveUnchanged(t *testing.T) {
+	r := tutti(t, "--hostfile caf\xe9 -x A=caf\xe9", "printenv", "A")
+	write(t, filepath.Join(r.Dir, "caf\xe9"), "localhost", 0o644)
+	r.exits(0).prints("caf\xe9")
+}
+
 func TestWithoutRanksItBecomesTheProgram(t *testing.T) {
 	r := script(t, "-x A=b", `echo $$ $A $RANK ${TUTTI_ADDR-none}; exit 9`).with("RANK=3").exits(9)
 	r.prints(fmt.Sprintf("%d b 3 none", r.Process.Pid))
@@ -243,6 +249,22 @@ func TestSignalsArePassedOn(t *testing.T) {
 	r.read(2)
 	must(t, syscall.Kill(-r.Process.Pid, syscall.SIGINT))
 	r.exits(130).prints()
+}
+
+// saver is a script for a rank that takes a moment to save its state when it gets the signal.
+func saver(sig syscall.Signal) string {
+	return fmt.Sprintf(`trap 'sleep 0.2; echo saved; exit 0' %d; echo $PPID; while :; do sleep 0.05; done 2>/dev/null`, sig)
+}
+
+func TestRanksKeepTheirGraceWhenTheAgentIsSignalled(t *testing.T) {
+	terminateAgent := func(r *run) *run {
+		agent, err := strconv.Atoi(r.start().read(1)[0])
+		must(t, err)
+		must(t, syscall.Kill(agent, syscall.SIGTERM))
+		return r
+	}
+	terminateAgent(script(t, "-n 1 --grace 1m", saver(syscall.SIGTERM))).exits(0).prints("saved")
+	terminateAgent(script(t, "-n 1 --grace 50ms", `trap '' TERM; echo $PPID; exec sleep 600`)).exits(137, "SIGKILL")
 }
 
 func TestProgramBehindAScriptGetsItsGrace(t *testing.T) {

@@ -77,10 +77,10 @@ func localAgent(self string) *exec.Cmd {
 }
 
 // connect waits for the agent, and returns its platform.
-func (n *node) connect(ctx context.Context) (platform string, err error) {
+func (n *node) connect(ctx context.Context, env []string) (platform string, err error) {
 	from := bufio.NewReader(n.from)
 	if n.remote {
-		err = bootstrap(from, n.to)
+		err = bootstrap(from, n.to, env)
 	} else {
 		_, err = awaitLine(from, agent.Greeting)
 	}

@@ -29,15 +29,10 @@ func (l *launcher) catchSignals() {
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 }
 
-// ends reports whether a signal asks the job to end.
-func ends(sig os.Signal) bool {
-	return sig == syscall.SIGHUP || sig == syscall.SIGINT || sig == syscall.SIGQUIT || sig == syscall.SIGTERM
-}
-
 // forward acts on a signal to the launcher.
 func (s *supervisor) forward(sig syscall.Signal) {
 	switch {
-	case ends(sig):
+	case agent.Ends(sig):
 		s.interrupt(sig, sig)
 	case sig == syscall.SIGWINCH:
 		s.tell(windowSize())

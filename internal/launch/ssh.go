@@ -34,9 +34,9 @@ func remoteAgent(ctx context.Context, host hostfile.Host, timeout time.Duration)
 	target = append(target, "--", host.Name)
 	config, _ := exec.CommandContext(ctx, ssh, append([]string{"-G"}, target...)...).Output()
 
-	// ssh stays in the terminal's foreground, where it can ask for a password. So it must ignore what the terminal
-	// sends to the launcher, or Ctrl-C would cut the ranks off before they hear of it.
-	args := []string{"-c", `trap '' INT QUIT TERM TSTP; exec "$@"`, "sh", ssh, "-T"}
+	// ssh stays in the terminal's foreground, where it can ask for a password. So it must ignore the signals that
+	// the launcher passes on, or one to their whole group would cut the ranks off before they hear of it.
+	args := []string{"-c", `trap '' HUP INT QUIT TERM TSTP USR1 USR2; exec "$@"`, "sh", ssh, "-T"}
 	args = append(append(args, sshOptions(string(config), timeout)...), target...)
 	cmd := exec.Command("/bin/sh", append(args, "exec sh")...)
 	cmd.SysProcAttr = agent.DieWithParent()
@@ -72,14 +72,21 @@ var describeSelf = sync.OnceValues(func() (agent.File, error) {
 	return agent.Describe(self)
 })
 
-// bootstrap talks a remote shell into becoming an agent, and sends it this program if it has none.
-func bootstrap(from *bufio.Reader, to io.Writer) error {
+// bootstrap talks a remote shell into becoming an agent, and sends it this program if it has none. env is the job's,
+// which may say where that is to be kept.
+func bootstrap(from *bufio.Reader, to io.Writer, env []string) error {
 	self, err := os.Executable()
 	if err != nil {
 		return err
 	}
-	quoted := "'" + strings.ReplaceAll(self, "'", `'\''`) + "'"
-	if _, err := fmt.Fprintf(to, "self=%s protocol=%d\n%s", quoted, agent.Protocol, bootstrapScript); err != nil {
+	cache := ""
+	for _, entry := range env {
+		if value, ok := strings.CutPrefix(entry, "XDG_CACHE_HOME="); ok {
+			cache = value
+		}
+	}
+	_, err = fmt.Fprintf(to, "self=%s cache=%s protocol=%d\n%s", quote(self), quote(cache), agent.Protocol, bootstrapScript)
+	if err != nil {
 		return err
 	}
 	for {
@@ -104,6 +111,9 @@ func bootstrap(from *bufio.Reader, to io.Writer) error {
 		}
 	}
 }
+
+// quote makes text one word for sh.
+func quote(text string) string { return "'" + strings.ReplaceAll(text, "'", `'\''`) + "'" }
 
 // platformOf turns the output of uname -sm into Go's names.
 func platformOf(uname string) string {

@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"os/exec"
+	"os/signal"
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -86,6 +87,17 @@ func TestOverSSH(t *testing.T) {
 		on(t, 2, "kill -9 $(cat "+r.Dir+"/pid2)")
 		r.exits(137, "tutti: rank 2 (host host2, pid ")
 	})
+	t.Run("signals to the launcher's group", func(t *testing.T) {
+		for _, sig := range []syscall.Signal{syscall.SIGHUP, syscall.SIGUSR1} {
+			if signal.Ignored(sig) { // under nohup, which the launcher honours
+				continue
+			}
+			r := script(t, "--hosts host1 --grace 1m", saver(sig)).start()
+			r.read(1)
+			must(t, syscall.Kill(-r.Process.Pid, sig))
+			r.exits(0).prints("saved")
+		}
+	})
 	t.Run("token", func(t *testing.T) {
 		r := script(t, "--hosts host1 --unmarked", `echo $TUTTI_TOKEN; exec sleep 600`).start()
 		if pids := processesWith("cmdline", r.read(1)[0]); len(pids) > 0 {
@@ -120,7 +132,7 @@ func TestNoRankStartsUnlessAllHostsCan(t *testing.T) {
 	r := tutti(t, "--hosts host0,host1", "./job")
 	write(t, filepath.Join(r.Dir, "job"), "#!/bin/sh\necho started\n", 0o755)
 	on(t, 1, "mount -t tmpfs none "+r.Dir)
-	refused(r, 127, `cannot start on host1: cannot find the program "./job"`)
+	refused(r, 127, `cannot start on host1: cannot find the program "./job"; --copy`)
 
 	r = tutti(t, "--hosts host0,host1", "echo", "started")
 	on(t, 1, "mount -t tmpfs none "+r.Dir)

@@ -46,7 +46,7 @@ func (l *launcher) attempt(restart int) outcome {
 	for {
 		select {
 		case sig := <-l.signals:
-			if ends(sig) {
+			if agent.Ends(sig) {
 				for _, n := range nodes {
 					n.abandon()
 				}
@@ -111,6 +111,9 @@ func (l *launcher) onHost(n *node, err error) error {
 	if err == nil || len(l.Hosts) == 0 {
 		return err
 	}
+	if n.remote && statusOf(err) == agent.StatusNotFound {
+		err = fmt.Errorf("%w; --copy ships a program, and -x PATH carries your PATH", err)
+	}
 	return fmt.Errorf("cannot start on %s: %w", n.host.Name, err)
 }
 
@@ -149,7 +152,7 @@ func (l *launcher) prepare(ctx context.Context, nodes []*node) ([]rendezvous, er
 }
 
 func (l *launcher) setUp(ctx context.Context, n *node) (agent.Ready, error) {
-	platform, err := n.connect(ctx)
+	platform, err := n.connect(ctx, l.setup.Env)
 	if err == nil && l.Copy {
 		err = l.checkPlatform(platform)
 	}
@@ -180,7 +183,7 @@ func (l *launcher) setUp(ctx context.Context, n *node) (agent.Ready, error) {
 func (l *launcher) startRanks(nodes []*node, meeting []rendezvous, restart int) {
 	common := l.attemptVariables(restart)
 	for i, n := range nodes {
-		start := agent.Start{Args: l.Command, Bind: !l.NoBind}
+		start := agent.Start{Args: l.Command, Bind: !l.NoBind, Grace: l.Grace}
 		for rank := n.first; rank < n.end(); rank++ {
 			r := agent.Rank{Rank: rank, Env: slices.Concat(common, meeting[i].variables(), n.servers, n.variables(rank))}
 			if rank == l.reader() {

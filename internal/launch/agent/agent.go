@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/signal"
 	"runtime"
+	"slices"
 	"strings"
 	"syscall"
 )
@@ -21,19 +22,24 @@ const Platform = runtime.GOOS + "/" + runtime.GOARCH
 // inheritedInput is the descriptor on which a local launcher passes its standard input.
 const inheritedInput = 3
 
+var endings = []os.Signal{syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTERM}
+
+// Ends reports whether a signal asks a job to end.
+func Ends(sig os.Signal) bool { return slices.Contains(endings, sig) }
+
 // Serve runs one job's ranks for the launcher at the other end of standard input and output.
 func Serve() {
 	// The ranks' death signal is tied to the thread that starts them, and so is the affinity that they inherit.
 	runtime.LockOSThread()
 	syscall.CloseOnExec(inheritedInput)
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
-	signals := make(chan os.Signal, 1)
-	signal.Notify(signals, syscall.SIGHUP, syscall.SIGINT, syscall.SIGTERM)
+	early := make(chan os.Signal, 1) // until ranks run
+	signal.Notify(early, endings...)
 
 	fmt.Printf("\n%s\n", Greeting)
 	conn := NewConn(os.Stdin, os.Stdout)
-	go func() { conn.Close(fmt.Errorf("%v", <-signals)) }()
-	if err := serve(conn); err != nil {
+	go func() { conn.Close(fmt.Errorf("%v", <-early)) }()
+	if err := serve(conn, early); err != nil {
 		failure := Failure{Text: err.Error(), Status: 1}
 		errors.As(err, &failure)
 		conn.Send(failure)
@@ -44,7 +50,7 @@ func Serve() {
 	}
 }
 
-func serve(conn *Conn) error {
+func serve(conn *Conn, early chan os.Signal) error {
 	conn.Send(Hello{Platform: Platform})
 	setup, err := Expect[Setup](conn)
 	if err != nil {
@@ -79,7 +85,10 @@ func serve(conn *Conn) error {
 			conn.Send(Reached{Address: address})
 		case Start:
 			place.handOver()
-			return runRanks(conn, program, message, servers)
+			signals := make(chan os.Signal, 1)
+			signal.Notify(signals, endings...)
+			signal.Stop(early)
+			return runRanks(conn, program, message, servers, signals)
 		}
 	}
 }

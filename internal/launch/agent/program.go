@@ -19,9 +19,12 @@ const (
 	StatusNotFound      = 127
 )
 
-// Find looks a program up as a shell would. Its error is a Failure.
+// Find looks a program up as a shell would, but where no tutti is installed, this one stands in. Its error is a Failure.
 func Find(program string) (string, error) {
 	path, err := exec.LookPath(program)
+	if program == "tutti" && errors.Is(err, exec.ErrNotFound) {
+		path, err = os.Executable()
+	}
 	switch {
 	case err == nil || errors.Is(err, exec.ErrDot):
 		return path, nil

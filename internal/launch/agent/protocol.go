@@ -71,6 +71,7 @@ type (
 		Args  []string
 		Ranks []Rank
 		Bind  bool
+		Grace time.Duration // from a signal to the agent itself until it kills the ranks
 	}
 
 	// Output is something that a rank wrote.

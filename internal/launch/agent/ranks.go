@@ -41,7 +41,7 @@ type family struct {
 }
 
 // runRanks starts the ranks, and returns when they and their descendants are gone.
-func runRanks(conn *Conn, program string, start Start, servers *serverPool) error {
+func runRanks(conn *Conn, program string, start Start, servers *serverPool, signals <-chan os.Signal) error {
 	if err := adoptOrphans(); err != nil {
 		return err
 	}
@@ -54,6 +54,7 @@ func runRanks(conn *Conn, program string, start Start, servers *serverPool) erro
 	go f.reap(ended)
 	if err == nil {
 		go f.obey()
+		go f.heed(signals, start.Grace)
 		select {
 		case <-ended:
 			f.awaitGroups()
@@ -268,12 +269,21 @@ func (f *family) obey() {
 	}
 }
 
+// heed ends the ranks in good order when the agent itself is asked to end. Slurm and systemd ask every process of a
+// job at once, and the ranks must not lose their grace by that.
+func (f *family) heed(signals <-chan os.Signal, grace time.Duration) {
+	f.forward((<-signals).(syscall.Signal))
+	time.Sleep(grace)
+	f.forward(unix.SIGKILL)
+}
+
+// forward passes a signal on. Ranks are asked to end only once, since a second request often means "do not save".
 func (f *family) forward(sig syscall.Signal) {
 	// The launcher suspends itself after it has the ranks stopped.
 	f.conn.patient.Store(sig == unix.SIGSTOP)
-	ending := sig == unix.SIGHUP || sig == unix.SIGINT || sig == unix.SIGQUIT || sig == unix.SIGTERM
-	if ending {
-		f.stopping.Store(true)
+	ending := Ends(sig)
+	if ending && f.stopping.Swap(true) {
+		return
 	}
 	f.signal(sig)
 	f.servers.suspend(sig)
