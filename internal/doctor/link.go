@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"context"
+	"math"
 	"slices"
 	"time"
 
@@ -99,9 +100,9 @@ func (p *pair) answer() {
 	}
 }
 
-// ask returns the times of some transfers, the shortest first.
-func (p *pair) ask(bytes, repeats int) (times []time.Duration) {
-	size := tutti.Of(p.size[:])
+// ask returns the shortest time of some transfers. The others say more of how busy the hosts are than of the link.
+func (p *pair) ask(bytes, repeats int) time.Duration {
+	size, best := tutti.Of(p.size[:]), time.Duration(math.MaxInt64)
 	for range repeats {
 		start := time.Now()
 		p.size[0] = bytes
@@ -109,20 +110,18 @@ func (p *pair) ask(bytes, repeats int) (times []time.Duration) {
 			p.send(tutti.Of(p.data[:bytes]))
 		}
 		p.receive(size)
-		times = append(times, max(time.Since(start), 2*time.Nanosecond))
+		best = min(best, max(time.Since(start), 2*time.Nanosecond))
 	}
-	slices.Sort(times)
-	return times
+	return best
 }
 
 func (p *pair) measure() link {
-	trips := p.ask(0, 51)
-	trip := trips[len(trips)/2]
+	trip := p.ask(0, 100)
 	bytes := 256 << 10
-	for bytes < maxBytes && p.ask(bytes, 1)[0] < longEnough+4*trip {
+	for bytes < maxBytes && p.ask(bytes, 1) < longEnough+4*trip {
 		bytes *= 2
 	}
-	transfer := p.ask(bytes, 3)[0]
+	transfer := p.ask(bytes, 3)
 	p.size[0] = -1
 	p.send(tutti.Of(p.size[:]))
 	return link{
