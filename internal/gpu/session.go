@@ -31,6 +31,7 @@ type session struct {
 
 	last     mark         // the latest collective; only collectives, which come one at a time, touch it
 	checking atomic.Bool  // a goroutine is asking the driver for faults
+	limit    atomic.Int64 // a time.Duration; see Stream.Limit
 	agreeing atomic.Int32 // proxies that wait for all ranks
 
 	mu       sync.Mutex

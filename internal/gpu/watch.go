@@ -57,6 +57,7 @@ func (s *session) watch() {
 
 func (s *session) inquire(ticks int) {
 	late := s.late()
+	s.enforceLimit(time.Duration(ticks-1)*watchPeriod, late)
 	for _, rank := range late {
 		s.comm.Ask(rank, true)
 	}
