@@ -6,7 +6,7 @@
 all:
 	CGO_ENABLED=0 go build -o build/tutti ./cmd/tutti
 
-test: tools lint generated cross test-arm64 test-race test-go test-modules
+test: tools lint generated cross test-arm64 test-race test-go test-modules test-python
 
 tools:
 	@scripts/install
@@ -56,9 +56,10 @@ test-modules:
 # Times tutti against Open MPI and MPICH. ARGS narrows it: make compare ARGS='allreduce --sizes 64K'.
 .PHONY: compare
 compare:
+	@case " $(ARGS) " in "  " | " -"* | *" torch "*) $(MAKE) -s python-site >&2 ;; esac
 	@CGO_ENABLED=0 go build -o build/compare ./internal/bench/compare
-	@openmpi=$$(scripts/install openmpi) && mpich=$$(scripts/install mpich) && \
-		build/compare run --openmpi "$$openmpi" --mpich "$$mpich" $(ARGS)
+	@openmpi=$$(scripts/install openmpi) && mpich=$$(scripts/install mpich) && pytorch=$$(scripts/install pytorch) && \
+		PYTHONPATH=$$PWD/build/python build/compare run --openmpi "$$openmpi" --mpich "$$mpich" --pytorch "$$pytorch" $(ARGS)
 
 # Times start-up against mpirun, and an all-reduce on 1 Gbit/s links against one TCP stream and Open MPI.
 .PHONY: compare-launch
@@ -80,7 +81,7 @@ PYTHON ?= python3
 LINK_LIBRARY = $(CC) -std=c11 -Wall -Wextra $(CFLAGS) -fPIC -shared -pthread -Wl,-z,defs,-z,nodelete,-Bsymbolic-functions \
 	-Wl,-soname,$(@F) -Ibindings/c -o $@ $(filter %.c,$^)
 
-lib: core build/lib/libtutti.so
+lib: core build/lib/libtutti.so build/lib/libnccl.so.2
 	@mkdir -p build/include build/lib/pkgconfig
 	cp bindings/c/tutti*.h build/include
 	cp bindings/c/tutti.pc build/lib/pkgconfig
@@ -93,7 +94,12 @@ build/lib/libtutti.so: $(wildcard bindings/c/*.[ch])
 	@mkdir -p $(@D)
 	$(LINK_LIBRARY) -ldl
 
+build/lib/libnccl.so.2: $(wildcard bindings/nccl/*.[ch]) build/lib/libtutti.so
+	$(LINK_LIBRARY) -L$(@D) -ltutti -ldl '-Wl,-rpath,$$ORIGIN'
+	ln -sf $(@F) $(@D)/libnccl.so
+
 wheel: all lib
+	rm -f build/tutti-*.whl
 	$(PYTHON) bindings/python/pack.py build
 
 # Times tutti against ib_write_bw, on software RoCE in an emulated machine.
@@ -101,3 +107,14 @@ wheel: all lib
 compare-rdma: all
 	@scripts/install debian
 	@scripts/rdma-machine scripts/rdma-bandwidth build/tutti rxe0 rxe1 1
+
+# Checks the Python code, and tests the package as the wheel installs it.
+.PHONY: test-python python-site
+test-python:
+	@if scripts/install --find pytorch >/dev/null; then $(MAKE) python-site && scripts/test-python; \
+	else echo "NOTICE: skipped $@, which needs the tool set pytorch"; test -z "$$CI"; fi
+
+python-site: wheel
+	rm -rf build/python
+	"$$(scripts/install pytorch)/bin/python" -m pip install --quiet --no-index --no-deps --root-user-action ignore \
+		--target build/python build/tutti-*.whl

@@ -114,7 +114,8 @@ typedef struct {
 	const void *src;
 	size_t count;
 
-	/* For uneven blocks: the elements of each rank's block, in the buffer that has one for each rank. */
+	/* For uneven blocks: the elements of each rank's block, in the buffer that has one for each rank. All
+	 * ranks give a list, also where only the root's matters. */
 	const size_t *dst_counts, *src_counts;
 
 	/* One element of the call's type, by which this rank's src is multiplied before it is reduced. */

@@ -24,6 +24,7 @@ type runCommand struct {
 	Copy     copyFlag `help:"Ship the program to hosts that lack it. Each --copy=PATH ships a file or folder too."`
 	Env      []string `short:"x" sep:"none" placeholder:"NAME[=VALUE]" help:"Set a variable for all ranks, or carry it to other hosts. TUTTI_ variables always travel."`
 	Servers  int      `placeholder:"S" help:"Start S parameter servers too, dealt out to the hosts in turn."`
+	NCCL     bool     `name:"nccl" help:"Put tutti in the place of NCCL, and let ranks share GPUs if they outnumber them."`
 
 	KeepGoing bool          `help:"When a rank fails, let the others run."`
 	Restarts  int           `placeholder:"K" help:"When the job fails, restart all ranks, up to K times. A parameter server that dies is restarted alone, as often."`
@@ -47,6 +48,11 @@ func (c *runCommand) Run() error {
 	job, err := c.job()
 	if err != nil {
 		return err
+	}
+	if c.NCCL {
+		if err := withNCCL(&job); err != nil {
+			return err
+		}
 	}
 	if c.Ranks != nil || job.Hosts != nil {
 		return runJob(job)

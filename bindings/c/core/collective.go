@@ -68,11 +68,14 @@ func (c *comm) enqueue(fn func() error) *request {
 	return r
 }
 
-// supervisor returns the context for a call at a place, and what must follow the call. Unlike the engine, a GPU
-// has waits that consult nobody, so there the time limit is a deadline too.
+// supervisor returns the context for a call at a place, and what must follow the call. On a GPU the time limit also
+// holds for the stream, and is a deadline for the waits that consult nobody.
 func (c *comm) supervisor(self *C.caller, at place) (context.Context, context.CancelFunc) {
 	s := &supervisor{Context: context.Background(), self: self, timeout: c.limit()}
 	release := func() {}
+	if at.onGPU() {
+		at.stream.Limit(c.inner(), s.timeout)
+	}
 	if at.onGPU() && s.timeout > 0 {
 		s.Context, release = context.WithTimeout(s.Context, s.timeout)
 	}

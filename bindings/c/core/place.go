@@ -14,27 +14,24 @@ import (
 
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/elem"
+	"github.com/tutti/tutti/internal/gpu"
 	"github.com/tutti/tutti/internal/reduce"
 	"github.com/tutti/tutti/internal/shared"
 )
 
 // A place is where a call's buffers are: on the host, or on the GPU of a stream.
-type place struct{ stream stream }
-
-type stream interface {
-	View(addr uintptr, count int, t elem.Type) buffer.View
-	Copy(ctx context.Context, dst, src buffer.View) error
-	Alloc(count int, t elem.Type) (buffer.View, error)
-	Free(buffer.View) error
-	Sync(context.Context) error
-	Multiply(dst, src, factor buffer.View) error
-}
+type place struct{ stream *gpu.Stream }
 
 func placeOf(p *C.tutti_place) (place, error) {
 	if p == nil || p.on_gpu == 0 {
 		return place{}, nil
 	}
-	return place{}, refuse("this build takes no GPU memory")
+	device, err := gpu.Open(int(p.device))
+	if err != nil {
+		return place{}, refusal{err}
+	}
+	// A stream is no pointer to Go: the default ones are small numbers, on which the runtime would choke.
+	return place{device.Wrap(*(*uintptr)(unsafe.Pointer(&p.stream)))}, nil
 }
 
 func (p place) onGPU() bool { return p.stream != nil }
@@ -129,7 +126,13 @@ func (s *scratch) multiply(src, factor buffer.View) (buffer.View, error) {
 		return product, err
 	}
 	if s.onGPU() {
-		return product, s.stream.Multiply(product, src, factor)
+		work := s.scratch()
+		defer work.release()
+		room, err := work.like(s.stream.View(0, gpu.MultiplyRoom, elem.Uint8))
+		if err != nil {
+			return product, err
+		}
+		return product, s.stream.Multiply(product, src, factor, room)
 	}
 	const piece = 2048
 	factors := bytes.Repeat(factor.Bytes(), piece)

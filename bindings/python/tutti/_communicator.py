@@ -7,7 +7,6 @@ import ctypes
 import os
 import struct
 import sys
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from ctypes import byref, c_char_p, c_double, c_int, c_size_t, c_uint64, c_void_p
 from typing import NamedTuple
@@ -20,7 +19,9 @@ ALL_REDUCE, REDUCE, REDUCE_SCATTER, ALL_GATHER, ALL_TO_ALL, GATHER, SCATTER, BRO
 
 OPS = {name: number for number, name in enumerate(["sum", "prod", "min", "max", "avg", "and", "or", "xor"], 1)}
 
-_TYPE_NAMES = "int8 uint8 int32 uint32 int64 uint64 float16 bfloat16 float32 float64 bool int16 float8_e4m3fn float8_e5m2"
+_TYPE_NAMES = (
+    "int8 uint8 int32 uint32 int64 uint64 float16 bfloat16 float32 float64 bool int16 float8_e4m3fn float8_e5m2"
+)
 TYPES = {name: number for number, name in enumerate(_TYPE_NAMES.split(), 1)}
 
 _pack_call = struct.Struct("iiiiPPNPPPi0PiiP").pack
@@ -91,6 +92,8 @@ class Request:
     def wait(self, seconds: float = -1) -> bool:
         """Returns whether the call has finished within that time, or raises its failure."""
         status = _wait(self.handle, seconds)
+        if status == 0:
+            self._owners = None
         check(0 if status == PENDING else status)
         return status == 0
 
@@ -114,7 +117,6 @@ class Communicator:
         self.local_size: int
         self.rank, self.size, self.local_rank, self.local_size = info
         self.timeout = 0.0
-        self.closed = threading.Event()
         self._started: list[Request] = []
         self._sweep_at = 0
         self._workers: dict[Hashable, Worker] = {}
@@ -151,7 +153,6 @@ class Communicator:
             try:
                 check(_close(self.handle))
             finally:
-                self.closed.set()
                 for worker in list(self._workers.values()):
                     worker.stop()
 
@@ -180,7 +181,7 @@ class Communicator:
         lists = [None if counts is None else self._counts(counts) for counts in (dst_counts, src_counts)]
         addresses = [counts.buffer_info()[0] if counts else 0 for counts in lists]
         packed = _pack_call(operation, type, op, as_int("root", root), dst, src, elements, *addresses, 0, 0, *place)
-        check(_collective(self.handle, packed, self._track(request)))
+        check(self._track(request, _collective(self.handle, packed, request and byref(request.handle))))
 
     def exchange(self, messages: Sequence[Message], place: Place = HOST, request: Request | None = None) -> None:
         """Does sends and receives or, with a request, starts them."""
@@ -188,7 +189,8 @@ class Communicator:
             as_int("the peer", message.peer)
             as_int("the tag", message.tag)
         packed = b"".join(_pack_message(*message) for message in messages)
-        check(_exchange(self.handle, packed, len(messages), _pack_place(*place), self._track(request)))
+        status = _exchange(self.handle, packed, len(messages), _pack_place(*place), request and byref(request.handle))
+        check(self._track(request, status))
 
     def probe(self, tag: int) -> int:
         rank = c_int()
@@ -200,18 +202,18 @@ class Communicator:
             raise RefusedError(f"tutti: the counts {list(counts)} are not a length for each of {self.size} ranks")
         return array.array("Q", counts)
 
-    def _track(self, request: Request | None) -> object:
+    def _track(self, request: Request | None, status: int) -> int:
         """Keeps a request for as long as its call may run, whatever the program does with it."""
-        if request is None:
-            return None
+        if request is None or status != 0:
+            return status
         started = self._started
         if len(started) >= self._sweep_at:
-            for old in [old for old in started if old.handle and old.finished()]:
+            for old in [old for old in started if old.finished()]:
                 with contextlib.suppress(ValueError):  # another thread was sweeping too
                     started.remove(old)
             self._sweep_at = 2 * len(started)
         started.append(request)
-        return byref(request.handle)
+        return status
 
 
 _open: list[Communicator] = []

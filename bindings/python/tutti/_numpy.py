@@ -59,7 +59,7 @@ class Comm:
     def split(self, color: int, key: int = 0) -> Comm | None:
         """Returns the ranks that give this color, ordered by key and rank, or None for a negative color."""
         part = self._communicator.split(color, key)
-        return part and Comm(part)
+        return Comm(part) if part else None
 
     def shrink(self) -> Comm:
         """Returns the ranks that are left after a failure, and closes this communicator."""
@@ -82,26 +82,30 @@ class Comm:
 
     def reduce(self, array: Array, op: Op = "sum", root: int = 0) -> Array | None:
         """Returns the reduction over all ranks to root, and None to the others."""
+        array = _dense(array)
         result = _empty(array, array.shape) if self.rank == root else None
-        self._run(calls.REDUCE, result, _dense(array), op=op, root=root)
+        self._run(calls.REDUCE, result, array, op=op, root=root)
         return result
 
     def reduce_scatter(self, array: Array, op: Op = "sum") -> Array:
         """Returns this rank's block of the reduction."""
+        array = _dense(array)
         result = _empty(array, self._block_shape(array))
-        self._run(calls.REDUCE_SCATTER, result, _dense(array), op=op)
+        self._run(calls.REDUCE_SCATTER, result, array, op=op)
         return result
 
     def all_gather(self, array: Array) -> Array:
         """Returns the arrays of all ranks, stacked."""
+        array = _dense(array)
         result = _empty(array, (self.size, *array.shape))
-        self._run(calls.ALL_GATHER, result, _dense(array))
+        self._run(calls.ALL_GATHER, result, array)
         return result
 
     def gather(self, array: Array, root: int = 0) -> Array | None:
         """Returns the arrays of all ranks, stacked, to root, and None to the others."""
+        array = _dense(array)
         result = _empty(array, (self.size, *array.shape)) if self.rank == root else None
-        self._run(calls.GATHER, result, _dense(array), root=root)
+        self._run(calls.GATHER, result, array, root=root)
         return result
 
     def scatter(self, array: Array, blocks: Array | None, root: int = 0) -> Array:
@@ -116,9 +120,10 @@ class Comm:
 
     def all_to_all(self, array: Array) -> Array:
         """Sends block i to rank i, and returns the blocks that it receives."""
+        array = _dense(array)
         self._block_shape(array)
         result = _empty(array, array.shape)
-        self._run(calls.ALL_TO_ALL, result, _dense(array))
+        self._run(calls.ALL_TO_ALL, result, array)
         return result
 
     def send(self, array: Array, to: int, tag: int = 0) -> None:
@@ -162,7 +167,7 @@ def _dense(array: Array, written: bool = False) -> Array:
 def _empty(like: Array, shape: tuple[int, ...]) -> Array:
     import numpy
 
-    return numpy.empty(shape, like.dtype.newbyteorder("="))
+    return numpy.empty(shape, like.dtype)
 
 
 def _written(array: Array, own: Array) -> Array:

@@ -33,6 +33,7 @@ type options struct {
 
 	OpenMPI string `name:"openmpi" placeholder:"DIR" help:"Where Open MPI is installed."`
 	MPICH   string `name:"mpich" placeholder:"DIR" help:"Where MPICH is installed."`
+	PyTorch string `name:"pytorch" placeholder:"DIR" help:"Where a Python with PyTorch is installed. It must find the package tutti."`
 }
 
 func main() {

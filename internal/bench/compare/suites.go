@@ -88,7 +88,7 @@ func suites() []suite {
 			{"The chosen algorithm", column{"chosen", goSlices.peers}, []column{{"best forced", forcedPeers(ranks)}}, nil, [3]float64{least, least, least}},
 		}})
 	}
-	return all
+	return append(all, torchSuites()...)
 }
 
 // halfTables sets sums of 16-bit floats against float32 sums of as many bytes.

@@ -50,7 +50,7 @@ class Collectives:
         return self._submit(transfer, opts)
 
     def _allreduce_sparse(self, tensor: Tensor, op: Any) -> Work:
-        if op.op != dist.ReduceOp.RedOpType.SUM:
+        if op.op != dist.ReduceOp.SUM:
             raise RefusedError(f"tutti: sparse tensors can be summed, but there is no {op.op.name} of them")
         own = tensor.detach().coalesce()
         entries = torch.empty(self._communicator.size, dtype=torch.int64)
@@ -188,7 +188,7 @@ class Collectives:
             return []
         if self._uneven_counts(_only(lists), own):
             raise RefusedError(f"tutti: all tensors of the root's list need {own.numel()} elements")
-        return _only(lists)
+        return lists[0]
 
     def _check_whole(self, whole: Tensor, own: Tensor) -> None:
         size = self._communicator.size

@@ -1,17 +1,13 @@
-"""Orders a group's calls on CUDA streams, and holds them to its timeout."""
+"""Orders a group's calls on CUDA streams."""
 
-import collections
-import concurrent.futures
-import time
 from collections.abc import Hashable
+from concurrent.futures import Future
 
 import torch
 
 from .._communicator import Communicator
 from .transfer import Transfer
 from .work import StreamWork, Work
-
-_WATCH_EVERY = 0.2  # seconds
 
 
 class Streams:
@@ -25,18 +21,18 @@ class Streams:
         self._communicator = communicator
         self._device = device
         self._streams: dict[Hashable, torch.cuda.Stream] = {}
-        self._unfinished: collections.deque[tuple[torch.cuda.Event, float]] = collections.deque()
-        communicator.worker(("watch", device)).submit(self._watch)
+        self._latest: dict[Hashable, Future[torch.cuda.Event]] = {}
 
     def run(self, transfer: Transfer) -> None:
-        self._queue(transfer, torch.cuda.current_stream(self._device))
+        """Queues a transfer on the current stream."""
+        transfer.run(self._communicator, (1, self._device.index, torch.cuda.current_stream(self._device).cuda_stream))
 
     def start(self, transfer: Transfer) -> Work:
         lone = transfer.messages[0] if len(transfer.messages) == 1 else None
         route = (lone.peer, lone.is_send) if lone else "batches" if transfer.messages else "collectives"
         if route not in self._streams:
             self._streams[route] = torch.cuda.Stream(self._device, priority=-1)
-        stream = self._streams[route]
+        stream, latest = self._streams[route], self._latest.get(route)
         ready = torch.cuda.current_stream(self._device).record_event()
 
         def queue() -> torch.cuda.Event:
@@ -44,29 +40,17 @@ class Streams:
             for tensor in transfer.held:
                 tensor.record_stream(stream)
             with torch.cuda.stream(stream):
-                return self._queue(transfer, stream)
+                self.run(transfer)
+            end: torch.cuda.Event = stream.record_event()
+            return end
 
-        if lone:  # the first message between two ranks can be queued only when both have come
+        if lone and not (latest and latest.done()):  # a route's first message is queued only when the peer has come
             end = self._communicator.worker(route, sends=lone.is_send).submit(queue)
         else:
-            end = concurrent.futures.Future()
+            end = Future()
             end.set_result(queue())
+        self._latest[route] = end
         return StreamWork(self._communicator, transfer.result, stream, end)
-
-    def _queue(self, transfer: Transfer, stream: torch.cuda.Stream) -> torch.cuda.Event:
-        transfer.run(self._communicator, (1, self._device.index, stream.cuda_stream))
-        end: torch.cuda.Event = stream.record_event()
-        self._unfinished.append((end, time.monotonic()))
-        return end
-
-    def _watch(self) -> None:
-        while not self._communicator.closed.wait(_WATCH_EVERY):
-            while self._unfinished and self._unfinished[0][0].query():
-                self._unfinished.popleft()
-            limit = self._communicator.timeout
-            if self._unfinished and 0 < limit < time.monotonic() - self._unfinished[0][1]:
-                self._communicator.abort(f"a call on {self._device} timed out after {limit:g}s")
-                return
 
     def drain(self) -> None:
         """Waits on the host for the streams that carry collectives."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from .. import _communicator as calls
 from .._communicator import Call, Communicator
@@ -27,7 +28,7 @@ def create(options: Any) -> "ProcessGroup":
     return ProcessGroup(communicator, options.store)
 
 
-def _join(store: dist.Store, rank: int, size: int, seconds: float) -> Communicator:
+def _join(store: Store, rank: int, size: int, seconds: float) -> Communicator:
     # A store may outlive a group, or a restart, so each joining has a key of its own.
     prefix = f"tutti/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
     key = f"{prefix}/id/{store.add(f'{prefix}/joins/{rank}', 1)}"
@@ -44,8 +45,8 @@ class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
     supports_shrinking = False
     supports_time_estimate = False
 
-    def __init__(self, communicator: Communicator, store: dist.Store) -> None:
-        dist.ProcessGroup.__init__(self, communicator.rank, communicator.size)  # type: ignore[call-overload]
+    def __init__(self, communicator: Communicator, store: Store) -> None:
+        dist.ProcessGroup.__init__(self, communicator.rank, communicator.size)  # type: ignore[call-arg, arg-type]
         self._communicator = communicator
         self._store = store
         self._streams: dict[torch.device, Streams] = {}
@@ -88,14 +89,14 @@ class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         """Every call names the ranks that it has waited for in vain."""
-        opts = dist.BarrierOptions()  # type: ignore[attr-defined]
+        opts = dist.BarrierOptions()
         opts.asyncOp, opts.timeout = False, timeout or timedelta()
         self.barrier(opts)
 
-    def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:  # type: ignore[override]
+    def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
         return self._message(tensors, peer, tag, True)
 
-    def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:  # type: ignore[override]
+    def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
         return self._message(tensors, peer, tag, False)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
@@ -140,7 +141,7 @@ class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
     def _device_types(self) -> list[torch.device]:
         return [torch.device("cpu"), torch.device("cuda")]
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> Store:
         return self._store
 
     # The base class keeps these in its backends, of which it has none.
@@ -157,11 +158,11 @@ class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
     def getGroupDesc(self) -> str:
         return self._description
 
-    def setGroupDesc(self, description: str) -> None:
-        self._description = description
+    def setGroupDesc(self, desc: str) -> None:
+        self._description = desc
 
     name = _get_backend_name = getBackendName
     _set_group_name = setGroupName
     _set_group_desc = setGroupDesc
-    group_name = property(getGroupName)  # type: ignore[assignment]
-    group_desc = property(getGroupDesc)  # type: ignore[assignment]
+    group_name = property(getGroupName)
+    group_desc = property(getGroupDesc)

@@ -132,7 +132,9 @@ class Transfer:
         if hasattr(tensor, "trigger_wait"):  # the result of a functional collective
             tensor = tensor.trigger_wait()
         if tensor.layout != torch.strided or not (tensor.is_cpu or tensor.is_cuda):
-            raise RefusedError(f"tutti: this call takes dense CPU or CUDA tensors, not {tensor.layout} on {tensor.device}")
+            raise RefusedError(
+                f"tutti: this call takes dense CPU or CUDA tensors, not {tensor.layout} on {tensor.device}"
+            )
         if self.held and tensor.device != self.device:
             raise RefusedError(f"tutti: the tensors of one call are on {self.device} and on {tensor.device}")
         self.device = tensor.device
@@ -141,9 +143,9 @@ class Transfer:
 
     def _reduction(self, src: Tensor, op: Any) -> tuple[Tensor, int]:
         kind = op.op
-        if kind == ReduceOp.RedOpType.PREMUL_SUM:
+        if kind.name == "PREMUL_SUM":
             factor = op.__getstate__()[1]
-            src, kind = self._admit((src.detach() * factor).to(src.dtype)), ReduceOp.RedOpType.SUM
+            src, kind = self._admit((src.detach() * factor).to(src.dtype)), ReduceOp.SUM
         reduction = REDUCTIONS.get(kind)
         linear = reduction in (OPS["sum"], OPS["avg"])
         if reduction is None or not (src.dtype in DTYPES or (src.is_complex() and linear)):

@@ -1,0 +1,92 @@
+/* NCCL's interface, written on tutti.h. Each call becomes a task, which runs at once or at the end of its group. */
+#ifndef TUTTI_NCCL_INTERNAL_H
+#define TUTTI_NCCL_INTERNAL_H
+
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "nccl.h"
+#include "tutti.h"
+
+#pragma GCC visibility push(hidden)
+
+#define TRY(call)                                      \
+	do {                                           \
+		ncclResult_t result_ = (call);         \
+		if (result_ != ncclSuccess) return result_; \
+	} while (0)
+
+/* The factor of a pre-multiplied sum. */
+typedef struct {
+	int in_use;
+	ncclDataType_t type;
+	const void *on_device; /* read when the call runs; if NULL, it is value */
+	uint64_t value;
+} factor;
+
+/* A communicator is never freed, since one thread may abort it while another is inside a call. */
+struct ncclComm {
+	_Atomic unsigned mark;      /* OPEN, until it is destroyed */
+	_Atomic ncclResult_t state; /* how making it has gone */
+	tutti_comm handle;
+	int rank, size, device;
+	uint64_t clique; /* the same for all of its ranks */
+	uint64_t splits;
+
+	int in_background; /* starter is joining, or was */
+	pthread_t starter;
+	_Atomic int aborted;
+
+	factor *factors;
+	size_t factor_count;
+};
+
+enum { OPEN = 0x74757474 };
+
+typedef struct task {
+	ncclComm_t comm;
+	ncclResult_t (*run)(struct task *); /* NULL for a message, which runs together with its group's others */
+	tutti_place place;
+
+	tutti_call call;
+	factor factor;
+	tutti_message message;
+
+	/* For making a communicator. */
+	ncclComm_t child, *out;
+	tutti_id id;
+	int color, key;
+	int *ranks; /* freed with the task */
+} task;
+
+/* group.c: submit runs a task, or adds it to this thread's group. An error in a group makes its end do nothing. */
+ncclResult_t submit(task *t);
+ncclResult_t note_in_group(ncclResult_t result);
+void discard_group(void);
+
+/* comm.c */
+ncclResult_t check_open(const char *function, ncclComm_t comm);
+ncclResult_t check_ready(const char *function, ncclComm_t comm);
+
+/* errors.c: both keep the message for ncclGetLastError, and print it. */
+__attribute__((format(printf, 2, 3))) ncclResult_t fail(ncclResult_t result, const char *format, ...);
+ncclResult_t translate(tutti_status status);
+#define NOT_NULL(pointer) TRY((pointer) ? ncclSuccess : fail(ncclInvalidArgument, "%s: %s is NULL", __func__, #pointer))
+
+/* settings.c: passes the NCCL_ variables on to tutti. */
+void adopt_settings(void);
+
+/* cuda.c: all of these work without a driver. */
+int current_device(void);
+int has_gpu(void);
+tutti_place place_of(const void *memory, int device, cudaStream_t stream);
+ncclResult_t follow(int device, cudaStream_t later, cudaStream_t earlier);
+
+#pragma GCC visibility pop
+
+#endif

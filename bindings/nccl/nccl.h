@@ -1,0 +1,79 @@
+/* The part of NCCL's binary interface that tutti supports. Programs are compiled against NVIDIA's own header; this
+ * one needs no CUDA, and serves the library and its tests. */
+#ifndef TUTTI_NCCL_H
+#define TUTTI_NCCL_H
+
+#include <stddef.h>
+
+typedef struct ncclComm *ncclComm_t;
+typedef void *cudaStream_t;
+typedef struct { char internal[128]; } ncclUniqueId;
+
+typedef enum {
+	ncclSuccess, ncclUnhandledCudaError, ncclSystemError, ncclInternalError, ncclInvalidArgument,
+	ncclInvalidUsage, ncclRemoteError, ncclInProgress, ncclTimeout
+} ncclResult_t;
+
+typedef enum {
+	ncclInt8, ncclUint8, ncclInt32, ncclUint32, ncclInt64, ncclUint64, ncclFloat16, ncclFloat32, ncclFloat64,
+	ncclBfloat16, ncclFloat8e4m3, ncclFloat8e5m2, ncclNumTypes
+} ncclDataType_t;
+
+/* Numbers from ncclNumOps on are pre-multiplied sums. */
+typedef enum { ncclSum, ncclProd, ncclMax, ncclMin, ncclAvg, ncclNumOps } ncclRedOp_t;
+typedef enum { ncclScalarDevice, ncclScalarHostImmediate } ncclScalarResidence_t;
+
+/* The fields that follow these tune NVIDIA's kernels. */
+typedef struct {
+	size_t size;
+	unsigned magic, version;
+	int blocking; /* 0 or 1; NCCL_COMM_BLOCKING overrides it */
+} ncclConfig_t;
+
+enum { NCCL_SPLIT_NOCOLOR = -1, NCCL_SHRINK_DEFAULT = 0, NCCL_SHRINK_ABORT = 1 };
+
+ncclResult_t ncclGetVersion(int *version);
+const char *ncclGetErrorString(ncclResult_t result);
+const char *ncclGetLastError(ncclComm_t comm);
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId *id);
+ncclResult_t ncclCommInitRank(ncclComm_t *comm, int size, ncclUniqueId id, int rank);
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int size, ncclUniqueId id, int rank, ncclConfig_t *config);
+ncclResult_t ncclCommInitRankScalable(ncclComm_t *comm, int size, int rank, int count, ncclUniqueId *ids, ncclConfig_t *config);
+ncclResult_t ncclCommInitAll(ncclComm_t *comms, int size, const int *devices);
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *part, ncclConfig_t *config);
+ncclResult_t ncclCommShrink(ncclComm_t comm, int *excluded, int count, ncclComm_t *rest, ncclConfig_t *config, int flags);
+ncclResult_t ncclCommFinalize(ncclComm_t comm);
+ncclResult_t ncclCommDestroy(ncclComm_t comm);
+ncclResult_t ncclCommAbort(ncclComm_t comm);
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state);
+ncclResult_t ncclCommCount(ncclComm_t comm, int *size);
+ncclResult_t ncclCommUserRank(ncclComm_t comm, int *rank);
+ncclResult_t ncclCommCuDevice(ncclComm_t comm, int *device);
+
+ncclResult_t ncclMemAlloc(void **memory, size_t bytes);
+ncclResult_t ncclMemFree(void *memory);
+ncclResult_t ncclCommRegister(ncclComm_t comm, void *memory, size_t bytes, void **handle);
+ncclResult_t ncclCommDeregister(ncclComm_t comm, void *handle);
+
+ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, void *factor, ncclDataType_t type, ncclScalarResidence_t where, ncclComm_t comm);
+ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm);
+
+#define NCCL_BUFFERS const void *src, void *dst, size_t count, ncclDataType_t type
+#define NCCL_ON ncclComm_t comm, cudaStream_t stream
+ncclResult_t ncclAllReduce(NCCL_BUFFERS, ncclRedOp_t op, NCCL_ON);
+ncclResult_t ncclReduce(NCCL_BUFFERS, ncclRedOp_t op, int root, NCCL_ON);
+ncclResult_t ncclReduceScatter(NCCL_BUFFERS, ncclRedOp_t op, NCCL_ON);
+ncclResult_t ncclAllGather(NCCL_BUFFERS, NCCL_ON);
+ncclResult_t ncclAlltoAll(NCCL_BUFFERS, NCCL_ON);
+ncclResult_t ncclGather(NCCL_BUFFERS, int root, NCCL_ON);
+ncclResult_t ncclScatter(NCCL_BUFFERS, int root, NCCL_ON);
+ncclResult_t ncclBroadcast(NCCL_BUFFERS, int root, NCCL_ON);
+ncclResult_t ncclBcast(void *data, size_t count, ncclDataType_t type, int root, NCCL_ON);
+ncclResult_t ncclSend(const void *data, size_t count, ncclDataType_t type, int peer, NCCL_ON);
+ncclResult_t ncclRecv(void *data, size_t count, ncclDataType_t type, int peer, NCCL_ON);
+
+ncclResult_t ncclGroupStart(void);
+ncclResult_t ncclGroupEnd(void);
+
+#endif

@@ -1,0 +1,265 @@
+"""Each call of torch.distributed, against what it must give."""
+
+import itertools
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from ranks import ranks
+from torch.distributed import P2POp, ReduceOp
+
+import tutti
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+
+SIZE = 3
+ALL = range(SIZE)
+
+
+def same(got, want):
+    torch.testing.assert_close(got, want, rtol=0, atol=0, check_device=False)
+
+
+def strided(tensor):
+    """Returns the same values with gaps between them, and the axes in the other order."""
+    axes = list(reversed(range(tensor.dim())))
+    return tensor.new_zeros((*tensor.permute(axes).shape, 2))[..., 0].permute(axes).copy_(tensor)
+
+
+def check_collectives(rank, device, lay, call):
+    def of(rank, rows=6):
+        return lay(torch.arange(rows * 2.0, device=device).view(rows, 2) + 100 * rank)
+
+    def blank(rows=6):
+        return of(-1, rows)
+
+    block, everyone = slice(2 * rank, 2 * rank + 2), [of(r) for r in ALL]
+    call(dist.all_reduce, x := of(rank))
+    same(x, 3 * of(1))
+    call(dist.broadcast, x := of(rank), src=2)
+    same(x, of(2))
+    call(dist.reduce, x := of(rank), dst=1, op=ReduceOp.MAX)
+    same(x, of(2 if rank == 1 else rank))
+    call(dist.all_gather, xs := [blank() for _ in ALL], of(rank))
+    same(xs, everyone)
+    call(dist.all_gather, xs := [blank(r) for r in ALL], of(rank, rank))
+    same(xs, [of(r, r) for r in ALL])
+    call(dist.all_gather_into_tensor, x := blank(18), of(rank))
+    same(x, torch.cat(everyone))
+    call(dist.reduce_scatter_tensor, x := blank(2), of(rank), op=ReduceOp.AVG)
+    same(x, of(1)[block])
+    call(dist.reduce_scatter, x := blank(2), list(of(rank).chunk(SIZE)))
+    same(x, 3 * of(1)[block])
+    call(dist.reduce_scatter, x := blank(rank), [of(rank, r) for r in ALL])
+    same(x, 3 * of(1, rank))
+    call(dist.gather, of(rank), xs := [blank() for _ in ALL] if rank == 1 else None, dst=1)
+    same(xs, everyone if rank == 1 else None)
+    call(dist.scatter, x := blank(), everyone if rank == 2 else None, src=2)
+    same(x, of(rank))
+    call(dist.all_to_all_single, x := blank(), of(rank))
+    same(x, torch.cat([tensor[block] for tensor in everyone]))
+    call(dist.all_to_all_single, x := blank(3 * rank), of(rank, 3), [rank] * SIZE, list(ALL))
+    same(x, torch.cat([of(r, 3).split(list(ALL))[rank] for r in ALL]))
+    call(dist.all_to_all, xs := [blank(r + rank) for r in ALL], [of(rank, r + rank) for r in ALL])
+    same(xs, [of(r, r + rank) for r in ALL])
+    call(dist.all_reduce_coalesced, xs := [of(rank), of(rank, 1), of(rank, 3)])
+    same(xs, [3 * of(1), 3 * of(1, 1), 3 * of(1, 3)])
+    call(dist.all_gather_coalesced, xs := [[blank(), blank(1)] for _ in ALL], [of(rank), of(rank, 1)])
+    same(xs, [[of(r), of(r, 1)] for r in ALL])
+    call(dist.barrier)
+
+
+@ranks(SIZE)
+def test_collectives(rank, device):
+    def blocking(function, *args, **options):
+        assert function(*args, **options) is None
+
+    def waited(function, *args, **options):
+        function(*args, **options, async_op=True).wait()
+
+    for lay, call in itertools.product((torch.clone, strided), (blocking, waited)):
+        check_collectives(rank, device, lay, call)
+
+
+@ranks(SIZE)
+def test_dtypes_and_reductions(rank, device):
+    values = torch.tensor([[1, 2, 3, 0], [2, 1, 3, 0], [3, 3, 0, 0]], device=device)
+    a, b, c = values
+    wanted = {ReduceOp.SUM: a + b + c, ReduceOp.PRODUCT: a * b * c, ReduceOp.AVG: (a + b + c) // 3}
+    wanted |= {ReduceOp.MIN: values.amin(0), ReduceOp.MAX: values.amax(0)}
+    bitwise = {ReduceOp.BAND: a & b & c, ReduceOp.BOR: a | b | c, ReduceOp.BXOR: a ^ b ^ c}
+    integers = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64, torch.uint32, torch.uint64]
+    floats = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float16, torch.bfloat16, torch.float32, torch.float64]
+    cases = [*itertools.product(integers + floats, wanted), *itertools.product(integers, bitwise)]
+    cases += itertools.product([torch.bool], wanted.keys() - {ReduceOp.AVG})
+    cases += itertools.product([torch.complex64, torch.complex128], [ReduceOp.SUM])
+    for dtype, op in sorted(cases, key=str):
+        dist.all_reduce(x := values[rank].to(dtype, copy=True), op)
+        assert x.tolist() == (wanted | bitwise)[op].tolist() or dtype == torch.bool, (dtype, op)
+        assert x.bool().tolist() == (wanted | bitwise)[op].bool().tolist()
+
+    for factor in (rank + 1.0, torch.tensor([rank + 1.0], device=device)):
+        dist.all_reduce(x := values[rank].float(), dist._make_nccl_premul_sum(factor))
+        same(x, (a + 2 * b + 3 * c).float())
+    for dtype in (torch.uint16, torch.float8_e4m3fnuz, torch.complex64):
+        dist.all_gather_into_tensor(x := torch.zeros_like(values).to(dtype), values[rank].to(dtype))
+        assert x.tolist() == values.tolist()
+
+
+@ranks(SIZE)
+def test_unusual_tensors(rank, device):
+    images = torch.arange(24.0, device=device).view(1, 2, 3, 4)
+    dist.all_reduce(x := images.clone(memory_format=torch.channels_last if rank else torch.contiguous_format))
+    same(x, 3 * images)
+    dist.all_reduce(x := torch.tensor(rank, device=device))
+    assert x.item() == 3
+    dist.all_reduce(torch.empty(0, 5, device=device))
+    dist.all_reduce(x := torch.nn.Parameter(strided(images)))
+    same(x.data, 3 * images)
+    dist.all_gather_into_tensor(
+        x := torch.empty(3, 2, device=device), torch.tensor(rank + 0.0, device=device).expand(2)
+    )
+    assert x.tolist() == [[0, 0], [1, 1], [2, 2]]
+    dist.all_reduce(x := torch.tensor([1j], device=device).conj().imag if rank else torch.ones(1, device=device))
+    assert x.item() == -1
+    with torch.inference_mode():
+        work = dist.all_reduce(x := strided(images), async_op=True)
+    work.wait()
+    same(x, 3 * images)
+
+    whole = torch.zeros(SIZE, 2, device=device)
+    dist.all_gather_into_tensor(whole, whole[rank].fill_(rank))
+    dist.reduce_scatter_tensor(whole[rank], whole)
+    assert whole[rank].tolist() == [3 * rank] * 2
+
+    dense = torch.zeros(5, 2, device=device)
+    dense[:rank] = 1
+    dist.all_reduce(x := dense.to_sparse(1))
+    assert x.to_dense()[:, 0].tolist() == [2, 1, 0, 0, 0]
+
+
+@ranks(SIZE)
+def test_messages(rank, device):
+    after, before = (rank + 1) % SIZE, (rank - 1) % SIZE
+
+    def of(number):
+        return torch.full((300, 1000), number, device=device)
+
+    got = [strided(of(-1)), of(-1), of(-1)]
+    works = [dist.isend(of(10 * rank + i), after) for i in range(3)] + [dist.irecv(x, before) for x in got]
+    for work in reversed(works):
+        work.wait()
+    same(got, [of(10 * before + i) for i in range(3)])
+
+    batch = [P2POp(dist.isend, strided(of(rank)), peer) for peer in (after, before)]
+    batch += [P2POp(dist.irecv, x, peer) for x, peer in zip(got, (after, before), strict=False)]
+    for work in dist.batch_isend_irecv(batch):
+        work.wait()
+    same(got[:2], [of(after), of(before)])
+
+
+@ranks(SIZE)
+def test_tags_and_any_source(rank):
+    x = torch.zeros(100_000)
+    if rank > 0:
+        first = dist.isend(x + rank, 0, tag=1)
+        dist.send(x - rank, 0, tag=2)
+        first.wait()
+        return
+    for tag, sign in ((2, -1), (1, 1)):
+        assert {(dist.recv(x, tag=tag), sign * x[-1].item()) for _ in range(2)} == {(1, 1), (2, 2)}
+
+
+@ranks(SIZE)
+def test_objects(rank):
+    dist.all_gather_object(got := [None] * SIZE, {"rank": "x" * rank})
+    assert got == [{"rank": "x" * r} for r in ALL]
+    dist.broadcast_object_list(got := [rank, str(rank)], src=1)
+    assert got == [1, "1"]
+    dist.gather_object([rank] * rank, got := [None] * SIZE if rank == 2 else None, dst=2)
+    assert got == ([[], [1], [2, 2]] if rank == 2 else None)
+    dist.scatter_object_list(got := [None], ["a", "bb", "ccc"] if rank == 0 else None)
+    assert len(got[0]) == rank + 1
+    if rank == 0:
+        dist.send_object_list([b"note"], dst=1)
+    if rank == 1:
+        assert dist.recv_object_list(got, src=0) == 0 and got == [b"note"]
+
+
+@ranks(SIZE)
+def test_work(rank, device):
+    tensors = [torch.full((1000,), float(i), device=device) for i in range(20)]
+    works = [dist.all_reduce(x, async_op=True) for x in tensors]
+    dist.all_reduce(tensors[3])  # a blocking call comes after those before it
+    same(works[7].get_future().then(lambda future: future.value()[0] + 1).wait(), tensors[0] + 22)
+    assert works[-1].wait(timedelta(minutes=3)) and works[-1].is_completed() and works[-1].result()[0] is tensors[-1]
+    assert [x[0].item() for x in tensors[2:5]] == [6, 27, 12]
+
+    def again(future):
+        return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0]
+
+    assert dist.all_reduce(tensors[1], async_op=True).get_future().then(again).wait()[0].item() == 27
+
+    for where in (None, torch.device(device)):
+        xs = [torch.ones(2, device=device), torch.ones(3, device=device)]
+        with dist._coalescing_manager(device=where, async_ops=True) as manager:
+            for x in xs:
+                dist.all_reduce(x)
+        manager.wait()
+        assert [x.sum().item() for x in xs] == [6, 9]
+
+    world, x = dist.group.WORLD, torch.arange(3.0, device=device)
+    same(functional.all_reduce(x, "sum", world).wait(), 3 * x)
+    same(functional.all_gather_tensor(x, 0, world).wait(), x.repeat(SIZE))
+    same(functional.reduce_scatter_tensor(x, "sum", 0, world).wait(), 3 * x[rank : rank + 1])
+    same(functional.all_to_all_single(x, None, None, world).wait(), x[rank].repeat(SIZE))
+    same(functional.broadcast(x + rank, 1, world).wait(), x + 1)
+    dist.all_reduce(late := functional.all_reduce(x, "sum", world))
+    same(late + 0, 9 * x)
+
+
+@ranks(SIZE)
+def test_groups(rank, device):
+    for members in ([0, 2], [1], [0, 2], [0, 1, 2]):
+        group = dist.new_group(members)
+        if rank in members:
+            assert (group.rank(), group.size()) == (members.index(rank), len(members))
+            assert dist.get_backend(group) == "tutti"
+            dist.broadcast(x := torch.tensor(rank, device=device), src=members[-1], group=group)
+            assert x.item() == members[-1]
+            dist.destroy_process_group(group)
+    if rank > 0:
+        dist.barrier(dist.new_group([1, 2], use_local_synchronization=True))
+    if torch.__version__ >= "2.14":  # older ones keep it for Gloo
+        dist.monitored_barrier()
+
+
+@ranks(SIZE, backend="gloo")
+def test_a_group_beside_gloo(rank):
+    group = dist.new_group([1, 2], backend="tutti")
+    if rank > 0:
+        dist.all_reduce(x := torch.tensor(rank), group=group)
+        assert x.item() == 3
+    dist.barrier()
+
+
+@ranks(2)
+def test_refusals_leave_the_group_usable(rank):
+    x = torch.ones(4)
+    for call, text in [
+        (lambda: dist.all_reduce(x, ReduceOp.BXOR), "no reduction for float32"),
+        (lambda: dist.all_reduce(x.to(torch.uint16)), "no SUM of torch.uint16"),
+        (lambda: dist.all_reduce(x.to("meta")), "CPU or CUDA"),
+        (lambda: dist.all_gather([x], x), "1 tensors, for 2 ranks"),
+        (lambda: dist.all_gather_into_tensor(torch.ones(7), x), "7 elements are not 4 for each"),
+        (lambda: dist.all_gather_into_tensor(torch.ones(8).long(), x), "dtypes"),
+        (lambda: dist.all_to_all_single(x, x.clone(), [1, 1], [2, 2]), "cannot be split"),
+        (lambda: dist.all_to_all_single(x, x.clone(), [5, -1], [2, 2]), "not a length"),
+        (lambda: dist.isend(x, 1 - rank, tag=-1), "negative"),
+    ]:
+        with pytest.raises(tutti.RefusedError, match=text):
+            call()
+    dist.all_reduce(x)
+    assert x[0] == 2

@@ -1,0 +1,214 @@
+/* Uses libtutti, as one of three ranks that tutti run has started. */
+#define LAST_ERROR tutti_error()
+#include "check.h"
+
+#include <pthread.h>
+#include <setjmp.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <sys/time.h>
+#include <tutti.h>
+
+enum { SIZE = 3, TOTAL = 0 + 1 + 2 };
+static tutti_comm comm;
+static int rank;
+
+static void join(void) {
+	tutti_info info;
+	OK(tutti_join(&comm));
+	OK(tutti_describe(comm, &info));
+	CHECK(info.size == SIZE && info.rank == atoi(getenv("RANK")) && info.local_size == SIZE);
+	rank = info.rank;
+}
+
+static int sum(tutti_comm among, int value) {
+	OK(tutti_all_reduce(among, &value, &value, 1, TUTTI_INT32, TUTTI_SUM, NULL));
+	return value;
+}
+
+static void collectives(void) {
+	join();
+	int own = rank + 1, got = 0, all[SIZE], blocks[SIZE] = {10 * rank, 10 * rank + 1, 10 * rank + 2};
+	OK(tutti_reduce(comm, rank == 1 ? &got : NULL, &own, 1, TUTTI_INT32, TUTTI_PROD, 1, NULL));
+	CHECK(got == (rank == 1 ? 6 : 0));
+	OK(tutti_reduce_scatter(comm, &got, blocks, 1, TUTTI_INT32, TUTTI_MAX, NULL));
+	CHECK(got == 20 + rank);
+	OK(tutti_all_gather(comm, all, &own, 1, TUTTI_INT32, NULL));
+	EACH(i, SIZE) CHECK(all[i] == i + 1);
+	OK(tutti_all_to_all(comm, all, blocks, 1, TUTTI_INT32, NULL));
+	EACH(i, SIZE) CHECK(all[i] == 10 * i + rank);
+	OK(tutti_gather(comm, rank == 2 ? all : NULL, &own, 1, TUTTI_INT32, 2, NULL));
+	EACH(i, SIZE) CHECK(rank != 2 || all[i] == i + 1);
+	OK(tutti_scatter(comm, &got, rank == 1 ? blocks : NULL, 1, TUTTI_INT32, 1, NULL));
+	CHECK(got == 10 + rank);
+	OK(tutti_broadcast(comm, &got, rank == 2 ? &own : NULL, 1, TUTTI_INT32, 2, NULL));
+	CHECK(got == 3);
+
+	size_t counts[SIZE] = {0, 1, 2};
+	tutti_call uneven = {TUTTI_GATHER, TUTTI_INT32, .dst = all, .src = blocks, .count = rank, .dst_counts = counts};
+	OK(tutti_collective(comm, &uneven, NULL));
+	CHECK(rank != 0 || (all[0] == 10 && all[1] == 20 && all[2] == 21));
+
+	float *shared;
+	enum { LONG = 100000 };
+	OK(tutti_alloc(LONG * sizeof(float), NULL, (void **)&shared));
+	EACH(i, LONG) shared[i] += i * rank;
+	OK(tutti_all_reduce(comm, shared, shared, LONG, TUTTI_FLOAT32, TUTTI_AVG, NULL));
+	EACH(i, LONG) CHECK(shared[i] == i);
+	OK(tutti_free(shared));
+	FAILS(tutti_free(shared), TUTTI_REFUSED, "has been freed");
+	OK(tutti_close(comm));
+}
+
+static void started(void) {
+	join();
+	enum { CALLS = 50 };
+	int values[CALLS], got[CALLS], next = (rank + 1) % SIZE, previous = (rank + SIZE - 1) % SIZE;
+	tutti_request requests[CALLS];
+	EACH(i, CALLS) {
+		values[i] = rank + i;
+		tutti_call call = {TUTTI_ALL_REDUCE, TUTTI_INT32, TUTTI_SUM, .dst = &got[i], .src = &values[i], .count = 1};
+		OK(tutti_collective(comm, &call, &requests[i]));
+	}
+	CHECK(sum(comm, rank) == TOTAL); /* after the others */
+	EACH(i, CALLS) {
+		OK(tutti_wait(requests[i], 0));
+		OK(tutti_release(requests[i]));
+		CHECK(got[i] == TOTAL + SIZE * i);
+	}
+
+	EACH(i, CALLS) OK(tutti_exchange(comm, &(tutti_message){&got[i], 1, TUTTI_INT32, previous, 7, 0}, 1, NULL, &requests[i]));
+	CHECK(tutti_wait(requests[0], 0.01) == TUTTI_PENDING);
+	OK(tutti_barrier(comm));
+	EACH(i, CALLS) OK(tutti_send(comm, &values[i], 1, TUTTI_INT32, next, 7, NULL));
+	EACH(i, CALLS) {
+		OK(tutti_wait(requests[i], -1));
+		CHECK(got[i] == previous + i);
+	}
+
+	int passed = rank;
+	tutti_message ring[] = {{&passed, 1, TUTTI_INT32, next, 0, 1}, {&passed, 1, TUTTI_INT32, previous, 0, 0}};
+	OK(tutti_exchange(comm, ring, 2, NULL, NULL));
+	CHECK(passed == previous);
+	OK(tutti_close(comm));
+}
+
+static void refusals(void) {
+	int x[SIZE + 1] = {0};
+	tutti_comm part;
+	setenv("TUTTI_TRANSPORT", "pigeon", 1); /* after the process has begun */
+	FAILS(tutti_join(&comm), TUTTI_FAILED, "choose from shm");
+	unsetenv("TUTTI_TRANSPORT");
+	FAILS(tutti_join(NULL), TUTTI_REFUSED, "NULL");
+	FAILS(tutti_join_id(&(tutti_id){"zeros"}, 0, 2, 0, &comm), TUTTI_REFUSED, "not made by tutti");
+	join();
+	FAILS(tutti_barrier(comm + 1000), TUTTI_REFUSED, "not open");
+	FAILS(tutti_wait(comm, 0), TUTTI_REFUSED, "not open");
+	FAILS(tutti_all_reduce(comm, NULL, x, 1, TUTTI_INT32, TUTTI_SUM, NULL), TUTTI_REFUSED, "dst is NULL");
+	FAILS(tutti_all_reduce(comm, x, x, 1, 256 + TUTTI_INT32, TUTTI_SUM, NULL), TUTTI_REFUSED, "tutti_type");
+	FAILS(tutti_all_reduce(comm, x, x, 1, TUTTI_FLOAT32, TUTTI_XOR, NULL), TUTTI_REFUSED, "no reduction");
+	FAILS(tutti_all_gather(comm, x, x, -1, TUTTI_INT32, NULL), TUTTI_REFUSED, "negative");
+	FAILS(tutti_all_reduce(comm, x, x + 1, 2, TUTTI_INT32, TUTTI_SUM, NULL), TUTTI_REFUSED, "overlap");
+	FAILS(tutti_all_reduce(comm, x, x, 1, TUTTI_INT32, TUTTI_SUM, &(tutti_place){1, 99, NULL}), TUTTI_REFUSED, "tutti: ");
+	FAILS(tutti_broadcast(comm, x, x, 1, TUTTI_INT32, SIZE, NULL), TUTTI_REFUSED, "root is 3");
+	FAILS(tutti_send(comm, x, 1, TUTTI_INT32, -1, 0, NULL), TUTTI_REFUSED, "peer is -1");
+	FAILS(tutti_subset(comm, (int[]){rank, rank}, 2, &part), TUTTI_REFUSED, "once");
+	CHECK(sum(comm, rank) == TOTAL);
+
+	OK(tutti_split(comm, 0, 0, &part));
+	FAILS(tutti_all_reduce(part, x, x, 1 + (rank == 1), TUTTI_INT32, TUTTI_SUM, NULL), TUTTI_MISMATCH, "int32 x 2");
+	OK(tutti_barrier(comm) || tutti_close(part) || tutti_close(comm));
+	FAILS(tutti_close(comm), TUTTI_REFUSED, "not open");
+}
+
+static void regroup(void) {
+	join();
+	tutti_comm part, rest;
+	OK(tutti_split(comm, rank == 0 ? -1 : 0, -rank, &part));
+	CHECK(rank == 0 ? part == 0 : sum(part, rank) == 3 && tutti_close(part) == 0);
+	EACH(again, 2) {
+		if (rank == 1) break;
+		tutti_info info;
+		OK(tutti_subset(comm, (int[]){2, 0}, 2, &part));
+		OK(tutti_describe(part, &info));
+		CHECK(info.rank == (rank == 0) && sum(part, rank) == 2);
+		OK(tutti_close(part));
+	}
+
+	char note = 0;
+	if (rank == 1) {
+		EACH(i, 2) OK(tutti_recv(comm, &note, 1, TUTTI_UINT8, 2 * i, 0, NULL));
+		_exit(0);
+	}
+	tutti_send(comm, &note, 1, TUTTI_UINT8, 1, 0, NULL);
+	FAILS(tutti_barrier(comm), TUTTI_PEER, "rank 1");
+	CHECK(tutti_error_rank() == 1 && tutti_check(comm) == TUTTI_PEER);
+	OK(tutti_shrink(comm, &rest));
+	CHECK(sum(rest, rank) == 2);
+	OK(tutti_close(rest));
+}
+
+static volatile sig_atomic_t alarms;
+static sigjmp_buf recovery;
+static int alarmed(void) { return alarms > 0; }
+static void recover(int number) { siglongjmp(recovery, number); }
+
+/* It needs more stack than a goroutine has. */
+static void on_alarm(int number) {
+	volatile char deep[64 << 10];
+	EACH(i, sizeof deep) deep[i] = number;
+	alarms++;
+}
+
+static void signals(void) {
+	signal(SIGSEGV, recover);
+	join();
+	if (sigsetjmp(recovery, 1) == 0) *(volatile char *)mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANON, -1, 0) = 1, abort();
+
+	/* No thread of the library takes a signal that the program means to wait for. */
+	sigset_t set;
+	int number;
+	sigemptyset(&set), sigaddset(&set, SIGTERM);
+	pthread_sigmask(SIG_BLOCK, &set, NULL);
+	kill(getpid(), SIGTERM);
+	CHECK(sigwait(&set, &number) == 0 && number == SIGTERM);
+
+	signal(SIGALRM, on_alarm);
+	setitimer(ITIMER_REAL, &(struct itimerval){{0, 500}, {0, 500}}, NULL);
+	while (sum(comm, alarms < 50) > 0) {}
+
+	/* A receive that is given up leaves the communicator usable. */
+	alarms = 0;
+	tutti_set_interrupt(alarmed);
+	FAILS(tutti_recv(comm, &number, 1, TUTTI_INT32, (rank + 1) % SIZE, 0, NULL), TUTTI_INTERRUPTED, "waiting for rank");
+	tutti_set_interrupt(NULL);
+	OK(tutti_set_timeout(comm, 0.1));
+	FAILS(tutti_recv(comm, &number, 1, TUTTI_INT32, (rank + 1) % SIZE, 0, NULL), TUTTI_TIMEOUT, "after 100ms");
+	OK(tutti_set_timeout(comm, 0));
+	CHECK(sum(comm, rank) == TOTAL);
+	OK(tutti_close(comm));
+}
+
+static void forks(void) {
+	int status;
+	if (fork() == 0) { /* before the first call, so the child is the rank */
+		join();
+		if (fork() == 0) {
+			FAILS(tutti_barrier(comm), TUTTI_FAILED, "forked");
+			exit(0);
+		}
+		CHECK(wait(&status) > 0 && status == 0 && sum(comm, rank) == TOTAL);
+		exit(tutti_close(comm));
+	}
+	CHECK(wait(&status) > 0 && status == 0);
+}
+
+int main(int argc, char **argv) {
+	CASE(collectives);
+	CASE(started);
+	CASE(refusals);
+	CASE(regroup);
+	CASE(signals);
+	CASE(forks);
+	return 2;
+}
