@@ -8,7 +8,7 @@ import (
 
 // A board is the shared memory through which a team runs passes. In pass p:
 //
-//  1. Each mate's stream writes p to its ready flag, and the mate posts its buffers and arrives.
+//  1. Each mate posts its buffers and arrives. Its stream writes p to its ready flag, unless it is the only worker.
 //  2. The workers are those that are waiting when the last mate arrives, or else that mate. They alone know all
 //     addresses, so they alone launch: their streams wait for every ready flag, and run their shares.
 //  3. The first worker's stream waits for the others' worked flags, and writes p to done. All streams wait for that.

@@ -49,12 +49,15 @@ func (b blocks) before(rank int) (sum int) {
 }
 
 // patience returns how long this mate waits to become a worker: about what it would cost if it did not. On one GPU
-// that is two switches between processes; on several, also the time for others to move its share.
+// that is two switches between processes; on several, also the time for others to move its share. The first miss of
+// a series is dearer, since the mate that steps in may have to map every buffer.
 func (t *team) patience(bytes int) time.Duration {
-	const switches, bytesPerNanosecond, longest = 300 * time.Microsecond, 100, 5 * time.Millisecond
+	const switches, longest, bytesPerNanosecond = 300 * time.Microsecond, 3 * time.Millisecond, 100
 	switch {
 	case t.mates[t.me].gpu != t.me:
 		return 0
+	case !t.missed:
+		return longest
 	case t.severalGPUs:
 		return min(switches+time.Duration(bytes/bytesPerNanosecond), longest)
 	}
@@ -66,14 +69,15 @@ func (t *team) run(l *lane, sig signature, p pass, dst, src region) {
 	b := t.board
 	t.passes++
 	mine := post{sig, l.lend(dst, true, t.sameContext), l.lend(src, false, t.sameContext)}
-	if len(t.mates) > 1 {
-		l.write(t.pages.flag(&b.ready[t.me]), t.passes)
-	}
-	if !l.flush() || !l.await(func() bool { return b.complete.Load()+uint64(len(b.slots)) > t.passes }) {
+	if !l.await(func() bool { return b.complete.Load()+uint64(len(b.slots)) > t.passes }) {
 		return
 	}
 	b.slot(t.passes).posts[t.me] = mine
 	workers := b.arrive(t.passes, t.me, len(t.mates), t.patience(max(dst.bytes, src.bytes)))
+	t.missed = workers == 0
+	if workers != 1<<t.me {
+		l.write(t.pages.flag(&b.ready[t.me]), t.passes)
+	}
 	if workers != 0 {
 		t.work(l, p, workers)
 	}

@@ -28,6 +28,7 @@ type team struct {
 	contiguous bool         // each team's ranks are consecutive
 
 	passes uint64
+	missed bool // this mate was no worker in the last pass
 	dst    [maxMates]driver.Ptr
 	src    [maxMates]driver.Ptr
 }
