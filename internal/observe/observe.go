@@ -88,15 +88,17 @@ func (r *Recorder) Record(c Call) {
 }
 
 // Flush writes the calls that have been recorded to the trace. After an error, the trace ends there.
-func (r *Recorder) Flush() error {
+func (r *Recorder) Flush() error { return r.flush(false) }
+
+func (r *Recorder) flush(last bool) error {
 	r.mu.Lock()
 	calls, trace := r.unwritten, r.trace
 	r.unwritten = nil
 	r.mu.Unlock()
-	if len(calls) == 0 {
+	if trace == nil {
 		return nil
 	}
-	err := trace.add(calls)
+	err := trace.add(calls, last)
 	if err != nil {
 		r.mu.Lock()
 		defer r.mu.Unlock()
@@ -108,7 +110,7 @@ func (r *Recorder) Flush() error {
 
 // Close flushes the trace and stops serving the metrics. It must not run beside Flush.
 func (r *Recorder) Close() error {
-	err := r.Flush()
+	err := r.flush(true)
 	if r.trace != nil {
 		err = errors.Join(err, r.trace.file.Close())
 	}

@@ -2,15 +2,17 @@ package observe
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
 )
 
-// A trace is a JSON array of Chrome trace events, with a process for each rank and a thread for each
-// communicator. All ranks that see the file add to it, under a lock, and each addition leaves it whole.
+// A trace is a JSON array of Chrome trace events, with a process for each rank.
+// All ranks that see the file add to it, under a lock, and each addition leaves it whole.
 const (
 	traceStart = "[\n" + `{"name":"tutti","ph":"M","pid":0}`
 	traceEnd   = "\n]\n"
@@ -22,10 +24,23 @@ var processStart = time.Now()
 
 const clockStep = 20 * time.Millisecond
 
+// A rank may freeze while it holds the lock, and must not take the others with it. So they wait for the lock
+// only so long, and meanwhile keep up to maxBacklog bytes of events.
+const (
+	flushPatience = 10 * time.Millisecond
+	closePatience = 2 * time.Second
+	openPatience  = 30 * time.Second // all ranks want it at once
+	maxBacklog    = 64 << 20
+)
+
+var errLocked = errors.New("another process keeps it locked")
+
 type traceFile struct {
-	file    *os.File
-	rank    int
-	threads map[uint64]int
+	file     *os.File
+	rank     int
+	backlog  []byte
+	threads  map[uint64]int // of collectives, by communicator
+	messages []int64        // when the latest call on each thread of messages ended
 }
 
 func openTrace(config Config) (*traceFile, error) {
@@ -35,7 +50,7 @@ func openTrace(config Config) (*traceFile, error) {
 	}
 	t := &traceFile{file: file, rank: config.Rank, threads: map[uint64]int{}}
 	name, _ := json.Marshal(fmt.Sprintf("rank %d on %s", config.Rank, config.Host)) // a string always encodes
-	err = t.locked(func() error {
+	err = t.locked(openPatience, func() error {
 		if err := t.restart(); err != nil {
 			return err
 		}
@@ -71,32 +86,58 @@ func (t *traceFile) restart() error {
 	return err
 }
 
-func (t *traceFile) add(calls []Call) error {
-	var text []byte
+// add writes calls, or keeps them for the next time if the file is locked and this is not the last.
+func (t *traceFile) add(calls []Call, last bool) error {
 	for _, c := range calls {
 		began := c.Began.UnixNano()
-		text = fmt.Appendf(text, ",\n"+`{"name":%q,"ph":"X","pid":%d,"tid":%d,"ts":%d.%03d,"dur":%d.%03d,`+
+		t.backlog = fmt.Appendf(t.backlog, ",\n"+`{"name":%q,"ph":"X","pid":%d,"tid":%d,"ts":%d.%03d,"dur":%d.%03d,`+
 			`"args":{"call":%d,"bytes":%d,"algorithm":%q,"failed":%t}}`,
 			c.Name, t.rank, t.thread(c), began/1000, began%1000, c.Took/1000, c.Took%1000, c.Number, c.Bytes, c.Algorithm, c.Failed)
 	}
-	return t.locked(func() error { return t.append(text) })
+	if len(t.backlog) == 0 {
+		return nil
+	}
+	patience := flushPatience
+	if last {
+		patience = closePatience
+	}
+	err := t.locked(patience, func() error { return t.append(t.backlog) })
+	if errors.Is(err, errLocked) && !last && len(t.backlog) < maxBacklog {
+		return nil
+	}
+	t.backlog = nil
+	return err
 }
 
 // maxThreads bounds what a program that splits without end makes a trace remember.
 const maxThreads = 1000
 
-// thread returns the track for a call: one for each communicator's collectives, and one for its messages.
+// thread returns the track for a call: odd for each communicator's collectives, and even for messages.
 func (t *traceFile) thread(c Call) int {
+	if c.Number == 0 {
+		return 2*t.messageThread(c) + 2
+	}
 	n, ok := t.threads[c.Comm]
 	if !ok {
 		if n = len(t.threads); n < maxThreads {
 			t.threads[c.Comm] = n
 		}
 	}
-	if c.Number == 0 {
-		return 2*n + 2
-	}
 	return 2*n + 1
+}
+
+// messageThread keeps sends and receives that ran side by side apart: slices on one track must nest.
+func (t *traceFile) messageThread(c Call) int {
+	began := c.Began.UnixNano()
+	n := slices.IndexFunc(t.messages, func(ended int64) bool { return ended <= began })
+	if n < 0 {
+		if n = len(t.messages); n == maxThreads {
+			return n
+		}
+		t.messages = append(t.messages, 0)
+	}
+	t.messages[n] = began + int64(c.Took)
+	return n
 }
 
 func (t *traceFile) append(events []byte) error {
@@ -107,11 +148,15 @@ func (t *traceFile) append(events []byte) error {
 	return err
 }
 
-func (t *traceFile) locked(fn func() error) error {
+func (t *traceFile) locked(patience time.Duration, fn func() error) error {
 	fd := int(t.file.Fd())
-	err := error(unix.EINTR)
-	for err == unix.EINTR {
-		err = unix.Flock(fd, unix.LOCK_EX)
+	err := unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB)
+	for began := time.Now(); err == unix.EWOULDBLOCK && time.Since(began) < patience; {
+		time.Sleep(time.Millisecond)
+		err = unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB)
+	}
+	if err == unix.EWOULDBLOCK {
+		err = errLocked
 	}
 	if err != nil {
 		return fmt.Errorf("locking %s: %w", t.file.Name(), err)
