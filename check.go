@@ -213,5 +213,8 @@ func (c *Comm) checkMessage(ctx context.Context, m *engine.Message, peerName str
 	if m.Tag < 0 {
 		return fmt.Errorf("tag is %d, but must not be negative", m.Tag)
 	}
-	return cmp.Or(checkRank(peerName, m.Peer, c.Size()), checkWhole("buf", m.Buf))
+	if err := checkRank(peerName, m.Peer, c.Size()); err != nil {
+		return err
+	}
+	return checkWhole("buf", m.Buf)
 }

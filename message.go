@@ -40,16 +40,27 @@ type Message struct {
 	Tag  int
 }
 
+func (m *Message) inner() engine.Message {
+	return engine.Message{Buf: buffer.View(m.Buf), Peer: m.Peer, Tag: m.Tag}
+}
+
 // Exchange does all of recvs and sends at once, so it cannot deadlock, whatever their order and size. Their
 // other ends may be Send, Recv or Exchange.
 func (c *Comm) Exchange(ctx context.Context, recvs, sends []Message) error {
+	if len(recvs) == 1 && len(sends) == 1 { // the common case, without the lists
+		pair := [2]engine.Message{recvs[0].inner(), sends[0].inner()}
+		in, out := pair[0].Buf, pair[1].Buf
+		if c.checkMessage(ctx, &pair[0], "") == nil && c.checkMessage(ctx, &pair[1], "") == nil && in.OnHost() == out.OnHost() && !in.Overlaps(out) {
+			return c.inner().Exchange(ctx, pair[:1], pair[1:])
+		}
+	}
 	l := getLists()
 	defer l.put()
 	for _, m := range recvs {
-		l.recvs = append(l.recvs, engine.Message{Buf: buffer.View(m.Buf), Peer: m.Peer, Tag: m.Tag})
+		l.recvs = append(l.recvs, m.inner())
 	}
 	for _, m := range sends {
-		l.sends = append(l.sends, engine.Message{Buf: buffer.View(m.Buf), Peer: m.Peer, Tag: m.Tag})
+		l.sends = append(l.sends, m.inner())
 	}
 	if err := l.checkExchange(ctx, c); err != nil {
 		return inCall("Exchange", err)

@@ -8,12 +8,20 @@ import "time"
 
 // A Contest is the record of ways 0 and 1. The zero Contest is ready to use.
 type Contest struct {
-	cost   [2]float32
-	rounds uint32
+	cost    [2]float32
+	opening int // rounds so far, until each way has had three
+	streak  int // rounds that have gone the leader's way
+	trying  int // rounds that the other way still gets
 }
 
-// rematch is how many rounds go the better way for one that tries the other.
-const rematch = 32
+// The loser is tried now and then, for two rounds, since the first pays for cold caches. That happens less
+// often the further it is behind, and so costs about 1/share of the time.
+const (
+	share     = 32
+	minStreak = 6
+	maxStreak = 128
+	tiny      = 1e-9 // a cost is 0 until it is recorded
+)
 
 // Leader returns the way that has been cheaper.
 func (c *Contest) Leader() int {
@@ -25,13 +33,20 @@ func (c *Contest) Leader() int {
 
 // Next returns the way to take for a round that is going to be timed.
 func (c *Contest) Next() int {
-	if c.rounds++; c.rounds <= 4 { // the first of each pays for cold caches
-		return int(c.rounds-1) / 2
+	if c.opening < 6 {
+		c.opening++
+		return (c.opening - 1) / 3
 	}
-	if c.rounds%rematch == 0 {
-		return 1 - c.Leader()
+	leader := c.Leader()
+	behind := (c.cost[1-leader]+tiny)/(c.cost[leader]+tiny) - 1
+	if c.streak++; c.streak > int(min(max(2*share*behind, minStreak), maxStreak)) {
+		c.streak, c.trying = 0, 2
 	}
-	return c.Leader()
+	if c.trying > 0 {
+		c.trying--
+		return 1 - leader
+	}
+	return leader
 }
 
 // Record notes how long a way took for some bytes. It believes good news at once, and bad news slowly,

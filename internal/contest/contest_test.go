@@ -8,7 +8,7 @@ import (
 func TestFollowsTheFasterWay(t *testing.T) {
 	var c Contest
 	secondsShare := func(times ...time.Duration) (n int) {
-		for i := range 20 * rematch {
+		for i := range 1000 {
 			way := c.Next()
 			took := times[way]
 			if i%100 == 50 {
@@ -17,7 +17,7 @@ func TestFollowsTheFasterWay(t *testing.T) {
 			c.Record(way, took, 10)
 			n += way
 		}
-		return n * 100 / (20 * rematch)
+		return n * 100 / 1000
 	}
 	if near, far, again := secondsShare(10, 20), secondsShare(40, 20), secondsShare(10, 20); near > 5 || far < 90 || again > 15 {
 		t.Errorf("the second way took %d%%, %d%% and %d%% of the rounds; it was the faster only in the middle", near, far, again)

@@ -32,7 +32,7 @@ func (c *Comm) Close() error {
 		e.unlock()
 		return nil
 	}
-	g.closing = true
+	g.closing, g.maxQuick = true, 0
 	g.interrupt()
 	for i := 0; i < len(g.lanes) && g.err() == nil; i++ {
 		f := &farewell{comm: g.lanes[i]}

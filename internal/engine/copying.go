@@ -30,8 +30,8 @@ var routeNames = []string{routeAny: "auto", routeStaged: "staged", routeKernel: 
 // Sizes from which a single copy repays the frames that arrange it. Measured with tutti bench copy on
 // two cores of an AMD EPYC.
 const (
-	minMapped   = 16 << 10 // from memory that the peer maps
-	minOrdinary = 64 << 10 // from other memory
+	minMapped   = 16 << 10  // from memory that the peer maps
+	minOrdinary = 128 << 10 // from other memory
 )
 
 // minRegistered is the size from which a network card reads ordinary memory, which both ends then pin for
@@ -77,8 +77,9 @@ func (p *peer) sourceWindow(src []byte, use usage) (w transport.Window, offer bo
 		return w, false
 	}
 	// An operand is reduced where it lies, in the link or in mapped memory. A copy would be one more pass.
+	// And where ranks take turns on a core, waiting for an answer costs more than a copy saves.
 	if p.mapper == nil || shared.Find(src) == nil {
-		if use.reducing || len(src) < minOrdinary && forced == routeAny {
+		if use.reducing || forced == routeAny && (len(src) < minOrdinary || p.mapper != nil && p.engine.crowding.here) {
 			return w, false
 		}
 	}
@@ -108,8 +109,6 @@ func (p *peer) chooseRoute(in *inbound) route {
 		return routeBoth
 	case writable:
 		return routeSender
-	case readable && (in.head.busy || e.crowding.here):
-		return routeKernel
 	case readable:
 		return p.enterContest(in)
 	}

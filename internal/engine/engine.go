@@ -20,6 +20,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/tutti/tutti/internal/job"
 	"github.com/tutti/tutti/internal/machine"
@@ -50,6 +51,7 @@ type Engine struct {
 	driver *request // whose caller is driving
 	asleep bool     // it is waiting in the poller, without the lock
 	poller *poller
+	wary   time.Duration // it does not yield before this time
 
 	frames    pool[frame]
 	inbounds  pool[inbound]

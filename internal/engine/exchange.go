@@ -25,6 +25,7 @@ type exchange struct {
 	received int   // ins before this are complete
 	sent     int
 	held     []*shared.Segment
+	begun    bool // other parts were done before
 }
 
 // Exchange does all of recvs and sends, on the device that holds their buffers if there is one.
@@ -65,8 +66,16 @@ func (c *Comm) exchange(ctx context.Context, recvs, sends []Message) error {
 		return device.Exchange(ctx, c, slices.Clone(recvs), slices.Clone(sends))
 	}
 
+	use, begun := usage{busy: len(recvs)+len(sends) > 1}, false
+	if use.busy {
+		all := len(recvs) + len(sends)
+		if recvs, sends = c.expressExchange(ctx, recvs, sends); len(recvs)+len(sends) == 0 {
+			return nil
+		}
+		begun = len(recvs)+len(sends) < all
+	}
 	x := e.exchanges.get()
-	use := usage{busy: len(recvs)+len(sends) > 1}
+	x.begun = begun
 	for _, m := range recvs {
 		head, dst := x.prepare(c, m)
 		use.large = e.outgrowsCache(len(dst))
@@ -161,7 +170,7 @@ func (x *exchange) abandon() {
 
 // withdraw takes back receives that no message has matched. No peer knows of those.
 func (x *exchange) withdraw() bool {
-	if len(x.outs) > 0 || slices.ContainsFunc(x.ins, func(in *inbound) bool { return in.arrived }) {
+	if x.begun || len(x.outs) > 0 || slices.ContainsFunc(x.ins, func(in *inbound) bool { return in.arrived }) {
 		return false
 	}
 	for _, in := range x.ins {

@@ -22,7 +22,8 @@ const (
 	maxWholeBusy = 64 << 10
 
 	maxQuickSteps = 64
-	quickYields   = 32 // how often it yields for a peer, where ranks share cores
+	graceSpins    = 530 // about a microsecond
+	quickYields   = 32  // how often it yields for a peer, where ranks share cores
 )
 
 // A quickStep is a plan.Step in bytes, with its peers looked up.
@@ -86,7 +87,7 @@ func (c *Comm) compile(p *cachedPlan) (steps []quickStep, longest int) {
 		}
 		steps = append(steps, q)
 	}
-	if longest > maxWholeBusy || longest > maxWhole && !p.busy || longest >= minOrdinary && r.Op == 0 || c.Size() == 1 && r.Count > maxWhole {
+	if longest > maxWholeBusy || longest > maxWhole && !p.busy || c.Size() == 1 && r.Count > maxWhole {
 		return nil, 0
 	}
 	return steps, longest
@@ -95,7 +96,7 @@ func (c *Comm) compile(p *cachedPlan) (steps []quickStep, longest int) {
 // express does as many steps of the current call as it can, and returns how many that was.
 func (c *Comm) express(ctx context.Context, s *shape, dst, src []byte) int {
 	steps := s.plan.quick
-	if len(steps) == 0 || c.engine.copying != (copying{}) || c.group.err() != nil ||
+	if len(steps) == 0 || c.group.maxQuick == 0 ||
 		c.bytes >= minFused && (c.canFuse(s.plan, dst, src) || s.plan.longest >= minMapped && shared.Find(src) != nil) {
 		return 0
 	}
@@ -120,15 +121,11 @@ func (c *Comm) express(ctx context.Context, s *shape, dst, src []byte) int {
 				return i
 			}
 		case plan.Recv:
-			to := at(&q.dst)
-			body, ok := q.peer.peer.await(ctx, &h, len(to))
-			if !ok {
+			if !q.peer.peer.fetch(ctx, &h, at(&q.dst)) {
 				return i
 			}
-			reduce.Copy(to, body, false)
-			q.peer.peer.take(len(to))
 		case plan.Copy:
-			reduce.Copy(at(&q.dst), at(&q.src), false)
+			copy(at(&q.dst), at(&q.src))
 		case plan.Fold:
 			sources := c.execution.sources[:0]
 			for j := range q.operands {
@@ -160,15 +157,17 @@ type expected struct{ count, form, comm, key, tail uint64 }
 // give sends an eager message if that can be done at once.
 func (k *contact) give(h *expected, body []byte) bool {
 	p, price := k.peer, cost(len(body))
-	if p.credit < price || k.bye || k.left {
+	if p.credit < price || k.bye || k.left || p.express == nil || p.queue.first != nil {
 		return false
 	}
 	w := &p.posting
 	w[wordCount], w[wordForm], w[wordComm], w[wordKey], w[wordSize] = h.count, h.form, h.comm, h.key, uint64(len(body))
-	if !p.postWith(h.tail, body) {
+	w[wordTail] = h.tail | uint64(p.owed)<<creditShift
+	raceRelease()
+	if !p.express.Post(w, body) {
 		return false
 	}
-	p.credit -= price
+	p.credit, p.owed = p.credit-price, 0
 	return true
 }
 
@@ -180,7 +179,7 @@ func (p *peer) await(ctx context.Context, h *expected, size int) ([]byte, bool) 
 	e := p.engine
 	spins, rounds := awaitSpins, awaitRounds
 	if e.crowded() {
-		spins, rounds = 0, quickYields
+		spins, rounds = p.grace(), quickYields
 	}
 	for {
 		w, body := p.express.Await(spins)
@@ -189,8 +188,8 @@ func (p *peer) await(ctx context.Context, h *expected, size int) ([]byte, bool) 
 			if rounds--; rounds == 0 || len(e.requests) > 0 || e.contenders.Load() > 0 || ctx.Err() != nil {
 				return nil, false
 			}
-			if spins == 0 {
-				e.yield()
+			if spins < awaitSpins {
+				e.yield(quickYields - rounds)
 			}
 		case (w[wordCount]^h.count)|(w[wordForm]^h.form)|(w[wordComm]^h.comm)|(w[wordKey]^h.key)|
 			(w[wordSize]^uint64(size))|(w[wordTail]&tailMask^h.tail) == 0 && len(body) == size:
@@ -206,49 +205,92 @@ func (p *peer) await(ctx context.Context, h *expected, size int) ([]byte, bool) 
 	}
 }
 
+// grace returns how often to look for p's frame before yielding, where ranks share cores. A peer that is
+// running on another core is often just about to send, and a task switch costs microseconds.
+func (p *peer) grace() int {
+	if p.cellmate {
+		return 0
+	}
+	return graceSpins
+}
+
 func creditOf(w *transport.Head) int { return int(uint16(w[wordTail] >> creditShift)) }
 
 // take consumes the message that await returned.
 func (p *peer) take(size int) {
 	p.credit += p.brought
 	p.express.Skip()
-	p.owe(size)
+	if p.owed += cost(size); p.owed >= p.window/4 {
+		p.returnCredit()
+	}
+}
+
+// fetch receives the expected message into dst, if it is the next to come.
+func (p *peer) fetch(ctx context.Context, h *expected, dst []byte) bool {
+	body, ok := p.await(ctx, h, len(dst))
+	if !ok {
+		return false
+	}
+	if len(dst) == 8 {
+		*(*[8]byte)(dst) = [8]byte(body)
+	} else {
+		copy(dst, body)
+	}
+	p.take(len(dst))
+	return true
 }
 
 // TrySend sends a message if the express path can, and reports whether it has. It takes any arguments.
 func (c *Comm) TrySend(ctx context.Context, buf buffer.View, to, tag int) bool {
+	if ctx.Err() != nil {
+		return false
+	}
 	var h expected
-	c.engine.lock()
-	k := c.quickMessage(ctx, &h, buf, to, tag)
+	e := c.engine
+	e.lock()
+	k := c.quickMessage(&h, buf, to, tag)
 	done := k != nil && k.give(&h, buf.Bytes())
-	c.engine.unlock()
+	e.unlock()
 	return done
 }
 
 // TryRecv is like TrySend for receiving.
-func (c *Comm) TryRecv(ctx context.Context, buf buffer.View, from, tag int) (done bool) {
-	var h expected
-	c.engine.lock()
-	if k := c.quickMessage(ctx, &h, buf, from, tag); k != nil {
-		dst := buf.Bytes()
-		var body []byte
-		if body, done = k.peer.await(ctx, &h, len(dst)); done {
-			copy(dst, body)
-			k.peer.take(len(dst))
-		}
+func (c *Comm) TryRecv(ctx context.Context, buf buffer.View, from, tag int) bool {
+	if ctx.Err() != nil {
+		return false
 	}
-	c.engine.unlock()
+	var h expected
+	e := c.engine
+	e.lock()
+	k := c.quickMessage(&h, buf, from, tag)
+	done := k != nil && k.peer.fetch(ctx, &h, buf.Bytes())
+	e.unlock()
 	return done
 }
 
+// expressExchange returns the sends and receives that are left when it can do no more of them.
+func (c *Comm) expressExchange(ctx context.Context, recvs, sends []Message) (_, _ []Message) {
+	var h expected
+	for ; len(sends) > 0; sends = sends[1:] {
+		m := &sends[0]
+		if k := c.quickMessage(&h, m.Buf, m.Peer, m.Tag); k == nil || !k.give(&h, m.Buf.Bytes()) {
+			return recvs, sends
+		}
+	}
+	for ; len(recvs) > 0; recvs = recvs[1:] {
+		m := &recvs[0]
+		if k := c.quickMessage(&h, m.Buf, m.Peer, m.Tag); k == nil || !k.peer.fetch(ctx, &h, m.Buf.Bytes()) {
+			break
+		}
+	}
+	return recvs, nil
+}
+
 // quickMessage fills in h and returns the peer, if a message is fit for the express path.
-func (c *Comm) quickMessage(ctx context.Context, h *expected, buf buffer.View, rank, tag int) *contact {
-	e, g := c.engine, c.group
-	if size := buf.Size(); size == 0 || size > maxWhole || !buf.OnHost() || uint(rank) >= uint(len(c.byRank)) || tag < 0 ||
-		g.closing || g.err() != nil || e.recorder != nil || e.copying.route != routeAny || ctx.Err() != nil {
+func (c *Comm) quickMessage(h *expected, buf buffer.View, rank, tag int) *contact {
+	if uint(buf.Size()-1) >= uint(c.group.maxQuick) || !buf.OnHost() || uint(rank) >= uint(len(c.byRank)) || tag < 0 {
 		return nil
 	}
-	h.count, h.form = uint64(buf.Len()), uint64(callMessage)<<32|uint64(buf.Type())<<40
-	h.comm, h.key, h.tail = c.id, uint64(tag), tail(frameEager, 0, false)
+	*h = expected{uint64(buf.Len()), uint64(callMessage)<<32 | uint64(buf.Type())<<40, c.id, uint64(tag), uint64(frameEager) << kindShift}
 	return c.byRank[rank]
 }

@@ -24,6 +24,7 @@ type peer struct {
 	polled    bool
 	fired     bool // the poller has seen that
 	stirred   bool // the link had something to do when it was armed
+	cellmate  bool // it can run only while this rank does not
 	isActive  bool
 
 	// Sending.
@@ -76,7 +77,7 @@ func (e *Engine) peer(rank int) *peer {
 	if _, gone := e.gone[rank]; gone {
 		p.state = closed
 	}
-	p.credit = p.window
+	p.credit, p.cellmate = p.window, sameCore(e.job.Member(rank).Card, e.job.Member(e.job.Rank()).Card)
 	e.peers[rank], e.known = p, append(e.known, p)
 	return p
 }

@@ -163,12 +163,13 @@ func (p *peer) repay(in *inbound) {
 		return
 	}
 	in.unpaid = false
-	p.owe(int(in.head.size))
+	if p.owed += cost(int(in.head.size)); p.owed >= p.window/4 {
+		p.returnCredit()
+	}
 }
 
-// owe notes that an eager message has been used.
-func (p *peer) owe(size int) {
-	if p.owed += cost(size); p.owed >= p.window/4 && p.link != nil && (p.queue.last == nil || p.queue.last.begun) {
+func (p *peer) returnCredit() {
+	if p.link != nil && (p.queue.last == nil || p.queue.last.begun) {
 		p.signal(&header{kind: frameCredit}, nil) // any other frame would carry it as well
 	}
 }

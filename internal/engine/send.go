@@ -151,17 +151,11 @@ func (p *peer) signal(h *header, parts *int) {
 
 // post sends a frame in one piece if the link can take it now.
 func (p *peer) post(h *header, body []byte) bool {
-	w := h.words()
-	p.posting[0], p.posting[1], p.posting[2], p.posting[3], p.posting[4] = w[0], w[1], w[2], w[3], w[4]
-	return p.postWith(tail(h.kind, h.history, h.busy), body)
-}
-
-// postWith is post for a header that is in p.posting, but for its tail.
-func (p *peer) postWith(tail uint64, body []byte) bool {
 	if p.express == nil || p.queue.first != nil {
 		return false
 	}
-	p.posting[wordTail] = tail | uint64(p.owed)<<creditShift
+	p.posting = *h.words()
+	p.posting[wordTail] |= uint64(p.owed) << creditShift
 	raceRelease()
 	if !p.express.Post(&p.posting, body) {
 		return false

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/tutti/tutti/internal/contest"
 	"github.com/tutti/tutti/internal/machine"
 	"github.com/tutti/tutti/internal/reduce"
 )
@@ -168,6 +169,11 @@ const (
 	throttledTime = 30 * time.Microsecond // yielding spends a CPU quota
 	minYields     = 16                    // a yield may last a time slice; then the clock is no guide
 
+	// A yield to a thread that computes loses a whole time slice, where a sleeper would have got the core
+	// back on waking. After one such, a rank that has a core of its own only spins and sleeps for a while.
+	waryFor  = time.Second
+	waryTime = 100 * time.Microsecond
+
 	// nap bounds a sleep, and so how late a cancelled context is noticed. Being told would allocate.
 	nap = 20 * time.Millisecond
 )
@@ -199,7 +205,7 @@ func (e *Engine) drive(ctx context.Context, r *request) {
 // waiting is how long a driver has had nothing to do.
 type waiting struct {
 	spins, yields int
-	since         time.Time
+	since         time.Duration
 }
 
 // wait lets time pass in the way that suits how much has passed.
@@ -208,20 +214,32 @@ func (e *Engine) wait(w *waiting) {
 		w.spins += e.spin()
 		return
 	}
+	now := contest.Now()
 	if w.yields == 0 {
-		w.since = time.Now()
+		w.since = now
 	}
-	patience := yieldTime
-	if e.crowding.throttled {
+	patience, least := yieldTime, minYields
+	switch {
+	case e.crowding.throttled:
 		patience = throttledTime
+	case !e.crowded() && now < e.wary:
+		patience, least = waryTime, 0
 	}
-	if !e.connecting() && (w.yields < minYields || time.Since(w.since) < patience) {
-		w.yields++
-		e.mu.Unlock()
-		e.yield()
-		e.lock()
-	} else if e.sleep() {
-		*w = waiting{}
+	if e.connecting() || w.yields >= least && now-w.since >= patience {
+		if e.sleep() {
+			*w = waiting{}
+		}
+		return
+	}
+	if w.yields++; least == 0 {
+		e.spin()
+		return
+	}
+	e.mu.Unlock()
+	e.yield(w.yields)
+	e.lock()
+	if after := contest.Now(); after-now > yieldTime {
+		e.wary = after + waryFor
 	}
 }
 
@@ -243,10 +261,11 @@ func (e *Engine) spin() int {
 	return 1
 }
 
-// yield offers the core to the ranks that share it, be they goroutines or processes.
-func (e *Engine) yield() {
+// yield offers the core to the ranks that share it, be they goroutines or processes. n counts the
+// yields of one wait, from 1.
+func (e *Engine) yield(n int) {
 	rivals, threads := enginesInProcess.Load(), e.threads.Load()
-	if rivals >= threads {
+	if rivals > threads || rivals == threads && n%8 == 0 {
 		runtime.Gosched() // with a thread to spare this would only wake it
 	}
 	if rivals <= threads {

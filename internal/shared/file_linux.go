@@ -9,8 +9,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// hugePage is the size of a transparent huge page on the usual kernels.
-const hugePage = 2 << 20
+// HugePage is the size of a transparent huge page on the usual kernels.
+const HugePage = 2 << 20
 
 // A File is a mapped memfd. It has no name that could outlive the process, and a sealed size, so that
 // no process can make another's access to it fault.
@@ -22,8 +22,8 @@ type File struct {
 // Create makes a zeroed file of at least size bytes. With huge set, and enough bytes, it asks for huge
 // pages, which also commits the memory.
 func Create(size int, huge bool) (*File, error) {
-	if huge && size >= hugePage {
-		size = roundUp(size, hugePage)
+	if huge && size >= HugePage {
+		size = roundUp(size, HugePage)
 		if f, err := create(size, unix.MFD_HUGETLB|21<<unix.MFD_HUGE_SHIFT); err == nil {
 			return f, nil // the administrator has set huge pages aside
 		}
@@ -61,7 +61,7 @@ func create(size, flags int) (*File, error) {
 // honour MADV_COLLAPSE (Linux 6.1) on a range that has at least one page. Refusal costs only speed.
 func (f *File) collapse() {
 	_ = unix.Madvise(f.Mem, unix.MADV_HUGEPAGE)
-	for off := 0; off < len(f.Mem); off += hugePage {
+	for off := 0; off < len(f.Mem); off += HugePage {
 		f.Mem[off] = 0
 	}
 	_ = unix.Madvise(f.Mem, unix.MADV_COLLAPSE)
@@ -74,7 +74,7 @@ func Map(fd int) ([]byte, error) {
 		return nil, err
 	}
 	size := uintptr(stat.Size)
-	if size < hugePage || stat.Blksize >= hugePage { // the kernel's own placement will do
+	if size < HugePage || stat.Blksize >= HugePage { // the kernel's own placement will do
 		at, err := unix.MmapPtr(fd, 0, nil, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 		if err != nil {
 			return nil, err
@@ -83,15 +83,15 @@ func Map(fd int) ([]byte, error) {
 	}
 
 	// Huge pages need an aligned address: reserve more than enough, and give the ends back.
-	area, err := unix.MmapPtr(-1, 0, nil, size+hugePage, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	area, err := unix.MmapPtr(-1, 0, nil, size+HugePage, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	if err != nil {
 		return nil, err
 	}
-	skip := -uintptr(area) % hugePage
+	skip := -uintptr(area) % HugePage
 	if skip > 0 {
 		_ = unix.MunmapPtr(area, skip)
 	}
-	_ = unix.MunmapPtr(unsafe.Add(area, skip+size), hugePage-skip)
+	_ = unix.MunmapPtr(unsafe.Add(area, skip+size), HugePage-skip)
 	mem := unsafe.Slice((*byte)(unsafe.Add(area, skip)), size)
 	if err := mapOver(mem, fd); err != nil {
 		return nil, err // the range may be another thread's by now, so it is not unmapped

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math/bits"
 	"net"
 	"unsafe"
 
@@ -26,6 +25,10 @@ type side struct {
 // sidesSize is the bytes before the first ring of bodies: a whole number of pages of any size.
 const sidesSize = (2*int(unsafe.Sizeof(side{})) + minRing - 1) / minRing * minRing
 
+// maxHugePeers is how many peers a rank may have for each link to get a huge page, half of which it
+// uses. That spares it a fault for each page of the rings, and TLB misses after each task switch.
+const maxHugePeers = 8
+
 type link struct {
 	out writer
 	in  reader
@@ -43,7 +46,7 @@ func (t Transport) Open(conn net.Conn, dialer bool) (transport.Link, error) {
 	var mem []byte
 	var err error
 	if dialer {
-		mem, err = offerRings(unixConn, sidesSize+2*t.ringSize())
+		mem, err = offerRings(unixConn, t.ringSize(), t.Peers <= maxHugePeers)
 	} else {
 		mem, err = takeRings(unixConn)
 	}
@@ -57,8 +60,12 @@ func (t Transport) Open(conn net.Conn, dialer bool) (transport.Link, error) {
 	return l, nil
 }
 
-func offerRings(conn *net.UnixConn, size int) ([]byte, error) {
-	file, err := shared.Create(size, false)
+func offerRings(conn *net.UnixConn, ringSize int, huge bool) ([]byte, error) {
+	size := sidesSize + 2*ringSize
+	if huge {
+		size = max(size, shared.HugePage)
+	}
+	file, err := shared.Create(size, huge)
 	if err != nil {
 		return nil, err
 	}
@@ -79,7 +86,7 @@ func takeRings(conn *net.UnixConn) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	if size := len(mem) - sidesSize; size < 2*minRing || bits.OnesCount(uint(size)) != 1 {
+	if len(mem) < sidesSize+2*minRing {
 		return nil, errors.Join(errCorrupt, shared.Unmap(mem))
 	}
 	return mem, nil
@@ -87,7 +94,8 @@ func takeRings(conn *net.UnixConn) ([]byte, error) {
 
 func newLink(mem []byte, dialer bool) *link {
 	sides, bodies := buffer.As[side](mem), mem[sidesSize:]
-	halves := [2][]byte{bodies[:len(bodies)/2], bodies[len(bodies)/2:]}
+	size := floorPowerOfTwo(len(bodies) / 2)
+	halves := [2][]byte{bodies[:size], bodies[size:][:size]}
 	mine, theirs := 0, 1
 	if !dialer {
 		mine, theirs = 1, 0

@@ -95,7 +95,7 @@ const (
 // within a chiplet and 240 µs between two; past the cache it takes 35 µs, and the reader 85 µs more.
 func (w *writer) fill(to, body []byte) {
 	if len(body) < minStreamed {
-		reduce.Copy(to, body, false)
+		copy(to, body)
 		return
 	}
 	if w.untimed -= len(body); w.untimed > 0 {
@@ -131,7 +131,7 @@ func (w *writer) post(head *transport.Head, body []byte) bool {
 	c := &w.cells[w.at.cells%cellCount]
 	inline, n := headSize, len(body)
 	if n <= len(c.inline)-headSize {
-		if w.free(0) < 0 {
+		if w.at.cells-w.seen.cells == cellCount && w.free(0) < 0 {
 			return false
 		}
 		if n == 8 {

@@ -23,6 +23,7 @@ const (
 )
 
 func (t Transport) ringSize() int {
-	share := min(max(ringBudget/max(t.Peers, 1), minRing), maxRing)
-	return 1 << (bits.Len(uint(share)) - 1)
+	return floorPowerOfTwo(min(max(ringBudget/max(t.Peers, 1), minRing), maxRing))
 }
+
+func floorPowerOfTwo(n int) int { return 1 << (bits.Len(uint(n)) - 1) }
