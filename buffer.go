@@ -94,10 +94,7 @@ func Alloc[T Element](c *Comm, n int) ([]T, error) {
 // the slice afterwards crashes the program.
 func (c *Comm) Free(b Buffer) error {
 	v := buffer.View(b)
-	if v.Len() == 0 {
-		return nil
-	}
-	if v.Device() != nil {
+	if !v.OnHost() {
 		return inCall("Free", fmt.Errorf("the buffer is on %v, and did not come from Alloc", v.Device()))
 	}
 	if err := c.inner().Free(v.Bytes()); err != nil {

@@ -84,7 +84,7 @@ func (a *arguments) check(rank, size int) (err error) {
 	case plan.ReduceScatter, plan.Scatter:
 		return a.checkBlocks("src", a.Src, "dst", a.Dst, rank, size)
 	case plan.AllToAll:
-		return a.checkAllToAll(size)
+		return a.checkAllToAll(rank, size)
 	}
 	a.Count = a.Src.Len()
 	a.InPlace, err = checkAlike(a.Dst, a.Src)
@@ -114,7 +114,7 @@ func (a *arguments) checkBlocks(wholeName string, whole buffer.View, partName st
 	return nil
 }
 
-func (a *arguments) checkAllToAll(size int) (err error) {
+func (a *arguments) checkAllToAll(rank, size int) (err error) {
 	if !a.Uneven {
 		if a.Count = a.Src.Len() / size; a.Src.Len()%size != 0 {
 			return fmt.Errorf("src has %d elements, which is not a multiple of the %d ranks", a.Src.Len(), size)
@@ -127,6 +127,9 @@ func (a *arguments) checkAllToAll(size int) (err error) {
 	}
 	if err := checkCounts("srcCounts", a.Counts, size, "src", a.Src); err != nil {
 		return err
+	}
+	if sent, got := a.Counts[rank], a.RecvCounts[rank]; sent != got {
+		return fmt.Errorf("srcCounts[%d] is %d, but dstCounts[%[1]d] is %[3]d; both are what this rank keeps", rank, sent, got)
 	}
 	if a.InPlace = a.Dst.Overlaps(a.Src); a.InPlace && (a.Dst.Addr() != a.Src.Addr() || !slices.Equal(a.Counts, a.RecvCounts)) {
 		return errors.New("dst and src overlap; in place, they must be the same, and so must dstCounts and srcCounts")

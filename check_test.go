@@ -20,7 +20,8 @@ func TestBadArgumentsAreNamed(t *testing.T) {
 		_, allocErr := tutti.Alloc[float32](c, -1)
 		_, hugeErr := tutti.Alloc[float64](c, math.MaxInt/4)
 		_, bytesErr := c.BroadcastBytes(ctx, nil, 2)
-		var errs []error
+		mapped, err := tutti.Alloc[float32](c, 12)
+		errs := []error{err}
 		for want, err := range map[string]error{
 			"AllReduce: dst has 11 elements, but src has 12":     c.AllReduce(ctx, of(other[1:]), of(s), tutti.Sum),
 			"dst has 0 elements, but src has 12":                 c.AllReduce(ctx, none, of(s), tutti.Sum),
@@ -43,7 +44,9 @@ func TestBadArgumentsAreNamed(t *testing.T) {
 			"counts[1] is 9223372036854775807":                   c.GatherV(ctx, of(s), of(other), []int{13, math.MaxInt}, me),
 			"dst has 12 elements, but counts adds up to 11":      c.AllGatherV(ctx, of(s), of(other), []int{5, 6}),
 			fmt.Sprintf("dst has 1 elements, but counts[%d", me): c.ReduceScatterV(ctx, of(other[:1]), of(s), tutti.Sum, []int{5, 7}),
-			"so must dstCounts and srcCounts":                    c.AllToAllV(ctx, of(s), of(s), []int{5, 7}, []int{7, 5}),
+			"so must dstCounts and srcCounts":                    c.AllToAllV(ctx, of(s[1:]), of(s[:11]), []int{5, 6}, []int{5, 6}),
+			"both are what this rank keeps":                      c.AllToAllV(ctx, of(s), of(other), []int{5, 7}, []int{7, 5}),
+			"tutti: the communicator is nil":                     nobody.Err(),
 			"Send: to is 2":                                      c.Send(ctx, of(s), 2, 0),
 			"Recv: from is -1":                                   c.Recv(ctx, of(s), -1, 0),
 			"tag is -1":                                          c.Recv(ctx, of(s), 0, -1),
@@ -57,12 +60,13 @@ func TestBadArgumentsAreNamed(t *testing.T) {
 			"fn is nil":                                          c.Go(ctx, nil).Wait(),
 			"Alloc: n is -1":                                     allocErr,
 			"not a possible length":                              hugeErr,
+			"the buffer is 0 of the 48 bytes":                    c.Free(of(mapped[:0])),
 			"Free: the buffer did not come from Alloc":           c.Free(of(s)),
 		} {
 			errs = append(errs, wantText(err, "tutti: ", want))
 		}
 		return errors.Join(append(errs,
-			sumsRight(ctx, c, 10), c.Close(), c.Close(), c.Err(), nobody.Close(),
+			c.Free(of(mapped)), sumsRight(ctx, c, 10), c.Close(), c.Close(), c.Err(), nobody.Close(),
 			wantText(c.Barrier(ctx), "Barrier: the communicator is closed"),
 			wantText(c.Send(ctx, of(s), 0, 0), "the communicator is closed"))...)
 	})

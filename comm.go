@@ -3,6 +3,7 @@ package tutti
 import (
 	"context"
 	"errors"
+	"fmt"
 
 	"github.com/tutti/tutti/internal/engine"
 )
@@ -28,7 +29,12 @@ func (c *Comm) LocalRank() int { return c.inner().LocalRank() }
 func (c *Comm) LocalSize() int { return c.inner().LocalSize() }
 
 // Err returns why the communicator failed, or nil.
-func (c *Comm) Err() error { return c.inner().Err() }
+func (c *Comm) Err() error {
+	if c == nil {
+		return fmt.Errorf("tutti: %w", errNilComm)
+	}
+	return c.inner().Err()
+}
 
 // Close frees the communicator. It waits for the functions that [Comm.Go] has queued, and until the ranks
 // that it has talked to have all its data; on a failed communicator it waits for no rank. It returns a
@@ -54,7 +60,7 @@ func (c *Comm) Abort(cause error) {
 }
 
 // Split returns a communicator of the ranks that give the same color, ordered by key and then by rank. It
-// is collective. A negative color gets nil. The new communicator fails and closes on its own.
+// is collective. A negative color gets nil, which has no rank or size. The new communicator fails and closes on its own.
 func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
 	if err := c.checkCall(ctx); err != nil {
 		return nil, inCall("Split", err)
@@ -68,7 +74,7 @@ func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
 // with the lowest among them, so that only one side of a broken network goes on.
 //
 // Some survivors may have completed the call that failed on others, so broadcast the program's state from
-// one of them next.
+// one of them next. After an error c is still open: call Shrink again, or Close.
 func (c *Comm) Shrink(ctx context.Context) (*Comm, error) {
 	if err := c.checkCall(ctx); err != nil {
 		return nil, inCall("Shrink", err)

@@ -234,11 +234,34 @@ func TestLocalReturnsTheFirstError(t *testing.T) {
 	cause := errors.New("no such file")
 	err := tutti.Local(t.Context(), 3, func(ctx context.Context, c *tutti.Comm) error {
 		if c.Rank() == 1 {
-			return cause
+			defer func() {
+				c.Close()
+				time.Sleep(20 * time.Millisecond) // the others' errors come in first
+			}()
+			return cmp.Or(c.Barrier(ctx), cause)
 		}
-		return c.Barrier(ctx)
+		return cmp.Or(c.Barrier(ctx), c.Barrier(ctx))
 	})
 	if !errors.Is(err, cause) || err.Error() != "rank 1: no such file" {
 		t.Errorf("got the error %v", err)
+	}
+}
+
+func TestShrinkLeavesOutARankThatClosed(t *testing.T) {
+	for _, quitter := range []int{0, 2} {
+		onRanks(t, 3, func(ctx context.Context, c *tutti.Comm) error {
+			child, err := c.Split(ctx, 0, 0)
+			if err != nil {
+				return err
+			}
+			if c.Rank() == quitter {
+				_ = child.Close() // the others may have called Shrink by now
+				return c.Barrier(ctx)
+			}
+			if child, err = child.Shrink(ctx); err != nil || child.Size() != 2 {
+				return errors.Join(err, errors.New("no communicator of two ranks"))
+			}
+			return cmp.Or(sumsRight(ctx, child, 10), c.Barrier(ctx))
+		})
 	}
 }

@@ -26,9 +26,11 @@
 package tutti
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"sync"
 
@@ -84,24 +86,32 @@ func Local(ctx context.Context, n int, fn func(context.Context, *Comm) error, op
 	if err != nil {
 		return inCall("Local", err)
 	}
-	var first error
-	var once sync.Once
+	var mu sync.Mutex
+	var errs []error
 	var ranks sync.WaitGroup
 	for rank, c := range comms {
 		ranks.Go(func() {
 			runRank(ctx, c, fn, func(err error) {
-				once.Do(func() { first = fmt.Errorf("rank %d: %w", rank, err) })
+				mu.Lock()
+				defer mu.Unlock()
+				errs = append(errs, fmt.Errorf("rank %d: %w", rank, err))
 			})
 		})
 	}
 	ranks.Wait()
-	return first
+
+	// A deferred Close fails the others before its function's error is in, so theirs come last.
+	own := slices.DeleteFunc(slices.Clone(errs), func(err error) bool { return errors.As(err, new(*PeerError)) })
+	return cmp.Or(append(own, errs...)...)
 }
 
 // runRank reports fn's error before the other ranks can fail because of it.
 func runRank(ctx context.Context, c *engine.Comm, fn func(context.Context, *Comm) error, report func(error)) {
 	err := errNoReturn
 	defer func() {
+		if p := recover(); p != nil {
+			panic(p) // the engine may be in the middle of a call, and closing could hide the panic for ever
+		}
 		open := c.Siblings()
 		if err != nil {
 			report(err)

@@ -69,15 +69,17 @@ func (g *group) interrupt() {
 func (g *group) release() error {
 	e := g.engine
 	e.reap()
-	var err error
-	for _, s := range g.exposed {
-		err = errors.Join(err, s.Renew())
-	}
-	g.exposed = nil
+	segments := g.atRisk()
 	if next := e.groups[g.successorID()]; next != nil && next.members == nil {
 		e.drop(next)
 	}
-	return errors.Join(err, e.forget(g))
+	err := e.forget(g)
+	for _, s := range segments {
+		if cause := s.Renew(); cause != nil {
+			e.log.Warn("tutti: a peer may still write to the Alloc memory of the call that failed", "cause", cause)
+		}
+	}
+	return err
 }
 
 // A farewell is the task of that handshake.
@@ -220,9 +222,9 @@ func (c *Comm) failClosed(k *contact) {
 	if c.group.suspicion != nil {
 		return // that is the better reason
 	}
-	cause := errors.New("has closed the communicator")
-	if k.bye {
-		cause = fmt.Errorf("has closed the communicator, after %d collective calls", k.calls)
+	if !k.bye { // it may have closed because of a failure, whose notice is on the way
+		c.group.failSoon(c.group.peerError(k.peer.rank, errors.New("has closed the communicator")))
+		return
 	}
-	c.group.announce(c.group.peerError(k.peer.rank, cause))
+	c.group.announce(c.group.peerError(k.peer.rank, fmt.Errorf("has closed the communicator, after %d collective calls", k.calls)))
 }

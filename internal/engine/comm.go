@@ -12,7 +12,6 @@ import (
 
 	"github.com/tutti/tutti/internal/job"
 	"github.com/tutti/tutti/internal/plan"
-	"github.com/tutti/tutti/internal/shared"
 )
 
 // A group is a set of ranks that fail and close together.
@@ -41,7 +40,7 @@ type group struct {
 	shrinking bool
 	suspicion error // the cause to fail with if no better one comes
 	suspected time.Time
-	exposed   []*shared.Segment // where peers were allowed to write when a call failed
+	exposed   []exposure
 
 	bulletin   bulletin
 	queue      queue

@@ -2,9 +2,11 @@ package engine
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net"
+	"syscall"
 
 	"github.com/tutti/tutti/internal/transport"
 	"github.com/tutti/tutti/internal/transport/shm"
@@ -95,7 +97,14 @@ func (p *peer) establish(ctx context.Context, conn net.Conn, dialer bool) {
 	switch {
 	case link == nil:
 		conn.Close()
-		if err != nil && ctx.Err() == nil {
+		if ownFault(err) {
+			p.hangUp()
+			for _, g := range e.groups {
+				if g.rankOf(p.rank) >= 0 {
+					g.abort(fmt.Errorf("opening a link: %w", err))
+				}
+			}
+		} else if err != nil && ctx.Err() == nil {
 			p.broken(fmt.Errorf("could not be linked to rank %d: %w", e.job.Rank(), err))
 		}
 	case ctx.Err() != nil:
@@ -113,4 +122,10 @@ func (p *peer) establish(ctx context.Context, conn net.Conn, dialer bool) {
 		}
 		e.log.Debug("link opened", "peer", p.rank, "transport", name)
 	}
+}
+
+// ownFault reports whether err says that this process has run out of something, for which no peer is
+// to be blamed.
+func ownFault(err error) bool {
+	return errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) || errors.Is(err, syscall.ENOMEM)
 }

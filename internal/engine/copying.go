@@ -225,6 +225,8 @@ func (p *peer) copyDirectly() bool {
 func (p *peer) directFailed(c *Comm, err error) {
 	if errors.Is(err, transport.ErrWithdrawn) {
 		c.group.failSoon(c.group.peerError(p.rank, errors.New("gave up the call"))) // its own reason is on the way
+	} else if ownFault(err) {
+		c.group.abort(err)
 	} else {
 		p.broken(linkError(err))
 	}

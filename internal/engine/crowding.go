@@ -100,9 +100,3 @@ func crowdingOf(cards []card, me int) crowding {
 	}
 	return result
 }
-
-// sameCore reports whether two cards name one and the same processor, and no other.
-func sameCore(a, b []byte) bool {
-	x, y := decodeCard(a), decodeCard(b)
-	return x.kernel == y.kernel && x.cpus.Cmp(y.cpus) == 0 && int(x.cpus.TrailingZeroBits())+1 == x.cpus.BitLen()
-}

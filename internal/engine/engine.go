@@ -2,7 +2,8 @@
 //
 // A rank has one [Engine], which all of its communicators share. These rules hold throughout:
 //
-//   - One lock guards everything: peers, links, communicators and requests. Nothing blocks under it.
+//   - One lock guards everything: peers, links, communicators and requests. Nothing sleeps under it,
+//     and whoever spins with it gives way to a goroutine that wants it.
 //   - A call becomes a request, and its caller drives progress. Of several waiting callers, one drives
 //     for all. No goroutine, channel or allocation is spent on a message.
 //   - A link never stays blocked. A message that nobody is ready for is set aside, and the peer's credit
@@ -177,7 +178,10 @@ func (e *Engine) drop(g *group) {
 // forget drops a group. With the last one, the rank leaves the job. It releases the lock.
 func (e *Engine) forget(g *group) error {
 	e.drop(g)
-	last := len(e.groups) == 0
+	last := true
+	for _, other := range e.groups {
+		last = last && other.members == nil
+	}
 	if last {
 		e.stop()
 	}

@@ -22,8 +22,7 @@ const (
 	maxWholeBusy = 64 << 10
 
 	maxQuickSteps = 64
-	graceSpins    = 530 // about a microsecond
-	quickYields   = 32  // how often it yields for a peer, where ranks share cores
+	quickYields   = 32 // how often it yields for a peer, where ranks share cores
 )
 
 // A quickStep is a plan.Step in bytes, with its peers looked up.
@@ -179,7 +178,7 @@ func (p *peer) await(ctx context.Context, h *expected, size int) ([]byte, bool) 
 	e := p.engine
 	spins, rounds := awaitSpins, awaitRounds
 	if e.crowded() {
-		spins, rounds = p.grace(), quickYields
+		spins, rounds = 0, quickYields
 	}
 	for {
 		w, body := p.express.Await(spins)
@@ -188,7 +187,7 @@ func (p *peer) await(ctx context.Context, h *expected, size int) ([]byte, bool) 
 			if rounds--; rounds == 0 || len(e.requests) > 0 || e.contenders.Load() > 0 || ctx.Err() != nil {
 				return nil, false
 			}
-			if spins < awaitSpins {
+			if spins == 0 {
 				e.yield(quickYields - rounds)
 			}
 		case (w[wordCount]^h.count)|(w[wordForm]^h.form)|(w[wordComm]^h.comm)|(w[wordKey]^h.key)|
@@ -203,15 +202,6 @@ func (p *peer) await(ctx context.Context, h *expected, size int) ([]byte, bool) 
 			return nil, false
 		}
 	}
-}
-
-// grace returns how often to look for p's frame before yielding, where ranks share cores. A peer that is
-// running on another core is often just about to send, and a task switch costs microseconds.
-func (p *peer) grace() int {
-	if p.cellmate {
-		return 0
-	}
-	return graceSpins
 }
 
 func creditOf(w *transport.Head) int { return int(uint16(w[wordTail] >> creditShift)) }

@@ -20,14 +20,14 @@ var ErrClosed = errors.New("the communicator is closed")
 var errConcurrent = errors.New("another collective is running on this communicator; order them with Go, or give each goroutine its own with Split")
 
 // explainTime is how long a rank that knows only that something is wrong waits for a peer to say what.
-const explainTime = 500 * time.Millisecond
+const explainTime = 400 * time.Millisecond
 
 // callError says in which call err came up. number is 0 for one that has none.
 func callError(name string, number uint64, err error) error {
 	if number > 0 {
 		name += " #" + strconv.FormatUint(number, 10)
 	}
-	if p, ok := errors.AsType[*fault.PeerError](err); ok && errors.As(p.Err, new(lostError)) {
+	if p, ok := errors.AsType[*fault.PeerError](err); ok && name != "Close" && errors.As(p.Err, new(lostError)) {
 		return fmt.Errorf("tutti: %s: %w; call Shrink to go on without it", name, err)
 	}
 	return fmt.Errorf("tutti: %s: %w", name, err)
@@ -142,11 +142,32 @@ func (e *Engine) reapDoomed() {
 	e.doomed = nil
 }
 
-// noteExposed remembers that a peer, which was given w, may still write to dst.
-func (g *group) noteExposed(dst []byte, w transport.Window) {
-	if s := shared.Find(dst); s != nil && w != (transport.Window{}) && !slices.Contains(g.exposed, s) {
-		g.exposed = append(g.exposed, s)
+// An exposure is memory that a peer was allowed to write when a call failed.
+type exposure struct {
+	segment *shared.Segment
+	rank    int // in the job
+}
+
+// noteExposed remembers that p, which was given w, may still write to dst.
+func (g *group) noteExposed(p *peer, dst []byte, w transport.Window) {
+	x := exposure{shared.Find(dst), p.rank}
+	if x.segment != nil && w != (transport.Window{}) && !slices.Contains(g.exposed, x) {
+		g.exposed = append(g.exposed, x)
 	}
+}
+
+// atRisk returns the segments that a peer may yet write: one that has neither ended nor come to Shrink.
+func (g *group) atRisk() (segments []*shared.Segment) {
+	e := g.engine
+	next := e.groups[g.successorID()]
+	for _, x := range g.exposed {
+		cause := e.gone[x.rank]
+		stopped := errors.Is(cause, job.ErrExited) || errors.Is(cause, job.ErrLeft) || next != nil && next.rankOf(x.rank) >= 0
+		if !stopped && !slices.Contains(segments, x.segment) {
+			segments = append(segments, x.segment)
+		}
+	}
+	return segments
 }
 
 // Err returns why c failed, or nil.

@@ -256,7 +256,7 @@ func (f *fusion) release(early bool) {
 			k.peer.replies--
 		}
 		if early {
-			f.comm.group.noteExposed(f.dst, k.dst)
+			f.comm.group.noteExposed(k.peer, f.dst, k.dst)
 		}
 		k.peer.withdraw(&k.src, early)
 		k.peer.withdraw(&k.dst, early)

@@ -76,7 +76,9 @@ func (e handler) Message(from int, text []byte) {
 	c := e.find(n.Comm)
 	switch {
 	case c == nil && n.Question != nil:
-		e.job.Send(from, notice{Comm: n.Comm, Closed: true}.encode())
+		if shrunk, _ := e.job.Agreeing(n.Comm &^ laneMask); !shrunk { // else the asker will learn of the failure
+			e.job.Send(from, notice{Comm: n.Comm, Closed: true}.encode())
+		}
 	case c == nil:
 	case n.Mismatch != nil:
 		c.group.fail(n.Mismatch)
@@ -90,6 +92,7 @@ func (e handler) Message(from int, text []byte) {
 		c.group.bulletin.add(n.Note)
 	case n.Closed:
 		c.group.noteLeft(e.peer(from))
+		e.job.Absent(c.group.id, from)
 	case n.Question != nil && c.group.err() != nil:
 		e.job.Send(from, c.group.failureNotice().encode())
 	case n.Question != nil:

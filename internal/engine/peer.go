@@ -24,7 +24,6 @@ type peer struct {
 	polled    bool
 	fired     bool // the poller has seen that
 	stirred   bool // the link had something to do when it was armed
-	cellmate  bool // it can run only while this rank does not
 	isActive  bool
 
 	// Sending.
@@ -77,7 +76,7 @@ func (e *Engine) peer(rank int) *peer {
 	if _, gone := e.gone[rank]; gone {
 		p.state = closed
 	}
-	p.credit, p.cellmate = p.window, sameCore(e.job.Member(rank).Card, e.job.Member(e.job.Rank()).Card)
+	p.credit = p.window
 	e.peers[rank], e.known = p, append(e.known, p)
 	return p
 }
@@ -159,7 +158,7 @@ func (p *peer) purge(g *group) {
 	})
 	p.accepted.removeIf(func(in *inbound) bool {
 		if mine(&in.head) {
-			g.noteExposed(in.dst, in.exposed)
+			g.noteExposed(p, in.dst, in.exposed)
 			p.withdraw(&in.exposed, true)
 		}
 		return mine(&in.head)

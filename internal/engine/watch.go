@@ -52,6 +52,12 @@ func (e *Engine) inspect() {
 		if g.suspicion != nil && time.Since(g.suspected) > explainTime {
 			g.announce(g.suspicion)
 		}
+		if g.shrinking { // a rank that has closed it, but stays in the job, would never come
+			_, awaited := e.job.Agreeing(g.id)
+			for _, rank := range awaited[:min(len(awaited), maxAsked)] {
+				g.lanes[0].ask(rank)
+			}
+		}
 	}
 	for _, r := range e.requests {
 		r.ticks++

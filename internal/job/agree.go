@@ -78,6 +78,30 @@ func (j *Job) Agree(ctx context.Context, id uint64, ranks []int) ([]int, error) 
 	return slices.DeleteFunc(slices.Clone(a.ranks), func(rank int) bool { return !members.Has(a.members[rank]) }), nil
 }
 
+// Agreeing returns whether this rank has called Agree with an id, and the ranks that it still waits for.
+func (j *Job) Agreeing(id uint64) (called bool, awaited []int) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	for _, a := range j.agreements {
+		if a.id == id && a.core != nil {
+			return true, a.awaitedRanks()
+		}
+	}
+	return false, nil
+}
+
+// Absent says that a rank will never call Agree with an id. For that agreement it counts as exited.
+func (j *Job) Absent(id uint64, rank int) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	for _, a := range j.agreements {
+		if member, ok := a.members[rank]; ok && a.id == id {
+			a.core.Gone(member, consensus.Exited)
+			j.signal()
+		}
+	}
+}
+
 func (a *agreement) over() bool {
 	members, err := a.core.Outcome()
 	return members != nil || err != nil
@@ -87,11 +111,15 @@ func (a *agreement) awaited() string {
 	if a == nil || a.core == nil {
 		return "the other ranks"
 	}
+	return fault.NameRanks(a.awaitedRanks())
+}
+
+func (a *agreement) awaitedRanks() []int {
 	ranks := a.core.Awaited()
 	for i, member := range ranks {
 		ranks[i] = a.ranks[member]
 	}
-	return fault.NameRanks(ranks)
+	return ranks
 }
 
 // agreement returns the agreement with that id, which it adds if it is new.

@@ -38,9 +38,7 @@ func Create(size int, huge bool) (*File, error) {
 
 func create(size, flags int) (*File, error) {
 	fd, err := unix.MemfdCreate("tutti", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING|flags)
-	if errors.Is(err, unix.EMFILE) {
-		return nil, fmt.Errorf("%w; each allocation takes one, so slice a larger one, or raise ulimit -n", err)
-	} else if err != nil {
+	if err != nil {
 		return nil, fmt.Errorf("creating shared memory: %w", err)
 	}
 	if err = unix.Ftruncate(fd, int64(size)); err == nil {
@@ -55,6 +53,15 @@ func create(size, flags int) (*File, error) {
 		return nil, fmt.Errorf("making %d bytes of shared memory: %w", size, err)
 	}
 	return &File{FD: fd, Mem: mem}, nil
+}
+
+// leavesRoom refuses a file that has taken one of the last descriptors, which links need.
+func (f *File) leavesRoom() error {
+	var limit unix.Rlimit
+	if unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) == nil && uint64(f.FD) > limit.Cur-limit.Cur/4 {
+		return fmt.Errorf("three quarters of this process's %d descriptors are in use, and each allocation takes one; slice a larger one, or raise ulimit -n", limit.Cur)
+	}
+	return nil
 }
 
 // collapse asks for transparent huge pages. Most systems give shared memory none by default, but

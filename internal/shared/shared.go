@@ -17,10 +17,9 @@ import (
 
 // A Segment is one allocation.
 type Segment struct {
-	start   uintptr
-	size    int          // what was asked for; the mapping may be longer
-	holds   atomic.Int64 // calls that use it, or locked
-	renewal atomic.Bool  // Renew is waiting for the holds to end
+	start uintptr
+	size  int          // what was asked for; the mapping may be longer
+	holds atomic.Int64 // calls that use it, or locked
 
 	// These change only while holds is locked.
 	id   uint64
@@ -55,6 +54,9 @@ func Alloc(size int) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
+	if err := file.leavesRoom(); err != nil {
+		return nil, errors.Join(err, file.destroy())
+	}
 	s := &Segment{start: buffer.Address(file.Mem), size: size, id: lastID.Add(1), file: file}
 	registry.Lock()
 	defer registry.Unlock()
@@ -64,12 +66,19 @@ func Alloc(size int) ([]byte, error) {
 	return file.Mem[:size:size], nil
 }
 
-// Free releases what Alloc returned.
+// Free releases what Alloc returned. It takes an empty slice of other memory as nothing.
 func Free(p []byte) error {
 	registry.Lock()
 	defer registry.Unlock()
-	s := Find(p)
+	var s *Segment
+	if list := all(); after(list, buffer.Address(p)) > 0 {
+		if s = list[after(list, buffer.Address(p))-1]; s.Offset(p) >= s.size {
+			s = nil
+		}
+	}
 	switch {
+	case s == nil && len(p) == 0:
+		return nil
 	case s == nil:
 		return errors.New("the buffer did not come from Alloc, or has been freed already")
 	case len(p) != s.size:
@@ -140,25 +149,26 @@ func Hold(p []byte) *Segment {
 
 // Release ends a Hold. It does nothing on nil.
 func (s *Segment) Release() {
-	if s != nil && s.holds.Add(-1) == 0 && s.renewal.Load() {
-		_ = s.Renew() // on failure the renewal stays due, and the next Release tries again
+	if s != nil {
+		s.holds.Add(-1)
 	}
 }
 
 // Renew moves the segment's contents to fresh pages at the same address, so that a peer that still
-// maps the old ones can no longer change it. While calls hold the segment, the last of them does it.
+// maps the old ones can no longer change it. Nothing may write to it meanwhile, so it refuses a held one.
 func (s *Segment) Renew() error {
 	registry.Lock()
 	defer registry.Unlock()
-	s.renewal.Store(true)
 	if !s.holds.CompareAndSwap(0, locked) {
-		return nil
+		if s.holds.Load() == locked {
+			return nil // it has been freed
+		}
+		return errors.New("another call is using the same allocation")
 	}
 	defer s.holds.Store(0)
 	if err := s.file.renew(); err != nil {
 		return err
 	}
-	s.renewal.Store(false)
 	s.dropWatchers()
 	s.id = lastID.Add(1)
 	return nil

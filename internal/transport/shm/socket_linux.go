@@ -1,7 +1,7 @@
 package shm
 
 import (
-	"errors"
+	"fmt"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -56,7 +56,7 @@ func mapRights(control []byte) ([]byte, error) {
 		defer unix.Close(fd)
 	}
 	if len(fds) != 1 {
-		return nil, errors.New("the peer's shared memory did not arrive; this process may be out of descriptors (ulimit -n)")
+		return nil, fmt.Errorf("the peer's shared memory did not arrive: %w (see ulimit -n)", unix.EMFILE)
 	}
 	return shared.Map(fds[0])
 }
