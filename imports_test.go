@@ -19,7 +19,7 @@ var layers = [][]string{
 	{"internal/engine"},
 	{"internal/gpu"},
 	{"."},
-	{"cuda", "kvstore"},
+	{"cuda", "kvstore", "internal/kv"},
 	{"internal", "cmd", "bindings", "examples"},
 }
 
