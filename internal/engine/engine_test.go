@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 	"math/big"
@@ -182,4 +183,23 @@ func FuzzNotices(f *testing.F) {
 			t.Error(err)
 		}
 	})
+}
+
+func TestARankThatHasClosedMayExit(t *testing.T) {
+	a, b := pair(t, slog.New(slog.DiscardHandler))
+	closed := make(chan error)
+	go func() { closed <- cmp.Or(b.Exchange(t.Context(), nil, []Message{{}}), b.Close()) }()
+	handled := false
+	for !handled {
+		a.engine.lock()
+		a.engine.inspect()
+		if k := a.contacts[1]; k != nil && k.bye {
+			a.group.lose(1, job.ErrExited)
+			handled = true
+		}
+		a.engine.unlock()
+	}
+	if err := cmp.Or(<-closed, a.Err(), a.Exchange(t.Context(), []Message{{Peer: 1}}, nil)); err != nil {
+		t.Error(err)
+	}
 }

@@ -109,7 +109,7 @@ func (g *group) lose(jobRank int, cause error) {
 	case jobRank == e.job.Rank():
 		g.fail(fmt.Errorf("this rank is no longer part of the job: %w", cause))
 	case g.rankOf(jobRank) < 0:
-	case errors.Is(cause, job.ErrLeft):
+	case errors.Is(cause, job.ErrLeft) || g.lanes[0].contactOf(e.peer(jobRank)).bye: // it was done with g
 		g.noteLeft(e.peer(jobRank))
 	default:
 		g.fail(g.peerError(jobRank, lostError{cause}))
