@@ -69,12 +69,18 @@ type rank struct {
 	stream *cuda.Stream
 }
 
+// brief reports whether tests are cut short. They never are on a GPU, where -short only leaves the longest out.
+func brief() bool { return testing.Short() && !gputest.Real() }
+
 // oneQueue is how a test's fake GPU orders its streams; see gputest.Fake.
 type oneQueue bool
 
 // run runs body on every rank of each layout.
 func run(t *testing.T, layouts []layout, fake oneQueue, body func(r *rank)) {
-	for _, l := range layouts {
+	for i, l := range layouts {
+		if brief() && i%2 == 0 && len(layouts) > 2 {
+			continue
+		}
 		t.Run(l.name, func(t *testing.T) {
 			if process := os.Getenv("TEST_PROCESS"); process != "" || slices.Max(l.processes) == 0 {
 				n, _ := strconv.Atoi(process)

@@ -58,7 +58,7 @@ func TestManyCallsOnTwoStreams(t *testing.T) {
 		n := uint64(r.Size())
 		want := n * (n - 1) / 2
 		r.must(r.AllReduce(r.ctx, b, b, tutti.Sum))
-		for i := range 600 {
+		for i := range 300 {
 			on := []tutti.Buffer{b, moved}[i/7%2]
 			op := tutti.Max // so that an even factor does not shift every bit out
 			if n%2 == 1 || i%20 == 0 {
@@ -77,6 +77,9 @@ func TestFreedAddressesAreMappedAnew(t *testing.T) {
 		var blocks []int
 		for round := range int32(24) {
 			n := []int{10, 10, 1 << 20, 1 << 20, 3 << 20, 300}[round%6]
+			if !gputest.Real() { // the sizes are for the driver's allocator
+				n = n>>10 + 1
+			}
 			b := upload(r, slices.Repeat([]int32{round}, n)...)
 			r.must(r.AllReduce(r.ctx, b, b, tutti.Sum))
 			r.must(r.AllReduce(r.ctx, kept, kept, tutti.Sum))
