@@ -145,7 +145,7 @@ func (e *end) receive(size, unit int) ([]byte, error) {
 				got = append(got, p[:n]...)
 				e.Release(n)
 			} else if len(p) > 0 {
-				err = errors.New("Peek returned fewer bytes than it was asked for")
+				err = errors.New("the link returned fewer bytes than Peek asked for")
 			}
 		}
 		if err != nil {
