@@ -71,6 +71,10 @@ func (r *run) orders(s suite) (orders []order) {
 			continue
 		}
 		for _, size := range sizes {
+			if operation == orderStep {
+				orders = append(orders, order{operation: operation, size: size, fresh: 1})
+				continue
+			}
 			for fresh, data := range dataNames {
 				if selected(r.Data, data) {
 					orders = append(orders, order{operation: operation, size: size, fresh: fresh})

@@ -19,12 +19,13 @@ var torchWorker string
 // orderStep is a training step with DDP, of a network whose parameters take about the order's size.
 const orderStep = "ddp_step"
 
-// torchSuites sets tutti's backend for PyTorch against Gloo.
+// torchSuites sets tutti's backend for PyTorch against Gloo. That has threads of its own, which can do better
+// without pinning.
 func torchSuites() []suite {
-	tutti, gloo := torchPeer("tutti"), torchPeer("gloo")
+	tutti, gloo := []*peer{torchPeer("tutti-torch", "tutti", true)}, []*peer{torchPeer("gloo", "gloo", true), torchPeer("gloo-unpinned", "gloo", false)}
 	of := func(title, operation string, targets [3]float64, sizes ...bench.Size) suite {
 		return suite{"torch", 2, 0, []string{operation}, sizes, []table{
-			{title, column{"tutti", []*peer{tutti}}, []column{{"Gloo", []*peer{gloo}}}, nil, targets},
+			{title, column{"tutti", tutti}, []column{{"Gloo", gloo}}, nil, targets},
 		}}
 	}
 	return []suite{
@@ -34,17 +35,20 @@ func torchSuites() []suite {
 	}
 }
 
-func torchPeer(backend string) *peer {
+func torchPeer(name, backend string, pinned bool) *peer {
 	return &peer{
-		name: backend + "-torch",
-		only: func(o order) bool { return o.operation != orderStep || o.fresh == 1 },
+		name: name,
 		commands: func(r *run, ranks int, cpus []int, socket string) (cmds []*exec.Cmd, err error) {
 			if r.PyTorch == "" {
 				return nil, errors.New("say where it is installed with --pytorch, or use make compare")
 			}
 			folder, err := os.MkdirTemp(r.dir, backend)
+			program := []string{filepath.Join(r.PyTorch, "bin", "python"), "-Pc", torchWorker, backend, folder, socket}
+			if pinned {
+				program = r.pinned(cpus, program...)
+			}
 			for rank := range ranks {
-				cmd := command(r.pinned(cpus, filepath.Join(r.PyTorch, "bin", "python"), "-c", torchWorker, backend, folder, socket))
+				cmd := command(program)
 				cmd.Env = append(os.Environ(), "RANK="+strconv.Itoa(rank), "WORLD_SIZE="+strconv.Itoa(ranks),
 					"GLOO_SOCKET_IFNAME=lo", "TUTTI_IFACE=lo", "OMP_NUM_THREADS=1")
 				cmds = append(cmds, cmd)

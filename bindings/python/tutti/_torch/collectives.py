@@ -30,7 +30,7 @@ class Collectives:
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
         tensor = _only(tensors)
         if is_blocking(opts) and type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided:
-            kind, op = DTYPES.get(tensor.dtype), REDUCTIONS.get(opts.reduceOp.op)
+            kind, op = DTYPES.get(tensor.dtype), REDUCTIONS.get(hash(opts.reduceOp))
             if kind and op and tensor.is_contiguous() and not tensor.is_neg():
                 self._communicator.all_reduce(tensor.data_ptr(), tensor.numel(), kind, op)
                 return _DONE

@@ -14,7 +14,10 @@ DTYPES = {getattr(torch, name): number for name, number in TYPES.items()}
 
 _OP_NAMES = {"SUM": "sum", "PRODUCT": "prod", "MIN": "min", "MAX": "max", "AVG": "avg"}
 _OP_NAMES |= {"BAND": "and", "BOR": "or", "BXOR": "xor"}
-REDUCTIONS = {getattr(ReduceOp.RedOpType, theirs): OPS[ours] for theirs, ours in _OP_NAMES.items()}
+
+# By the hash of a ReduceOp, which is its number. Asking for its kind and comparing that takes microseconds.
+REDUCTIONS = {hash(ReduceOp(getattr(ReduceOp, theirs))): OPS[ours] for theirs, ours in _OP_NAMES.items()}
+assert len(REDUCTIONS) == len(OPS)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -142,14 +145,13 @@ class Transfer:
         return tensor
 
     def _reduction(self, src: Tensor, op: Any) -> tuple[Tensor, int]:
-        kind = op.op
-        if kind.name == "PREMUL_SUM":
+        reduction = REDUCTIONS.get(hash(op))
+        if reduction is None and op.op.name == "PREMUL_SUM":
             factor = op.__getstate__()[1]
-            src, kind = self._admit((src.detach() * factor).to(src.dtype)), ReduceOp.SUM
-        reduction = REDUCTIONS.get(kind)
+            src, reduction = self._admit((src.detach() * factor).to(src.dtype)), OPS["sum"]
         linear = reduction in (OPS["sum"], OPS["avg"])
         if reduction is None or not (src.dtype in DTYPES or (src.is_complex() and linear)):
-            raise RefusedError(f"tutti: there is no {kind.name} of {src.dtype}")
+            raise RefusedError(f"tutti: there is no {op.op.name} of {src.dtype}")
         return src, reduction
 
 
