@@ -92,8 +92,13 @@ func detect(env environment, ancestors func() []environment) (Placement, error) 
 	return p, err
 }
 
-// checkAlone refuses a size that comes without a rank.
+// checkAlone refuses a size that comes without a rank, and the rank of a launcher that gives no size.
 func checkAlone(env environment) error {
+	// An MPI library that runs alone sets PMIX_RANK=0 itself.
+	if name, rank := first(env, "PMI_ID", "PALS_RANKID", "PMIX_RANK"); name != "" && name+rank != "PMIX_RANK0" {
+		return fmt.Errorf("%s is set, by a launcher that does not say the job's size; set RANK, WORLD_SIZE and TUTTI_ADDR, "+
+			"or run mpiexec without -pmi-port", name)
+	}
 	if name, size := first(env, "WORLD_SIZE", "PET_NNODES"); size != "" && size != "1" {
 		return fmt.Errorf("%s=%.40q is set, but RANK is not; set it, or unset %s to run alone", name, size, name)
 	}

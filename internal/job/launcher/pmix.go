@@ -25,9 +25,18 @@ type (
 		text *byte // the first member of a union of 24 bytes
 		_    [16]byte
 	}
+	pmixSwitch struct { // a pmix_info_t that holds a bool
+		key  [512]byte
+		_    uint64 // flags
+		kind uint16
+		_    [6]byte
+		on   bool
+		_    [23]byte
+	}
 )
 
 const (
+	pmixBool   = 1
 	pmixString = 3
 	pmixGlobal = 3 // the scope of a value that all ranks may read
 )
@@ -37,7 +46,7 @@ type pmix struct {
 	put      func(scope uint8, key string, value *pmixValue) int32
 	commit   func() int32
 	fence    func(procs, count, info, infos uintptr) int32
-	get      func(from *pmixProc, key string, info, infos uintptr, value **pmixValue) int32
+	get      func(from *pmixProc, key string, info *pmixSwitch, infos uintptr, value **pmixValue) int32
 	finalize func(info, infos uintptr) int32
 }
 
@@ -53,6 +62,12 @@ func broadcastPMIx(rank int, value string) (string, error) {
 	}
 	defer lib.finalize(0, 0)
 	if rank == 0 {
+		// Other hosts keep the value that an earlier program of this job has put, so that one must stay.
+		now := &pmixSwitch{kind: pmixBool, on: true}
+		copy(now.key[:], "pmix.immediate")
+		if earlier, err := lib.read(self, now); err == nil {
+			value = earlier
+		}
 		text := append([]byte(value), 0)
 		status := lib.put(pmixGlobal, key, &pmixValue{kind: pmixString, text: unsafe.SliceData(text)})
 		runtime.KeepAlive(text)
@@ -63,14 +78,25 @@ func broadcastPMIx(rank int, value string) (string, error) {
 	if status := min(lib.commit(), lib.fence(0, 0, 0, 0)); status != 0 {
 		return "", fmt.Errorf("PMIx_Fence failed with status %d", status)
 	}
-	var got *pmixValue // a few bytes that are never freed
-	self.rank = 0
-	if status := lib.get(&self, key, 0, 0, &got); status != 0 || got == nil || got.kind != pmixString {
-		return "", fmt.Errorf("PMIx_Get failed with status %d", status)
+	if value, err = lib.read(self, nil); err != nil {
+		return "", err
 	}
-	value = unix.BytePtrToString(got.text)
 	lib.fence(0, 0, 0, 0) // rank 0's value may go when rank 0 does
 	return value, nil
+}
+
+// read returns rank 0's value. option may be nil.
+func (lib *pmix) read(job pmixProc, option *pmixSwitch) (string, error) {
+	var options uintptr
+	if option != nil {
+		options = 1
+	}
+	var got *pmixValue // a few bytes that are never freed
+	job.rank = 0
+	if status := lib.get(&job, key, option, options, &got); status != 0 || got == nil || got.kind != pmixString {
+		return "", fmt.Errorf("PMIx_Get failed with status %d", status)
+	}
+	return unix.BytePtrToString(got.text), nil
 }
 
 func loadPMIx() (*pmix, error) {

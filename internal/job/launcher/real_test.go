@@ -83,6 +83,7 @@ func TestOpenMPI(t *testing.T) {
 		both := mpirun + " -H host0:2,host1:2 $SUM "
 		expect(t, together(both+"1", both+"2"), twoOnEach, twoOnEach)
 		if shared {
+			expect(t, mpirun+` -H host0:2,host1:2 sh -c "$SUM && $SUM"`, twoOnEach, twoOnEach)
 			expect(t, testenv.Build(t, "cmd/tutti")+" run -n 2 -- "+mpirun+" -H host0:2 $SUM", twoOnHost0, twoOnHost0)
 		}
 	})
@@ -96,6 +97,7 @@ func TestMPICH(t *testing.T) {
 		if shared {
 			expect(t, mpiexec+" -hosts host1,host0 -n 2 $SUM", host1First)
 			expect(t, mpiexec+` -n 2 sh -c "$SUM && $SUM"`, twoOnHost0, twoOnHost0)
+			expectFailure(t, mpiexec+" -pmi-port -n 2 $SUM", "PMI_ID is set")
 
 			// A program that has MPI loaded keeps the launcher's channel to itself.
 			withMPI := " env LD_PRELOAD=" + testenv.Conda(t, "mpich") + "/lib/libmpi.so $SUM"
