@@ -26,12 +26,12 @@ type runCommand struct {
 	Servers  int      `placeholder:"S" help:"Start S parameter servers too, dealt out to the hosts in turn."`
 	NCCL     bool     `name:"nccl" help:"Put tutti in the place of NCCL, and let ranks share GPUs if they outnumber them."`
 
-	KeepGoing bool          `help:"When a rank fails, let the others run."`
-	Restarts  int           `placeholder:"K" help:"When the job fails, restart all ranks, up to K times. A parameter server that dies is restarted alone, as often."`
-	Debug     *int          `placeholder:"RANK" help:"Give this rank the terminal, and suspend the liveness timeouts."`
-	Grace     time.Duration `placeholder:"5s" help:"How long ranks have to end before they are killed."`
-	NoBind    bool          `help:"Do not give each rank its own share of the cores."`
-	Unmarked  bool          `help:"Do not mark lines of output with their rank."`
+	KeepGoing bool           `help:"When a rank fails, let the others run."`
+	Restarts  int            `placeholder:"K" help:"When the job fails, restart all ranks, up to K times. A parameter server that dies is restarted alone, as often."`
+	Debug     *int           `placeholder:"RANK" help:"Give this rank the terminal, and suspend the liveness timeouts."`
+	Grace     *time.Duration `placeholder:"5s" help:"How long ranks have to end before they are killed."`
+	NoBind    bool           `help:"Do not give each rank its own share of the cores."`
+	Unmarked  bool           `help:"Do not mark lines of output with their rank."`
 
 	Nodes    *int   `group:"One node's share of a larger job" placeholder:"M" help:"The job has M nodes of N ranks each. Default: $$PET_NNODES."`
 	NodeRank *int   `group:"One node's share of a larger job" placeholder:"K" help:"This is node K, from 0. Default: $$PET_NODE_RANK."`
@@ -57,7 +57,7 @@ func (c *runCommand) Run() error {
 	if c.Ranks != nil || job.Hosts != nil {
 		return runJob(job)
 	}
-	if c.Copy.given || c.KeepGoing || c.Restarts != 0 || c.Servers != 0 || c.Debug != nil || c.Grace != 0 || job.Share != nil {
+	if c.Copy.given || c.KeepGoing || c.Restarts != 0 || c.Servers != 0 || c.Debug != nil || c.Grace != nil || job.Share != nil {
 		return errors.New("these options are for ranks that tutti run starts; add -n N or hosts")
 	}
 	status, err := launch.Become(job)
@@ -68,7 +68,7 @@ func (c *runCommand) Run() error {
 func (c *runCommand) job() (job launch.Job, err error) {
 	job = launch.Job{
 		Env: c.Env, Copy: c.Copy.given, Files: c.Copy.paths, KeepGoing: c.KeepGoing, Restarts: c.Restarts,
-		Debug: c.Debug, Grace: c.Grace, NoBind: c.NoBind, Unmarked: c.Unmarked, Servers: c.Servers,
+		Debug: c.Debug, NoBind: c.NoBind, Unmarked: c.Unmarked, Servers: c.Servers,
 	}
 	if job.Command, err = c.Program.words(); err != nil {
 		return job, err
@@ -77,6 +77,9 @@ func (c *runCommand) job() (job launch.Job, err error) {
 		if job.Ranks = *c.Ranks; job.Ranks < 1 {
 			return job, fmt.Errorf("-n is %d, and must be at least 1", job.Ranks)
 		}
+	}
+	if c.Grace != nil {
+		job.Grace = cmp.Or(*c.Grace, time.Nanosecond) // 0 would be the default
 	}
 	if c.Hostfile != nil {
 		job.Hosts, err = hostfile.Read(*c.Hostfile)

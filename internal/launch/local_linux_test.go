@@ -264,7 +264,7 @@ func TestRanksKeepTheirGraceWhenTheAgentIsSignalled(t *testing.T) {
 		return r
 	}
 	terminateAgent(script(t, "-n 1 --grace 1m", saver(syscall.SIGTERM))).exits(0).prints("saved")
-	terminateAgent(script(t, "-n 1 --grace 50ms", `trap '' TERM; echo $PPID; exec sleep 600`)).exits(137, "SIGKILL")
+	terminateAgent(script(t, "-n 1 --grace 0s", `trap '' TERM; echo $PPID; exec sleep 600`)).exits(137, "SIGKILL")
 }
 
 func TestProgramBehindAScriptGetsItsGrace(t *testing.T) {
