@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"net/netip"
+	"os"
 	"strconv"
 	"strings"
 	"syscall"
@@ -15,6 +16,9 @@ import (
 
 // Ports is a range of ports. The zero value leaves the choice to the system.
 type Ports struct{ First, Last int }
+
+// DefaultPorts, for a rendezvous, lie below those that Linux and Kubernetes hand out, so no outgoing connection takes one.
+var DefaultPorts = Ports{20000, 29399}
 
 // ParsePorts reads "40000-40100", or one port.
 func ParsePorts(text string) (Ports, error) {
@@ -30,15 +34,27 @@ func ParsePorts(text string) (Ports, error) {
 	return Ports{int(a), int(b)}, nil
 }
 
+// PortsFromEnv returns the range of TUTTI_PORTS, which is zero if that is not set.
+func PortsFromEnv() (Ports, error) {
+	text := strings.TrimSpace(os.Getenv("TUTTI_PORTS"))
+	if text == "" {
+		return Ports{}, nil
+	}
+	ports, err := ParsePorts(text)
+	if err != nil {
+		return Ports{}, fmt.Errorf("TUTTI_PORTS=%.80q: %w", text, err)
+	}
+	return ports, nil
+}
+
 func (p Ports) String() string { return fmt.Sprintf("%d-%d", p.First, p.Last) }
 
 func (p Ports) count() int { return p.Last - p.First + 1 }
 
-// Derive returns up to n ports of the range that depend on name alone. With no range they lie below
-// those that Linux and Kubernetes hand out.
+// Derive returns up to n ports of the range that depend on name alone. With no range they are of DefaultPorts.
 func (p Ports) Derive(name string, n int) []int {
 	if p == (Ports{}) {
-		p = Ports{20000, 29399}
+		p = DefaultPorts
 	}
 	hash := fnv.New32a()
 	hash.Write([]byte(name))

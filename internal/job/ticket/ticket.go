@@ -123,12 +123,9 @@ func closedForGood(errs []error) error {
 
 // listen listens where TUTTI_IFACE and TUTTI_PORTS allow.
 func listen() (net.Listener, place, error) {
-	var ports address.Ports
+	ports, badPorts := address.PortsFromEnv()
 	filter, err := address.ParseFilter(os.Getenv("TUTTI_IFACE"))
-	if text := strings.TrimSpace(os.Getenv("TUTTI_PORTS")); text != "" && err == nil {
-		ports, err = address.ParsePorts(text)
-	}
-	if err != nil {
+	if err = errors.Join(err, badPorts); err != nil {
 		return nil, place{}, err
 	}
 	ips, err := address.Local(filter, netip.Addr{})

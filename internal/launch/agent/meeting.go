@@ -21,9 +21,6 @@ import (
 	"github.com/tutti/tutti/internal/job/address"
 )
 
-// defaultPorts lie below those that the system and Kubernetes hand out, so no outgoing connection takes one.
-var defaultPorts = address.Ports{First: 20000, Last: 29399}
-
 // probeLimit is the longest that a host tries to reach the first one.
 const probeLimit = 10 * time.Second
 
@@ -42,12 +39,11 @@ func reserve(meeting Meeting) (*meetingPlace, error) {
 	if meeting == Elsewhere {
 		return m, nil
 	}
-	ports, err := defaultPorts, error(nil)
-	if text := strings.TrimSpace(os.Getenv("TUTTI_PORTS")); text != "" {
-		if ports, err = address.ParsePorts(text); err != nil {
-			return nil, err
-		}
+	ports, err := address.PortsFromEnv()
+	if err != nil {
+		return nil, err
 	}
+	ports = cmp.Or(ports, address.DefaultPorts)
 	if m.hold, m.offer.Port, err = holdPort(ports); err != nil {
 		return nil, err
 	}
@@ -55,7 +51,7 @@ func reserve(meeting Meeting) (*meetingPlace, error) {
 	master, masterPort, err := holdPort(ports)
 	if err != nil || masterPort == m.offer.Port {
 		master.Close()
-		master, masterPort, err = holdPort(defaultPorts)
+		master, masterPort, err = holdPort(address.DefaultPorts)
 	}
 	master.Close()
 	if m.offer.MasterPort = masterPort; !portsCanBeHeld {
