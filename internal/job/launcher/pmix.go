@@ -61,39 +61,47 @@ func broadcastPMIx(rank int, value string) (string, error) {
 		return "", fmt.Errorf("PMIx_Init failed with status %d", status)
 	}
 	defer lib.finalize(0, 0)
+	// A fence can hang in a rank's second program, so the first leaves the value under the rank's own name.
+	now := &pmixSwitch{kind: pmixBool, on: true}
+	copy(now.key[:], "pmix.immediate")
+	if earlier, err := lib.read(self, now); err == nil {
+		return earlier, nil
+	}
 	if rank == 0 {
-		// Other hosts keep the value that an earlier program of this job has put, so that one must stay.
-		now := &pmixSwitch{kind: pmixBool, on: true}
-		copy(now.key[:], "pmix.immediate")
-		if earlier, err := lib.read(self, now); err == nil {
-			value = earlier
-		}
-		text := append([]byte(value), 0)
-		status := lib.put(pmixGlobal, key, &pmixValue{kind: pmixString, text: unsafe.SliceData(text)})
-		runtime.KeepAlive(text)
-		if status != 0 {
-			return "", fmt.Errorf("PMIx_Put failed with status %d", status)
+		if err := lib.write(value); err != nil {
+			return "", err
 		}
 	}
 	if status := min(lib.commit(), lib.fence(0, 0, 0, 0)); status != 0 {
 		return "", fmt.Errorf("PMIx_Fence failed with status %d", status)
 	}
-	if value, err = lib.read(self, nil); err != nil {
-		return "", err
+	self.rank = 0
+	if value, err = lib.read(self, nil); err == nil && rank != 0 {
+		err = lib.write(value)
+		lib.commit()
 	}
 	lib.fence(0, 0, 0, 0) // rank 0's value may go when rank 0 does
-	return value, nil
+	return value, err
 }
 
-// read returns rank 0's value. option may be nil.
-func (lib *pmix) read(job pmixProc, option *pmixSwitch) (string, error) {
+// write sets this rank's value, which counts from the next commit.
+func (lib *pmix) write(value string) error {
+	text := append([]byte(value), 0)
+	defer runtime.KeepAlive(text)
+	if status := lib.put(pmixGlobal, key, &pmixValue{kind: pmixString, text: unsafe.SliceData(text)}); status != 0 {
+		return fmt.Errorf("PMIx_Put failed with status %d", status)
+	}
+	return nil
+}
+
+// read returns a rank's value. option may be nil.
+func (lib *pmix) read(from pmixProc, option *pmixSwitch) (string, error) {
 	var options uintptr
 	if option != nil {
 		options = 1
 	}
 	var got *pmixValue // a few bytes that are never freed
-	job.rank = 0
-	if status := lib.get(&job, key, option, options, &got); status != 0 || got == nil || got.kind != pmixString {
+	if status := lib.get(&from, key, option, options, &got); status != 0 || got == nil || got.kind != pmixString {
 		return "", fmt.Errorf("PMIx_Get failed with status %d", status)
 	}
 	return unix.BytePtrToString(got.text), nil
