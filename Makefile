@@ -111,8 +111,8 @@ compare-rdma: all
 # Checks the Python code, and tests the package as the wheel installs it.
 .PHONY: test-python python-site
 test-python:
-	@if scripts/install --find pytorch >/dev/null; then $(MAKE) python-site && scripts/test-python; \
-	else echo "NOTICE: skipped $@, which needs the tool set pytorch"; test -z "$$CI"; fi
+	@if scripts/install --find pytorch >/dev/null && command -v $(CC) >/dev/null; then $(MAKE) python-site && scripts/test-python; \
+	else echo "NOTICE: skipped $@, which needs $(CC) and the tool set pytorch"; test -z "$$CI"; fi
 
 python-site: wheel
 	rm -rf build/python
