@@ -74,6 +74,9 @@ func (v View) Addr() uintptr { return uintptr(v.host) + uintptr(v.tag&(1<<typeSh
 // Bytes returns the memory of a host view.
 func (v View) Bytes() []byte { return unsafe.Slice((*byte)(v.host), v.Size()) }
 
+// Prefix returns the first n bytes of a host view, which the caller knows it to have.
+func (v View) Prefix(n int) []byte { return unsafe.Slice((*byte)(v.host), n) }
+
 // Slice returns elements from up to, but not including, to. It panics if they are out of range.
 func (v View) Slice(from, to int) View {
 	if from < 0 || to < from || to > v.count {

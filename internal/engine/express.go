@@ -93,8 +93,8 @@ func (c *Comm) compile(p *cachedPlan) (steps []quickStep, longest int) {
 }
 
 // express does as many steps of the current call as it can, and returns how many that was.
-func (c *Comm) express(ctx context.Context, s *shape, dst, src []byte) int {
-	steps := s.plan.quick
+func (c *Comm) express(ctx context.Context, s *shape, args *Args) int {
+	steps, dst, src := s.plan.quick, args.Dst.Prefix(s.dstSize), args.Src.Prefix(s.srcSize)
 	if len(steps) == 0 || c.group.maxQuick == 0 ||
 		c.bytes >= minFused && (c.canFuse(s.plan, dst, src) || s.plan.longest >= minMapped && shared.Find(src) != nil) {
 		return 0

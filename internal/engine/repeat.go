@@ -27,11 +27,12 @@ type shape struct {
 	hash             uint64
 	plan             *cachedPlan
 	dstSize, srcSize int // bytes; none of a buffer that this rank ignores
+	overlap          int
 	large            bool
 }
 
 type shapeKey struct {
-	form               uint64 // the operation, the reduction, and both types
+	form               uint64 // the operation, the reduction, both types, and whether the buffers start together
 	dstCount, srcCount int
 	root               int
 }
@@ -41,49 +42,52 @@ const (
 	shapeSlots = 1 << shapeBits
 )
 
-// shape returns the key for a and its slot in the table. Buffers that overlap have their distance in it.
-func (a *Args) shape() (key shapeKey, slot uint64, ok bool) {
+// shape returns the key for a, and its slot in the table.
+func (a *Args) shape() (key shapeKey, slot uint64) {
 	form := uint64(a.Operation) | uint64(a.Op)<<8 | uint64(a.Dst.Type())<<16 | uint64(a.Src.Type())<<24
-	distance := int(a.Src.Addr() - a.Dst.Addr())
-	if distance < a.Dst.Size() && -distance < a.Src.Size() {
-		if distance <= math.MinInt32 || distance > math.MaxInt32 {
-			return key, 0, false
-		}
-		form |= uint64(distance-math.MinInt32) << 32
+	if a.Src.Addr() == a.Dst.Addr() {
+		form |= 1 << 32
 	}
 	key = shapeKey{form, a.Dst.Len(), a.Src.Len(), a.Root}
-	slot = (form + uint64(key.dstCount)<<36 + uint64(key.srcCount)<<12 + uint64(key.root)<<5) * 0x9e3779b97f4a7c15 >> (64 - shapeBits)
-	return key, slot, a.Dst.OnHost() && a.Src.OnHost()
+	return key, (form + uint64(key.dstCount)<<36 + uint64(key.srcCount)<<12 + uint64(key.root)<<5) * 0x9e3779b97f4a7c15 >> (64 - shapeBits)
+}
+
+// apart is the overlap of buffers that have none.
+const apart = math.MaxInt
+
+// overlapOf returns how far into Dst Src starts, if the two share a byte.
+func (s *shape) overlapOf(a *Args) int {
+	if distance := int(a.Src.Addr() - a.Dst.Addr()); distance < s.dstSize && -distance < s.srcSize {
+		return distance
+	}
+	return apart
 }
 
 // remember notes that args have made call, which is one plan on host memory.
 func (c *Comm) remember(args *Args, call *Call, sig signature) {
-	key, slot, ok := args.shape()
-	if !ok {
-		return
-	}
 	if c.shapes == nil {
 		c.shapes = new([shapeSlots]shape)
 	}
-	dst, src := call.Dst.Size(), call.Src.Size()
-	c.shapes[slot] = shape{key, sig, sig.words(), sig.hash(), c.plans.get(c, &call.Request), dst, src, c.engine.outgrowsCache(dst + src)}
+	key, slot := args.shape()
+	s, dst, src := &c.shapes[slot], call.Dst.Size(), call.Src.Size()
+	*s = shape{key: key, sig: sig, words: sig.words(), hash: sig.hash(), plan: c.plans.get(c, &call.Request), dstSize: dst, srcSize: src}
+	s.overlap, s.large = s.overlapOf(args), c.engine.outgrowsCache(dst+src)
 }
 
 // Repeat runs a call if it has the shape of an earlier one, and reports whether it has.
 func (c *Comm) Repeat(ctx context.Context, args *Args) (known bool, err error) {
-	key, slot, ok := args.shape()
 	e := c.engine
 	e.lock()
-	if !ok || c.shapes == nil || c.shapes[slot].key != key {
+	key, slot := args.shape()
+	if c.shapes == nil || c.shapes[slot].key != key || c.shapes[slot].overlap != c.shapes[slot].overlapOf(args) || !args.Dst.OnHost() || !args.Src.OnHost() {
 		e.unlock()
 		return false, nil
 	}
 	s := &c.shapes[slot]
 	if err = c.beginHashed(ctx, &s.sig, s.hash); err == nil {
-		dst, src := args.Dst.Bytes()[:s.dstSize], args.Src.Bytes()[:s.srcSize]
-		c.bytes = max(len(dst), len(src))
-		if done := c.express(ctx, s, dst, src); done < len(s.plan.Steps) || c.group.err() != nil {
-			err = c.finish(ctx, s, done, dst, src)
+		c.bytes = max(s.dstSize, s.srcSize)
+		if done := c.express(ctx, s, args); done < len(s.plan.Steps) || c.group.err() != nil {
+			err = c.finish(ctx, s, done, args.Dst.Prefix(s.dstSize), args.Src.Prefix(s.srcSize))
 		} else {
 			c.rounds++
 		}
