@@ -24,7 +24,7 @@ Requires-Python: >=3.10
 Provides-Extra: numpy
 Requires-Dist: numpy; extra == "numpy"
 Provides-Extra: torch
-Requires-Dist: torch>=2.10; extra == "torch"
+Requires-Dist: torch>=2.11; extra == "torch"
 """
 
 WHEEL = """\

@@ -72,9 +72,8 @@ static void started(void) {
 	}
 	CHECK(sum(comm, rank) == TOTAL); /* after the others */
 	EACH(i, CALLS) {
-		OK(tutti_wait(requests[i], 0));
-		OK(tutti_release(requests[i]));
 		CHECK(got[i] == TOTAL + SIZE * i);
+		OK(tutti_wait(requests[i], -1) || tutti_release(requests[i]));
 	}
 
 	EACH(i, CALLS) OK(tutti_exchange(comm, &(tutti_message){&got[i], 1, TUTTI_INT32, previous, 7, 0}, 1, NULL, &requests[i]));

@@ -85,7 +85,7 @@ def test_signals_reach_a_waiting_rank(rank):
         dist.recv(torch.zeros(1), 0)
         dist.barrier(group)
         dist.barrier()
-        with pytest.raises(tutti.PeerError, match="interrupted"):
+        with pytest.raises(tutti.PeerError, match="rank 0"):
             dist.barrier(group)
         return
 
