@@ -2,6 +2,7 @@ package kvstore_test
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -18,21 +19,26 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/internal/kv/client"
 	"github.com/tutti/tutti/internal/kv/kvtest"
 	"github.com/tutti/tutti/kvstore"
 )
 
-var long = flag.Bool("long", false, "kill servers 100 times")
+var (
+	long      = flag.Bool("long", false, "kill servers 100 times")
+	transport = flag.String("transport", "", "allow only this transport, and check that the servers are reached over it")
+)
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 // A job is workers in this process, and their servers.
 type job struct {
-	workers int
-	config  kvstore.Config
-	servers *kvtest.Servers
-	options []tutti.Option
-	log     logBook
+	workers   int
+	config    kvstore.Config
+	servers   *kvtest.Servers
+	options   []tutti.Option
+	transport string
+	log       logBook
 }
 
 type logBook struct {
@@ -66,7 +72,10 @@ func (j *job) try(t *testing.T, body func(w *worker)) error {
 	defer cancel()
 	config := j.config
 	config.Servers, config.Token = j.servers.Addrs, j.servers.Token
-	options := append(j.options, tutti.WithLogger(slog.New(slog.NewTextHandler(&j.log, nil))))
+	options, over := append(j.options, tutti.WithLogger(slog.New(slog.NewTextHandler(&j.log, nil)))), cmp.Or(*transport, j.transport)
+	if over != "" {
+		options = append(options, tutti.WithTransport(over))
+	}
 	return tutti.Local(ctx, j.workers, func(ctx context.Context, c *tutti.Comm) (err error) {
 		st, err := kvstore.Open(ctx, c, config)
 		if err != nil {
@@ -84,7 +93,9 @@ func (j *job) try(t *testing.T, body func(w *worker)) error {
 				panic(caught)
 			}
 		}()
-		body(&worker{st, ctx, c, c.Rank()})
+		w, used := &worker{st, ctx, c, c.Rank()}, (*client.Store)(st).Transport()
+		w.check(over == "" || used == over || len(config.Servers) == 0, "the store uses %s, want %s", used, over)
+		body(w)
 		return nil
 	}, options...)
 }

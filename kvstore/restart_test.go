@@ -1,6 +1,7 @@
 package kvstore_test
 
 import (
+	"context"
 	"math/rand/v2"
 	"slices"
 	"strings"
@@ -146,4 +147,45 @@ func lostSteps(losses []kvstore.Loss, server int, key string) int {
 		}
 	}
 	return len(lost)
+}
+
+// The whole job dies, at a random moment of a loop that does little but take checkpoints.
+func TestKillsNeverLoseTheLastFinishedCheckpoint(t *testing.T) {
+	config, finished, torn := counting(t, kvstore.Sync), 0, 0
+	for round := range kills() + 1 {
+		j := &job{workers: 1, config: config, servers: kvtest.Spawn(t, 1+round%3)}
+		j.run(t, func(w *worker) {
+			w.initCounters()
+			// The one that was being taken may have been finished without the worker hearing of it.
+			step := w.step("w")
+			w.check(step == finished || step == finished+1, "step %d is restored, and %d was saved", step, finished)
+			if w.expectStep(step); round == kills() {
+				return
+			}
+			start := time.Now()
+			w.must(w.Checkpoint(w.ctx))
+			ctx, cancel := context.WithCancel(w.ctx)
+			killed := make(chan struct{})
+			time.AfterFunc(rand.N(3*time.Since(start)), func() {
+				defer close(killed)
+				for _, i := range rand.Perm(len(j.servers.Addrs)) {
+					j.servers.Kill(i)
+				}
+				cancel()
+			})
+			push := []kvstore.Op{{Key: "w", Push: tutti.Of(filled(blocks, -1))}, {Key: "t", IDs: count(rows), Push: tutti.Of(filled(rows, -1))}}
+			for finished = step; w.Start(ctx, push...).Wait() == nil && w.Checkpoint(ctx) == nil; {
+				finished++
+			}
+			<-killed
+			w.Close()
+		})
+		if log := j.log.text.String(); strings.Contains(log, "damaged") {
+			t.Fatalf("a kill has damaged a checkpoint:\n%s", log)
+		}
+		if round < kills() && slices.ContainsFunc(names(t, config.Checkpoints), func(name string) bool { return strings.HasPrefix(name, "draft") }) {
+			torn++
+		}
+	}
+	t.Logf("%d checkpoints were finished; %d of %d kills left a draft", finished, torn, kills())
 }

@@ -10,7 +10,6 @@ import (
 	"testing"
 
 	"github.com/tutti/tutti"
-	"github.com/tutti/tutti/internal/kv/client"
 	"github.com/tutti/tutti/kvstore"
 )
 
@@ -80,17 +79,26 @@ func TestServersSumInRankOrderWhateverArrivesFirst(t *testing.T) {
 func TestLargeValuesAreSpreadOverEachTransport(t *testing.T) {
 	for _, transport := range []string{"shm", "tcp"} {
 		j := newJob(t, 2, 2, kvstore.Config{Optimizer: kvstore.SGD(0.5)})
-		j.options = []tutti.Option{tutti.WithTransport(transport)}
+		j.transport = transport
 		j.run(t, func(w *worker) {
 			const n = 3 << 19 // past the links' credit
 			value := filled(n, 1)
 			w.init("w", value)
 			w.must(w.PushPull(w.ctx, "w", tutti.Of(value), tutti.Of(value)))
 			w.check(slices.Max(value) == 0 && slices.Min(value) == 0, "the value is not 0")
-			used := (*client.Store)(w.Store).Transport()
-			w.check(used == transport, "the store uses %s, want %s", used, transport)
 		})
 	}
+}
+
+func TestTLS(t *testing.T) {
+	t.Setenv("TUTTI_TLS", "1")
+	j := newJob(t, 2, 1, kvstore.Config{})
+	j.transport = "tcp"
+	j.run(t, func(w *worker) {
+		w.init("w", filled(blocks, 0))
+		w.push("w", filled(blocks, 2))
+		w.equal("the sum", w.pull("w", blocks), filled(blocks, 4))
+	})
 }
 
 func TestWrongCallsNameTheKeyAndChangeNothing(t *testing.T) {

@@ -123,7 +123,7 @@ func (s *Store) run(ctx context.Context, c *Call, body func() error) {
 	if err == nil {
 		err = body()
 	}
-	if err != nil && !errors.As(err, new(refusal)) {
+	if err != nil && !Refused(err) {
 		err = s.fail(err)
 		s.mu.Lock()
 		s.reported = true
@@ -187,7 +187,7 @@ func (s *Store) begin(ctx context.Context, name string, asked []Op) (c *Call, bo
 	save := s.number(ops)
 	return s.enqueue(whole, save || len(s.config.Servers) == 0, ops), func() error {
 		if save {
-			if err := s.backend.checkpoint(ctx, true); errors.As(err, new(refusal)) {
+			if err := s.backend.checkpoint(ctx, true); Refused(err) {
 				s.log.Error("tutti: a periodic checkpoint has failed; the one before it stays", "cause", err)
 			} else if err != nil {
 				return err
@@ -252,7 +252,7 @@ func (o *op) about(batch []*op, err error) error {
 
 // worse returns the one of two errors that fails the store, or else the first.
 func worse(a, b error) error {
-	if b != nil && errors.As(a, new(refusal)) && !errors.As(b, new(refusal)) {
+	if b != nil && Refused(a) && !Refused(b) {
 		return b
 	}
 	return cmp.Or(a, b)

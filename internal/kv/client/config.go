@@ -44,10 +44,15 @@ type Config struct {
 	Token           string
 }
 
+// SplitServers reads a list of addresses with commas or white space between them. The result is not nil.
+func SplitServers(list string) []string {
+	return strings.Fields(strings.ReplaceAll(list, ",", " "))
+}
+
 // complete fills in the defaults, and returns what is wrong with c.
 func (c *Config) complete() (err error) {
 	if c.Servers == nil {
-		c.Servers = strings.FieldsFunc(os.Getenv("TUTTI_SERVERS"), func(r rune) bool { return strings.ContainsRune(", \t\r\n", r) })
+		c.Servers = SplitServers(os.Getenv("TUTTI_SERVERS"))
 		if err := protocol.CheckServers(c.Servers); err != nil {
 			return fmt.Errorf("TUTTI_SERVERS: %w", err)
 		}

@@ -163,7 +163,7 @@ func (o *op) stepReplica() error {
 	gradient := protocol.Buffer(o.Push.Size())
 	defer protocol.Recycle(gradient)
 	copy(gradient, o.Push.Bytes())
-	(&shard.Key{Meta: shard.Meta{Spec: k.Spec}}).Step(r.block, o.rate, gradient)
+	(&shard.Key{Meta: shard.Meta{Spec: k.Spec}}).Apply(r.block, o.rate, gradient)
 	return nil
 }
 

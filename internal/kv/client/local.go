@@ -112,7 +112,7 @@ func (k *key) eachBlock(whole []byte, fn func(b *shard.Block, part []byte)) {
 func (l *local) do(ctx context.Context, ops []*op) (err error) {
 	pushes := slices.DeleteFunc(slices.Clone(ops), func(o *op) bool { return !given(o.Push) })
 	if len(pushes) > 0 {
-		if err = l.push(ctx, pushes); err != nil && !errors.As(err, new(refusal)) {
+		if err = l.push(ctx, pushes); err != nil && !Refused(err) {
 			return err
 		}
 	}
@@ -191,7 +191,7 @@ func (l *local) allReduce(ctx context.Context, dst, src []buffer.View) error {
 }
 
 func (o *op) step(sum []byte) {
-	o.key.eachBlock(sum, func(b *shard.Block, part []byte) { o.key.held.Step(b, o.rate, part) })
+	o.key.eachBlock(sum, func(b *shard.Block, part []byte) { o.key.held.Apply(b, o.rate, part) })
 }
 
 // pushPlain pushes gradients of one type, in one call.

@@ -70,6 +70,9 @@ type refusal struct{ error }
 
 func (r refusal) Unwrap() error { return r.error }
 
+// Refused reports whether err is a refusal.
+func Refused(err error) bool { return errors.As(err, new(refusal)) }
+
 var errClosed = errors.New("the store is closed")
 
 func inCall(name string, err error) error {
@@ -97,7 +100,7 @@ func Open(ctx context.Context, parent *engine.Comm, config Config) (_ *Store, er
 		return nil, errors.New("the context or the communicator is nil")
 	}
 	if err := config.complete(); err != nil {
-		return nil, err
+		return nil, refusal{err}
 	}
 	s := &Store{config: config, log: parent.Config().Log, keys: map[string]*key{}}
 	if s.comm, err = parent.Split(ctx, 0, parent.Rank()); err != nil {
@@ -279,6 +282,15 @@ func (s *Store) Losses() []protocol.Loss {
 	return slices.Clone(s.losses)
 }
 
+// Failed reports whether the store has failed, as opposed to being usable or closed.
+func (s *Store) Failed() bool { return s.life.Err() != nil && context.Cause(s.life) != errClosed }
+
+// Abort fails the store.
+func (s *Store) Abort(cause error) { _ = s.fail(cause) }
+
+// Servers returns their number.
+func (s *Store) Servers() int { return len(s.config.Servers) }
+
 // Transport names what the store's data travels over.
 func (s *Store) Transport() string { return s.backend.transport() }
 
@@ -288,9 +300,9 @@ func (s *Store) Checkpoint(ctx context.Context) error {
 		return inCall("Checkpoint", errNoFolder)
 	}
 	s.mu.Lock()
-	s.saved = s.step
+	step := s.step
 	s.mu.Unlock()
-	return s.alone(ctx, "Checkpoint", func() error {
+	err := s.alone(ctx, "Checkpoint", func() error {
 		if s.config.Mode != Sync {
 			return s.backend.checkpoint(ctx, false)
 		}
@@ -298,9 +310,15 @@ func (s *Store) Checkpoint(ctx context.Context) error {
 		if err == nil && s.comm.Rank() == 0 {
 			err = s.backend.checkpoint(ctx, false)
 		}
-		if err != nil && !errors.As(err, new(refusal)) {
+		if err != nil && !Refused(err) {
 			return err
 		}
 		return s.share(ctx, 0, err)
 	})
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if err == nil {
+		s.saved = step
+	}
+	return err
 }

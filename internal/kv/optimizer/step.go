@@ -74,7 +74,7 @@ func root[T Float](x T) T { return T(math.Sqrt(float64(x))) }
 // many times slower, so it is cut off above them.
 func mix[T Float](a, x, b, y T) T {
 	m := T(a*x) + T(b*y)
-	if math.Abs(float64(m)) < 1e-30 {
+	if float64(m)*float64(m) < 1e-60 {
 		return 0
 	}
 	return m

@@ -42,7 +42,9 @@ func (s *session) freeze(w *worker, f protocol.Freezing) (frozen protocol.Frozen
 	if err := s.await(w, func() bool { return s.writer == nil || s.writer == w }); err != nil {
 		return frozen, err
 	}
-	s.writer = w
+	if s.writer = w; s.Server == 0 && s.Checkpoints != "" {
+		s.Checkpoints.Clean() // what a crash has left may hold the room that is needed
+	}
 	if err := s.awaitUnits(w, func(u *unit, rank int) bool { return u.pending(w.rank) && !u.pending(rank) }); err != nil {
 		return frozen, err
 	}

@@ -227,7 +227,7 @@ func (u *unit) apply(parts []protocol.Message) error {
 	if c.Kind != codec.None || len(parts) > 1 {
 		shard.Sum(sum, u.key.Elem(), c, gradients...)
 	}
-	u.key.Step(u.block, parts[0].Rate, sum)
+	u.key.Apply(u.block, parts[0].Rate, sum)
 	return nil
 }
 

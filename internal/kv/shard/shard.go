@@ -138,8 +138,8 @@ func Sum(dst []byte, t elem.Type, c codec.Codec, gradients ...[]byte) {
 	}
 }
 
-// Step moves one of k's blocks by a gradient, which it may overwrite.
-func (k *Key) Step(b *Block, rate float64, gradient []byte) {
+// Apply moves one of k's blocks by a gradient, which it may overwrite.
+func (k *Key) Apply(b *Block, rate float64, gradient []byte) {
 	switch b.Steps++; {
 	case k.Optimizer.Name == "":
 		copy(b.Value, gradient)

@@ -3,6 +3,7 @@ package table
 import (
 	"fmt"
 	"math/bits"
+	"slices"
 
 	"github.com/tutti/tutti/internal/buffer"
 )
@@ -23,6 +24,7 @@ const (
 	chunkWords = 2 << 20 // at most; 8 MiB hold enough huge pages to make their ragged ends negligible
 	minSlots   = 1 << 10
 	maxRecords = 1 << 31
+	overlap    = 128 // ids whose cache misses are taken together; their lines fit the first-level cache
 )
 
 // records maps ids to records of one length. They lie without gaps in chunks that never move, in the order
@@ -36,6 +38,8 @@ type records struct {
 	count  int
 	chunks [][]uint32
 	slots  []uint32
+
+	touched uint32 // keeps the compiler from dropping reads whose purpose is the cache
 }
 
 func newRecords(data int) records {
@@ -54,38 +58,59 @@ func (s *records) at(i int) record {
 	return s.chunks[i>>s.shift][i&(1<<s.shift-1)*s.words:][:s.words]
 }
 
+// probe goes on from a slot to the first that is empty or may be for hash. It returns that slot's place, and
+// the number of its record or -1.
+func (s *records) probe(hash uint64, at uint32) (place uint32, record int) {
+	for mask := uint32(len(s.slots) - 1); ; at++ {
+		if slot := s.slots[at&mask]; slot == 0 || (slot^uint32(hash>>32))&^mask == 0 {
+			return at, int(slot&mask) - 1
+		}
+	}
+}
+
 // find returns the number of id's record, or -1.
 func (s *records) find(id uint64) int {
 	if s.count == 0 {
 		return -1
 	}
-	hash, mask := Mix(id), uint32(len(s.slots)-1)
-	for at := uint32(hash); ; at++ {
-		slot := s.slots[at&mask]
-		if slot == 0 {
-			return -1
-		}
-		if i := int(slot&mask) - 1; (slot^uint32(hash>>32))&^mask == 0 && s.at(i).id() == id {
+	hash := Mix(id)
+	for at, i := s.probe(hash, uint32(hash)); ; at, i = s.probe(hash, at+1) {
+		if i < 0 || s.at(i).id() == id {
 			return i
 		}
 	}
 }
 
-// findAll appends the number of each id's record to found. It goes through ids twice, first to guess from
-// the slots alone, so that the processor has many cache misses under way at once.
+// findAll returns the number of each id's record, in found's memory.
+//
+// Each id costs two cache misses, and a search that branches on what it has read waits for them one by one.
+// So a few ids at a time first have their slots touched, and then their records, in loops with nothing to
+// mispredict, where the misses overlap.
 func (s *records) findAll(found []int, ids []uint64) []int {
-	mask := uint32(len(s.slots) - 1)
-	for _, id := range ids {
-		guess := -1
-		if s.count > 0 {
-			guess = int(s.slots[uint32(Mix(id))&mask]&mask) - 1
-		}
-		found = append(found, guess)
+	if found = found[:0]; s.count == 0 {
+		return append(found, slices.Repeat([]int{-1}, len(ids))...)
 	}
-	for n, id := range ids {
-		if i := found[n]; i >= 0 && s.at(i).id() != id {
-			found[n] = s.find(id)
+	for ids := range slices.Chunk(ids, overlap) {
+		var touched uint32
+		for _, id := range ids {
+			touched += s.slots[int(Mix(id))&(len(s.slots)-1)]
 		}
+		for _, id := range ids {
+			hash := Mix(id)
+			_, i := s.probe(hash, uint32(hash))
+			found = append(found, i)
+		}
+		guesses := found[len(found)-len(ids):]
+		for _, i := range guesses {
+			r := s.at(max(i, 0))
+			touched += r[0] + r[len(r)-1]
+		}
+		for n, i := range guesses {
+			if i >= 0 && s.at(i).id() != ids[n] {
+				guesses[n] = s.find(ids[n])
+			}
+		}
+		s.touched = touched
 	}
 	return found
 }
@@ -109,8 +134,14 @@ func (s *records) index(id uint64, i int) {
 }
 
 func (s *records) reindex() {
-	for i := range s.count {
-		s.index(s.at(i).id(), i)
+	for from := 0; from < s.count; from += overlap {
+		to := min(from+overlap, s.count)
+		for i := from; i < to; i++ {
+			s.touched += s.slots[int(Mix(s.at(i).id()))&(len(s.slots)-1)]
+		}
+		for i := from; i < to; i++ {
+			s.index(s.at(i).id(), i)
+		}
 	}
 }
 

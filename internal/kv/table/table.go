@@ -90,7 +90,7 @@ func (t *Table) renew(r record) {
 // admission, such ids get a row. After an error, none has.
 func (t *Table) Pull(dst []float32, ids []uint64, create bool) error {
 	width := t.config.Width
-	t.found, t.missing = t.rows.findAll(t.found[:0], ids), t.missing[:0]
+	t.found, t.missing = t.rows.findAll(t.found, ids), t.missing[:0]
 	create = create && t.config.Admit <= 1
 	for n, i := range t.found {
 		row := dst[n*width:][:width]
@@ -137,7 +137,7 @@ func (t *Table) Reserve(batches ...Batch) error {
 // prepare looks up the merged ids, and reserves room for all that pushing them would add.
 func (t *Table) prepare() error {
 	for {
-		t.found = t.rows.findAll(t.found[:0], t.merger.IDs)
+		t.found = t.rows.findAll(t.found, t.merger.IDs)
 		rows, candidates := 0, 0
 		for n, i := range t.found {
 			if i >= 0 && (t.config.Admit <= 1 || !t.expired(t.rows.at(i))) {

@@ -24,6 +24,7 @@ func TestSoftwareRoCE(t *testing.T) {
 	t.Run("Collectives", testCollectives)
 	t.Run("PayloadAvoidsTCP", testPayloadAvoidsTCP)
 	t.Run("KilledPeer", testKilledPeer)
+	t.Run("Store", testStore)
 	t.Run("CutWire", testCutWire)
 	t.Run("Fallbacks", testFallbacks)
 }
@@ -45,7 +46,7 @@ func enterMachine(t *testing.T) {
 		t.Fatal(err)
 	}
 	cmd := exec.CommandContext(t.Context(), script, self, "-test.v", "-test.timeout=8m", "-test.run=^"+t.Name()+"$")
-	cmd.Env = append(os.Environ(), commandVariable+"="+testenv.Build(t, "cmd/tutti"))
+	cmd.Env = append(os.Environ(), commandVariable+"="+testenv.Build(t, "cmd/tutti"), storeVariable+"="+buildStoreTests(t))
 	out, err := cmd.CombinedOutput()
 	if t.Logf("%s", out); err != nil || !strings.Contains(string(out), "--- PASS: "+t.Name()+" ") {
 		t.Fatalf("the tests in the machine failed: %v", err)
