@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -28,6 +29,8 @@ type benchCommand struct {
 	Fresh     bool          `help:"Write the source anew before each call, and time each call alone."`
 	Batches   int           `default:"5" help:"A row's time is the median of this many batches of calls."`
 	BatchTime time.Duration `default:"5ms" help:"How long a batch should last."`
+	Servers   *int          `placeholder:"S" help:"For kv: parameter servers to start (default: 1). Under a launcher they are those of TUTTI_SERVERS."`
+	Rows      int           `default:"1000000" help:"For kv: the rows of its table; 0 leaves that out."`
 	JSON      bool          `name:"json" help:"Print one JSON object for each row."`
 	Plot      string        `placeholder:"FILE" help:"Also draw the rows into an .svg, .png or .pdf file."`
 }
@@ -42,7 +45,7 @@ func (*benchCommand) Help() string {
 func (b *benchCommand) Run() error {
 	cfg := bench.Config{
 		Operation: b.Operation, Min: b.Min, Max: b.Max, Factor: b.Factor, Type: b.Type, Op: b.Op, Root: b.Root,
-		Memory: b.Memory, Fresh: b.Fresh, Batches: b.Batches, BatchTime: b.BatchTime,
+		Memory: b.Memory, Fresh: b.Fresh, Batches: b.Batches, BatchTime: b.BatchTime, Rows: b.Rows,
 	}
 	if place, err := launcher.Detect(); err != nil {
 		return err
@@ -60,7 +63,11 @@ func (b *benchCommand) Run() error {
 	if err != nil {
 		return err
 	}
-	return runJob(launch.Job{Ranks: ranks, Command: append([]string{self}, os.Args[1:]...), Unmarked: true})
+	job := launch.Job{Ranks: ranks, Command: append([]string{self}, os.Args[1:]...), Unmarked: true}
+	if b.Operation == "kv" {
+		job.Servers = *cmp.Or(b.Servers, new(1))
+	}
+	return runJob(job)
 }
 
 func (b *benchCommand) checkPlot() error {

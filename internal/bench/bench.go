@@ -27,6 +27,7 @@ type Config struct {
 	Fresh     bool          // write the source anew before each call
 	Batches   int           // a row's time is the median of this many batches
 	BatchTime time.Duration // how long a batch should last
+	Rows      int           // of kv's table
 }
 
 // A benchmark is what an operation's name on the command line stands for.
@@ -37,6 +38,7 @@ type benchmark struct {
 
 // benchmarks lists those that are not a sweep of one of the operations.
 var benchmarks = map[string]benchmark{
+	"kv":      {run: runKV},
 	"copy":    {ranks: 2, run: runCopy},
 	"fifo":    {ranks: 1, run: runFifo},
 	"channel": {ranks: 2, run: runChannel},
@@ -79,7 +81,7 @@ func (cfg Config) Check(ranks, local int) error {
 	case cfg.BatchTime < 0:
 		return fmt.Errorf("--batch-time is %v, but must not be negative", cfg.BatchTime)
 	}
-	return cfg.checkSizes(local)
+	return cmp.Or(cfg.checkKV(), cfg.checkSizes(local))
 }
 
 // Run measures on one rank. Rank 0 adds the rows to report, and fails if a value was wrong.
