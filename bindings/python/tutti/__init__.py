@@ -5,6 +5,8 @@ PyTorch needs no import: ``init_process_group("tutti")``. For NumPy arrays::
     with tutti.join() as comm:
         comm.all_reduce(gradient, op="avg")
 
+The parameter server is in ``tutti.kvstore``.
+
 Importing this package loads neither NumPy, PyTorch nor the Go runtime.
 """
 

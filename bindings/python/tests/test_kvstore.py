@@ -1,0 +1,142 @@
+"""tutti.kvstore, against PyTorch's own modules and optimizers."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from ranks import PATIENCE, ranks
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import tutti
+from tutti import kvstore
+from tutti.kvstore import Op, Optimizer, Store
+
+
+@pytest.fixture(params=[0, 2])
+def servers(request):
+    """The settings that lead a store to so many servers."""
+    command, env = ["tutti", "kv", "serve", "--listen", "127.0.0.1:0"], os.environ | {"TUTTI_TOKEN": "a secret"}
+    with contextlib.ExitStack() as stack:
+        addresses = []
+        for _ in range(request.param):
+            server = stack.enter_context(subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True))
+            stack.callback(server.kill)
+            addresses.append(server.stdout.readline().split()[-1])
+        yield {"servers": addresses, "token": env["TUTTI_TOKEN"]}
+
+
+@ranks(2, backend=None)
+def test_arrays(rank, servers, tmp_path):
+    with tutti.join() as comm:
+        with Store(comm, checkpoints=tmp_path, **servers) as store:
+            store.init("é/w", np.full((2, 3), 5 + rank, np.int32))
+            assert store.pull("é/w", np.empty(6, np.int32)).tolist() == [5] * 6
+            store.init_table("t", 2, optimizer=Optimizer("sgd", 1, clip=5))
+            store.set_rate(2, "t")
+            rows = np.ones((3, 2), np.float32)
+            strided = np.arange(6, dtype=">i4").reshape(3, 2).T
+            store.start(Op("é/w", push=strided, priority=1), Op("t", rows, rows, ids=[2**64 - 1, rank, -1])).wait()
+            assert rows.tolist() == [[-8, -8], [-2, -2], [-8, -8]]
+            assert (store.step("t"), store.losses()) == (1, [])
+            assert store.stats("t").rows == 3
+
+            for call, words in [
+                (lambda: store.push("v", rows), '"v".*no such key'),
+                (lambda: store.push("t", rows, [1]), '"t".*float32 x 2'),
+                (lambda: store.init("é/w", rows), '"é/w".*int32 x 6'),
+                (lambda: store.pull("é/w", strided), "contiguous"),
+                (lambda: store.push("t", rows, np.ones(3)), "integers"),
+                (lambda: store.push("t", rows, [1, 2, 2**64]), "integers"),
+                (lambda: store.push("t\0", rows), "NUL"),
+                (lambda: store.push("t", [1.0]), "NumPy array"),
+                (lambda: Store(comm, mode="fast"), "choose from"),
+                (lambda: Store(comm, staleness=1), "async"),
+                (lambda: Store(comm, optimizer=Optimizer("lion", 1)), "choose from sgd"),
+            ]:
+                with pytest.raises(tutti.RefusedError, match=words):
+                    call()
+            with pytest.raises(tutti.TimedOutError):
+                store.wait_for("never", timeout=0.01)
+            store.publish(f"from {rank}", b"\0" * (rank + 1))
+            assert store.wait_for(f"from {1 - rank}") == b"\0" * (2 - rank)
+            store.checkpoint()
+
+        with Store(comm, checkpoints=tmp_path, servers=[]) as store:
+            store.init("é/w", np.zeros(6, np.int32))
+            assert store.pull("é/w", np.empty(6, np.int32)).tolist() == [0, 4, 8, 2, 6, 10]
+            if rank == 0:
+                with pytest.raises(tutti.PeerError, match="rank 1"):
+                    store.push("é/w", strided)
+
+
+@ranks(1, backend=None)
+def test_optimizers(rank, device):
+    kinds = {"sgd": "SGD", "adagrad": "Adagrad", "adadelta": "Adadelta", "rmsprop": "RMSprop"}
+    kinds |= {"adam": "Adam", "adamw": "AdamW", "adamax": "Adamax"}
+    torch.manual_seed(0)
+    with Store() as store:
+        for name, kind in kinds.items():
+            weights = nn.Parameter(torch.randn(50, 3, device=device))
+            optimizer = getattr(torch.optim, kind)([weights], lr=0.1, weight_decay=0.2)
+            store.init(name, weights, Optimizer(name, 0.1, weight_decay=0.2))
+            for _ in range(20):
+                weights.grad = torch.randn_like(weights)
+                optimizer.step()
+                got = store.push_pull(name, torch.empty_like(weights), weights.grad)
+            torch.testing.assert_close(got, weights.detach())
+
+
+class Model(nn.Module):
+    def __init__(self, bag):
+        super().__init__()
+        torch.manual_seed(0)
+        self.bag, self.layer = bag, nn.Linear(4, 1)
+
+    def forward(self, ids):
+        return self.layer(self.bag(ids).tanh()).square().mean()
+
+
+@ranks(2)
+def test_embedding_bag_in_ddp_trains_as_in_one_process(rank, servers, device):
+    vocabulary = (torch.arange(20, device=device) - 10) << 59
+    with Store(optimizer=Optimizer("adagrad", 0.5, epsilon=1e-3), **servers) as store:
+        bag = kvstore.EmbeddingBag(store, "bag", 4, mode="sum", seed=3)
+        first = bag.eval()(vocabulary[:, None])
+        assert store.stats().rows == 0 and not first.requires_grad
+        whole = Model(nn.EmbeddingBag.from_pretrained(first.clone(), freeze=False, mode="sum")).to(device)
+        shared = DistributedDataParallel(Model(bag.train()).to(device))
+        optimizers = [
+            torch.optim.Adagrad(whole.bag.parameters(), lr=0.5, eps=1e-3),
+            torch.optim.SGD([*whole.layer.parameters(), *shared.parameters()], lr=0.1),
+        ]
+        for _ in range(5):
+            batch = torch.randint(20, (8, 3)).to(device)
+            whole(batch).backward()
+            shared(vocabulary[batch[rank::2]]).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        torch.testing.assert_close(bag.eval()(vocabulary[:, None]), whole.bag.weight.detach(), atol=1e-4, rtol=0)
+        torch.testing.assert_close(shared.module.layer.weight, whole.layer.weight)
+        assert not torch.allclose(first, whole.bag.weight, atol=0.1)
+
+        # A worker with nothing to look up still takes part.
+        bag.train()(vocabulary[:rank], torch.tensor([0], device=device)).sum().backward()
+        assert store.step("bag") == 6
+
+
+def test_the_example():
+    if not Path("/usr/share/wordnet/data.noun").exists() and not os.environ.get("CI"):
+        pytest.skip("NOTICE: it needs Debian's wordnet-base")
+    example = Path(__file__).parents[3] / "examples/torch/glosses.py"
+    command = ["tutti", "run", "-n", "2", "--servers", "1", "--", sys.executable, example, "--steps", "100"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode == 0, done.stderr
+    assert float(re.findall(r"test accuracy (\S+)", done.stdout)[0]) > 0.5  # the commonest category has 0.14

@@ -1,0 +1,315 @@
+"""The parameter server: a store of tensors and embedding tables, for NumPy arrays and PyTorch tensors.
+
+    with kvstore.Store(optimizer=kvstore.Optimizer("adam", 1e-3)) as store:
+        store.init("w", w)
+        store.push_pull("w", w, gradient)
+
+``tutti run -n 4 --servers 2`` starts servers. With none, a synchronous store works by collectives.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import dataclasses
+import os
+import sys
+from collections.abc import Sequence
+from ctypes import byref, c_size_t, c_uint64
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from . import _communicator, _kv
+from ._communicator import Communicator, Request, as_int
+from ._errors import Error, RefusedError
+from ._library import check, heed_signals
+
+if TYPE_CHECKING:
+    from ._torch.embedding import EmbeddingBag
+
+__all__ = ["EmbeddingBag", "Loss", "Op", "Optimizer", "Pending", "Stats", "Store"]
+
+
+def __getattr__(name: str) -> type:
+    if name != "EmbeddingBag":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ._torch.embedding import EmbeddingBag  # which loads PyTorch
+
+    return EmbeddingBag
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    """Steps as the one of its name in torch.optim does, whose defaults fill in what is None.
+
+    ``momentum`` is also beta1; ``smoothing`` is beta2, alpha or rho; ``clip`` limits each element of a gradient.
+    """
+
+    name: Literal["sgd", "adagrad", "row-adagrad", "adadelta", "rmsprop", "adam", "adamw", "adamax"]
+    rate: float
+    _: dataclasses.KW_ONLY
+    momentum: float | None = None
+    smoothing: float | None = None
+    epsilon: float | None = None
+    weight_decay: float | None = None
+    clip: float | None = None
+
+
+def _optimizer(optimizer: Optimizer | None) -> _kv.Optimizer:
+    made = _kv.Optimizer()
+    if optimizer is not None:
+        check(_kv.make_optimizer(_kv.text(optimizer.name), optimizer.rate, byref(made)))
+        for name, value in dataclasses.asdict(optimizer).items():
+            if name != "name" and value is not None:
+                setattr(made, name, value)
+    return made
+
+
+class Op(NamedTuple):
+    """A push, a pull, or the one and then the other. With ids, it is for the rows of a table."""
+
+    key: str
+    push: Any = None
+    pull: Any = None
+    ids: Any = None
+    peek: bool = False
+    priority: int = 0
+
+
+class Loss(NamedTuple):
+    """Steps of a key that died with a server."""
+
+    server: int
+    key: str
+    first: int
+    last: int
+
+
+class Stats(NamedTuple):
+    rows: int
+    bytes: int
+    dropped: int
+
+
+class Pending:
+    """A batch that has been started."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+
+    def wait(self) -> None:
+        self._request.wait()
+
+    def done(self) -> bool:
+        return self._request.finished()
+
+
+def _choice(what: str, value: str | None, choices: list[str | None]) -> int:
+    if value not in choices:
+        raise RefusedError(f"tutti: {what} is {value!r}; choose from {', '.join(map(repr, choices))}")
+    return choices.index(value)
+
+
+def _workers(comm: Any) -> tuple[Communicator, bool]:
+    """Returns the communicator of the workers, and whether it is new."""
+    dist = sys.modules.get("torch.distributed")
+    if comm is None and dist and dist.is_initialized() and hasattr(dist.group.WORLD, "_communicator"):
+        comm = dist.group.WORLD
+    if comm is None:
+        return _communicator.join(), True
+    if not hasattr(comm, "_communicator"):
+        raise RefusedError(
+            f"tutti: comm is a {type(comm).__name__}, and not a tutti.Comm or a group of the tutti backend"
+        )
+    return comm._communicator, False
+
+
+class Store:
+    """A worker's end of a store. All workers open it together, with the same settings.
+
+    ``comm`` is a tutti.Comm or a process group of the tutti backend. By default it is PyTorch's default group if
+    that is one, and otherwise the job of this process's launcher.
+    """
+
+    def __init__(
+        self,
+        comm: Any = None,
+        *,
+        mode: Literal["sync", "async", "geo"] = "sync",
+        optimizer: Optimizer | None = None,
+        staleness: int = 0,
+        geo_steps: int = 0,
+        compression: Literal["float16", "bfloat16", "2bit", "1bit"] | None = None,
+        threshold: float = 0,
+        checkpoints: str | os.PathLike[str] | None = None,
+        checkpoint_every: int = 0,
+        servers: Sequence[str] | str | None = None,
+        token: str | None = None,
+    ) -> None:
+        if checkpoints is not None and b"\0" in os.fsencode(checkpoints):
+            raise RefusedError(f"tutti: {checkpoints!r} is no path")
+        config = _kv.Config(
+            mode=_choice("mode", mode, ["sync", "async", "geo"]),
+            optimizer=_optimizer(optimizer),
+            staleness=as_int("staleness", staleness),
+            geo_steps=as_int("geo_steps", geo_steps),
+            compression=_choice("compression", compression, [None, "float16", "bfloat16", "2bit", "1bit"]),
+            threshold=threshold,
+            checkpoints=None if checkpoints is None else os.fsencode(checkpoints),
+            checkpoint_every=as_int("checkpoint_every", checkpoint_every),
+            servers=None if servers is None else _kv.text(servers if isinstance(servers, str) else ",".join(servers)),
+            token=None if token is None else _kv.text(token),
+        )
+        workers, joined = _workers(comm)
+        self.mode, self.rank, self.size = mode, workers.rank, workers.size
+        self._handle = c_uint64()
+        self._started: list[Request] = []
+        heed_signals()
+        with contextlib.ExitStack() as stack:
+            if joined:
+                stack.callback(self._leave, workers)
+            check(_kv.open_store(workers.handle, byref(config), byref(self._handle)))
+            stack.callback(lambda: check(_kv.close(self._handle)))
+            self._closing = stack.pop_all()
+        _open.append(self)
+
+    def _leave(self, workers: Communicator) -> None:
+        with contextlib.suppress(Error):  # the store has told of a worker's death, or tolerates it
+            workers.close()
+
+    def __enter__(self) -> Store:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with contextlib.suppress(*([Error] if error else [])):  # the exception says more
+            self.close()
+
+    def close(self) -> None:
+        """Waits for what has been started. It takes no checkpoint."""
+        if self in _open:
+            _open.remove(self)
+            self._closing.close()
+
+    def init(self, key: str, value: Any, optimizer: Optimizer | None = None) -> None:
+        """Makes a key with rank 0's value, unless a checkpoint has one. All workers call it."""
+        own = _kv.memory(key, value)
+        settings, place = _optimizer(optimizer), _kv.Where(*own.place)
+        check(_kv.init(self._handle, _kv.text(key), own.address, own.elements, own.type, byref(settings), byref(place)))
+
+    def init_table(
+        self,
+        key: str,
+        width: int,
+        *,
+        seed: int = 0,
+        uniform: float = 0,
+        normal: float = 0,
+        admit: int = 0,
+        evict: int = 0,
+        limit: int = 0,
+        optimizer: Optimizer | None = None,
+    ) -> None:
+        """Makes a key that maps 64-bit ids to rows of float32. All workers call it."""
+        if not (0 <= limit < 2**63 and -(2**63) <= seed < 2**64):
+            raise RefusedError(f"tutti: {key!r}: the seed {seed} or the limit {limit} is out of range")
+        counts = as_int("width", width), as_int("admit", admit), as_int("evict", evict)
+        table = _kv.Table(*counts, seed, uniform, normal, limit, _optimizer(optimizer))
+        check(_kv.init_table(self._handle, _kv.text(key), byref(table)))
+
+    def push(self, key: str, grad: Any, ids: Any = None) -> None:
+        """Hands in a gradient; for a table, with a row for each of ids."""
+        self._run([Op(key, push=grad, ids=ids)])
+
+    def pull(self, key: str, out: Any, ids: Any = None, *, peek: bool = False) -> Any:
+        """Overwrites out with the value, or with the rows of ids, and returns it. A peek makes no rows."""
+        self._run([Op(key, pull=out, ids=ids, peek=peek)])
+        return out
+
+    def push_pull(self, key: str, out: Any, grad: Any, ids: Any = None) -> Any:
+        self._run([Op(key, push=grad, pull=out, ids=ids)])
+        return out
+
+    def start(self, *ops: Op) -> Pending:
+        """Begins ops on different keys, and returns at once. Leave their arrays alone until they are done."""
+        owners: list[object] = []
+        request = Request(owners)
+        self._run(ops, owners, request)
+        self._started = [*(old for old in self._started if not old.finished()), request]
+        return Pending(request)
+
+    def _run(self, ops: Sequence[Op], owners: list[object] | None = None, request: Request | None = None) -> None:
+        owners = [] if owners is None else owners
+        packed = (_kv.Op * len(ops))(*(_pack(op, owners) for op in ops))
+        check(_kv.run(self._handle, packed, len(ops), request and byref(request.handle)))
+
+    def set_rate(self, rate: float, key: str | None = None) -> None:
+        """Sets the learning rate for this worker's later pushes of a key, or of all that there are."""
+        check(_kv.set_rate(self._handle, None if key is None else _kv.text(key), rate))
+
+    def step(self, key: str) -> int:
+        """Returns this worker's pushes of a key, added to the step of the checkpoint that was restored."""
+        step = c_uint64()
+        check(_kv.step(self._handle, _kv.text(key), byref(step)))
+        return step.value
+
+    def checkpoint(self) -> None:
+        """Saves all keys. In a synchronous store all workers call it, and otherwise any one."""
+        check(_kv.checkpoint(self._handle))
+
+    def stats(self, key: str | None = None) -> Stats:
+        """Returns what a key takes, or all, and how many of this worker's pushes were too stale."""
+        usage = (c_uint64 * 3)()
+        check(_kv.stats(self._handle, None if key is None else _kv.text(key), usage))
+        return Stats(*usage)
+
+    def losses(self) -> list[Loss]:
+        """Returns what restarts of servers have cost this worker so far."""
+        count = c_size_t()
+        check(_kv.losses(self._handle, None, 0, byref(count)))
+        losses = (_kv.Loss * count.value)()
+        check(_kv.losses(self._handle, losses, len(losses), byref(count)))
+        return [Loss(loss.server, loss.key.decode(), loss.first, loss.last) for loss in losses]
+
+    def publish(self, name: str, blob: bytes) -> None:
+        """Gives all workers up to 32 KiB, under a name that no other worker publishes."""
+        own = bytes(memoryview(blob))
+        check(_kv.publish(self._handle, _kv.text(name), own, len(own)))
+
+    def wait_for(self, name: str, timeout: float = 0) -> bytes:
+        """Returns the blob of that name once it has been published. A timeout of 0 is the communicator's."""
+        blob, size = ctypes.create_string_buffer(_kv.MAX_BLOB), c_size_t()
+        check(_kv.await_blob(self._handle, _kv.text(name), blob, len(blob), byref(size), timeout))
+        return blob.raw[: size.value]
+
+
+def _pack(op: Op, owners: list[object]) -> _kv.Op:
+    packed = _kv.Op(key=_kv.text(op.key), priority=as_int("priority", op.priority))
+    buffers = []
+    if op.push is not None:
+        buffers.append(_kv.memory(op.key, op.push))
+        packed.verbs, packed.grad = _kv.PUSH, buffers[-1].address
+    if op.pull is not None:
+        buffers.append(_kv.memory(op.key, op.pull, written=True))
+        packed.verbs, packed.dst = packed.verbs | (_kv.PEEK if op.peek else _kv.PULL), buffers[-1].address
+    if len({(own.elements, own.type, own.place) for own in buffers}) != 1:
+        raise RefusedError(f"tutti: {op.key!r}: an op needs a push, a pull, or both with one length, type and device")
+    packed.count, packed.type, packed.place = buffers[0].elements, buffers[0].type, _kv.Where(*buffers[0].place)
+    if op.ids is not None:
+        buffers.append(_kv.id_memory(op.key, op.ids))
+        packed.ids, packed.id_count = buffers[-1].address, buffers[-1].elements
+    owners += buffers
+    return packed
+
+
+_open: list[Store] = []
+os.register_at_fork(after_in_child=_open.clear)
+
+
+@atexit.register
+def _close_all() -> None:
+    """Runs before the communicators are closed, having been registered after them."""
+    for store in _open[::-1]:
+        try:
+            store.close()
+        except Error as error:
+            print(error, file=sys.stderr)
