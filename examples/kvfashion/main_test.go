@@ -1,0 +1,84 @@
+package main
+
+import (
+	"context"
+	"io"
+	"math"
+	"testing"
+
+	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/examples/internal/dataset"
+	"github.com/tutti/tutti/examples/internal/dataset/datasettest"
+	"github.com/tutti/tutti/examples/internal/network"
+	"github.com/tutti/tutti/internal/kv/kvtest"
+	"github.com/tutti/tutti/kvstore"
+)
+
+// alone trains in one process, with nothing of tutti.
+func alone(set dataset.Set, steps int) []float32 {
+	weights, gradient, velocity, batch := network.Random(1), make([]float32, network.Size), make([]float64, network.Size), batches(set)
+	for step := range steps {
+		network.Gradient(gradient, weights, set, batch(step))
+		for i, g := range gradient {
+			velocity[i] = momentum*velocity[i] + float64(g)/batchSize
+			weights[i] -= float32(rate(step, steps) * velocity[i])
+		}
+	}
+	return weights
+}
+
+func together(t *testing.T, servers int, config kvstore.Config, set dataset.Set, steps int) (weights []float32) {
+	started := kvtest.Start(t, servers)
+	config.Servers, config.Token = started.Addrs, started.Token
+	err := tutti.Local(t.Context(), 4, func(ctx context.Context, c *tutti.Comm) error {
+		own, err := train(ctx, c, config, set, steps, io.Discard)
+		if c.Rank() == 0 {
+			weights = own
+		}
+		return err
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	return weights
+}
+
+func load(t *testing.T) (train, test dataset.Set) {
+	if testing.Short() {
+		t.Skip("it trains on all of Fashion-MNIST")
+	}
+	train, test, err := dataset.Load(datasettest.Real(t))
+	if err != nil {
+		t.Fatal(err)
+	}
+	return train, test
+}
+
+func TestTrainingMatchesOneProcess(t *testing.T) {
+	set, test := load(t)
+	t.Run("to rounding", func(t *testing.T) {
+		const steps = 20 // later, a unit whose input is within rounding of 0 sets two runs apart
+		want := alone(set, steps)
+		for _, servers := range []int{0, 1, 3} {
+			var worst float64
+			for i, w := range together(t, servers, kvstore.Config{}, set, steps) {
+				worst = max(worst, math.Abs(float64(w-want[i])))
+			}
+			if t.Logf("with %d servers, weights differ by up to %.2g", servers, worst); !(worst < 1e-5) {
+				t.Fail()
+			}
+		}
+	})
+	const steps = 500
+	want := accuracy(alone(set, steps), test)
+	for name, config := range map[string]kvstore.Config{
+		"async": {Mode: kvstore.Async}, "geo": {Mode: kvstore.Geo}, "2bit": {Compression: kvstore.TwoBit},
+	} {
+		t.Run(name, func(t *testing.T) {
+			got := accuracy(together(t, 1, config, set, steps), test)
+			if t.Logf("the accuracy is %.4f, and %.4f in one process", got, want); got < want-0.02 || want < 0.8 {
+				t.Fail()
+			}
+		})
+	}
+}
