@@ -20,7 +20,7 @@ var layers = [][]string{
 	{"internal/gpu"},
 	{"."},
 	{"cuda", "kvstore", "internal/kv"},
-	{"internal", "cmd", "bindings", "examples"},
+	{"internal", "internal/kv/kvtest", "cmd", "bindings", "examples"},
 }
 
 func layerOf(folder string) (layer int) {
