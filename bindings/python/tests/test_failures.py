@@ -73,7 +73,7 @@ def test_timeout(rank, device):
     if rank == 1:
         for group in groups[:2]:
             with pytest.raises(tutti.PeerError, match=r"rank 0 .*timed out"):
-                dist.barrier(group)
+                dist.recv(torch.zeros(1), 0, group)
         work = dist.barrier(groups[2], async_op=True)
     work.wait()
 
@@ -86,7 +86,7 @@ def test_signals_reach_a_waiting_rank(rank):
         dist.barrier(group)
         dist.barrier()
         with pytest.raises(tutti.PeerError, match="rank 0"):
-            dist.barrier(group)
+            dist.recv(torch.zeros(1), 0, group)
         return
 
     def later(number):
