@@ -3,6 +3,7 @@
 package cuda_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"math"
@@ -11,6 +12,8 @@ import (
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/cuda"
+	"github.com/tutti/tutti/internal/gpu"
+	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/gputest"
 )
 
@@ -44,6 +47,41 @@ func TestQueueTakesEachTriggerOnce(t *testing.T) {
 		}
 		_, err := r.device.NewQueue(3, func(_, _ uint64) error { return nil })
 		r.refused(err, "power of two")
+	})
+}
+
+func TestLaunchesNameQueuesInAnyOrder(t *testing.T) {
+	if gputest.Real() {
+		t.Skip("only the fake lets a kernel ignore an argument")
+	}
+	run(t, []layout{alone}, oneQueue(false), func(r *rank) {
+		produce := r.kernel("produce")
+		var queues [2]*cuda.Queue
+		for i := range queues {
+			var err error
+			queues[i], err = r.device.NewQueue(8, func(_, _ uint64) error { return nil })
+			r.must(err)
+		}
+		ended := make(chan error, len(queues))
+		for i := range queues {
+			s := r.newStream()
+			go func() {
+				var err error
+				for n := 0; n < 500 && err == nil; n++ {
+					err = s.Launch(produce, cuda.Grid{Blocks: 1, Threads: 1}, queues[i], uint64(1), uint64(0), queues[1-i])
+				}
+				ended <- errors.Join(err, s.Close())
+			}()
+		}
+		for range queues {
+			select {
+			case err := <-ended:
+				r.must(err)
+			case <-r.ctx.Done():
+				r.Fatal("the launches wait for each other")
+			}
+		}
+		r.must(errors.Join(queues[0].Close(), queues[1].Close()))
 	})
 }
 
@@ -147,6 +185,43 @@ func TestTriggersOutsideTheWindow(t *testing.T) {
 				r.refused(r.script(upload(r, make([]uint64, 2+r.Rank())...), steps, func() {}), c.mention)
 			})
 		}
+	})
+}
+
+// A lockedDriver answers no question about faults until it is unlocked, as while another library frees memory.
+type lockedDriver struct {
+	driver.Driver
+	asked    chan struct{}
+	unlocked context.Context
+}
+
+func (d lockedDriver) Err() error {
+	select {
+	case d.asked <- struct{}{}:
+	default:
+	}
+	<-d.unlocked.Done()
+	return d.Driver.Err()
+}
+
+func TestFailureReachesAKernelBehindALockedDriver(t *testing.T) {
+	run(t, []layout{alone}, oneQueue(false), func(r *rank) {
+		unlocked, unlock := context.WithCancel(r.ctx)
+		defer unlock()
+		drv := lockedDriver{r.driver, make(chan struct{}, 1), unlocked}
+		device, err := gpu.NewDevice(drv)
+		r.must(err)
+		r.device = (*cuda.Device)(device)
+		r.apart(func(r *rank) {
+			r.refused(r.script(upload[uint64](r, 0), []step{{Op: gputest.Wait}}, func() {
+				<-drv.asked
+				r.Abort(errors.New("enough"))
+				if r.must(r.driver.Sync(r.handle())); unlocked.Err() != nil {
+					r.Error("the kernel was released only once the driver answered")
+				}
+				unlock()
+			}), "enough")
+		})
 	})
 }
 

@@ -91,7 +91,10 @@ func (d *Device) newProxy(slots int, h handler, s *session) (p *Proxy, err error
 	p.shifts, p.queue = &page.shifts, newQueue(p.pages, &page.done, sizeOf[proxyPage](), slots)
 	p.register()
 	p.running.Go(p.consume)
-	p.running.Go(func() { p.watch(s) })
+	p.running.Go(p.watch)
+	if s != nil {
+		p.running.Go(func() { p.failWith(s) })
+	}
 	return p, nil
 }
 
@@ -223,20 +226,23 @@ func (p *Proxy) endShifts(set uint64) error {
 	return nil
 }
 
-// watch fails the proxy with its session, if it has one, or with the GPU.
-func (p *Proxy) watch(s *session) {
-	var failed <-chan struct{}
-	if s != nil {
-		failed = s.comm.Failed()
+// failWith fails the proxy with a session. It never calls the driver, which may be locked until the kernels end.
+func (p *Proxy) failWith(s *session) {
+	select {
+	case <-p.stopped:
+	case <-s.comm.Failed():
+		p.fail(s.cause())
 	}
+}
+
+// watch fails the proxy with the GPU.
+func (p *Proxy) watch() {
 	tick := time.NewTicker(watchPeriod)
 	defer tick.Stop()
 	for {
 		select {
 		case <-p.stopped:
 			return
-		case <-failed:
-			p.fail(s.cause())
 		case <-tick.C:
 			if p.open.Load() == 0 {
 				continue

@@ -134,6 +134,7 @@ func (s *Stream) Copy(ctx context.Context, dst, src buffer.View) error {
 // Launch queues a kernel. The proxies that it pushes triggers to are awake while it runs, and the stream goes on
 // only once they have handled those.
 func (s *Stream) Launch(f driver.Function, grid driver.Grid, params []byte, proxies ...*Proxy) error {
+	slices.SortFunc(proxies, func(a, b *Proxy) int { return cmp.Compare(a.queue.addr, b.queue.addr) }) // the order of their locks
 	switch {
 	case s.closed.Load():
 		return errStreamClosed
