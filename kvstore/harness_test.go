@@ -129,16 +129,6 @@ func (w *worker) must(err error) { w.check(err == nil, "%w", err) }
 
 func (w *worker) barrier() { w.must(w.comm.Barrier(w.ctx)) }
 
-// inTurn runs fn on one worker after another.
-func (w *worker) inTurn(fn func()) {
-	for rank := range w.comm.Size() {
-		if rank == w.rank {
-			fn()
-		}
-		w.barrier()
-	}
-}
-
 // once runs fn on rank 0, while the others do nothing.
 func (w *worker) once(fn func()) {
 	if w.barrier(); w.rank == 0 {

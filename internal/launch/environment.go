@@ -63,7 +63,7 @@ func (l *launcher) attemptVariables(restart int) []string {
 		// An enclosing torchrun's store is not at this job's MASTER_PORT.
 		"TORCHELASTIC_USE_AGENT_STORE",
 	}
-	if l.Share == nil { // the launchers of shares cannot agree on a token, so their ranks find one themselves
+	if l.Share == nil && !l.hasOutsideServers() { // the launchers of shares cannot agree on a token, so their ranks find one themselves
 		env = append(env, "TUTTI_TOKEN="+rand.Text())
 	}
 	if l.Debug != nil {

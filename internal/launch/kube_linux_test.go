@@ -103,6 +103,10 @@ type pod struct {
 // submit applies what tutti kube prints, and returns the pods that the job's Service selects.
 func (k controlPlane) submit(name string, pods int, args ...string) []pod {
 	k.apply(prepare(k.t, testenv.Build(k.t, "cmd/tutti"), append([]string{"kube"}, args...)...).exits(0).stdout.String())
+	return k.pods(name, pods)
+}
+
+func (k controlPlane) pods(name string, pods int) []pod {
 	var service struct {
 		Spec struct {
 			ClusterIP                string
@@ -177,7 +181,7 @@ func TestKubernetes(t *testing.T) {
 	if testenv.Conda(t, "kubernetes"); !enter(t) {
 		return
 	}
-	for _, program := range []string{sumProgram(t), testenv.Build(t, "cmd/tutti")} {
+	for _, program := range []string{sumProgram(t), storeProgram(t), testenv.Build(t, "cmd/tutti")} {
 		on(t, 0, "install -d -m 755 /run/image; install -m 755 '"+program+"' /run/image")
 	}
 	k := startControlPlane(t)
@@ -192,6 +196,19 @@ func TestKubernetes(t *testing.T) {
 		for i, r := range runs {
 			r.exits(0).prints(sums(3, args...)[i][len("[0] "):])
 		}
+	})
+	t.Run("parameter servers", func(t *testing.T) {
+		k.t = t
+		args := []string{"-n", "2", "--servers", "1", "--restarts", "2", "--image", "example", "--", "store", "unsaved"}
+		servers, workers := k.submit("store-servers", 1, args...), k.pods("store", 2)
+		publish(t, slices.Concat(workers, servers))
+		server := k.runPod(servers[0], 2)
+		for _, r := range []*run{k.runPod(workers[0], 0), k.runPod(workers[1], 1)} {
+			if r.exits(0); !strings.Contains(r.stdout.String(), "8 to 8") {
+				t.Errorf("a worker printed %q", &r.stdout)
+			}
+		}
+		server.exits(0)
 	})
 	t.Run("one failed pod ends the job", func(t *testing.T) {
 		k.t = t

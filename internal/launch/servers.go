@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
 	"strconv"
 	"strings"
 	"syscall"
@@ -20,6 +21,12 @@ func (l *launcher) checkServers() error {
 		return errors.New("--servers cannot tell other nodes of its servers; start tutti kv serve yourself, and name them in TUTTI_SERVERS")
 	}
 	return nil
+}
+
+// hasOutsideServers reports whether the ranks use servers that something else has started. They then keep the
+// user's token, since those servers could not know a fresh one.
+func (l *launcher) hasOutsideServers() bool {
+	return l.Servers == 0 && strings.TrimSpace(os.Getenv("TUTTI_SERVERS")) != ""
 }
 
 // serversOn returns a host's parameter servers. They are dealt out to the hosts in turn.

@@ -99,7 +99,7 @@ func TestAServerThatIsGivenByAddressExitsWithItsJob(t *testing.T) {
 	servers := "TUTTI_SERVERS=" + strings.TrimPrefix(line, "listening at ")
 
 	prepare(t, storeProgram(t)).with(servers, "TUTTI_TOKEN=another").exits(1, "server 0", "token differs")
-	if r := prepare(t, storeProgram(t)).with(servers, token).exits(0); !strings.Contains(r.stdout.String(), "4 to 4") {
+	if r := tutti(t, "-n 2", storeProgram(t)).with(servers, token).exits(0); !strings.Contains(r.stdout.String(), "8 to 8") {
 		t.Errorf("the worker printed %q", &r.stdout)
 	}
 	must(t, server.Wait())

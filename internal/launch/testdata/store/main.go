@@ -1,5 +1,6 @@
 // Store counts in a store, and prints the result. Rank 0 waits for a line of input halfway, after a checkpoint
-// and one more step. The argument "die" has rank 1 die there, and "async" sets the mode.
+// and one more step. The argument "die" has rank 1 die there, "async" sets the mode, and "unsaved" leaves
+// the checkpoint out.
 package main
 
 import (
@@ -29,6 +30,9 @@ func main() {
 	if slices.Contains(os.Args, "async") {
 		config.Mode = kvstore.Async
 	}
+	if slices.Contains(os.Args, "unsaved") {
+		config.Checkpoints = ""
+	}
 	st, err := kvstore.Open(ctx, c, config)
 	must(err)
 	value := make([]float32, 200_000)
@@ -36,7 +40,7 @@ func main() {
 	for step := 1; step <= 4; step++ {
 		must(st.PushPull(ctx, "w", tutti.Of(value), tutti.Of(slices.Repeat([]float32{-1}, len(value)))))
 		switch {
-		case step == 1:
+		case step == 1 && config.Checkpoints != "":
 			must(st.Checkpoint(ctx))
 		case step == 2 && c.Rank() == 1 && slices.Contains(os.Args, "die"):
 			must(syscall.Kill(os.Getpid(), syscall.SIGKILL))
