@@ -152,3 +152,43 @@ func TestADamagedCheckpointIsNamedAndPassedOver(t *testing.T) {
 		}
 	})
 }
+
+func TestPeriodicCheckpointsFollowAnyKeyAndAnyWorker(t *testing.T) {
+	config := counting(t, kvstore.Async)
+	config.CheckpointEvery = 3
+	newJob(t, 2, 1, config).run(t, func(w *worker) {
+		w.init("body", filled(1, 0))
+		w.init("head", filled(1, 0))
+		for step := range 14 * w.rank { // rank 0 only watches
+			w.push([]string{"body", "head"}[step/10], filled(1, -1))
+		}
+		w.barrier()
+	})
+	j := newJob(t, 1, 1, config)
+	j.run(t, func(w *worker) {
+		w.init("head", filled(1, 0))
+		w.equal("the key that came late", w.pull("head", 1), filled(1, 3))
+	})
+}
+
+func TestAFolderIsForOneStoreAndIsNoCheckpoint(t *testing.T) {
+	withServers(t, []int{0, 1}, func(t *testing.T, servers int) {
+		t.Parallel() // each waits for the folder
+		config := kvstore.Config{Optimizer: kvstore.Adam(1), Checkpoints: t.TempDir()}
+		second := newJob(t, 1, 1-servers, config)
+		newJob(t, 1, servers, config).run(t, func(w *worker) {
+			w.init("w", filled(1, 0))
+			w.must(w.Checkpoint(w.ctx))
+			w.refused(second.try(t, func(*worker) {}), "another store is using")
+		})
+		config.Optimizer = kvstore.SGD(1)
+		j := newJob(t, 1, servers, config)
+		if j.run(t, func(w *worker) { w.init("w", filled(1, 0)) }); !strings.Contains(j.log.text.String(), "key=w old=adam") {
+			t.Errorf("the log does not say that state is dropped:\n%s", &j.log.text)
+		}
+		config.Checkpoints = filepath.Join(config.Checkpoints, "checkpoint-00000001")
+		if err := newJob(t, 1, servers, config).try(t, func(*worker) {}); !mentions(err, "is one checkpoint") {
+			t.Errorf("a checkpoint for a folder gives %v", err)
+		}
+	})
+}

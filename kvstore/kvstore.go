@@ -16,7 +16,8 @@
 // # Failures
 //
 // An unknown key, a wrong buffer, a full table and a checkpoint that cannot be written are errors that leave
-// the store usable. Any other error fails it, and so does a context that ends during a call. In a synchronous
+// the store usable; a push that finds a table full counts as a step, and servers that had room have taken
+// their part of it. Any other error fails it, and so does a context that ends during a call. In a synchronous
 // store, a worker that dies or fails gives all others a [*tutti.PeerError]; in the other modes they go on. A
 // server that dies is waited for, since it may be restarted; see [Store.Losses].
 package kvstore

@@ -247,7 +247,7 @@ func TestAWorkerThatLeavesOrGivesUpIsAnError(t *testing.T) {
 		newJob(t, 3, servers, kvstore.Config{}).run(t, func(w *worker) {
 			value := tutti.Of(filled(blocks, 1))
 			w.must(w.Init(w.ctx, "w", value))
-			if w.rank == 1 {
+			if w.barrier(); w.rank == 1 {
 				w.Close()
 			} else {
 				w.blames(w.PushPull(w.ctx, "w", value, value), 1)

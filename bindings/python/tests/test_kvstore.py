@@ -74,6 +74,9 @@ def test_arrays(rank, servers, tmp_path):
             if rank == 0:
                 with pytest.raises(tutti.PeerError, match="rank 1"):
                     store.push("é/w", strided)
+            else:
+                with contextlib.suppress(tutti.PeerError):  # it may hear of rank 0's failure
+                    store.close()
 
 
 @ranks(1, backend=None)

@@ -54,15 +54,15 @@ func (f Folder) Numbers() ([]int, error) {
 	return numbers, err
 }
 
-// Create makes the folder if there is none, in a way that outlasts a loss of power.
-func (f Folder) Create() error {
+// create makes the folder if there is none, in a way that outlasts a loss of power.
+func (f Folder) create() error {
 	if info, err := os.Stat(string(f)); err == nil && !info.IsDir() {
 		return fmt.Errorf("%s is not a folder", f)
 	} else if !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
 	parent := filepath.Dir(filepath.Clean(string(f)))
-	if err := Folder(parent).Create(); err != nil {
+	if err := Folder(parent).create(); err != nil {
 		return err
 	}
 	if err := os.Mkdir(string(f), 0o777); err != nil && !errors.Is(err, fs.ErrExist) {
@@ -86,7 +86,7 @@ func (f Folder) WriteShard(draft string, s *shard.Shard, keys []shard.Meta) (Fil
 	if !draftName.MatchString(draft) {
 		return File{}, fmt.Errorf("%.80q is not the name of a draft", draft)
 	}
-	if err := Folder(f.join(draft)).Create(); err != nil {
+	if err := Folder(f.join(draft)).create(); err != nil {
 		return File{}, err
 	}
 	return WriteFile(shardPath(f.join(draft), s.Index), func(w *bufio.Writer) { writeRecords(w, s, keys) })

@@ -198,17 +198,27 @@ func (s *Store) begin(ctx context.Context, name string, asked []Op) (c *Call, bo
 }
 
 // number numbers the pushes, and reports whether a periodic checkpoint is due before them. That is before the
-// first push of a step, when all keys have had the step before.
+// first push that would take any key past the period, when the other keys have had the step before too.
 func (s *Store) number(ops []*op) (save bool) {
-	before, every := s.step, uint64(s.config.CheckpointEvery)
+	every := uint64(s.config.CheckpointEvery)
+	if every > 0 && slices.ContainsFunc(ops, func(o *op) bool { return given(o.Push) && o.key.pushes-o.key.saved >= every }) {
+		s.beginPeriod()
+		save = s.config.Mode != Sync || s.comm.Rank() == 0
+	}
 	for _, o := range ops {
 		if given(o.Push) {
 			o.key.pushes++
 			o.number, o.rate = o.key.pushes, o.key.rate
-			s.step = max(s.step, o.key.base+o.number)
 		}
 	}
-	return every > 0 && s.step > before && before%every == 0 && before != s.saved && (s.config.Mode != Sync || s.comm.Rank() == 0)
+	return save
+}
+
+// beginPeriod notes that all pushes so far have had their checkpoint. The caller holds mu.
+func (s *Store) beginPeriod() {
+	for _, k := range s.keys {
+		k.saved = k.pushes
+	}
 }
 
 func (o *op) check() error {

@@ -181,7 +181,7 @@ func (l *link) resume(pair *protocol.Pair) error {
 	l.mu.Unlock()
 	for _, p := range slices.SortedFunc(maps.Keys(declared), func(a, b *placement) int { return cmp.Compare(a.number, b.number) }) {
 		var d protocol.Declared
-		if err := l.exchange(pair, p.declaration(declared[p]), &d); err != nil {
+		if err := l.exchange(pair, p.declaration(true, declared[p]), &d); err != nil {
 			return err
 		}
 		seed := p.seed.Load()

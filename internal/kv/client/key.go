@@ -24,6 +24,7 @@ type key struct {
 	// Under the store's lock.
 	rate   float64
 	pushes uint64 // that have been begun
+	saved  uint64 // pushes, at the latest checkpoint
 	latest *Call
 
 	// For the call that has the key.
@@ -90,9 +91,7 @@ func (s *Store) add(ctx context.Context, spec shard.Spec, value buffer.View) (er
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.keys[k.Key] = k; k.base > s.step {
-		s.step, s.saved = k.base, k.base
-	}
+	s.keys[k.Key] = k
 	return nil
 }
 

@@ -21,9 +21,10 @@ import (
 // So a push is collective, and a pull needs nobody. All of its calls are exclusive.
 type local struct {
 	*Store
-	shard  *shard.Shard
-	all    []*key
-	latest int // the newest checkpoint that is known to be good
+	shard   *shard.Shard
+	all     []*key
+	unclaim func()
+	latest  int // the newest checkpoint that is known to be good
 }
 
 // open has rank 0 choose the checkpoint, which the others then read too.
@@ -40,7 +41,7 @@ func (l *local) open(ctx context.Context) (err error) {
 		}
 	}
 	if l.comm.Rank() == 0 {
-		if err = folder.Create(); err == nil {
+		if l.unclaim, err = folder.Claim(); err == nil {
 			restore(math.MaxInt)
 		}
 		l.logRestored(found, err)
@@ -70,6 +71,12 @@ func (s *Store) logRestored(found checkpoint.Restored, err error) {
 	s.log.Info("tutti: restored the store", "from", path)
 }
 
+func (s *Store) logForgotten(k *key, optimizer string) {
+	if optimizer != "" && s.comm.Rank() == 0 {
+		s.log.Warn("tutti: dropping the checkpoint's optimizer state, which the key's new optimizer cannot use", "key", k.Key, "old", optimizer)
+	}
+}
+
 // anyError returns the error of the lowest worker that has one, on all, as a refusal.
 func (l *local) anyError(ctx context.Context, own error) error {
 	lowest := []int{math.MaxInt}
@@ -88,6 +95,7 @@ func (l *local) init(ctx context.Context, k *key, value []byte) (err error) {
 			return refusal{err}
 		}
 		err = k.held.Adopt(k.Spec)
+		l.logForgotten(k, k.held.Forgotten)
 	} else if k.held, err = l.shard.Add(shard.Meta{Spec: k.Spec}); err == nil && !k.Sparse() {
 		if l.comm.Rank() > 0 {
 			value = make([]byte, len(value))
@@ -280,6 +288,8 @@ func (l *local) close() (err error) {
 	for _, k := range l.all {
 		err = errors.Join(err, k.vacate())
 	}
-	l.shard.Free()
+	if l.shard.Free(); l.unclaim != nil {
+		l.unclaim()
+	}
 	return err
 }

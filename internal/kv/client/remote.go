@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"fmt"
 	"slices"
 	"strings"
 	"sync"
@@ -42,8 +43,8 @@ type placement struct {
 	saves int
 }
 
-func (p *placement) declaration(acked uint64) *request {
-	r := control(protocol.Declare, protocol.Declaration{Spec: p.spec, Number: p.number, Acked: acked})
+func (p *placement) declaration(again bool, acked uint64) *request {
+	r := control(protocol.Declare, protocol.Declaration{Spec: p.spec, Number: p.number, Again: again, Acked: acked})
 	r.placed = p
 	return r
 }
@@ -126,7 +127,7 @@ func (r *remote) place(ctx context.Context, k *key, spec shard.Spec, value []byt
 		if root { // other workers may hear of the key before this one does, and would wait for it after a restart
 			l.remember(p, true)
 		}
-		declaring.post(l, p.declaration(0))
+		declaring.post(l, p.declaration(false, 0))
 	}
 	if err := declaring.wait(ctx, r); err != nil {
 		for _, l := range r.links {
@@ -147,6 +148,7 @@ func (r *remote) place(ctx context.Context, k *key, spec shard.Spec, value []byt
 	if len(setting.requests) == 0 && r.beginning.Resumed > 0 {
 		p.seed.Store(nil)
 	}
+	r.logForgotten(k, declared[0].Forgotten)
 	k.placed, k.base = p, declared[0].Base
 	return setting.wait(ctx, r)
 }
@@ -172,7 +174,11 @@ func (r *remote) do(ctx context.Context, ops []*op) (err error) {
 		}
 	}
 	for i, o := range ops {
-		err = worse(err, o.about(ops, batches[i].wait(ctx, r)))
+		outcome := batches[i].wait(ctx, r)
+		if Refused(outcome) && given(o.Push) && len(r.links) > 1 {
+			outcome = fmt.Errorf("%w; servers that had room have taken their rows, so do not push these again", outcome)
+		}
+		err = worse(err, o.about(ops, outcome))
 		endings[i]()
 		if slices.ContainsFunc(batches[i].requests, func(r *request) bool { return r.stale }) {
 			r.mu.Lock()

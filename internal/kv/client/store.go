@@ -42,9 +42,7 @@ type Store struct {
 	exclusive *Call   // the latest such call
 	since     []*Call // the calls after it that may not be done
 	closed    bool
-	reported  bool   // a call has returned the failure
-	step      uint64 // the furthest of any key
-	saved     uint64 // step, at the latest checkpoint or Init
+	reported  bool // a call has returned the failure
 	dropped   int
 	losses    []protocol.Loss
 }
@@ -65,7 +63,7 @@ type backend interface {
 	close() error
 }
 
-// A refusal is the error of a call that has left the store as it was.
+// A refusal is the error of a call that has left the store usable.
 type refusal struct{ error }
 
 func (r refusal) Unwrap() error { return r.error }
@@ -299,9 +297,6 @@ func (s *Store) Checkpoint(ctx context.Context) error {
 	if s.config.Checkpoints == "" {
 		return inCall("Checkpoint", errNoFolder)
 	}
-	s.mu.Lock()
-	step := s.step
-	s.mu.Unlock()
 	err := s.alone(ctx, "Checkpoint", func() error {
 		if s.config.Mode != Sync {
 			return s.backend.checkpoint(ctx, false)
@@ -318,7 +313,7 @@ func (s *Store) Checkpoint(ctx context.Context) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if err == nil {
-		s.saved = step
+		s.beginPeriod()
 	}
 	return err
 }

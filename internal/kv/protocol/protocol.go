@@ -100,13 +100,15 @@ type Opening struct {
 type Declaration struct {
 	Spec   shard.Spec
 	Number uint32 // that the worker will call it by
+	Again  bool   // it has been declared to a server in this place
 	Acked  uint64 // the latest of its pushes that a server in this place has answered, even in part
 }
 
 // Declared is the answer to it.
 type Declared struct {
-	Base  uint64 // the key's step when the store was opened
-	Empty bool   // rank 0 is to set its blocks
+	Base      uint64 // the key's step when the store was opened
+	Empty     bool   // rank 0 is to set its blocks
+	Forgotten string // the optimizer whose restored state has been dropped
 }
 
 // A Loss is steps of a key that a server had taken, and that died with it.
@@ -141,7 +143,7 @@ func UsageOf(s *shard.Shard) map[string]Usage {
 
 // Freezing asks a server to hold back new pushes until it has written its shard.
 type Freezing struct {
-	Periodic bool // all workers ask, and only the lowest that is alive is to go on
+	Periodic bool // it is declined if another worker has begun such a one since this worker last asked
 }
 
 // Frozen is the answer to it.

@@ -40,6 +40,11 @@ func Import(from, to string, tables []string) error {
 	if err != nil {
 		return fmt.Errorf("cannot import %s: %w", from, err)
 	}
+	release, err := checkpoint.Folder(to).Claim()
+	if err != nil {
+		return err
+	}
+	defer release()
 	_, err = checkpoint.Folder(to).Write(s, 0)
 	return err
 }

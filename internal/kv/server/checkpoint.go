@@ -21,7 +21,7 @@ func (s *session) restore(_ *worker, choice checkpoint.Choice) (checkpoint.Resto
 	if len(s.keys) > 0 || s.Checkpoints == "" {
 		return checkpoint.Restored{}, errNonsense
 	}
-	if err := s.Checkpoints.Create(); err != nil {
+	if err := s.claim(); err != nil {
 		return checkpoint.Restored{}, err
 	}
 	s.shard.Free()
@@ -33,11 +33,32 @@ func (s *session) restore(_ *worker, choice checkpoint.Choice) (checkpoint.Resto
 	return found, err
 }
 
+// claim has server 0 keep other stores out of the folder.
+func (s *session) claim() (err error) {
+	if s.Server == 0 && s.unclaim == nil {
+		s.unclaim, err = s.Checkpoints.Claim()
+	}
+	return err
+}
+
+// letGo gives up the folder when the last worker has gone.
+func (s *session) letGo() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.unclaim != nil {
+		s.unclaim()
+	}
+}
+
 func (s *session) freeze(w *worker, f protocol.Freezing) (frozen protocol.Frozen, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if f.Periodic && slices.ContainsFunc(s.members[:w.rank], func(m member) bool { return m.cause == nil }) {
+	if m := &s.members[w.rank]; f.Periodic && m.periods != s.periods {
+		m.periods = s.periods
 		return protocol.Frozen{Declined: true}, nil
+	} else if f.Periodic {
+		s.periods++
+		m.periods = s.periods
 	}
 	if err := s.await(w, func() bool { return s.writer == nil || s.writer == w }); err != nil {
 		return frozen, err

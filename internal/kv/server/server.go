@@ -6,8 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"os"
-	"strings"
 	"sync"
 	"time"
 
@@ -52,10 +50,8 @@ func Serve(ctx context.Context, listener net.Listener, config Config) (err error
 	if s.key, err = protocol.NewKey(config.Job.Token, config.Job.TLS); err != nil {
 		return err
 	}
-	if text := strings.TrimSpace(os.Getenv("TUTTI_PORTS")); text != "" {
-		if s.ports, err = address.ParsePorts(text); err != nil {
-			return err
-		}
+	if s.ports, err = address.PortsFromEnv(); err != nil {
+		return err
 	}
 	s.ctx, s.stop = context.WithCancelCause(ctx)
 	if config.Wait > 0 {
@@ -135,11 +131,15 @@ func (s *server) exit(store *session) {
 	expecting := store.expecting()
 	s.mu.Lock()
 	store.users--
-	last := store.users == 0 && !expecting
+	idle := store.users == 0
+	last := idle && !expecting
 	if last {
 		delete(s.sessions, sessionID{store.Session, store.Server})
 	}
 	s.mu.Unlock()
+	if idle {
+		store.letGo()
+	}
 	if last {
 		store.free()
 	}

@@ -36,6 +36,8 @@ type session struct {
 	keys    map[string]*key
 	latest  int     // the newest checkpoint that is known to be good
 	writer  *worker // who is taking a checkpoint
+	periods int     // the periodic checkpoints that have been begun
+	unclaim func()
 	timers  [2]*time.Timer
 }
 
@@ -44,6 +46,7 @@ type member struct {
 	worker   *worker
 	cause    error // of its being gone
 	known    bool  // it has been here
+	periods  int   // the session's, when it last asked for one
 	meetings int
 	settled  bool // it has been through them, so what it has had answered since is not lost
 }
@@ -139,6 +142,9 @@ func (s *session) begin() (err error) {
 	if s.Checkpoints == "" {
 		return errors.New("it has come back without its shard, since the store keeps no checkpoints; name a folder for them")
 	}
+	if err := s.claim(); err != nil {
+		return err
+	}
 	var found checkpoint.Restored
 	s.shard, found, err = s.Checkpoints.Restore(checkpoint.Choice{UpTo: s.Resumed, Session: s.Session}, s.Server, s.Servers)
 	for _, damage := range found.Damaged {
@@ -197,10 +203,12 @@ func (s *session) declare(w *worker, d protocol.Declaration) (protocol.Declared,
 	name := d.Spec.Key
 	ready := func() bool {
 		k := s.keys[name]
-		return w.rank == 0 || s.shard.Keys[name] != nil && (k == nil || k.unset == 0)
+		return w.rank == 0 || d.Again && d.Spec.Sparse() || s.shard.Keys[name] != nil && (k == nil || k.unset == 0)
 	}
 	if err := s.await(w, func() bool { return ready() || s.members[0].cause != nil }); err != nil {
 		return protocol.Declared{}, err
+	} else if !ready() && d.Again {
+		return protocol.Declared{}, fmt.Errorf("it has come back, but no checkpoint holds %q, and rank 0, which had its first value, is gone", name)
 	} else if !ready() {
 		return protocol.Declared{}, s.lost(0)
 	}
@@ -211,7 +219,7 @@ func (s *session) declare(w *worker, d protocol.Declaration) (protocol.Declared,
 	if w.keys[d.Number] = k; !s.members[w.rank].settled {
 		k.acked[w.rank] = max(k.acked[w.rank], d.Acked)
 	}
-	return protocol.Declared{Base: k.Base, Empty: k.unset > 0}, nil
+	return protocol.Declared{Base: k.Base, Empty: k.unset > 0, Forgotten: k.Forgotten}, nil
 }
 
 func (s *session) keyFor(spec shard.Spec) (_ *key, err error) {

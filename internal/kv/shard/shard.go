@@ -34,8 +34,9 @@ func (m Meta) Step() uint64 { return m.Base + slices.Max(append([]uint64{0}, m.P
 // A Key is a shard's part of a dense value or of a table.
 type Key struct {
 	Meta
-	Blocks []*Block
-	Rows   *table.Table
+	Blocks    []*Block
+	Rows      *table.Table
+	Forgotten string // the optimizer whose state Adopt has dropped
 }
 
 // A Block is a run of a dense value.
@@ -117,6 +118,9 @@ func (k *Key) Adopt(spec Spec) error {
 		for _, b := range k.Blocks {
 			b.Steps, b.State = 0, make([]byte, len(b.Value)*spec.Optimizer.Slots())
 		}
+	}
+	if !spec.Optimizer.Continues(k.Optimizer) && k.Optimizer.StateLen(1) > 0 {
+		k.Forgotten = k.Optimizer.Name
 	}
 	k.Spec = spec
 	return nil

@@ -7,7 +7,6 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"strings"
 	"sync"
 	"syscall"
 
@@ -66,11 +65,9 @@ type server struct {
 // openServerPool listens for the servers, and returns their ports.
 func openServerPool(setup Setup) (p *serverPool, ports []int, err error) {
 	p = &serverPool{Servers: setup.Servers, dismissed: make(chan struct{}), servers: map[int]*server{}}
-	var allowed address.Ports
-	if text := strings.TrimSpace(os.Getenv("TUTTI_PORTS")); text != "" {
-		if allowed, err = address.ParsePorts(text); err != nil {
-			return nil, nil, err
-		}
+	allowed, err := address.PortsFromEnv()
+	if err != nil {
+		return nil, nil, err
 	}
 	ip := address.Loopback()
 	if setup.Meeting != OneHost {
