@@ -65,7 +65,8 @@ tutti_status tutti_describe(tutti_comm comm, tutti_info *info);
 /* Returns why the communicator has failed, or TUTTI_OK. */
 tutti_status tutti_check(tutti_comm comm);
 
-/* Limits each call on comm, and on those made from it, to so many seconds. The default, 0, is no limit. */
+/* Limits each call on comm, and on those made from it, to so many seconds. The default, 0, is no limit.
+ * A host message that was only started is exempt. */
 tutti_status tutti_set_timeout(tutti_comm comm, double seconds);
 
 /* Collective: the ranks that give one color get a communicator, ordered by key. A negative color gets 0. */

@@ -79,7 +79,7 @@ static ncclResult_t init(ncclComm_t *comm, int size, const ncclUniqueId *id, int
 	for (size_t i = 0; i < sizeof id->internal; i++) clique = mix(clique, id->internal[i]);
 	TRY(note_in_group(conceive(&t, comm, rank, size, device, clique)));
 	t.comm = t.child;
-	return is_blocking(config) ? submit(&t) : start_join(&t);
+	return is_blocking(config) ? submit(&t) : note_in_group(start_join(&t));
 }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {

@@ -2,20 +2,21 @@
  *
  * The tasks of one communicator form a lane. A lane runs its collectives in order, and then all its messages as one
  * exchange. Lanes run side by side, each on a thread, since they may be ranks that wait for each other. But those
- * on a GPU go one clique after another, so that all ranks queue them on their streams in the same order. */
+ * on a GPU go one clique after another, by number, so that all ranks queue them in the same order. */
 #include "internal.h"
 
 static _Thread_local struct group {
 	int depth;
 	ncclResult_t error;
+	int in_progress; /* it has begun a communicator that joins in the background */
 	task *tasks;
 	size_t count, room;
 } group;
 
 typedef struct {
 	const struct group *group;
-	size_t first; /* its first task */
-	size_t wave;  /* lanes of one wave run side by side */
+	size_t first;  /* its first task */
+	uint64_t wave; /* lanes of one wave run side by side */
 	ncclResult_t result;
 	int threaded;
 	pthread_t thread;
@@ -52,52 +53,64 @@ static ncclResult_t run_messages(const lane *l, tutti_message *messages) {
 	return order_streams(l, &first->place, 1);
 }
 
-static void *run_lane(void *argument) {
-	lane *l = argument;
+static ncclResult_t run_tasks(const lane *l) {
 	size_t count = 0;
 	EACH_TASK(t, l) {
-		if (!t->run) count++;
-		else if ((l->result = t->run(t)) != ncclSuccess) return NULL;
+		if (t->run) TRY(t->run(t));
+		else count++;
 	}
-	if (count > 0) {
-		tutti_message *messages = calloc(count, sizeof *messages);
-		l->result = messages ? run_messages(l, messages) : no_memory();
-		free(messages);
-	}
+	if (count == 0) return ncclSuccess;
+	tutti_message *messages = calloc(count, sizeof *messages);
+	ncclResult_t result = messages ? run_messages(l, messages) : no_memory();
+	free(messages);
+	return result;
+}
+
+/* Ends the waits of the group's other ranks for a lane that will not go on. */
+static void release_siblings(const lane *l) {
+	ncclComm_t own = l->group->tasks[l->first].comm;
+	for (const task *t = l->group->tasks; t < l->group->tasks + l->group->count; t++)
+		if (t->comm != own && t->comm->clique == own->clique) {
+			tutti_abort(own->handle, ncclGetLastError(own));
+			return;
+		}
+}
+
+static void *run_lane(void *argument) {
+	lane *l = argument;
+	if ((l->result = run_tasks(l)) != ncclSuccess) release_siblings(l);
 	return NULL;
 }
 
-/* Fills lanes, and returns their number. */
-static size_t find_lanes(const struct group *g, lane *lanes, size_t *waves) {
+static int by_wave(const void *a, const void *b) {
+	uint64_t x = ((const lane *)a)->wave, y = ((const lane *)b)->wave;
+	return (x > y) - (x < y);
+}
+
+/* Fills lanes, in the order of their waves, and returns their number. */
+static size_t find_lanes(const struct group *g, lane *lanes) {
 	size_t count = 0;
-	*waves = 0;
 	for (size_t i = 0; i < g->count; i++) {
 		const task *t = &g->tasks[i];
-		size_t wave = t->place.on_gpu ? *waves : 0, k;
-		for (k = 0; k < count && g->tasks[lanes[k].first].comm != t->comm; k++)
-			if (g->tasks[lanes[k].first].comm->clique == t->comm->clique) wave = lanes[k].wave;
-		if (k < count) continue;
-		lanes[count++] = (lane){.group = g, .first = i, .wave = wave};
-		if (wave == *waves) ++*waves;
+		size_t k = 0;
+		while (k < count && g->tasks[lanes[k].first].comm != t->comm) k++;
+		if (k == count) lanes[count++] = (lane){.group = g, .first = i, .wave = t->place.on_gpu ? t->comm->clique : 0};
 	}
+	qsort(lanes, count, sizeof *lanes, by_wave);
 	return count;
 }
 
-static ncclResult_t run_wave(lane *lanes, size_t count, size_t wave) {
-	lane *own = NULL;
-	for (lane *l = lanes; l < lanes + count; l++) {
-		if (l->wave != wave) continue;
-		if (!own) own = l;
-		else if (!(l->threaded = pthread_create(&l->thread, NULL, run_lane, l) == 0)) {
-			l->result = fail(ncclSystemError, "cannot start a thread for a rank of the group");
-			tutti_abort(l->group->tasks[l->first].comm->handle, "it cannot start a thread");
-		}
+static ncclResult_t run_wave(lane *lanes, size_t count) {
+	for (lane *l = lanes + 1; l < lanes + count; l++) {
+		if ((l->threaded = pthread_create(&l->thread, NULL, run_lane, l) == 0)) continue;
+		l->result = fail(ncclSystemError, "cannot start a thread for a rank of the group");
+		release_siblings(l);
 	}
-	run_lane(own);
+	run_lane(lanes);
 	ncclResult_t result = ncclSuccess;
 	for (lane *l = lanes; l < lanes + count; l++) {
-		if (l->wave == wave && l->threaded) pthread_join(l->thread, NULL);
-		if (result == ncclSuccess) result = l->result;
+		if (l->threaded) pthread_join(l->thread, NULL);
+		if (l->result != ncclSuccess && (result == ncclSuccess || result == ncclRemoteError)) result = l->result;
 	}
 	return result;
 }
@@ -106,15 +119,20 @@ static ncclResult_t run_group(const struct group *g) {
 	if (g->count == 0) return ncclSuccess;
 	lane *lanes = calloc(g->count, sizeof *lanes);
 	if (!lanes) return no_memory();
-	size_t waves, count = find_lanes(g, lanes, &waves);
+	size_t count = find_lanes(g, lanes);
 	ncclResult_t result = ncclSuccess;
-	for (size_t wave = 0; wave < waves && result == ncclSuccess; wave++) result = run_wave(lanes, count, wave);
+	for (size_t from = 0, to = 0; from < count && result == ncclSuccess; from = to) {
+		while (to < count && lanes[to].wave == lanes[from].wave) to++;
+		result = run_wave(lanes + from, to - from);
+	}
 	free(lanes);
 	return result;
 }
 
 ncclResult_t note_in_group(ncclResult_t result) {
-	if (group.depth > 0 && group.error == ncclSuccess) group.error = result;
+	if (group.depth == 0) return result;
+	if (result == ncclInProgress) group.in_progress = 1;
+	else if (group.error == ncclSuccess) group.error = result;
 	return result;
 }
 
@@ -155,6 +173,7 @@ ncclResult_t ncclGroupEnd(void) {
 	if (group.depth == 0) return fail(ncclInvalidUsage, "ncclGroupEnd: this thread has not started a group");
 	if (--group.depth > 0) return ncclSuccess;
 	ncclResult_t result = group.error != ncclSuccess ? group.error : run_group(&group);
+	if (result == ncclSuccess && group.in_progress) result = ncclInProgress;
 	clear_group();
 	return result;
 }

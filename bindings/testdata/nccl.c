@@ -160,6 +160,13 @@ static void refusals(void) {
 	CHECK(ncclCommGetAsyncError(comms[1], &state) == 0 && state == ncclInvalidUsage);
 	EACH(r, SIZE) OK(ncclCommAbort(comms[r]));
 	FAILS(ncclCommDestroy(comms[0]), ncclInvalidArgument, "destroyed");
+
+	/* A call that is refused only as the group ends must not leave the other ranks waiting. */
+	init_all();
+	OK(ncclGroupStart());
+	EACH(r, SIZE) OK(ncclAllReduce(r == 1 ? NULL : y[r], y[r], 1, ncclFloat32, ncclSum, ON));
+	FAILS(ncclGroupEnd(), ncclInvalidArgument, "src is NULL");
+	EACH(r, SIZE) OK(ncclCommAbort(comms[r]));
 }
 
 static ncclResult_t settled(ncclComm_t comm, ncclResult_t from) {
@@ -206,7 +213,9 @@ static void processes(void) {
 
 	/* A rank that waits for others which never come can be aborted. */
 	OK(ncclGetUniqueId(&id));
+	OK(ncclGroupStart());
 	CHECK(ncclCommInitRankConfig(&comm, 2, id, 1, &(ncclConfig_t){.blocking = 0}) == ncclInProgress);
+	CHECK(ncclGroupEnd() == ncclInProgress);
 	FAILS(ncclBcast(&status, 1, ncclInt32, 0, comm, NULL), ncclInvalidUsage, "not ready");
 	OK(ncclCommAbort(comm));
 }

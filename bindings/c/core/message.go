@@ -42,6 +42,9 @@ func core_exchange(self *C.caller, handle C.tutti_comm, list *C.tutti_message, c
 			*started = requests.add(c.start(x))
 			return nil
 		case c.follows(x):
+			if limit := c.limit(); limit > 0 {
+				defer time.AfterFunc(limit, func() { c.Abort(timeoutError(limit)) }).Stop()
+			}
 			return c.start(x).finish(self, c.Abort)
 		}
 		return c.exchange(self, x)
@@ -175,6 +178,9 @@ func (c *comm) awaitSends() {
 func (c *comm) exchange(self *C.caller, x exchange) error {
 	ctx, release := c.supervisor(self, x.place)
 	defer release()
+	if self == nil && !x.place.onGPU() {
+		ctx = context.Background() // a message that was only started may stand for as long as the program likes
+	}
 	for i, m := range x.sends {
 		if x.overwrites(m) {
 			s := x.place.scratch()

@@ -134,6 +134,12 @@ def test_unusual_tensors(rank, device):
     dist.reduce_scatter_tensor(whole[rank], whole)
     assert whole[rank].tolist() == [3 * rank] * 2
 
+    dist.all_gather_into_tensor(whole, whole[0].fill_(rank))
+    dist.reduce_scatter_tensor(whole[0], whole)
+    assert whole[0].tolist() == [3 * rank] * 2
+    dist.all_reduce(x := torch.ones(2, device=device).expand(4, 2))
+    assert x.tolist() == [[3, 3]] * 4
+
     dense = torch.zeros(5, 2, device=device)
     dense[:rank] = 1
     dist.all_reduce(x := dense.to_sparse(1))
@@ -218,6 +224,18 @@ def test_work(rank, device):
     same(functional.broadcast(x + rank, 1, world).wait(), x + 1)
     dist.all_reduce(late := functional.all_reduce(x, "sum", world))
     same(late + 0, 9 * x)
+
+
+@ranks(SIZE)
+def test_a_later_call_completes_those_that_nobody_waits_for(rank):
+    def asynchronous_barrier():
+        dist.barrier(async_op=True).wait()
+
+    for later in (dist.barrier, asynchronous_barrier, lambda: dist.all_reduce(torch.ones(1))):
+        dist.all_gather(xs := [torch.zeros(1) for _ in ALL], torch.ones(1), async_op=True)
+        dist.all_reduce(x := strided(torch.ones(2)), async_op=True)
+        later()
+        assert torch.cat([*xs, x]).tolist() == [1, 1, 1, 3, 3]
 
 
 @ranks(SIZE)

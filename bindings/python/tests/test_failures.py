@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from datetime import timedelta
 
 import pytest
@@ -76,6 +77,22 @@ def test_timeout(rank, device):
                 dist.recv(torch.zeros(1), 0, group)
         work = dist.barrier(groups[2], async_op=True)
     work.wait()
+
+
+@ranks(2)
+def test_a_receive_times_out_only_while_it_is_waited_for(rank):
+    group = dist.new_group()
+    if rank == 0:
+        group.set_timeout(timedelta(seconds=0.05))
+        standing = dist.irecv(torch.zeros(1), 1, group)
+        time.sleep(0.4)
+        assert not standing.is_completed()
+        with pytest.raises(tutti.TimedOutError, match="waiting for rank 1"):
+            standing.wait()
+    else:
+        with pytest.raises(tutti.PeerError, match="timed out"):
+            dist.recv(torch.zeros(1), 0, group)
+    dist.barrier()
 
 
 @ranks(2)

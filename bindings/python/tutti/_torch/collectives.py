@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import _communicator as calls
 from .._errors import RefusedError
 from .transfer import DTYPES, REDUCTIONS, Transfer
-from .work import Work
+from .work import HostWork, Work
 
 Tensors = Sequence[Tensor]
 
@@ -24,6 +24,9 @@ class Collectives:
 
     _communicator: calls.Communicator
 
+    # Collectives whose results reach their tensors only when somebody waits for them. A later call does that.
+    _owing: list[HostWork]
+
     def _submit(self, transfer: Transfer, opts: Any) -> Work:
         raise NotImplementedError
 
@@ -31,7 +34,7 @@ class Collectives:
         tensor = _only(tensors)
         if is_blocking(opts) and type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided:
             kind, op = DTYPES.get(tensor.dtype), REDUCTIONS.get(hash(opts.reduceOp))
-            if kind and op and tensor.is_contiguous() and not tensor.is_neg():
+            if kind and op and tensor.is_contiguous() and not tensor.is_neg() and not self._owing:
                 self._communicator.all_reduce(tensor.data_ptr(), tensor.numel(), kind, op)
                 return _DONE
         if tensor.is_sparse:
@@ -102,7 +105,9 @@ class Collectives:
         transfer = Transfer(outputs)
         for whole, own in zip(outputs, inputs, strict=True):
             self._check_whole(whole, own)
-            transfer.add(calls.ALL_GATHER, transfer.write(whole), transfer.read(own), own.numel())
+            dst = transfer.write(whole)
+            src = transfer.apart(transfer.read(own), dst, self._communicator.rank)
+            transfer.add(calls.ALL_GATHER, dst, src, own.numel())
         return self._submit(transfer, opts)
 
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
@@ -119,7 +124,9 @@ class Collectives:
         transfer = Transfer(outputs)
         for own, whole in zip(outputs, inputs, strict=True):
             self._check_whole(whole, own)
-            transfer.add(calls.REDUCE_SCATTER, transfer.write(own), transfer.read(whole), own.numel(), op=_op(opts))
+            dst = transfer.write(own)
+            src = transfer.apart(transfer.read(whole), dst, self._communicator.rank)
+            transfer.add(calls.REDUCE_SCATTER, dst, src, own.numel(), op=_op(opts))
         return self._submit(transfer, opts)
 
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:

@@ -50,6 +50,7 @@ class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
         self._communicator = communicator
         self._store = store
         self._streams: dict[torch.device, Streams] = {}
+        self._owing = []
         self._batch: Transfer | None = None
         self._batched: list[Work] = []
         self._name = self._description = ""
@@ -57,15 +58,25 @@ class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
     def _submit(self, transfer: Transfer, opts: Any) -> Work:
         streams = self._streams_of(transfer.device)
         if is_blocking(opts):
+            self._settle()
             if streams:
                 streams.run(transfer)
             else:
                 transfer.run(self._communicator)
             return Work(transfer.result)
         work = streams.start(transfer) if streams else HostWork(self._communicator, transfer)
+        if isinstance(work, HostWork) and transfer.calls:
+            self._owing = [earlier for earlier in (*self._owing, work) if earlier.owes_copies()]
+            if not transfer.held:  # a barrier
+                work = Works([*self._owing, work])
         if self._batch is not None:
             self._batched.append(work)
         return work
+
+    def _settle(self) -> None:
+        owing, self._owing = self._owing, []
+        for work in owing:
+            work.wait()
 
     def _streams_of(self, device: torch.device) -> Streams | None:
         if device.type == "cuda" and device not in self._streams:
@@ -125,6 +136,8 @@ class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
 
     def shutdown(self) -> None:
         self._communicator.close()
+        for work in self._owing:
+            work.is_completed()  # which makes its copies
 
     def abort(self) -> None:
         self._communicator.abandon(Error("the process group was aborted"))

@@ -62,6 +62,13 @@ class Transfer:
         self._copies.append((tensor, plain))
         return plain
 
+    def apart(self, src: Tensor, dst: Tensor, rank: int) -> Tensor:
+        """Returns src, or a copy if it overlaps dst and the shorter is not this rank's block of the longer."""
+        part, whole = (src, dst) if src.nbytes < dst.nbytes else (dst, src)
+        offset = part.data_ptr() - whole.data_ptr()
+        overlaps = -part.nbytes < offset < whole.nbytes
+        return self._admit(src.detach().clone()) if overlaps and offset != rank * part.nbytes else src
+
     def read_all(self, tensors: Sequence[Tensor]) -> Tensor:
         """Returns the tensors' values, one after another."""
         _check_dtypes(tensors)
@@ -124,11 +131,15 @@ class Transfer:
             communicator.exchange(self.messages, HOST, requests[-1])
         return requests
 
+    def has_copies(self) -> bool:
+        return bool(self._copies)
+
     def finish(self) -> None:
         if self._copies:
             with torch.inference_mode():  # the only mode in which every tensor may be written
                 for tensor, values in self._copies:
-                    tensor.data.copy_(values)
+                    once = tuple(slice(None if stride else 1) for stride in tensor.stride())  # if it is expanded
+                    tensor.data[once].copy_(values[once])
             self._copies = []
 
     def _admit(self, tensor: Tensor) -> Tensor:

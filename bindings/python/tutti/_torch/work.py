@@ -102,11 +102,21 @@ class HostWork(Work):
         self._finishing = threading.Lock()
 
     def _await(self, seconds: float) -> bool:
-        if not all(request.wait(seconds) for request in self._requests):
-            return False
+        limit = self._communicator.timeout  # for messages, it counts from here
+        limited = seconds < 0 and limit > 0 and bool(self._transfer.messages)
+        if not all(request.wait(limit if limited else seconds) for request in self._requests):
+            if not limited:
+                return False
+            peers = ", ".join(map(str, sorted({message.peer for message in self._transfer.messages})))
+            reason = f"a message timed out after {limit:g}s while waiting for rank {peers}"
+            self._communicator.abort(reason)
+            raise TimedOutError(f"tutti: {reason}")
         with self._finishing:
             self._transfer.finish()
         return True
+
+    def owes_copies(self) -> bool:
+        return self._transfer.has_copies()
 
     def get_future(self) -> Future[Any]:
         # Collectives finish in order, and so do the messages of one route.
