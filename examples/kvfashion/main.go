@@ -23,7 +23,7 @@ import (
 
 const (
 	batchSize = 120 // of all workers together
-	firstRate = 0.1 // the learning rate, which falls in a straight line to 0
+	firstRate = 0.1
 	momentum  = 0.9
 )
 
@@ -82,7 +82,25 @@ func accuracy(weights []float32, test dataset.Set) float64 {
 	return float64(network.Correct(weights, test, test.Order(0))) / float64(test.Len())
 }
 
-func rate(step, steps int) float64 { return firstRate * (1 - float64(step)/float64(steps)) }
+// remaining is the factor on the learning rate, which falls in a straight line to 0.
+func remaining(step, steps int) float64 { return 1 - float64(step)/float64(steps) }
+
+// optimizerFor takes SGD with momentum where gradients arrive whole and on time. Those that come late, stale or
+// by way of a residual, act like momentum themselves, and with that much of it training would swing.
+func optimizerFor(config kvstore.Config) (o kvstore.Optimizer) {
+	switch {
+	case config.Mode == kvstore.Async:
+		o = kvstore.Adam(0.003)
+		o.Momentum = 0
+	case config.Compression == kvstore.TwoBit || config.Compression == kvstore.OneBit:
+		o = kvstore.Adam(0.006)
+		o.Momentum = 0.5
+	default:
+		o = kvstore.SGD(firstRate)
+		o.Momentum = momentum
+	}
+	return o
+}
 
 // batches returns a function that gives the items of a step's batch.
 func batches(set dataset.Set) func(step int) []int {
@@ -102,13 +120,12 @@ func batches(set dataset.Set) func(step int) []int {
 func train(ctx context.Context, c *tutti.Comm, config kvstore.Config, set dataset.Set, steps int, out io.Writer) (weights []float32, err error) {
 	// The workers' pushes add up to the mean gradient of a batch. In geo mode they are averaged instead.
 	scale := float32(1.0 / batchSize)
-	config.Optimizer = kvstore.SGD(firstRate)
-	switch config.Optimizer.Momentum = momentum; config.Mode {
-	case kvstore.Geo:
+	if config.Mode == kvstore.Geo {
 		scale *= float32(c.Size())
-	case kvstore.Async:
+	} else if config.Mode == kvstore.Async {
 		config.Staleness = 4 * c.Size()
 	}
+	config.Optimizer = optimizerFor(config)
 	st, err := kvstore.Open(ctx, c, config)
 	if err != nil {
 		return nil, err
@@ -127,7 +144,7 @@ func train(ctx context.Context, c *tutti.Comm, config kvstore.Config, set datase
 		for i := range gradient {
 			gradient[i] *= scale
 		}
-		if err = st.SetRate(rate(step, steps)); err == nil {
+		if err = st.SetRate(config.Optimizer.Rate * remaining(step, steps)); err == nil {
 			err = st.PushPull(ctx, "weights", tutti.Of(weights), tutti.Of(gradient))
 		}
 		display.Step(step+1, loss/float32(max(len(share), 1)))

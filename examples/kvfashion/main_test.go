@@ -21,7 +21,7 @@ func alone(set dataset.Set, steps int) []float32 {
 		network.Gradient(gradient, weights, set, batch(step))
 		for i, g := range gradient {
 			velocity[i] = momentum*velocity[i] + float64(g)/batchSize
-			weights[i] -= float32(rate(step, steps) * velocity[i])
+			weights[i] -= float32(firstRate * remaining(step, steps) * velocity[i])
 		}
 	}
 	return weights

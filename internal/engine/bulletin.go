@@ -1,6 +1,9 @@
 package engine
 
-import "context"
+import (
+	"context"
+	"time"
+)
 
 // MaxPost is the length of the longest note, which has to fit a notice as base64.
 const MaxPost = 40 << 10
@@ -40,12 +43,13 @@ func (c *Comm) Posted() ([][]byte, <-chan struct{}) {
 }
 
 // Doze has the callers of c's engine give up their core as soon as they have nothing to do, and keeps
-// their waits out of the log. It is for a process that has many engines, each waiting for requests.
+// their waits out of the log. It is for a process that has many engines, each waiting for requests. A
+// cancelled context is then noticed only at the next tick.
 func (c *Comm) Doze() {
 	c.Quiet()
 	c.engine.lock()
 	defer c.engine.unlock()
-	c.engine.crowding.here, c.engine.crowding.throttled = true, true
+	c.engine.crowding.here, c.engine.crowding.throttled, c.engine.doze = true, true, time.Second
 }
 
 // Life returns a context that ends when this rank leaves its job.

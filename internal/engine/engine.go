@@ -52,6 +52,7 @@ type Engine struct {
 	driver *request // whose caller is driving
 	asleep bool     // it is waiting in the poller, without the lock
 	poller *poller
+	doze   time.Duration // how long it may wait there, if that is more than a nap
 	wary   time.Duration // it does not yield before this time
 
 	frames    pool[frame]

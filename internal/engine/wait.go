@@ -299,7 +299,7 @@ func (e *Engine) sleep() (moved bool) {
 		}
 	}
 	if !ready {
-		e.poller.prepare(nap)
+		e.poller.prepare(max(nap, e.doze))
 		e.asleep = true
 		e.mu.Unlock()
 		fired := e.poller.wait()

@@ -153,7 +153,7 @@ func (l *link) rejoin(ctx context.Context, cause error) (*protocol.Pair, error) 
 		if errors.Is(err, protocol.ErrRefused) {
 			return nil, fmt.Errorf("%v %v, and what has taken its place %w", l, cause, err)
 		} else if dialling.Err() != nil && err != nil {
-			return nil, fmt.Errorf("%v %v, and has not come back in %v; tutti run restarts servers with --restarts", l, cause, r.dialer.Config.Timeout)
+			return nil, fmt.Errorf("%v %v, and has not come back in %v; with --restarts, tutti run restarts those that exit", l, cause, r.dialer.Config.Timeout)
 		} else if err != nil {
 			continue
 		}

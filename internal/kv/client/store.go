@@ -86,7 +86,8 @@ type callError struct {
 }
 
 func (e *callError) Error() string {
-	return "tutti: kvstore." + e.name + ": " + strings.TrimPrefix(e.err.Error(), "tutti: ")
+	text := strings.TrimPrefix(e.err.Error(), "tutti: ")
+	return "tutti: kvstore." + e.name + ": " + strings.TrimSuffix(text, "; call Shrink to go on without it") // a store has no Shrink
 }
 
 func (e *callError) Unwrap() error { return e.err }

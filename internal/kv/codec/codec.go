@@ -109,20 +109,17 @@ func encodeOne(out []byte, x []float32, mean float32) {
 }
 
 // encodeTwo sends each element's sign, and whether it reaches the threshold. A group that chooses its own
-// takes the mean magnitude, and sends what reaches that as the mean of those.
+// takes three of Lloyd's steps toward the level with the least squared error.
 func (c Codec) encodeTwo(out []byte, x []float32, mean float32) {
 	threshold, level := c.Threshold, c.Threshold
 	if !finite(mean) {
 		threshold, level = 0, mean
 	} else if threshold == 0 {
-		var total float64
-		var count uint32
-		for _, v := range x {
-			large := reaches(v, mean)
-			total += float64(math.Float32frombits(math.Float32bits(abs(v)) & -large))
-			count += large
+		threshold = mean
+		for range 3 {
+			level = meanFrom(x, threshold)
+			threshold = level / 2
 		}
-		threshold, level = mean, float32(total/float64(max(count, 1)))
 	}
 	clear(out)
 	binary.LittleEndian.PutUint32(out, math.Float32bits(level))
@@ -132,6 +129,18 @@ func (c Codec) encodeTwo(out []byte, x []float32, mean float32) {
 		out[4+i/4] |= byte(code << (i & 3 * 2))
 		x[i] -= levels[code&3]
 	}
+}
+
+// meanFrom returns the mean of the magnitudes that reach threshold.
+func meanFrom(x []float32, threshold float32) float32 {
+	var total float64
+	var count uint32
+	for _, v := range x {
+		large := reaches(v, threshold)
+		total += float64(math.Float32frombits(math.Float32bits(abs(v)) & -large))
+		count += large
+	}
+	return float32(total / float64(max(count, 1)))
 }
 
 // reaches returns 1 if v's magnitude is at least threshold, and otherwise 0. A branch would be mispredicted

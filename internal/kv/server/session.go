@@ -201,6 +201,9 @@ func (s *session) declare(w *worker, d protocol.Declaration) (protocol.Declared,
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	name := d.Spec.Key
+	defer time.AfterFunc(remindEvery, func() {
+		s.log.Warn(fmt.Sprintf("tutti: rank %d has waited %v for rank 0 to Init %q", w.rank, remindEvery, name))
+	}).Stop()
 	ready := func() bool {
 		k := s.keys[name]
 		return w.rank == 0 || d.Again && d.Spec.Sparse() || s.shard.Keys[name] != nil && (k == nil || k.unset == 0)
