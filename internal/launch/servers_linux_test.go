@@ -105,3 +105,12 @@ func TestAServerThatIsGivenByAddressExitsWithItsJob(t *testing.T) {
 	must(t, server.Wait())
 	prepare(t, testenv.Build(t, "cmd/tutti"), "kv", "serve", "--listen", "127.0.0.1:0", "--wait", "10ms").with(token).exits(1, "no worker has come")
 }
+
+func TestTheBenchmarkStartsItsServers(t *testing.T) {
+	r := prepare(t, testenv.Build(t, "cmd/tutti"), strings.Fields("bench kv --servers 2 -b 1M -e 1M --rows 9001 --batches 1 --json")...).exits(0)
+	for _, call := range []string{"push_pull", "make_rows", "push_rows", "pull_rows"} {
+		if !strings.Contains(r.stdout.String(), `"wrong":0,"transport":"shm","call":"`+call+`","servers":2`) {
+			t.Errorf("there is no right row for %s in\n%s", call, &r.stdout)
+		}
+	}
+}
