@@ -3,6 +3,7 @@ package agent
 import (
 	"bytes"
 	"errors"
+	"maps"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -188,7 +189,7 @@ func (f *family) drain() {
 
 // reap waits for children, adopted ones too, and reports on the ranks. It closes ended after the last of those.
 func (f *family) reap(ended chan<- struct{}) {
-	for left := len(f.ranks); ; {
+	for left := maps.Clone(f.ranks); ; { // an ended rank's id may come again, as an orphan's
 		var status syscall.WaitStatus
 		pid, err := syscall.Wait4(-1, &status, syscall.WUNTRACED|syscall.WCONTINUED, nil)
 		if err == syscall.EINTR {
@@ -197,8 +198,8 @@ func (f *family) reap(ended chan<- struct{}) {
 			return
 		}
 		f.servers.reaped(f.conn, pid, status)
-		rank, ok := f.ranks[pid]
-		if _, reused := f.gone.Load(pid); !ok || reused {
+		rank, ok := left[pid]
+		if !ok {
 			continue
 		}
 		if !status.Exited() && !status.Signaled() {
@@ -207,7 +208,7 @@ func (f *family) reap(ended chan<- struct{}) {
 		}
 		f.signalGroup(pid, 0)
 		f.conn.Send(exitOf(rank, pid, status))
-		if left--; left == 0 {
+		if delete(left, pid); len(left) == 0 {
 			close(ended)
 		}
 	}

@@ -1,0 +1,27 @@
+package agent
+
+import (
+	"io"
+	"os/exec"
+	"testing"
+)
+
+// A signal can find a rank's group empty between the wait for the rank and the report of its end.
+func TestARankWhoseGroupWasSeenEmptyStillEnds(t *testing.T) {
+	cmd := exec.Command("true")
+	if err := cmd.Start(); err != nil {
+		t.Fatal(err)
+	}
+	defer cmd.Process.Release()
+	silence, open := io.Pipe()
+	defer open.Close()
+	f := &family{conn: NewConn(silence, io.Discard), ranks: map[int]int{cmd.Process.Pid: 0}, servers: new(serverPool)}
+	f.gone.Store(cmd.Process.Pid, true)
+	ended := make(chan struct{})
+	f.reap(ended)
+	select {
+	case <-ended:
+	default:
+		t.Error("the rank's end went unnoticed")
+	}
+}
