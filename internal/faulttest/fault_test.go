@@ -97,6 +97,7 @@ func (t *trial) run(kind string) time.Duration {
 	time.Sleep(time.Duration(t.random.Int64N(int64(40 * time.Millisecond))))
 	struck := time.Now()
 	survivors, victims := t.strike(kind)
+	inEffect := time.Now()
 
 	var delay time.Duration
 	for _, rank := range survivors {
@@ -104,7 +105,7 @@ func (t *trial) run(kind string) time.Duration {
 		if r.At.Before(struck) || !slices.Contains(victims, r.Blamed) {
 			t.Fatalf("ranks %v were struck, and %v later rank %d said: %s", victims, r.At.Sub(struck), rank, r.Error)
 		}
-		delay = max(delay, r.At.Sub(struck))
+		delay = max(delay, r.At.Sub(inEffect))
 	}
 	for _, rank := range survivors {
 		if r := t.next(t.ranks[rank]); !slices.Equal(r.Members, survivors) {

@@ -41,7 +41,7 @@ type Link interface {
 	// Disarm ends what Arm began. fired says that the Wakeup's descriptor became ready.
 	Disarm(fired bool)
 
-	// Close frees the link. Bytes that the peer has not consumed may be lost.
+	// Close frees the link, and withdraws all its windows. Bytes that the peer has not consumed may be lost.
 	Close() error
 }
 

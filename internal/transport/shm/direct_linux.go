@@ -264,6 +264,7 @@ func (d *direct) tidy() {
 }
 
 func (d *direct) close() error {
+	d.mine.withdrawals.Add(uint64(len(d.mine.withdrawn))) // too many to look up, so all windows count as withdrawn
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for _, s := range d.lent {

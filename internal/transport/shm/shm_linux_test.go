@@ -95,3 +95,21 @@ func TestOrdinaryMemory(t *testing.T) {
 		t.Error("memory is still exposed to a peer that cannot read it")
 	}
 }
+
+// The others close their links to a frozen rank, and go on to change their memory.
+func TestCloseWithdrawsAllWindows(t *testing.T) {
+	a, b := open(t, Transport{})
+	defer b.Close()
+	mem, err := shared.Alloc(100)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer shared.Free(mem)
+	w := a.Expose(mem, false)
+	if err := a.Close(); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := b.Get(make([]byte, 100), w, 0, false); !errors.Is(err, transport.ErrWithdrawn) {
+		t.Errorf("Get gave the error %v", err)
+	}
+}
