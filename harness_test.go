@@ -75,12 +75,11 @@ func expect(s []int32, want func(i int) int32) error {
 func dataOf(rank int) func(int) int32 { return func(i int) int32 { return pattern(rank, i) } }
 
 func sumOf(ranks int) func(int) int32 {
-	return func(i int) (sum int32) {
-		for rank := range ranks {
-			sum += pattern(rank, i)
-		}
-		return sum
+	var first int32
+	for rank := range ranks {
+		first += pattern(rank, 0)
 	}
+	return func(i int) int32 { return first + int32(ranks)*(pattern(0, i)-pattern(0, 0)) }
 }
 
 // sumsRight all-reduces n elements and checks them.
