@@ -22,7 +22,7 @@ func TestAFullDiskLosesNoCheckpoint(t *testing.T) {
 		if err := unix.Mount("tmpfs", config.Checkpoints, "tmpfs", 0, "size=2m"); err != nil {
 			t.Fatal(err)
 		}
-		defer unix.Unmount(config.Checkpoints, 0)
+		defer unix.Unmount(config.Checkpoints, unix.MNT_DETACH) // the servers run until the test has ended
 		config.CheckpointEvery = 2
 		filler := filepath.Join(config.Checkpoints, "filler")
 		j := newJob(t, 2, servers, config)
