@@ -15,7 +15,7 @@ type Element interface {
 }
 
 // Type is an [Element] type as a value.
-type Type elem.Type
+type Type uint8
 
 // TypeOf returns the Type of T. That of int is that of int64.
 func TypeOf[T Element]() Type {
@@ -47,28 +47,30 @@ func (t Type) String() string { return elem.Type(t).String() }
 
 // A Buffer is a typed view of memory on the host or on a GPU. It does not own the memory. The zero Buffer
 // is empty; pass it where only the root's matters.
-type Buffer buffer.View
+type Buffer struct {
+	view buffer.View // the only field, since package bridge converts between the two
+}
 
 // Of returns a view of s. It copies and allocates nothing.
-func Of[T Element](s []T) Buffer { return Buffer(buffer.Of(s, elem.Type(TypeOf[T]()))) }
+func Of[T Element](s []T) Buffer { return Buffer{buffer.Of(s, elem.Type(TypeOf[T]()))} }
 
 // OfBytes returns a view of b as elements of type t, at any alignment. If b is not a whole number of
 // them, calls refuse the Buffer.
 func OfBytes(b []byte, t Type) Buffer {
 	if et := elem.Type(t); et.Valid() && len(b)%et.Size() == 0 {
-		return Buffer(buffer.FromBytes(b, et))
+		return Buffer{buffer.FromBytes(b, et)}
 	}
-	return Buffer(buffer.Of(b, 0))
+	return Buffer{buffer.Of(b, 0)}
 }
 
 // Len returns the number of elements.
-func (b Buffer) Len() int { return buffer.View(b).Len() }
+func (b Buffer) Len() int { return b.view.Len() }
 
 // Type returns the type of the elements.
-func (b Buffer) Type() Type { return Type(buffer.View(b).Type()) }
+func (b Buffer) Type() Type { return Type(b.view.Type()) }
 
 // Slice returns elements from up to to. Like s[from:to], it panics if they are out of range.
-func (b Buffer) Slice(from, to int) Buffer { return Buffer(buffer.View(b).Slice(from, to)) }
+func (b Buffer) Slice(from, to int) Buffer { return Buffer{b.view.Slice(from, to)} }
 
 // Alloc returns n zeroed elements that the ranks on this host can map, so that calls on them, or on any
 // part of them, copy less. It is not collective. The memory works with every communicator, and lives
@@ -93,7 +95,7 @@ func Alloc[T Element](c *Comm, n int) ([]T, error) {
 // Free releases the whole of a slice that [Alloc] returned. It refuses one that a call is using. Touching
 // the slice afterwards crashes the program.
 func (c *Comm) Free(b Buffer) error {
-	v := buffer.View(b)
+	v := b.view
 	if !v.OnHost() {
 		return inCall("Free", fmt.Errorf("the buffer is on %v, and did not come from Alloc", v.Device()))
 	}

@@ -4,23 +4,22 @@ import (
 	"cmp"
 	"context"
 
-	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/engine"
 	"github.com/tutti/tutti/internal/plan"
 )
 
 // Op is a reduction.
-type Op elem.Op
+type Op uint8
 
 // The reductions. Integers wrap around, and their Avg is the wrapped sum, divided toward zero. Min and Max
 // pass NaN on, and put -0 below +0.
 const (
-	Sum  = Op(elem.Sum)
-	Prod = Op(elem.Prod)
-	Min  = Op(elem.Min)
-	Max  = Op(elem.Max)
-	Avg  = Op(elem.Avg)
+	Sum Op = iota + 1
+	Prod
+	Min
+	Max
+	Avg
 )
 
 func (op Op) String() string { return elem.Op(op).String() }
@@ -32,69 +31,69 @@ func (c *Comm) Barrier(ctx context.Context) error {
 
 // Broadcast copies root's buf to that of every other rank.
 func (c *Comm) Broadcast(ctx context.Context, buf Buffer, root int) error {
-	return c.even(ctx, &engine.Args{Operation: plan.Broadcast, Dst: buffer.View(buf), Root: root})
+	return c.even(ctx, &engine.Args{Operation: plan.Broadcast, Dst: buf.view, Root: root})
 }
 
 // AllReduce reduces the src of all ranks, element by element, into the dst of every rank.
 func (c *Comm) AllReduce(ctx context.Context, dst, src Buffer, op Op) error {
-	return c.even(ctx, &engine.Args{Operation: plan.AllReduce, Dst: buffer.View(dst), Src: buffer.View(src), Op: elem.Op(op)})
+	return c.even(ctx, &engine.Args{Operation: plan.AllReduce, Dst: dst.view, Src: src.view, Op: elem.Op(op)})
 }
 
 // Reduce is like AllReduce, but only root gets the result.
 func (c *Comm) Reduce(ctx context.Context, dst, src Buffer, op Op, root int) error {
-	return c.even(ctx, &engine.Args{Operation: plan.Reduce, Dst: buffer.View(dst), Src: buffer.View(src), Op: elem.Op(op), Root: root})
+	return c.even(ctx, &engine.Args{Operation: plan.Reduce, Dst: dst.view, Src: src.view, Op: elem.Op(op), Root: root})
 }
 
 // ReduceScatter reduces the src of all ranks, and gives rank i block i of the result. src is Size times
 // as long as dst.
 func (c *Comm) ReduceScatter(ctx context.Context, dst, src Buffer, op Op) error {
-	return c.even(ctx, &engine.Args{Operation: plan.ReduceScatter, Dst: buffer.View(dst), Src: buffer.View(src), Op: elem.Op(op)})
+	return c.even(ctx, &engine.Args{Operation: plan.ReduceScatter, Dst: dst.view, Src: src.view, Op: elem.Op(op)})
 }
 
 // AllGather copies the src of rank i to block i of every dst, which is Size times as long.
 func (c *Comm) AllGather(ctx context.Context, dst, src Buffer) error {
-	return c.even(ctx, &engine.Args{Operation: plan.AllGather, Dst: buffer.View(dst), Src: buffer.View(src)})
+	return c.even(ctx, &engine.Args{Operation: plan.AllGather, Dst: dst.view, Src: src.view})
 }
 
 // AllToAll copies block j of rank i's src to block i of rank j's dst. Both have Size equal blocks.
 func (c *Comm) AllToAll(ctx context.Context, dst, src Buffer) error {
-	return c.even(ctx, &engine.Args{Operation: plan.AllToAll, Dst: buffer.View(dst), Src: buffer.View(src)})
+	return c.even(ctx, &engine.Args{Operation: plan.AllToAll, Dst: dst.view, Src: src.view})
 }
 
 // Gather is like AllGather, but only root gets the result.
 func (c *Comm) Gather(ctx context.Context, dst, src Buffer, root int) error {
-	return c.even(ctx, &engine.Args{Operation: plan.Gather, Dst: buffer.View(dst), Src: buffer.View(src), Root: root})
+	return c.even(ctx, &engine.Args{Operation: plan.Gather, Dst: dst.view, Src: src.view, Root: root})
 }
 
 // Scatter copies block i of root's src, which is Size times as long as dst, to the dst of rank i.
 func (c *Comm) Scatter(ctx context.Context, dst, src Buffer, root int) error {
-	return c.even(ctx, &engine.Args{Operation: plan.Scatter, Dst: buffer.View(dst), Src: buffer.View(src), Root: root})
+	return c.even(ctx, &engine.Args{Operation: plan.Scatter, Dst: dst.view, Src: src.view, Root: root})
 }
 
 // ReduceScatterV is ReduceScatter where block i has counts[i] elements. All ranks give the same counts.
 func (c *Comm) ReduceScatterV(ctx context.Context, dst, src Buffer, op Op, counts []int) error {
-	return c.uneven(ctx, &engine.Args{Operation: plan.ReduceScatter, Dst: buffer.View(dst), Src: buffer.View(src), Op: elem.Op(op)}, counts, nil)
+	return c.uneven(ctx, &engine.Args{Operation: plan.ReduceScatter, Dst: dst.view, Src: src.view, Op: elem.Op(op)}, counts, nil)
 }
 
 // AllGatherV is AllGather where block i has counts[i] elements. All ranks give the same counts.
 func (c *Comm) AllGatherV(ctx context.Context, dst, src Buffer, counts []int) error {
-	return c.uneven(ctx, &engine.Args{Operation: plan.AllGather, Dst: buffer.View(dst), Src: buffer.View(src)}, counts, nil)
+	return c.uneven(ctx, &engine.Args{Operation: plan.AllGather, Dst: dst.view, Src: src.view}, counts, nil)
 }
 
 // AllToAllV is AllToAll where this rank sends srcCounts[i] elements to rank i, and receives dstCounts[i]
 // from it. In place, the two lists must be equal.
 func (c *Comm) AllToAllV(ctx context.Context, dst, src Buffer, dstCounts, srcCounts []int) error {
-	return c.uneven(ctx, &engine.Args{Operation: plan.AllToAll, Dst: buffer.View(dst), Src: buffer.View(src)}, srcCounts, dstCounts)
+	return c.uneven(ctx, &engine.Args{Operation: plan.AllToAll, Dst: dst.view, Src: src.view}, srcCounts, dstCounts)
 }
 
 // GatherV is Gather where block i has counts[i] elements. Only root's counts matter.
 func (c *Comm) GatherV(ctx context.Context, dst, src Buffer, counts []int, root int) error {
-	return c.uneven(ctx, &engine.Args{Operation: plan.Gather, Dst: buffer.View(dst), Src: buffer.View(src), Root: root}, counts, nil)
+	return c.uneven(ctx, &engine.Args{Operation: plan.Gather, Dst: dst.view, Src: src.view, Root: root}, counts, nil)
 }
 
 // ScatterV is Scatter where block i has counts[i] elements. Only root's counts matter.
 func (c *Comm) ScatterV(ctx context.Context, dst, src Buffer, counts []int, root int) error {
-	return c.uneven(ctx, &engine.Args{Operation: plan.Scatter, Dst: buffer.View(dst), Src: buffer.View(src), Root: root}, counts, nil)
+	return c.uneven(ctx, &engine.Args{Operation: plan.Scatter, Dst: dst.view, Src: src.view, Root: root}, counts, nil)
 }
 
 func (c *Comm) even(ctx context.Context, args *engine.Args) error {
@@ -129,10 +128,10 @@ func (c *Comm) AllReduceMany(ctx context.Context, dst, src []Buffer, op Op) erro
 	l := getLists()
 	defer l.put()
 	for _, b := range dst {
-		l.dst = append(l.dst, buffer.View(b))
+		l.dst = append(l.dst, b.view)
 	}
 	for _, b := range src {
-		l.src = append(l.src, buffer.View(b))
+		l.src = append(l.src, b.view)
 	}
 	t, err := l.checkMany(elem.Op(op))
 	if err = cmp.Or(c.checkCall(ctx), err); err != nil {

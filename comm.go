@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"unsafe"
 
 	"github.com/tutti/tutti/internal/engine"
 )
@@ -12,9 +13,13 @@ import (
 //
 // One collective runs on it at a time; a second is an error. Sends, receives and the calls of other
 // communicators may run beside it, from any goroutine.
-type Comm engine.Comm
+type Comm struct {
+	_ engine.Comm // the only field, so that the pointers convert, here and in package bridge
+}
 
-func (c *Comm) inner() *engine.Comm { return (*engine.Comm)(c) }
+func (c *Comm) inner() *engine.Comm { return (*engine.Comm)(unsafe.Pointer(c)) }
+
+func commOf(c *engine.Comm) *Comm { return (*Comm)(unsafe.Pointer(c)) }
 
 // Rank returns this rank's number, from 0.
 func (c *Comm) Rank() int { return c.inner().Rank() }
@@ -66,7 +71,7 @@ func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
 		return nil, inCall("Split", err)
 	}
 	child, err := c.inner().Split(ctx, color, key)
-	return (*Comm)(child), err
+	return commOf(child), err
 }
 
 // Shrink returns a communicator of the ranks that are left, in their old order, and closes c. All of them
@@ -80,7 +85,7 @@ func (c *Comm) Shrink(ctx context.Context) (*Comm, error) {
 		return nil, inCall("Shrink", err)
 	}
 	next, err := c.inner().Shrink(ctx)
-	return (*Comm)(next), err
+	return commOf(next), err
 }
 
 // A Pending is a function that [Comm.Go] has queued.

@@ -19,6 +19,7 @@ var layers = [][]string{
 	{"internal/engine"},
 	{"internal/gpu"},
 	{"."},
+	{"internal/bridge"},
 	{"cuda", "kvstore", "internal/kv"},
 	{"internal", "internal/kv/kvtest", "cmd", "bindings", "examples"},
 }

@@ -3,17 +3,16 @@ package tutti
 import (
 	"context"
 
-	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/engine"
 )
 
 // Send sends buf to a rank, which may be this one. It may wait for the matching Recv. Messages to one
 // rank with one tag arrive in order. A tag is any number that is not negative.
 func (c *Comm) Send(ctx context.Context, buf Buffer, to, tag int) error {
-	if c != nil && ctx != nil && c.inner().TrySend(ctx, buffer.View(buf), to, tag) {
+	if c != nil && ctx != nil && c.inner().TrySend(ctx, buf.view, to, tag) {
 		return nil
 	}
-	m := [1]engine.Message{{Buf: buffer.View(buf), Peer: to, Tag: tag}}
+	m := [1]engine.Message{{Buf: buf.view, Peer: to, Tag: tag}}
 	if err := c.checkMessage(ctx, &m[0], "to"); err != nil {
 		return inCall("Send", err)
 	}
@@ -23,10 +22,10 @@ func (c *Comm) Send(ctx context.Context, buf Buffer, to, tag int) error {
 // Recv receives the next message with a tag from a rank. One of another length or type than buf is a
 // [*MismatchError]. If ctx ends before the message has begun to arrive, the communicator stays usable.
 func (c *Comm) Recv(ctx context.Context, buf Buffer, from, tag int) error {
-	if c != nil && ctx != nil && c.inner().TryRecv(ctx, buffer.View(buf), from, tag) {
+	if c != nil && ctx != nil && c.inner().TryRecv(ctx, buf.view, from, tag) {
 		return nil
 	}
-	m := [1]engine.Message{{Buf: buffer.View(buf), Peer: from, Tag: tag}}
+	m := [1]engine.Message{{Buf: buf.view, Peer: from, Tag: tag}}
 	if err := c.checkMessage(ctx, &m[0], "from"); err != nil {
 		return inCall("Recv", err)
 	}
@@ -41,7 +40,7 @@ type Message struct {
 }
 
 func (m *Message) inner() engine.Message {
-	return engine.Message{Buf: buffer.View(m.Buf), Peer: m.Peer, Tag: m.Tag}
+	return engine.Message{Buf: m.Buf.view, Peer: m.Peer, Tag: m.Tag}
 }
 
 // Exchange does all of recvs and sends at once, so it cannot deadlock, whatever their order and size. Their

@@ -15,8 +15,8 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/internal/bridge"
 	"github.com/tutti/tutti/internal/elem"
-	"github.com/tutti/tutti/internal/engine"
 	"github.com/tutti/tutti/internal/plan"
 	"github.com/tutti/tutti/internal/testenv"
 )
@@ -41,14 +41,14 @@ func keepsPromises(ctx context.Context, c *tutti.Comm, forced plan.Algorithm, re
 			if err := (modelView{call, c.Rank(), c.Size(), reproducible}).check(ctx, c); err != nil {
 				return fmt.Errorf("%+v: %w", call, err)
 			}
-			used = used || (*engine.Comm)(c).LastAlgorithm() == forced
+			used = used || bridge.Engine(c).LastAlgorithm() == forced
 		}
 	}
 	for _, name := range []string{"Barrier", "AllGather"} { // some algorithms reduce nothing
 		if err := (modelView{modelCall{Name: name, Type: elem.Int32, Count: 100}, c.Rank(), c.Size(), false}).check(ctx, c); err != nil {
 			return err
 		}
-		used = used || (*engine.Comm)(c).LastAlgorithm() == forced
+		used = used || bridge.Engine(c).LastAlgorithm() == forced
 	}
 	if !used && !reproducible {
 		return fmt.Errorf("%s never ran", forced)

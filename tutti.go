@@ -31,28 +31,10 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"sync"
 
 	"github.com/tutti/tutti/internal/engine"
-	"github.com/tutti/tutti/internal/fault"
 )
-
-// A PeerError says that a communicator failed because of one rank: it exited, fell silent, closed the
-// communicator or gave up a call. Its fields are:
-//
-//	Rank int    // in the communicator that was called
-//	Host string // where the rank runs
-//	Pid  int
-//	Err  error  // what became of it
-type PeerError = fault.PeerError
-
-// A MismatchError says that two ranks disagree about a call, a message or a setting. Its fields are:
-//
-//	What   string    // such as "call #17"
-//	Ranks  [2]int
-//	Values [2]string // what each of the two has
-type MismatchError = fault.MismatchError
 
 // Join makes this process a rank of the job that its launcher started, and returns the communicator of
 // all ranks. With no launcher, the job has this one rank.
@@ -67,7 +49,7 @@ func Join(ctx context.Context, opts ...Option) (*Comm, error) {
 	if err != nil {
 		return nil, inCall("Join", err)
 	}
-	return (*Comm)(c), nil
+	return commOf(c), nil
 }
 
 // Local runs fn on each of n ranks, which are goroutines of this process, and closes their communicators.
@@ -125,13 +107,5 @@ func runRank(ctx context.Context, c *engine.Comm, fn func(context.Context, *Comm
 			}
 		}
 	}()
-	err = fn(ctx, (*Comm)(c))
-}
-
-// inCall says in which call err came up, unless it does already.
-func inCall(name string, err error) error {
-	if strings.HasPrefix(err.Error(), "tutti: ") {
-		return err
-	}
-	return fmt.Errorf("tutti: %s: %w", name, err)
+	err = fn(ctx, commOf(c))
 }

@@ -10,8 +10,7 @@ import (
 	"time"
 
 	"github.com/tutti/tutti"
-	"github.com/tutti/tutti/internal/buffer"
-	"github.com/tutti/tutti/internal/engine"
+	"github.com/tutti/tutti/internal/bridge"
 	"github.com/tutti/tutti/internal/gpu"
 )
 
@@ -19,7 +18,7 @@ import (
 
 func TestMultiply(t *testing.T) {
 	run(t, []layout{alone}, false, func(r *rank) {
-		room := buffer.View(upload(r, make([]uint8, gpu.MultiplyRoom)...))
+		room := bridge.View(upload(r, make([]uint8, gpu.MultiplyRoom)...))
 		for _, count := range []int{1, 5, gpu.MultiplyRoom/4 + 3} {
 			values, want := make([]int32, count), make([]int32, count)
 			for i := range values {
@@ -27,7 +26,7 @@ func TestMultiply(t *testing.T) {
 			}
 			for _, factor := range []tutti.Buffer{tutti.Of([]int32{-3}), upload[int32](r, -3)} {
 				src, dst := upload(r, values...), upload(r, values...)
-				r.must((*gpu.Stream)(r.stream).Multiply(buffer.View(dst), buffer.View(src), buffer.View(factor), room))
+				r.must((*gpu.Stream)(r.stream).Multiply(bridge.View(dst), bridge.View(src), bridge.View(factor), room))
 				expect(r, "the product", dst, want...)
 			}
 		}
@@ -42,10 +41,10 @@ func TestLimitEndsAStuckStream(t *testing.T) {
 			r.must(r.outcome(r.AllReduce(r.ctx, b, b, tutti.Sum)))
 			r.must(r.Barrier(r.ctx))
 			if r.Rank() == 0 {
-				<-(*engine.Comm)(r.Comm).Failed()
+				<-bridge.Engine(r.Comm).Failed()
 				return
 			}
-			(*gpu.Stream)(r.stream).Limit((*engine.Comm)(r.Comm), time.Millisecond)
+			(*gpu.Stream)(r.stream).Limit(bridge.Engine(r.Comm), time.Millisecond)
 			err := r.outcome(r.AllReduce(r.ctx, b, b, tutti.Sum))
 			if !errors.Is(err, context.DeadlineExceeded) || !strings.Contains(err.Error(), "timed out after 1ms") {
 				r.Errorf("got the error %v", err)

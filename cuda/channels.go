@@ -5,8 +5,7 @@ import (
 	"errors"
 
 	"github.com/tutti/tutti"
-	"github.com/tutti/tutti/internal/buffer"
-	"github.com/tutti/tutti/internal/engine"
+	"github.com/tutti/tutti/internal/bridge"
 	"github.com/tutti/tutti/internal/gpu"
 )
 
@@ -21,7 +20,7 @@ func Connect(ctx context.Context, c *tutti.Comm, window tutti.Buffer) (*Channels
 	if s == nil || c == nil {
 		return nil, inCall("Connect", errors.New("it needs a communicator, and a window on a GPU"))
 	}
-	ch, err := s.Connect(ctx, (*engine.Comm)(c), buffer.View(window))
+	ch, err := s.Connect(ctx, bridge.Engine(c), bridge.View(window))
 	return (*Channels)(ch), inCall("Connect", err)
 }
 

@@ -19,7 +19,7 @@ import (
 	"strings"
 
 	"github.com/tutti/tutti"
-	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/bridge"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu"
 	"github.com/tutti/tutti/internal/gpu/driver"
@@ -70,13 +70,13 @@ func Alloc[T tutti.Element](s *Stream, n int) (tutti.Buffer, error) {
 		return tutti.Buffer{}, inCall("Alloc", errors.New("the stream is nil"))
 	}
 	v, err := s.inner().Alloc(n, elem.Type(tutti.TypeOf[T]()))
-	return tutti.Buffer(v), inCall("Alloc", err)
+	return bridge.Buffer(v), inCall("Alloc", err)
 }
 
 // Free releases a buffer from Alloc, after the work on its stream. It may wait for all streams of the GPU.
 func Free(b tutti.Buffer) error {
 	if s := streamOf(b); s != nil {
-		return inCall("Free", s.Free(buffer.View(b)))
+		return inCall("Free", s.Free(bridge.View(b)))
 	} else if b.Len() > 0 {
 		return inCall("Free", errors.New("the buffer is on the host"))
 	}
@@ -89,7 +89,7 @@ func (s *Stream) Wrap(addr uintptr, n int, t tutti.Type) (tutti.Buffer, error) {
 	if et := elem.Type(t); !et.Valid() || n < 0 || n > 1<<60/et.Size() {
 		return tutti.Buffer{}, inCall("Wrap", fmt.Errorf("there cannot be %d elements of type %v", n, t))
 	}
-	return tutti.Buffer(s.inner().View(addr, n, elem.Type(t))), nil
+	return bridge.Buffer(s.inner().View(addr, n, elem.Type(t))), nil
 }
 
 // Addr returns the address of a GPU buffer, or zero for one on the host.
@@ -97,7 +97,7 @@ func Addr(b tutti.Buffer) uintptr {
 	if streamOf(b) == nil {
 		return 0
 	}
-	return buffer.View(b).Addr()
+	return bridge.View(b).Addr()
 }
 
 // Copy copies src to dst, which must have its length and type. Between GPU buffers it is queued on dst's stream.
@@ -113,11 +113,11 @@ func Copy(ctx context.Context, dst, src tutti.Buffer) error {
 	case s == nil:
 		return inCall("Copy", errors.New("neither dst nor src is on a GPU"))
 	}
-	return inCall("Copy", s.Copy(ctx, buffer.View(dst), buffer.View(src)))
+	return inCall("Copy", s.Copy(ctx, bridge.View(dst), bridge.View(src)))
 }
 
 func streamOf(b tutti.Buffer) *gpu.Stream {
-	s, _ := buffer.View(b).Device().(*gpu.Stream)
+	s, _ := bridge.View(b).Device().(*gpu.Stream)
 	return s
 }
 

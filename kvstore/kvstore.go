@@ -26,8 +26,7 @@ import (
 	"context"
 
 	"github.com/tutti/tutti"
-	"github.com/tutti/tutti/internal/buffer"
-	"github.com/tutti/tutti/internal/engine"
+	"github.com/tutti/tutti/internal/bridge"
 	"github.com/tutti/tutti/internal/kv/client"
 	"github.com/tutti/tutti/internal/kv/codec"
 	"github.com/tutti/tutti/internal/kv/optimizer"
@@ -43,7 +42,7 @@ func (s *Store) inner() *client.Store { return (*client.Store)(s) }
 // Open opens a store among the ranks of c, the workers, which all call it with the same config. It restores
 // the newest checkpoint, if there is one. The store makes no further call on c.
 func Open(ctx context.Context, c *tutti.Comm, config Config) (*Store, error) {
-	s, err := client.Open(ctx, (*engine.Comm)(c), client.Config{
+	s, err := client.Open(ctx, bridge.Engine(c), client.Config{
 		Mode: client.Mode(config.Mode), Optimizer: optimizer.Optimizer(config.Optimizer),
 		Staleness: config.Staleness, GeoSteps: config.GeoSteps,
 		Compression: codec.Kind(config.Compression), Threshold: config.Threshold,
@@ -70,23 +69,23 @@ func (s *Store) Init(ctx context.Context, key string, value tutti.Buffer) error 
 
 // InitWith is like Init, with an optimizer in place of the store's.
 func (s *Store) InitWith(ctx context.Context, key string, value tutti.Buffer, o Optimizer) error {
-	return s.inner().Init(ctx, key, buffer.View(value), optimizer.Optimizer(o))
+	return s.inner().Init(ctx, key, bridge.View(value), optimizer.Optimizer(o))
 }
 
 // Push hands in a gradient. In a synchronous store, the nth pushes of all workers are summed. The key's
 // optimizer takes a step on the gradient; without one, the sum becomes the value.
 func (s *Store) Push(ctx context.Context, key string, grad tutti.Buffer) error {
-	return s.inner().Do(ctx, "Push", client.Op{Key: key, Push: buffer.View(grad)})
+	return s.inner().Do(ctx, "Push", client.Op{Key: key, Push: bridge.View(grad)})
 }
 
 // Pull copies a key's value to dst, once this worker's pushes have taken effect.
 func (s *Store) Pull(ctx context.Context, key string, dst tutti.Buffer) error {
-	return s.inner().Do(ctx, "Pull", client.Op{Key: key, Pull: buffer.View(dst)})
+	return s.inner().Do(ctx, "Pull", client.Op{Key: key, Pull: bridge.View(dst)})
 }
 
 // PushPull is Push and then Pull, with both directions under way at once. dst may be grad.
 func (s *Store) PushPull(ctx context.Context, key string, dst, grad tutti.Buffer) error {
-	return s.inner().Do(ctx, "PushPull", client.Op{Key: key, Push: buffer.View(grad), Pull: buffer.View(dst)})
+	return s.inner().Do(ctx, "PushPull", client.Op{Key: key, Push: bridge.View(grad), Pull: bridge.View(dst)})
 }
 
 // InitTable makes a key that holds a table. All workers call it.
@@ -98,17 +97,17 @@ func (s *Store) InitTable(ctx context.Context, key string, t Table) error {
 // PushRows is Push for a table: grads has a row for each of ids, which may repeat, and be in any order. The
 // gradients of one id are summed. In a synchronous store, a worker that has none pushes an empty slice.
 func (s *Store) PushRows(ctx context.Context, key string, ids []uint64, grads tutti.Buffer) error {
-	return s.inner().Do(ctx, "PushRows", client.Op{Key: key, IDs: ids, Push: buffer.View(grads)})
+	return s.inner().Do(ctx, "PushRows", client.Op{Key: key, IDs: ids, Push: bridge.View(grads)})
 }
 
 // PullRows copies the row of each of ids to dst, and makes those that the table lacks.
 func (s *Store) PullRows(ctx context.Context, key string, ids []uint64, dst tutti.Buffer) error {
-	return s.inner().Do(ctx, "PullRows", client.Op{Key: key, IDs: ids, Pull: buffer.View(dst)})
+	return s.inner().Do(ctx, "PullRows", client.Op{Key: key, IDs: ids, Pull: bridge.View(dst)})
 }
 
 // PeekRows gives the same values as PullRows, but makes no row. It is for evaluation.
 func (s *Store) PeekRows(ctx context.Context, key string, ids []uint64, dst tutti.Buffer) error {
-	return s.inner().Do(ctx, "PeekRows", client.Op{Key: key, IDs: ids, Pull: buffer.View(dst), Peek: true})
+	return s.inner().Do(ctx, "PeekRows", client.Op{Key: key, IDs: ids, Pull: bridge.View(dst), Peek: true})
 }
 
 // An Op is a push, a pull, or the one and then the other.
@@ -128,7 +127,7 @@ type Pending client.Call
 func (s *Store) Start(ctx context.Context, ops ...Op) *Pending {
 	inner := make([]client.Op, len(ops))
 	for i, o := range ops {
-		inner[i] = client.Op{Key: o.Key, IDs: o.IDs, Push: buffer.View(o.Push), Pull: buffer.View(o.Pull), Peek: o.Peek, Priority: o.Priority}
+		inner[i] = client.Op{Key: o.Key, IDs: o.IDs, Push: bridge.View(o.Push), Pull: bridge.View(o.Pull), Peek: o.Peek, Priority: o.Priority}
 	}
 	return (*Pending)(s.inner().Start(ctx, "Start", inner...))
 }

@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/tutti/tutti"
-	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/bridge"
 	"github.com/tutti/tutti/internal/elem"
 )
 
@@ -94,7 +94,7 @@ type faultyMemory struct {
 }
 
 func (m *faultyMemory) Read(b tutti.Buffer, inspect func([]byte)) error {
-	if data := buffer.View(b).Bytes(); m.faulty {
+	if data := bridge.View(b).Bytes(); m.faulty {
 		data[len(data)-1] ^= 1
 	}
 	return m.goMemory.Read(b, inspect)

@@ -6,7 +6,7 @@ import (
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/cuda"
-	"github.com/tutti/tutti/internal/engine"
+	"github.com/tutti/tutti/internal/bridge"
 )
 
 // runChannel times port channels between two ranks. Kernels of two processes would take turns on one GPU, so there
@@ -98,6 +98,6 @@ func measureChannel(ctx context.Context, m *gpuMemory, cfg Config, words int) (r
 	}
 	return Row{
 		Operation: cfg.Operation, Ranks: 2, Bytes: 8 * words, Count: 8 * words, Type: "uint8",
-		Transport: (*engine.Comm)(m.comm).Transport(), Result: NewResult(8*words, us, 1, all.Wrong),
+		Transport: bridge.Engine(m.comm).Transport(), Result: NewResult(8*words, us, 1, all.Wrong),
 	}, err
 }

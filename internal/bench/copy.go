@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/internal/bridge"
 	"github.com/tutti/tutti/internal/engine"
 	"github.com/tutti/tutti/internal/job"
 )
@@ -89,7 +90,7 @@ func JoinWith(ctx context.Context, set func(*job.Config)) (*tutti.Comm, error) {
 		return nil, err
 	}
 	c, err := engine.Join(ctx, cfg)
-	return (*tutti.Comm)(c), err
+	return bridge.Comm(c), err
 }
 
 func measureCopy(ctx context.Context, c *tutti.Comm, cfg Config, size Size) (row Row, err error) {
@@ -112,7 +113,7 @@ func measureCopy(ctx context.Context, c *tutti.Comm, cfg Config, size Size) (row
 	}
 	us, wrong, err := measure(ctx, c, cfg, run)
 	row = w.row(cfg)
-	row.Transport = (*engine.Comm)(c).Transport()
+	row.Transport = bridge.Engine(c).Transport()
 	row.Result = NewResult(row.Bytes, us/2, 1, wrong)
 	return row, err
 }

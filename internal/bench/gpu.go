@@ -9,7 +9,7 @@ import (
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/cuda"
-	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/bridge"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu"
 )
@@ -53,14 +53,14 @@ func openGPU(c *tutti.Comm) (*gpuMemory, error) {
 
 func (m *gpuMemory) Alloc(count int, t tutti.Type) (tutti.Buffer, error) {
 	v, err := (*gpu.Stream)(m.stream).Alloc(count, elem.Type(t))
-	return tutti.Buffer(v), err
+	return bridge.Buffer(v), err
 }
 
 func (m *gpuMemory) Free(b tutti.Buffer) error { return cuda.Free(b) }
 
 // mirror returns host memory of b's size.
 func (m *gpuMemory) mirror(b tutti.Buffer) []byte {
-	size := buffer.View(b).Size()
+	size := bridge.View(b).Size()
 	if len(m.host) < size {
 		m.host = make([]byte, size)
 	}

@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"github.com/tutti/tutti"
-	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/bridge"
 	"github.com/tutti/tutti/internal/elem"
 )
 
@@ -49,12 +49,12 @@ var epoch = time.Now()
 type hostMemory struct{ started time.Duration }
 
 func (*hostMemory) Write(b tutti.Buffer, fill func([]byte)) error {
-	fill(buffer.View(b).Bytes())
+	fill(bridge.View(b).Bytes())
 	return nil
 }
 
 func (*hostMemory) Read(b tutti.Buffer, inspect func([]byte)) error {
-	inspect(buffer.View(b).Bytes())
+	inspect(bridge.View(b).Bytes())
 	return nil
 }
 

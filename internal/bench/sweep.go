@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/tutti/tutti"
-	"github.com/tutti/tutti/internal/engine"
+	"github.com/tutti/tutti/internal/bridge"
 )
 
 // slowCall ends a sweep that was given no largest size, so that it takes seconds on any network.
@@ -81,11 +81,11 @@ func measureForm(ctx context.Context, c *tutti.Comm, memory Memory, cfg Config, 
 	us, wrong, err := measure(ctx, c, cfg, func(ctx context.Context, calls int) (Batch, error) {
 		b, err := w.Batch(ctx, calls)
 		if w.operation.inPlace { // the others are not collectives with a choice of algorithms
-			row.Algorithm = string((*engine.Comm)(c).LastAlgorithm())
+			row.Algorithm = string(bridge.Engine(c).LastAlgorithm())
 		}
 		return b, err
 	})
-	row.Transport = (*engine.Comm)(c).Transport()
+	row.Transport = bridge.Engine(c).Transport()
 	row.Result = NewResult(row.Bytes, us, w.operation.busFactor(w.ranks), wrong)
 	return row, err
 }

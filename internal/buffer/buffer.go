@@ -9,8 +9,6 @@ import (
 )
 
 // A View is a run of elements. The zero View is empty and has no type.
-//
-// tutti.Buffer is defined as a View, so the project's packages convert between the two.
 type View struct {
 	// Four words are the most that the compiler keeps in registers.
 	host   unsafe.Pointer // a pointer, so that the memory stays alive and off the stack

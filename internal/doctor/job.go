@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/tutti/tutti"
-	"github.com/tutti/tutti/internal/engine"
+	"github.com/tutti/tutti/internal/bridge"
 )
 
 // Job is Host for all hosts of a job, followed by a table of the links between them. All ranks call it, and rank 0
@@ -31,7 +31,7 @@ func Job(ctx context.Context, comm *tutti.Comm, w io.Writer) error {
 		return err
 	}
 	name := func(rank int) string {
-		return fmt.Sprintf("%s (rank %d)", (*engine.Comm)(comm).Member(rank).Host, rank)
+		return fmt.Sprintf("%s (rank %d)", bridge.Engine(comm).Member(rank).Host, rank)
 	}
 	var text strings.Builder
 	var links []link
@@ -54,7 +54,7 @@ type report struct {
 func speakersOf(comm *tutti.Comm) (ranks []int) {
 	seen := map[int]bool{}
 	for rank := range comm.Size() {
-		if node := (*engine.Comm)(comm).Member(rank).Node; !seen[node] {
+		if node := bridge.Engine(comm).Member(rank).Node; !seen[node] {
 			seen[node], ranks = true, append(ranks, rank)
 		}
 	}

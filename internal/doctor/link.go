@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/tutti/tutti"
-	"github.com/tutti/tutti/internal/engine"
+	"github.com/tutti/tutti/internal/bridge"
 )
 
 const (
@@ -125,7 +125,7 @@ func (p *pair) measure() link {
 	p.size[0] = -1
 	p.send(tutti.Of(p.size[:]))
 	return link{
-		From: p.comm.Rank(), To: p.peer, Transport: (*engine.Comm)(p.comm).TransportTo(p.peer),
+		From: p.comm.Rank(), To: p.peer, Transport: bridge.Engine(p.comm).TransportTo(p.peer),
 		Latency: trip / 2, Bandwidth: float64(bytes) / transfer.Seconds(),
 	}
 }

@@ -10,6 +10,7 @@ import (
 	"unsafe"
 
 	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/internal/bridge"
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/elem"
 )
@@ -175,7 +176,7 @@ func (c *comm) run(self *C.caller, k *collective) (err error) {
 }
 
 func (k *collective) call(ctx context.Context, c *tutti.Comm) error {
-	dst, src := tutti.Buffer(k.dst), tutti.Buffer(k.src)
+	dst, src := bridge.Buffer(k.dst), bridge.Buffer(k.src)
 	if k.dstCounts != nil || k.srcCounts != nil {
 		return k.callUneven(ctx, c, dst, src)
 	}

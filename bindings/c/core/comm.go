@@ -16,6 +16,7 @@ import (
 	"unsafe"
 
 	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/internal/bridge"
 	"github.com/tutti/tutti/internal/engine"
 	"github.com/tutti/tutti/internal/job"
 	"github.com/tutti/tutti/internal/job/ticket"
@@ -37,7 +38,7 @@ type comm struct {
 
 var comms = table[*comm]{what: "communicator"}
 
-func (c *comm) inner() *engine.Comm { return (*engine.Comm)(c.Comm) }
+func (c *comm) inner() *engine.Comm { return bridge.Engine(c.Comm) }
 
 func (c *comm) limit() time.Duration { return time.Duration(c.timeout.Load()) }
 
@@ -122,7 +123,7 @@ func core_join_id(self *C.caller, id *C.tutti_id, rank, size C.int, seconds C.do
 				return nil, err
 			}
 			c, err := engine.Join(ctx, config)
-			return (*tutti.Comm)(c), err
+			return bridge.Comm(c), err
 		})
 	})
 }
@@ -187,7 +188,7 @@ func core_subset(self *C.caller, handle C.tutti_comm, list *C.int, count C.int, 
 		}
 		return create(self, out, c.limit(), c.limit(), func(ctx context.Context) (*tutti.Comm, error) {
 			part, err := c.inner().Subset(ctx, c.countSubset(ranks), ranks)
-			return (*tutti.Comm)(part), err
+			return bridge.Comm(part), err
 		})
 	})
 }

@@ -13,7 +13,7 @@ import (
 	"unsafe"
 
 	"github.com/tutti/tutti"
-	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/bridge"
 )
 
 // A route is a sequence of messages that are matched in order.
@@ -69,7 +69,7 @@ func readExchange(messages []C.tutti_message, at *C.tutti_place, size int) (x ex
 		if m.is_send != 0 {
 			list = &x.sends
 		}
-		*list = append(*list, tutti.Message{Buf: tutti.Buffer(v), Peer: int(m.peer), Tag: int(m.tag)})
+		*list = append(*list, tutti.Message{Buf: bridge.Buffer(v), Peer: int(m.peer), Tag: int(m.tag)})
 	}
 	return x, nil
 }
@@ -83,7 +83,7 @@ func (x exchange) routes() (routes []route) {
 
 // overwrites reports whether x receives into what m sends.
 func (x exchange) overwrites(m tutti.Message) bool {
-	return slices.ContainsFunc(x.recvs, func(r tutti.Message) bool { return buffer.View(r.Buf).Overlaps(buffer.View(m.Buf)) })
+	return slices.ContainsFunc(x.recvs, func(r tutti.Message) bool { return bridge.View(r.Buf).Overlaps(bridge.View(m.Buf)) })
 }
 
 // parts splits x as far as it can be, so that no message waits for an earlier one of another route. On a stream
@@ -185,11 +185,11 @@ func (c *comm) exchange(self *C.caller, x exchange) error {
 		if x.overwrites(m) {
 			s := x.place.scratch()
 			defer s.release()
-			kept, err := s.clone(buffer.View(m.Buf))
+			kept, err := s.clone(bridge.View(m.Buf))
 			if err != nil {
 				return c.outcome(err)
 			}
-			x.sends[i].Buf = tutti.Buffer(kept)
+			x.sends[i].Buf = bridge.Buffer(kept)
 		}
 	}
 	return c.outcome(c.Exchange(ctx, x.recvs, x.sends))

@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/internal/bridge"
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/kv/checkpoint"
@@ -49,7 +50,7 @@ func (l *local) open(ctx context.Context) (err error) {
 	number := []int{found.Number}
 	if err := l.anyError(ctx, err); err != nil {
 		return err
-	} else if err := (*tutti.Comm)(l.comm).Broadcast(ctx, tutti.Of(number), 0); err != nil {
+	} else if err := bridge.Comm(l.comm).Broadcast(ctx, tutti.Of(number), 0); err != nil {
 		return err
 	}
 	if l.latest = number[0]; l.comm.Rank() > 0 && l.latest > 0 {
@@ -83,7 +84,7 @@ func (l *local) anyError(ctx context.Context, own error) error {
 	if own != nil {
 		lowest[0] = l.comm.Rank()
 	}
-	if err := (*tutti.Comm)(l.comm).AllReduce(ctx, tutti.Of(lowest), tutti.Of(lowest), tutti.Min); err != nil || lowest[0] == math.MaxInt {
+	if err := bridge.Comm(l.comm).AllReduce(ctx, tutti.Of(lowest), tutti.Of(lowest), tutti.Min); err != nil || lowest[0] == math.MaxInt {
 		return err
 	}
 	return l.share(ctx, lowest[0], own)
@@ -100,7 +101,7 @@ func (l *local) init(ctx context.Context, k *key, value []byte) (err error) {
 		if l.comm.Rank() > 0 {
 			value = make([]byte, len(value))
 		}
-		err = (*tutti.Comm)(l.comm).Broadcast(ctx, tutti.Of(value), 0)
+		err = bridge.Comm(l.comm).Broadcast(ctx, tutti.Of(value), 0)
 		k.eachBlock(value, func(b *shard.Block, part []byte) { copy(b.Value, part) })
 	}
 	if err == nil {
@@ -184,7 +185,7 @@ func (l *local) agreeOn(ctx context.Context, ops []*op) error {
 	if err != nil || same {
 		return err
 	}
-	err = (*tutti.Comm)(l.comm).Broadcast(ctx, tutti.Of(rates), 0)
+	err = bridge.Comm(l.comm).Broadcast(ctx, tutti.Of(rates), 0)
 	for i, o := range ops {
 		o.rate = rates[i]
 	}
@@ -193,7 +194,7 @@ func (l *local) agreeOn(ctx context.Context, ops []*op) error {
 
 func (l *local) allReduce(ctx context.Context, dst, src []buffer.View) error {
 	if len(dst) == 1 {
-		return (*tutti.Comm)(l.comm).AllReduce(ctx, tutti.Buffer(dst[0]), tutti.Buffer(src[0]), tutti.Sum)
+		return bridge.Comm(l.comm).AllReduce(ctx, bridge.Buffer(dst[0]), bridge.Buffer(src[0]), tutti.Sum)
 	}
 	return l.comm.AllReduceMany(ctx, dst, src, dst[0].Type(), elem.Sum)
 }

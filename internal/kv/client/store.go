@@ -13,6 +13,7 @@ import (
 	"sync"
 
 	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/internal/bridge"
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/engine"
 	"github.com/tutti/tutti/internal/fault"
@@ -202,7 +203,7 @@ func (s *Store) agree(ctx context.Context, what string, extra uint64, texts ...s
 
 // allGather gathers bytes: as many from each worker, or as counts says.
 func (s *Store) allGather(ctx context.Context, dst, src []byte, counts []int) error {
-	c := (*tutti.Comm)(s.comm)
+	c := bridge.Comm(s.comm)
 	if counts == nil {
 		return c.AllGather(ctx, tutti.Of(dst), tutti.Of(src))
 	}

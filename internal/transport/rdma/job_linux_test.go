@@ -18,7 +18,7 @@ import (
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/internal/bench"
-	"github.com/tutti/tutti/internal/engine"
+	"github.com/tutti/tutti/internal/bridge"
 )
 
 // roleVariable makes the test program a process that a test has started.
@@ -59,7 +59,7 @@ func call(ctx context.Context, c *tutti.Comm, operation, memoryName string, size
 	return errors.Join(err, w.Close())
 }
 
-func transportOf(c *tutti.Comm) string { return (*engine.Comm)(c).Transport() }
+func transportOf(c *tutti.Comm) string { return bridge.Engine(c).Transport() }
 
 func testCollectives(t *testing.T) {
 	operations := []string{
