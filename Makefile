@@ -1,120 +1,21 @@
-# `make` builds the command; `make test` installs what the tests need and runs every check.
+# make          the command, as build/tutti; needs only Go
+# make lib      the C libraries, beside it
+# make wheel    the Python package, for this machine
+# make test     install what the tests need, and run every check
+# make compare  time tutti against its rivals
 
-.PHONY: all test tools lint generated cross test-go test-race test-arm64
+.PHONY: all
 .NOTPARALLEL:
 
+BUILD ?= build
+VERSION := $(shell sed -n 's/^Version: //p' bindings/c/tutti.pc)
+COMMIT := $(shell test -e .git && git describe --always --dirty --exclude='*' 2>/dev/null)
+
+# Without paths in the output, a build is the same in any checkout, and so are the entries of Go's cache.
+GO_BUILD = go build -trimpath -buildvcs=false
+GO_LDFLAGS ?=
+
 all:
-	CGO_ENABLED=0 go build -o build/tutti ./cmd/tutti
+	CGO_ENABLED=0 $(GO_BUILD) -ldflags='$(GO_LDFLAGS) -X main.version=$(VERSION)$(COMMIT:%=+%)' -o $(BUILD)/tutti ./cmd/tutti
 
-test: tools lint generated cross test-arm64 test-race test-go test-modules test-python
-
-tools:
-	@scripts/install
-
-# $(call with,PROGRAM,COMMAND) runs COMMAND. Where PROGRAM is missing it leaves a notice, or fails in CI.
-with = if command -v $(1) >/dev/null; then $(2); else echo "NOTICE: skipped $@, which needs $(1)"; test -z "$$CI"; fi
-
-SOURCES = find . \( -name .git -o -path ./build \) -prune -o -type f
-SHELL_SCRIPTS = $(shell $(SOURCES) -exec awk '/^.!.*[\/ ](ba)?sh$$/ { print FILENAME } { nextfile }' {} +)
-
-lint:
-	@files=$$($(SOURCES) -name '*.go' -exec gofmt -l {} +) && test -z "$$files" || { echo "run gofmt on: $$files"; exit 1; }
-	go vet ./...
-	go tool staticcheck ./...
-	$(call with,shellcheck,shellcheck $(SHELL_SCRIPTS))
-
-generated:
-	scripts/check-generated
-
-cross: export CGO_ENABLED = 0
-cross:
-	GOOS=linux GOARCH=amd64 go build ./...
-	GOOS=linux GOARCH=arm64 go build ./...
-	GOOS=darwin GOARCH=arm64 go build ./...
-	GOOS=linux GOARCH=amd64 go build -tags tutti_static ./...
-	GOOS=linux GOARCH=arm64 go build -tags tutti_static ./...
-
-# Tests start programs and tools that go test's cache knows nothing of, hence -count=1.
-test-go:
-	go test -count=1 ./...
-
-test-race:
-	$(call with,gcc,CGO_ENABLED=1 go test -count=1 -race -short ./...)
-
-test-arm64:
-	$(call with,qemu-aarch64,CGO_ENABLED=0 GOARCH=arm64 go test -count=1 -short -exec qemu-aarch64 ./internal/elem ./internal/reduce)
-
-# The modules of their own, which ./... does not reach: the kernels' generator and the GoMLX example.
-.PHONY: test-modules
-test-modules: export CGO_ENABLED = 0
-test-modules:
-	staticcheck=$$(go tool -n staticcheck) && for module in internal/reduce/gen examples/gomlx; do \
-		(cd $$module && go vet ./... && "$$staticcheck" ./...) || exit 1; \
-	done
-	go test -C examples/gomlx -count=1 ./...
-
-# Times tutti against Open MPI and MPICH. ARGS narrows it: make compare ARGS='allreduce --sizes 64K'.
-.PHONY: compare
-compare:
-	@case " $(ARGS) " in "  " | " -"* | *" torch "*) $(MAKE) -s python-site >&2 ;; esac
-	@CGO_ENABLED=0 go build -o build/compare ./internal/bench/compare
-	@openmpi=$$(scripts/install openmpi) && mpich=$$(scripts/install mpich) && pytorch=$$(scripts/install pytorch) && \
-		PYTHONPATH=$$PWD/build/python build/compare run --openmpi "$$openmpi" --mpich "$$mpich" --pytorch "$$pytorch" $(ARGS)
-
-# Times start-up against mpirun, and an all-reduce on 1 Gbit/s links against one TCP stream and Open MPI.
-.PHONY: compare-launch
-compare-launch:
-	@scripts/compare-launch
-
-# Fills build/gpu-tests for a machine that has a GPU and no Go. There, run ./gpu-tests and ./compare-gpu.py.
-.PHONY: gpu-tests
-gpu-tests: export CGO_ENABLED = 0
-gpu-tests:
-	go build -ldflags='-s -w' -o build/gpu-tests/ ./cmd/tutti ./examples/gpuring
-	go test -ldflags='-s -w' -c -o build/gpu-tests/ ./cuda
-	cp scripts/gpu-tests scripts/compare-gpu.py build/gpu-tests/
-
-# libtutti, NCCL's interface on it, and the Python package that holds both.
-.PHONY: lib core wheel
-CFLAGS ?= -O2 -g
-PYTHON ?= python3
-LINK_LIBRARY = $(CC) -std=c11 -Wall -Wextra $(CFLAGS) -fPIC -shared -pthread -Wl,-z,defs,-z,nodelete,-Bsymbolic-functions \
-	-Wl,-soname,$(@F) -Ibindings/c -o $@ $(filter %.c,$^)
-
-lib: core build/lib/libtutti.so build/lib/libnccl.so.2
-	@mkdir -p build/include build/lib/pkgconfig
-	cp bindings/c/tutti*.h build/include
-	cp bindings/c/tutti.pc build/lib/pkgconfig
-
-core:
-	CGO_ENABLED=1 go build -buildmode=c-shared -buildvcs=false -ldflags=-w -o build/lib/libtutti-core.so ./bindings/c/core
-	@rm -f build/lib/libtutti-core.h
-
-build/lib/libtutti.so: $(wildcard bindings/c/*.[ch])
-	@mkdir -p $(@D)
-	$(LINK_LIBRARY) -ldl
-
-build/lib/libnccl.so.2: $(wildcard bindings/nccl/*.[ch]) build/lib/libtutti.so
-	$(LINK_LIBRARY) -L$(@D) -ltutti -ldl '-Wl,-rpath,$$ORIGIN'
-	ln -sf $(@F) $(@D)/libnccl.so
-
-wheel: all lib
-	rm -f build/tutti-*.whl
-	$(PYTHON) bindings/python/pack.py build
-
-# Times tutti against ib_write_bw, on software RoCE in an emulated machine.
-.PHONY: compare-rdma
-compare-rdma: all
-	@scripts/install debian
-	@scripts/rdma-machine scripts/rdma-bandwidth build/tutti rxe0 rxe1 1
-
-# Checks the Python code, and tests the package as the wheel installs it.
-.PHONY: test-python python-site
-test-python:
-	@if scripts/install --find pytorch >/dev/null && command -v $(CC) >/dev/null; then $(MAKE) python-site && scripts/test-python; \
-	else echo "NOTICE: skipped $@, which needs $(CC) and the tool set pytorch"; test -z "$$CI"; fi
-
-python-site: wheel
-	rm -rf build/python
-	"$$(scripts/install pytorch)/bin/python" -m pip install --quiet --no-index --no-deps --root-user-action ignore \
-		--target build/python build/tutti-*.whl
+include make/lib.mk make/test.mk make/compare.mk

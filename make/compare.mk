@@ -1,0 +1,20 @@
+# Timings against other software. docs/performance.md has the method.
+
+# Times tutti against Open MPI and MPICH. ARGS narrows it: make compare ARGS='allreduce --sizes 64K'.
+.PHONY: compare
+compare:
+	@case " $(ARGS) " in "  " | " -"* | *" torch "*) $(MAKE) -s python-site >&2 ;; esac
+	@CGO_ENABLED=0 go build -o build/compare ./internal/bench/compare
+	@openmpi=$$(scripts/install openmpi) && mpich=$$(scripts/install mpich) && pytorch=$$(scripts/install pytorch) && \
+		PYTHONPATH=$$PWD/build/python build/compare run --openmpi "$$openmpi" --mpich "$$mpich" --pytorch "$$pytorch" $(ARGS)
+
+# Times start-up against mpirun, and an all-reduce on 1 Gbit/s links against one TCP stream and Open MPI.
+.PHONY: compare-launch
+compare-launch:
+	@scripts/compare-launch
+
+# Times tutti against ib_write_bw, on software RoCE in an emulated machine.
+.PHONY: compare-rdma
+compare-rdma: all
+	@scripts/install debian
+	@scripts/rdma-machine scripts/rdma-bandwidth build/tutti rxe0 rxe1 1

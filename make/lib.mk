@@ -1,0 +1,28 @@
+# The C libraries, and the packages that hold them. scripts/dist runs these rules with its own BUILD, CC and GOARCH.
+
+.PHONY: lib core wheel
+CFLAGS ?= -O2 -g
+PYTHON ?= python3
+LINK_LIBRARY = $(CC) -std=c11 -Wall -Wextra $(CFLAGS) -fPIC -shared -pthread -Wl,-z,defs,-z,nodelete,-Bsymbolic-functions \
+	-Wl,-soname,$(@F) -Ibindings/c -o $@ $(filter %.c,$^)
+
+lib: core $(BUILD)/lib/libtutti.so $(BUILD)/lib/libnccl.so.2
+	@mkdir -p $(BUILD)/include $(BUILD)/lib/pkgconfig
+	cp bindings/c/tutti*.h $(BUILD)/include
+	cp bindings/c/tutti.pc $(BUILD)/lib/pkgconfig
+
+core:
+	CGO_ENABLED=1 $(GO_BUILD) -buildmode=c-shared -ldflags='$(GO_LDFLAGS) -w' -o $(BUILD)/lib/libtutti-core.so ./bindings/c/core
+	@rm -f $(BUILD)/lib/libtutti-core.h
+
+$(BUILD)/lib/libtutti.so: $(wildcard bindings/c/*.[ch])
+	@mkdir -p $(@D)
+	$(LINK_LIBRARY) -ldl
+
+$(BUILD)/lib/libnccl.so.2: $(wildcard bindings/nccl/*.[ch]) $(BUILD)/lib/libtutti.so
+	$(LINK_LIBRARY) -L$(@D) -ltutti -ldl '-Wl,-rpath,$$ORIGIN'
+	ln -sf $(@F) $(@D)/libnccl.so
+
+wheel: all lib
+	rm -f $(BUILD)/tutti-*.whl
+	$(PYTHON) bindings/python/pack.py $(BUILD)

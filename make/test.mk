@@ -1,0 +1,69 @@
+# The checks. Each part of `make test` is a target of its own.
+
+.PHONY: test tools lint generated cross test-go test-race test-arm64
+
+test: tools lint generated cross test-arm64 test-race test-go test-modules test-python
+
+tools:
+	@scripts/install
+
+# $(call with,PROGRAM,COMMAND) runs COMMAND. Where PROGRAM is missing it leaves a notice, or fails in CI.
+with = if command -v $(1) >/dev/null; then $(2); else echo "NOTICE: skipped $@, which needs $(1)"; test -z "$$CI"; fi
+
+SOURCES = find . \( -name .git -o -path ./build \) -prune -o -type f
+SHELL_SCRIPTS = $(shell $(SOURCES) -exec awk '/^.!.*[\/ ](ba)?sh$$/ { print FILENAME } { nextfile }' {} +)
+
+lint:
+	@files=$$($(SOURCES) -name '*.go' -exec gofmt -l {} +) && test -z "$$files" || { echo "run gofmt on: $$files"; exit 1; }
+	go vet ./...
+	go tool staticcheck ./...
+	$(call with,shellcheck,shellcheck $(SHELL_SCRIPTS))
+
+generated:
+	scripts/check-generated
+
+cross: export CGO_ENABLED = 0
+cross:
+	GOOS=linux GOARCH=amd64 go build ./...
+	GOOS=linux GOARCH=arm64 go build ./...
+	GOOS=darwin GOARCH=arm64 go build ./...
+	GOOS=linux GOARCH=amd64 go build -tags tutti_static ./...
+	GOOS=linux GOARCH=arm64 go build -tags tutti_static ./...
+
+# Tests start programs and tools that go test's cache knows nothing of, hence -count=1.
+test-go:
+	go test -count=1 ./...
+
+test-race:
+	$(call with,gcc,CGO_ENABLED=1 go test -count=1 -race -short ./...)
+
+test-arm64:
+	$(call with,qemu-aarch64,CGO_ENABLED=0 GOARCH=arm64 go test -count=1 -short -exec qemu-aarch64 ./internal/elem ./internal/reduce)
+
+# The modules of their own, which ./... does not reach: the kernels' generator and the GoMLX example.
+.PHONY: test-modules
+test-modules: export CGO_ENABLED = 0
+test-modules:
+	staticcheck=$$(go tool -n staticcheck) && for module in internal/reduce/gen examples/gomlx; do \
+		(cd $$module && go vet ./... && "$$staticcheck" ./...) || exit 1; \
+	done
+	go test -C examples/gomlx -count=1 ./...
+
+# Checks the Python code, and tests the package as the wheel installs it.
+.PHONY: test-python python-site
+test-python:
+	@if scripts/install --find pytorch >/dev/null && command -v $(CC) >/dev/null; then $(MAKE) python-site && scripts/test-python; \
+	else echo "NOTICE: skipped $@, which needs $(CC) and the tool set pytorch"; test -z "$$CI"; fi
+
+python-site: wheel
+	rm -rf build/python
+	"$$(scripts/install pytorch)/bin/python" -m pip install --quiet --no-index --no-deps --root-user-action ignore \
+		--target build/python build/tutti-*.whl
+
+# Fills build/gpu-tests for a machine that has a GPU and no Go. There, run ./gpu-tests and ./compare-gpu.py.
+.PHONY: gpu-tests
+gpu-tests: export CGO_ENABLED = 0
+gpu-tests:
+	go build -ldflags='-s -w' -o build/gpu-tests/ ./cmd/tutti ./examples/gpuring
+	go test -ldflags='-s -w' -c -o build/gpu-tests/ ./cuda
+	cp scripts/gpu-tests scripts/compare-gpu.py build/gpu-tests/
