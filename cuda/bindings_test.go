@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/cuda"
 	"github.com/tutti/tutti/internal/bridge"
 	"github.com/tutti/tutti/internal/gpu"
 )
@@ -26,7 +27,7 @@ func TestMultiply(t *testing.T) {
 			}
 			for _, factor := range []tutti.Buffer{tutti.Of([]int32{-3}), upload[int32](r, -3)} {
 				src, dst := upload(r, values...), upload(r, values...)
-				r.must((*gpu.Stream)(r.stream).Multiply(bridge.View(dst), bridge.View(src), bridge.View(factor), room))
+				r.must(cuda.Inner(r.stream).Multiply(bridge.View(dst), bridge.View(src), bridge.View(factor), room))
 				expect(r, "the product", dst, want...)
 			}
 		}
@@ -44,7 +45,7 @@ func TestLimitEndsAStuckStream(t *testing.T) {
 				<-bridge.Engine(r.Comm).Failed()
 				return
 			}
-			(*gpu.Stream)(r.stream).Limit(bridge.Engine(r.Comm), time.Millisecond)
+			cuda.Inner(r.stream).Limit(bridge.Engine(r.Comm), time.Millisecond)
 			err := r.outcome(r.AllReduce(r.ctx, b, b, tutti.Sum))
 			if !errors.Is(err, context.DeadlineExceeded) || !strings.Contains(err.Error(), "timed out after 1ms") {
 				r.Errorf("got the error %v", err)

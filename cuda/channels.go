@@ -11,7 +11,7 @@ import (
 
 // Channels let kernels put data into the windows of all ranks of a communicator, and signal and wait for each other.
 // Pass them to [Stream.Launch]; tutti.cuh, in this package's folder, is the kernel's side.
-type Channels gpu.Channels
+type Channels struct{ inner *gpu.Channels }
 
 // Connect makes a GPU buffer this rank's window, after the work on its stream. It is collective. The windows may
 // differ in size, and must live until Close. A put outside a window fails c.
@@ -21,17 +21,18 @@ func Connect(ctx context.Context, c *tutti.Comm, window tutti.Buffer) (*Channels
 		return nil, inCall("Connect", errors.New("it needs a communicator, and a window on a GPU"))
 	}
 	ch, err := s.Connect(ctx, bridge.Engine(c), bridge.View(window))
-	return (*Channels)(ch), inCall("Connect", err)
+	if err != nil {
+		return nil, inCall("Connect", err)
+	}
+	return &Channels{ch}, nil
 }
 
-func (ch *Channels) inner() *gpu.Channels { return (*gpu.Channels)(ch) }
-
 // Close waits for this rank's kernels, and for all ranks to close. Closing the communicator does it too.
-func (ch *Channels) Close() error { return inCall("Close", ch.inner().Close()) }
+func (ch *Channels) Close() error { return inCall("Close", ch.inner.Close()) }
 
 // A Queue carries triggers from any number of GPU threads to a Go function. Pass it to [Stream.Launch]. Its
 // goroutine polls while such a kernel is queued, and sleeps otherwise.
-type Queue gpu.Proxy
+type Queue struct{ inner *gpu.Proxy }
 
 // NewQueue makes a queue with room for slots triggers, a power of two. handle gets the two 63-bit words of each trigger,
 // in order. It must not wait for the kernel, and an error from it fails the queue.
@@ -39,11 +40,12 @@ func (d *Device) NewQueue(slots int, handle func(a, b uint64) error) (*Queue, er
 	if handle == nil {
 		return nil, inCall("NewQueue", errors.New("handle is nil"))
 	}
-	p, err := (*gpu.Device)(d).NewProxy(slots, handle)
-	return (*Queue)(p), inCall("NewQueue", err)
+	p, err := d.inner.NewProxy(slots, handle)
+	if err != nil {
+		return nil, inCall("NewQueue", err)
+	}
+	return &Queue{p}, nil
 }
 
-func (q *Queue) inner() *gpu.Proxy { return (*gpu.Proxy)(q) }
-
 // Close waits for the kernels that use q, frees it, and returns its failure.
-func (q *Queue) Close() error { return inCall("Close", q.inner().Close()) }
+func (q *Queue) Close() error { return inCall("Close", q.inner.Close()) }

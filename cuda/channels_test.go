@@ -211,7 +211,7 @@ func TestFailureReachesAKernelBehindALockedDriver(t *testing.T) {
 		drv := lockedDriver{r.driver, make(chan struct{}, 1), unlocked}
 		device, err := gpu.NewDevice(drv)
 		r.must(err)
-		r.device = (*cuda.Device)(device)
+		r.device = cuda.DeviceOn(device)
 		r.apart(func(r *rank) {
 			r.refused(r.script(upload[uint64](r, 0), []step{{Op: gputest.Wait}}, func() {
 				<-drv.asked

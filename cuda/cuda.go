@@ -26,7 +26,7 @@ import (
 )
 
 // A Device is a GPU. It uses the primary context, as the CUDA runtime does, and lives as long as the process.
-type Device gpu.Device
+type Device struct{ inner *gpu.Device }
 
 // Count returns the number of GPUs. With no driver, that is an error.
 func Count() (int, error) {
@@ -37,39 +37,46 @@ func Count() (int, error) {
 // Open returns a GPU, counted from 0.
 func Open(ordinal int) (*Device, error) {
 	d, err := gpu.Open(ordinal)
-	return (*Device)(d), inCall("Open", err)
+	if err != nil {
+		return nil, inCall("Open", err)
+	}
+	return &Device{d}, nil
 }
 
 // String returns the GPU's ordinal and name.
-func (d *Device) String() string { return (*gpu.Device)(d).String() }
+func (d *Device) String() string { return d.inner.String() }
+
+// UUID identifies the GPU in all processes and on all hosts, which its ordinal does not.
+func (d *Device) UUID() [16]byte { return d.inner.Driver().Info().UUID }
 
 // A Stream is a sequence of work on a GPU.
-type Stream gpu.Stream
+type Stream struct{ inner *gpu.Stream }
 
 // NewStream makes a stream, which does not wait for CUDA's default stream.
 func (d *Device) NewStream() (*Stream, error) {
-	s, err := (*gpu.Device)(d).NewStream()
-	return (*Stream)(s), inCall("NewStream", err)
+	s, err := d.inner.NewStream()
+	if err != nil {
+		return nil, inCall("NewStream", err)
+	}
+	return &Stream{s}, nil
 }
 
 // WrapStream returns the Stream for a cudaStream_t that another library has made on d. Zero is the default stream.
-func (d *Device) WrapStream(handle uintptr) *Stream { return (*Stream)((*gpu.Device)(d).Wrap(handle)) }
-
-func (s *Stream) inner() *gpu.Stream { return (*gpu.Stream)(s) }
+func (d *Device) WrapStream(handle uintptr) *Stream { return &Stream{d.inner.Wrap(handle)} }
 
 // Sync waits for the work on s. It returns a fault of the GPU, or the failure of a communicator or a queue that has
 // had work on s since the last Sync; the results of that work are then undefined. If ctx ends first, those fail.
-func (s *Stream) Sync(ctx context.Context) error { return inCall("Sync", s.inner().Sync(ctx)) }
+func (s *Stream) Sync(ctx context.Context) error { return inCall("Sync", s.inner.Sync(ctx)) }
 
 // Close waits as Sync does, and destroys s unless it came from WrapStream. Its buffers stay valid.
-func (s *Stream) Close() error { return inCall("Close", s.inner().Close()) }
+func (s *Stream) Close() error { return inCall("Close", s.inner.Close()) }
 
 // Alloc returns n zeroed elements of GPU memory, ordered on s.
 func Alloc[T tutti.Element](s *Stream, n int) (tutti.Buffer, error) {
 	if s == nil {
 		return tutti.Buffer{}, inCall("Alloc", errors.New("the stream is nil"))
 	}
-	v, err := s.inner().Alloc(n, elem.Type(tutti.TypeOf[T]()))
+	v, err := s.inner.Alloc(n, elem.Type(tutti.TypeOf[T]()))
 	return bridge.Buffer(v), inCall("Alloc", err)
 }
 
@@ -89,7 +96,7 @@ func (s *Stream) Wrap(addr uintptr, n int, t tutti.Type) (tutti.Buffer, error) {
 	if et := elem.Type(t); !et.Valid() || n < 0 || n > 1<<60/et.Size() {
 		return tutti.Buffer{}, inCall("Wrap", fmt.Errorf("there cannot be %d elements of type %v", n, t))
 	}
-	return bridge.Buffer(s.inner().View(addr, n, elem.Type(t))), nil
+	return bridge.Buffer(s.inner.View(addr, n, elem.Type(t))), nil
 }
 
 // Addr returns the address of a GPU buffer, or zero for one on the host.

@@ -204,7 +204,7 @@ func openDevices(t *testing.T, l layout, fake oneQueue) (drv driver.Driver, devi
 		if err != nil {
 			t.Fatal(err)
 		}
-		devices = append(devices, (*cuda.Device)(d))
+		devices = append(devices, cuda.DeviceOn(d))
 	}
 	return drv, devices
 }
@@ -216,7 +216,7 @@ func (r *rank) must(err error) {
 	}
 }
 
-func (r *rank) handle() driver.Stream { return (*gpu.Stream)(r.stream).Handle() }
+func (r *rank) handle() driver.Stream { return cuda.Inner(r.stream).Handle() }
 
 func (r *rank) newStream() *cuda.Stream {
 	s, err := r.device.NewStream()

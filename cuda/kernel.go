@@ -26,12 +26,11 @@ type Kernel struct {
 // Load loads PTX, a cubin or a fat binary. Load and [Module.Kernel] may wait for all streams of the GPU, so call
 // them before launching a kernel that waits for another.
 func (d *Device) Load(image []byte) (*Module, error) {
-	device := (*gpu.Device)(d)
-	handle, err := device.Driver().Load(image)
+	handle, err := d.inner.Driver().Load(image)
 	if err != nil {
 		return nil, inCall("Load", err)
 	}
-	return &Module{device, handle}, nil
+	return &Module{d.inner, handle}, nil
 }
 
 // Kernel returns the kernel with a name, which is mangled unless it was declared extern "C".
@@ -65,8 +64,8 @@ func (s *Stream) Launch(k *Kernel, grid Grid, args ...any) error {
 	switch {
 	case k == nil || k.module.handle == 0:
 		return inCall("Launch", errors.New("the kernel is nil, or its module is closed"))
-	case k.module.device != s.inner().Device():
-		return inCall("Launch", fmt.Errorf("the kernel is on %v, but the stream is on %v", k.module.device, s.inner().Device()))
+	case k.module.device != s.inner.Device():
+		return inCall("Launch", fmt.Errorf("the kernel is on %v, but the stream is on %v", k.module.device, s.inner.Device()))
 	case grid.Blocks < 1 || grid.Blocks >= 1<<31 || grid.Threads < 1 || grid.Threads > 1024 || uint(grid.SharedBytes) >= 1<<31:
 		return inCall("Launch", fmt.Errorf("the grid %+v is impossible; it needs at least 1 block of 1 to 1024 threads", grid))
 	}
@@ -77,7 +76,7 @@ func (s *Stream) Launch(k *Kernel, grid Grid, args ...any) error {
 		}
 	}
 	shape := driver.Grid{Blocks: [3]int{grid.Blocks}, Threads: [3]int{grid.Threads}, SharedBytes: grid.SharedBytes}
-	return inCall("Launch", s.inner().Launch(k.handle, shape, p.packed, p.proxies...))
+	return inCall("Launch", s.inner.Launch(k.handle, shape, p.packed, p.proxies...))
 }
 
 // params are a kernel's arguments, laid out as a C struct, and the proxies that they name.
@@ -97,11 +96,11 @@ func (p *params) add(arg any) (err error) {
 		}
 		return p.add(uint64(Addr(arg)))
 	case *Channels:
-		p.packed = arg.inner().AppendParam(p.aligned(8))
-		p.use(arg.inner().Proxy())
+		p.packed = arg.inner.AppendParam(p.aligned(8))
+		p.use(arg.inner.Proxy())
 	case *Queue:
-		p.packed = arg.inner().AppendParam(p.aligned(8))
-		p.use(arg.inner())
+		p.packed = arg.inner.AppendParam(p.aligned(8))
+		p.use(arg.inner)
 	case bool, int8, uint8, int16, uint16, int32, uint32, int64, uint64, float32, float64:
 		p.packed, err = binary.Append(p.aligned(binary.Size(arg)), binary.LittleEndian, arg)
 	default:

@@ -223,7 +223,7 @@ func TestCallsAllocateNothing(t *testing.T) {
 
 func TestOpen(t *testing.T) {
 	d, err := cuda.Open(0)
-	if again, _ := cuda.Open(0); gputest.Real() && (err != nil || again != d) {
+	if again, _ := cuda.Open(0); gputest.Real() && (err != nil || *again != *d) {
 		t.Errorf("Open returned %v, %v, and then %v", d, err, again)
 	}
 	if _, err = cuda.Open(1000); err == nil || !regexp.MustCompile("no GPU 1000|no NVIDIA driver|nvidia-smi").MatchString(err.Error()) {

@@ -14,16 +14,17 @@ import (
 
 // openGPU returns the host's first GPU, or else a stand-in for its driver.
 func openGPU(t *testing.T) *cuda.Device {
-	open := func() (*gpu.Device, error) { return gpu.NewDevice(&gputest.Fake{}) }
-	if gputest.Real() {
-		open = func() (*gpu.Device, error) { return gpu.Open(0) }
+	if !gputest.Real() {
+		if err := gpu.Adopt(&gputest.Fake{}); err != nil {
+			t.Fatal(err)
+		}
 	}
-	device, err := open()
+	device, err := cuda.Open(0)
 	if err != nil {
 		t.Fatal(err)
 	}
 	t.Log("on", device)
-	return (*cuda.Device)(device)
+	return device
 }
 
 func TestGPUBuffers(t *testing.T) {

@@ -11,7 +11,6 @@ import (
 	"github.com/tutti/tutti/cuda"
 	"github.com/tutti/tutti/internal/bridge"
 	"github.com/tutti/tutti/internal/elem"
-	"github.com/tutti/tutti/internal/gpu"
 )
 
 //go:generate ../../scripts/ptx gpu.cu
@@ -38,7 +37,7 @@ func openGPU(c *tutti.Comm) (*gpuMemory, error) {
 	if m.device, err = cuda.Open(c.LocalRank() % max(count, 1)); err != nil {
 		return nil, err
 	}
-	id := (*gpu.Device)(m.device).Driver().Info().UUID
+	id := m.device.UUID()
 	all := make([]uint8, len(id)*c.Size())
 	if err := c.AllGather(context.Background(), tutti.Of(all), tutti.Of(id[:])); err != nil {
 		return nil, err
@@ -52,8 +51,11 @@ func openGPU(c *tutti.Comm) (*gpuMemory, error) {
 }
 
 func (m *gpuMemory) Alloc(count int, t tutti.Type) (tutti.Buffer, error) {
-	v, err := (*gpu.Stream)(m.stream).Alloc(count, elem.Type(t))
-	return bridge.Buffer(v), err
+	b, err := cuda.Alloc[uint8](m.stream, count*elem.Type(t).Size())
+	if err != nil {
+		return b, err
+	}
+	return m.stream.Wrap(cuda.Addr(b), count, t)
 }
 
 func (m *gpuMemory) Free(b tutti.Buffer) error { return cuda.Free(b) }

@@ -52,10 +52,10 @@ var thisProcess = func() (p process) {
 	return p
 }()
 
-var opened struct {
+var opened = struct {
 	sync.Mutex
 	devices map[int]*Device
-}
+}{devices: map[int]*Device{}}
 
 // Open returns the GPU with this ordinal; the same Device each time.
 func Open(ordinal int) (*Device, error) {
@@ -72,11 +72,20 @@ func Open(ordinal int) (*Device, error) {
 	if err != nil {
 		return nil, err
 	}
-	if opened.devices == nil {
-		opened.devices = map[int]*Device{}
-	}
 	opened.devices[ordinal] = d
 	return d, nil
+}
+
+// Adopt has Open return a Device on drv for that driver's ordinal.
+func Adopt(drv driver.Driver) error {
+	d, err := NewDevice(drv)
+	if err != nil {
+		return err
+	}
+	opened.Lock()
+	defer opened.Unlock()
+	opened.devices[d.card.ordinal] = d
+	return nil
 }
 
 // NewDevice returns a Device on any driver.
