@@ -1,0 +1,203 @@
+package protocol
+
+import (
+	"bufio"
+	"encoding/binary"
+	"fmt"
+	"io"
+	"net"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/tutti/tutti/internal/job/wire"
+)
+
+// A frame is two lengths of four bytes, a message, and a payload.
+const (
+	headerBytes = 8
+	maxMessage  = 2 << 20
+
+	// MaxPayload is the most data of one frame. Longer copies go in pieces, so the GPU moves one while the network
+	// moves the next.
+	MaxPayload = 512 << 10
+)
+
+// A Frame is a message that has arrived. Its payload must be read before the next.
+type Frame struct {
+	Message Message
+	Ticket  uint64
+	Payload int // bytes
+}
+
+// A Conn carries frames in batches. Any goroutine may send; one receives. A failure to send shows in Receive.
+type Conn struct {
+	socket *Socket
+	stream net.Conn // the socket, or TLS on top of it
+	in     *bufio.Reader
+	frame  []byte
+
+	mu      sync.Mutex
+	batch   []byte
+	writing sync.Mutex // taken before mu
+	spare   []byte
+	nudged  chan struct{}
+	closed  chan struct{}
+	close   func()
+
+	Received, Sent atomic.Uint64 // bytes
+}
+
+// NewConn takes over a stream that lies on socket.
+func NewConn(socket *Socket, stream net.Conn) *Conn {
+	c := &Conn{socket: socket, stream: stream, in: bufio.NewReaderSize(stream, 32<<10)}
+	c.nudged, c.closed = make(chan struct{}, 1), make(chan struct{})
+	c.close = sync.OnceFunc(func() { close(c.closed); socket.Close() })
+	go func() {
+		for {
+			select {
+			case <-c.nudged:
+				c.Flush()
+			case <-c.closed:
+				return
+			}
+		}
+	}()
+	return c
+}
+
+// Close closes the socket, and drops what has not been sent.
+func (c *Conn) Close() { c.close() }
+
+// Closed returns a channel that Close closes, and so does a failure to send.
+func (c *Conn) Closed() <-chan struct{} { return c.closed }
+
+// Expect says that a frame is likely to come within d; see [Socket].
+func (c *Conn) Expect(d time.Duration) { c.socket.expect(d) }
+
+func appendFrame(b []byte, ticket uint64, m Message, payload int) []byte {
+	start := len(b)
+	b = Append(append(b, make([]byte, headerBytes)...), ticket, m)
+	binary.BigEndian.PutUint32(b[start:], uint32(len(b)-start-headerBytes))
+	binary.BigEndian.PutUint32(b[start+4:], uint32(payload))
+	return b
+}
+
+// Add adds a frame to the batch. It never waits, and sends nothing.
+func (c *Conn) Add(ticket uint64, m Message, payload []byte) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.batch = append(appendFrame(c.batch, ticket, m, len(payload)), payload...)
+}
+
+// Nudge has a goroutine send the batch, together with all that is added until it gets to that. It never waits.
+func (c *Conn) Nudge() {
+	select {
+	case c.nudged <- struct{}{}:
+	default:
+	}
+}
+
+// Pace is Nudge, or Flush if the batch is large: a sender that outruns the network waits for it.
+func (c *Conn) Pace() {
+	c.mu.Lock()
+	large := len(c.batch) > 64<<10
+	c.mu.Unlock()
+	if large {
+		c.Flush()
+	} else {
+		c.Nudge()
+	}
+}
+
+// Flush sends the batch.
+func (c *Conn) Flush() { c.Send(0, nil, nil) }
+
+// Send sends the batch and then a frame, whose payload it does not copy.
+func (c *Conn) Send(ticket uint64, m Message, payload []byte) {
+	c.writing.Lock()
+	defer c.writing.Unlock()
+	c.mu.Lock()
+	batch := c.batch
+	c.batch = c.spare[:0]
+	c.mu.Unlock()
+	if m != nil {
+		batch = appendFrame(batch, ticket, m, len(payload))
+	}
+	if c.spare = batch; len(batch) == 0 {
+		return
+	}
+	to, parts := io.Writer(c.stream), net.Buffers{batch}
+	if len(payload) > 0 {
+		parts = append(parts, payload)
+	}
+	if c.stream == net.Conn(c.socket) {
+		to = c.socket.Conn // which takes all parts in one system call
+	}
+	c.Sent.Add(uint64(len(batch) + len(payload)))
+	if _, err := parts.WriteTo(to); err != nil {
+		c.Close()
+	}
+}
+
+// Receive returns the next frame.
+func (c *Conn) Receive() (Frame, error) {
+	f, n, err := readFrame(c.in, &c.frame)
+	c.Received.Add(uint64(n + f.Payload))
+	return f, err
+}
+
+// ReadPayload fills b with the next bytes of the latest frame's payload.
+func (c *Conn) ReadPayload(b []byte) error {
+	_, err := io.ReadFull(c.in, b)
+	return err
+}
+
+// SkipPayload drops n bytes of it.
+func (c *Conn) SkipPayload(n int) error {
+	_, err := c.in.Discard(n)
+	return err
+}
+
+func readFrame(r io.Reader, room *[]byte) (f Frame, n int, err error) {
+	*room = slices.Grow((*room)[:0], headerBytes)[:headerBytes]
+	if _, err := io.ReadFull(r, *room); err != nil {
+		return f, 0, err
+	}
+	length, payload := int(binary.BigEndian.Uint32(*room)), int(binary.BigEndian.Uint32((*room)[4:]))
+	if length > maxMessage || payload > MaxPayload {
+		return f, 0, fmt.Errorf("%w: a frame of %d and %d bytes, where %d and %d are allowed", wire.ErrMalformed, length, payload, maxMessage, MaxPayload)
+	}
+	*room = slices.Grow((*room)[:0], length)[:length]
+	if _, err := io.ReadFull(r, *room); err != nil {
+		return f, 0, err
+	}
+	if f.Ticket, f.Message, err = Parse(*room); err != nil {
+		return f, 0, err
+	}
+	switch f.Payload = payload; f.Message.(type) {
+	case *Data, *Image, *Upload:
+	default:
+		if payload > 0 {
+			return Frame{}, 0, fmt.Errorf("%w: %T with a payload", wire.ErrMalformed, f.Message)
+		}
+	}
+	return f, headerBytes + length, nil
+}
+
+// Write writes one frame to a bare stream.
+func Write(w io.Writer, m Message) error {
+	_, err := w.Write(appendFrame(nil, 0, m, 0))
+	return err
+}
+
+// Read reads one frame, which must hold an M, from a bare stream. It reads nothing ahead.
+func Read[M Message](r io.Reader) (M, error) {
+	f, _, err := readFrame(r, new([]byte))
+	m, ok := f.Message.(M)
+	if err == nil && !ok {
+		err = fmt.Errorf("%w: %T in place of %T", wire.ErrMalformed, f.Message, m)
+	}
+	return m, err
+}
