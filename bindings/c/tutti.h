@@ -17,7 +17,7 @@ typedef enum {
 	TUTTI_REFUSED,     /* a bad argument; nothing was sent, and the communicator is usable */
 	TUTTI_PEER,        /* another rank exited, fell silent or gave up; see tutti_error_rank */
 	TUTTI_MISMATCH,    /* two ranks made different calls */
-	TUTTI_TIMEOUT,
+	TUTTI_TIMED_OUT,   /* see tutti_set_call_timeout */
 	TUTTI_INTERRUPTED, /* by the function given to tutti_set_interrupt */
 	TUTTI_FAILED,      /* anything else: the system, the GPU, tutti_abort */
 	TUTTI_PENDING      /* from tutti_wait: not finished yet */
@@ -46,7 +46,7 @@ typedef struct {
 
 /* Handles. Zero is none, and one that is not open is refused. */
 typedef uint64_t tutti_comm;
-typedef uint64_t tutti_request;
+typedef uint64_t tutti_pending; /* a call that has been started */
 
 /* ---- Communicators ---- */
 
@@ -67,7 +67,7 @@ tutti_status tutti_check(tutti_comm comm);
 
 /* Limits each call on comm, and on those made from it, to so many seconds. The default, 0, is no limit.
  * A host message that was only started is exempt. */
-tutti_status tutti_set_timeout(tutti_comm comm, double seconds);
+tutti_status tutti_set_call_timeout(tutti_comm comm, double seconds);
 
 /* Collective: the ranks that give one color get a communicator, ordered by key. A negative color gets 0. */
 tutti_status tutti_split(tutti_comm comm, int color, int key, tutti_comm *part);
@@ -87,17 +87,17 @@ tutti_status tutti_close(tutti_comm comm);
 /* ---- Collectives ----
  *
  * Where a buffer has a block for each rank, count is the elements of one block. A buffer that matters only at the
- * root may be NULL elsewhere. In place, dst is src, or the shorter is this rank's block of the longer. */
+ * root may be NULL elsewhere. In place, dst is src, or the shorter is this rank's block of the longer. A NULL
+ * place is the host. */
 
-#define TUTTI_BUFFERS tutti_comm comm, void *dst, const void *src, size_t count, tutti_type type
-tutti_status tutti_all_reduce(TUTTI_BUFFERS, tutti_op op, const tutti_place *place /* or NULL for the host */);
-tutti_status tutti_reduce(TUTTI_BUFFERS, tutti_op op, int root, const tutti_place *place);
-tutti_status tutti_reduce_scatter(TUTTI_BUFFERS, tutti_op op, const tutti_place *place);
-tutti_status tutti_all_gather(TUTTI_BUFFERS, const tutti_place *place);
-tutti_status tutti_all_to_all(TUTTI_BUFFERS, const tutti_place *place);
-tutti_status tutti_gather(TUTTI_BUFFERS, int root, const tutti_place *place);
-tutti_status tutti_scatter(TUTTI_BUFFERS, int root, const tutti_place *place);
-tutti_status tutti_broadcast(TUTTI_BUFFERS, int root, const tutti_place *place);
+tutti_status tutti_all_reduce(tutti_comm comm, void *dst, const void *src, size_t count, tutti_type type, tutti_op op, const tutti_place *place);
+tutti_status tutti_reduce(tutti_comm comm, void *dst, const void *src, size_t count, tutti_type type, tutti_op op, int root, const tutti_place *place);
+tutti_status tutti_reduce_scatter(tutti_comm comm, void *dst, const void *src, size_t count, tutti_type type, tutti_op op, const tutti_place *place);
+tutti_status tutti_all_gather(tutti_comm comm, void *dst, const void *src, size_t count, tutti_type type, const tutti_place *place);
+tutti_status tutti_all_to_all(tutti_comm comm, void *dst, const void *src, size_t count, tutti_type type, const tutti_place *place);
+tutti_status tutti_gather(tutti_comm comm, void *dst, const void *src, size_t count, tutti_type type, int root, const tutti_place *place);
+tutti_status tutti_scatter(tutti_comm comm, void *dst, const void *src, size_t count, tutti_type type, int root, const tutti_place *place);
+tutti_status tutti_broadcast(tutti_comm comm, void *buf, size_t count, tutti_type type, int root, const tutti_place *place);
 tutti_status tutti_barrier(tutti_comm comm);
 
 typedef enum {
@@ -105,7 +105,8 @@ typedef enum {
 	TUTTI_GATHER, TUTTI_SCATTER, TUTTI_BROADCAST, TUTTI_BARRIER
 } tutti_operation;
 
-/* Any of the above, with what they cannot say. Leave what does not apply zero. */
+/* Any of the above, with what they cannot say. Leave what does not apply zero. A broadcast copies the root's src to
+ * every dst. */
 typedef struct {
 	tutti_operation operation;
 	tutti_type type;
@@ -126,19 +127,19 @@ typedef struct {
 	tutti_place place;
 } tutti_call;
 
-/* With request NULL, makes the call. Otherwise only starts it; its buffers must then be left alone until it has
+/* With pending NULL, makes the call. Otherwise only starts it; its buffers must then be left alone until it has
  * finished. Either way, the collectives of a communicator run in the order in which they were made. */
-tutti_status tutti_collective(tutti_comm comm, const tutti_call *call, tutti_request *request);
+tutti_status tutti_collective(tutti_comm comm, const tutti_call *call, tutti_pending *pending);
 
 /* ---- Messages ----
  *
  * Those between two ranks with one tag, which is not negative, arrive in order. A send may wait for its receive. */
 
-tutti_status tutti_send(tutti_comm comm, const void *data, size_t count, tutti_type type, int to, int tag, const tutti_place *place);
-tutti_status tutti_recv(tutti_comm comm, void *data, size_t count, tutti_type type, int from, int tag, const tutti_place *place);
+tutti_status tutti_send(tutti_comm comm, const void *buf, size_t count, tutti_type type, int to, int tag, const tutti_place *place);
+tutti_status tutti_recv(tutti_comm comm, void *buf, size_t count, tutti_type type, int from, int tag, const tutti_place *place);
 
 typedef struct {
-	void *data;
+	void *buf;
 	size_t count;
 	tutti_type type;
 	int peer, tag;
@@ -146,7 +147,7 @@ typedef struct {
 } tutti_message;
 
 /* Does, or starts, all of the messages at once, so they cannot deadlock. */
-tutti_status tutti_exchange(tutti_comm comm, const tutti_message *messages, size_t count, const tutti_place *place, tutti_request *request);
+tutti_status tutti_exchange(tutti_comm comm, const tutti_message *messages, size_t count, const tutti_place *place, tutti_pending *pending);
 
 /* Waits until some rank has sent a host message with this tag that no receive has asked for. */
 tutti_status tutti_probe(tutti_comm comm, int tag, int *rank);
@@ -155,10 +156,10 @@ tutti_status tutti_probe(tutti_comm comm, int tag, int *rank);
 
 /* Returns the outcome of a call that was started, or TUTTI_PENDING after so many seconds; negative is no limit.
  * The call goes on if the wait is interrupted. */
-tutti_status tutti_wait(tutti_request request, double seconds);
+tutti_status tutti_wait(tutti_pending pending, double seconds);
 
-/* Frees a request. Its call goes on. */
-tutti_status tutti_release(tutti_request request);
+/* Frees the handle. Its call goes on. */
+tutti_status tutti_release(tutti_pending pending);
 
 /* While this thread waits in any call, interrupted is called on it ten times a second. If that returns other than
  * 0, the call is given up, which fails the communicator if peers have begun it. NULL removes the function. */

@@ -76,8 +76,8 @@ typedef struct {
 	tutti_place place;
 } tutti_kv_op;
 
-/* Does a batch of ops. With a request it returns at once, and their buffers and ids must stay until tutti_wait. */
-tutti_status tutti_kv_run(tutti_kv kv, const tutti_kv_op *ops, size_t count, tutti_request *request);
+/* Does a batch of ops. With pending, it returns at once, and their buffers and ids must stay until tutti_wait. */
+tutti_status tutti_kv_run(tutti_kv kv, const tutti_kv_op *ops, size_t count, tutti_pending *pending);
 
 /* For this worker's later pushes of a key or, with NULL, of all. */
 tutti_status tutti_kv_set_rate(tutti_kv kv, const char *key, double rate);

@@ -80,7 +80,7 @@ static ncclResult_t message(const char *function, int is_send, void *data, size_
 	if (count == 0) return ncclSuccess;
 	task t = {.comm = comm, .place = place_of(data, comm->device, stream)};
 	size_t bytes = count > SIZE_MAX / types[type].size ? SIZE_MAX : count * types[type].size;
-	t.message = (tutti_message){.data = data, .count = bytes, .type = TUTTI_UINT8, .peer = peer, .is_send = is_send};
+	t.message = (tutti_message){.buf = data, .count = bytes, .type = TUTTI_UINT8, .peer = peer, .is_send = is_send};
 	return submit(&t);
 }
 

@@ -41,8 +41,9 @@ static void collectives(void) {
 	EACH(i, SIZE) CHECK(rank != 2 || all[i] == i + 1);
 	OK(tutti_scatter(comm, &got, rank == 1 ? blocks : NULL, 1, TUTTI_INT32, 1, NULL));
 	CHECK(got == 10 + rank);
-	OK(tutti_broadcast(comm, &got, rank == 2 ? &own : NULL, 1, TUTTI_INT32, 2, NULL));
-	CHECK(got == 3);
+	OK(tutti_collective(comm, &(tutti_call){TUTTI_BROADCAST, TUTTI_INT32, .root = 2, &got, rank == 2 ? &own : NULL, 1}, NULL));
+	OK(tutti_broadcast(comm, &own, 1, TUTTI_INT32, 1, NULL));
+	CHECK(got == 3 && own == 2);
 
 	size_t counts[SIZE] = {0, 1, 2};
 	tutti_call uneven = {TUTTI_GATHER, TUTTI_INT32, .dst = all, .src = blocks, .count = rank, .dst_counts = counts};
@@ -64,7 +65,7 @@ static void started(void) {
 	join();
 	enum { CALLS = 50 };
 	int values[CALLS], got[CALLS], next = (rank + 1) % SIZE, previous = (rank + SIZE - 1) % SIZE;
-	tutti_request requests[CALLS];
+	tutti_pending requests[CALLS];
 	EACH(i, CALLS) {
 		values[i] = rank + i;
 		tutti_call call = {TUTTI_ALL_REDUCE, TUTTI_INT32, TUTTI_SUM, .dst = &got[i], .src = &values[i], .count = 1};
@@ -109,7 +110,7 @@ static void refusals(void) {
 	FAILS(tutti_all_gather(comm, x, x, -1, TUTTI_INT32, NULL), TUTTI_REFUSED, "negative");
 	FAILS(tutti_all_reduce(comm, x, x + 1, 2, TUTTI_INT32, TUTTI_SUM, NULL), TUTTI_REFUSED, "overlap");
 	FAILS(tutti_all_reduce(comm, x, x, 1, TUTTI_INT32, TUTTI_SUM, &(tutti_place){1, 99, NULL}), TUTTI_REFUSED, "tutti: ");
-	FAILS(tutti_broadcast(comm, x, x, 1, TUTTI_INT32, SIZE, NULL), TUTTI_REFUSED, "root is 3");
+	FAILS(tutti_broadcast(comm, x, 1, TUTTI_INT32, SIZE, NULL), TUTTI_REFUSED, "root is 3");
 	FAILS(tutti_send(comm, x, 1, TUTTI_INT32, -1, 0, NULL), TUTTI_REFUSED, "peer is -1");
 	FAILS(tutti_subset(comm, (int[]){rank, rank}, 2, &part), TUTTI_REFUSED, "once");
 	CHECK(sum(comm, rank) == TOTAL);
@@ -181,9 +182,9 @@ static void signals(void) {
 	tutti_set_interrupt(alarmed);
 	FAILS(tutti_recv(comm, &number, 1, TUTTI_INT32, (rank + 1) % SIZE, 0, NULL), TUTTI_INTERRUPTED, "waiting for rank");
 	tutti_set_interrupt(NULL);
-	OK(tutti_set_timeout(comm, 0.1));
-	FAILS(tutti_recv(comm, &number, 1, TUTTI_INT32, (rank + 1) % SIZE, 0, NULL), TUTTI_TIMEOUT, "after 100ms");
-	OK(tutti_set_timeout(comm, 0));
+	OK(tutti_set_call_timeout(comm, 0.1));
+	FAILS(tutti_recv(comm, &number, 1, TUTTI_INT32, (rank + 1) % SIZE, 0, NULL), TUTTI_TIMED_OUT, "after 100ms");
+	OK(tutti_set_call_timeout(comm, 0));
 	CHECK(sum(comm, rank) == TOTAL);
 	OK(tutti_close(comm));
 }

@@ -31,7 +31,7 @@ int main(int argc, char **argv) {
 	OK(tutti_kv_step(kv, "w", &step));
 	CHECK(w[0] == 10 - step * me.size && w[1] == 20 - 2 * step * me.size);
 
-	tutti_request request;
+	tutti_pending request;
 	tutti_kv_op op = {.key = "t", .verbs = TUTTI_KV_PUSH | TUTTI_KV_PULL, .ids = ids, .id_count = 2,
 		.grad = grad, .dst = rows, .count = 2, .type = TUTTI_FLOAT32};
 	OK(tutti_kv_set_rate(kv, NULL, 1));

@@ -18,10 +18,10 @@ import (
 
 type benchCommand struct {
 	Operation string        `arg:"" help:"What to measure."`
-	Ranks     *int          `short:"n" placeholder:"N" help:"Ranks to start on this host (default: 2). Leave it out under a launcher."`
-	Min       *bench.Size   `short:"b" placeholder:"SIZE" help:"Smallest size, such as 8, 64K or 1M (default: 8)."`
-	Max       *bench.Size   `short:"e" placeholder:"SIZE" help:"Largest size (default: 64M, or where a call takes 50 ms)."`
-	Factor    int           `short:"f" placeholder:"N" help:"From one size to the next (default: 2)."`
+	Ranks     *int          `short:"n" placeholder:"N" help:"Ranks to start on this host; leave it out under a launcher. Default: 2."`
+	Min       *bench.Size   `short:"b" placeholder:"SIZE" help:"Smallest size, such as 8, 64K or 1M. Default: 8."`
+	Max       *bench.Size   `short:"e" placeholder:"SIZE" help:"Largest size. Default: 64M, or where a call takes 50 ms."`
+	Factor    int           `short:"f" placeholder:"N" help:"From one size to the next. Default: 2."`
 	Type      string        `short:"d" default:"float32" help:"Element type: int8, uint8, int32, uint32, int64, uint64, float16, bfloat16, float32 or float64."`
 	Op        string        `short:"o" default:"sum" help:"Reduction: sum, prod, min, max or avg."`
 	Root      int           `short:"r" default:"0" help:"Root of broadcast, reduce, gather and scatter."`

@@ -3,6 +3,8 @@ package main
 import (
 	"fmt"
 	"os"
+	"path/filepath"
+	"strings"
 
 	"github.com/tutti/tutti/internal/bench"
 	"github.com/tutti/tutti/internal/plan/explain"
@@ -16,20 +18,23 @@ type planCommand struct {
 	Type         string     `short:"d" default:"float32" help:"Element type."`
 	Op           string     `short:"o" default:"sum" help:"Reduction: sum, prod, min, max or avg."`
 	Root         int        `short:"r" default:"0" help:"Root of broadcast, reduce, gather and scatter."`
-	Network      string     `default:"tcp" help:"What joins the hosts: tcp or rdma."`
+	Transport    string     `default:"tcp" help:"What joins the hosts: tcp or rdma."`
 	InPlace      bool       `help:"The source is the destination."`
 	Crowded      bool       `help:"Ranks outnumber cores."`
 	Reproducible bool       `help:"Reduce in rank order, as TUTTI_REPRODUCIBLE=1 does."`
 	Algorithm    string     `placeholder:"NAME" help:"Force an algorithm, as TUTTI_ALGORITHM does."`
 	Rank         []int      `placeholder:"R" help:"Also list the steps of these ranks."`
-	SVG          string     `name:"svg" placeholder:"FILE" help:"Also draw the plan into this file."`
+	Plot         string     `placeholder:"FILE" help:"Also draw the plan into an .svg file."`
 	Verify       bool       `help:"Also prove the plan correct and free of deadlocks, for up to 256 ranks."`
 }
 
 func (p *planCommand) Run() error {
+	if p.Plot != "" && !strings.EqualFold(filepath.Ext(p.Plot), ".svg") {
+		return fmt.Errorf("--plot %s: a plan is drawn as SVG, so the name must end in .svg", p.Plot)
+	}
 	call, err := explain.Question{
 		Operation: p.Operation, Ranks: p.Ranks, Hosts: p.Hosts, Bytes: int(p.Bytes), Type: p.Type, Op: p.Op,
-		Root: p.Root, Network: p.Network, Algorithm: p.Algorithm,
+		Root: p.Root, Network: p.Transport, Algorithm: p.Algorithm,
 		InPlace: p.InPlace, Reproducible: p.Reproducible, Crowded: p.Crowded,
 	}.Call()
 	if err != nil {
@@ -47,12 +52,12 @@ func (p *planCommand) Run() error {
 		}
 		fmt.Print("Verified: each rank ends with the right elements, and no step races or deadlocks.\n\n")
 	}
-	if p.SVG != "" {
+	if p.Plot != "" {
 		picture, err := call.SVG()
 		if err != nil {
 			return err
 		}
-		if err := os.WriteFile(p.SVG, picture, 0o666); err != nil {
+		if err := os.WriteFile(p.Plot, picture, 0o666); err != nil {
 			return err
 		}
 	}

@@ -26,7 +26,7 @@ type collective struct {
 }
 
 //export core_collective
-func core_collective(self *C.caller, handle C.tutti_comm, call *C.tutti_call, started *C.tutti_request) C.int {
+func core_collective(self *C.caller, handle C.tutti_comm, call *C.tutti_call, started *C.tutti_pending) C.int {
 	return withComm(self, handle, func(c *comm) error {
 		if call == nil {
 			return errNull("call")

@@ -144,8 +144,8 @@ func core_check(self *C.caller, handle C.tutti_comm) C.int {
 	return withComm(self, handle, func(c *comm) error { return c.Err() })
 }
 
-//export core_set_timeout
-func core_set_timeout(self *C.caller, handle C.tutti_comm, seconds C.double) C.int {
+//export core_set_call_timeout
+func core_set_call_timeout(self *C.caller, handle C.tutti_comm, seconds C.double) C.int {
 	return withComm(self, handle, func(c *comm) error {
 		if !(seconds >= 0) {
 			return refuse("a timeout of %v seconds is not possible; 0 is no limit", seconds)

@@ -189,7 +189,7 @@ func opOf(o *C.tutti_kv_op) (op client.Op, err error) {
 }
 
 //export core_kv_run
-func core_kv_run(self *C.caller, handle C.tutti_kv, list *C.tutti_kv_op, count C.size_t, out *C.tutti_request) C.int {
+func core_kv_run(self *C.caller, handle C.tutti_kv, list *C.tutti_kv_op, count C.size_t, out *C.tutti_pending) C.int {
 	return withStore(self, handle, func(s *store) (err error) {
 		if count > maxOps || list == nil && count > 0 {
 			return refuse("there cannot be %d ops at %p", count, list)

@@ -74,7 +74,7 @@ func report(self *C.caller, err error) C.int {
 	case errors.As(err, new(*tutti.MismatchError)):
 		return C.TUTTI_MISMATCH
 	case errors.Is(err, context.DeadlineExceeded):
-		return C.TUTTI_TIMEOUT
+		return C.TUTTI_TIMED_OUT
 	case errors.Is(err, errInterrupted):
 		return C.TUTTI_INTERRUPTED
 	case errors.Is(err, errPending):

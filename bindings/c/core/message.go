@@ -29,7 +29,7 @@ type exchange struct {
 }
 
 //export core_exchange
-func core_exchange(self *C.caller, handle C.tutti_comm, list *C.tutti_message, count C.size_t, at *C.tutti_place, started *C.tutti_request) C.int {
+func core_exchange(self *C.caller, handle C.tutti_comm, list *C.tutti_message, count C.size_t, at *C.tutti_place, started *C.tutti_pending) C.int {
 	return withComm(self, handle, func(c *comm) error {
 		if list == nil && count > 0 {
 			return errNull("messages")
@@ -56,7 +56,7 @@ func readExchange(messages []C.tutti_message, at *C.tutti_place, size int) (x ex
 		return x, err
 	}
 	for _, m := range messages {
-		v, err := x.place.view("a message's data", m.data, uint64(m.count), m._type)
+		v, err := x.place.view("a message's buf", m.buf, uint64(m.count), m._type)
 		switch {
 		case err != nil:
 			return x, err

@@ -65,7 +65,7 @@ type request struct {
 	err  error
 }
 
-var requests = table[*request]{what: "request"}
+var requests = table[*request]{what: "pending call"}
 
 func newRequest() *request { return &request{done: make(chan struct{})} }
 
@@ -134,7 +134,7 @@ func supervise(self *C.caller, timeout time.Duration, fn func(context.Context) e
 }
 
 //export core_wait
-func core_wait(self *C.caller, handle C.tutti_request, seconds C.double) C.int {
+func core_wait(self *C.caller, handle C.tutti_pending, seconds C.double) C.int {
 	return guard(self, func() error {
 		r, err := requests.get(handle)
 		if err == nil {
@@ -148,7 +148,7 @@ func core_wait(self *C.caller, handle C.tutti_request, seconds C.double) C.int {
 }
 
 //export core_release
-func core_release(self *C.caller, handle C.tutti_request) C.int {
+func core_release(self *C.caller, handle C.tutti_pending) C.int {
 	return guard(self, func() error {
 		_, err := requests.take(handle)
 		return err

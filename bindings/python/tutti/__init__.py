@@ -12,5 +12,6 @@ Importing this package loads neither NumPy, PyTorch nor the Go runtime.
 
 from ._errors import Error, MismatchError, PeerError, RefusedError, TimedOutError
 from ._numpy import Comm, join
+from ._register import register as register_backend
 
-__all__ = ["Comm", "Error", "MismatchError", "PeerError", "RefusedError", "TimedOutError", "join"]
+__all__ = ["Comm", "Error", "MismatchError", "PeerError", "RefusedError", "TimedOutError", "join", "register_backend"]

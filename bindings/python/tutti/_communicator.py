@@ -37,7 +37,7 @@ _new_id = function("new_id", c_void_p)
 _join_id = function("join_id", c_char_p, c_int, c_int, c_double, c_void_p)
 _describe = function("describe", c_uint64, c_void_p)
 _check = function("check", c_uint64)
-_set_timeout = function("set_timeout", c_uint64, c_double)
+_set_call_timeout = function("set_call_timeout", c_uint64, c_double)
 _split = function("split", c_uint64, c_int, c_int, c_void_p)
 _subset = function("subset", c_uint64, c_void_p, c_int, c_void_p)
 _shrink = function("shrink", c_uint64, c_void_p)
@@ -74,7 +74,7 @@ class Call(NamedTuple):
 class Message(NamedTuple):
     """A tutti_message."""
 
-    data: int
+    buf: int
     elements: int
     type: int
     peer: int
@@ -126,8 +126,8 @@ class Communicator:
     def check(self) -> None:
         check(_check(self.handle))
 
-    def set_timeout(self, seconds: float) -> None:
-        check(_set_timeout(self.handle, seconds))
+    def set_call_timeout(self, seconds: float) -> None:
+        check(_set_call_timeout(self.handle, seconds))
         self.timeout = seconds
 
     def split(self, color: int, key: int) -> "Communicator | None":

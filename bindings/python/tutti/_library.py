@@ -10,8 +10,8 @@ from ._errors import Error, MismatchError, PeerError, RefusedError, TimedOutErro
 
 HOME = os.path.dirname(os.path.abspath(__file__))
 
-_, REFUSED, PEER, MISMATCH, TIMEOUT, INTERRUPTED, FAILED, PENDING = range(8)
-_EXCEPTIONS = {REFUSED: RefusedError, MISMATCH: MismatchError, TIMEOUT: TimedOutError}
+_, REFUSED, PEER, MISMATCH, TIMED_OUT, INTERRUPTED, FAILED, PENDING = range(8)
+_EXCEPTIONS = {REFUSED: RefusedError, MISMATCH: MismatchError, TIMED_OUT: TimedOutError}
 
 # What signal handlers have raised during the main thread's present call.
 _raised: list[BaseException] = []

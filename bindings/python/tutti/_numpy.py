@@ -52,9 +52,9 @@ class Comm:
         """Fails the communicator on all ranks, which are told the reason."""
         self._communicator.abort(reason)
 
-    def set_timeout(self, seconds: float) -> None:
+    def set_call_timeout(self, seconds: float) -> None:
         """Limits how long each call may wait for a slow rank. The default, 0, is no limit."""
-        self._communicator.set_timeout(seconds)
+        self._communicator.set_call_timeout(seconds)
 
     def split(self, color: int, key: int = 0) -> Comm | None:
         """Returns the ranks that give this color, ordered by key and rank, or None for a negative color."""

@@ -4,6 +4,7 @@ from typing import Any
 
 
 def register() -> None:
+    """Tells PyTorch of the backend "tutti". ``import torch`` does that, unless TORCH_DEVICE_BACKEND_AUTOLOAD is 0."""
     import torch.distributed as dist
 
     if dist.is_available():

@@ -56,7 +56,7 @@ func (q Question) Call() (*Call, error) {
 	operation, err1 := pick("operation", q.Operation, plan.Barrier, plan.Scatter, OperationName)
 	t, err2 := pick("type", q.Type, elem.Int8, elem.LastType, elem.Type.String)
 	op, err3 := pick("reduction", q.Op, elem.Sum, elem.Avg, elem.Op.String)
-	network, err4 := pick("network", q.Network, plan.TCP, plan.RDMA, plan.Network.String)
+	network, err4 := pick("transport", q.Network, plan.TCP, plan.RDMA, plan.Network.String)
 	force, err5 := plan.ParseAlgorithm(q.Algorithm)
 	if err := cmp.Or(err1, err2, err3, err4, err5); err != nil {
 		return nil, err

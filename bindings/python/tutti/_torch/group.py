@@ -24,7 +24,7 @@ def create(options: Any) -> "ProcessGroup":
         communicator = world._communicator.subset(options.global_ranks_in_group)
     else:
         communicator = _join(options.store, options.group_rank, options.group_size, seconds)
-    communicator.set_timeout(seconds)
+    communicator.set_call_timeout(seconds)
     return ProcessGroup(communicator, options.store)
 
 
@@ -92,11 +92,11 @@ class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
         limit, usual = getattr(opts, "timeout", timedelta()).total_seconds(), self._communicator.timeout
         if limit <= 0 or not is_blocking(opts):
             return self._submit(transfer, opts)
-        self._communicator.set_timeout(limit)
+        self._communicator.set_call_timeout(limit)
         try:
             return self._submit(transfer, opts)
         finally:
-            self._communicator.set_timeout(usual)
+            self._communicator.set_call_timeout(usual)
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         """Every call names the ranks that it has waited for in vain."""
@@ -143,7 +143,7 @@ class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
         self._communicator.abandon(Error("the process group was aborted"))
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._communicator.set_timeout(timeout.total_seconds())
+        self._communicator.set_call_timeout(timeout.total_seconds())
 
     _set_default_timeout = set_timeout
 
