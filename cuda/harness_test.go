@@ -24,6 +24,7 @@ import (
 	"github.com/tutti/tutti/internal/gpu"
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/gputest"
+	"github.com/tutti/tutti/internal/testenv"
 )
 
 // The tests run on the first GPU if there is one, and otherwise on a fake.
@@ -35,6 +36,8 @@ type layout struct {
 	gpus      []int // of each rank, which the one GPU poses as; nil for no pose
 	isolated  bool  // those GPUs have no peer access
 	transport string
+	hosts     []int // of each process, in a testenv.Cluster; nil for this one
+	options   []tutti.Option
 }
 
 var (
@@ -55,7 +58,7 @@ var (
 
 // inRankOrder reports whether floats are summed from rank 0 upwards.
 func (l layout) inRankOrder() bool {
-	return len(l.processes) <= 2 || !l.isolated && l.transport == "" || os.Getenv("TUTTI_REPRODUCIBLE") != ""
+	return len(l.processes) <= 2 || !l.isolated && l.transport == "" && l.hosts == nil || os.Getenv("TUTTI_REPRODUCIBLE") != ""
 }
 
 // A rank is what a test has on one rank.
@@ -100,11 +103,18 @@ func runProcesses(t *testing.T, l layout) {
 	for part := range strings.SplitSeq(t.Name(), "/") {
 		pattern = append(pattern, "^"+regexp.QuoteMeta(part)+"$")
 	}
-	env := append(os.Environ(), "TEST_ADDR="+freeAddress(t), "TEST_DIR="+t.TempDir())
+	addr := "host0:20000" // nothing else runs there
+	if l.hosts == nil {
+		addr = freeAddress(t)
+	}
+	env := append(os.Environ(), "TEST_ADDR="+addr, "TEST_DIR="+t.TempDir())
 	var children sync.WaitGroup
 	for process := range slices.Max(l.processes) + 1 {
 		child := exec.Command(os.Args[0], "-test.run="+strings.Join(pattern, "/"), "-test.timeout="+patience().String(),
 			"-test.short="+strconv.FormatBool(testing.Short()))
+		if l.hosts != nil {
+			child = testenv.On(t, l.hosts[process], child.Args[0], child.Args[1:]...)
+		}
 		child.Env = append(slices.Clip(env), "TEST_PROCESS="+strconv.Itoa(process), "GORACE=atexit_sleep_ms=0")
 		children.Go(func() {
 			if out, err := child.CombinedOutput(); err != nil && child.ProcessState.ExitCode() != victimStatus {
@@ -143,7 +153,7 @@ func runRanks(t *testing.T, l layout, process int, fake oneQueue, body func(r *r
 	ctx, cancel := context.WithTimeout(t.Context(), patience())
 	defer cancel()
 	drv, devices := openDevices(t, l, fake)
-	options := []tutti.Option{tutti.WithToken("test")}
+	options := append([]tutti.Option{tutti.WithToken("test")}, l.options...)
 	if l.transport != "" {
 		options = append(options, tutti.WithTransport(l.transport))
 	}

@@ -3,7 +3,6 @@
 package cuda_test
 
 import (
-	"fmt"
 	"regexp"
 	"slices"
 	"testing"
@@ -40,7 +39,7 @@ func TestCallsReturnAtOnce(t *testing.T) {
 				r.must(r.AllReduce(r.ctx, b, b, tutti.Sum))
 				r.must(r.Exchange(r.ctx, []tutti.Message{{Buf: got, Peer: (me + n - 1) % n}}, []tutti.Message{{Buf: b, Peer: (me + 1) % n}}))
 			}
-			ring() // the first calls connect
+			r.must(r.AllReduce(r.ctx, b, b, tutti.Sum)) // the first collective connects
 			host.inTurn(false, ring)
 			host.inTurn(true, ring)
 			expect(r, "the sum", got.Slice(count-1, count), int64(n*n*n))
@@ -71,101 +70,6 @@ func TestManyCallsOnTwoStreams(t *testing.T) {
 	})
 }
 
-func TestFreedAddressesAreMappedAnew(t *testing.T) {
-	run(t, []layout{twoProcesses}, oneQueue(true), func(r *rank) {
-		kept := upload[int32](r, 1)
-		var blocks []int
-		for round := range int32(24) {
-			n := []int{10, 10, 1 << 20, 1 << 20, 3 << 20, 300}[round%6]
-			if !gputest.Real() { // the sizes are for the driver's allocator
-				n = n>>10 + 1
-			}
-			b := upload(r, slices.Repeat([]int32{round}, n)...)
-			r.must(r.AllReduce(r.ctx, b, b, tutti.Sum))
-			r.must(r.AllReduce(r.ctx, kept, kept, tutti.Sum))
-			expect(r, fmt.Sprint("round ", round), b, slices.Repeat([]int32{2 * round}, n)...)
-			r.must(cuda.Free(b))
-			if fake, ok := r.driver.(*gputest.Fake); ok {
-				blocks = append(blocks, fake.Blocks())
-			}
-		}
-		expect[int32](r, "the buffer that was kept", kept, 1<<24)
-		if len(blocks) > 0 && slices.Max(blocks) > blocks[0]+8 {
-			r.Errorf("mappings of freed memory pile up: %v", blocks)
-		}
-	})
-}
-
-func TestCloseFreesEverything(t *testing.T) {
-	if gputest.Real() {
-		t.Skip("only the fake counts its memory")
-	}
-	run(t, []layout{twoProcesses, hosts}, oneQueue(true), func(r *rank) {
-		fake := r.driver.(*gputest.Fake)
-		before := fake.Blocks()
-		var b tutti.Buffer
-		r.apart(func(r *rank) {
-			b = upload[int32](r, 1, 2)
-			r.must(r.AllToAll(r.ctx, b, b))
-			r.must(r.AllToAllV(r.ctx, b, b, []int{1, 1}, []int{1, 1}))
-			_, err := cuda.Connect(r.ctx, r.Comm, b)
-			r.must(err)
-		})
-		r.must(cuda.Free(b))
-		if after := fake.Blocks(); after != before {
-			r.Errorf("%d blocks of memory are left, want %d", after, before)
-		}
-	})
-}
-
-func TestMessages(t *testing.T) {
-	run(t, layouts, oneQueue(true), func(r *rank) {
-		n, me := r.Size(), r.Rank()
-		data := func(from, to, i, count int) []int32 {
-			return filled(count, func(k int) int32 { return int32(from<<28 | to<<24 | i<<21 | k) })
-		}
-		counts, tags := []int{5, 0, 70001, 3}, []int{7, 7, 7, 2}
-		var recvs, sends []tutti.Message
-		for peer := range n {
-			for i, count := range counts {
-				sends = append(sends, tutti.Message{Buf: upload(r, data(me, peer, i, count)...), Peer: peer, Tag: tags[i]})
-			}
-			for _, i := range []int{3, 0, 1, 2} { // tags are matched in any order
-				recvs = append(recvs, tutti.Message{Buf: upload(r, make([]int32, counts[i])...), Peer: peer, Tag: tags[i]})
-			}
-		}
-		r.must(r.Exchange(r.ctx, recvs, sends))
-		for k, m := range recvs {
-			expect(r, fmt.Sprint("message ", k), m.Buf, data(m.Peer, me, (k+3)%4, m.Buf.Len())...)
-		}
-
-		if b := upload(r, int32(me)); n > 1 { // more messages than a pair has entries
-			for range 520 {
-				if me == 0 {
-					r.must(r.Send(r.ctx, b, n-1, 0))
-				} else if me == n-1 {
-					r.must(r.Recv(r.ctx, b, 0, 0))
-				}
-			}
-			expect(r, "the last message", b, int32(me%(n-1)))
-		}
-	})
-}
-
-// Both ranks receive first, which works only if neither stream holds up the other.
-func TestMessagesOnTwoStreams(t *testing.T) {
-	run(t, []layout{twoProcesses, hosts}, oneQueue(false), func(r *rank) {
-		in, out := upload[int32](r, -1), upload(r, int32(r.Rank()))
-		other := r.newStream()
-		out, err := other.Wrap(cuda.Addr(out), 1, out.Type())
-		r.must(err)
-		r.must(r.Recv(r.ctx, in, 1-r.Rank(), 0))
-		r.must(r.Send(r.ctx, out, 1-r.Rank(), 0))
-		expect(r, "the message", in, int32(1-r.Rank()))
-		r.must(other.Close())
-	})
-}
-
 func TestRefusalsLeaveTheCommunicatorUsable(t *testing.T) {
 	run(t, []layout{goroutines}, oneQueue(true), func(r *rank) {
 		b, other := upload[float32](r, 1, 2), r.newStream()
@@ -184,6 +88,10 @@ func TestRefusalsLeaveTheCommunicatorUsable(t *testing.T) {
 			_, err := cuda.Alloc[float64](r.stream, 1<<40)
 			r.refused(err, "out of memory")
 			gputest.Capture(r, r.driver, r.handle(), func() {
+				_, err := cuda.Alloc[float64](r.stream, 1)
+				r.refused(err, "CUDA graph")
+				r.refused(r.stream.Sync(r.ctx), "CUDA graph")
+				r.refused(cuda.Free(b), "CUDA graph")
 				r.refused(r.AllReduce(r.ctx, b, b, tutti.Sum), "CUDA graph")
 				r.refused(r.Recv(r.ctx, b, 1, 0), "CUDA graph")
 			})

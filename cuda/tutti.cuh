@@ -4,7 +4,10 @@
 // *cuda.Queue to Stream.Launch in its place.
 //
 // No wait outlasts a failure: each returns false once the communicator or the queue has failed. The kernel should
-// then return; Stream.Sync tells why.
+// then return; Stream.Sync tells why. A wait for a rank that has closed its channels is such a failure.
+//
+// Start at class Channels, at the end. Namespace detail is not for use, and a kernel must be compiled with the
+// header of the version of tutti that launches it.
 #pragma once
 
 namespace tutti {
@@ -27,6 +30,12 @@ __device__ inline void fence() { asm volatile("fence.acq_rel.sys;" ::: "memory")
 
 __device__ inline void store(void* p, u64 a, u64 b) {
   asm volatile("st.relaxed.sys.v2.u64 [%0], {%1, %2};" ::"l"(p), "l"(a), "l"(b) : "memory");
+}
+
+__device__ inline long long nanoseconds() {
+  long long t;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t));
+  return t;
 }
 
 // Waits until a counter that the host keeps has reached target, and returns it.
@@ -85,6 +94,8 @@ struct alignas(16) Packet {
   u64 low, high;  // each is 32 bits of data under the flag
 };
 
+class Channels;
+
 namespace detail {
 
 struct Peer {
@@ -94,11 +105,57 @@ struct Peer {
   u64 awaited[2];  // waits so far on the port channel, and on the memory channel
 };
 
+// What a peer has told this rank, in host memory.
+struct Mailbox {
+  u64 signals;  // on the port channel
+  u64 left;     // 1 once it has closed, and all that it sent has arrived
+};
+
+// What both kinds of channel share: the way to the proxy, and the way to wait.
+class Channel {
+ protected:
+  friend class tutti::Channels;
+  enum : u64 { Report, Put = 1, Signal = 2, Flush = 4 };
+  enum : u64 { Overdue, Stranded, Unmapped };
+
+  // A value too large for its field becomes the largest, which the proxy refuses.
+  __device__ u64 push(u64 kind, u64 dst, u64 src, u64 size) const {
+    constexpr u64 most = (1ull << 36) - 1;
+    size = min(size, most);
+    return queue_.push({min(dst, most) | (size >> 9) << 36,
+                        min(src, most) | (size & 511) << 36 | kind << 45 | u64(min(peer_, 0x7FFFu)) << 48});
+  }
+
+  // Has the proxy fail the communicator, and returns false.
+  __device__ bool fail(u64 why) const { return queue_.wait(push(Report, why, 0, 0)); }
+
+  // Polls until done. The proxy hears of a long wait at each doubling, and looks into the peer.
+  template <class F>
+  __device__ bool spin(F done) const {
+    long long start = 0, due = 1 << 27;
+    for (u32 i = 1; !done(); i++) {
+      if (i % 4096) continue;
+      if (queue_.failed()) return false;
+      if (acquire(&mailbox_->left) == 1) return done() || fail(Stranded);
+      const long long now = nanoseconds();
+      if (!start) start = now;
+      if (now - start >= due) push(Report, Overdue, due / 1000000, 0), due *= 2;
+    }
+    return true;
+  }
+
+  Queue queue_;
+  Peer* state_;  // null if there is no such rank
+  const Mailbox* mailbox_;
+  char* own_;  // this rank's window
+  u32 peer_;
+};
+
 }  // namespace detail
 
 // A PortChannel asks the proxy to move bytes from this rank's window to a peer's. It reaches any rank. Offsets
 // and sizes are in bytes; a range outside a window fails the communicator. One thread makes each call.
-class PortChannel {
+class PortChannel : detail::Channel {
  public:
   // Starts to copy size bytes from offset src of this rank's window to offset dst of the peer's.
   __device__ void put(u64 dst, u64 src, u64 size) const { push(Put, dst, src, size); }
@@ -112,34 +169,23 @@ class PortChannel {
   // Waits until the puts before it have read their sources, which may then be overwritten.
   __device__ bool flush() const { return queue_.wait(push(Flush, 0, 0, 0)); }
 
-  // Waits for the peer's next signal.
+  // Waits for the peer's next signal on this channel.
   __device__ bool wait() const {
     if (!state_) return flush();  // the proxy reports that there is no such peer
-    return detail::reach(signals_, atomicAdd(&state_->awaited[0], 1) + 1) < detail::released;
+    const u64 target = atomicAdd(&state_->awaited[0], 1) + 1;
+    u64 seen;
+    return spin([&] { return (seen = detail::acquire(&mailbox_->signals)) >= target; }) && seen < detail::released;
   }
 
  private:
   friend class Channels;
-  enum : u64 { Put = 1, Signal = 2, Flush = 4 };
-
-  // A value too large for its field becomes the largest, which the proxy refuses.
-  __device__ u64 push(u64 kind, u64 dst, u64 src, u64 size) const {
-    constexpr u64 most = (1ull << 36) - 1;
-    size = min(size, most);
-    return queue_.push({min(dst, most) | (size >> 9) << 36,
-                        min(src, most) | (size & 511) << 36 | kind << 45 | u64(min(peer_, 0x7FFFu)) << 48});
-  }
-
-  Queue queue_;
-  detail::Peer* state_;
-  const u64* signals_;
-  u32 peer_;
 };
 
 // A MemoryChannel loads from and stores to a peer's window directly. Nothing checks its offsets.
-class MemoryChannel {
+class MemoryChannel : detail::Channel {
  public:
-  // Tells whether the peer's window is mapped. If not, only the port channel reaches it.
+  // Tells whether the peer's window is mapped. If not, only the port channel reaches it: at must not be used, and
+  // the other calls fail the communicator.
   __device__ bool mapped() const { return state_ && state_->window; }
 
   // Returns the address of a byte offset in the peer's window.
@@ -150,12 +196,14 @@ class MemoryChannel {
 
   // Ends one wait of the peer, which then sees all that this thread wrote or synchronised with.
   __device__ void signal() const {
+    if (!usable()) return;
     detail::fence();
     asm volatile("red.relaxed.sys.add.u64 [%0], 1;" ::"l"(state_->remote) : "memory");
   }
 
-  // Waits for the peer's next signal.
+  // Waits for the peer's next signal on this channel.
   __device__ bool wait() const {
+    if (!usable()) return false;
     const u64 target = atomicAdd(&state_->awaited[1], 1) + 1;
     return spin([&] { return detail::acquire(&state_->arrived) >= target; });
   }
@@ -163,12 +211,12 @@ class MemoryChannel {
   // Writes a packet at an offset, a multiple of 16, in the peer's window. The flag must differ from the one that
   // lies there: count rounds from 1, in memory that starts as zeros.
   __device__ void putPacket(u64 offset, u64 data, u32 flag) const {
-    detail::store(at<Packet>(offset), u64(flag) << 32 | u32(data), u64(flag) << 32 | data >> 32);
+    if (usable()) detail::store(at<Packet>(offset), u64(flag) << 32 | u32(data), u64(flag) << 32 | data >> 32);
   }
 
-  // Waits until the packet at an offset in this rank's own window has this flag, and reads it.
-  __device__ bool waitPacket(u64 offset, u32 flag, u64* data) const {
-    return spin([&] {
+  // Waits until the peer's packet at an offset in this rank's own window has this flag, and reads it.
+  __device__ bool waitPacket(u64 offset, u64* data, u32 flag) const {
+    return usable() && spin([&] {
       u64 low, high;
       asm volatile("ld.relaxed.sys.v2.u64 {%0, %1}, [%2];" : "=l"(low), "=l"(high) : "l"(own_ + offset) : "memory");
       if (low >> 32 != flag || high >> 32 != flag) return false;
@@ -179,22 +227,13 @@ class MemoryChannel {
 
  private:
   friend class Channels;
-
-  template <class F>
-  __device__ bool spin(F done) const {
-    for (u32 i = 1; !done(); i++)
-      if (i % 4096 == 0 && queue_.failed()) return false;
-    return true;
-  }
-
-  Queue queue_;
-  detail::Peer* state_;
-  char* own_;
+  __device__ bool usable() const { return mapped() || fail(Unmapped); }
 };
 
 // Channels connects this rank's window with that of every rank of a communicator, itself included.
 class Channels {
  public:
+  // Return this rank's number, and the number of ranks.
   __device__ int rank() const { return rank_; }
   __device__ int size() const { return size_; }
 
@@ -204,25 +243,27 @@ class Channels {
     return reinterpret_cast<T*>(window_ + offset);
   }
 
-  __device__ PortChannel port(int peer) const {
-    PortChannel c;
-    c.queue_ = queue_, c.state_ = state(peer), c.signals_ = signals_ + peer, c.peer_ = peer;
-    return c;
-  }
+  // Return the two channels to a rank, which count their signals apart.
+  __device__ PortChannel port(int peer) const { return to<PortChannel>(peer); }
+  __device__ MemoryChannel memory(int peer) const { return to<MemoryChannel>(peer); }
 
-  __device__ MemoryChannel memory(int peer) const {
-    MemoryChannel c;
-    c.queue_ = queue_, c.state_ = state(peer), c.own_ = window_;
-    return c;
-  }
+  // Tells whether the communicator has failed, to a kernel that runs long without waiting. It takes a microsecond.
+  __device__ bool failed() const { return queue_.failed(); }
 
  private:
-  __device__ detail::Peer* state(int peer) const { return peer >= 0 && peer < size_ ? peers_ + peer : nullptr; }
+  template <class C>
+  __device__ C to(int peer) const {
+    C made;
+    detail::Channel& c = made;
+    c.queue_ = queue_, c.mailbox_ = mailboxes_ + peer, c.own_ = window_, c.peer_ = peer;
+    c.state_ = peer >= 0 && peer < size_ ? peers_ + peer : nullptr;
+    return made;
+  }
 
   Queue queue_;
   char* window_;
   detail::Peer* peers_;
-  const u64* signals_;  // in host memory: the port signals from each rank
+  const detail::Mailbox* mailboxes_;
   int rank_, size_;
 };
 

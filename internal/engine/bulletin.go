@@ -31,6 +31,11 @@ func (c *Comm) Post(note []byte) {
 	c.engine.job.Flood(notice{Comm: c.id, Note: note}.encode())
 }
 
+// Tell is Post for one other rank.
+func (c *Comm) Tell(rank int, note []byte) {
+	c.engine.job.Send(c.group.members[rank], notice{Comm: c.id, Note: note}.encode())
+}
+
 // Posted returns the notes that have arrived, oldest first, and a channel that is closed at the next.
 func (c *Comm) Posted() ([][]byte, <-chan struct{}) {
 	c.engine.lock()

@@ -28,6 +28,9 @@ func (c *Comm) Close() error {
 	}
 
 	e.lock()
+	if attached != nil {
+		c.awaitMarkers()
+	}
 	if g.closing {
 		e.unlock()
 		return nil

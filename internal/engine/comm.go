@@ -72,6 +72,7 @@ type Comm struct {
 	contacts map[int]*contact // by rank in the job
 	byRank   []*contact       // the same, by rank in the group, as far as calls have used them
 	byes     int              // contacts that are closing
+	markers  markers
 
 	// What the one collective that can run at a time needs.
 	plans     planCache

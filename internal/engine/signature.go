@@ -121,6 +121,8 @@ func (s signature) elements() string {
 func (s signature) String() string {
 	var args []string
 	switch {
+	case s.kind == callMessage && s.flags&flagDevice != 0:
+		return s.elements() + " on a GPU"
 	case s.kind == callMessage:
 		return s.elements()
 	case s.kind == callKind(plan.Barrier) || s.kind > callMany:

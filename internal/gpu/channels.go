@@ -6,9 +6,9 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/engine"
@@ -22,25 +22,34 @@ type Channels struct {
 	net     *engine.Comm // fails with the session's
 	window  region
 	table   region // a tutti::detail::Peer for each rank
-	inbox   *pages // the port signals from each rank
+	inbox   *pages // a mailbox for each rank
 	copies  *copier
 	ports   []port
 	sizes   []int // of the ranks' windows
 	held    []process
+	relays  *switchboard // nil if all peers are mapped
 	proxy   *Proxy
+	warned  map[int]time.Time // when a wait for each rank was last logged
+	live    bool              // peers may have begun to use the window
 
-	listening sync.WaitGroup
-	closed    atomic.Bool
+	leaving sync.Once
+	left    chan struct{} // closed once this rank's kernels and copies are over for good
+	outcome error         // of those
+	closed  atomic.Bool
+	done    chan struct{} // closed once nothing more can come from peers
+	running sync.WaitGroup
 }
 
-// The fields of a port channel's trigger, as tutti.cuh packs them.
-const (
-	kindPut, kindSignal, kindFlush = 1, 2, 4
+// A mailbox is what one rank has told this rank's kernels. It is a tutti::detail::Mailbox.
+type mailbox struct {
+	signals atomic.Uint64 // on the port channel
+	left    atomic.Uint64 // zero while it may still signal, or write to the window
+}
 
-	offsetBits      = 36
-	maxWindow       = 1<<offsetBits - 2 // the next value stands for all that are too large
-	maxChannelRanks = 1<<15 - 1
-)
+// The other values of mailbox.left.
+const leftByClosing, leftByFailing = 1, 2
+
+func mailboxes(inbox *pages) []mailbox { return buffer.As[mailbox](inbox.mem) }
 
 const (
 	channelSlots = 512
@@ -64,7 +73,7 @@ func (s *Stream) Connect(ctx context.Context, c *engine.Comm, window buffer.View
 	if err != nil {
 		return nil, err
 	}
-	ch := &Channels{session: ss}
+	ch := &Channels{session: ss, warned: map[int]time.Time{}, left: make(chan struct{}), done: make(chan struct{})}
 	if ch.window, err = s.region("the window", window); err != nil {
 		return nil, err
 	} else if ch.window.bytes > maxWindow || c.Size() > maxChannelRanks {
@@ -91,7 +100,7 @@ func (ch *Channels) open(ctx context.Context) (err error) {
 	if ch.table, err = d.alloc(size * peerBytes); err != nil {
 		return err
 	}
-	if ch.inbox, err = pinnedPages(d.driver, size*8); err != nil {
+	if ch.inbox, err = pinnedPages(d.driver, size*sizeOf[mailbox]()); err != nil {
 		return err
 	}
 	if ch.copies, err = newCopier(d.driver); err != nil {
@@ -111,9 +120,11 @@ func (ch *Channels) open(ctx context.Context) (err error) {
 	if err := ch.openPorts(ctx, offers); err != nil {
 		return err
 	}
-	if ch.proxy, err = d.newProxy(channelSlots, ch, ch.session); err != nil {
+	if ch.proxy, err = d.newProxy(channelSlots, ch); err != nil {
 		return err
 	}
+	ch.live = true
+	ch.running.Go(ch.leaveOnFailure)
 	return ch.barrier(ctx) // no peer signals into a table that is yet to be filled
 }
 
@@ -121,13 +132,18 @@ func (ch *Channels) open(ctx context.Context) (err error) {
 func (ch *Channels) openPorts(ctx context.Context, offers []channelOffer) error {
 	d, me := ch.session.device, ch.net.Rank()
 	mapped, able, mutual := make([]*mappedPort, len(offers)), make([]bool, len(offers)), make([]bool, len(offers))
+	var recvs, sends []engine.Message
 	for rank := range offers {
-		mapped[rank] = ch.tryMapping(rank, &offers[rank])
-		able[rank] = mapped[rank] != nil
+		if ch.session.near(rank) {
+			mapped[rank] = ch.tryMapping(rank, &offers[rank])
+			able[rank] = mapped[rank] != nil
+			recvs = append(recvs, engine.Message{Buf: raw(mutual[rank:][:1]), Peer: rank})
+			sends = append(sends, engine.Message{Buf: raw(able[rank:][:1]), Peer: rank})
+		}
 	}
-	request := plan.Request{Operation: plan.AllToAll, Type: raw(able).Type(), Count: 1}
-	err := ch.net.Collective(ctx, engine.Call{Request: request, Dst: raw(mutual), Src: raw(able)})
+	err := ch.net.Exchange(ctx, recvs, sends)
 	var table []byte
+	relayed := map[int]*relayedPort{}
 	for rank, m := range mapped {
 		ch.sizes = append(ch.sizes, offers[rank].size)
 		if m != nil && mutual[rank] {
@@ -137,19 +153,20 @@ func (ch *Channels) openPorts(ctx context.Context, offers []channelOffer) error 
 		} else if m != nil {
 			err = errors.Join(err, m.close())
 		}
-		relayed := &relayedPort{channels: ch, peer: rank}
-		ch.ports, table = append(ch.ports, relayed), appendWords(table, 0, 0, 0, 0, 0)
-		err = cmp.Or(err, relayed.open())
+		relayed[rank] = &relayedPort{channels: ch, peer: rank}
+		ch.ports, table = append(ch.ports, relayed[rank]), appendWords(table, 0, 0, 0, 0, 0)
+	}
+	if err == nil && len(relayed) > 0 {
+		ch.relays = &switchboard{channels: ch, ports: relayed}
+		err = ch.relays.open()
 	}
 	return cmp.Or(err, d.driver.Upload(d.setup, ch.table.addr, table))
 }
 
 func (ch *Channels) tryMapping(rank int, o *channelOffer) *mappedPort {
 	d, me := ch.session.device, ch.net.Rank()
-	m := &mappedPort{channels: ch, window: ch.window.addr, table: ch.table.addr}
-	if !ch.session.near(rank) {
-		return nil
-	} else if rank != me {
+	m := &mappedPort{channels: ch, window: ch.window.addr, table: ch.table.addr, name: o.board}
+	if rank != me {
 		d.hold(o.card.process)
 		ch.held = append(ch.held, o.card.process)
 		if o.window.addr == 0 || o.table.addr == 0 || !d.reaches(&o.card) {
@@ -179,78 +196,4 @@ func (ch *Channels) AppendParam(b []byte) []byte {
 	b = appendWords(ch.proxy.AppendParam(b), ch.window.addr, ch.table.addr, ch.inbox.addr)
 	b = binary.LittleEndian.AppendUint32(b, uint32(ch.net.Rank()))
 	return binary.LittleEndian.AppendUint32(b, uint32(ch.net.Size()))
-}
-
-func signalsIn(inbox *pages) []atomic.Uint64 { return buffer.As[atomic.Uint64](inbox.mem) }
-
-func (ch *Channels) handle(t trigger) (err error) {
-	const mask = 1<<offsetBits - 1
-	dst, src, size := int(t.a&mask), int(t.b&mask), int(t.a>>offsetBits<<9|t.b>>offsetBits&511)
-	kind, peer := t.b>>45&7, int(t.b>>48)
-	if peer >= len(ch.ports) {
-		return fmt.Errorf("a kernel of rank %d used the channel to rank %d, but there are %d ranks", ch.net.Rank(), peer, len(ch.ports))
-	}
-	if kind&kindPut != 0 {
-		if src+size > ch.window.bytes || dst+size > ch.sizes[peer] {
-			return fmt.Errorf("a kernel put %d bytes from offset %d of rank %d's window of %d bytes to offset %d of rank %d's window of %d bytes",
-				size, src, ch.net.Rank(), ch.window.bytes, dst, peer, ch.sizes[peer])
-		}
-		err = ch.ports[peer].put(dst, src, size)
-	}
-	if err == nil && kind&kindSignal != 0 {
-		err = ch.ports[peer].signal()
-	}
-	if err == nil && kind&kindFlush != 0 {
-		err = ch.settle()
-	}
-	return err
-}
-
-func (ch *Channels) settle() error { return ch.copies.sync() }
-
-func (ch *Channels) release(cause error) {
-	ch.session.comm.Fail(cause)
-	ch.net.Fail(cause)
-	for rank := range ch.ports {
-		signalsIn(ch.inbox)[rank].Store(released)
-	}
-}
-
-// Close waits for this rank's kernels and for all peers to close, after which nobody touches the window.
-func (ch *Channels) Close() (err error) {
-	if ch.closed.Swap(true) {
-		return nil
-	}
-	s := ch.session
-	if ch.proxy != nil {
-		err = ch.proxy.Close()
-	}
-	for _, p := range ch.ports {
-		err = cmp.Or(err, p.leave())
-	}
-	ch.listening.Wait()
-	if ch.net != nil {
-		err = cmp.Or(err, ch.barrier(context.Background()))
-		_ = ch.net.Close() // the barrier has reported its failure
-	}
-
-	for _, p := range ch.ports {
-		err = cmp.Or(err, p.close())
-	}
-	for _, p := range ch.held {
-		err = cmp.Or(err, s.device.drop(p))
-	}
-	if ch.copies != nil {
-		err = cmp.Or(err, ch.copies.close())
-	}
-	if ch.inbox != nil {
-		err = cmp.Or(err, ch.inbox.Close())
-	}
-	if ch.table.addr != 0 {
-		err = cmp.Or(err, s.device.driver.Free(ch.table.addr))
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.channels = slices.DeleteFunc(s.channels, func(c *Channels) bool { return c == ch })
-	return err
 }

@@ -98,7 +98,7 @@ func (t *team) collective(l *lane, op *collective) {
 			l.relay(s.data, sig, &collective{Request: plan.Request{Operation: plan.Broadcast, Type: elem.Uint8}})
 		}
 		transfers := op.transfers(s.comm.Rank())
-		if l.flush() && l.check(s.connect(l.ctx, transfers)) {
+		if l.flush() && l.check(s.connect(l.ctx, peersOf(transfers))) {
 			l.exchange(transfers)
 		}
 	case alone:

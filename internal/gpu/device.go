@@ -1,17 +1,6 @@
-// Package gpu runs tutti's calls on GPU memory, ordered on the caller's stream.
-//
-// Streams talk to each other, and to the host, through flags in pinned host memory, which they write and wait for
-// without a kernel. The calling goroutine queues all of a call's GPU work. Background goroutines of the collectives
-// touch only host memory, since the driver may hold its locks while it waits for a stream that waits for them.
-//
-//   - Ranks that can map each other's memory form a team, and a collective among them is one fused pass.
-//   - A Send and its Recv on such ranks meet in the table of their pair.
-//   - All else is relayed: it passes through pinned memory, in pieces, to the host's own calls.
-//   - Kernels make their own requests through a [Proxy], on which [Channels] stand.
 package gpu
 
 import (
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"strings"
@@ -32,6 +21,8 @@ type Device struct {
 	exports exports
 	imports imports
 
+	abandoned sync.Map // the ids of allocations that a peer may write to for good, which are never freed
+
 	mu      sync.Mutex
 	wrapped map[driver.Stream]*Stream
 }
@@ -43,14 +34,6 @@ type card struct {
 	ordinal int
 	gates   ref
 }
-
-// A process is named at random, because containers share process ids.
-type process [16]byte
-
-var thisProcess = func() (p process) {
-	rand.Read(p[:])
-	return p
-}()
 
 var opened = struct {
 	sync.Mutex
@@ -96,7 +79,8 @@ func NewDevice(drv driver.Driver) (*Device, error) {
 	}
 	info := drv.Info()
 	d := &Device{driver: guarded{drv}, kernels: set, wrapped: map[driver.Stream]*Stream{}}
-	d.card = card{process: thisProcess, gpu: info.UUID, ordinal: info.Ordinal}
+	d.exports.byID, d.imports.owners = map[uint64]ref{}, map[process]*owner{}
+	d.card = card{process: thisProcess().process, gpu: info.UUID, ordinal: info.Ordinal}
 	if d.setup, err = drv.NewStream(true); err != nil {
 		return nil, err
 	}
@@ -136,52 +120,4 @@ func Probe() (string, error) {
 		names, version = append(names, d.String()), d.driver.Info().Version
 	}
 	return fmt.Sprintf("%s; CUDA %d.%d", strings.Join(names, ", "), version/1000, version%1000/10), nil
-}
-
-// A region is a run of bytes that the GPU can address. The zero region is empty.
-type region struct {
-	addr  driver.Ptr
-	bytes int
-	in    driver.Allocation
-}
-
-func (r region) slice(offset, bytes int) region {
-	return region{r.addr + driver.Ptr(offset), bytes, r.in}
-}
-
-func (d *Device) alloc(bytes int) (region, error) {
-	p, err := d.driver.Alloc(bytes)
-	if err != nil {
-		return region{}, fmt.Errorf("allocating %d bytes on %v: %w", bytes, d, err)
-	}
-	return d.find(p, bytes)
-}
-
-// allocFrom returns new memory that holds content for every stream.
-func (d *Device) allocFrom(content []byte) (region, error) {
-	r, err := d.alloc(len(content))
-	if err != nil {
-		return r, err
-	}
-	if err := d.driver.Upload(d.setup, r.addr, content); err != nil {
-		return region{}, errors.Join(err, d.driver.Free(r.addr))
-	}
-	return r, nil
-}
-
-// find looks a run of bytes up, and refuses one on which a kernel would fault.
-func (d *Device) find(addr driver.Ptr, bytes int) (region, error) {
-	if bytes == 0 {
-		return region{}, nil
-	}
-	in, err := d.driver.Find(addr)
-	switch {
-	case err != nil:
-		return region{}, err
-	case in.ID == 0:
-		return region{}, fmt.Errorf("address %#x is not GPU memory, or has been freed", addr)
-	case in.Exportable && bytes > in.Size-int(addr-in.Base): // other kinds of memory may span several ranges
-		return region{}, fmt.Errorf("%d bytes at %#x run past the end of their allocation", bytes, addr)
-	}
-	return region{addr, bytes, in}, nil
 }

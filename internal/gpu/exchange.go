@@ -71,7 +71,8 @@ func (s *Stream) Exchange(ctx context.Context, c *engine.Comm, recvs, sends []en
 		}
 		transfers = append(transfers, transfer{r, route{m.Peer, m.Tag, i >= len(recvs)}, payload{m.Buf.Len(), m.Buf.Type()}})
 	}
-	if err := ss.connect(ctx, transfers); err != nil {
+	c.Mark(recvs, sends)
+	if err := ss.connect(ctx, peersOf(transfers)); err != nil {
 		return ss.abort(err)
 	}
 	l, err := ss.begin(ctx, s)
@@ -81,6 +82,13 @@ func (s *Stream) Exchange(ctx context.Context, c *engine.Comm, recvs, sends []en
 	l.exchange(transfers)
 	_, err = l.end()
 	return err
+}
+
+func peersOf(transfers []transfer) (peers []int) {
+	for _, t := range transfers {
+		peers = append(peers, t.peer)
+	}
+	return peers
 }
 
 // exchange queues transfers whose peers are connected. All that waits for nobody comes first.

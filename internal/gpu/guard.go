@@ -3,52 +3,110 @@ package gpu
 import (
 	"slices"
 	"sync"
+	"sync/atomic"
 
+	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/gpu/driver"
 )
 
-// To free something, the driver waits for all kernels, and refuses other work meanwhile. A kernel that needs its
-// proxy to copy would never end. A guarded driver therefore waits outside until no proxy is serving a kernel.
+// To free, unmap, unpin or unload something, the driver waits for all streams of the process, refuses some work
+// meanwhile, and cannot be interrupted. That would never end if a stream waited for a proxy's copy, or for what comes
+// after the caller's next call. So such a disposal is put off until no stream waits for anything outside the GPU.
+//
+// Invariants:
+//   - A wait is noted before the driver hears of it, and stays noted until its flag is there or its pages go.
+//   - A disposal runs under the lock, and only if no wait is noted. It may wait for kernels, which end by themselves.
+var guard struct {
+	sync.Mutex
+	waits   []level
+	backlog []disposal
+	behind  atomic.Bool // the backlog is not empty
+}
+
+type disposal struct {
+	do     func() error
+	memory driver.Ptr // the allocation that it frees, if any
+}
+
+// A guarded driver puts its disposals off.
 type guarded struct{ driver.Driver }
 
-// proxies are all of this process. The lock keeps them from opening a shift.
-var proxies struct {
-	sync.Mutex
-	all []*Proxy
+func (g guarded) Alloc(bytes int) (driver.Ptr, error) {
+	catchUp()
+	return g.Driver.Alloc(bytes)
 }
 
-func (g guarded) Free(p driver.Ptr) error      { return undisturbed(g.Driver.Free, p) }
-func (g guarded) Unmap(p driver.Ptr) error     { return undisturbed(g.Driver.Unmap, p) }
-func (g guarded) Unpin(b []byte) error         { return undisturbed(g.Driver.Unpin, b) }
-func (g guarded) Unload(m driver.Module) error { return undisturbed(g.Driver.Unload, m) }
+func (g guarded) Free(p driver.Ptr) error {
+	return dispose(disposal{func() error { return g.Driver.Free(p) }, p})
+}
 
-func undisturbed[T any](free func(T) error, what T) error {
-	serving := func(p *Proxy) bool { return p.open.Load() != 0 && !isClosed(p.stopped) }
-	for wait := (poller{}); ; wait.pause() {
-		proxies.Lock()
-		if !slices.ContainsFunc(proxies.all, serving) {
-			break
-		}
-		proxies.Unlock()
+func (g guarded) Unmap(p driver.Ptr) error {
+	return dispose(disposal{do: func() error { return g.Driver.Unmap(p) }})
+}
+
+func (g guarded) Unload(m driver.Module) error {
+	return dispose(disposal{do: func() error { return g.Driver.Unload(m) }})
+}
+
+// noteWait records that a stream is about to be held until c has reached a value.
+func noteWait(c *cell, value uint64) {
+	guard.Lock()
+	defer guard.Unlock()
+	if len(guard.waits) == cap(guard.waits) {
+		guard.waits = slices.DeleteFunc(guard.waits, level.reached)
+		guard.waits = slices.Grow(guard.waits, len(guard.waits))
 	}
-	defer proxies.Unlock()
-	return free(what)
+	guard.waits = append(guard.waits, level{c, value})
 }
 
-func (p *Proxy) register() {
-	proxies.Lock()
-	defer proxies.Unlock()
-	proxies.all = append(proxies.all, p)
+// forgetWaits drops the waits for flags in p. Only a failure leaves any that are not over.
+func forgetWaits(p *pages) {
+	guard.Lock()
+	defer guard.Unlock()
+	guard.waits = slices.DeleteFunc(guard.waits, func(w level) bool {
+		return hostAddress(w.cell)-buffer.Address(p.mem) < uintptr(len(p.mem))
+	})
 }
 
-func (p *Proxy) unregister() {
-	proxies.Lock()
-	defer proxies.Unlock()
-	proxies.all = slices.DeleteFunc(proxies.all, func(other *Proxy) bool { return other == p })
+// dispose runs d now if it can, and otherwise leaves it to a later call.
+func dispose(d disposal) error {
+	guard.Lock()
+	defer guard.Unlock()
+	if clearBacklog() {
+		return d.do()
+	}
+	guard.backlog = append(guard.backlog, d)
+	guard.behind.Store(true)
+	return nil
 }
 
-func (p *Proxy) openShift(i int) {
-	proxies.Lock()
-	defer proxies.Unlock()
-	p.open.Or(1 << i)
+// catchUp runs the disposals that were put off, if it can.
+func catchUp() {
+	if guard.behind.Load() {
+		guard.Lock()
+		defer guard.Unlock()
+		clearBacklog()
+	}
+}
+
+func clearBacklog() bool {
+	if guard.waits = slices.DeleteFunc(guard.waits, level.reached); len(guard.waits) > 0 {
+		return false
+	}
+	for _, d := range guard.backlog {
+		_ = d.do() // it fails only after a fault, which the next call reports
+	}
+	guard.backlog = nil
+	guard.behind.Store(false)
+	return true
+}
+
+// doomed reports whether the allocation at base is only waiting to be freed.
+func doomed(base driver.Ptr) bool {
+	if !guard.behind.Load() {
+		return false
+	}
+	guard.Lock()
+	defer guard.Unlock()
+	return slices.ContainsFunc(guard.backlog, func(d disposal) bool { return d.memory == base })
 }

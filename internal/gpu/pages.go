@@ -50,11 +50,12 @@ func (p *pages) pin(drv driver.Driver, bytes int) (err error) {
 	return nil
 }
 
-func (p *pages) Close() (err error) {
-	if p.driver != nil {
-		err = p.driver.Unpin(p.mem[:p.pinned])
+func (p *pages) Close() error {
+	if p.hide(); p.driver == nil {
+		return p.unmap()
 	}
-	return errors.Join(err, p.unmap())
+	forgetWaits(p)
+	return dispose(disposal{do: func() error { return errors.Join(p.driver.Unpin(p.mem[:p.pinned]), p.unmap()) }})
 }
 
 // released is what a failure raises flags to: no wait asks for more.
@@ -67,6 +68,14 @@ type cell struct {
 	_        [48]byte
 }
 
+// A level is a value that a cell is to reach.
+type level struct {
+	cell  *cell
+	value uint64
+}
+
+func (l level) reached() bool { return l.cell.Load() >= l.value }
+
 // A flag is a cell in pinned pages, with its address on the GPU.
 type flag struct {
 	*cell
@@ -77,8 +86,10 @@ func (p *pages) flag(c *cell) flag { return flag{c, addressIn(p, c)} }
 
 // addressIn returns the GPU's address of something in pinned pages.
 func addressIn[T any](p *pages, at *T) driver.Ptr {
-	return p.addr + (uintptr(unsafe.Pointer(at)) - buffer.Address(p.mem))
+	return p.addr + (hostAddress(at) - buffer.Address(p.mem))
 }
+
+func hostAddress[T any](at *T) uintptr { return uintptr(unsafe.Pointer(at)) }
 
 // overlay returns the start of p as a T, which must hold no Go pointer.
 func overlay[T any](p *pages) *T { return &buffer.As[T](p.mem)[0] }

@@ -65,20 +65,21 @@ type pairing struct {
 	err  error
 }
 
-// connect tries to pair with each new peer on this host. That waits for the peer's first message with this rank.
-func (s *session) connect(ctx context.Context, transfers []transfer) (err error) {
+// connect tries to pair with each new peer on this host. That waits for the peer to try too: in its first
+// collective, or its first message with this rank.
+func (s *session) connect(ctx context.Context, peers []int) (err error) {
 	var attempts sync.WaitGroup
 	var pairings []*pairing
-	for _, t := range transfers {
-		if t.peer == s.comm.Rank() || !s.near(t.peer) || s.pairWith(t.peer) != nil {
+	for _, peer := range peers {
+		if peer == s.comm.Rank() || !s.near(peer) || s.pairWith(peer) != nil {
 			continue
 		}
 		s.mu.Lock()
-		p := cmp.Or(s.pairings[t.peer], &pairing{})
-		s.pairings[t.peer] = p
+		p := cmp.Or(s.pairings[peer], &pairing{})
+		s.pairings[peer] = p
 		s.mu.Unlock()
 		pairings = append(pairings, p)
-		attempts.Go(func() { p.once.Do(func() { p.err = s.formPair(ctx, t.peer, p) }) })
+		attempts.Go(func() { p.once.Do(func() { p.err = s.formPair(ctx, peer, p) }) })
 	}
 	attempts.Wait()
 	for _, p := range pairings {
@@ -122,6 +123,7 @@ func (s *session) formPair(ctx context.Context, peer int, result *pairing) error
 	if err != nil || !able || !peerAble {
 		return errors.Join(err, p.pages.Close(), d.drop(p.process))
 	}
+	p.pages.hide()
 	p.board, err = overlay[pairBoard](p.pages), s.noteGate(&theirs)
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -29,8 +29,9 @@ type Proxy struct {
 	queue   queue
 	local   region // the producers' counters
 
-	mu     sync.Mutex // held by a launch, and by Close
+	mu     sync.Mutex // held by a launch, and by stop
 	closed bool
+	freed  atomic.Bool
 	rounds [shifts]atomic.Uint64
 	open   atomic.Uint64 // a bit for each shift
 	wake   chan struct{}
@@ -73,10 +74,10 @@ const (
 
 // NewProxy starts a proxy that gives each trigger to handle, in order. An error from handle fails the proxy.
 func (d *Device) NewProxy(slots int, handle func(a, b uint64) error) (*Proxy, error) {
-	return d.newProxy(slots, handlerFunc(handle), nil)
+	return d.newProxy(slots, handlerFunc(handle))
 }
 
-func (d *Device) newProxy(slots int, h handler, s *session) (p *Proxy, err error) {
+func (d *Device) newProxy(slots int, h handler) (p *Proxy, err error) {
 	if slots < 1 || slots > maxSlots || slots&(slots-1) != 0 {
 		return nil, fmt.Errorf("a queue cannot have %d slots; choose a power of two up to %d", slots, maxSlots)
 	}
@@ -89,12 +90,8 @@ func (d *Device) newProxy(slots int, h handler, s *session) (p *Proxy, err error
 	}
 	page := overlay[proxyPage](p.pages)
 	p.shifts, p.queue = &page.shifts, newQueue(p.pages, &page.done, sizeOf[proxyPage](), slots)
-	p.register()
 	p.running.Go(p.consume)
 	p.running.Go(p.watch)
-	if s != nil {
-		p.running.Go(func() { p.failWith(s) })
-	}
 	return p, nil
 }
 
@@ -126,7 +123,8 @@ func (p *Proxy) serve(s driver.Stream, launch func() error) error {
 		}
 	}
 	round := p.rounds[i].Add(1)
-	p.openShift(i)
+	noteWait(&p.shifts[i].stage, 2*round) // the kernel, too, may wait for the host
+	p.open.Or(1 << i)
 	select {
 	case p.wake <- struct{}{}:
 	default:
@@ -226,15 +224,6 @@ func (p *Proxy) endShifts(set uint64) error {
 	return nil
 }
 
-// failWith fails the proxy with a session. It never calls the driver, which may be locked until the kernels end.
-func (p *Proxy) failWith(s *session) {
-	select {
-	case <-p.stopped:
-	case <-s.comm.Failed():
-		p.fail(s.cause())
-	}
-}
-
 // watch fails the proxy with the GPU.
 func (p *Proxy) watch() {
 	tick := time.NewTicker(watchPeriod)
@@ -279,12 +268,12 @@ func (p *Proxy) failure() error {
 	return nil
 }
 
-// Close waits for the kernels that use the proxy, frees it, and returns its failure.
-func (p *Proxy) Close() error {
+// stop refuses further launches, waits for the kernels that use the proxy, and returns its failure.
+func (p *Proxy) stop() error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.closed {
-		return nil
+		return p.err
 	}
 	p.closed = true
 	for i := range shifts {
@@ -294,6 +283,13 @@ func (p *Proxy) Close() error {
 	}
 	p.fail(nil)
 	p.running.Wait()
-	p.unregister()
-	return cmp.Or(p.err, errors.Join(p.pages.Close(), p.device.driver.Free(p.local.addr)))
+	return p.err
+}
+
+// Close waits for the kernels that use the proxy, frees it, and returns its failure.
+func (p *Proxy) Close() error {
+	if p.freed.Swap(true) {
+		return nil
+	}
+	return cmp.Or(p.stop(), errors.Join(p.pages.Close(), p.device.driver.Free(p.local.addr)))
 }

@@ -66,13 +66,17 @@ func (s *Stream) View(addr uintptr, count int, t elem.Type) buffer.View {
 	return buffer.OnDevice(s, addr, count, t)
 }
 
-var errStreamClosed = errors.New("the stream is closed")
+var (
+	errStreamClosed = errors.New("the stream is closed")
+	errCapturing    = errors.New("the stream is being captured into a CUDA graph, which cannot replay tutti's calls; " +
+		"make the call outside the capture")
+)
 
 // Alloc returns count elements of new memory, zeroed in the order of s.
 func (s *Stream) Alloc(count int, t elem.Type) (buffer.View, error) {
-	switch {
-	case s.closed.Load():
-		return buffer.View{}, errStreamClosed
+	switch err := s.usable(); {
+	case err != nil:
+		return buffer.View{}, err
 	case count < 0 || count > 1<<60/t.Size():
 		return buffer.View{}, fmt.Errorf("cannot allocate %d elements", count)
 	case count == 0:
@@ -88,7 +92,7 @@ func (s *Stream) Alloc(count int, t elem.Type) (buffer.View, error) {
 	return s.View(r.addr, count, t), nil
 }
 
-// Free releases all of an allocation, after the work on s.
+// Free releases all of an allocation, after the work on s. While another stream waits for a peer, that is put off.
 func (s *Stream) Free(v buffer.View) error {
 	r, err := s.device.find(v.Addr(), v.Size())
 	if err != nil || r.bytes == 0 {
@@ -98,10 +102,14 @@ func (s *Stream) Free(v buffer.View) error {
 		return fmt.Errorf("the buffer starts %d bytes into its allocation; pass what Alloc returned", r.addr-r.in.Base)
 	}
 	if !s.closed.Load() {
-		if err := s.device.driver.Sync(s.handle); err != nil {
+		if err := s.drain(); err != nil {
 			return err
 		}
 	}
+	if _, ok := s.device.abandoned.Load(r.in.ID); ok {
+		return nil
+	}
+	defer s.device.exports.stale.Store(true)
 	return s.device.driver.Free(r.addr)
 }
 
@@ -157,10 +165,17 @@ func (s *Stream) usable() error {
 	}
 	capturing, err := s.device.driver.Capturing(s.handle)
 	if capturing {
-		return errors.New("the stream is being captured into a CUDA graph, which cannot replay tutti's calls; " +
-			"make the call outside the capture")
+		return errCapturing
 	}
 	return err
+}
+
+// drain waits for the work on s. To try that during a capture would spoil the capture.
+func (s *Stream) drain() error {
+	if capturing, _ := s.device.driver.Capturing(s.handle); capturing { // Sync reports a fault
+		return errCapturing
+	}
+	return s.device.driver.Sync(s.handle)
 }
 
 func (s *Stream) note(r releaser) {
@@ -189,7 +204,14 @@ func (s *Stream) Sync(ctx context.Context) error {
 			}
 		})()
 	}
-	err := s.device.driver.Sync(s.handle)
+	err := s.drain()
+	if err == errCapturing {
+		for _, r := range pending {
+			s.note(r)
+		}
+		return err
+	}
+	catchUp()
 	for _, r := range pending {
 		err = cmp.Or(err, r.failure())
 	}

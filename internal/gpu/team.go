@@ -72,9 +72,23 @@ func (s *session) joinTeam(ctx context.Context) (*team, error) {
 		return nil, errors.Join(err, t.close())
 	}
 	s.mu.Lock()
-	defer s.mu.Unlock()
 	s.team = t
-	return t, nil
+	s.mu.Unlock()
+	return t, s.pairEarly(ctx)
+}
+
+// pairEarly pairs with the ranks of this host while all are at hand, so that no message has to wait for its peer.
+func (s *session) pairEarly(ctx context.Context) error {
+	var near []int
+	for rank := range s.comm.Size() {
+		if s.near(rank) {
+			near = append(near, rank)
+		}
+	}
+	if len(near) > maxMates { // the pairs would be too many
+		return nil
+	}
+	return s.connect(ctx, near)
 }
 
 func (t *team) form(ctx context.Context) error {

@@ -1,7 +1,6 @@
 package gpu
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -10,11 +9,7 @@ import (
 const (
 	// watchPeriod is how long a stream must make no progress before the ranks that it waits for are asked why.
 	watchPeriod = 250 * time.Millisecond
-	warnAfter   = 120 // periods, before a wait is logged; then at each doubling
-
-	// grace is how long a peer's kernel may still write to this rank's buffers after a failure. Kernels that start
-	// later do nothing, and one pass over all of a GPU's memory takes a tenth of this.
-	grace = time.Second
+	warnAfter   = 30 * time.Second // before a wait is logged; then at each doubling
 )
 
 // busy reports whether a call is queued that its stream has not passed.
@@ -65,10 +60,9 @@ func (s *session) inquire(ticks int) {
 		s.comm.Ask((rank+1)%size, false) // if any two ranks differ, two neighbours do
 		s.comm.Ask((rank+size-1)%size, false)
 	}
-	if n := ticks / warnAfter; len(late) > 0 && ticks%warnAfter == 0 && n&(n-1) == 0 {
-		m := s.comm.Member(late[0])
-		s.comm.Config().Log.Warn(fmt.Sprintf("a GPU stream of rank %d has waited %v for rank %d (pid %d on host %s) to make its call",
-			s.comm.Rank(), time.Duration(ticks)*watchPeriod, late[0], m.Pid, m.Host))
+	waited := time.Duration(ticks) * watchPeriod
+	if n := waited / warnAfter; len(late) > 0 && waited%warnAfter == 0 && n&(n-1) == 0 {
+		s.warnOfWait("a GPU stream", waited, late[0])
 	}
 	if !s.checking.Swap(true) {
 		s.running.Go(func() { // the driver may be locked until the streams move
@@ -78,6 +72,12 @@ func (s *session) inquire(ticks int) {
 			s.checking.Store(false)
 		})
 	}
+}
+
+func (s *session) warnOfWait(waiter string, waited time.Duration, rank int) {
+	m := s.comm.Member(rank)
+	s.comm.Config().Log.Warn(fmt.Sprintf("tutti: %s of rank %d has waited %v for rank %d (pid %d on host %s)",
+		waiter, s.comm.Rank(), waited.Round(time.Second), rank, m.Pid, m.Host))
 }
 
 // late returns the ranks of this host that have yet to make a call which this rank has made.
@@ -93,97 +93,4 @@ func (s *session) late() (ranks []int) {
 		}
 	}
 	return ranks
-}
-
-// giveUp follows a fault of the GPU, after which no stream will pass anything.
-func (s *session) giveUp(fault error) {
-	s.comm.Fail(fault)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for _, l := range s.lanes {
-		l.finished.Store(released)
-	}
-}
-
-// releaseOnFailure frees the streams of a failed communicator. It repeats itself, because a stream that is running
-// through its calls writes small values over the released ones.
-func (s *session) releaseOnFailure() {
-	select {
-	case <-s.quit:
-		return
-	case <-s.comm.Failed():
-	}
-	s.markFailed()
-	s.shutGates()
-	for start := time.Now(); ; time.Sleep(time.Millisecond) {
-		s.release(time.Since(start) > grace)
-		if !s.busy() {
-			return
-		}
-	}
-}
-
-// markFailed lets every Sync that the failure cuts short know of it, here and on the peers.
-func (s *session) markFailed() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.err = s.cause()
-	if t := s.team; t != nil {
-		if t.board.failed.Store(true); t.leaders != nil {
-			t.leaders.Fail(s.err)
-		}
-	}
-	for _, p := range s.pairs {
-		p.board.failed.Store(true)
-	}
-	for _, c := range s.channels {
-		c.net.Fail(s.err)
-	}
-}
-
-// release ends the waits before kernels and copies. With all set, it also ends the waits for the kernels of peers,
-// which may be dead.
-func (s *session) release(all bool) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.team != nil {
-		s.team.release(all)
-	}
-	for _, p := range s.pairs {
-		p.release(all)
-	}
-	for _, l := range s.lanes {
-		l.queue.done.Store(released)
-	}
-}
-
-func (s *session) fail(cause error) {
-	if s.busy() {
-		s.comm.Fail(cause)
-	}
-}
-
-// failure returns why calls were cancelled or released. A peer may have done that a moment before its reason arrives.
-func (s *session) failure() error {
-	s.mu.Lock()
-	err, cancelled := s.err, s.team != nil && s.team.board.failed.Load()
-	for _, p := range s.pairs {
-		cancelled = cancelled || p.board.failed.Load()
-	}
-	s.mu.Unlock()
-	if err != nil || !cancelled {
-		return err
-	}
-	err = s.explain(errors.New("a peer has given up the GPU calls of this communicator"))
-	s.markFailed()
-	return err
-}
-
-// explain fails the communicator with a vague error, unless a better one comes soon. It returns the one that won.
-func (s *session) explain(vague error) error {
-	select {
-	case <-s.comm.Failed():
-	case <-time.After(grace):
-	}
-	return s.abort(vague)
 }

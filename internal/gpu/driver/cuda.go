@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"runtime"
 	"slices"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -14,10 +15,12 @@ import (
 // Constants of cuda.h.
 const (
 	errPeerAccessAlreadyEnabled = 704
+	errCaptureImplicit          = 906
 
-	attrMultiprocessors = 16
-	attrCapabilityMajor = 75
+	attrMultiprocessors  = 16
+	attrMaxDynamicShared = 8 // of a function
 
+	pointerMemoryType = 2
 	pointerBufferID   = 7
 	pointerOrdinal    = 9
 	pointerIPCCapable = 10
@@ -25,6 +28,7 @@ const (
 	pointerRangeSize  = 12
 
 	registerPortable, registerDeviceMap = 1, 2
+	memoryDevice                        = 2
 	ipcLazyPeerAccess                   = 1
 	streamNonBlocking                   = 1
 	memOpWait64, memOpWrite64           = 4, 5
@@ -81,14 +85,39 @@ func describe(ordinal int) (Info, error) {
 	device, text := uintptr(f.words[0]), f.params[:]
 	err := errors.Join(
 		f.call(cuDeviceGetAttribute, f.out(1), attrMultiprocessors, device),
-		f.call(cuDeviceGetAttribute, f.out(2), attrCapabilityMajor, device),
 		f.call(cuDeviceGetUUID, address(text), device),
 		f.call(cuDeviceGetName, address(text[16:]), 256, device))
 	info.Multiprocessors, info.UUID, info.Name = int(f.words[1]), [16]byte(text), unix.ByteSliceToString(text[16:])
-	if err == nil && f.words[2] < 7 {
-		err = fmt.Errorf("GPU %d (%s) is too old; tutti needs compute capability 7.0", ordinal, info.Name)
+	if err != nil {
+		return info, err
 	}
-	return info, err
+	return info, checkFitness(info, func(attribute uintptr) (int, error) {
+		err := f.call(cuDeviceGetAttribute, f.out(2), attribute, device)
+		return int(f.words[2]), err
+	})
+}
+
+// needs are the attributes of a GPU that tutti cannot do without. Virtual and embedded GPUs may lack the later ones.
+var needs = []struct {
+	attribute uintptr
+	least     int
+	what      string
+}{
+	{75, 7, "compute capability 7.0"},
+	{41, 1, "unified addressing"},
+	{99, 1, "the registering of host memory"},
+	{122, 1, "64-bit stream memory operations"},
+}
+
+func checkFitness(info Info, get func(attribute uintptr) (int, error)) error {
+	for _, n := range needs {
+		if value, err := get(n.attribute); err != nil {
+			return err
+		} else if value < n.least {
+			return fmt.Errorf("GPU %d (%s) lacks %s, which tutti needs", info.Ordinal, info.Name, n.what)
+		}
+	}
+	return nil
 }
 
 func primaryContext(ordinal int) (uintptr, error) {
@@ -103,14 +132,14 @@ func primaryContext(ordinal int) (uintptr, error) {
 
 // do calls fn in the GPU's context.
 func (g *gpu) do(fn *function, args ...uintptr) error {
-	f := newFrame(g.context)
+	f := newFrame(g.context).relax()
 	defer f.release()
 	return f.call(fn, args...)
 }
 
 // get is do for a function whose first parameter takes its result.
 func (g *gpu) get(fn *function, a, b uintptr) (uintptr, error) {
-	f := newFrame(g.context)
+	f := newFrame(g.context).relax()
 	defer f.release()
 	err := f.call(fn, f.out(0), a, b)
 	return uintptr(f.words[0]), err
@@ -131,7 +160,11 @@ func (g *gpu) Pin(b []byte) (Ptr, error) {
 	if err := g.do(cuMemHostRegister, address(b), uintptr(len(b)), registerPortable|registerDeviceMap); err != nil {
 		return 0, err
 	}
-	return g.get(cuMemHostGetDevicePointer, address(b), 0)
+	p, err := g.get(cuMemHostGetDevicePointer, address(b), 0)
+	if err != nil { // a GPU that cannot map host memory says so only here
+		return 0, errors.Join(err, g.Unpin(b))
+	}
+	return p, nil
 }
 
 func (g *gpu) Find(p Ptr) (Allocation, error) {
@@ -140,13 +173,14 @@ func (g *gpu) Find(p Ptr) (Allocation, error) {
 	const results, names, pointers = 0, 8, 16
 	f.words[names] = pointerBufferID | pointerRangeStart<<32
 	f.words[names+1] = pointerRangeSize | pointerIPCCapable<<32
-	f.words[names+2] = pointerOrdinal
-	for i := range 5 {
+	f.words[names+2] = pointerOrdinal | pointerMemoryType<<32
+	for i := range 6 {
 		f.words[pointers+i] = uint64(f.out(results + i))
 	}
-	err := f.call(cuPointerGetAttributes, 5, f.out(names), f.out(pointers), p)
+	err := f.call(cuPointerGetAttributes, 6, f.out(names), f.out(pointers), p)
 	w := f.words[results:]
-	return Allocation{ID: w[0], Base: Ptr(w[1]), Size: int(w[2]), Exportable: w[3] != 0 && int(w[4]) == g.info.Ordinal}, err
+	here := int(w[4]) == g.info.Ordinal
+	return Allocation{ID: w[0], Base: Ptr(w[1]), Size: int(w[2]), Exportable: w[3] != 0 && here, Foreign: w[5] == memoryDevice && !here}, err
 }
 
 func (g *gpu) Export(base Ptr) (Handle, error) {
@@ -182,7 +216,7 @@ func (g *gpu) Reach(ordinal int) error {
 		return err
 	}
 	err = g.do(cuCtxEnablePeerAccess, peer, 0)
-	if e, ok := err.(*Error); ok && e.Code == errPeerAccessAlreadyEnabled {
+	if hasCode(err, errPeerAccessAlreadyEnabled) {
 		return nil
 	}
 	return err
@@ -201,6 +235,9 @@ func (g *gpu) Capturing(s Stream) (bool, error) {
 	f := newFrame(g.context)
 	defer f.release()
 	err := f.call(cuStreamIsCapturing, uintptr(s), f.out(0))
+	if hasCode(err, errCaptureImplicit) { // s is the default stream, which a capture elsewhere takes in
+		return true, nil
+	}
 	return f.words[0] != 0, err
 }
 
@@ -246,7 +283,7 @@ func (g *gpu) Flags(s Stream, ops []FlagOp) error {
 }
 
 func (g *gpu) Load(image []byte) (Module, error) {
-	f := newFrame(g.context)
+	f := newFrame(g.context).relax()
 	defer f.release()
 	image = append(slices.Clip(image), 0)
 	defer runtime.KeepAlive(image)
@@ -260,17 +297,24 @@ func (g *gpu) Load(image []byte) (Module, error) {
 }
 
 func (g *gpu) Function(m Module, name string) (Function, error) {
-	f := newFrame(g.context)
+	text, err := unix.BytePtrFromString(name) // a mangled name can be of any length
+	if err != nil {
+		return 0, errors.New("the name holds a zero byte")
+	}
+	f := newFrame(g.context).relax()
 	defer f.release()
-	err := f.call(cuModuleGetFunction, f.out(0), uintptr(m), f.stage([]byte(name)))
+	var pinner runtime.Pinner // which also keeps it off the stack
+	pinner.Pin(text)
+	defer pinner.Unpin()
+	err = f.call(cuModuleGetFunction, f.out(0), uintptr(m), uintptr(unsafe.Pointer(text)))
 	return Function(f.words[0]), err
 }
 
 func (g *gpu) Launch(s Stream, fn Function, grid Grid, params []byte) error {
 	f := newFrame(g.context)
 	defer f.release()
-	if len(params) >= len(f.params) {
-		return fmt.Errorf("a kernel's parameters take %d bytes; the limit is %d", len(params), len(f.params)-1)
+	if len(params) > maxParams {
+		return fmt.Errorf("a kernel's parameters take %d bytes; the limit is %d", len(params), maxParams)
 	}
 	var extra uintptr
 	if len(params) > 0 {
@@ -279,6 +323,15 @@ func (g *gpu) Launch(s Stream, fn Function, grid Grid, params []byte) error {
 	}
 	dim := func(n int) uintptr { return uintptr(max(n, 1)) }
 	b, t := grid.Blocks, grid.Threads
-	return f.call(cuLaunchKernel, uintptr(fn), dim(b[0]), dim(b[1]), dim(b[2]), dim(t[0]), dim(t[1]), dim(t[2]),
-		uintptr(grid.SharedBytes), uintptr(s), 0, extra)
+	launch := func() error {
+		return f.call(cuLaunchKernel, uintptr(fn), dim(b[0]), dim(b[1]), dim(b[2]), dim(t[0]), dim(t[1]), dim(t[2]),
+			uintptr(grid.SharedBytes), uintptr(s), 0, extra)
+	}
+	err := launch()
+	// A kernel gets more than 48 KiB of shared memory only once it has asked for that.
+	if grid.SharedBytes > 0 && hasCode(err, errInvalidValue) &&
+		f.call(cuFuncSetAttribute, uintptr(fn), attrMaxDynamicShared, uintptr(grid.SharedBytes)) == nil {
+		return launch()
+	}
+	return err
 }

@@ -29,6 +29,7 @@ type Allocation struct {
 	Base       Ptr
 	Size       int
 	Exportable bool // it is plain memory of this GPU, which peers can map
+	Foreign    bool // it lies on another GPU, so only copies are sure to reach it
 }
 
 // A FlagOp writes Value to the word at Flag, or holds the stream until that word is at least Value.

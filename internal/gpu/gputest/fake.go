@@ -26,6 +26,8 @@ type Fake struct {
 	// OneQueue puts all streams but the urgent ones in one hardware queue, where a wait holds up all later work.
 	// A real GPU has eight.
 	OneQueue bool
+	// ClockRate is how many times too fast the clock of kernels runs, unless it is zero.
+	ClockRate int
 
 	freeing sync.Mutex // held while a call waits for all streams, as NVIDIA's driver holds its lock
 
@@ -39,9 +41,10 @@ type Fake struct {
 }
 
 type block struct {
-	mem  []byte
-	id   uint64
-	file *os.File // of an allocation
+	mem     []byte
+	id      uint64
+	file    *os.File // of an allocation
+	foreign bool
 }
 
 type queue struct {
@@ -72,11 +75,21 @@ func (f *Fake) Blocks() int {
 	return len(f.blocks)
 }
 
+// Holdings returns the bytes of all those, and how many streams have been made.
+func (f *Fake) Holdings() (bytes, streams int) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, b := range f.blocks {
+		bytes += len(b.mem)
+	}
+	return bytes, len(f.streams)
+}
+
 func (f *Fake) add(mem []byte, file *os.File) driver.Ptr {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.lastID++
-	f.blocks = append(f.blocks, &block{mem, f.lastID, file})
+	f.blocks = append(f.blocks, &block{mem: mem, id: f.lastID, file: file})
 	return buffer.Address(mem)
 }
 
@@ -114,9 +127,13 @@ func (f *Fake) reach(p driver.Ptr, value uint64) uint64 {
 		if v := f.Word(p).Load(); v >= value || f.Err() != nil {
 			return v
 		}
-		nap := unix.NsecToTimespec(int64(time.Duration(min(i, 500)) * time.Microsecond))
-		_ = unix.Nanosleep(&nap, nil)
+		pause(i)
 	}
+}
+
+func pause(polls int) {
+	nap := unix.NsecToTimespec(int64(time.Duration(min(polls, 500)) * time.Microsecond))
+	_ = unix.Nanosleep(&nap, nil)
 }
 
 func (f *Fake) Alloc(bytes int) (driver.Ptr, error) {
@@ -175,7 +192,7 @@ func (f *Fake) Find(p driver.Ptr) (driver.Allocation, error) {
 	if b == nil {
 		return driver.Allocation{}, nil
 	}
-	return driver.Allocation{ID: b.id, Base: buffer.Address(b.mem), Size: len(b.mem), Exportable: b.file != nil}, nil
+	return driver.Allocation{ID: b.id, Base: buffer.Address(b.mem), Size: len(b.mem), Exportable: b.file != nil && !b.foreign, Foreign: b.foreign}, nil
 }
 
 func (f *Fake) Export(base driver.Ptr) (driver.Handle, error) {

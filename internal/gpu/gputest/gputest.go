@@ -77,7 +77,10 @@ func Unexportable(t testing.TB, d driver.Driver, s driver.Stream, bytes int) dri
 	return *p
 }
 
-// Capture runs fn while s is being captured into a graph.
+// OnAnotherGPU makes the fake's allocation at p one that copies reach, but tutti's kernels do not.
+func (f *Fake) OnAnotherGPU(p driver.Ptr) { f.find(p, false).foreign = true }
+
+// Capture runs fn while s is being captured into a graph, in CUDA's default mode. It fails if that spoils the capture.
 func Capture(t testing.TB, d driver.Driver, s driver.Stream, fn func()) {
 	if f, ok := d.(*Fake); ok {
 		f.queue(s).capturing = true
@@ -85,9 +88,11 @@ func Capture(t testing.TB, d driver.Driver, s driver.Stream, fn func()) {
 		f.queue(s).capturing = false
 		return
 	}
-	const relaxed = 2
+	const global = 0
+	runtime.LockOSThread() // such a capture must end on the thread where it began
+	defer runtime.UnlockOSThread()
 	graph := new(uintptr)
-	call(t, s, "cuStreamBeginCapture_v2", uintptr(s), relaxed)
+	call(t, s, "cuStreamBeginCapture_v2", uintptr(s), global)
 	fn()
 	call(t, s, "cuStreamEndCapture", uintptr(s), uintptr(unsafe.Pointer(graph)))
 	call(t, s, "cuGraphDestroy", *graph)

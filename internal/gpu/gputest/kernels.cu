@@ -24,7 +24,6 @@ extern "C" __global__ void script(tutti::Channels ch, const Step* steps, u64 cou
     const Step s = steps[i];
     const tutti::PortChannel port = ch.port(s.peer);
     const tutti::MemoryChannel memory = ch.memory(s.peer);
-    if (s.op >= Step::Store && !memory.mapped()) return;
     switch (s.op) {
       case Step::Put: port.put(s.dst, s.src, s.size); break;
       case Step::Signal: port.signal(); break;
@@ -37,10 +36,23 @@ extern "C" __global__ void script(tutti::Channels ch, const Step* steps, u64 cou
       case Step::MemorySignal: memory.signal(); break;
       case Step::MemoryWait: ok = memory.wait(); break;
       case Step::PutPacket: memory.putPacket(s.dst, *ch.at<u64>(s.src), s.size); break;
-      case Step::WaitPacket: ok = memory.waitPacket(s.src, s.size, ch.at<u64>(s.dst)); break;
+      case Step::WaitPacket: ok = memory.waitPacket(s.src, ch.at<u64>(s.dst), s.size); break;
     }
   }
 }
 
 // Stops the GPU.
 extern "C" __global__ void crash() { __trap(); }
+
+// Passes a value through the last byte of so much dynamic shared memory.
+extern "C" __global__ void roomy(u32* out, u32 bytes) {
+  extern __shared__ volatile unsigned char room[];
+  room[bytes - 1] = 7;
+  *out = room[bytes - 1];
+}
+
+// Takes as many bytes of parameters as any kernel may.
+struct Words {
+  u64 at[511];
+};
+extern "C" __global__ void wordy(u64* out, Words words) { *out = words.at[510]; }

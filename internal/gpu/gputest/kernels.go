@@ -24,7 +24,7 @@ var PTX []byte
 // A Step is one step of the kernel script.
 type Step struct{ Op, Peer, Dst, Src, Size uint64 }
 
-// The values of Step.Op. The fake knows those up to Move, since the others do not involve the host.
+// The values of Step.Op.
 const (
 	Put = iota
 	Signal
@@ -66,6 +66,9 @@ func fold(f *Fake, name string, grid driver.Grid, params []byte) {
 	size := 1 + int(w.Sources) + int(w.Destinations)
 	for move := range slices.Chunk(w.Words[:size*grid.Blocks[1]], size) {
 		count := int(move[0])
+		if slices.ContainsFunc(move[1:], func(p driver.Ptr) bool { b := f.find(p, false); return b != nil && b.foreign }) {
+			f.Fault(errors.New("an illegal access to the memory of another GPU"))
+		}
 		var srcs []reduce.Source
 		var dsts [][]byte
 		for _, p := range move[1 : 1+w.Sources] {
@@ -119,37 +122,4 @@ func produce(f *Fake, _ string, grid driver.Grid, params []byte) {
 		})
 	}
 	threads.Wait()
-}
-
-func script(f *Fake, _ string, _ driver.Grid, params []byte) {
-	p := buffer.As[struct {
-		producer
-		window, peers, signals uintptr
-		rank, size             uint32
-		steps                  uintptr
-		count                  int
-	}](params)[0]
-	push := func(kind uint64, s Step) uint64 {
-		const most = 1<<36 - 1
-		size := min(s.Size, most)
-		return p.push(f, min(s.Dst, most)|size>>9<<36, min(s.Src, most)|size&511<<36|kind<<45|min(s.Peer, 0x7FFF)<<48)
-	}
-	for _, s := range buffer.As[Step](f.Bytes(p.steps, p.count*40)) {
-		switch s.Op {
-		case Put, Signal, PutWithSignal:
-			push(s.Op+1, s)
-		case Flush:
-			if !p.wait(f, push(4, s)) {
-				return
-			}
-		case Wait:
-			if f.reach(p.signals+uintptr(8*s.Peer), f.Word(p.peers+uintptr(40*s.Peer+24)).Add(1)) >= released {
-				return
-			}
-		case Set:
-			f.Word(p.window + uintptr(s.Dst)).Store(s.Size)
-		case Move:
-			f.Word(p.window + uintptr(s.Dst)).Store(f.Word(p.window + uintptr(s.Src)).Load())
-		}
-	}
 }

@@ -1,0 +1,234 @@
+//go:build linux && !tutti_static
+
+package cuda_test
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/cuda"
+	"github.com/tutti/tutti/internal/bridge"
+	"github.com/tutti/tutti/internal/gpu"
+	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/gpu/gputest"
+)
+
+// Rank 0 pushes the bad trigger, while the others wait for a signal that never comes.
+func TestTriggersOutsideTheWindow(t *testing.T) {
+	run(t, []layout{goroutines, hosts}, oneQueue(false), func(r *rank) {
+		for _, c := range []struct {
+			bad     step
+			mention string
+		}{
+			{step{gputest.Put, 1, 0, 1, 16}, "16 bytes from offset 1 of rank 0's window of 16"},
+			{step{gputest.PutWithSignal, 1, 17, 0, 8}, "offset 17 of rank 1's window of 24"},
+			{step{gputest.Put, 1, 1 << 36, 0, 8}, "offset 68719476735"},
+			{step{gputest.Put, 1, 0, 0, 1 << 40}, "68719476735 bytes"},
+			{step{Op: gputest.Signal, Peer: 9}, "channel to rank 9"},
+		} {
+			r.apart(func(r *rank) {
+				steps := []step{{Op: gputest.Wait}}
+				if r.Rank() == 0 {
+					steps[0] = c.bad
+				} else if r.transport == "" && r.Rank() == 2 {
+					steps[0].Op = gputest.MemoryWait
+				}
+				r.refused(r.script(upload(r, make([]uint64, 2+r.Rank())...), steps, func() {}), c.mention)
+			})
+		}
+	})
+}
+
+// A lockedDriver answers no question about faults until it is unlocked, as while another library frees memory.
+type lockedDriver struct {
+	driver.Driver
+	asked    chan struct{}
+	unlocked context.Context
+}
+
+func (d lockedDriver) Err() error {
+	select {
+	case d.asked <- struct{}{}:
+	default:
+	}
+	<-d.unlocked.Done()
+	return d.Driver.Err()
+}
+
+func TestFailureReachesAKernelBehindALockedDriver(t *testing.T) {
+	run(t, []layout{alone}, oneQueue(false), func(r *rank) {
+		unlocked, unlock := context.WithCancel(r.ctx)
+		defer unlock()
+		drv := lockedDriver{r.driver, make(chan struct{}, 1), unlocked}
+		device, err := gpu.NewDevice(drv)
+		r.must(err)
+		r.device = cuda.DeviceOn(device)
+		r.apart(func(r *rank) {
+			r.refused(r.script(upload[uint64](r, 0), []step{{Op: gputest.Wait}}, func() {
+				<-drv.asked
+				r.Abort(errors.New("enough"))
+				if r.must(r.driver.Sync(r.handle())); unlocked.Err() != nil {
+					r.Error("the kernel was released only once the driver answered")
+				}
+				unlock()
+			}), "enough")
+		})
+	})
+}
+
+func TestKernelThatWaitsForADeadPeer(t *testing.T) {
+	run(t, []layout{twoProcesses, hosts}, oneQueue(false), func(r *rank) {
+		r.apart(func(r *rank) {
+			err := r.script(upload[uint64](r, 0), []step{{Op: gputest.Wait, Peer: uint64(1 - r.Rank())}}, func() {
+				if _ = r.Barrier(r.ctx); r.Rank() == 1 {
+					os.Exit(victimStatus)
+				}
+			})
+			failsWith[*tutti.PeerError](r, "the kernel", err)
+			if _ = r.Comm.Close(); !r.Failed() {
+				os.Exit(victimStatus) // its job has failed too
+			}
+		})
+	})
+}
+
+func TestKernelThatWaitsForAClosedPeer(t *testing.T) {
+	t.Parallel()
+	run(t, []layout{goroutines, twoProcesses, hosts}, oneQueue(false), checkClosedPeer)
+}
+
+// The last rank closes, with or without a word, while a kernel of rank 0 waits for one more.
+func checkClosedPeer(r *rank) {
+	last := uint64(r.Size() - 1)
+	cases := []struct {
+		sent  []step
+		wait  uint64
+		whole bool // it closes the communicator
+	}{{wait: gputest.Wait}, {[]step{{Op: gputest.Signal}}, gputest.Wait, true}}
+	if r.transport == "" && r.hosts == nil {
+		cases = append(cases, cases...)
+		cases[2].wait, cases[3].wait, cases[3].sent = gputest.MemoryWait, gputest.WaitPacket, nil
+	}
+	for _, c := range cases {
+		r.apart(func(r *rank) {
+			var steps []step
+			if r.Rank() == 0 {
+				steps = slices.Repeat([]step{{Op: c.wait, Peer: last, Size: 1}}, len(c.sent)+1)
+			} else if r.Rank() == int(last) {
+				steps = c.sent
+			}
+			launch := r.prepare(steps...)
+			ch, err := cuda.Connect(r.ctx, r.Comm, upload[uint64](r, 0, 0))
+			if err == nil && c.whole && r.Rank() > 0 {
+				err = cmp.Or(launch(ch), r.Comm.Close())
+			} else if err == nil {
+				err = cmp.Or(launch(ch), ch.Close())
+			}
+			r.refused(err, fmt.Sprintf("a kernel of rank 0 waits for rank %d, which has closed its channels", last))
+		})
+	}
+}
+
+func TestMemoryChannelToAnUnmappedPeer(t *testing.T) {
+	run(t, []layout{localHosts}, oneQueue(false), func(r *rank) {
+		for _, op := range []uint64{gputest.MemorySignal, gputest.MemoryWait, gputest.PutPacket, gputest.WaitPacket} {
+			r.apart(func(r *rank) {
+				steps := []step{{Op: op, Peer: uint64(r.Rank()+1) % 3, Size: 1}}
+				r.refused(r.script(upload[uint64](r, 0, 0), steps, func() {}), "whose window it has not mapped")
+			})
+		}
+	})
+}
+
+// A logWatcher calls seen at the first line that mentions something.
+type logWatcher struct {
+	mention string
+	seen    context.CancelFunc
+}
+
+func (w logWatcher) Write(line []byte) (int, error) {
+	if strings.Contains(string(line), w.mention) {
+		w.seen()
+	}
+	return len(line), nil
+}
+
+func TestLongWaitOfAKernelIsLogged(t *testing.T) {
+	if gputest.Real() {
+		t.Skip("only the fake's clock can run fast")
+	}
+	logged, seen := context.WithCancel(context.Background())
+	defer seen()
+	l := goroutines
+	l.options = []tutti.Option{tutti.WithLogger(slog.New(slog.NewTextHandler(logWatcher{"a kernel of rank 0 has waited 34s for rank 2 (pid", seen}, nil)))}
+	run(t, []layout{l}, oneQueue(false), func(r *rank) {
+		if r.Rank() == 0 {
+			r.driver.(*gputest.Fake).ClockRate = 1000
+		}
+		launch := r.prepare([][]step{{{Op: gputest.Wait, Peer: 2}}, nil, {{Op: gputest.Signal}}}[r.Rank()]...)
+		ch, err := cuda.Connect(r.ctx, r.Comm, upload[uint64](r, 0))
+		if r.must(err); r.Rank() == 2 {
+			select {
+			case <-logged.Done():
+			case <-r.ctx.Done():
+				r.Error("nothing was logged")
+			}
+		}
+		r.must(cmp.Or(launch(ch), ch.Close()))
+	})
+}
+
+// Rank 0's kernel stores to rank 1's window, but its stream is held until after the failure. If that is for a moment,
+// rank 1's Close outlasts it. If it is for long, Close says so, and the memory is never handed out again.
+func TestWindowAfterAFailedClose(t *testing.T) {
+	t.Parallel()
+	run(t, []layout{twoProcesses}, oneQueue(false), func(host *rank) {
+		for _, long := range []bool{false, true} {
+			host.apart(func(r *rank) {
+				window, produce, hold := upload(r, uint64(r.Rank())), r.kernel("produce"), make(chan struct{})
+				launch := r.prepare(step{Op: gputest.Store, Peer: 1})
+				q, err := r.device.NewQueue(1, func(_, _ uint64) error { <-hold; return nil })
+				r.must(err)
+				ch, err := cuda.Connect(r.ctx, r.Comm, window)
+				if r.must(err); r.Rank() == 0 {
+					r.must(r.stream.Launch(produce, cuda.Grid{Blocks: 1, Threads: 1}, q, uint64(1), uint64(0)))
+					r.must(launch(ch))
+				}
+				r.must(host.Barrier(r.ctx))
+				if r.Rank() == 1 {
+					r.Abort(errors.New("enough"))
+					err := ch.Close()
+					if r.refused(err, "enough"); long != strings.Contains(err.Error(), "a kernel of rank 0 has not ended") {
+						r.Errorf("with a long hold %v, Close returned %v", long, err)
+					}
+					r.must(cuda.Copy(r.ctx, window, tutti.Of([]uint64{7})))
+				} else if <-bridge.Engine(r.Comm).Failed(); !long {
+					time.Sleep(300 * time.Millisecond)
+				}
+				if long {
+					r.must(host.Barrier(r.ctx))
+				}
+				if close(hold); r.Rank() == 0 {
+					r.refused(ch.Close(), "enough")
+				}
+				r.must(cmp.Or(q.Close(), host.Barrier(r.ctx)))
+				if r.Rank() == 1 && !long {
+					expect[uint64](r, "the window", window, 7)
+				}
+				r.must(cuda.Free(window))
+				if kept, _ := r.driver.Find(cuda.Addr(window)); (kept.ID != 0) != (long && r.Rank() == 1) {
+					r.Errorf("rank %d: with a long hold %v, Free left %+v", r.Rank(), long, kept)
+				}
+			})
+		}
+	})
+}

@@ -1,0 +1,124 @@
+//go:build linux && !tutti_static
+
+package cuda_test
+
+import (
+	"fmt"
+	"slices"
+	"testing"
+
+	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/cuda"
+	"github.com/tutti/tutti/internal/gpu/gputest"
+)
+
+func TestFreedAddressesAreMappedAnew(t *testing.T) {
+	run(t, []layout{twoProcesses}, oneQueue(true), func(r *rank) {
+		kept := upload[int32](r, 1)
+		var blocks []int
+		for round := range int32(24) {
+			n := []int{10, 10, 1 << 20, 1 << 20, 3 << 20, 300}[round%6]
+			if !gputest.Real() { // the sizes are for the driver's allocator
+				n = n>>10 + 1
+			}
+			b := upload(r, slices.Repeat([]int32{round}, n)...)
+			r.must(r.AllReduce(r.ctx, b, b, tutti.Sum))
+			r.must(r.AllReduce(r.ctx, kept, kept, tutti.Sum))
+			expect(r, fmt.Sprint("round ", round), b, slices.Repeat([]int32{2 * round}, n)...)
+			if round%4 == 0 {
+				r.must(cuda.Free(b))
+			} else {
+				r.must(r.driver.Free(cuda.Addr(b))) // as another library would
+			}
+			if fake, ok := r.driver.(*gputest.Fake); ok {
+				blocks = append(blocks, fake.Blocks())
+			}
+		}
+		expect[int32](r, "the buffer that was kept", kept, 1<<24)
+		if len(blocks) > 0 && slices.Max(blocks) > blocks[0]+8 {
+			r.Errorf("mappings of freed memory pile up: %v", blocks)
+		}
+	})
+}
+
+func TestCloseFreesEverything(t *testing.T) {
+	if gputest.Real() {
+		t.Skip("only the fake counts its memory")
+	}
+	run(t, []layout{twoProcesses, hosts}, oneQueue(true), func(r *rank) {
+		fake := r.driver.(*gputest.Fake)
+		before := fake.Blocks()
+		var b tutti.Buffer
+		r.apart(func(r *rank) {
+			b = upload[int32](r, 1, 2)
+			r.must(r.AllToAll(r.ctx, b, b))
+			r.must(r.AllToAllV(r.ctx, b, b, []int{1, 1}, []int{1, 1}))
+			_, err := cuda.Connect(r.ctx, r.Comm, b)
+			r.must(err)
+		})
+		r.must(cuda.Free(b))
+		if after := fake.Blocks(); after != before {
+			r.Errorf("%d blocks of memory are left, want %d", after, before)
+		}
+	})
+}
+
+// Rank 0 runs the kernels, so it has rank 1's buffers mapped. Rank 1 frees them all, as a framework does that empties
+// its cache. Meanwhile a stream of rank 0 waits for a message that comes only after the next call.
+func TestFreeingWhileAStreamWaits(t *testing.T) {
+	run(t, []layout{twoProcesses}, oneQueue(false), func(host *rank) {
+		spareComm, err := host.Split(host.ctx, 0, 0)
+		host.must(err)
+		host.apart(func(r *rank) {
+			b, spare, other := upload[int32](r, 1), r.space(4<<20), r.newStream()
+			message, err := cuda.Alloc[int32](other, 1)
+			r.must(err)
+			r.must(r.outcome(spareComm.AllReduce(r.ctx, b, b, tutti.Max)))
+			r.must(r.outcome(r.AllReduce(r.ctx, b, b, tutti.Max)))
+			sum := func(b tutti.Buffer) {
+				host.inTurn(true, func() { r.must(r.AllReduce(r.ctx, b, b, tutti.Sum)) })
+				r.must(r.stream.Sync(r.ctx))
+			}
+			cache := filled(20, func(int) tutti.Buffer { return r.space(2 << 20) })
+			for _, block := range cache {
+				sum(block.Slice(0, 1))
+			}
+			fake, _ := r.driver.(*gputest.Fake)
+			var before int
+			if r.Rank() == 0 {
+				if fake != nil {
+					before = fake.Blocks()
+				}
+				r.must(r.Recv(r.ctx, message, 1, 0))
+				r.must(cuda.Free(spare))
+				r.refused(cuda.Free(spare), "has been freed")
+			} else {
+				for _, block := range cache {
+					r.must(r.driver.Free(cuda.Addr(block)))
+				}
+				b = upload[int32](r, 1)
+			}
+			r.must(spareComm.Close())
+			if sum(b); r.Rank() == 1 {
+				r.must(r.Send(r.ctx, b, 0, 0))
+				return
+			}
+			expect[int32](r, "the message", message, 2)
+			if r.must(other.Close()); fake != nil && fake.Blocks() > before-len(cache) {
+				r.Errorf("%d blocks of %d are left, after %d were freed", fake.Blocks(), before, len(cache))
+			}
+		})
+	})
+}
+
+func TestMemoryOfAnotherGPUIsStaged(t *testing.T) {
+	if gputest.Real() {
+		t.Skip("needs two GPUs")
+	}
+	run(t, []layout{goroutines, twoProcesses}, oneQueue(true), func(r *rank) {
+		b := upload[int32](r, 1)
+		r.driver.(*gputest.Fake).OnAnotherGPU(cuda.Addr(b))
+		r.must(r.AllReduce(r.ctx, b, b, tutti.Sum))
+		expect(r, "the sum", b, int32(r.Size()))
+	})
+}

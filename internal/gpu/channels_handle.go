@@ -1,0 +1,75 @@
+package gpu
+
+import (
+	"fmt"
+	"time"
+)
+
+// The fields of a channel's trigger, as tutti.cuh packs them. One of no kind is a report.
+const (
+	kindPut, kindSignal, kindFlush = 1, 2, 4
+
+	offsetBits      = 36
+	maxWindow       = 1<<offsetBits - 2 // the next value stands for all that are too large
+	maxChannelRanks = 1<<15 - 1
+)
+
+// What a report says, in place of dst.
+const (
+	reportOverdue  = iota // a wait has lasted src milliseconds
+	reportStranded        // a wait cannot end, since the peer has closed
+	reportUnmapped        // a memory channel was used that reaches no window
+)
+
+// handle carries out a kernel's trigger, on the proxy's goroutine.
+func (ch *Channels) handle(t trigger) (err error) {
+	const mask = 1<<offsetBits - 1
+	dst, src, size := int(t.a&mask), int(t.b&mask), int(t.a>>offsetBits<<9|t.b>>offsetBits&511)
+	kind, peer := t.b>>45&7, int(t.b>>48)
+	if peer >= len(ch.ports) {
+		return fmt.Errorf("a kernel of rank %d used the channel to rank %d, but there are %d ranks", ch.net.Rank(), peer, len(ch.ports))
+	}
+	if kind == 0 {
+		return ch.handleReport(peer, dst, time.Duration(src)*time.Millisecond)
+	}
+	if kind&kindPut != 0 {
+		if src+size > ch.window.bytes || dst+size > ch.sizes[peer] {
+			return fmt.Errorf("a kernel put %d bytes from offset %d of rank %d's window of %d bytes to offset %d of rank %d's window of %d bytes",
+				size, src, ch.net.Rank(), ch.window.bytes, dst, peer, ch.sizes[peer])
+		}
+		err = ch.ports[peer].put(dst, src, size)
+	}
+	if err == nil && kind&kindSignal != 0 {
+		err = ch.ports[peer].signal()
+	}
+	if err == nil && kind&kindFlush != 0 {
+		err = ch.settle()
+	}
+	return err
+}
+
+func (ch *Channels) handleReport(peer, report int, waited time.Duration) error {
+	me := ch.net.Rank()
+	switch report {
+	case reportStranded:
+		return fmt.Errorf("a kernel of rank %d waits for rank %d, which has closed its channels", me, peer)
+	case reportUnmapped:
+		return fmt.Errorf("a kernel of rank %d used the memory channel to rank %d, whose window it has not mapped; ask mapped() first, or use the port channel", me, peer)
+	}
+	ch.ports[peer].watch()
+	if waited >= warnAfter && time.Since(ch.warned[peer]) >= warnAfter/2 { // many threads may be waiting
+		ch.warned[peer] = time.Now()
+		ch.session.warnOfWait("a kernel", waited, peer)
+	}
+	return nil
+}
+
+func (ch *Channels) settle() error { return ch.copies.sync() }
+
+func (ch *Channels) release(cause error) {
+	ch.session.comm.Fail(cause)
+	ch.net.Fail(cause)
+	for rank := range ch.ports {
+		mailboxes(ch.inbox)[rank].signals.Store(released)
+	}
+}

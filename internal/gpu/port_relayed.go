@@ -1,0 +1,198 @@
+package gpu
+
+import (
+	"cmp"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/elem"
+	"github.com/tutti/tutti/internal/gpu/driver"
+)
+
+// A switchboard holds what all relayed ports share, so that one which is never used costs no link and no memory.
+//
+// Invariants:
+//   - A port opens at both ends or at neither: the end that needs it first rings the other.
+//   - Each end of an open port sends a last request once its rank has left, and listens until the other's has come.
+//   - A rank that has rung comes to Close's barrier only after that. So no port opens once the barrier is passed.
+type switchboard struct {
+	channels *Channels
+	ports    map[int]*relayedPort
+	pinned   *pages // a piece on its way out, and one for each landing
+	landings []landing
+	vacant   chan landing
+
+	mu sync.Mutex // for opening ports
+}
+
+// A landing is where a piece of a put comes in.
+type landing struct {
+	*copier
+	offset int // in pinned
+}
+
+const (
+	portPiece   = 1 << 20
+	maxLandings = 4
+)
+
+func (b *switchboard) open() (err error) {
+	drv, count := b.channels.session.device.driver, min(len(b.ports), maxLandings)
+	if b.pinned, err = pinnedPages(drv, (1+count)*portPiece); err != nil {
+		return err
+	}
+	b.vacant = make(chan landing, count)
+	for i := range count {
+		c, err := newCopier(drv)
+		if err != nil {
+			return err
+		}
+		b.landings = append(b.landings, landing{c, (1 + i) * portPiece})
+		b.vacant <- b.landings[i]
+	}
+	b.channels.running.Go(b.answer)
+	return nil
+}
+
+// answer opens the ports of the peers that ring.
+func (b *switchboard) answer() {
+	for seen := 0; ; {
+		notes, more := b.channels.net.Posted()
+		for ; seen < len(notes); seen++ {
+			if peer, _ := binary.Uvarint(notes[seen]); b.ports[int(peer)] != nil {
+				b.ports[int(peer)].open(false)
+			}
+		}
+		select {
+		case <-more:
+		case <-b.channels.done:
+			return
+		}
+	}
+}
+
+// awaitEnds waits until the peers of the open ports have left, or the channels have failed.
+func (b *switchboard) awaitEnds() {
+	for _, p := range b.ports {
+		b.mu.Lock()
+		ended := p.ended
+		b.mu.Unlock()
+		if ended != nil {
+			<-ended
+		}
+	}
+}
+
+func (b *switchboard) close() (err error) {
+	for _, l := range b.landings {
+		err = errors.Join(err, l.close())
+	}
+	if b.pinned != nil {
+		err = errors.Join(err, b.pinned.Close())
+	}
+	return err
+}
+
+// A relayedPort sends requests and their data through pinned memory and the communicator's transport, to a goroutine
+// at the peer, which carries them out in order.
+type relayedPort struct {
+	channels *Channels
+	peer     int
+	ended    chan struct{} // made when it opens, and closed when its listener ends
+}
+
+// A request of no kind is the last.
+type request struct{ kind, offset, size int }
+
+func (p *relayedPort) open(ring bool) {
+	ch := p.channels
+	ch.relays.mu.Lock()
+	defer ch.relays.mu.Unlock()
+	if p.ended != nil {
+		return
+	}
+	p.ended = make(chan struct{})
+	if ring && p.peer != ch.net.Rank() {
+		ch.net.Tell(p.peer, binary.AppendUvarint(nil, uint64(ch.net.Rank())))
+	}
+	ch.running.Go(func() {
+		defer close(p.ended)
+		p.check(p.listen())
+	})
+	ch.running.Go(func() {
+		<-ch.left
+		p.check(p.move(raw([]request{{}}), true))
+	})
+}
+
+// check fails the channels on an error. If they have failed before, the session is about to hear the cause.
+func (p *relayedPort) check(err error) {
+	if ch := p.channels; err != nil && ch.net.Err() == nil {
+		ch.net.Fail(ch.session.abort(err))
+	}
+}
+
+func (p *relayedPort) move(v buffer.View, send bool) error {
+	return move(context.Background(), p.channels.net, v, route{peer: p.peer, send: send})
+}
+
+func (p *relayedPort) ask(r request) error {
+	p.open(true)
+	return p.move(raw([]request{r}), true)
+}
+
+func (p *relayedPort) put(dst, src, size int) error {
+	ch, pinned := p.channels, p.channels.relays.pinned
+	for at := 0; at < size; at += portPiece {
+		bytes := min(portPiece, size-at)
+		if err := cmp.Or(ch.copies.copy(pinned.addr, ch.window.addr+driver.Ptr(src+at), bytes), ch.copies.sync()); err != nil {
+			return err
+		}
+		if err := cmp.Or(p.ask(request{kindPut, dst + at, bytes}), p.move(buffer.Of(pinned.mem[:bytes], elem.Uint8), true)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (p *relayedPort) signal() error { return p.ask(request{kind: kindSignal}) }
+func (p *relayedPort) watch()        { p.open(true) }
+func (p *relayedPort) leave(uint64)  {} // an open port has a goroutine for that
+
+func (p *relayedPort) listen() error {
+	box := &mailboxes(p.channels.inbox)[p.peer]
+	for next := make([]request, 1); ; {
+		if err := p.move(raw(next), false); err != nil {
+			return err
+		}
+		switch r := next[0]; r.kind {
+		case kindPut:
+			if err := p.land(r); err != nil {
+				return err
+			}
+		case kindSignal:
+			box.signals.Add(1)
+		default:
+			box.left.Store(leftByClosing)
+			return nil
+		}
+	}
+}
+
+// land receives the data of a put, and copies it into the window.
+func (p *relayedPort) land(r request) error {
+	b, window := p.channels.relays, p.channels.window
+	if r.size < 0 || r.size > portPiece || r.offset < 0 || r.offset > window.bytes-r.size {
+		return fmt.Errorf("rank %d put %d bytes at offset %d of a window of %d", p.peer, r.size, r.offset, window.bytes)
+	}
+	l := <-b.vacant // whoever holds one waits only for data that is already being sent
+	defer func() { b.vacant <- l }()
+	if err := p.move(buffer.Of(b.pinned.mem[l.offset:][:r.size], elem.Uint8), false); err != nil {
+		return err
+	}
+	return cmp.Or(l.copy(window.addr+driver.Ptr(r.offset), b.pinned.addr+driver.Ptr(l.offset), r.size), l.sync())
+}

@@ -1,0 +1,56 @@
+package gpu
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/tutti/tutti/internal/gpu/driver"
+)
+
+// A region is a run of bytes that the GPU can address. The zero region is empty.
+type region struct {
+	addr  driver.Ptr
+	bytes int
+	in    driver.Allocation
+}
+
+func (r region) slice(offset, bytes int) region {
+	return region{r.addr + driver.Ptr(offset), bytes, r.in}
+}
+
+func (d *Device) alloc(bytes int) (region, error) {
+	p, err := d.driver.Alloc(bytes)
+	if err != nil {
+		return region{}, fmt.Errorf("allocating %d bytes on %v: %w", bytes, d, err)
+	}
+	return d.find(p, bytes)
+}
+
+// allocFrom returns new memory that holds content for every stream.
+func (d *Device) allocFrom(content []byte) (region, error) {
+	r, err := d.alloc(len(content))
+	if err != nil {
+		return r, err
+	}
+	if err := d.driver.Upload(d.setup, r.addr, content); err != nil {
+		return region{}, errors.Join(err, d.driver.Free(r.addr))
+	}
+	return r, nil
+}
+
+// find looks a run of bytes up, and refuses one on which a kernel would fault.
+func (d *Device) find(addr driver.Ptr, bytes int) (region, error) {
+	if bytes == 0 {
+		return region{}, nil
+	}
+	in, err := d.driver.Find(addr)
+	switch {
+	case err != nil:
+		return region{}, err
+	case in.ID == 0 || doomed(in.Base):
+		return region{}, fmt.Errorf("address %#x is not GPU memory, or has been freed", addr)
+	case in.Exportable && bytes > in.Size-int(addr-in.Base): // other kinds of memory may span several ranges
+		return region{}, fmt.Errorf("%d bytes at %#x run past the end of their allocation", bytes, addr)
+	}
+	return region{addr, bytes, in}, nil
+}
