@@ -102,10 +102,10 @@ func (c *Config) detect() (launcher.Placement, error) {
 // consult makes sure that found names rank 0's host. Under an MPI launcher rank 0 tells the others its
 // addresses, along with a fresh secret, which consult returns.
 func (c *Config) consult(ctx context.Context, found *launcher.Placement) (secret string, err error) {
-	if found.Broadcast != nil {
-		defer c.remind("Join", func() string { return "all ranks of " + found.Launcher + " to call it" })()
+	if found.Channel != nil {
+		defer c.remind("Join", found.Channel.Awaited)()
 		var offer string
-		if offer, err = found.Broadcast(ctx, c.offer(found.OneHost)); err == nil {
+		if offer, err = found.Channel.Broadcast(ctx, c.offer(found.OneHost)); err == nil {
 			secret, hosts, _ := strings.Cut(offer, ",")
 			if found.Hosts = strings.Split(hosts, ","); hosts == "" && !found.OneHost {
 				return "", errors.New("rank 0's host has no address that other hosts can reach; check TUTTI_IFACE")
@@ -115,7 +115,7 @@ func (c *Config) consult(ctx context.Context, found *launcher.Placement) (secret
 	}
 	switch {
 	case ctx.Err() != nil && err != nil:
-		return "", fmt.Errorf("rank %d gave up waiting for all ranks of %s to call Join: %w", c.Rank, found.Launcher, ctx.Err())
+		return "", fmt.Errorf("rank %d gave up waiting for %s: %w", c.Rank, found.Channel.Awaited(), ctx.Err())
 	case found.JobID != "" && (found.OneHost || len(found.Hosts) > 0):
 		return "", nil
 	case err != nil:

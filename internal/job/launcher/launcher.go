@@ -3,7 +3,6 @@
 package launcher
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"math"
@@ -24,10 +23,7 @@ type Placement struct {
 	Hosts      []string // names of rank 0's host, if there are any
 	JobID      string   // tells this job from others on the same hosts; no secret
 	OuterAddr  bool     // TUTTI_ADDR is that of a tutti run around the launcher, and not this job's
-
-	// Broadcast, if set, returns the value that rank 0 passed, by way of the launcher. All ranks must call
-	// it. It works once in a process; later calls repeat the first one's result.
-	Broadcast func(ctx context.Context, value string) (string, error)
+	Channel    *Channel // nil if the launcher has none
 }
 
 // An environment looks a variable up.
@@ -206,7 +202,7 @@ func describeOpenMPI(env environment, p *Placement) error {
 	describeMaster(env, p)
 	if namespace := env("PMIX_NAMESPACE"); namespace != "" {
 		p.JobID = "mpirun " + namespace
-		p.Broadcast = once(func(value string) (string, error) { return broadcastPMIx(p.Rank, value) })
+		p.Channel = &Channel{p.Rank, p.Launcher, func(value string) (string, error) { return broadcastPMIx(p.Rank, value) }}
 	}
 	return nil
 }
@@ -222,7 +218,9 @@ func describeHydra(env environment, p *Placement) error {
 		if p.OneHost {
 			p.JobID = fmt.Sprint("mpiexec ", firstWithout("PMI_FD")) // the launcher's proxy
 		}
-		p.Broadcast = once(func(value string) (string, error) { return broadcastPMI(fd, p.Rank, value) })
+		// Some other launchers that speak PMI leave a question to the name service unanswered.
+		names := env("MPI_LOCALNRANKS") != ""
+		p.Channel = &Channel{p.Rank, p.Launcher, func(value string) (string, error) { return broadcastPMI(fd, p.Rank, names, value) }}
 	}
 	return nil
 }

@@ -124,15 +124,34 @@ func FuzzDetect(f *testing.F) {
 	})
 }
 
+// What a launcher answers to rank 0: at first, and while that uses the store.
+const (
+	greeted = "cmd=response_to_init rc=0\ncmd=my_kvsname kvsname=k\n"
+	stored  = "cmd=put_result rc=0\ncmd=barrier_out\ncmd=get_result rc=0 value=v\ncmd=finalize_ack\n"
+)
+
+func converse(answers string, names bool) (string, error) {
+	return newPMI(struct {
+		io.Reader
+		io.Writer
+	}{strings.NewReader(answers), io.Discard}).broadcast(0, names, "the-secret")
+}
+
+func TestPMIWithoutANameService(t *testing.T) {
+	for _, trial := range []string{"", "cmd=publish_result rc=-1\n", "cmd=publish_result\ncmd=lookup_result rc=1\ncmd=unpublish_result rc=1\n"} {
+		if value, err := converse(greeted+trial+stored, trial != ""); value != "v" || err != nil {
+			t.Errorf("after %q the value is %q (%v)", trial, value, err)
+		}
+	}
+}
+
 func FuzzPMI(f *testing.F) {
-	f.Add("cmd=response_to_init rc=0\ncmd=my_kvsname kvsname=k\ncmd=put_result rc=0\ncmd=barrier_out\ncmd=get_result rc=0 value=v\ncmd=finalize_ack\n")
+	f.Add(greeted + "cmd=publish_result rc=-1\n" + stored)
+	f.Add(greeted + "cmd=publish_result\ncmd=lookup_result port=trial\ncmd=unpublish_result\ncmd=publish_result\ncmd=lookup_result port=v\ncmd=finalize_ack\n")
 	f.Add("cmd=response_to_init rc=-1\n")
 	f.Add(strings.Repeat("x", 2*maxPMILine))
 	f.Fuzz(func(t *testing.T, answers string) {
-		value, err := newPMI(struct {
-			io.Reader
-			io.Writer
-		}{strings.NewReader(answers), io.Discard}).broadcast(0, "the-secret")
+		value, err := converse(answers, true)
 		if err == nil && (value == "" || len(value) > maxPMILine || !strings.Contains(answers, value)) {
 			t.Errorf("%q gave the value %q", answers, value)
 		}

@@ -3,6 +3,7 @@
 package launcher
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"path/filepath"
@@ -39,13 +40,15 @@ const (
 	pmixBool   = 1
 	pmixString = 3
 	pmixGlobal = 3 // the scope of a value that all ranks may read
+
+	pmixTimeout  = -24
+	pmixNotFound = -46
 )
 
 type pmix struct {
 	init     func(self *pmixProc, info, infos uintptr) int32
 	put      func(scope uint8, key string, value *pmixValue) int32
 	commit   func() int32
-	fence    func(procs, count, info, infos uintptr) int32
 	get      func(from *pmixProc, key string, info *pmixSwitch, infos uintptr, value **pmixValue) int32
 	finalize func(info, infos uintptr) int32
 }
@@ -57,54 +60,57 @@ func broadcastPMIx(rank int, value string) (string, error) {
 		return "", err
 	}
 	var self pmixProc
-	if status := lib.init(&self, 0, 0); status != 0 {
-		return "", fmt.Errorf("PMIx_Init failed with status %d", status)
+	if err := pmixError("PMIx_Init", lib.init(&self, 0, 0)); err != nil {
+		return "", err
 	}
 	defer lib.finalize(0, 0)
-	// A fence can hang in a rank's second program, so the first leaves the value under the rank's own name.
+	if rank != 0 {
+		// The server asks rank 0's, which answers once there is a value, or says after a while that there is none.
+		var status int32
+		self.rank = 0
+		poll(func() bool {
+			value, status = lib.read(self, nil)
+			return status != pmixTimeout && status != pmixNotFound
+		})
+		return value, pmixError("PMIx_Get", status)
+	}
+	// If an earlier program of this rank has left a value, the other hosts may have kept that.
 	now := &pmixSwitch{kind: pmixBool, on: true}
 	copy(now.key[:], "pmix.immediate")
-	if earlier, err := lib.read(self, now); err == nil {
+	if earlier, status := lib.read(self, now); status == 0 {
 		return earlier, nil
 	}
-	if rank == 0 {
-		if err := lib.write(value); err != nil {
-			return "", err
-		}
-	}
-	if status := min(lib.commit(), lib.fence(0, 0, 0, 0)); status != 0 {
-		return "", fmt.Errorf("PMIx_Fence failed with status %d", status)
-	}
-	self.rank = 0
-	if value, err = lib.read(self, nil); err == nil && rank != 0 {
-		err = lib.write(value)
-		lib.commit()
-	}
-	lib.fence(0, 0, 0, 0) // rank 0's value may go when rank 0 does
-	return value, err
+	return value, lib.write(value)
 }
 
-// write sets this rank's value, which counts from the next commit.
+func pmixError(call string, status int32) error {
+	if status == 0 {
+		return nil
+	}
+	return fmt.Errorf("%s failed with status %d", call, status)
+}
+
+// write gives the server this rank's value.
 func (lib *pmix) write(value string) error {
 	text := append([]byte(value), 0)
 	defer runtime.KeepAlive(text)
-	if status := lib.put(pmixGlobal, key, &pmixValue{kind: pmixString, text: unsafe.SliceData(text)}); status != 0 {
-		return fmt.Errorf("PMIx_Put failed with status %d", status)
+	if err := pmixError("PMIx_Put", lib.put(pmixGlobal, key, &pmixValue{kind: pmixString, text: unsafe.SliceData(text)})); err != nil {
+		return err
 	}
-	return nil
+	return pmixError("PMIx_Commit", lib.commit())
 }
 
 // read returns a rank's value. option may be nil.
-func (lib *pmix) read(from pmixProc, option *pmixSwitch) (string, error) {
+func (lib *pmix) read(from pmixProc, option *pmixSwitch) (value string, status int32) {
 	var options uintptr
 	if option != nil {
 		options = 1
 	}
 	var got *pmixValue // a few bytes that are never freed
-	if status := lib.get(&from, key, option, options, &got); status != 0 || got == nil || got.kind != pmixString {
-		return "", fmt.Errorf("PMIx_Get failed with status %d", status)
+	if status = lib.get(&from, key, option, options, &got); status != 0 || got == nil || got.kind != pmixString {
+		return "", cmp.Or(status, pmixNotFound)
 	}
-	return unix.BytePtrToString(got.text), nil
+	return unix.BytePtrToString(got.text), 0
 }
 
 func loadPMIx() (*pmix, error) {
@@ -116,7 +122,7 @@ func loadPMIx() (*pmix, error) {
 		lib := new(pmix)
 		for name, fn := range map[string]any{
 			"PMIx_Init": &lib.init, "PMIx_Put": &lib.put, "PMIx_Commit": &lib.commit,
-			"PMIx_Fence": &lib.fence, "PMIx_Get": &lib.get, "PMIx_Finalize": &lib.finalize,
+			"PMIx_Get": &lib.get, "PMIx_Finalize": &lib.finalize,
 		} {
 			symbol, err := purego.Dlsym(handle, name)
 			if err != nil {

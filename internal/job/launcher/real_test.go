@@ -76,6 +76,17 @@ func together(a, b string) string { return fmt.Sprintf("%s & %s; wait $!", a, b)
 
 func needConda(name string) func(*testing.T) { return func(t *testing.T) { testenv.Conda(t, name) } }
 
+// expectNames requires that missing ranks are named. launch starts two ranks on each host, with their number in
+// the variable rank.
+func expectNames(t *testing.T, launch, rank string) {
+	t.Helper()
+	late := fmt.Sprintf(`%s sh -c 'while [ $%s = 2 -a ! -e /run/named ]; do sleep 0.05; done; exec %s'`, launch, rank, os.Getenv("SUM"))
+	watch := fmt.Sprintf(`until (($(%s status | grep -c 'waits for rank 2$') == 2)); do sleep 0.05; done; touch /run/named`, testenv.Build(t, "cmd/tutti"))
+	expect(t, together(late, watch), twoOnEach)
+	absent := fmt.Sprintf(`%s sh -c '[ $%s = 3 ] || exec sleep 600; PATIENCE=300ms %s; kill -9 $$'`, launch, rank, os.Getenv("SUM"))
+	expectFailure(t, absent, "rank 3 gave up waiting for rank 0 to give its address to mpi")
+}
+
 func TestOpenMPI(t *testing.T) {
 	onHosts(t, needConda("openmpi"), func(t *testing.T, shared bool) {
 		prefix := testenv.Conda(t, "openmpi")
@@ -85,6 +96,8 @@ func TestOpenMPI(t *testing.T) {
 		if shared {
 			expect(t, mpirun+` -H host0:2,host1:2 sh -c "$SUM && $SUM"`, twoOnEach, twoOnEach)
 			expect(t, testenv.Build(t, "cmd/tutti")+" run -n 2 -- "+mpirun+" -H host0:2 $SUM", twoOnHost0, twoOnHost0)
+		} else {
+			expectNames(t, mpirun+" -H host0:2,host1:2", "OMPI_COMM_WORLD_RANK")
 		}
 	})
 }
@@ -103,6 +116,8 @@ func TestMPICH(t *testing.T) {
 			withMPI := " env LD_PRELOAD=" + testenv.Conda(t, "mpich") + "/lib/libmpi.so $SUM"
 			expect(t, mpiexec+" -n 2"+withMPI, twoOnHost0)
 			expectFailure(t, mpiexec+" -hosts host0,host1 -n 2"+withMPI, "uses MPI itself")
+		} else {
+			expectNames(t, mpiexec+" -hosts host0:2,host1:2 -n 4", "PMI_RANK")
 		}
 	})
 }

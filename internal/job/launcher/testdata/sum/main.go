@@ -1,9 +1,11 @@
 // Sum joins a job twice, all-reduces in each, and prints one line about itself.
 //
 // Its argument, if any, is a number that all ranks must share, so that two jobs that meet are found out.
+// $PATIENCE limits how long it waits.
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"os"
@@ -30,7 +32,8 @@ func main() {
 }
 
 func sum(factor int) (string, error) {
-	ctx, cancel := context.WithTimeout(context.Background(), 3*time.Minute)
+	patience, _ := time.ParseDuration(os.Getenv("PATIENCE"))
+	ctx, cancel := context.WithTimeout(context.Background(), cmp.Or(patience, 3*time.Minute))
 	defer cancel()
 	c, err := tutti.Join(ctx)
 	if err != nil {
