@@ -23,14 +23,19 @@ type port struct {
 	far    bool    // from the processors that this rank runs on
 }
 
+func (p *port) String() string { return fmt.Sprintf("%s:%d", p.card.Name, p.number) }
+
 // An endpoint is one address of a port, with the port's limits. Ranks tell each other theirs.
 type endpoint struct {
 	Name       string // DEVICE:PORT:GID
+	Rail       string // DEVICE:PORT; hosts of one build have like-named ports on one network
+	Rate       float64
 	Preference int    // of its port; 0 is the rank's first choice
 	Type       uint32 // of the GID
 	Address    netip.Addr
 	Bits       int // the length of the subnet's prefix
 	LID        uint16
+	Partitions []uint16
 	Global     bool
 	MTU        int
 	MaxMessage int
@@ -96,7 +101,7 @@ func endpoints(ports []*port, choices []Choice) (all []endpoint) {
 				continue
 			}
 			e := endpoint{
-				Name: fmt.Sprintf("%s:%d:%d", p.card.Name, p.number, gid.Index), Preference: preference,
+				Name: fmt.Sprint(p, ":", gid.Index), Rail: p.String(), Rate: p.rate, Preference: preference, Partitions: p.Partitions,
 				Type: gid.Type, Address: netip.AddrFrom16(gid.Address).Unmap(), Bits: 64, LID: p.LID, Global: p.Global,
 				MTU: p.MTU, MaxMessage: p.MaxMessage, Reads: min(p.card.MaxReads, readDepth), Cells: p.card.cells(),
 				port: p, gid: int(gid.Index),
@@ -130,70 +135,4 @@ func subnetBits(index int, addr netip.Addr) int {
 		}
 	}
 	return addr.BitLen()
-}
-
-// How likely two endpoints are to reach each other, and well: the best first.
-const (
-	sameSubnet = iota
-	routed
-	linkLocal // every port has such an address, whatever it is plugged into
-	roceV1
-	apart
-)
-
-func reach(a, b endpoint) int {
-	inside := netip.PrefixFrom(a.Address, a.Bits).Contains(b.Address)
-	local := a.Address.IsLinkLocalUnicast()
-	switch {
-	case a.Type != b.Type || a.Address.Is4() != b.Address.Is4():
-		return apart
-	case a.Type == verbs.GIDInfiniBand && inside:
-		return sameSubnet
-	case a.Type == verbs.GIDInfiniBand || local != b.Address.IsLinkLocalUnicast():
-		return apart
-	case a.Type == verbs.GIDRoCEv1:
-		return roceV1
-	case local:
-		return linkLocal
-	case inside:
-		return sameSubnet
-	}
-	return routed
-}
-
-// A pair is an endpoint of the dialer, and one of the other rank.
-type pair [2]endpoint
-
-// maxAttempts bounds how long it takes to find that a peer cannot be reached.
-const maxAttempts = 3
-
-// pairs returns the pairs that are worth trying, the best first. Both ranks get the same.
-func pairs(dialers, others []endpoint) (best []pair) {
-	var all []pair
-	for _, a := range dialers {
-		for _, b := range others {
-			if reach(a, b) != apart {
-				all = append(all, pair{a, b})
-			}
-		}
-	}
-	slices.SortStableFunc(all, func(p, q pair) int {
-		return cmp.Or(reach(p[0], p[1])-reach(q[0], q[1]), p[0].Preference+p[1].Preference-q[0].Preference-q[1].Preference,
-			falseFirst(p[0].Address.Is6(), q[0].Address.Is6()))
-	})
-	tried := map[[3]int]bool{}
-	for _, p := range all {
-		if way := [3]int{p[0].Preference, p[1].Preference, reach(p[0], p[1])}; !tried[way] && len(best) < maxAttempts {
-			tried[way], best = true, append(best, p)
-		}
-	}
-	return best
-}
-
-// path returns the way from e to peer, within the limits of both.
-func (e endpoint) path(peer endpoint, class uint8) verbs.Path {
-	return verbs.Path{
-		Port: e.port.number, GIDIndex: e.gid, GID: peer.Address.As16(), LID: peer.LID, Global: e.Global || peer.Global,
-		TrafficClass: class, MTU: min(e.MTU, peer.MTU), Reads: min(e.Reads, peer.Reads),
-	}
 }

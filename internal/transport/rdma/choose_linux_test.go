@@ -117,6 +117,62 @@ func TestPairs(t *testing.T) {
 	}
 }
 
+// cluster describes a host of eight fast ports and a slow one, as its rank with the given first choice sees it.
+func cluster(first int, kind uint32, fast func(rail int) string, slow string) (list []endpoint) {
+	for i := range 9 {
+		e, address := endpoint{Rail: "slow", Rate: 25, Preference: i, Type: verbs.GIDRoCEv2}, slow
+		if rail := (first + i) % 8; i < 8 {
+			e.Rail, e.Rate, e.Type, address = fmt.Sprint("fast", rail), 400, kind, fast(rail)
+		}
+		prefix := netip.MustParsePrefix(address)
+		e.Address, e.Bits = prefix.Addr(), prefix.Bits()
+		list = append(list, e)
+	}
+	return list
+}
+
+func TestEachKindOfPairGetsAnAttempt(t *testing.T) {
+	for kind, format := range map[uint32]string{verbs.GIDInfiniBand: "fe80::%d:%d/64", verbs.GIDRoCEv2: "10.%d.%d.1/31"} {
+		fast := func(host int) func(int) string {
+			return func(rail int) string { return fmt.Sprintf(format, host, rail) }
+		}
+		var got string
+		for _, p := range pairs(cluster(0, kind, fast(1), "192.0.2.1/24"), cluster(3, kind, fast(2), "192.0.2.2/24")) {
+			got += fmt.Sprintf("[%s %s]", p[0].Rail, p[1].Rail)
+		}
+		if want := "[fast0 fast3][fast3 fast3][slow slow]"; got != want {
+			t.Errorf("with addresses such as %s:\ngot  %s\nwant %s", fast(1)(0), got, want)
+		}
+	}
+}
+
+func TestBothEndsPickOnePartition(t *testing.T) {
+	for _, c := range []struct {
+		a, b []uint16
+		want string
+	}{
+		{[]uint16{0xffff}, []uint16{0xffff}, "0 0"},
+		{[]uint16{0x7fff, 0x8012}, []uint16{0x7fff, 0, 0x8034, 0x8012}, "1 3"},
+		{[]uint16{0x7fff, 0x8012}, []uint16{0xffff, 0x8012}, "0 0"},
+		{[]uint16{0x8012, 0x8034}, []uint16{0x8034, 0x8012}, "0 1"},
+		{[]uint16{0x0012, 0x8012}, []uint16{0x0012}, "1 0"},
+		{nil, []uint16{0xffff}, "0 0"},
+		{[]uint16{0x7fff, 0x8000, 0x8012}, []uint16{0x7fff, 0x8000, 0x8034}, "apart"},
+	} {
+		a := host("0 ib fe80::1/64")[0]
+		a.port = new(port)
+		b := a
+		a.Partitions, b.Partitions = c.a, c.b
+		got := fmt.Sprint(a.path(b, 0).Partition, b.path(a, 0).Partition)
+		if reach(a, b) == apart {
+			got = "apart"
+		}
+		if got != c.want {
+			t.Errorf("the tables %x and %x give %s, want %s", c.a, c.b, got, c.want)
+		}
+	}
+}
+
 func TestPathKeepsToBothEnds(t *testing.T) {
 	here := endpoint{port: &port{number: 2}, gid: 3, MTU: 4096, Reads: 1}
 	there := endpoint{Address: netip.MustParseAddr("10.0.0.2"), LID: 7, Global: true, MTU: 1024, Reads: 2}

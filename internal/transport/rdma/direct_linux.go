@@ -44,11 +44,11 @@ type direct struct {
 }
 
 func (l *link) newReader() (*verbs.QP, error) {
-	return l.card.NewQP(l.cq, verbs.Shape{Port: l.control.path.Port, Sends: readDepth})
+	return l.card.NewQP(l.cq, l.control.path, verbs.Shape{Sends: readDepth})
 }
 
 func (l *link) newLender() (*verbs.QP, error) {
-	return l.card.NewQP(l.cq, verbs.Shape{Port: l.control.path.Port, Access: verbs.RemoteRead})
+	return l.card.NewQP(l.cq, l.control.path, verbs.Shape{Access: verbs.RemoteRead})
 }
 
 func (l *link) Expose(p []byte, write bool) transport.Window {

@@ -45,8 +45,8 @@ func (l *link) allocate() (err error) {
 	if l.cq, err = l.card.NewCQ(2*r.depth() + 2*readDepth); err != nil {
 		return err
 	}
-	shape := verbs.Shape{Port: l.control.path.Port, Sends: r.depth(), Receives: r.depth(), Inline: maxInline, Access: verbs.RemoteWrite}
-	if r.qp, err = l.card.NewQP(l.cq, shape); err != nil {
+	shape := verbs.Shape{Sends: r.depth(), Receives: r.depth(), Inline: maxInline, Access: verbs.RemoteWrite}
+	if r.qp, err = l.card.NewQP(l.cq, l.control.path, shape); err != nil {
 		return err
 	}
 	if l.direct.reader, err = l.newReader(); err != nil {

@@ -25,6 +25,7 @@ func RunLinkTests(t *testing.T) {
 	t.Run("Conformance", testConformance)
 	t.Run("ConformanceOnASmallCard", testSmallCard)
 	t.Run("OnlyExposedBytesCanBeRead", testBounds)
+	t.Run("MessageOverAWindow", testOverAWindow)
 	t.Run("WithdrawAndAbandonUnderWay", testInterruptions)
 	t.Run("Registrations", testRegistrations)
 	t.Run("NoAllocation", testNoAllocation)
@@ -39,6 +40,9 @@ func newRanks(t *testing.T) (r ranks) {
 		r[i] = &Transport{LocalRank: i, Warn: func(err error) { t.Error(err) }}
 		if err := r[i].open(); err != nil {
 			t.Fatal(err)
+		}
+		if keys := r[i].endpoints[0].Partitions; len(keys) != 1 || keys[0] != 0xffff {
+			t.Errorf("the P_Keys are %x, and RoCE has only the default one", keys)
 		}
 		t.Cleanup(func() {
 			if err := r[i].Close(); err != nil { // a card refuses while anything of it is left
@@ -168,6 +172,20 @@ func testBounds(t *testing.T) {
 		a.Withdraw(w, false)
 		refused(w, 0)
 		fetch(t, a, b, make([]byte, len(part)), part)
+	}
+}
+
+func testOverAWindow(t *testing.T) {
+	a, b := newLinks(t)
+	a.card.maxWindow = 4096
+	for _, size := range []int{4097, 4096} {
+		src := alloc(t, size)
+		w := a.Expose(src, false)
+		if used := a.direct.grants[w[wordSerial]].window != nil; used != (size == 4096) {
+			t.Errorf("%d bytes use a window: %v", size, used)
+		}
+		a.Withdraw(w, false)
+		fetch(t, a, b, make([]byte, size), src)
 	}
 }
 

@@ -39,7 +39,7 @@ func (t *Transport) Open(conn net.Conn, dialer bool) (transport.Link, error) {
 	if first != nil {
 		return nil, first
 	}
-	return nil, &UnusableError{fmt.Sprintf("the two ranks' ports are on different networks (%v and %v); name others in TUTTI_RDMA_DEVICE",
+	return nil, &UnusableError{fmt.Sprintf("the two ranks' ports are on different networks or partitions (%v and %v); name others in TUTTI_RDMA_DEVICE",
 		t.endpoints, theirs.Endpoints)}
 }
 

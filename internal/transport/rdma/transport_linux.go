@@ -43,7 +43,7 @@ func Probe(s Settings) (string, error) {
 		if e.port.Ethernet {
 			kind = "RoCE"
 		}
-		ports = append(ports, fmt.Sprintf("%s:%d (%s, %g Gb/s, MTU %d)", e.port.card.Name, e.port.number, kind, e.port.rate, e.MTU))
+		ports = append(ports, fmt.Sprintf("%s (%s, %g Gb/s, MTU %d)", e.Rail, kind, e.Rate, e.MTU))
 	}
 	return strings.Join(slices.Compact(ports), ", "), memory.close()
 }

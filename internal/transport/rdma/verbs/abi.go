@@ -48,7 +48,8 @@ type cPortAttr struct {
 	gids       int32 `c:"gid_tbl_len"`
 	_          uint32
 	maxMessage uint32 `c:"max_msg_sz"`
-	_          [10]byte
+	_          [8]byte
+	partitions uint16 `c:"pkey_tbl_len"`
 	lid        uint16 `c:"lid"`
 	_          [10]byte
 	linkLayer  uint8 `c:"link_layer"`
@@ -129,7 +130,9 @@ type cQPAttr struct {
 	_            [3]uint8
 	global       uint8 `c:"ah_attr.is_global"`
 	pathPort     uint8 `c:"ah_attr.port_num"`
-	_            [39]byte
+	_            [33]byte
+	partition    uint16 `c:"pkey_index"`
+	_            [4]byte
 	readsOut     uint8 `c:"max_rd_atomic"`
 	readsIn      uint8 `c:"max_dest_rd_atomic"`
 	rnrTimer     uint8 `c:"min_rnr_timer"`

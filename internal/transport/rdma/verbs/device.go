@@ -1,6 +1,7 @@
 package verbs
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"math/bits"
@@ -91,6 +92,7 @@ type Port struct {
 	MTU        int
 	MaxMessage int
 	GIDs       []GID
+	Partitions []uint16 // its table of P_Keys, without the empty end
 }
 
 // Describe returns the device's ports. The first has the number 1.
@@ -107,7 +109,9 @@ func (d *Device) Describe() ([]Port, error) {
 			Active: attr.state == portActive, Ethernet: ethernet, Global: ethernet || attr.flags&flagNeedsGRH != 0,
 			LID: attr.lid, MTU: 256 << max(attr.mtu-mtu256, 0), MaxMessage: int(attr.maxMessage),
 		}
-		entries += int(attr.gids)
+		if entries += int(attr.gids); ports[i].Active {
+			ports[i].Partitions = d.partitions(i+1, int(attr.partitions))
+		}
 	}
 	table := make([]GID, entries)
 	n, _ := queryGIDTable.call(d.context, uintptr(unsafe.Pointer(&table[0])), uintptr(entries), 0, unsafe.Sizeof(table[0]))
@@ -118,6 +122,22 @@ func (d *Device) Describe() ([]Port, error) {
 		ports[gid.Port-1].GIDs = append(ports[gid.Port-1].GIDs, gid)
 	}
 	return ports, nil
+}
+
+// FullMember is the bit of a P_Key that limited members of a partition lack. The others are the partition's number,
+// which is 0 in an empty entry.
+const FullMember = 0x8000
+
+func (d *Device) partitions(port, entries int) []uint16 {
+	keys, used := make([]uint16, entries), 0
+	for i := range keys {
+		var key [2]byte
+		_ = queryPKey.do(d.context, uintptr(port), uintptr(i), uintptr(unsafe.Pointer(&key))) // or it counts as empty
+		if keys[i] = binary.BigEndian.Uint16(key[:]); keys[i]&^FullMember != 0 {
+			used = i + 1
+		}
+	}
+	return keys[:used]
 }
 
 func mtuCode(bytes int) int { return mtu256 + bits.Len(uint(bytes/512)) }

@@ -35,6 +35,7 @@ var (
 	queryDevice    = need("ibv_query_device")
 	queryPort      = need("ibv_query_port")
 	queryGIDTable  = need("_ibv_query_gid_table")
+	queryPKey      = need("ibv_query_pkey")
 	allocPD        = need("ibv_alloc_pd")
 	freePD         = need("ibv_dealloc_pd")
 	registerMR     = need("ibv_reg_mr")

@@ -33,6 +33,9 @@ func (r *Region) Close() error {
 	return destroy(deregisterMR, &r.mr)
 }
 
+// MaxWindow is the most bytes in a window. No query tells it; this is what mlx5 cards take.
+const MaxWindow = 2 << 30
+
 // A Window gives peers a part of a region, under a key that changes with each Bind.
 type Window struct {
 	device *Device

@@ -96,14 +96,13 @@ type Address struct{ Number, PSN uint32 }
 
 // A Shape says what a QP is for.
 type Shape struct {
-	Port            int
 	Sends, Receives int    // requests that may be outstanding
 	Inline          int    // a wish; the device may allow less
 	Access          Access // what the peer may do
 }
 
-// NewQP makes a QP whose completions go to cq. Receives can be posted at once.
-func (d *Device) NewQP(cq *CQ, s Shape) (_ *QP, err error) {
+// NewQP makes a QP for a path, whose completions go to cq. Receives can be posted at once.
+func (d *Device) NewQP(cq *CQ, p Path, s Shape) (_ *QP, err error) {
 	q := &QP{frame: frame{ops: d.ops}}
 	for inline := s.Inline; ; inline /= 2 { // no query tells the limit
 		attr := cQPInitAttr{
@@ -122,7 +121,7 @@ func (d *Device) NewQP(cq *CQ, s Shape) (_ *QP, err error) {
 	for i := 1; i < len(q.receives); i++ {
 		q.receives[i].next = &q.receives[i-1]
 	}
-	attr := cQPAttr{state: stateInit, port: uint8(s.Port), access: s.Access}
+	attr := cQPAttr{state: stateInit, port: uint8(p.Port), partition: uint16(p.Partition), access: s.Access}
 	if err := q.modify(&attr, setState|setPKey|setPort|setAccess); err != nil {
 		return nil, errors.Join(err, q.Close())
 	}
@@ -136,6 +135,7 @@ func (q *QP) modify(attr *cQPAttr, fields uintptr) error {
 // A Path leads from a port to the peer's.
 type Path struct {
 	Port, GIDIndex int // at this end
+	Partition      int // the index of its P_Key there
 	GID            [16]byte
 	LID            uint16
 	Global         bool
