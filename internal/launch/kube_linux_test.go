@@ -209,6 +209,29 @@ func TestKubernetes(t *testing.T) {
 			}
 		}
 		server.exits(0)
+
+		// The Job outlasts the restarts that were asked for, and no more.
+		const status = `{"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}],
+			"containerStatuses": [{"name": "ranks", "image": "example", "imageID": "", "ready": true, "restartCount": %d}]}}`
+		restart := func(count int) {
+			k.kubectl("patch", "pod", servers[0].Metadata.Name, "--subresource=status", "-p", fmt.Sprintf(status, count)).exits(0)
+		}
+		restart(2)
+		var job struct {
+			Status struct {
+				Ready      int
+				Conditions []any
+			}
+		}
+		eventually(t, "the controller has seen the restarts", func() bool {
+			k.get(&job, "job/store-servers")
+			return job.Status.Ready+len(job.Status.Conditions) > 0
+		})
+		if job.Status.Conditions != nil {
+			t.Fatalf("two restarts end the servers' Job: %v", job.Status.Conditions)
+		}
+		restart(3)
+		k.kubectl("wait", "--timeout=1m", "--for=condition=FailureTarget", "job/store-servers").exits(0)
 	})
 	t.Run("one failed pod ends the job", func(t *testing.T) {
 		k.t = t

@@ -89,8 +89,8 @@ func (j Job) metadata() object {
 	return metadata
 }
 
-// objects returns the Service and the Job of j's pods, of which so many may fail.
-func (j Job) objects(template object, failures int) []object {
+// objects returns the Service and the Job of j's pods.
+func (j Job) objects(template object, backoffLimit int) []object {
 	return []object{
 		{"apiVersion": "v1", "kind": "Service", "metadata": j.metadata(), "spec": object{
 			"clusterIP": "None",
@@ -100,7 +100,7 @@ func (j Job) objects(template object, failures int) []object {
 		}},
 		{"apiVersion": "batch/v1", "kind": "Job", "metadata": j.metadata(), "spec": object{
 			"completionMode": "Indexed", "completions": j.pods(), "parallelism": j.pods(),
-			"backoffLimit": failures, "template": template,
+			"backoffLimit": backoffLimit, "template": template,
 		}},
 	}
 }

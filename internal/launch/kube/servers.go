@@ -45,7 +45,11 @@ func (j *Job) addServers() ([]object, error) {
 		addrs[i] = fmt.Sprintf("%[1]s-%[2]d.%[1]s:%[3]s", s.Name, i, serverPort)
 	}
 	j.Env = append(slices.Clip(j.Env), "TUTTI_SERVERS="+strings.Join(addrs, ","))
-	return s.objects(template, j.Restarts), nil
+	limit := j.Restarts
+	if limit > 0 {
+		limit++ // Kubernetes ends a Job when its containers' restarts reach the limit, not when they pass it
+	}
+	return s.objects(template, limit), nil
 }
 
 // makeServer takes from a pod's template what only ranks have a use for.
@@ -76,23 +80,4 @@ func (j *Job) makeServer(template object) {
 		name, _ := variable["name"].(string)
 		return slices.Contains(strings.Fields("MASTER_ADDR MASTER_PORT TUTTI_ADDR WORLD_SIZE RANK LOCAL_RANK LOCAL_WORLD_SIZE"), name)
 	})
-}
-
-// clone copies a part of a template.
-func clone(part any) any {
-	switch part := part.(type) {
-	case object:
-		copied := object{}
-		for name, value := range part {
-			copied[name] = clone(value)
-		}
-		return copied
-	case []any:
-		copied := make([]any, len(part))
-		for i, value := range part {
-			copied[i] = clone(value)
-		}
-		return copied
-	}
-	return part
 }

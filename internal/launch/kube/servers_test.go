@@ -20,7 +20,7 @@ func TestServersShareTheTemplateButNotItsGPUs(t *testing.T) {
 		{workers, "train-py-servers-0.train-py-servers:29600,train-py-servers-1.train-py-servers:29600", true},
 		{workers, "nvidia.com/gpu", true}, {workers, "restartPolicy: Never", true},
 		{servers, "memory: 9Gi", true}, {servers, "mountPath: /saved", true}, {servers, "name: train-py\n", true},
-		{servers, "restartPolicy: OnFailure", true}, {servers, "backoffLimit: 3", true},
+		{servers, "restartPolicy: OnFailure", true}, {servers, "backoffLimit: 4", true},
 		{servers, "nvidia.com/gpu", false}, {servers, "RANK", false},
 	} {
 		if strings.Contains(c.document, c.text) != c.has {
