@@ -25,7 +25,10 @@ func Create(size int, huge bool) (*File, error) {
 	if huge && size >= HugePage {
 		size = roundUp(size, HugePage)
 		if f, err := create(size, unix.MFD_HUGETLB|21<<unix.MFD_HUGE_SHIFT); err == nil {
-			return f, nil // the administrator has set huge pages aside
+			if f.commit() == nil {
+				return f, nil // the administrator has set huge pages aside
+			}
+			_ = f.destroy()
 		}
 		f, err := create(size, 0)
 		if err == nil {
@@ -37,6 +40,10 @@ func Create(size int, huge bool) (*File, error) {
 }
 
 func create(size, flags int) (*File, error) {
+	var limit unix.Rlimit
+	if unix.Getrlimit(unix.RLIMIT_FSIZE, &limit) == nil && uint64(size) > limit.Cur { // SIGXFSZ would kill a C program
+		return nil, fmt.Errorf("%d bytes of shared memory are over the limit on a file's size (%d bytes); raise ulimit -f", size, limit.Cur)
+	}
 	fd, err := unix.MemfdCreate("tutti", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING|flags)
 	if err != nil {
 		return nil, fmt.Errorf("creating shared memory: %w", err)
@@ -53,6 +60,16 @@ func create(size, flags int) (*File, error) {
 		return nil, fmt.Errorf("making %d bytes of shared memory: %w", size, err)
 	}
 	return &File{FD: fd, Mem: mem}, nil
+}
+
+// commit takes all the file's pages now. A cgroup may forbid the huge pages that mmap has reserved, as Kubernetes does
+// for a pod that has asked for none, and the first access would then raise SIGBUS.
+func (f *File) commit() error {
+	for {
+		if err := unix.Fallocate(f.FD, 0, 0, int64(len(f.Mem))); err != unix.EINTR {
+			return err
+		}
+	}
 }
 
 // leavesRoom refuses a file that has taken one of the last descriptors, which links need.

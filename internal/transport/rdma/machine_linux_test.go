@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/tutti/tutti/internal/shared"
 	"github.com/tutti/tutti/internal/testenv"
 	"github.com/tutti/tutti/internal/transport/rdma"
 )
@@ -27,6 +28,7 @@ func TestSoftwareRoCE(t *testing.T) {
 	t.Run("Store", testStore)
 	t.Run("CutWire", testCutWire)
 	t.Run("Fallbacks", testFallbacks)
+	t.Run("ForbiddenHugePages", testForbiddenHugePages)
 }
 
 func enterMachine(t *testing.T) {
@@ -50,5 +52,28 @@ func enterMachine(t *testing.T) {
 	out, err := cmd.CombinedOutput()
 	if t.Logf("%s", out); err != nil || !strings.Contains(string(out), "--- PASS: "+t.Name()+" ") {
 		t.Fatalf("the tests in the machine failed: %v", err)
+	}
+}
+
+// testForbiddenHugePages is here because it needs a kernel whose settings it may change.
+func testForbiddenHugePages(t *testing.T) {
+	const script = `echo 8 >/proc/sys/vm/nr_hugepages; mkdir /run/groups; mount -t cgroup2 none /run/groups; cd /run/groups
+		echo +hugetlb >cgroup.subtree_control; mkdir pod; echo $PPID >pod/cgroup.procs`
+	if out, err := exec.Command("sh", "-ec", script).CombinedOutput(); err != nil {
+		t.Fatalf("%v: %s", err, out)
+	}
+	for _, limit := range []string{"max", "0"} {
+		if err := os.WriteFile("/run/groups/pod/hugetlb.2MB.max", []byte(limit), 0); err != nil {
+			t.Fatal(err)
+		}
+		mem, err := shared.Alloc(2 * shared.HugePage)
+		if err != nil {
+			t.Fatal(err)
+		}
+		clear(mem)
+		used, _ := os.ReadFile("/run/groups/pod/hugetlb.2MB.current")
+		if err := shared.Free(mem); err != nil || (string(used) == "0\n") != (limit == "0") {
+			t.Errorf("with the limit %s, %q bytes of huge pages were in use (%v)", limit, used, err)
+		}
 	}
 }
