@@ -142,8 +142,13 @@ func (t *traceFile) messageThread(c Call) int {
 
 func (t *traceFile) append(events []byte) error {
 	info, err := t.file.Stat()
-	if err == nil {
-		_, err = t.file.WriteAt(append(events, traceEnd...), info.Size()-int64(len(traceEnd)))
+	if err != nil {
+		return err
+	}
+	end := info.Size() - int64(len(traceEnd))
+	if _, err = t.file.WriteAt(append(events, traceEnd...), end); err != nil { // a full disk takes a part
+		_ = t.file.Truncate(info.Size())
+		_, _ = t.file.WriteAt([]byte(traceEnd), end)
 	}
 	return err
 }

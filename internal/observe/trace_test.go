@@ -80,3 +80,21 @@ func TestOverlappingMessagesGetTracksOfTheirOwn(t *testing.T) {
 		t.Errorf("the tracks are %v, want %v", got, want)
 	}
 }
+
+func TestAShortWriteLeavesTheTraceWhole(t *testing.T) {
+	r, path := startTrace(t)
+	call := Call{Name: "Barrier", Number: 1, Began: time.Now()}
+	r.Record(call)
+	check(t, r.Flush())
+	for range 20_000 {
+		r.Record(call)
+	}
+	var limit unix.Rlimit
+	check(t, unix.Getrlimit(unix.RLIMIT_FSIZE, &limit))
+	check(t, unix.Setrlimit(unix.RLIMIT_FSIZE, &unix.Rlimit{Cur: 1 << 20, Max: limit.Max}))
+	err := r.Close()
+	check(t, unix.Setrlimit(unix.RLIMIT_FSIZE, &limit))
+	if n := len(tracks(t, path)); n != 1 || !errors.Is(err, unix.EFBIG) {
+		t.Errorf("the trace has %d calls, want 1, and the error is %v", n, err)
+	}
+}
