@@ -170,6 +170,12 @@ func TestUserToken(t *testing.T) {
 	if token, err := UserToken(); token != "by hand" {
 		t.Errorf("a file saved by an editor gave %q, %v", token, err)
 	}
+	for _, text := range []string{"\xff\xfea\x00b\x00", "# mine\nsecret\n"} {
+		os.WriteFile(files[0], []byte(text), 0o600)
+		if token, err := UserToken(); err == nil || !strings.Contains(err.Error(), "on one line, in UTF-8") {
+			t.Errorf("%q gave %q, %v", text, token, err)
+		}
+	}
 	os.Chmod(files[0], 0o644)
 	if _, err := UserToken(); err == nil || !strings.Contains(err.Error(), "others have access") {
 		t.Errorf("a file that all can read gave %v", err)

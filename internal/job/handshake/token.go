@@ -43,9 +43,13 @@ func readToken(path string) (string, error) {
 		return "", fmt.Errorf("others have access to %s (delete it to get a new one)", path)
 	}
 	text, err := io.ReadAll(io.LimitReader(file, maxToken+1))
-	token := strings.TrimSpace(strings.TrimPrefix(string(text), "\ufeff"))
-	if err == nil && (token == "" || len(text) > maxToken) {
+	token := strings.TrimSpace(strings.NewReplacer("\ufeff", "", "\x1a", "", "\r", "\n").Replace(string(text)))
+	switch {
+	case err != nil:
+	case token == "" || len(text) > maxToken:
 		err = fmt.Errorf("%s is empty or over %d bytes (delete it to get a new one)", path, maxToken)
+	case strings.ContainsAny(token, "\x00\n"): // such a secret would differ from the one that the user sees
+		err = fmt.Errorf("%s must hold the secret alone, on one line, in UTF-8 (delete it to get a new one)", path)
 	}
 	return token, err
 }
