@@ -73,7 +73,7 @@ func vectors() finding {
 }
 
 func addresses() finding {
-	filter, err := address.ParseFilter(os.Getenv("TUTTI_IFACE"))
+	filter, err := address.FilterFromEnv()
 	var all []netip.Addr
 	if err == nil {
 		all, err = address.Local(filter, netip.Addr{})

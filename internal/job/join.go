@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"github.com/tutti/tutti/internal/job/address"
-	"github.com/tutti/tutti/internal/job/launcher"
 )
 
 // joinTime is how long Join waits if its context has no deadline.
@@ -24,13 +23,6 @@ var hostname = sync.OnceValue(func() string {
 	}
 	return name
 })
-
-// Launched reports whether a launcher, or a user by hand, has given this process a rank. Variables that
-// make no sense count too, so that Join gets to say what is wrong with them.
-func Launched() bool {
-	found, err := launcher.Detect()
-	return err != nil || found.Launcher != ""
-}
 
 // Join returns when all ranks have met, or with an error on all that have come. It waits until ctx's
 // deadline or, with none, for 30 minutes. A job of one rank opens no socket and needs no token.

@@ -9,16 +9,12 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"slices"
 	"strconv"
 	"strings"
-	"syscall"
-	"time"
 
 	"github.com/tutti/tutti/internal/job/address"
 	"github.com/tutti/tutti/internal/job/handshake"
 	"github.com/tutti/tutti/internal/job/launcher"
-	"github.com/tutti/tutti/internal/job/wire"
 )
 
 const (
@@ -26,9 +22,6 @@ const (
 	// TUTTI_PORTS are more likely to be taken.
 	derivedPorts  = 4
 	derivedWithin = 12
-
-	// bindTime is how long rank 0 waits for its port, which a job that is ending may still hold.
-	bindTime = 2 * time.Second
 )
 
 // A place says where a job meets, and how its ranks know each other.
@@ -185,64 +178,4 @@ func loopbackOf(host string) netip.Addr {
 		return ip
 	}
 	return netip.Addr{}
-}
-
-// occupy opens the listener of the rendezvous.
-func (j *Job) occupy(ctx context.Context, p place) (net.Listener, error) {
-	for start := time.Now(); ; {
-		for _, port := range p.ports {
-			listener, err := address.Listen(p.bind, port)
-			if err == nil {
-				return listener, nil
-			}
-			if !errors.Is(err, syscall.EADDRINUSE) {
-				return nil, fmt.Errorf("rank 0 cannot serve the rendezvous: %w", err)
-			}
-		}
-		if err := j.meetTwin(ctx, p); err != nil {
-			return nil, err
-		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(10*time.Millisecond + time.Since(start)/2):
-		}
-		if ctx.Err() == nil && time.Since(start) < bindTime {
-			continue
-		}
-		if p.requested {
-			return nil, fmt.Errorf("rank 0 cannot serve the rendezvous: port %d is in use on %s; name a free one in TUTTI_ADDR", p.ports[0], hostname())
-		}
-		return nil, fmt.Errorf("rank 0 cannot serve the rendezvous: ports %v are all in use on %s; name free ones in TUTTI_PORTS", p.ports, hostname())
-	}
-}
-
-// meetTwin looks once for another rank 0 of this job. If there is one, it registers there, and returns
-// the error that this causes.
-func (j *Job) meetTwin(ctx context.Context, p place) error {
-	ctx, cancel := context.WithTimeout(ctx, bindTime)
-	defer cancel()
-	search := j.searchRendezvous(p)
-	search.GiveUp = func(errs []error) error {
-		if slices.Contains(errs, nil) || slices.Contains(errs, address.ErrSilent) {
-			return nil
-		}
-		return errRefused
-	}
-	found, err := search.Run(ctx)
-	if err != nil {
-		return nil
-	}
-	frames := wire.NewConn(found.Conn)
-	defer frames.Close()
-	defer context.AfterFunc(ctx, frames.Close)()
-	frames.Send(j.registration(0).encode())
-	for {
-		msg, err := frames.Receive(maxFrame)
-		if err != nil {
-			return nil
-		}
-		if msg[0] == msgFailed {
-			return parseFailure(msg)
-		}
-	}
 }

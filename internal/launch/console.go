@@ -5,12 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
 
+	"golang.org/x/sys/unix"
 	"golang.org/x/term"
 )
 
@@ -19,9 +19,6 @@ const (
 	maxLine = 16 << 20
 	// promptDelay is how long an unfinished line is held back from a terminal, where it may be a question.
 	promptDelay = 500 * time.Millisecond
-
-	tailLines = 10
-	tailBytes = 4 << 10
 )
 
 // console is the launcher's standard output and error.
@@ -76,11 +73,28 @@ func (o *outlet) write(p []byte) {
 	if o.terminal && o.console.raw.Load() {
 		p = bytes.ReplaceAll(p, []byte("\n"), []byte("\r\n"))
 	}
-	switch _, err := o.file.Write(p); {
+	n, err := o.file.Write(p)
+	for ; errors.Is(err, syscall.EAGAIN); n, err = o.file.Write(p) {
+		p = p[n:]
+		awaitFile(o.file, unix.POLLOUT)
+	}
+	switch {
 	case errors.Is(err, syscall.EPIPE):
 		o.console.breakOnce.Do(func() { close(o.console.broken) })
 	case err != nil && !o.console.failed.Swap(true):
 		fmt.Fprintf(os.Stderr, "tutti: output is being lost: %v\n", err)
+	}
+}
+
+// awaitFile waits for a standard file to be ready. Any process that shares one can make it non-blocking at any
+// time, as ssh and event loops do.
+func awaitFile(file *os.File, event int16) {
+	if raw, err := file.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			for err := error(unix.EINTR); err == unix.EINTR; {
+				_, err = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: event}}, -1)
+			}
+		})
 	}
 }
 
@@ -167,30 +181,4 @@ func (s *stream) emit(p []byte) {
 	}
 	o.write(out)
 	o.buf = out
-}
-
-// tail remembers the end of what a process wrote.
-type tail struct {
-	mu   sync.Mutex
-	data []byte
-}
-
-func (t *tail) add(p []byte) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.data = append(t.data, p[max(0, len(p)-tailBytes):]...)
-	t.data = t.data[max(0, len(t.data)-tailBytes):]
-}
-
-// lines returns the last lines that are not blank, as a terminal would have left them.
-func (t *tail) lines() (lines []string) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	for line := range strings.Lines(string(t.data)) {
-		line = strings.TrimRight(line, " \t\r\n")
-		if line = line[strings.LastIndexByte(line, '\r')+1:]; line != "" {
-			lines = append(lines, line)
-		}
-	}
-	return lines[max(0, len(lines)-tailLines):]
 }

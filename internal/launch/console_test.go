@@ -1,10 +1,13 @@
 package launch
 
 import (
+	"io"
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
+	"time"
 )
 
 func TestStreamsShareAFile(t *testing.T) {
@@ -42,5 +45,35 @@ func TestStreamsShareAFile(t *testing.T) {
 		if got, _ := os.ReadFile(file.Name()); string(got) != c.want {
 			t.Errorf("%.40q: got %.80q, want %.80q", c.writes, got, c.want)
 		}
+	}
+}
+
+func TestFilesThatTurnNonBlockingLoseNothing(t *testing.T) {
+	var fds [2]int
+	if err := syscall.Pipe(fds[:]); err != nil {
+		t.Fatal(err)
+	}
+	r, w := os.NewFile(uintptr(fds[0]), "stdin"), os.NewFile(uintptr(fds[1]), "stdout")
+	defer r.Close()
+	for _, fd := range fds {
+		if err := syscall.SetNonblock(fd, true); err != nil {
+			t.Fatal(err)
+		}
+	}
+	defer func(stdin *os.File) { os.Stdin = stdin }(os.Stdin)
+	os.Stdin = r
+	in := newInput()
+	go in.read()
+	want := strings.Repeat("0123456789", 200_000)
+	time.AfterFunc(20*time.Millisecond, func() { // the pipe is empty at first, and then full
+		_, _ = io.WriteString(&stream{outlet: &outlet{console: new(console), file: w}, tail: new(tail), direct: true}, want)
+		w.Close()
+	})
+	var got []byte
+	for chunk := range in.chunks {
+		got = append(got, chunk...)
+	}
+	if string(got) != want {
+		t.Errorf("%d of %d bytes came through", len(got), len(want))
 	}
 }

@@ -2,6 +2,7 @@ package launch
 
 import (
 	"context"
+	"errors"
 	"os"
 	"sync"
 	"syscall"
@@ -102,7 +103,10 @@ func (in *input) read() {
 		awaitForeground()
 		chunk := make([]byte, chunkSize)
 		n, err := os.Stdin.Read(chunk)
-		if err != nil {
+		if errors.Is(err, syscall.EAGAIN) {
+			awaitFile(os.Stdin, unix.POLLIN)
+			continue
+		} else if err != nil {
 			return
 		}
 		in.chunks <- chunk[:n]
@@ -112,10 +116,7 @@ func (in *input) read() {
 // awaitForeground waits until a terminal has input for this process.
 func awaitForeground() {
 	for term.IsTerminal(syscall.Stdin) {
-		if _, err := unix.Poll([]unix.PollFd{{Fd: int32(syscall.Stdin), Events: unix.POLLIN}}, -1); err == unix.EINTR {
-			continue
-		}
-		if inForeground() {
+		if awaitFile(os.Stdin, unix.POLLIN); inForeground() {
 			return
 		}
 		time.Sleep(100 * time.Millisecond)

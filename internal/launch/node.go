@@ -26,6 +26,7 @@ const (
 // node is the launcher's end of one agent.
 type node struct {
 	place
+	proxied   bool // its ssh waits for its turn
 	process   *os.Process
 	to, from  *os.File
 	exited    chan struct{}
@@ -79,6 +80,9 @@ func localAgent(self string) *exec.Cmd {
 // connect waits for the agent, and returns its platform.
 func (n *node) connect(ctx context.Context, env []string) (platform string, err error) {
 	from := bufio.NewReader(n.from)
+	if n.proxied {
+		defer takeTurn(ctx, n.to)()
+	}
 	if n.remote {
 		err = bootstrap(from, n.to, env)
 	} else {

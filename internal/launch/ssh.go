@@ -2,6 +2,7 @@ package launch
 
 import (
 	"bufio"
+	"bytes"
 	"context"
 	_ "embed"
 	"fmt"
@@ -17,12 +18,19 @@ import (
 	"github.com/tutti/tutti/internal/launch/hostfile"
 )
 
+// maxProxiedLogins is how many logins go through jump hosts at a time. By default, sshd begins to drop connections
+// when ten have yet to authenticate.
+const maxProxiedLogins = 8
+
+var proxiedLogins = make(chan struct{}, maxProxiedLogins)
+
 // remoteAgent returns the ssh command that leads to a host's agent. All that the remote login shell gets to parse
-// is "exec sh"; everything else travels on standard input.
-func remoteAgent(ctx context.Context, host hostfile.Host, timeout time.Duration) (*exec.Cmd, error) {
+// is "exec sh"; everything else travels on standard input. If the way leads through a proxy, the command waits
+// for a line before it starts ssh.
+func remoteAgent(ctx context.Context, host hostfile.Host, timeout time.Duration) (cmd *exec.Cmd, proxied bool, err error) {
 	ssh, err := exec.LookPath("ssh")
 	if err != nil {
-		return nil, fmt.Errorf("other hosts are reached through ssh, which is not installed: %w", err)
+		return nil, false, fmt.Errorf("other hosts are reached through ssh, which is not installed: %w", err)
 	}
 	var target []string
 	if host.User != "" {
@@ -36,11 +44,26 @@ func remoteAgent(ctx context.Context, host hostfile.Host, timeout time.Duration)
 
 	// ssh stays in the terminal's foreground, where it can ask for a password. So it must ignore the signals that
 	// the launcher passes on, or one to their whole group would cut the ranks off before they hear of it.
-	args := []string{"-c", `trap '' HUP INT QUIT TERM TSTP USR1 USR2; exec "$@"`, "sh", ssh, "-T"}
+	script := `trap '' HUP INT QUIT TERM TSTP USR1 USR2; exec "$@"`
+	if proxied = bytes.Contains(config, []byte("\nproxyjump ")) || bytes.Contains(config, []byte("\nproxycommand ")); proxied {
+		script = strings.Replace(script, "exec", "read -r turn && exec", 1)
+	}
+	args := []string{"-c", script, "sh", ssh, "-T"}
 	args = append(append(args, sshOptions(string(config), timeout)...), target...)
-	cmd := exec.Command("/bin/sh", append(args, "exec sh")...)
+	cmd = exec.Command("/bin/sh", append(args, "exec sh")...)
 	cmd.SysProcAttr = agent.DieWithParent()
-	return cmd, nil
+	return cmd, proxied, nil
+}
+
+// takeTurn lets a proxied command start its ssh, once few enough others are logging in.
+func takeTurn(ctx context.Context, to io.Writer) (done func()) {
+	select {
+	case proxiedLogins <- struct{}{}:
+	case <-ctx.Done():
+		return func() {}
+	}
+	_, _ = io.WriteString(to, "\n") // a failure shows in the next write
+	return func() { <-proxiedLogins }
 }
 
 // sshOptions returns the options that a launch needs on top of the user's config, given as ssh -G prints it.
@@ -55,6 +78,10 @@ func sshOptions(config string, timeout time.Duration) (options []string) {
 			options = append(options, "-o", "ServerAliveInterval="+seconds)
 		case name == "remotecommand":
 			options = append(options, "-o", "RemoteCommand=none")
+		case name == "sessiontype" && value != "default":
+			options = append(options, "-o", "SessionType=default")
+		case (name == "stdinnull" || name == "forkafterauthentication") && value == "yes":
+			options = append(options, "-o", name+"=no")
 		}
 	}
 	return options

@@ -51,8 +51,9 @@ func TestOverSSH(t *testing.T) {
 	if !enter(t) {
 		return
 	}
-	// The user's config names a host, wants a terminal and has a command of its own; the login script chatters.
-	write(t, "/etc/ssh/ssh_config", "Host alias\n HostName host2\n RequestTTY force\n RemoteCommand false\nHost *\n"+
+	// The user's config names a host, wants a terminal, and is meant for a tunnel or a command of its own; the login script chatters.
+	write(t, "/etc/ssh/ssh_config", "Host alias\n HostName host2\n RequestTTY force\n RemoteCommand false\n SessionType none\n"+
+		" StdinNull yes\n ForkAfterAuthentication yes\nHost *\n"+
 		on(t, 0, "cat /etc/ssh/ssh_config")+"\n", 0o644)
 	on(t, 1, `echo 'printf "welcome\nno line end"' >~/.bashrc`)
 
@@ -189,6 +190,21 @@ func TestHostsStartInParallel(t *testing.T) {
 	on(t, 1, fmt.Sprintf(`echo 'touch %s/1; until [ -e %[1]s/2 ]; do sleep 0.05; done' >~/.bashrc`, dir))
 	on(t, 2, fmt.Sprintf(`echo 'touch %s/2; until [ -e %[1]s/1 ]; do sleep 0.05; done' >~/.bashrc`, dir))
 	tutti(t, "--hosts host1,host2", "hostname").exits(0).prints("[0] host1", "[1] host2")
+}
+
+func TestAJumpHostIsNotOverrun(t *testing.T) {
+	if !enter(t) {
+		return
+	}
+	on(t, 1, testenv.Program(t, "sshd")+" -p 2222 -o MaxStartups=8 -o PidFile=none -h /run/cluster/host1/key </dev/null >/dev/null 2>&1")
+	eventually(t, "the jump host listens", func() bool { return on(t, 1, "ss -Hlnt sport = :2222") != "" })
+	write(t, "/etc/ssh/ssh_config", "Host jump\n HostName host1\n HostKeyAlias host1\n Port 2222\n"+
+		"Host behind*\n HostName host2\n ProxyJump jump\nHost *\n"+on(t, 0, "cat /etc/ssh/ssh_config")+"\n", 0o644)
+	var hosts, want []string
+	for i := range 14 {
+		hosts, want = append(hosts, fmt.Sprint("behind", i)), append(want, "host2")
+	}
+	tutti(t, "--unmarked --hosts "+strings.Join(hosts, ","), "hostname").exits(0).prints(want...)
 }
 
 func TestAwkwardNetworks(t *testing.T) {

@@ -70,10 +70,10 @@ func (l *launcher) startNodes(ctx context.Context) (nodes []*node, err error) {
 	if err != nil {
 		return nil, err
 	}
-	commands := make([]*exec.Cmd, len(l.places))
+	commands, proxied := make([]*exec.Cmd, len(l.places)), make([]bool, len(l.places))
 	err = inParallel(l.places, func(i int, p place) (err error) {
 		if commands[i] = localAgent(self); p.remote {
-			commands[i], err = remoteAgent(ctx, p.host, l.setup.Timeout)
+			commands[i], proxied[i], err = remoteAgent(ctx, p.host, l.setup.Timeout)
 		}
 		return err
 	})
@@ -81,7 +81,7 @@ func (l *launcher) startNodes(ctx context.Context) (nodes []*node, err error) {
 		var n *node
 		p := l.places[i]
 		if n, err = startNode(ctx, p, commands[i], l.console.hostStream(p.host.Name)); err == nil {
-			nodes = append(nodes, n)
+			n.proxied, nodes = proxied[i], append(nodes, n)
 		}
 	}
 	return nodes, err

@@ -42,6 +42,16 @@ func ParseFilter(list string) (Filter, error) {
 	return f, nil
 }
 
+// FilterFromEnv returns the filter of TUTTI_IFACE.
+func FilterFromEnv() (Filter, error) {
+	text := strings.TrimSpace(os.Getenv("TUTTI_IFACE"))
+	f, err := ParseFilter(text)
+	if err != nil {
+		return f, fmt.Errorf("TUTTI_IFACE=%.80q: %w", text, err)
+	}
+	return f, nil
+}
+
 // All reports whether f picks every address.
 func (f Filter) All() bool { return len(f.names)+len(f.subnets) == 0 }
 

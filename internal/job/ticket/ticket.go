@@ -13,7 +13,6 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"os"
 	"slices"
 	"strings"
 	"syscall"
@@ -124,7 +123,7 @@ func closedForGood(errs []error) error {
 // listen listens where TUTTI_IFACE and TUTTI_PORTS allow.
 func listen() (net.Listener, place, error) {
 	ports, badPorts := address.PortsFromEnv()
-	filter, err := address.ParseFilter(os.Getenv("TUTTI_IFACE"))
+	filter, err := address.FilterFromEnv()
 	if err = errors.Join(err, badPorts); err != nil {
 		return nil, place{}, err
 	}

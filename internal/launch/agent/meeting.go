@@ -106,7 +106,7 @@ func bind(port int, reuse bool) (*os.File, error) {
 
 // answerProbes offers this host's addresses, and tells whoever connects to one that it is the right host.
 func (m *meetingPlace) answerProbes() error {
-	filter, err := address.ParseFilter(os.Getenv("TUTTI_IFACE"))
+	filter, err := address.FilterFromEnv()
 	if err != nil {
 		return err
 	}

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/tutti/tutti/internal/machine"
 )
 
 // portsCanBeHeld says that a bound socket does not keep another from listening on its port.
@@ -72,13 +74,7 @@ func shareCores(n int) (bind func(rank int), restore func()) {
 	if unix.SchedGetaffinity(0, &all) != nil {
 		return func(int) {}, func() {}
 	}
-	var allowed []int
-	for id := 0; len(allowed) < all.Count(); id++ {
-		if all.IsSet(id) {
-			allowed = append(allowed, id)
-		}
-	}
-	shares := divide(readTopology(os.DirFS("/sys/devices/system/cpu"), allowed), n)
+	shares := divide(readTopology(os.DirFS("/sys/devices/system/cpu"), machine.Describe().CPUs), n)
 	bind = func(rank int) {
 		var set unix.CPUSet
 		for _, id := range shares[rank] {

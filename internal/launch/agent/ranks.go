@@ -1,8 +1,8 @@
 package agent
 
 import (
-	"bytes"
-	"errors"
+	"cmp"
+	"fmt"
 	"maps"
 	"os"
 	"sync"
@@ -10,16 +10,11 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/creack/pty"
 	"golang.org/x/sys/unix"
 )
 
-const (
-	// linger is how long the processes that ranks leave behind, such as a tee, get to finish.
-	linger = 500 * time.Millisecond
-	// drainLimit ends the wait for a pipe that a process outside the job has come to hold.
-	drainLimit = time.Second
-)
+// linger is how long the processes that ranks leave behind, such as a tee, get to finish.
+const linger = 500 * time.Millisecond
 
 // family is the ranks of this host, and all that they start.
 //
@@ -115,78 +110,6 @@ func (f *family) start(program string, args []string, rank Rank) error {
 	return nil
 }
 
-// openFiles returns a rank's three standard files, and starts to relay what is written to them.
-func (f *family) openFiles(rank Rank) (files []*os.File, err error) {
-	var stdin *os.File
-	switch rank.Stdin {
-	case Terminal:
-		if f.input, stdin, err = pty.Open(); err != nil {
-			return nil, err
-		}
-		f.terminal = true
-		f.resize(rank.Window)
-		f.relay(f.input, Output{Rank: rank.Rank})
-		return []*os.File{stdin, stdin, stdin}, nil
-	case Forwarded:
-		stdin, f.input, err = os.Pipe()
-	case Inherited:
-		stdin = os.NewFile(inheritedInput, "stdin")
-	default:
-		stdin, err = os.Open(os.DevNull)
-	}
-	if err != nil {
-		return nil, err
-	}
-	files = append(files, stdin)
-	for _, stderr := range []bool{false, true} {
-		r, w, err := os.Pipe()
-		if err != nil {
-			return files, err
-		}
-		f.relay(r, Output{Rank: rank.Rank, Stderr: stderr})
-		files = append(files, w)
-	}
-	return files, nil
-}
-
-// relay sends what it reads from a file as copies of the given message, in the background.
-func (f *family) relay(file *os.File, output Output) {
-	f.outputs = append(f.outputs, file)
-	f.relays.Go(func() {
-		buf := make([]byte, 64<<10)
-		for {
-			n, err := file.Read(buf)
-			if errors.Is(err, os.ErrDeadlineExceeded) && readable(file) {
-				_ = file.SetReadDeadline(time.Now().Add(drainLimit))
-				continue
-			}
-			output.Data = bytes.Clone(buf[:n])
-			if err != nil || !f.conn.Send(output) {
-				return
-			}
-		}
-	})
-}
-
-// readable reports whether a read would return at once.
-func readable(file *os.File) (ready bool) {
-	if raw, err := file.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) {
-			n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
-			ready = n > 0 || err == unix.EINTR
-		})
-	}
-	return ready
-}
-
-// drain waits until all output is on its way.
-func (f *family) drain() {
-	for _, file := range f.outputs {
-		_ = file.SetReadDeadline(time.Now().Add(drainLimit))
-	}
-	f.relays.Wait()
-}
-
 // reap waits for children, adopted ones too, and reports on the ranks. It closes ended after the last of those.
 func (f *family) reap(ended chan<- struct{}) {
 	for left := maps.Clone(f.ranks); ; { // an ended rank's id may come again, as an orphan's
@@ -217,7 +140,7 @@ func (f *family) reap(ended chan<- struct{}) {
 func exitOf(rank, pid int, status syscall.WaitStatus) Exit {
 	exit := Exit{Rank: rank, Pid: pid, Status: status.ExitStatus()}
 	if status.Signaled() {
-		exit.Status, exit.Signal = 128+int(status.Signal()), unix.SignalName(status.Signal())
+		exit.Status, exit.Signal = 128+int(status.Signal()), cmp.Or(unix.SignalName(status.Signal()), fmt.Sprintf("signal %d", status.Signal()))
 	}
 	return exit
 }
@@ -293,22 +216,5 @@ func (f *family) forward(sig syscall.Signal) {
 		f.signal(unix.SIGCONT)
 	} else if sig == unix.SIGKILL {
 		f.killed.Store(true)
-	}
-}
-
-// feed passes input on. Once the rank has closed its end, nothing is acknowledged, so the launcher reads no more.
-func (f *family) feed(data []byte) {
-	if len(data) == 0 {
-		if !f.terminal {
-			f.input.Close()
-		}
-	} else if _, err := f.input.Write(data); err == nil {
-		f.conn.Send(Taken{})
-	}
-}
-
-func (f *family) resize(window Window) {
-	if f.terminal {
-		_ = pty.Setsize(f.input, &pty.Winsize{Rows: window.Rows, Cols: window.Columns})
 	}
 }

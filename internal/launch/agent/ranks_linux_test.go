@@ -25,3 +25,9 @@ func TestARankWhoseGroupWasSeenEmptyStillEnds(t *testing.T) {
 		t.Error("the rank's end went unnoticed")
 	}
 }
+
+func TestASignalWithoutANameIsStillASignal(t *testing.T) {
+	if got, want := exitOf(0, 1, 40), (Exit{Pid: 1, Status: 168, Signal: "signal 40"}); got != want {
+		t.Errorf("got %+v, want %+v", got, want)
+	}
+}
