@@ -27,7 +27,11 @@ func Connect(ctx context.Context, c *tutti.Comm, window tutti.Buffer) (*Channels
 	return &Channels{ch}, nil
 }
 
-// Close waits for this rank's kernels, and for all ranks to close. Closing the communicator does it too.
+// Close waits for this rank's kernels, and for all ranks to close; closing the communicator does it too. A peer's kernel
+// that still waits for this rank fails the communicator.
+//
+// Afterwards no peer writes to the window, also after a failure. The exception is a peer's kernel that outlives a
+// failure by three seconds: the error then names its rank, the window must not be used again, and [Free] leaves it be.
 func (ch *Channels) Close() error { return inCall("Close", ch.inner.Close()) }
 
 // A Queue carries triggers from any number of GPU threads to a Go function. Pass it to [Stream.Launch]. Its

@@ -48,7 +48,7 @@ func TestPortChannels(t *testing.T) {
 }
 
 func checkPortChannels(r *rank) {
-	const n, rounds = 300001, 4 // words: a source, a destination, and then one for each round
+	const n, rounds = 140001, 4 // words: a source, a destination, and then one for each round
 	me, size := uint64(r.Rank()), uint64(r.Size())
 	next, previous := (me+1)%size, (me+size-1)%size
 	window := upload(r, filled(2*n+rounds, func(i int) uint64 { return me<<32 | uint64(i) })...)

@@ -222,18 +222,16 @@ func calls(typ elem.Type, op elem.Op, count, size int) (list []call) {
 }
 
 func TestCollectives(t *testing.T) {
-	run(t, layouts, oneQueue(true), checkCollectives)
-}
-
-func checkCollectives(r *rank) {
-	space := r.space(1 << 20)
-	for _, c := range slices.Concat(
-		calls(elem.Float32, elem.Sum, 1031, r.Size()), calls(elem.BFloat16, elem.Avg, 77, r.Size()),
-		calls(elem.Int8, elem.Avg, 1, r.Size()), calls(elem.Int64, elem.Max, 0, r.Size()),
-	) {
-		c.check(r, space)
-	}
-	r.must(cuda.Free(space))
+	run(t, layouts, oneQueue(true), func(r *rank) {
+		space := r.space(1 << 20)
+		for _, c := range slices.Concat(
+			calls(elem.Float32, elem.Sum, 1031, r.Size()), calls(elem.BFloat16, elem.Avg, 77, r.Size()),
+			calls(elem.Int8, elem.Avg, 1, r.Size()), calls(elem.Int64, elem.Max, 0, r.Size()),
+		) {
+			c.check(r, space)
+		}
+		r.must(cuda.Free(space))
+	})
 }
 
 // Calls of many pieces go round the slots of a relay, and are more than one sweep of a grid.

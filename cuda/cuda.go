@@ -22,7 +22,6 @@ import (
 	"github.com/tutti/tutti/internal/bridge"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu"
-	"github.com/tutti/tutti/internal/gpu/driver"
 )
 
 // A Device is a GPU. It uses the primary context, as the CUDA runtime does, and lives as long as the process.
@@ -30,7 +29,7 @@ type Device struct{ inner *gpu.Device }
 
 // Count returns the number of GPUs. With no driver, that is an error.
 func Count() (int, error) {
-	n, err := driver.Count()
+	n, err := gpu.Count()
 	return n, inCall("Count", err)
 }
 
@@ -62,6 +61,7 @@ func (d *Device) NewStream() (*Stream, error) {
 }
 
 // WrapStream returns the Stream for a cudaStream_t that another library has made on d. Zero is the default stream.
+// Do not pass cudaStreamPerThread, since a goroutine moves between threads.
 func (d *Device) WrapStream(handle uintptr) *Stream { return &Stream{d.inner.Wrap(handle)} }
 
 // Sync waits for the work on s. It returns a fault of the GPU, or the failure of a communicator or a queue that has
@@ -80,7 +80,8 @@ func Alloc[T tutti.Element](s *Stream, n int) (tutti.Buffer, error) {
 	return bridge.Buffer(v), inCall("Alloc", err)
 }
 
-// Free releases a buffer from Alloc, after the work on its stream. It may wait for all streams of the GPU.
+// Free releases a buffer from Alloc, after the work on its stream. It may wait for other running work. While
+// any stream of the process waits for a peer, it returns at once, and a later call of tutti releases the memory.
 func Free(b tutti.Buffer) error {
 	if s := streamOf(b); s != nil {
 		return inCall("Free", s.Free(bridge.View(b)))
@@ -107,8 +108,9 @@ func Addr(b tutti.Buffer) uintptr {
 	return bridge.View(b).Addr()
 }
 
-// Copy copies src to dst, which must have its length and type. Between GPU buffers it is queued on dst's stream.
-// To or from the host, it waits as Sync does, and returns when the copy is complete.
+// Copy copies src to dst, which must have its length and type. Between GPU buffers, which must not
+// overlap, it is queued on dst's stream. To or from the host, it waits as Sync does,
+// and returns when the copy is complete.
 func Copy(ctx context.Context, dst, src tutti.Buffer) error {
 	s := streamOf(dst)
 	if s == nil {

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log"
 	"os"
 	"os/exec"
 	"regexp"
@@ -28,6 +29,15 @@ import (
 )
 
 // The tests run on the first GPU if there is one, and otherwise on a fake.
+
+func TestMain(m *testing.M) {
+	if !gputest.Real() { // for the examples
+		if err := gpu.Adopt(&gputest.Fake{}); err != nil {
+			log.Fatal(err)
+		}
+	}
+	m.Run()
+}
 
 // A layout says where the ranks of a test run.
 type layout struct {

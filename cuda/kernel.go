@@ -42,7 +42,7 @@ func (m *Module) Kernel(name string) (*Kernel, error) {
 	return &Kernel{m, handle}, nil
 }
 
-// Close unloads m, none of whose kernels may be queued.
+// Close unloads m, after the kernels that are queued.
 func (m *Module) Close() error {
 	handle := m.handle
 	if m.handle = 0; handle == 0 {
@@ -51,7 +51,7 @@ func (m *Module) Close() error {
 	return inCall("Close", m.device.Driver().Unload(handle))
 }
 
-// A Grid is the shape of a launch.
+// A Grid is the shape of a launch: so many blocks of so many threads, along x.
 type Grid struct {
 	Blocks, Threads int
 	SharedBytes     int // dynamic shared memory for each block

@@ -14,10 +14,13 @@ import (
 )
 
 func TestMessages(t *testing.T) {
-	run(t, layouts, oneQueue(true), checkMessages)
+	run(t, layouts, oneQueue(true), func(r *rank) {
+		checkExchange(r)
+		checkManyMessages(r)
+	})
 }
 
-func checkMessages(r *rank) {
+func checkExchange(r *rank) {
 	n, me := r.Size(), r.Rank()
 	data := func(from, to, i, count int) []int32 {
 		return filled(count, func(k int) int32 { return int32(from<<28 | to<<24 | i<<21 | k) })
@@ -36,7 +39,10 @@ func checkMessages(r *rank) {
 	for k, m := range recvs {
 		expect(r, fmt.Sprint("message ", k), m.Buf, data(m.Peer, me, (k+3)%4, m.Buf.Len())...)
 	}
+}
 
+func checkManyMessages(r *rank) {
+	n, me := r.Size(), r.Rank()
 	if b := upload(r, int32(me)); n > 1 { // more messages than a pair has entries
 		for range 520 {
 			if me == 0 {

@@ -7,14 +7,20 @@ import (
 	"testing"
 
 	"github.com/tutti/tutti/internal/bridge"
+	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/testenv"
 )
 
 // checkOver runs what crosses a network, and checks which one it has crossed.
 func checkOver(transport string) func(r *rank) {
 	return func(r *rank) {
-		checkCollectives(r)
-		checkMessages(r)
+		space := r.space(1 << 20)
+		for _, c := range calls(elem.BFloat16, elem.Avg, 5003, r.Size()) {
+			if c.inPlace == c.uneven {
+				c.check(r, space)
+			}
+		}
+		checkExchange(r)
 		checkPortChannels(r)
 		checkClosedPeer(r)
 		far := r.Size() - 1

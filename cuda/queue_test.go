@@ -6,7 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"regexp"
+	"runtime"
 	"testing"
+	"time"
 
 	"github.com/tutti/tutti/cuda"
 	"github.com/tutti/tutti/internal/gpu/gputest"
@@ -87,5 +90,18 @@ func TestFailedQueueEndsItsKernel(t *testing.T) {
 		r.must(r.stream.Launch(r.kernel("produce"), cuda.Grid{Blocks: 1, Threads: 8}, q, uint64(math.MaxUint64), uint64(5)))
 		r.refused(r.stream.Sync(r.ctx), "no good")
 		r.refused(q.Close(), "no good")
+	})
+}
+
+func TestIdleProxySleeps(t *testing.T) {
+	run(t, []layout{alone}, oneQueue(false), func(r *rank) {
+		q, err := r.device.NewQueue(8, func(_, _ uint64) error { return nil })
+		r.must(err)
+		r.must(r.outcome(r.stream.Launch(r.kernel("produce"), cuda.Grid{Blocks: 1, Threads: 1}, q, uint64(1), uint64(0))))
+		asleep := regexp.MustCompile(`\[select\]:\n\S+\(\*Proxy\)\.consume`)
+		for stacks := make([]byte, 1<<20); !asleep.Match(stacks[:runtime.Stack(stacks, true)]); time.Sleep(time.Millisecond) {
+			r.must(r.ctx.Err())
+		}
+		r.must(q.Close())
 	})
 }

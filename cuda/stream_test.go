@@ -83,6 +83,11 @@ func TestRefusalsLeaveTheCommunicatorUsable(t *testing.T) {
 			r.refused(r.Broadcast(r.ctx, tooLong, 0), "past the end")
 			r.refused(r.Send(r.ctx, nowhere, 1, 0), "not GPU memory")
 			r.refused(cuda.Copy(r.ctx, b, tutti.Of([]int32{1, 2})), "dst is float32 x 2, but src is int32 x 2")
+			three := upload[int32](r, 1, 2, 3)
+			r.refused(cuda.Copy(r.ctx, three.Slice(1, 3), three.Slice(0, 2)), "overlap")
+			theirs, _ := r.driver.Alloc(8)
+			wrapped, _ := r.stream.Wrap(theirs, 2, b.Type())
+			r.refused(cuda.Free(wrapped), "did not come from Alloc")
 			r.refused(cuda.Free(b.Slice(1, 2)), "4 bytes into its allocation")
 			r.refused(r.stream.Launch(r.kernel("produce"), cuda.Grid{Blocks: 1, Threads: 1}, 5), "int32(n)")
 			_, err := cuda.Alloc[float64](r.stream, 1<<40)
@@ -105,9 +110,6 @@ func TestRefusalsLeaveTheCommunicatorUsable(t *testing.T) {
 }
 
 func TestDefaultStream(t *testing.T) {
-	if !gputest.Real() {
-		t.Skip("needs a GPU")
-	}
 	run(t, []layout{goroutines, twoProcesses, hosts}, oneQueue(true), func(r *rank) {
 		own := *r
 		own.stream = r.device.WrapStream(0)
@@ -131,7 +133,7 @@ func TestCallsAllocateNothing(t *testing.T) {
 
 func TestOpen(t *testing.T) {
 	d, err := cuda.Open(0)
-	if again, _ := cuda.Open(0); gputest.Real() && (err != nil || *again != *d) {
+	if again, _ := cuda.Open(0); err != nil || *again != *d {
 		t.Errorf("Open returned %v, %v, and then %v", d, err, again)
 	}
 	if _, err = cuda.Open(1000); err == nil || !regexp.MustCompile("no GPU 1000|no NVIDIA driver|nvidia-smi").MatchString(err.Error()) {

@@ -21,6 +21,7 @@ type Device struct {
 	exports exports
 	imports imports
 
+	allocated sync.Map // the ids of what Stream.Alloc has returned
 	abandoned sync.Map // the ids of allocations that a peer may write to for good, which are never freed
 
 	mu      sync.Mutex
@@ -38,7 +39,18 @@ type card struct {
 var opened = struct {
 	sync.Mutex
 	devices map[int]*Device
+	adopted int
 }{devices: map[int]*Device{}}
+
+// Count returns the number of GPUs.
+func Count() (int, error) {
+	opened.Lock()
+	defer opened.Unlock()
+	if opened.adopted > 0 {
+		return opened.adopted, nil
+	}
+	return driver.Count()
+}
 
 // Open returns the GPU with this ordinal; the same Device each time.
 func Open(ordinal int) (*Device, error) {
@@ -59,7 +71,7 @@ func Open(ordinal int) (*Device, error) {
 	return d, nil
 }
 
-// Adopt has Open return a Device on drv for that driver's ordinal.
+// Adopt has Count and Open find drv, under its ordinal, in place of NVIDIA's driver.
 func Adopt(drv driver.Driver) error {
 	d, err := NewDevice(drv)
 	if err != nil {
@@ -67,7 +79,7 @@ func Adopt(drv driver.Driver) error {
 	}
 	opened.Lock()
 	defer opened.Unlock()
-	opened.devices[d.card.ordinal] = d
+	opened.devices[d.card.ordinal], opened.adopted = d, max(opened.adopted, d.card.ordinal+1)
 	return nil
 }
 

@@ -61,8 +61,8 @@ func (s *session) inquire(ticks int) {
 		s.comm.Ask((rank+size-1)%size, false)
 	}
 	waited := time.Duration(ticks) * watchPeriod
-	if n := waited / warnAfter; len(late) > 0 && waited%warnAfter == 0 && n&(n-1) == 0 {
-		s.warnOfWait("a GPU stream", waited, late[0])
+	if n := waited / warnAfter; waited%warnAfter == 0 && n&(n-1) == 0 {
+		s.warnOfStillness(waited, late)
 	}
 	if !s.checking.Swap(true) {
 		s.running.Go(func() { // the driver may be locked until the streams move
@@ -72,6 +72,15 @@ func (s *session) inquire(ticks int) {
 			s.checking.Store(false)
 		})
 	}
+}
+
+func (s *session) warnOfStillness(waited time.Duration, late []int) {
+	if len(late) > 0 {
+		s.warnOfWait("a GPU stream", waited, late[0])
+		return
+	}
+	s.comm.Config().Log.Warn(fmt.Sprintf("tutti: a GPU stream of rank %d has not passed a call for %v; "+
+		"it waits for earlier work on that stream or on a peer's, or for another host", s.comm.Rank(), waited))
 }
 
 func (s *session) warnOfWait(waiter string, waited time.Duration, rank int) {

@@ -31,13 +31,14 @@ type Fake struct {
 
 	freeing sync.Mutex // held while a call waits for all streams, as NVIDIA's driver holds its lock
 
-	mu      sync.Mutex
-	blocks  []*block
-	lastID  uint64
-	streams []*queue
-	shared  *queue
-	names   []string
-	fault   atomic.Pointer[error]
+	mu       sync.Mutex
+	blocks   []*block
+	lastID   uint64
+	streams  []*queue
+	shared   *queue
+	standard queue // the default stream
+	names    []string
+	fault    atomic.Pointer[error]
 }
 
 type block struct {
@@ -162,8 +163,8 @@ func (f *Fake) remove(p driver.Ptr) *block {
 	f.mu.Lock()
 	streams := len(f.streams)
 	f.mu.Unlock()
-	for s := range driver.Stream(streams) {
-		_ = f.Sync(s + 1) // a fault ends the wait too
+	for s := range driver.Stream(streams + 1) {
+		_ = f.Sync(s) // a fault ends the wait too
 	}
 	return f.find(p, true)
 }
@@ -238,6 +239,9 @@ func (f *Fake) CloseStream(driver.Stream) error { return nil }
 func (f *Fake) queue(s driver.Stream) *queue {
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	if s == 0 {
+		return &f.standard
+	}
 	return f.streams[s-1]
 }
 

@@ -46,6 +46,9 @@ func kernelNamed(name string) kernel {
 	if slices.Contains(kernels.Names[:], name) {
 		return fold
 	}
+	if k := programs[name]; k != nil {
+		return k
+	}
 	crash := func(f *Fake, _ string, _ driver.Grid, _ []byte) { f.Fault(errors.New("unspecified launch failure")) }
 	return map[string]kernel{"produce": produce, "script": script, "crash": crash}[name]
 }

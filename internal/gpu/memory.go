@@ -1,0 +1,85 @@
+package gpu
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/elem"
+)
+
+// Alloc returns count elements of new memory, zeroed in the order of s.
+func (s *Stream) Alloc(count int, t elem.Type) (buffer.View, error) {
+	switch err := s.usable(); {
+	case err != nil:
+		return buffer.View{}, err
+	case count < 0 || count > 1<<60/t.Size():
+		return buffer.View{}, fmt.Errorf("cannot allocate %d elements", count)
+	case count == 0:
+		return s.View(0, 0, t), nil
+	}
+	r, err := s.device.alloc(count * t.Size())
+	if err != nil {
+		return buffer.View{}, err
+	}
+	if err := s.device.driver.Zero(s.handle, r.addr, r.bytes); err != nil {
+		return buffer.View{}, errors.Join(err, s.device.driver.Free(r.addr))
+	}
+	s.device.allocated.Store(r.in.ID, true)
+	return s.View(r.addr, count, t), nil
+}
+
+// Free releases all of an allocation, after the work on s. While another stream waits for a peer, that is put off.
+func (s *Stream) Free(v buffer.View) error {
+	r, err := s.device.find(v.Addr(), v.Size())
+	if err != nil || r.bytes == 0 {
+		return err
+	}
+	if _, ok := s.device.allocated.Load(r.in.ID); !ok {
+		return errors.New("the memory did not come from Alloc; leave it to the library that allocated it")
+	} else if r.addr != r.in.Base {
+		return fmt.Errorf("the buffer starts %d bytes into its allocation; pass what Alloc returned", r.addr-r.in.Base)
+	}
+	if !s.closed.Load() {
+		if err := s.drain(); err != nil {
+			return err
+		}
+	}
+	s.device.allocated.Delete(r.in.ID)
+	if _, ok := s.device.abandoned.Load(r.in.ID); ok {
+		return nil
+	}
+	defer s.device.exports.stale.Store(true)
+	return s.device.driver.Free(r.addr)
+}
+
+// Copy copies between views of one size, in the order of s. If either is host memory, it waits as Sync does.
+func (s *Stream) Copy(ctx context.Context, dst, src buffer.View) error {
+	if s.closed.Load() {
+		return errStreamClosed
+	}
+	for _, v := range []buffer.View{dst, src} {
+		if v.Device() == nil {
+			if err := s.Sync(ctx); err != nil {
+				return err
+			}
+		} else if _, err := s.device.find(v.Addr(), v.Size()); err != nil {
+			return err
+		}
+	}
+	switch drv := s.device.driver; {
+	case src.Size() == 0:
+		return nil
+	case src.Device() == nil:
+		return drv.Upload(s.handle, dst.Addr(), src.Bytes())
+	case dst.Device() == nil:
+		return drv.Download(s.handle, dst.Bytes(), src.Addr())
+	case dst.Addr() == src.Addr():
+		return nil
+	case dst.Overlaps(src): // the driver leaves the result undefined
+		return errors.New("dst and src overlap")
+	default:
+		return drv.Copy(s.handle, dst.Addr(), src.Addr(), src.Size())
+	}
+}
