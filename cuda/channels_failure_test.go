@@ -102,7 +102,6 @@ func TestKernelThatWaitsForADeadPeer(t *testing.T) {
 }
 
 func TestKernelThatWaitsForAClosedPeer(t *testing.T) {
-	t.Parallel()
 	run(t, []layout{goroutines, twoProcesses, hosts}, oneQueue(false), checkClosedPeer)
 }
 

@@ -88,7 +88,6 @@ func TestMemoryChannels(t *testing.T) {
 
 // Rank 1 has closed by the time rank 0 looks for its signals. Rank 0 then waits long for rank 2, which has not.
 func TestSignalsOutliveTheirSender(t *testing.T) {
-	t.Parallel()
 	run(t, []layout{goroutines, localHosts}, oneQueue(false), func(r *rank) {
 		window := upload(r, uint64(r.Rank()), 0)
 		launch := r.prepare([][]step{

@@ -26,6 +26,7 @@ func TestSoftwareRoCE(t *testing.T) {
 	t.Run("PayloadAvoidsTCP", testPayloadAvoidsTCP)
 	t.Run("KilledPeer", testKilledPeer)
 	t.Run("Store", testStore)
+	t.Run("GPU", testGPU)
 	t.Run("CutWire", testCutWire)
 	t.Run("Fallbacks", testFallbacks)
 	t.Run("ForbiddenHugePages", testForbiddenHugePages)
@@ -43,6 +44,7 @@ func enterMachine(t *testing.T) {
 	if out, err := exec.Command(script, "--prepare").CombinedOutput(); err != nil {
 		testenv.Lacks(t, "the emulated machine: %s", out)
 	}
+	buildGPUTests(t)
 	self, err := os.Executable()
 	if err != nil {
 		t.Fatal(err)
