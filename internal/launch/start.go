@@ -3,7 +3,6 @@ package launch
 import (
 	"context"
 	"fmt"
-	"os"
 	"os/exec"
 	"slices"
 	"sync"
@@ -66,7 +65,7 @@ func (l *launcher) attempt(restart int) outcome {
 
 // startNodes starts a process for each host, and returns those that it could start.
 func (l *launcher) startNodes(ctx context.Context) (nodes []*node, err error) {
-	self, err := os.Executable()
+	self, err := agent.Self()
 	if err != nil {
 		return nil, err
 	}

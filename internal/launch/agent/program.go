@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"strings"
 	"syscall"
 )
@@ -19,11 +20,23 @@ const (
 	StatusNotFound      = 127
 )
 
+// Self returns the path of this program, also where there is no /proc to ask, as in a bare chroot.
+func Self() (string, error) {
+	if path, err := os.Executable(); err == nil {
+		return path, nil
+	}
+	path, err := exec.LookPath(os.Args[0])
+	if err != nil {
+		return "", fmt.Errorf("without /proc, tutti must be started by its path: %w", err)
+	}
+	return filepath.Abs(path)
+}
+
 // Find looks a program up as a shell would, but where no tutti is installed, this one stands in. Its error is a Failure.
 func Find(program string) (string, error) {
 	path, err := exec.LookPath(program)
 	if program == "tutti" && errors.Is(err, exec.ErrNotFound) {
-		path, err = os.Executable()
+		path, err = Self()
 	}
 	switch {
 	case err == nil || errors.Is(err, exec.ErrDot):

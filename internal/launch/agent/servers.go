@@ -107,7 +107,7 @@ func (p *serverPool) start(f *family) error {
 }
 
 func (p *serverPool) spawn(s *server) error {
-	self, err := os.Executable()
+	self, err := Self()
 	pid, forking := syscall.ForkExec(self, []string{"tutti", "kv", "serve", "--inherit"}, s.attr)
 	if err = cmp.Or(err, forking); err == nil {
 		p.servers[pid] = s

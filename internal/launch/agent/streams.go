@@ -30,7 +30,7 @@ func (f *family) openFiles(rank Rank) (files []*os.File, err error) {
 	case Inherited:
 		stdin = os.NewFile(inheritedInput, "stdin")
 	default:
-		stdin, err = os.Open(os.DevNull)
+		stdin, err = noInput()
 	}
 	if err != nil {
 		return nil, err
@@ -45,6 +45,18 @@ func (f *family) openFiles(rank Rank) (files []*os.File, err error) {
 		files = append(files, w)
 	}
 	return files, nil
+}
+
+// noInput opens a file that is at its end: /dev/null or, in a bare chroot, a pipe without a writer.
+func noInput() (*os.File, error) {
+	if null, err := os.Open(os.DevNull); err == nil {
+		return null, nil
+	}
+	r, w, err := os.Pipe()
+	if err != nil {
+		return nil, err
+	}
+	return r, w.Close()
 }
 
 // relay sends what it reads from a file as copies of the given message, in the background.
