@@ -14,6 +14,7 @@ import (
 	"github.com/tutti/tutti/internal/bench/chart"
 	"github.com/tutti/tutti/internal/job/launcher"
 	"github.com/tutti/tutti/internal/launch"
+	"github.com/tutti/tutti/internal/launch/agent"
 )
 
 type benchCommand struct {
@@ -59,7 +60,7 @@ func (b *benchCommand) Run() error {
 	if err := errors.Join(cfg.Check(ranks, ranks), b.checkPlot()); err != nil {
 		return err
 	}
-	self, err := os.Executable()
+	self, err := agent.Self()
 	if err != nil {
 		return err
 	}
@@ -101,5 +102,5 @@ func (b *benchCommand) runRank(cfg bench.Config) error {
 	if err := c.Close(); err != nil || !draws {
 		return err
 	}
-	return chart.Draw(b.Plot, report.Rows)
+	return chart.Draw(b.Plot, "", report.Rows)
 }

@@ -3,9 +3,11 @@ package chart
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"image/color"
+	"math"
 	"os"
 	"path/filepath"
 	"slices"
@@ -42,13 +44,13 @@ func CheckPath(path string) error {
 func format(path string) string { return strings.ToLower(strings.TrimPrefix(filepath.Ext(path), ".")) }
 
 // Draw plots rows against their size, in two panels: time and bandwidth or, if the rows have both
-// unchanged and fresh data, the bandwidth with each.
-func Draw(path string, rows []bench.Row) error {
+// unchanged and fresh data, the bandwidth with each. An empty title stands for the first row's.
+func Draw(path, title string, rows []bench.Row) error {
 	rows = slices.DeleteFunc(slices.Clone(rows), func(r bench.Row) bool { return r.Bytes == 0 || r.Time <= 0 })
 	if len(rows) == 0 {
 		return errors.New("there is nothing to plot: no row has a size")
 	}
-	plots, err := panels(rows)
+	plots, err := panels(cmp.Or(title, rows[0].Title()), rows)
 	if err != nil {
 		return err
 	}
@@ -71,7 +73,7 @@ func Draw(path string, rows []bench.Row) error {
 	return os.WriteFile(path, image.Bytes(), 0o666)
 }
 
-func panels(rows []bench.Row) ([]*plot.Plot, error) {
+func panels(title string, rows []bench.Row) ([]*plot.Plot, error) {
 	with := func(data string) []bench.Row {
 		return slices.DeleteFunc(slices.Clone(rows), func(r bench.Row) bool { return r.Data != data })
 	}
@@ -84,7 +86,7 @@ func panels(rows []bench.Row) ([]*plot.Plot, error) {
 		right.Y.Max *= 1.1
 		return []*plot.Plot{left, right}, errors.Join(leftErr, rightErr)
 	}
-	left, leftErr := panel(rows[0].Title(), "time (µs)", rows, func(r bench.Result) float64 { return r.Time })
+	left, leftErr := panel(title, "time (µs)", rows, func(r bench.Result) float64 { return r.Time })
 	left.Y.Scale, left.Y.Tick.Marker = plot.LogScale{}, plot.LogTicks{Prec: -1}
 	left.Y.Min, left.Y.Max = left.Y.Min/2, left.Y.Max*2
 	right, rightErr := panel("", "bus bandwidth (GB/s)", rows, bandwidth)
@@ -153,11 +155,12 @@ func sizeTicks(rows []bench.Row) (ticks plot.ConstantTicks) {
 	}
 	slices.Sort(sizes)
 	sizes = slices.Compact(sizes)
-	const labels = 8
-	for i, size := range sizes {
+	const gaps = 9 // between labels, at most
+	apart, next := math.Pow(float64(sizes[len(sizes)-1])/float64(sizes[0]), 1.0/gaps), 0.0
+	for _, size := range sizes {
 		tick := plot.Tick{Value: float64(size)}
-		if i%((len(sizes)+labels-1)/labels) == 0 {
-			tick.Label = bench.Size(size).String()
+		if tick.Value >= next {
+			tick.Label, next = bench.Size(size).String(), tick.Value*apart
 		}
 		ticks = append(ticks, tick)
 	}

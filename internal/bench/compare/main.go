@@ -39,6 +39,7 @@ type options struct {
 func main() {
 	var cli struct {
 		Run    options       `cmd:"" default:"withargs" help:"Compare."`
+		Plot   plotCommand   `cmd:"" help:"Draw the all-reduce tables of a comparison that is on standard input."`
 		Worker workerCommand `cmd:"" hidden:""`
 		Pin    pinCommand    `cmd:"" hidden:""`
 	}
