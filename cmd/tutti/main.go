@@ -22,8 +22,10 @@ type commands struct {
 	Plan planCommand `cmd:"" help:"Show which algorithm a collective would use, and what the others would take."`
 	KV   kvCommand   `cmd:"" name:"kv" help:"Run a parameter server, or convert its checkpoints."`
 
-	Version versionCommand `cmd:"" help:"Print the version."`
-	Agent   agentCommand   `cmd:"" hidden:""`
+	Version    versionCommand    `cmd:"" help:"Print the version."`
+	Completion completionCommand `cmd:"" help:"Print the script that makes a shell complete these commands."`
+	Complete   completeCommand   `cmd:"" hidden:""`
+	Agent      agentCommand      `cmd:"" hidden:""`
 }
 
 // exitCode is an error that has been reported already, and only sets the exit status.
