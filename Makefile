@@ -1,6 +1,7 @@
 # make          the command, as build/tutti; needs only Go
 # make lib      the C libraries, beside it
 # make wheel    the Python package, for this machine
+# make dist     archives and wheels for other machines, in build/dist
 # make test     install what the tests need, and run every check
 # make compare  time tutti against its rivals
 

@@ -1,6 +1,6 @@
 # The C libraries, and the packages that hold them. scripts/dist runs these rules with its own BUILD, CC and GOARCH.
 
-.PHONY: lib core wheel
+.PHONY: lib core wheel dist
 CFLAGS ?= -O2 -g
 PYTHON ?= python3
 LINK_LIBRARY = $(CC) -std=c11 -Wall -Wextra $(CFLAGS) -fPIC -shared -pthread -Wl,-z,defs,-z,nodelete,-Bsymbolic-functions \
@@ -26,3 +26,6 @@ $(BUILD)/lib/libnccl.so.2: $(wildcard bindings/nccl/*.[ch]) $(BUILD)/lib/libtutt
 wheel: all lib
 	rm -f $(BUILD)/tutti-*.whl
 	$(PYTHON) bindings/python/pack.py $(BUILD)
+
+dist:
+	@scripts/dist $(VERSION) $(BUILD)/dist

@@ -1,6 +1,8 @@
 """Packs the Python package, and the command and libraries that make has built, into a wheel.
 
-Usage: pack.py BUILD_FOLDER
+Usage: pack.py BUILD_FOLDER [PLATFORM]
+
+PLATFORM is the wheel's tag, such as manylinux_2_28_x86_64. The default promises no more than this machine.
 """
 
 import base64
@@ -43,12 +45,18 @@ tutti = tutti._register:register
 """
 
 
+def for_linker(path: Path) -> bool:
+    """A wheel has no links, and one like libnccl.so is not worth a copy."""
+    return path.is_symlink() and path.suffix == ".so"
+
+
 def contents(build: Path, info: str, version: str, tag: str) -> dict[str, bytes]:
     sources = [*(HERE / "tutti").rglob("*.py"), HERE / "tutti/py.typed"]
     files = {str(path.relative_to(HERE)): path for path in sources}
-    for pattern in ("lib/lib*.so*", "lib/pkgconfig/*", "include/*"):
-        files |= {f"tutti/{path.relative_to(build)}": path for path in build.glob(pattern) if not path.is_symlink()}
-    files |= {"tutti/bin/tutti": build / "tutti", f"{info}/LICENSE": ROOT / "LICENSE"}
+    for pattern in ("lib/**/lib*.so*", "lib/pkgconfig/*", "include/*"):
+        files |= {f"tutti/{path.relative_to(build)}": path for path in build.glob(pattern) if not for_linker(path)}
+    files |= {f"{info}/{path.name}": path for path in (ROOT / "LICENSE", *build.glob("THIRD-PARTY-LICENSES"))}
+    files["tutti/bin/tutti"] = build / "tutti"
     return {name: files[name].read_bytes() for name in sorted(files)} | {
         f"{info}/METADATA": METADATA.format(version=version).encode(),
         f"{info}/WHEEL": WHEEL.format(tag=tag).encode(),
@@ -61,9 +69,9 @@ def record(name: str, data: bytes) -> str:
     return f"{name},sha256={digest},{len(data)}\n"
 
 
-def pack(build: Path) -> Path:
+def pack(build: Path, target: str = f"linux_{platform.machine()}") -> Path:
     version = re.findall(r"^Version: (.*)", (ROOT / "bindings/c/tutti.pc").read_text(), re.MULTILINE)[0]
-    info, tag = f"tutti-{version}.dist-info", f"py3-none-linux_{platform.machine()}"
+    info, tag = f"tutti-{version}.dist-info", f"py3-none-{target}"
     files = contents(build, info, version, tag)
     files[f"{info}/RECORD"] = ("".join(map(record, files, files.values())) + f"{info}/RECORD,,\n").encode()
     path = build / f"tutti-{version}-{tag}.whl"
@@ -71,9 +79,9 @@ def pack(build: Path) -> Path:
         for name, data in files.items():
             entry = zipfile.ZipInfo(name)
             entry.external_attr = (0o100755 if data.startswith(b"\x7fELF") else 0o100644) << 16
-            wheel.writestr(entry, data, zipfile.ZIP_DEFLATED, compresslevel=1)
+            wheel.writestr(entry, data, zipfile.ZIP_DEFLATED, compresslevel=4)
     return path
 
 
 if __name__ == "__main__":
-    print(pack(Path(sys.argv[1])))
+    print(pack(Path(sys.argv[1]), *sys.argv[2:]))

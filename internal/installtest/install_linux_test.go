@@ -1,0 +1,111 @@
+package installtest
+
+import (
+	"os"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/tutti/tutti/internal/testenv"
+)
+
+// blocks returns the code blocks of a page, by their language.
+func blocks(t *testing.T, page string) map[string][]string {
+	text, err := os.ReadFile(testenv.Path(t, page))
+	if err != nil {
+		t.Fatal(err)
+	}
+	found := map[string][]string{}
+	for _, m := range regexp.MustCompile("(?ms)^```(\\w*)\n(.*?)^```$").FindAllStringSubmatch(string(text), -1) {
+		found[m[1]] = append(found[m[1]], m[2])
+	}
+	return found
+}
+
+// promised returns what an example says that it prints, in the comment of its last line.
+func promised(example string) string {
+	return regexp.MustCompile(`(?://|#) (.*\n)$`).FindStringSubmatch(example)[1]
+}
+
+// torchEnvironment starts a script in a new environment, which takes only PyTorch and pip from the installed one.
+const torchEnvironment = `"$TORCH_PYTHON" -m venv --without-pip --system-site-packages ~/venv && . ~/venv/bin/activate` + "\n"
+
+// The README's commands run in a clone, as they are written.
+func TestFromAClone(t *testing.T) {
+	readme := blocks(t, "README.md")
+	if len(readme) != 3 || len(readme["sh"]) != 3 || len(readme["go"]) != 1 || len(readme["python"]) != 1 {
+		t.Fatalf("the README has blocks that this test does not run: %q", readme)
+	}
+	forEachUser(t, func(t *testing.T, u *user) {
+		u.sh(`git clone --quiet "https://$1"`, module)
+		// make test only says what it would do, for it would start this test again.
+		expect(t, u.sh("cd tutti; export MAKEFLAGS=--dry-run\n"+readme["sh"][0]), 1, benchPassed, "go test -count=1 ./...\n")
+
+		u.save("tutti/average/main.go", `package main; import ("context"; "fmt"; "log"; "`+module+`"); func main() {`+"\n"+readme["go"][0]+"}\n")
+		expect(t, u.sh("cd tutti\n"+readme["sh"][1]), 4, promised(readme["go"][0]))
+
+		u.save("tutti/train.py", readme["python"][0])
+		expect(t, u.sh(torchEnvironment+"cd tutti\n"+readme["sh"][2]), 2, promised(readme["python"][0]))
+
+		linkC(u, "tutti", "export PKG_CONFIG_PATH=~/tutti/build/lib/pkgconfig")
+		firstProgram(t, u, "")
+	})
+}
+
+func TestFromTheArchives(t *testing.T) {
+	forEachUser(t, func(t *testing.T, u *user) {
+		out := u.sh(`cd "$DIST"` + "\n" + blocks(t, "docs/getting-started.md")["sh"][0])
+		expect(t, out, 5, ": OK\n")
+		expect(t, out, 1, benchPassed)
+		version := regexp.MustCompile(`tutti-(.*)-source`).FindStringSubmatch(out)[1]
+		expect(t, out, 1, "tutti "+version)
+
+		// The command finds its libraries through a link, too.
+		u.sh(`mkdir -p go/bin source && ln -s ~/opt/tutti/bin/tutti go/bin && tar -xf "$DIST"/*-source.tar.gz -C source --strip-components=1`)
+		expect(t, u.sh(loadsNCCL), 1, "/opt/tutti/lib/libnccl.so.2\n")
+		linkC(u, "source", "export PKG_CONFIG_PATH=~/opt/tutti/lib/pkgconfig")
+		firstProgram(t, u, "go mod edit -replace "+module+"=../source\n")
+
+		// With nothing but the environment in PATH, there is no compiler.
+		const install = `PATH=~/venv/bin; python -m pip install --quiet "$DIST"/tutti-*_x86_64.whl` + "\n"
+		train := blocks(t, "README.md")["python"][0]
+		u.save("train.py", train)
+		expect(t, u.sh(torchEnvironment+install+"tutti run -n 2 -- python train.py"), 2, promised(train))
+		expect(t, u.sh("PATH=~/venv/bin:/usr/bin:/bin\n"+loadsNCCL), 1, "/site-packages/tutti/lib/libnccl.so.2\n")
+
+		out = u.sh(`"$OLDEST_PYTHON" -m venv --clear ~/venv` + "\n" + install + `tutti run -n 2 -- python -c '
+import sys, tutti, tutti.kvstore
+with tutti.join() as comm:
+    comm.barrier()
+    print(comm.size, "ranks on", sys.version_info[:2])'`)
+		expect(t, out, 2, "2 ranks on (3, 10)")
+	})
+}
+
+const loadsNCCL = `tutti run --nccl -- grep -m 1 libnccl /proc/self/maps`
+
+// linkC builds the C library's test program from a copy of the source, and runs it. It checks its own results.
+func linkC(u *user, source, setup string) {
+	u.sh(setup+`
+		cc -pthread "$1/bindings/testdata/library.c" $(pkg-config --cflags --libs tutti)
+		tutti run -n 3 -- ./a.out collectives`, source)
+}
+
+// firstProgram makes the new module of the manual, with a further command before it fetches tutti.
+func firstProgram(t *testing.T, u *user, beforeGet string) {
+	page := blocks(t, "docs/getting-started.md")
+	var script string
+	var want []string
+	for line := range strings.Lines(page["console"][0]) {
+		if command, ok := strings.CutPrefix(line, "$ "); ok {
+			script += strings.Replace(command, "go get", beforeGet+"go get", 1)
+		} else {
+			want = append(want, line)
+		}
+	}
+	u.save("hello/main.go", page["go"][0])
+	if len(want) == 0 {
+		t.Fatal("the manual does not say what the first program prints")
+	}
+	expect(t, u.sh("cd hello\n"+script), 1, want...)
+}
