@@ -60,7 +60,7 @@ func TestAsyncOutlivesAFailedWorker(t *testing.T) {
 	j := newJob(t, 2, 2, kvstore.Config{Mode: kvstore.Async, Optimizer: kvstore.SGD(1), Checkpoints: t.TempDir()})
 	j.run(t, func(w *worker) {
 		if w.init("w", filled(3, 0)); w.rank == 0 {
-			_, err := w.Await(w.ctx, "ready")
+			_, err := w.WaitFor(w.ctx, "ready")
 			w.must(err)
 			w.comm.Abort(errors.New("it has had enough"))
 			return

@@ -1,11 +1,5 @@
 package kvstore
 
-import (
-	"github.com/tutti/tutti/internal/kv/client"
-	"github.com/tutti/tutti/internal/kv/codec"
-	"github.com/tutti/tutti/internal/kv/optimizer"
-)
-
 // Config describes a store. The zero Config is a synchronous store without an optimizer.
 type Config struct {
 	Mode      Mode
@@ -40,9 +34,9 @@ type Mode uint8
 
 // The modes. Async and Geo need servers, and an optimizer.
 const (
-	Sync  = Mode(client.Sync)  // once all workers have pushed; each run gives the same bits
-	Async = Mode(client.Async) // when it arrives
-	Geo   = Mode(client.Geo)   // at once on the worker's own copy, whose moves are averaged every few steps
+	Sync  Mode = iota // once all workers have pushed; each run gives the same bits
+	Async             // when it arrives
+	Geo               // at once on the worker's own copy, whose moves are averaged every few steps
 )
 
 // Compression is a way to send fewer bits of a gradient. The worker adds what they leave out to its next one.
@@ -50,10 +44,10 @@ type Compression uint8
 
 // The compressions. The zero Compression is none.
 const (
-	Float16  = Compression(codec.Float16)
-	BFloat16 = Compression(codec.BFloat16)
-	TwoBit   = Compression(codec.TwoBit)
-	OneBit   = Compression(codec.OneBit)
+	Float16  Compression = iota + 1 // the nearest such number
+	BFloat16                        // likewise
+	TwoBit                          // a magnitude, its negative, or 0
+	OneBit                          // the sign
 )
 
 // A Table maps 64-bit ids to rows of float32. A row is made on first use, with a value that depends on Seed
@@ -70,39 +64,3 @@ type Table struct {
 
 	Optimizer Optimizer // in place of the store's
 }
-
-// An Optimizer steps as the one of its name in torch.optim does. The functions that make one fill in PyTorch's
-// defaults, which may then be changed. It takes keys of float32 or float64.
-type Optimizer struct {
-	Name        string
-	Rate        float64 // see also [Store.SetRate]
-	Momentum    float64 // of SGD and RMSProp; Adam's and Adamax's beta1
-	Smoothing   float64 // of squared gradients: beta2, RMSProp's alpha, AdaDelta's rho
-	Epsilon     float64
-	WeightDecay float64
-	Clip        float64 // first limit each element of the gradient to this magnitude; 0 is no limit
-}
-
-// SGD returns stochastic gradient descent.
-func SGD(rate float64) Optimizer { return Optimizer(optimizer.New(optimizer.SGD, rate)) }
-
-// Adagrad returns Adagrad.
-func Adagrad(rate float64) Optimizer { return Optimizer(optimizer.New(optimizer.Adagrad, rate)) }
-
-// RowAdagrad returns Adagrad for tables, with one number of state for a whole row.
-func RowAdagrad(rate float64) Optimizer { return Optimizer(optimizer.New(optimizer.RowAdagrad, rate)) }
-
-// AdaDelta returns AdaDelta.
-func AdaDelta(rate float64) Optimizer { return Optimizer(optimizer.New(optimizer.AdaDelta, rate)) }
-
-// RMSProp returns RMSProp.
-func RMSProp(rate float64) Optimizer { return Optimizer(optimizer.New(optimizer.RMSProp, rate)) }
-
-// Adam returns Adam.
-func Adam(rate float64) Optimizer { return Optimizer(optimizer.New(optimizer.Adam, rate)) }
-
-// AdamW returns Adam with decoupled weight decay.
-func AdamW(rate float64) Optimizer { return Optimizer(optimizer.New(optimizer.AdamW, rate)) }
-
-// Adamax returns Adamax.
-func Adamax(rate float64) Optimizer { return Optimizer(optimizer.New(optimizer.Adamax, rate)) }

@@ -93,7 +93,7 @@ func (j *job) try(t *testing.T, body func(w *worker)) error {
 				panic(caught)
 			}
 		}()
-		w, used := &worker{st, ctx, c, c.Rank()}, (*client.Store)(st).Transport()
+		w, used := &worker{st, ctx, c, c.Rank()}, client.Inside(st).Transport()
 		w.check(over == "" || used == over || len(config.Servers) == 0, "the store uses %s, want %s", used, over)
 		body(w)
 		return nil

@@ -15,11 +15,10 @@
 //
 // # Failures
 //
-// An unknown key, a wrong buffer, a full table and a checkpoint that cannot be written are errors that leave
-// the store usable; a push that finds a table full counts as a step, and servers that had room have taken
-// their part of it. Any other error fails it, and so does a context that ends during a call. In a synchronous
-// store, a worker that dies or fails gives all others a [*tutti.PeerError]; in the other modes they go on. A
-// server that dies is waited for, since it may be restarted; see [Store.Losses].
+// An unknown key, a wrong buffer, a full table and a checkpoint that cannot be written are errors that change
+// nothing, and leave the store usable. Any other error fails it, and so does a context that ends during a
+// call. In a synchronous store, a worker that dies or fails gives all others a [*tutti.PeerError]; in the
+// other modes they go on. A server that dies is waited for, since it may be restarted; see [Store.Lost].
 package kvstore
 
 import (
@@ -35,9 +34,9 @@ import (
 
 // A Store is a worker's end of a store. Any goroutine may call it. Calls on one key take effect in the order
 // in which they were made.
-type Store client.Store
+type Store struct{ inner *client.Store }
 
-func (s *Store) inner() *client.Store { return (*client.Store)(s) }
+func init() { client.Inside = func(s any) *client.Store { return s.(*Store).inner } }
 
 // Open opens a store among the ranks of c, the workers, which all call it with the same config. It restores
 // the newest checkpoint, if there is one. The store makes no further call on c.
@@ -49,7 +48,10 @@ func Open(ctx context.Context, c *tutti.Comm, config Config) (*Store, error) {
 		Checkpoints: config.Checkpoints, CheckpointEvery: config.CheckpointEvery,
 		Servers: config.Servers, Token: config.Token,
 	})
-	return (*Store)(s), err
+	if err != nil {
+		return nil, err
+	}
+	return &Store{s}, nil
 }
 
 // Close waits for this worker's calls, and frees its end of the store. It takes no checkpoint. It returns a
@@ -58,7 +60,7 @@ func (s *Store) Close() error {
 	if s == nil {
 		return nil
 	}
-	return s.inner().Close()
+	return s.inner.Close()
 }
 
 // Init makes a key with rank 0's value, unless a checkpoint has given it one. All workers call it, and their
@@ -69,45 +71,45 @@ func (s *Store) Init(ctx context.Context, key string, value tutti.Buffer) error 
 
 // InitWith is like Init, with an optimizer in place of the store's.
 func (s *Store) InitWith(ctx context.Context, key string, value tutti.Buffer, o Optimizer) error {
-	return s.inner().Init(ctx, key, bridge.View(value), optimizer.Optimizer(o))
+	return s.inner.Init(ctx, key, bridge.View(value), optimizer.Optimizer(o))
 }
 
 // Push hands in a gradient. In a synchronous store, the nth pushes of all workers are summed. The key's
 // optimizer takes a step on the gradient; without one, the sum becomes the value.
 func (s *Store) Push(ctx context.Context, key string, grad tutti.Buffer) error {
-	return s.inner().Do(ctx, "Push", client.Op{Key: key, Push: bridge.View(grad)})
+	return s.inner.Do(ctx, "Push", client.Op{Key: key, Push: bridge.View(grad)})
 }
 
 // Pull copies a key's value to dst, once this worker's pushes have taken effect.
 func (s *Store) Pull(ctx context.Context, key string, dst tutti.Buffer) error {
-	return s.inner().Do(ctx, "Pull", client.Op{Key: key, Pull: bridge.View(dst)})
+	return s.inner.Do(ctx, "Pull", client.Op{Key: key, Pull: bridge.View(dst)})
 }
 
 // PushPull is Push and then Pull, with both directions under way at once. dst may be grad.
 func (s *Store) PushPull(ctx context.Context, key string, dst, grad tutti.Buffer) error {
-	return s.inner().Do(ctx, "PushPull", client.Op{Key: key, Push: bridge.View(grad), Pull: bridge.View(dst)})
+	return s.inner.Do(ctx, "PushPull", client.Op{Key: key, Push: bridge.View(grad), Pull: bridge.View(dst)})
 }
 
 // InitTable makes a key that holds a table. All workers call it.
 func (s *Store) InitTable(ctx context.Context, key string, t Table) error {
 	config := table.Config{Width: t.Width, Seed: t.Seed, Uniform: t.Uniform, Normal: t.Normal, Admit: t.Admit, Evict: t.Evict, Limit: t.Limit}
-	return s.inner().InitTable(ctx, key, config, optimizer.Optimizer(t.Optimizer))
+	return s.inner.InitTable(ctx, key, config, optimizer.Optimizer(t.Optimizer))
 }
 
 // PushRows is Push for a table: grads has a row for each of ids, which may repeat, and be in any order. The
 // gradients of one id are summed. In a synchronous store, a worker that has none pushes an empty slice.
 func (s *Store) PushRows(ctx context.Context, key string, ids []uint64, grads tutti.Buffer) error {
-	return s.inner().Do(ctx, "PushRows", client.Op{Key: key, IDs: ids, Push: bridge.View(grads)})
+	return s.inner.Do(ctx, "PushRows", client.Op{Key: key, IDs: ids, Push: bridge.View(grads)})
 }
 
 // PullRows copies the row of each of ids to dst, and makes those that the table lacks.
 func (s *Store) PullRows(ctx context.Context, key string, ids []uint64, dst tutti.Buffer) error {
-	return s.inner().Do(ctx, "PullRows", client.Op{Key: key, IDs: ids, Pull: bridge.View(dst)})
+	return s.inner.Do(ctx, "PullRows", client.Op{Key: key, IDs: ids, Pull: bridge.View(dst)})
 }
 
 // PeekRows gives the same values as PullRows, but makes no row. It is for evaluation.
 func (s *Store) PeekRows(ctx context.Context, key string, ids []uint64, dst tutti.Buffer) error {
-	return s.inner().Do(ctx, "PeekRows", client.Op{Key: key, IDs: ids, Pull: bridge.View(dst), Peek: true})
+	return s.inner.Do(ctx, "PeekRows", client.Op{Key: key, IDs: ids, Pull: bridge.View(dst), Peek: true})
 }
 
 // An Op is a push, a pull, or the one and then the other.
@@ -120,78 +122,74 @@ type Op struct {
 }
 
 // A Pending is a batch that [Store.Start] has begun.
-type Pending client.Call
+type Pending struct{ call *client.Call }
 
 // Start begins a batch of ops on different keys, and returns at once. Leave their buffers and ids alone until
-// it is done. If one op is wrong, none is done.
+// it is done. If one op is wrong, or finds its table full, none is done.
 func (s *Store) Start(ctx context.Context, ops ...Op) *Pending {
 	inner := make([]client.Op, len(ops))
 	for i, o := range ops {
 		inner[i] = client.Op{Key: o.Key, IDs: o.IDs, Push: bridge.View(o.Push), Pull: bridge.View(o.Pull), Peek: o.Peek, Priority: o.Priority}
 	}
-	return (*Pending)(s.inner().Start(ctx, "Start", inner...))
+	return &Pending{s.inner.Start(ctx, "Start", inner...)}
 }
 
 // Done returns a channel that is closed when the batch is.
-func (p *Pending) Done() <-chan struct{} { return (*client.Call)(p).Done() }
+func (p *Pending) Done() <-chan struct{} { return p.call.Done() }
 
 // Wait waits for the batch, and returns its error.
-func (p *Pending) Wait() error { return (*client.Call)(p).Wait() }
+func (p *Pending) Wait() error { return p.call.Wait() }
 
 // SetRate sets the learning rate for this worker's later pushes of the given keys or, with none, of all that
 // there are. A synchronous step takes the rate of rank 0.
-func (s *Store) SetRate(rate float64, keys ...string) error { return s.inner().SetRate(rate, keys...) }
+func (s *Store) SetRate(rate float64, keys ...string) error { return s.inner.SetRate(rate, keys...) }
 
 // Step returns how many pushes of a key this worker has made, added to the step at which the checkpoint was
 // taken. After Init, it is the step to resume from.
-func (s *Store) Step(key string) (int, error) { return s.inner().Step(key) }
+func (s *Store) Step(key string) (int, error) { return s.inner.Step(key) }
 
 // Checkpoint saves all keys and their optimizers' state, and returns when they are on disk. In a synchronous
 // store all workers call it, and otherwise any one.
-func (s *Store) Checkpoint(ctx context.Context) error { return s.inner().Checkpoint(ctx) }
+func (s *Store) Checkpoint(ctx context.Context) error { return s.inner.Checkpoint(ctx) }
 
-// A Loss is steps of a key, from First to Last, that died with a server: its part of the key is as if they
+// LostSteps are steps of a key, from First to Last, that died with a server: its part of the key is as if they
 // had not been taken. They are numbered as [Store.Step] counts them.
-type Loss struct {
+type LostSteps struct {
 	Server      int
 	Key         string
 	First, Last int
 }
 
-// Losses returns what restarts of servers have cost this worker so far, oldest first. The log says so too.
-func (s *Store) Losses() []Loss {
-	var losses []Loss
-	for _, l := range s.inner().Losses() {
-		losses = append(losses, Loss(l))
+// Lost returns what restarts of servers have cost this worker so far, oldest first. The log says so too.
+func (s *Store) Lost() []LostSteps {
+	var all []LostSteps
+	for _, l := range s.inner.Lost() {
+		all = append(all, LostSteps(l))
 	}
-	return losses
+	return all
 }
 
-// Stats describes a store.
+// Stats describes some of a store's keys, together.
 type Stats struct {
-	Rows    map[string]int // of each key; 0 for a dense one
-	Bytes   map[string]int // that each key takes, with its optimizer's state
-	Dropped int            // this worker's pushes that were too stale, in whole or in part
+	Rows    int // of tables
+	Bytes   int // on all servers, with the optimizers' state
+	Dropped int // this worker's pushes that were too stale, in whole or in part
 }
 
-// Stats waits for this worker's calls, and then asks the servers.
-func (s *Store) Stats(ctx context.Context) (Stats, error) {
-	inner, err := s.inner().Stats(ctx)
-	stats := Stats{Rows: map[string]int{}, Bytes: map[string]int{}, Dropped: inner.Dropped}
-	for key, usage := range inner.Keys {
-		stats.Rows[key], stats.Bytes[key] = usage.Rows, usage.Bytes
-	}
-	return stats, err
+// Stats waits for this worker's calls, and then describes the given keys or, with none, all that there are.
+func (s *Store) Stats(ctx context.Context, keys ...string) (Stats, error) {
+	stats, err := s.inner.Stats(ctx, keys...)
+	return Stats(stats), err
 }
 
 // Publish gives all workers a blob of up to 32 KiB, under a name that no other worker publishes. It does not
 // wait for them. Blobs are apart from keys, and in no checkpoint.
 func (s *Store) Publish(ctx context.Context, name string, blob []byte) error {
-	return s.inner().Publish(ctx, name, blob)
+	return s.inner.Publish(ctx, name, blob)
 }
 
-// Await returns the blob of that name, once it has been published. It gives up when a worker dies, when all
+// WaitFor returns the blob of that name, once it has been published. It gives up when a worker dies, when all
 // others have closed the store, or when ctx ends, which here does not fail the store.
-func (s *Store) Await(ctx context.Context, name string) ([]byte, error) {
-	return s.inner().Await(ctx, name)
+func (s *Store) WaitFor(ctx context.Context, name string) ([]byte, error) {
+	return s.inner.WaitFor(ctx, name)
 }

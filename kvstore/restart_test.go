@@ -48,8 +48,8 @@ func TestARestartedServerRestoresItsShardAndSaysWhatIsLost(t *testing.T) {
 					want = append(want, float32(7-server*(5-saved)))
 				}
 				w.equal(name+": the counters", w.counters(), want)
-				lost := []kvstore.Loss{{Server: 1, Key: "t", First: saved + 1, Last: 5}, {Server: 1, Key: "w", First: saved + 1, Last: 5}}
-				w.check(slices.Equal(w.Losses(), lost), "%s: the losses are %v, want %v", name, w.Losses(), lost)
+				lost := []kvstore.LostSteps{{Server: 1, Key: "t", First: saved + 1, Last: 5}, {Server: 1, Key: "w", First: saved + 1, Last: 5}}
+				w.check(slices.Equal(w.Lost(), lost), "%s: the losses are %v, want %v", name, w.Lost(), lost)
 			})
 			if !strings.Contains(j.log.text.String(), "is back, and has lost its part of steps") {
 				t.Errorf("%s: the log does not tell of the loss:\n%s", name, &j.log.text)
@@ -94,7 +94,7 @@ func TestKillsLoseWhatIsReportedAndApplyNothingTwice(t *testing.T) {
 			defer killer.Wait()
 			var done atomic.Bool
 			var mu sync.Mutex
-			progress, kept := make(chan struct{}), map[kvstore.Loss]float32{}
+			progress, kept := make(chan struct{}), map[kvstore.LostSteps]float32{}
 			j.run(t, func(w *worker) {
 				w.initCounters()
 				w.once(func() {
@@ -124,14 +124,14 @@ func TestKillsLoseWhatIsReportedAndApplyNothingTwice(t *testing.T) {
 				mu.Lock()
 				for _, key := range []string{"w", "t"} {
 					for server := range 2 {
-						kept[kvstore.Loss{Server: server, Key: key}] += float32(w.step(key) - lostSteps(w.Losses(), server, key))
+						kept[kvstore.LostSteps{Server: server, Key: key}] += float32(w.step(key) - lostSteps(w.Lost(), server, key))
 					}
 				}
 				mu.Unlock()
 				w.barrier()
 				var want []float32
 				for i, server := range homes(2) {
-					want = append(want, kept[kvstore.Loss{Server: server, Key: []string{"w", "t"}[i/blocks]}])
+					want = append(want, kept[kvstore.LostSteps{Server: server, Key: []string{"w", "t"}[i/blocks]}])
 				}
 				w.equal("the counters", w.counters(), want)
 			})
@@ -139,7 +139,7 @@ func TestKillsLoseWhatIsReportedAndApplyNothingTwice(t *testing.T) {
 	}
 }
 
-func lostSteps(losses []kvstore.Loss, server int, key string) int {
+func lostSteps(losses []kvstore.LostSteps, server int, key string) int {
 	lost := map[int]bool{}
 	for _, l := range losses {
 		for step := l.First; step <= l.Last && l.Server == server && l.Key == key; step++ {

@@ -305,17 +305,17 @@ func TestBlobs(t *testing.T) {
 			blob := func(rank int) string { return strings.Repeat("\x00\xff", rank<<13) } // from empty to the limit
 			w.must(w.Publish(w.ctx, fmt.Sprint("from ", w.rank), []byte(blob(w.rank))))
 			for rank := range 3 {
-				got, err := w.Await(w.ctx, fmt.Sprint("from ", rank))
+				got, err := w.WaitFor(w.ctx, fmt.Sprint("from ", rank))
 				w.check(err == nil && string(got) == blob(rank), "got %d bytes from rank %d, and %v", len(got), rank, err)
 			}
 			w.refused(w.Publish(w.ctx, "from 0", []byte("more")), `"from 0"`, "already")
 			w.refused(w.Publish(w.ctx, "large", make([]byte, 32<<10+1)), `"large"`, "limit")
 			ctx, cancel := context.WithCancel(w.ctx)
 			go cancel()
-			_, err := w.Await(ctx, "never")
+			_, err := w.WaitFor(ctx, "never")
 			w.check(errors.Is(err, context.Canceled), "got %v, want a cancellation", err)
 			if w.init("w", filled(1, 1)); w.rank == 0 {
-				_, err := w.Await(w.ctx, "never")
+				_, err := w.WaitFor(w.ctx, "never")
 				w.refused(err, `"never"`, "closed the store")
 			}
 		})

@@ -16,13 +16,13 @@ func TestRowsAreMadeOnFirstUseAndRepeatsAreSummed(t *testing.T) {
 			w.must(w.InitTable(w.ctx, "t", kvstore.Table{Width: 3, Seed: 5, Uniform: 0.1}))
 			ids := []uint64{math.MaxUint64, 0, 1 << 40, 0}
 			first := w.peek("t", 3, ids...)
-			w.check(w.stats().Rows["t"] == 0, "a peek has made rows")
+			w.check(w.stats().Rows == 0, "a peek has made rows")
 			w.check(slices.Equal(first[3:6], first[9:]) && first[0] != first[3] && slices.Max(first) <= 0.1, "the first values are %v", first)
 			w.barrier()
 			rows := make([]float32, 12)
 			w.must(w.PullRows(w.ctx, "t", ids, tutti.Of(rows)))
 			w.equal("the new rows", rows, first)
-			w.check(w.stats().Rows["t"] == 3, "there are %d rows, want 3", w.stats().Rows["t"])
+			w.check(w.stats().Rows == 3, "there are %d rows, want 3", w.stats().Rows)
 
 			// Adagrad's first step is 1 against the sign of the sum, and would be longer if repeats took their own.
 			if w.rank == 0 {
@@ -56,7 +56,7 @@ func TestAdmissionAndEviction(t *testing.T) {
 				w.must(w.PushRows(w.ctx, "t", c.pushed, tutti.Of(filled(len(c.pushed), 1))))
 				values := make([]float32, 3)
 				w.must(w.PullRows(w.ctx, "t", count(3), tutti.Of(values)))
-				rows := w.stats().Rows["t"]
+				rows := w.stats().Rows
 				w.check(rows == c.rows && slices.Equal(values, c.values), "step %d leaves %d rows and %v, want %v", step, rows, values, c)
 			}
 		})
@@ -105,7 +105,7 @@ func TestAFullTableIsAnErrorAndGoesOn(t *testing.T) {
 				many = nil
 			}
 			w.refused(w.PushRows(w.ctx, "t", many, tutti.Of(filled(4*len(many), 1))), `"t"`, "Limit")
-			w.check(w.stats().Rows["t"] == 0, "a refused call has made rows")
+			w.check(w.stats().Rows == 0, "a refused call has made rows")
 			w.must(w.PeekRows(w.ctx, "t", count(20_000), rows))
 			w.must(w.PushRows(w.ctx, "t", count(2), tutti.Of(filled(8, 1))))
 			w.equal("the rows", w.peek("t", 4, 1, 2), append(filled(4, -2), filled(4, 0)...))

@@ -1,6 +1,6 @@
 /* tutti's parameter server: a store of tensors and embedding tables. docs/parameter-server.md describes it.
  *
- * A call that returns TUTTI_REFUSED has left the store usable. Keys and names are UTF-8. */
+ * A call that returns TUTTI_REFUSED has changed nothing, and left the store usable. Keys and names are UTF-8. */
 #ifndef TUTTI_KV_H
 #define TUTTI_KV_H
 
@@ -12,7 +12,7 @@ extern "C" {
 
 typedef uint64_t tutti_kv;
 
-/* All zeros is no optimizer. */
+/* All zeros is no optimizer. momentum is also beta1; smoothing is beta2, alpha or rho; clip limits each element of a gradient. */
 typedef struct {
 	char name[16];
 	double rate, momentum, smoothing, epsilon, weight_decay, clip;
@@ -27,12 +27,13 @@ typedef enum { TUTTI_KV_FLOAT16 = 1, TUTTI_KV_BFLOAT16, TUTTI_KV_TWO_BIT, TUTTI_
 /* Leave what does not apply zero. */
 typedef struct {
 	tutti_kv_mode mode;
-	int staleness, geo_steps;
+	int staleness; /* async: a gradient is dropped after more pushes of others since the worker's pull */
+	int geo_steps; /* geo: the steps that a worker takes on its own; 0 is 8 */
 	tutti_kv_compression compression;
-	double threshold;
+	double threshold;             /* of TUTTI_KV_TWO_BIT; 0 follows the gradient */
 	tutti_kv_optimizer optimizer; /* of the keys that name none */
 	const char *checkpoints;      /* a folder */
-	int checkpoint_every;
+	int checkpoint_every;         /* steps */
 	const char *servers, *token;  /* in place of TUTTI_SERVERS and TUTTI_TOKEN */
 } tutti_kv_config;
 
@@ -46,38 +47,52 @@ tutti_status tutti_kv_close(tutti_kv kv);
 tutti_status tutti_kv_init(tutti_kv kv, const char *key, const void *value, size_t count, tutti_type type,
 	const tutti_kv_optimizer *optimizer, const tutti_place *place);
 
+/* A table maps ids to rows of floats. Leave what does not apply zero. */
 typedef struct {
-	int width, admit, evict;
+	int width;              /* of a row */
+	int admit;              /* an id gets a row once it has been pushed so many times, */
+	int evict;              /* and loses it after so many pushes of the table without it */
 	uint64_t seed;
-	double uniform, normal;
-	size_t limit;
+	double uniform, normal; /* a new row is uniform within this bound, or normal with this deviation, or zero */
+	size_t limit;           /* bytes on each server */
 	tutti_kv_optimizer optimizer;
 } tutti_kv_table;
 
 tutti_status tutti_kv_init_table(tutti_kv kv, const char *key, const tutti_kv_table *table);
 
-/* A dense key, in the host's memory. */
-tutti_status tutti_kv_push(tutti_kv kv, const char *key, const void *grad, size_t count, tutti_type type);
-tutti_status tutti_kv_pull(tutti_kv kv, const char *key, void *dst, size_t count, tutti_type type);
+/* Hands in a gradient; copies the value to dst, once this worker's pushes have taken effect; or does both, with both
+ * directions under way at once. dst may be grad. Here and below, place may be NULL for the host. */
+tutti_status tutti_kv_push(tutti_kv kv, const char *key, const void *grad, size_t count, tutti_type type, const tutti_place *place);
+tutti_status tutti_kv_pull(tutti_kv kv, const char *key, void *dst, size_t count, tutti_type type, const tutti_place *place);
+tutti_status tutti_kv_push_pull(tutti_kv kv, const char *key, void *dst, const void *grad, size_t count, tutti_type type,
+	const tutti_place *place);
 
-/* A peek is a pull that makes no rows. */
-enum { TUTTI_KV_PUSH = 1, TUTTI_KV_PULL = 2, TUTTI_KV_PEEK = 4 };
+/* The same for a table, with count floats: a row for each of ids. Those are in the host's memory, may repeat, and be in
+ * any order. A pull makes the rows that the table lacks; a peek gives the same values, and makes none. */
+tutti_status tutti_kv_push_rows(tutti_kv kv, const char *key, const uint64_t *ids, size_t id_count, const float *grads, size_t count,
+	const tutti_place *place);
+tutti_status tutti_kv_pull_rows(tutti_kv kv, const char *key, const uint64_t *ids, size_t id_count, float *dst, size_t count,
+	const tutti_place *place);
+tutti_status tutti_kv_peek_rows(tutti_kv kv, const char *key, const uint64_t *ids, size_t id_count, float *dst, size_t count,
+	const tutti_place *place);
 
-/* A push, a pull, or the one and then the other, of a dense key or of a table's rows. */
+/* A push, a pull, or the one and then the other. */
 typedef struct {
 	const char *key;
-	int verbs, priority;
-	const uint64_t *ids; /* in the host's memory */
+	const uint64_t *ids; /* of a table's rows */
 	size_t id_count;
-	const void *grad;
-	void *dst;
-	size_t count; /* the elements of each of those two */
+	const void *push; /* NULL if it is not wanted; so a buffer of no elements needs an address too */
+	void *pull;       /* likewise */
+	size_t count;     /* the elements of each of those two */
 	tutti_type type;
+	int peek;     /* the pull makes no row */
+	int priority; /* of the ops that wait for a server, those with more go first */
 	tutti_place place;
 } tutti_kv_op;
 
-/* Does a batch of ops. With pending, it returns at once, and their buffers and ids must stay until tutti_wait. */
-tutti_status tutti_kv_run(tutti_kv kv, const tutti_kv_op *ops, size_t count, tutti_pending *pending);
+/* Begins a batch of ops on different keys; leave their buffers and ids alone until tutti_wait says that it is done.
+ * With pending NULL, it waits for that itself. If one op is refused, none is done. */
+tutti_status tutti_kv_start(tutti_kv kv, const tutti_kv_op *ops, size_t count, tutti_pending *pending);
 
 /* For this worker's later pushes of a key or, with NULL, of all. */
 tutti_status tutti_kv_set_rate(tutti_kv kv, const char *key, double rate);
@@ -88,19 +103,20 @@ tutti_status tutti_kv_step(tutti_kv kv, const char *key, uint64_t *step);
 /* In a synchronous store all workers call this, and otherwise any one. */
 tutti_status tutti_kv_checkpoint(tutti_kv kv);
 
-/* What a key takes or, with NULL, what all do; and how many of this worker's pushes were too stale. */
-typedef struct { uint64_t rows, bytes, dropped; } tutti_kv_usage;
-tutti_status tutti_kv_stats(tutti_kv kv, const char *key, tutti_kv_usage *usage);
+/* Describes a key or, with NULL, all: the rows, the bytes, and this worker's pushes that were too stale. */
+struct tutti_kv_stats { uint64_t rows, bytes, dropped; };
+tutti_status tutti_kv_stats(tutti_kv kv, const char *key, struct tutti_kv_stats *stats);
 
 /* Steps that died with a server. This fills in as many as there is room for, and says how many there are. */
-typedef struct { uint64_t first, last; int server; char key[1025]; } tutti_kv_loss;
-tutti_status tutti_kv_losses(tutti_kv kv, tutti_kv_loss *losses, size_t room, size_t *count);
+typedef struct { uint64_t first, last; int server; char key[1025]; } tutti_kv_lost_steps;
+tutti_status tutti_kv_lost(tutti_kv kv, tutti_kv_lost_steps *lost, size_t room, size_t *count);
 
+/* Gives all workers a blob, under a name that no other worker publishes. It does not wait for them. */
 enum { TUTTI_KV_MAX_BLOB = 32768 };
 tutti_status tutti_kv_publish(tutti_kv kv, const char *name, const void *blob, size_t size);
 
 /* Waits for up to timeout seconds, or with 0 for the store's limit. A blob larger than room is refused, with its size. */
-tutti_status tutti_kv_await(tutti_kv kv, const char *name, void *blob, size_t room, size_t *size, double timeout);
+tutti_status tutti_kv_wait_for(tutti_kv kv, const char *name, void *blob, size_t room, size_t *size, double timeout);
 
 #ifdef __cplusplus
 }

@@ -22,33 +22,32 @@ int main(int argc, char **argv) {
 	uint64_t step, ids[2] = {UINT64_MAX, UINT64_MAX};
 	OK(tutti_kv_init(kv, "w", w, 2, TUTTI_FLOAT32, NULL, NULL));
 	OK(tutti_kv_init_table(kv, "t", &(tutti_kv_table){.width = 1}));
-	FAILS(tutti_kv_push(kv, "v", grad, 2, TUTTI_FLOAT32), TUTTI_REFUSED, "\"v\"");
-	FAILS(tutti_kv_push(kv, "w", grad, 1, TUTTI_FLOAT32), TUTTI_REFUSED, "float32 x 2");
-	FAILS(tutti_kv_push(kv, "w", NULL, 2, TUTTI_FLOAT32), TUTTI_REFUSED, "NULL");
-	FAILS(tutti_kv_push(kv, NULL, grad, 2, TUTTI_FLOAT32), TUTTI_REFUSED, "no such key");
-	OK(tutti_kv_push(kv, "w", grad, 2, TUTTI_FLOAT32));
-	OK(tutti_kv_pull(kv, "w", w, 2, TUTTI_FLOAT32));
+	FAILS(tutti_kv_push(kv, "v", grad, 2, TUTTI_FLOAT32, NULL), TUTTI_REFUSED, "\"v\"");
+	FAILS(tutti_kv_push(kv, "w", grad, 1, TUTTI_FLOAT32, NULL), TUTTI_REFUSED, "float32 x 2");
+	FAILS(tutti_kv_push(kv, "w", NULL, 2, TUTTI_FLOAT32, NULL), TUTTI_REFUSED, "NULL");
+	FAILS(tutti_kv_push(kv, NULL, grad, 2, TUTTI_FLOAT32, NULL), TUTTI_REFUSED, "no such key");
+	OK(tutti_kv_push(kv, "w", grad, 2, TUTTI_FLOAT32, NULL));
+	OK(tutti_kv_pull(kv, "w", w, 2, TUTTI_FLOAT32, NULL));
 	OK(tutti_kv_step(kv, "w", &step));
 	CHECK(w[0] == 10 - step * me.size && w[1] == 20 - 2 * step * me.size);
 
-	tutti_pending request;
-	tutti_kv_op op = {.key = "t", .verbs = TUTTI_KV_PUSH | TUTTI_KV_PULL, .ids = ids, .id_count = 2,
-		.grad = grad, .dst = rows, .count = 2, .type = TUTTI_FLOAT32};
+	tutti_pending pending;
+	tutti_kv_op op = {.key = "t", .ids = ids, .id_count = 2, .push = grad, .pull = rows, .count = 2, .type = TUTTI_FLOAT32};
 	OK(tutti_kv_set_rate(kv, NULL, 1));
-	OK(tutti_kv_run(kv, &op, 1, &request));
-	OK(tutti_wait(request, -1));
-	OK(tutti_release(request));
+	OK(tutti_kv_start(kv, &op, 1, &pending));
+	OK(tutti_wait(pending, -1));
+	OK(tutti_release(pending));
 	CHECK(rows[1] == -6.0f * step * me.size);
 
-	tutti_kv_usage usage;
+	struct tutti_kv_stats stats;
 	char blob[4];
 	size_t size;
-	OK(tutti_kv_stats(kv, "t", &usage));
-	OK(tutti_kv_losses(kv, NULL, 0, &size));
-	CHECK(usage.rows == 1 && size == 0);
+	OK(tutti_kv_stats(kv, "t", &stats));
+	OK(tutti_kv_lost(kv, NULL, 0, &size));
+	CHECK(stats.rows == 1 && size == 0);
 	if (me.rank == 1) OK(tutti_kv_publish(kv, "id", "abc", 4));
-	FAILS(tutti_kv_await(kv, "id", blob, 3, &size, 0), TUTTI_REFUSED, "has 4 bytes");
-	OK(tutti_kv_await(kv, "id", blob, 4, &size, 0));
+	FAILS(tutti_kv_wait_for(kv, "id", blob, 3, &size, 0), TUTTI_REFUSED, "has 4 bytes");
+	OK(tutti_kv_wait_for(kv, "id", blob, 4, &size, 0));
 	CHECK(strcmp(blob, "abc") == 0);
 
 	OK(tutti_kv_checkpoint(kv));

@@ -71,7 +71,7 @@ func shareID(ctx context.Context, c *tutti.Comm, nccl *library) (id uniqueID, er
 		}
 		return id, st.Publish(ctx, "nccl id", id.Bytes[:])
 	}
-	blob, err := st.Await(ctx, "nccl id")
+	blob, err := st.WaitFor(ctx, "nccl id")
 	copy(id.Bytes[:], blob)
 	return id, err
 }

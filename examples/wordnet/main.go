@@ -149,6 +149,6 @@ func evaluate(ctx context.Context, st *kvstore.Store, g *graph) (s score, err er
 			s.top++
 		}
 	}
-	stats, err := st.Stats(ctx)
-	return score{s.auc / float64(len(g.heldOut)), s.top / float64(len(g.heldOut)), stats.Rows[key]}, err
+	stats, err := st.Stats(ctx, key)
+	return score{s.auc / float64(len(g.heldOut)), s.top / float64(len(g.heldOut)), stats.Rows}, err
 }

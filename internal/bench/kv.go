@@ -61,8 +61,8 @@ func (cfg Config) checkKV() error {
 func (r kvRun) add(call string, count int, us float64, wrong int, rows int) {
 	r.report.Add(Row{
 		Operation: "kv", Ranks: r.comm.Size(), Bytes: 4 * count, Count: count, Type: "float32", Op: "sum",
-		Result: NewResult(4*count, us, 1, wrong), Transport: (*client.Store)(r.store).Transport(),
-		Extra: []Field{{"call", call}, {"servers", (*client.Store)(r.store).Servers()}, {"rows_per_s", int(float64(rows*r.comm.Size()) / us * 1e6)}},
+		Result: NewResult(4*count, us, 1, wrong), Transport: client.Inside(r.store).Transport(),
+		Extra: []Field{{"call", call}, {"servers", client.Inside(r.store).Servers()}, {"rows_per_s", int(float64(rows*r.comm.Size()) / us * 1e6)}},
 	})
 }
 
@@ -190,7 +190,7 @@ func (r kvRun) sparse(ctx context.Context) error {
 		return err
 	}
 	r.add("pull_rows", len(rows), us, wrong, rowBatch)
-	stats, err := r.store.Stats(ctx)
-	r.report.Note(fmt.Sprintf("The table has %d rows of %d bytes in %.1f MiB", stats.Rows[key], 4*rowWidth, float64(stats.Bytes[key])/(1<<20)))
+	stats, err := r.store.Stats(ctx, key)
+	r.report.Note(fmt.Sprintf("The table has %d rows of %d bytes in %.1f MiB", stats.Rows, 4*rowWidth, float64(stats.Bytes)/(1<<20)))
 	return err
 }

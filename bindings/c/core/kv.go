@@ -172,24 +172,40 @@ func core_kv_init_table(self *C.caller, handle C.tutti_kv, key *C.char, t *C.tut
 }
 
 func opOf(o *C.tutti_kv_op) (op client.Op, err error) {
-	op = client.Op{Key: C.GoString(o.key), Peek: o.verbs&C.TUTTI_KV_PEEK != 0, Priority: int(o.priority)}
+	op = client.Op{Key: C.GoString(o.key), Peek: o.peek != 0, Priority: int(o.priority)}
+	if o.push == nil && o.pull == nil {
+		return op, errNull("a buffer")
+	}
 	p, err := placeOf(&o.place)
 	if err == nil && o.id_count > 0 {
 		if _, err = (place{}).view("ids", unsafe.Pointer(o.ids), uint64(o.id_count), C.TUTTI_UINT64); err == nil {
 			op.IDs = unsafe.Slice((*uint64)(o.ids), o.id_count)
 		}
 	}
-	if err == nil && o.verbs&C.TUTTI_KV_PUSH != 0 {
-		op.Push, err = p.view("grad", o.grad, uint64(o.count), o._type)
+	if err == nil && o.push != nil {
+		op.Push, err = p.view("push", o.push, uint64(o.count), o._type)
 	}
-	if err == nil && o.verbs&(C.TUTTI_KV_PULL|C.TUTTI_KV_PEEK) != 0 {
-		op.Pull, err = p.view("dst", o.dst, uint64(o.count), o._type)
+	if err == nil && o.pull != nil {
+		op.Pull, err = p.view("pull", o.pull, uint64(o.count), o._type)
 	}
 	return op, err
 }
 
-//export core_kv_run
-func core_kv_run(self *C.caller, handle C.tutti_kv, list *C.tutti_kv_op, count C.size_t, out *C.tutti_pending) C.int {
+// nameOf returns what errors call a batch that is waited for.
+func nameOf(ops []client.Op) string {
+	switch {
+	case len(ops) != 1:
+		return "start"
+	case ops[0].Pull.Type() == 0:
+		return "push"
+	case ops[0].Push.Type() == 0:
+		return "pull"
+	}
+	return "push_pull"
+}
+
+//export core_kv_start
+func core_kv_start(self *C.caller, handle C.tutti_kv, list *C.tutti_kv_op, count C.size_t, out *C.tutti_pending) C.int {
 	return withStore(self, handle, func(s *store) (err error) {
 		if count > maxOps || list == nil && count > 0 {
 			return refuse("there cannot be %d ops at %p", count, list)
@@ -201,10 +217,10 @@ func core_kv_run(self *C.caller, handle C.tutti_kv, list *C.tutti_kv_op, count C
 			}
 		}
 		if out == nil {
-			return supervise(self, s.limit, func(ctx context.Context) error { return s.Do(ctx, "run", ops...) })
+			return supervise(self, s.limit, func(ctx context.Context) error { return s.Do(ctx, nameOf(ops), ops...) })
 		}
 		ctx, release := context.WithTimeout(context.Background(), cmp.Or(s.limit, math.MaxInt64))
-		call, r := s.Start(ctx, "run", ops...), newRequest()
+		call, r := s.Start(ctx, "start", ops...), newRequest()
 		go r.run(func() error {
 			defer release()
 			return s.outcome(call.Wait())
@@ -214,13 +230,18 @@ func core_kv_run(self *C.caller, handle C.tutti_kv, list *C.tutti_kv_op, count C
 	})
 }
 
+// keysOf returns no key for NULL, which stands for all.
+func keysOf(key *C.char) []string {
+	if key == nil {
+		return nil
+	}
+	return []string{C.GoString(key)}
+}
+
 //export core_kv_set_rate
 func core_kv_set_rate(self *C.caller, handle C.tutti_kv, key *C.char, rate C.double) C.int {
 	return withStore(self, handle, func(s *store) error {
-		if key == nil {
-			return s.SetRate(float64(rate))
-		}
-		return s.SetRate(float64(rate), C.GoString(key))
+		return s.SetRate(float64(rate), keysOf(key)...)
 	})
 }
 
@@ -242,33 +263,24 @@ func core_kv_checkpoint(self *C.caller, handle C.tutti_kv) C.int {
 }
 
 //export core_kv_stats
-func core_kv_stats(self *C.caller, handle C.tutti_kv, key *C.char, out *C.tutti_kv_usage) C.int {
+func core_kv_stats(self *C.caller, handle C.tutti_kv, key *C.char, out *C.struct_tutti_kv_stats) C.int {
 	return waitOnStore(self, handle, func(ctx context.Context, s *store) error {
 		if out == nil {
-			return errNull("usage")
+			return errNull("stats")
 		}
-		stats, err := s.Stats(ctx)
-		wanted := C.GoString(key)
-		if _, found := stats.Keys[wanted]; err == nil && key != nil && !found {
-			return refuse("there is no key %.200q", wanted)
-		}
-		*out = C.tutti_kv_usage{dropped: C.uint64_t(stats.Dropped)}
-		for name, usage := range stats.Keys {
-			if key == nil || name == wanted {
-				out.rows, out.bytes = out.rows+C.uint64_t(usage.Rows), out.bytes+C.uint64_t(usage.Bytes)
-			}
-		}
+		stats, err := s.Stats(ctx, keysOf(key)...)
+		out.rows, out.bytes, out.dropped = C.uint64_t(stats.Rows), C.uint64_t(stats.Bytes), C.uint64_t(stats.Dropped)
 		return err
 	})
 }
 
-//export core_kv_losses
-func core_kv_losses(self *C.caller, handle C.tutti_kv, list *C.tutti_kv_loss, room C.size_t, count *C.size_t) C.int {
+//export core_kv_lost
+func core_kv_lost(self *C.caller, handle C.tutti_kv, list *C.tutti_kv_lost_steps, room C.size_t, count *C.size_t) C.int {
 	return withStore(self, handle, func(s *store) error {
 		if count == nil || list == nil && room > 0 {
-			return errNull("losses or count")
+			return errNull("lost or count")
 		}
-		losses := s.Losses()
+		losses := s.Lost()
 		*count = C.size_t(len(losses))
 		out := unsafe.Slice(list, min(room, *count))
 		for i := range out {
@@ -290,14 +302,14 @@ func core_kv_publish(self *C.caller, handle C.tutti_kv, name *C.char, blob unsaf
 	})
 }
 
-//export core_kv_await
-func core_kv_await(self *C.caller, handle C.tutti_kv, name *C.char, dst unsafe.Pointer, room C.size_t, size *C.size_t, seconds C.double) C.int {
+//export core_kv_wait_for
+func core_kv_wait_for(self *C.caller, handle C.tutti_kv, name *C.char, dst unsafe.Pointer, room C.size_t, size *C.size_t, seconds C.double) C.int {
 	return withStore(self, handle, func(s *store) error {
 		if size == nil || dst == nil && room > 0 {
 			return errNull("blob or size")
 		}
 		return supervise(self, cmp.Or(duration(seconds), s.limit), func(ctx context.Context) error {
-			blob, err := s.Await(ctx, C.GoString(name))
+			blob, err := s.WaitFor(ctx, C.GoString(name))
 			if *size = C.size_t(len(blob)); *size > room {
 				return refuse("the blob has %d bytes, and there is room for %d", *size, room)
 			}

@@ -42,18 +42,18 @@ def test_arrays(rank, servers, tmp_path):
             store.set_rate(2, "t")
             rows = np.ones((3, 2), np.float32)
             strided = np.arange(6, dtype=">i4").reshape(3, 2).T
-            store.start(Op("é/w", push=strided, priority=1), Op("t", rows, rows, ids=[2**64 - 1, rank, -1])).wait()
+            store.start(Op("é/w", push=strided, priority=1), Op("t", [2**64 - 1, rank, -1], rows, rows)).wait()
             assert rows.tolist() == [[-8, -8], [-2, -2], [-8, -8]]
-            assert (store.step("t"), store.losses()) == (1, [])
+            assert (store.step("t"), store.lost()) == (1, [])
             assert store.stats("t").rows == 3
 
             for call, words in [
                 (lambda: store.push("v", rows), '"v".*no such key'),
-                (lambda: store.push("t", rows, [1]), '"t".*float32 x 2'),
+                (lambda: store.push_rows("t", [1], rows), '"t".*float32 x 2'),
                 (lambda: store.init("é/w", rows), '"é/w".*int32 x 6'),
                 (lambda: store.pull("é/w", strided), "contiguous"),
-                (lambda: store.push("t", rows, np.ones(3)), "integers"),
-                (lambda: store.push("t", rows, [1, 2, 2**64]), "integers"),
+                (lambda: store.push_rows("t", np.ones(3), rows), "integers"),
+                (lambda: store.push_rows("t", [1, 2, 2**64], rows), "integers"),
                 (lambda: store.push("t\0", rows), "NUL"),
                 (lambda: store.push("t", [1.0]), "NumPy array"),
                 (lambda: Store(comm, mode="fast"), "choose from"),

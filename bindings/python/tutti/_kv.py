@@ -7,7 +7,6 @@ from ._communicator import HOST, TYPES, Place
 from ._errors import RefusedError
 from ._library import function
 
-PUSH, PULL, PEEK = 1, 2, 4
 MAX_BLOB = 32768
 
 
@@ -47,17 +46,16 @@ class Where(Structure):
 class Op(Structure):
     _fields_ = (
         ("key", c_char_p),
-        *_fields(c_int, "verbs priority"),
         ("ids", c_void_p),
         ("id_count", c_size_t),
-        *_fields(c_void_p, "grad dst"),
+        *_fields(c_void_p, "push pull"),
         ("count", c_size_t),
-        ("type", c_int),
+        *_fields(c_int, "type peek priority"),
         ("place", Where),
     )
 
 
-class Loss(Structure):
+class LostSteps(Structure):
     _fields_ = (*_fields(c_uint64, "first last"), ("server", c_int), ("key", c_char * 1025))
 
 
@@ -66,14 +64,14 @@ open_store = function("kv_open", c_uint64, c_void_p, c_void_p)
 close = function("kv_close", c_uint64)
 init = function("kv_init", c_uint64, c_char_p, c_void_p, c_size_t, c_int, c_void_p, c_void_p)
 init_table = function("kv_init_table", c_uint64, c_char_p, c_void_p)
-run = function("kv_run", c_uint64, c_void_p, c_size_t, c_void_p)
+start = function("kv_start", c_uint64, c_void_p, c_size_t, c_void_p)
 set_rate = function("kv_set_rate", c_uint64, c_char_p, c_double)
 step = function("kv_step", c_uint64, c_char_p, c_void_p)
 checkpoint = function("kv_checkpoint", c_uint64)
 stats = function("kv_stats", c_uint64, c_char_p, c_void_p)
-losses = function("kv_losses", c_uint64, c_void_p, c_size_t, c_void_p)
+lost = function("kv_lost", c_uint64, c_void_p, c_size_t, c_void_p)
 publish = function("kv_publish", c_uint64, c_char_p, c_char_p, c_size_t)
-await_blob = function("kv_await", c_uint64, c_char_p, c_void_p, c_size_t, c_void_p, c_double)
+wait_for = function("kv_wait_for", c_uint64, c_char_p, c_void_p, c_size_t, c_void_p, c_double)
 
 
 def text(name: str) -> bytes:

@@ -27,7 +27,7 @@ from ._library import check, heed_signals
 if TYPE_CHECKING:
     from ._torch.embedding import EmbeddingBag
 
-__all__ = ["EmbeddingBag", "Loss", "Op", "Optimizer", "Pending", "Stats", "Store"]
+__all__ = ["EmbeddingBag", "LostSteps", "Op", "Optimizer", "Pending", "Stats", "Store"]
 
 
 def __getattr__(name: str) -> type:
@@ -69,14 +69,14 @@ class Op(NamedTuple):
     """A push, a pull, or the one and then the other. With ids, it is for the rows of a table."""
 
     key: str
+    ids: Any = None
     push: Any = None
     pull: Any = None
-    ids: Any = None
     peek: bool = False
     priority: int = 0
 
 
-class Loss(NamedTuple):
+class LostSteps(NamedTuple):
     """Steps of a key that died with a server."""
 
     server: int
@@ -86,6 +86,8 @@ class Loss(NamedTuple):
 
 
 class Stats(NamedTuple):
+    """The rows and bytes of keys on all servers, and how many of this worker's pushes of them were too stale."""
+
     rows: int
     bytes: int
     dropped: int
@@ -98,9 +100,11 @@ class Pending:
         self._request = request
 
     def wait(self) -> None:
+        """Waits for the batch, and raises its error."""
         self._request.wait()
 
     def done(self) -> bool:
+        """Returns whether wait would return at once."""
         return self._request.finished()
 
 
@@ -129,6 +133,13 @@ class Store:
 
     ``comm`` is a tutti.Comm or a process group of the tutti backend. By default it is PyTorch's default group if
     that is one, and otherwise the job of this process's launcher.
+
+    ``staleness`` is for the mode async: a gradient is dropped if more pushes of others have come since this worker's
+    pull. ``geo_steps`` is how many steps a worker takes on its own in the mode geo, by default 8. ``threshold`` fixes
+    the magnitude of 2-bit compression. ``checkpoints`` is a shared folder, whose newest is restored. ``servers`` and
+    ``token`` take the place of TUTTI_SERVERS and TUTTI_TOKEN.
+
+    ``mode``, ``rank`` and ``size`` are the store's mode, this worker's rank, and the number of workers.
     """
 
     def __init__(
@@ -209,25 +220,45 @@ class Store:
         limit: int = 0,
         optimizer: Optimizer | None = None,
     ) -> None:
-        """Makes a key that maps 64-bit ids to rows of float32. All workers call it."""
+        """Makes a key that maps 64-bit ids to rows of float32. All workers call it.
+
+        A new row is uniform between ``uniform`` and its negative, or normal with the deviation ``normal``, or zero; it
+        depends on ``seed`` and its id alone. An id gets a row once it has been pushed ``admit`` times, and loses it
+        after ``evict`` pushes of the table without it. ``limit`` is bytes on each server.
+        """
         if not (0 <= limit < 2**63 and -(2**63) <= seed < 2**64):
             raise RefusedError(f"tutti: {key!r}: the seed {seed} or the limit {limit} is out of range")
         counts = as_int("width", width), as_int("admit", admit), as_int("evict", evict)
         table = _kv.Table(*counts, seed, uniform, normal, limit, _optimizer(optimizer))
         check(_kv.init_table(self._handle, _kv.text(key), byref(table)))
 
-    def push(self, key: str, grad: Any, ids: Any = None) -> None:
-        """Hands in a gradient; for a table, with a row for each of ids."""
-        self._run([Op(key, push=grad, ids=ids)])
+    def push(self, key: str, grad: Any) -> None:
+        """Hands in a gradient. In a synchronous store, the nth pushes of all workers are summed."""
+        self._run([Op(key, push=grad)])
 
-    def pull(self, key: str, out: Any, ids: Any = None, *, peek: bool = False) -> Any:
-        """Overwrites out with the value, or with the rows of ids, and returns it. A peek makes no rows."""
-        self._run([Op(key, pull=out, ids=ids, peek=peek)])
-        return out
+    def pull(self, key: str, dst: Any) -> Any:
+        """Overwrites dst with the value, once this worker's pushes have taken effect, and returns it."""
+        self._run([Op(key, pull=dst)])
+        return dst
 
-    def push_pull(self, key: str, out: Any, grad: Any, ids: Any = None) -> Any:
-        self._run([Op(key, push=grad, pull=out, ids=ids)])
-        return out
+    def push_pull(self, key: str, dst: Any, grad: Any) -> Any:
+        """Is push and then pull, with both directions under way at once. dst may be grad."""
+        self._run([Op(key, push=grad, pull=dst)])
+        return dst
+
+    def push_rows(self, key: str, ids: Any, grads: Any) -> None:
+        """Is push for a table: grads has a row for each of ids, which may repeat, and be in any order."""
+        self._run([Op(key, ids, push=grads)])
+
+    def pull_rows(self, key: str, ids: Any, dst: Any) -> Any:
+        """Overwrites dst with the row of each of ids, makes those that the table lacks, and returns dst."""
+        self._run([Op(key, ids, pull=dst)])
+        return dst
+
+    def peek_rows(self, key: str, ids: Any, dst: Any) -> Any:
+        """Gives the same values as pull_rows, but makes no row. It is for evaluation."""
+        self._run([Op(key, ids, pull=dst, peek=True)])
+        return dst
 
     def start(self, *ops: Op) -> Pending:
         """Begins ops on different keys, and returns at once. Leave their arrays alone until they are done."""
@@ -240,7 +271,7 @@ class Store:
     def _run(self, ops: Sequence[Op], owners: list[object] | None = None, request: Request | None = None) -> None:
         owners = [] if owners is None else owners
         packed = (_kv.Op * len(ops))(*(_pack(op, owners) for op in ops))
-        check(_kv.run(self._handle, packed, len(ops), request and byref(request.handle)))
+        check(_kv.start(self._handle, packed, len(ops), request and byref(request.handle)))
 
     def set_rate(self, rate: float, key: str | None = None) -> None:
         """Sets the learning rate for this worker's later pushes of a key, or of all that there are."""
@@ -257,18 +288,18 @@ class Store:
         check(_kv.checkpoint(self._handle))
 
     def stats(self, key: str | None = None) -> Stats:
-        """Returns what a key takes, or all, and how many of this worker's pushes were too stale."""
+        """Describes a key, or all that there are."""
         usage = (c_uint64 * 3)()
         check(_kv.stats(self._handle, None if key is None else _kv.text(key), usage))
         return Stats(*usage)
 
-    def losses(self) -> list[Loss]:
+    def lost(self) -> list[LostSteps]:
         """Returns what restarts of servers have cost this worker so far."""
         count = c_size_t()
-        check(_kv.losses(self._handle, None, 0, byref(count)))
-        losses = (_kv.Loss * count.value)()
-        check(_kv.losses(self._handle, losses, len(losses), byref(count)))
-        return [Loss(loss.server, loss.key.decode(), loss.first, loss.last) for loss in losses]
+        check(_kv.lost(self._handle, None, 0, byref(count)))
+        lost = (_kv.LostSteps * count.value)()
+        check(_kv.lost(self._handle, lost, len(lost), byref(count)))
+        return [LostSteps(steps.server, steps.key.decode(), steps.first, steps.last) for steps in lost]
 
     def publish(self, name: str, blob: bytes) -> None:
         """Gives all workers up to 32 KiB, under a name that no other worker publishes."""
@@ -278,19 +309,20 @@ class Store:
     def wait_for(self, name: str, timeout: float = 0) -> bytes:
         """Returns the blob of that name once it has been published. A timeout of 0 is the communicator's."""
         blob, size = ctypes.create_string_buffer(_kv.MAX_BLOB), c_size_t()
-        check(_kv.await_blob(self._handle, _kv.text(name), blob, len(blob), byref(size), timeout))
+        check(_kv.wait_for(self._handle, _kv.text(name), blob, len(blob), byref(size), timeout))
         return blob.raw[: size.value]
 
 
 def _pack(op: Op, owners: list[object]) -> _kv.Op:
-    packed = _kv.Op(key=_kv.text(op.key), priority=as_int("priority", op.priority))
+    packed = _kv.Op(key=_kv.text(op.key), peek=bool(op.peek), priority=as_int("priority", op.priority))
+    anywhere = ctypes.addressof(packed)  # for an empty tensor, whose address of 0 would leave it out
     buffers = []
     if op.push is not None:
         buffers.append(_kv.memory(op.key, op.push))
-        packed.verbs, packed.grad = _kv.PUSH, buffers[-1].address
+        packed.push = buffers[-1].address or anywhere
     if op.pull is not None:
         buffers.append(_kv.memory(op.key, op.pull, written=True))
-        packed.verbs, packed.dst = packed.verbs | (_kv.PEEK if op.peek else _kv.PULL), buffers[-1].address
+        packed.pull = buffers[-1].address or anywhere
     if len({(own.elements, own.type, own.place) for own in buffers}) != 1:
         raise RefusedError(f"tutti: {op.key!r}: an op needs a push, a pull, or both with one length, type and device")
     packed.count, packed.type, packed.place = buffers[0].elements, buffers[0].type, _kv.Where(*buffers[0].place)

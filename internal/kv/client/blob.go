@@ -27,7 +27,7 @@ const (
 	noteLeft        // a worker has closed the store
 )
 
-// remindAfter is how long Await waits before it says so in the log.
+// remindAfter is how long WaitFor waits before it says so in the log.
 const remindAfter = 30 * time.Second
 
 // A board is what the notes so far have said.
@@ -87,9 +87,9 @@ func (s *Store) Publish(ctx context.Context, name string, blob []byte) (err erro
 	return nil
 }
 
-// Await ends with an error once the blob may never come. That leaves the store as it is.
-func (s *Store) Await(ctx context.Context, name string) (_ []byte, err error) {
-	defer func() { err = inCall(naming("Await", name), err) }()
+// WaitFor ends with an error once the blob may never come. That leaves the store as it is.
+func (s *Store) WaitFor(ctx context.Context, name string) (_ []byte, err error) {
+	defer func() { err = inCall(naming("WaitFor", name), err) }()
 	if err := s.checkBlobCall(ctx, name); err != nil {
 		return nil, err
 	}

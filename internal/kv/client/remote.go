@@ -182,7 +182,7 @@ func (r *remote) do(ctx context.Context, ops []*op) (err error) {
 		endings[i]()
 		if slices.ContainsFunc(batches[i].requests, func(r *request) bool { return r.stale }) {
 			r.mu.Lock()
-			r.dropped++
+			r.dropped[o.Key]++
 			r.mu.Unlock()
 		}
 	}

@@ -43,10 +43,13 @@ type Store struct {
 	exclusive *Call   // the latest such call
 	since     []*Call // the calls after it that may not be done
 	closed    bool
-	reported  bool // a call has returned the failure
-	dropped   int
+	reported  bool           // a call has returned the failure
+	dropped   map[string]int // pushes, by key
 	losses    []protocol.Loss
 }
+
+// Inside returns the Store in a *kvstore.Store. That package sets it.
+var Inside func(public any) *Store
 
 // A backend holds the values. Its methods are called as calls run.
 type backend interface {
@@ -102,7 +105,7 @@ func Open(ctx context.Context, parent *engine.Comm, config Config) (_ *Store, er
 	if err := config.complete(); err != nil {
 		return nil, refusal{err}
 	}
-	s := &Store{config: config, log: parent.Config().Log, keys: map[string]*key{}}
+	s := &Store{config: config, log: parent.Config().Log, keys: map[string]*key{}, dropped: map[string]int{}}
 	if s.comm, err = parent.Split(ctx, 0, parent.Rank()); err != nil {
 		return nil, err
 	}
@@ -257,26 +260,36 @@ func (s *Store) Close() error {
 	return inCall("Close", err)
 }
 
-// Stats is what a store takes, and what this worker has had dropped.
-type Stats struct {
-	Keys    map[string]protocol.Usage `json:"keys"`
-	Dropped int                       `json:"dropped"`
-}
+// Stats is kvstore.Stats, which says what its fields mean.
+type Stats struct{ Rows, Bytes, Dropped int }
 
-// Stats asks the servers.
-func (s *Store) Stats(ctx context.Context) (stats Stats, err error) {
+// Stats sums over the named keys or, with none, over all, also those that only a checkpoint has named.
+func (s *Store) Stats(ctx context.Context, names ...string) (stats Stats, err error) {
+	var all map[string]protocol.Usage
 	err = s.alone(ctx, "Stats", func() (err error) {
-		stats.Keys, err = s.backend.usage(ctx)
+		all, err = s.backend.usage(ctx)
 		return err
 	})
+	if err != nil {
+		return stats, err
+	}
+	for _, name := range names {
+		if _, found := all[name]; !found {
+			return stats, inCall(naming("Stats", name), errUnknown)
+		}
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	stats.Dropped = s.dropped
-	return stats, err
+	for name, usage := range all {
+		if len(names) == 0 || slices.Contains(names, name) {
+			stats = Stats{stats.Rows + usage.Rows, stats.Bytes + usage.Bytes, stats.Dropped + s.dropped[name]}
+		}
+	}
+	return stats, nil
 }
 
-// Losses returns the steps that have died with servers so far.
-func (s *Store) Losses() []protocol.Loss {
+// Lost returns the steps that have died with servers so far.
+func (s *Store) Lost() []protocol.Loss {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return slices.Clone(s.losses)

@@ -113,16 +113,16 @@ type Declared struct {
 
 // A Loss is steps of a key that a server had taken, and that died with it.
 type Loss struct {
-	Server int    `json:"server"`
-	Key    string `json:"key"`
-	First  int    `json:"first"`
-	Last   int    `json:"last"`
+	Server int
+	Key    string
+	First  int
+	Last   int
 }
 
 // Usage is what a key takes.
 type Usage struct {
-	Rows  int `json:"rows"`
-	Bytes int `json:"bytes"`
+	Rows  int
+	Bytes int
 }
 
 // UsageOf returns what each key of a shard takes.

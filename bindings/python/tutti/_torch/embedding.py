@@ -31,10 +31,10 @@ class EmbeddingBag(nn.Module):
         ids, places = input.unique(return_inverse=True)
         ids, learning = ids.cpu(), self.training and torch.is_grad_enabled()
         rows = torch.empty(len(ids), self.embedding_dim, dtype=torch.float32, device="cpu")
-        rows = self.store.pull(self.key, rows, ids, peek=not learning).to(input.device)
+        rows = (self.store.pull_rows if learning else self.store.peek_rows)(self.key, ids, rows).to(input.device)
         if learning:
             share = 1 if self.store.mode == "geo" else self.store.size  # which averages by itself
-            rows.requires_grad_().register_hook(lambda grad: self.store.push(self.key, (grad / share).cpu(), ids))
+            rows.requires_grad_().register_hook(lambda grad: self.store.push_rows(self.key, ids, (grad / share).cpu()))
         return nn.functional.embedding_bag(places, rows, offsets, mode=self.mode, per_sample_weights=per_sample_weights)
 
     def extra_repr(self) -> str:

@@ -49,7 +49,7 @@ func main() {
 			bufio.NewReader(os.Stdin).ReadString('\n')
 		}
 	}
-	fmt.Println(slices.Min(value), "to", slices.Max(value), "lost", len(st.Losses()))
+	fmt.Println(slices.Min(value), "to", slices.Max(value), "lost", len(st.Lost()))
 	must(st.Close())
 	c.Close()
 }
