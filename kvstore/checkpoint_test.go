@@ -18,7 +18,9 @@ func names(t *testing.T, folder string) (names []string) {
 		t.Fatal(err)
 	}
 	for _, entry := range entries {
-		names = append(names, entry.Name())
+		if entry.Name() != ".lock" {
+			names = append(names, entry.Name())
+		}
 	}
 	return names
 }
@@ -49,6 +51,71 @@ func TestTrainingResumesOnAnyNumberOfServers(t *testing.T) {
 	}
 	if got := names(t, config.Checkpoints); !slices.Equal(got, []string{"checkpoint-00000004", "checkpoint-00000005"}) {
 		t.Errorf("the folder holds %q", got)
+	}
+}
+
+// trainAll trains a dense value and a table with each optimizer, and returns their values.
+func trainAll(w *worker, until int) (all []float32) {
+	sgd, rmsProp := kvstore.SGD(0.1), kvstore.RMSProp(0.1)
+	sgd.Momentum, rmsProp.Momentum = 0.9, 0.5
+	for _, o := range []kvstore.Optimizer{
+		sgd, rmsProp, kvstore.Adagrad(0.1), kvstore.RowAdagrad(0.1), kvstore.AdaDelta(1), kvstore.Adam(0.1), kvstore.AdamW(0.1), kvstore.Adamax(0.1),
+	} {
+		dense, table := "dense/"+o.Name, "table/"+o.Name
+		w.must(w.InitTable(w.ctx, table, kvstore.Table{Width: 2, Seed: 7, Uniform: 1, Admit: 2, Evict: 3, Optimizer: o}))
+		for step := w.step(table); step < until; step++ {
+			w.must(w.PushRows(w.ctx, table, []uint64{0, uint64(step / 2), uint64(5 + step%2), 1 << 63}, tutti.Of(noise(8, step))))
+		}
+		if all = append(all, w.peek(table, 2, append(count(7), 1<<63)...)...); o.Name == "row-adagrad" {
+			continue
+		}
+		w.must(w.InitWith(w.ctx, dense, tutti.Of(noise(3)), o))
+		for step := w.step(dense); step < until; step++ {
+			w.push(dense, noise(3, step))
+		}
+		all = append(all, w.pull(dense, 3)...)
+	}
+	return all
+}
+
+// testdata/version1 is trainAll after 3 steps, from one worker and two servers. It is never written again.
+func TestVersion1ResumesWithEveryOptimizer(t *testing.T) {
+	var want []float32
+	newJob(t, 1, 0, kvstore.Config{}).run(t, func(w *worker) { want = trainAll(w, 6) })
+	withServers(t, []int{0, 3}, func(t *testing.T, servers int) {
+		config := kvstore.Config{Checkpoints: t.TempDir()}
+		if err := os.CopyFS(config.Checkpoints, os.DirFS("testdata/version1")); err != nil {
+			t.Fatal(err)
+		}
+		newJob(t, 1, servers, config).run(t, func(w *worker) {
+			w.check(w.stats().Rows > 0, "nothing is restored")
+			w.near("the values", trainAll(w, 6), want, 1e-6)
+		})
+	})
+}
+
+// With one worker, geo mode takes the synchronous steps, to rounding. So their checkpoints are interchangeable.
+func TestGeoCheckpointsHoldTheOptimizersState(t *testing.T) {
+	train := func(w *worker, until int) []float32 {
+		w.init("w", noise(blocks))
+		w.must(w.InitTable(w.ctx, "t", kvstore.Table{Width: 2, Normal: 1, Optimizer: kvstore.Adagrad(0.1)}))
+		for step := w.step("w"); step < until; step++ {
+			w.push("w", noise(blocks, step))
+			w.must(w.PushRows(w.ctx, "t", count(9-step%3), tutti.Of(noise(18-step%3*2, step))))
+		}
+		return append(w.pull("w", blocks), w.peek("t", 2, count(9)...)...)
+	}
+	var want []float32
+	newJob(t, 1, 0, kvstore.Config{Optimizer: kvstore.Adam(0.1)}).run(t, func(w *worker) { want = train(w, 9) })
+	folder := t.TempDir()
+	for i, config := range []kvstore.Config{{Mode: kvstore.Geo, GeoSteps: 2}, {Mode: kvstore.Geo, GeoSteps: 3}, {}} {
+		config.Optimizer, config.Checkpoints = kvstore.Adam(0.1), folder
+		newJob(t, 1, 3-i, config).run(t, func(w *worker) {
+			got := train(w, 3*i+3)
+			if w.must(w.Checkpoint(w.ctx)); i == 2 {
+				w.near("the values", got, want, 1e-5)
+			}
+		})
 	}
 }
 

@@ -25,7 +25,7 @@ import (
 )
 
 var (
-	long      = flag.Bool("long", false, "kill servers 100 times")
+	long      = flag.Bool("long", false, "kill servers 100 times, and try a forced transport with each number of servers")
 	transport = flag.String("transport", "", "allow only this transport, and check that the servers are reached over it")
 )
 
@@ -72,7 +72,7 @@ func (j *job) try(t *testing.T, body func(w *worker)) error {
 	defer cancel()
 	config := j.config
 	config.Servers, config.Token = j.servers.Addrs, j.servers.Token
-	options, over := append(j.options, tutti.WithLogger(slog.New(slog.NewTextHandler(&j.log, nil)))), cmp.Or(*transport, j.transport)
+	options, over := append(j.options, tutti.WithLogger(slog.New(slog.NewTextHandler(&j.log, nil)))), cmp.Or(j.transport, *transport)
 	if over != "" {
 		options = append(options, tutti.WithTransport(over))
 	}
@@ -107,8 +107,11 @@ func (j *job) run(t *testing.T, body func(w *worker)) {
 	}
 }
 
-// withServers runs a test with each number of servers.
+// withServers runs a test with each number of servers. A transport that is forced may be emulated, and gets only the last.
 func withServers(t *testing.T, counts []int, test func(t *testing.T, servers int)) {
+	if *transport != "" && !*long {
+		counts = counts[len(counts)-1:]
+	}
 	for _, n := range counts {
 		t.Run(fmt.Sprintf("servers=%d", n), func(t *testing.T) { test(t, n) })
 	}

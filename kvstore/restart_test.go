@@ -58,6 +58,29 @@ func TestARestartedServerRestoresItsShardAndSaysWhatIsLost(t *testing.T) {
 	}
 }
 
+func TestARestartBeforeTheFirstCheckpointNeedsNoRank0(t *testing.T) {
+	for _, mode := range []kvstore.Mode{kvstore.Async, kvstore.Geo} {
+		j := newJob(t, 2, 2, counting(t, mode))
+		j.run(t, func(w *worker) {
+			if w.rank == 1 { // it comes late, and must keep the first value, not the one that it finds
+				w.barrier()
+			}
+			w.init("w", noise(blocks, w.rank))
+			if w.rank == 0 {
+				w.push("w", filled(blocks, 5))
+				w.must(w.Close())
+				w.barrier()
+				return
+			}
+			j.servers.Restart(0)
+			j.servers.Restart(1)
+			w.equal("the value", w.pull("w", blocks), noise(blocks, 0))
+			w.push("w", noise(blocks, 0))
+			w.must(w.Checkpoint(w.ctx))
+		})
+	}
+}
+
 func TestAServerThatStaysAwayOrComesBackEmptyIsAnError(t *testing.T) {
 	j := newJob(t, 1, 1, kvstore.Config{})
 	j.run(t, func(w *worker) {

@@ -1,6 +1,7 @@
 package kvstore_test
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -77,7 +78,7 @@ func TestServersSumInRankOrderWhateverArrivesFirst(t *testing.T) {
 }
 
 func TestLargeValuesAreSpreadOverEachTransport(t *testing.T) {
-	for _, transport := range []string{"shm", "tcp"} {
+	for _, transport := range strings.Split(cmp.Or(*transport, "shm,tcp"), ",") {
 		j := newJob(t, 2, 2, kvstore.Config{Optimizer: kvstore.SGD(0.5)})
 		j.transport = transport
 		j.run(t, func(w *worker) {
@@ -130,6 +131,8 @@ func TestWrongCallsNameTheKeyAndChangeNothing(t *testing.T) {
 				w.refused(w.Init(w.ctx, "ints", tutti.Of([]int{1})), `"ints"`, "float32 or float64")
 				w.refused(w.InitTable(w.ctx, "u", kvstore.Table{}), `"u"`, "Width")
 				w.refused(w.SetRate(5, "w", "v"), `"v"`)
+				_, err := w.Stats(w.ctx, "w", "v")
+				w.refused(err, `"v"`, "no such key")
 				w.refused(w.SetRate(-1), "Rate")
 				w.refused(w.Checkpoint(w.ctx), "folder")
 				w.must(w.Init(w.ctx, "w", four))

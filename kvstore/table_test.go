@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/internal/kv/shard"
 	"github.com/tutti/tutti/kvstore"
 )
 
@@ -95,20 +96,58 @@ func TestTheNumberOfServersChangesNoBit(t *testing.T) {
 	})
 }
 
-func TestAFullTableIsAnErrorAndGoesOn(t *testing.T) {
+func TestAFullTableRefusesTheWholeCall(t *testing.T) {
 	withServers(t, anyServers, func(t *testing.T, servers int) {
-		newJob(t, 2, servers, kvstore.Config{Optimizer: kvstore.SGD(1)}).run(t, func(w *worker) {
-			w.must(w.InitTable(w.ctx, "t", kvstore.Table{Width: 4, Limit: 64 << 10}))
-			many, rows := count(20_000), tutti.Of(filled(80_000, 1))
-			if w.rank == 1 {
-				w.refused(w.PullRows(w.ctx, "t", many, rows), `"t"`, "Limit of 65536 bytes")
-				many = nil
+		for _, mode := range []kvstore.Mode{kvstore.Sync, kvstore.Async, kvstore.Geo}[:min(1+2*servers, 3)] {
+			config, steps := kvstore.Config{Mode: mode, Optimizer: kvstore.SGD(1)}, float32(2)
+			if mode == kvstore.Geo {
+				config.GeoSteps, steps = 1, 1
 			}
-			w.refused(w.PushRows(w.ctx, "t", many, tutti.Of(filled(4*len(many), 1))), `"t"`, "Limit")
-			w.check(w.stats().Rows == 0, "a refused call has made rows")
-			w.must(w.PeekRows(w.ctx, "t", count(20_000), rows))
-			w.must(w.PushRows(w.ctx, "t", count(2), tutti.Of(filled(8, 1))))
-			w.equal("the rows", w.peek("t", 4, 1, 2), append(filled(4, -2), filled(4, 0)...))
-		})
+			newJob(t, 2, servers, config).run(t, func(w *worker) { refuseWhole(w, servers, steps) })
+		}
 	})
+}
+
+// refuseWhole makes calls that are too much for one table on one server. steps is what a push of both workers weighs.
+func refuseWhole(w *worker, servers int, steps float32) {
+	w.init("w", filled(3, 0))
+	w.must(w.InitTable(w.ctx, "roomy", kvstore.Table{Width: 1}))
+	w.must(w.InitTable(w.ctx, "t", kvstore.Table{Width: 1, Limit: 32 << 10}))
+	few, many := count(10), count(10)
+	for id := uint64(10); len(many) < 3000; id++ {
+		if shard.ServerOf(id, max(servers, 1)) == 0 {
+			many = append(many, id)
+		}
+	}
+	batch := func(ids []uint64) *kvstore.Pending {
+		return w.Start(w.ctx, kvstore.Op{Key: "w", Push: tutti.Of(filled(3, 1))}, kvstore.Op{Key: "roomy", IDs: few, Push: tutti.Of(filled(10, 1))},
+			kvstore.Op{Key: "t", IDs: ids, Push: tutti.Of(filled(len(ids), 1))})
+	}
+	expect := func(rounds int) {
+		w.barrier()
+		got := slices.Concat(w.pull("w", 3), w.peek("roomy", 1, few...), w.peek("t", 1, few...))
+		w.equal("the values", got, filled(23, -steps*float32(rounds)))
+		w.check(w.step("w") == rounds && w.step("t") == rounds, "the steps are %d and %d, want %d", w.step("w"), w.step("t"), rounds)
+		w.check(w.stats().Rows == 20*min(rounds, 1), "there are %d rows after %d rounds", w.stats().Rows, rounds)
+		w.barrier()
+	}
+	for round := range 2 { // the second time, room has been promised in advance
+		rows := tutti.Of(filled(len(many), 0))
+		w.refused(w.PullRows(w.ctx, "t", many, rows), `"t"`, "Limit of 32768 bytes")
+		w.must(w.PeekRows(w.ctx, "t", many, rows))
+		w.refused(batch(many).Wait(), `"t"`, "Limit")
+		expect(round)
+
+		// Without servers all workers are refused if one is. With them, the others wait for its next try.
+		var tooMuch *kvstore.Pending
+		if w.rank == 1 {
+			tooMuch = batch(many)
+		} else if servers == 0 {
+			tooMuch = batch(few)
+		}
+		if w.must(batch(few).Wait()); tooMuch != nil {
+			w.refused(tooMuch.Wait(), `"t"`, "Limit")
+		}
+		expect(round + 1)
+	}
 }

@@ -85,23 +85,6 @@ func accuracy(weights []float32, test dataset.Set) float64 {
 // remaining is the factor on the learning rate, which falls in a straight line to 0.
 func remaining(step, steps int) float64 { return 1 - float64(step)/float64(steps) }
 
-// optimizerFor takes SGD with momentum where gradients arrive whole and on time. Those that come late, stale or
-// by way of a residual, act like momentum themselves, and with that much of it training would swing.
-func optimizerFor(config kvstore.Config) (o kvstore.Optimizer) {
-	switch {
-	case config.Mode == kvstore.Async:
-		o = kvstore.Adam(0.003)
-		o.Momentum = 0
-	case config.Compression == kvstore.TwoBit || config.Compression == kvstore.OneBit:
-		o = kvstore.Adam(0.006)
-		o.Momentum = 0.5
-	default:
-		o = kvstore.SGD(firstRate)
-		o.Momentum = momentum
-	}
-	return o
-}
-
 // batches returns a function that gives the items of a step's batch.
 func batches(set dataset.Set) func(step int) []int {
 	perEpoch, epoch := (set.Len()+batchSize-1)/batchSize, -1
@@ -125,7 +108,8 @@ func train(ctx context.Context, c *tutti.Comm, config kvstore.Config, set datase
 	} else if config.Mode == kvstore.Async {
 		config.Staleness = 4 * c.Size()
 	}
-	config.Optimizer = optimizerFor(config)
+	config.Optimizer = kvstore.SGD(firstRate)
+	config.Optimizer.Momentum = momentum
 	st, err := kvstore.Open(ctx, c, config)
 	if err != nil {
 		return nil, err
@@ -144,7 +128,7 @@ func train(ctx context.Context, c *tutti.Comm, config kvstore.Config, set datase
 		for i := range gradient {
 			gradient[i] *= scale
 		}
-		if err = st.SetRate(config.Optimizer.Rate * remaining(step, steps)); err == nil {
+		if err = st.SetRate(firstRate * remaining(step, steps)); err == nil {
 			err = st.PushPull(ctx, "weights", tutti.Of(weights), tutti.Of(gradient))
 		}
 		display.Step(step+1, loss/float32(max(len(share), 1)))

@@ -72,7 +72,7 @@ func TestTrainingMatchesOneProcess(t *testing.T) {
 	const steps = 500
 	want := accuracy(alone(set, steps), test)
 	for name, config := range map[string]kvstore.Config{
-		"async": {Mode: kvstore.Async}, "geo": {Mode: kvstore.Geo}, "2bit": {Compression: kvstore.TwoBit},
+		"async": {Mode: kvstore.Async}, "geo": {Mode: kvstore.Geo}, "2bit": {Compression: kvstore.TwoBit}, "1bit": {Compression: kvstore.OneBit},
 	} {
 		t.Run(name, func(t *testing.T) {
 			got := accuracy(together(t, 1, config, set, steps), test)

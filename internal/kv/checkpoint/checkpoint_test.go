@@ -134,6 +134,18 @@ func TestOnlyOwnFilesAreRemoved(t *testing.T) {
 	}
 }
 
+func TestOddNamesHideNoCheckpoint(t *testing.T) {
+	f := twoCheckpoints(t)
+	must(t, os.Rename(f.Path(2), f.Path(99_999_999)))
+	must(t, os.Mkdir(f.Path(0), 0o777))
+	number, err := f.Write(shard.New(0, 1), 0)
+	must(t, err)
+	must(t, os.WriteFile(f.Path(number+1), nil, 0o666)) // no folder
+	if _, found, err := f.Restore(newest, 0, 1); err != nil || found.Number != 100_000_000 || len(found.Damaged) != 1 {
+		t.Errorf("found %v, %v", found, err)
+	}
+}
+
 func TestAShardThatServer0CannotSeeIsNotCommitted(t *testing.T) {
 	here, elsewhere, draft := Folder(t.TempDir()), Folder(t.TempDir()), NewDraft()
 	first, err := here.WriteShard(draft, shard.New(0, 2), nil)

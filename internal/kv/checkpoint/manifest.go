@@ -11,6 +11,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"syscall"
 
 	"github.com/tutti/tutti/internal/kv/shard"
 )
@@ -56,7 +57,7 @@ func (m Manifest) encode() ([]byte, error) {
 // open opens a file of a checkpoint, and returns its size.
 func open(path string) (*os.File, int64, error) {
 	info, err := os.Stat(path)
-	if errors.Is(err, fs.ErrNotExist) || err == nil && !info.Mode().IsRegular() {
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) || err == nil && !info.Mode().IsRegular() {
 		return nil, 0, &damage{path, "it is missing"}
 	} else if err != nil {
 		return nil, 0, err
@@ -77,7 +78,7 @@ func readManifest(dir string) (m Manifest, err error) {
 	}
 	text := make([]byte, size)
 	if _, err := file.ReadAt(text, 0); err != nil {
-		return m, err
+		return m, &damage{path, err.Error()}
 	}
 	text, last := text[:len(text)-lastLineSize], text[len(text)-lastLineSize:]
 	if string(last) != fmt.Sprintf(lastLine, crc32.Checksum(text, castagnoli)) {

@@ -112,7 +112,7 @@ func (l *loader) readFile(path string, want File) error {
 		return &damage{path, fmt.Sprintf("it has %d bytes, not %d", size, want.Size)}
 	}
 	sum := crc32.New(castagnoli)
-	r := bufio.NewReaderSize(io.TeeReader(file, sum), bufferSize)
+	r := bufio.NewReaderSize(io.TeeReader(file, sum), 1<<20)
 	refused := l.read(r)
 	switch _, err := io.Copy(io.Discard, r); {
 	case err != nil:

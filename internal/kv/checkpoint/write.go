@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
-	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -14,6 +13,7 @@ import (
 	"slices"
 	"strconv"
 
+	"github.com/tutti/tutti/internal/kv/disk"
 	"github.com/tutti/tutti/internal/kv/shard"
 )
 
@@ -22,11 +22,9 @@ import (
 type Folder string
 
 var (
-	finishedName = regexp.MustCompile(`^checkpoint-(\d{8})$`)
+	finishedName = regexp.MustCompile(`^checkpoint-(\d{8}|[1-9]\d{8,17})$`)
 	draftName    = regexp.MustCompile(`^draft-[A-Z2-7]{26}$`)
 )
-
-const bufferSize = 1 << 20
 
 // NewDraft returns a name for a draft.
 func NewDraft() string { return "draft-" + rand.Text()[:26] }
@@ -45,30 +43,16 @@ func (f Folder) Numbers() ([]int, error) {
 		return nil, nil
 	}
 	var numbers []int
-	for _, entry := range slices.Backward(entries) {
+	for _, entry := range entries {
 		if match := finishedName.FindStringSubmatch(entry.Name()); match != nil {
-			n, _ := strconv.Atoi(match[1])
-			numbers = append(numbers, n)
+			if n, _ := strconv.Atoi(match[1]); n > 0 {
+				numbers = append(numbers, n)
+			}
 		}
 	}
+	slices.Sort(numbers)
+	slices.Reverse(numbers)
 	return numbers, err
-}
-
-// create makes the folder if there is none, in a way that outlasts a loss of power.
-func (f Folder) create() error {
-	if info, err := os.Stat(string(f)); err == nil && !info.IsDir() {
-		return fmt.Errorf("%s is not a folder", f)
-	} else if !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	parent := filepath.Dir(filepath.Clean(string(f)))
-	if err := Folder(parent).create(); err != nil {
-		return err
-	}
-	if err := os.Mkdir(string(f), 0o777); err != nil && !errors.Is(err, fs.ErrExist) {
-		return err
-	}
-	return syncDir(parent)
 }
 
 // Clean removes all drafts. What it cannot remove does no harm, and is tried again the next time.
@@ -86,34 +70,21 @@ func (f Folder) WriteShard(draft string, s *shard.Shard, keys []shard.Meta) (Fil
 	if !draftName.MatchString(draft) {
 		return File{}, fmt.Errorf("%.80q is not the name of a draft", draft)
 	}
-	if err := Folder(f.join(draft)).create(); err != nil {
+	if err := disk.MakeDir(f.join(draft)); err != nil {
 		return File{}, err
 	}
-	return WriteFile(shardPath(f.join(draft), s.Index), func(w *bufio.Writer) { writeRecords(w, s, keys) })
-}
-
-// WriteFile makes a file, and syncs it. The writer keeps its first error, so write need not.
-func WriteFile(path string, write func(*bufio.Writer)) (File, error) {
-	file, err := os.Create(path)
-	if err != nil {
-		return File{}, err
-	}
+	var size counter
 	sum := crc32.New(castagnoli)
-	w := bufio.NewWriterSize(io.MultiWriter(sum, file), bufferSize)
-	write(w)
-	if err = w.Flush(); err == nil {
-		err = file.Sync()
-	}
-	size, _ := file.Seek(0, io.SeekCurrent)
-	return File{size, sum.Sum32()}, errors.Join(err, file.Close())
+	err := disk.Write(shardPath(f.join(draft), s.Index), func(w *bufio.Writer) { writeRecords(w, s, keys) }, sum, &size)
+	return File{int64(size), sum.Sum32()}, err
 }
 
-func syncDir(path string) error {
-	dir, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	return errors.Join(dir.Sync(), dir.Close())
+// A counter counts the bytes that are written to it.
+type counter int64
+
+func (c *counter) Write(p []byte) (int, error) {
+	*c += counter(len(p))
+	return len(p), nil
 }
 
 // Commit makes a checkpoint of a draft whose shards are all written, and returns its number. It then removes
@@ -132,16 +103,16 @@ func (f Folder) Commit(draft string, m Manifest, keep int) (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	if _, err := WriteFile(filepath.Join(dir, manifestName), func(w *bufio.Writer) { _, _ = w.Write(text) }); err != nil {
+	if err := disk.Write(filepath.Join(dir, manifestName), func(w *bufio.Writer) { _, _ = w.Write(text) }); err != nil {
 		return 0, err
 	}
 	older, err := f.Numbers()
 	number := slices.Max(append(older, 0)) + 1
-	if err = errors.Join(err, syncDir(dir)); err == nil {
+	if err = errors.Join(err, disk.SyncDir(dir)); err == nil {
 		err = os.Rename(dir, f.Path(number))
 	}
 	if err == nil {
-		err = syncDir(string(f))
+		err = disk.SyncDir(string(f))
 	}
 	if err != nil {
 		return 0, err

@@ -23,11 +23,11 @@ type Op struct {
 // given tells the zero buffer from one that is merely empty.
 func given(v buffer.View) bool { return v.Type() != 0 || v.Len() > 0 }
 
-// An op is one that has been checked and numbered.
+// An op is one that has been checked.
 type op struct {
 	Op
 	key    *key
-	number uint64 // of its push
+	number uint64 // of its push, once it runs
 	rate   float64
 }
 
@@ -163,7 +163,7 @@ func (s *Store) Start(ctx context.Context, name string, ops ...Op) *Call {
 	return c
 }
 
-// begin checks and numbers ops. A call that it refuses has no body.
+// begin checks and counts ops. A call that it refuses has no body.
 func (s *Store) begin(ctx context.Context, name string, asked []Op) (c *Call, body func() error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -177,14 +177,14 @@ func (s *Store) begin(ctx context.Context, name string, asked []Op) (c *Call, bo
 	ops, named := make([]*op, len(asked)), make(map[*key]bool, len(asked))
 	for i, a := range asked {
 		ops[i] = &op{Op: a, key: s.keys[a.Key]}
-		if err := ops[i].check(); err != nil {
+		if err := ops[i].check(s.config.Mode == Geo); err != nil {
 			return refuse(naming(name, a.Key), err), nil
 		} else if named[ops[i].key] {
 			return refuse(naming(name, a.Key), errors.New("the key is in the batch twice")), nil
 		}
 		named[ops[i].key] = true
 	}
-	save := s.number(ops)
+	save := s.count(ops)
 	return s.enqueue(whole, save || len(s.config.Servers) == 0, ops), func() error {
 		if save {
 			if err := s.backend.checkpoint(ctx, true); Refused(err) {
@@ -193,25 +193,54 @@ func (s *Store) begin(ctx context.Context, name string, asked []Op) (c *Call, bo
 				return err
 			}
 		}
-		return s.doStaged(ctx, ops)
+		return s.take(ctx, ops)
 	}
 }
 
-// number numbers the pushes, and reports whether a periodic checkpoint is due before them. That is before the
+// count counts the pushes, and reports whether a periodic checkpoint is due before them. That is before the
 // first push that would take any key past the period, when the other keys have had the step before too.
-func (s *Store) number(ops []*op) (save bool) {
+func (s *Store) count(ops []*op) (save bool) {
 	every := uint64(s.config.CheckpointEvery)
-	if every > 0 && slices.ContainsFunc(ops, func(o *op) bool { return given(o.Push) && o.key.pushes-o.key.saved >= every }) {
+	if every > 0 && slices.ContainsFunc(ops, func(o *op) bool { return given(o.Push) && o.key.pushes >= o.key.saved+every }) {
 		s.beginPeriod()
 		save = s.config.Mode != Sync || s.comm.Rank() == 0
 	}
 	for _, o := range ops {
 		if given(o.Push) {
 			o.key.pushes++
-			o.number, o.rate = o.key.pushes, o.key.rate
+			o.rate = o.key.rate
 		}
 	}
 	return save
+}
+
+// take numbers the pushes of ops, and does them. If they are refused, they do not count.
+func (s *Store) take(ctx context.Context, ops []*op) error {
+	pushes := pushing(ops)
+	for _, o := range pushes {
+		o.number = o.key.taken + 1
+	}
+	err := s.doStaged(ctx, ops)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, o := range pushes {
+		if err != nil && Refused(err) {
+			o.key.pushes--
+		} else {
+			o.key.taken++
+		}
+	}
+	return err
+}
+
+// pushing returns the ops that have a push.
+func pushing(ops []*op) []*op {
+	return slices.DeleteFunc(slices.Clone(ops), func(o *op) bool { return !given(o.Push) })
+}
+
+// grows reports whether o may add to a table.
+func (o *op) grows() bool {
+	return len(o.IDs) > 0 && (given(o.Push) || !o.Peek && o.key.Table.Admit <= 1)
 }
 
 // beginPeriod notes that all pushes so far have had their checkpoint. The caller holds mu.
@@ -221,7 +250,7 @@ func (s *Store) beginPeriod() {
 	}
 }
 
-func (o *op) check() error {
+func (o *op) check(geo bool) error {
 	k := o.key
 	switch {
 	case k == nil:
@@ -235,7 +264,7 @@ func (o *op) check() error {
 	}
 	want := k.Len
 	if k.Sparse() {
-		if most := protocol.MaxBody / max(4*k.Table.Width, 8); len(o.IDs) > most {
+		if most := protocol.MaxBody / max(4*k.RowLen(geo), 8); len(o.IDs) > most {
 			return fmt.Errorf("%d ids are over the limit of %d in one call", len(o.IDs), most)
 		}
 		want = len(o.IDs) * k.Table.Width

@@ -23,8 +23,11 @@ func (r *remote) checkpoint(ctx context.Context, periodic bool) error {
 func (r *remote) attempt(ctx context.Context, periodic bool, restarts int64) error {
 	// Server 0 admits one leader at a time, so the others are free.
 	frozen, err := askAll[protocol.Frozen](ctx, r, r.links[:1], protocol.Freeze, protocol.Freezing{Periodic: periodic})
-	if err != nil || frozen[0].Declined {
+	if err != nil {
 		return err
+	} else if frozen[0].Declined {
+		r.forgetSeeds(frozen[0].Latest)
+		return nil
 	}
 	others, err := askAll[protocol.Frozen](ctx, r, r.links[1:], protocol.Freeze, protocol.Freezing{})
 	draft := protocol.Draft{Name: checkpoint.NewDraft()}
@@ -42,7 +45,7 @@ func (r *remote) attempt(ctx context.Context, periodic bool, restarts int64) err
 	if err = worse(err, committing); err == nil && numbers[0] == 0 {
 		return errRestarted
 	} else if err == nil {
-		r.forgetSeeds()
+		r.forgetSeeds(numbers[0])
 	}
 	return err
 }
@@ -80,10 +83,45 @@ func (r *remote) limitToOwn(keys []shard.Meta) {
 	}
 }
 
-func (r *remote) forgetSeeds() {
-	for _, p := range r.placed {
-		if p.saves++; p.saves >= 2 {
-			p.seed.Store(nil)
-		}
+func (s *Store) logRestored(found checkpoint.Restored, err error) {
+	if err != nil || found.Number == 0 {
+		return
 	}
+	path := checkpoint.Folder(s.config.Checkpoints).Path(found.Number)
+	for _, damage := range found.Damaged {
+		s.log.Warn("tutti: passing over a checkpoint", "cause", damage, "using", path)
+	}
+	s.log.Info("tutti: restored the store", "from", path)
+}
+
+func (s *Store) logForgotten(k *key, optimizer string) {
+	if optimizer != "" && s.comm.Rank() == 0 {
+		s.log.Warn("tutti: dropping the checkpoint's optimizer state, which the key's new optimizer cannot use", "key", k.Key, "old", optimizer)
+	}
+}
+
+// Checkpoint is collective in a synchronous store.
+func (s *Store) Checkpoint(ctx context.Context) error {
+	if s.config.Checkpoints == "" {
+		return inCall("Checkpoint", errNoFolder)
+	}
+	err := s.alone(ctx, "Checkpoint", func() error {
+		if s.config.Mode != Sync {
+			return s.backend.checkpoint(ctx, false)
+		}
+		_, err := s.agree(ctx, "the call", 0, "Checkpoint")
+		if err == nil && s.comm.Rank() == 0 {
+			err = s.backend.checkpoint(ctx, false)
+		}
+		if err != nil && !Refused(err) {
+			return err
+		}
+		return s.share(ctx, 0, err)
+	})
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if err == nil {
+		s.beginPeriod()
+	}
+	return err
 }

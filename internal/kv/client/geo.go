@@ -14,7 +14,10 @@ import (
 )
 
 // geo is a store whose workers train copies of their own. Every few steps, each pushes how far its copy has
-// moved, over the number of workers, and fetches a new one. To the servers that is asynchronous SGD at rate 1.
+// moved, over the number of workers, and fetches a new one. The servers subtract that.
+//
+// The servers also keep the optimizer's state, for checkpoints and for the next to use a row: that of whichever worker
+// has handed it in last. A row's state travels with it, and a dense value's is handed in at each checkpoint.
 type geo struct {
 	*remote
 	all []*key
@@ -31,42 +34,69 @@ type replica struct {
 
 	// Of a table.
 	rows   *table.Table
-	bases  table.Batch    // what was fetched
+	bases  table.Batch    // what was fetched, state included
 	pushed []bool         // for each of those
 	places map[uint64]int // among them
 }
 
 func (g *geo) init(ctx context.Context, k *key, value []byte) error {
-	spec := k.Spec
-	spec.Optimizer = optimizer.New(optimizer.SGD, 1)
-	if err := g.place(ctx, k, spec, value); err != nil {
+	if err := g.remote.init(ctx, k, value); err != nil {
 		return err
 	}
-	if k.replica = new(replica); k.Sparse() {
-		config := table.Config{Width: k.Table.Width}
-		if k.Table.Evict > 0 {
-			config.Evict = max(k.Table.Evict, g.config.GeoSteps+1) // no row that is fetched must expire
-		}
-		k.replica.rows, k.replica.places = table.New(config, k.Optimizer), map[uint64]int{}
-	} else {
-		size := len(value)
-		k.replica.block, k.replica.base = &shard.Block{Value: make([]byte, size), State: make([]byte, size*k.Optimizer.Slots())}, make([]byte, size)
+	k.replica, g.all = new(replica), append(g.all, k)
+	r := k.replica
+	if k.Sparse() {
+		r.rows, r.places = table.New(table.Config{Width: k.Table.Width}, k.Optimizer), map[uint64]int{}
+		r.rows.Resume(k.base)
+		return nil
 	}
-	g.all = append(g.all, k)
-	return nil
+	r.block, r.base = &shard.Block{Value: make([]byte, len(value)), State: make([]byte, len(value)*k.Optimizer.Slots())}, make([]byte, len(value))
+	return g.moveState(ctx, k, protocol.Pull)
+}
+
+// moveState sets or pulls the servers' state of a dense value's optimizer.
+func (g *geo) moveState(ctx context.Context, k *key, verb protocol.Verb) error {
+	p, block, slots := k.placed, k.replica.block, k.Optimizer.Slots()
+	if slots == 0 {
+		return nil
+	}
+	slot := func(span shard.Span, i int) []byte { return p.part(span, block.State[i*len(block.Value):]) }
+	var b batch
+	for _, span := range p.spans {
+		request := p.request(verb|protocol.State, span)
+		if verb == protocol.Pull {
+			request.answer = make([]byte, slots*len(slot(span, 0)))
+		}
+		for i := 0; i < slots && verb == protocol.Set; i++ {
+			request.Steps, request.Data = block.Steps, append(request.Data, slot(span, i)...)
+		}
+		b.post(g.links[span.Server], request)
+	}
+	err := b.wait(ctx, g.remote)
+	for n, span := range p.spans {
+		for i := 0; i < slots && verb == protocol.Pull; i++ {
+			block.Steps = max(block.Steps, b.requests[n].head.Steps)
+			copy(slot(span, i), b.requests[n].answer[i*len(slot(span, i)):])
+		}
+	}
+	return err
 }
 
 func (g *geo) do(ctx context.Context, ops []*op) error {
-	pushes := slices.DeleteFunc(slices.Clone(ops), func(o *op) bool { return !given(o.Push) })
+	pushes := pushing(ops)
+	if err := g.reserve(ctx, ops); err != nil {
+		return err
+	}
 	if err := g.fetch(ctx, pushes); err != nil {
 		return err
 	}
 	var due []*key
 	for _, o := range pushes {
 		if err := o.stepReplica(); err != nil {
-			return o.about(ops, refusal{err})
+			return o.about(ops, err)
 		}
-		if o.number%uint64(g.config.GeoSteps) == 0 {
+		// What a table's copy holds must fit one message, also after the next step.
+		if o.number%uint64(g.config.GeoSteps) == 0 || 4*len(o.key.replica.bases.Rows) > protocol.MaxBody/4 {
 			due = append(due, o.key)
 		}
 	}
@@ -95,7 +125,7 @@ func (k *key) forgetReplica() {
 	r := k.replica
 	r.fetched, r.unsent = false, 0
 	r.bases.IDs, r.bases.Rows, r.pushed = r.bases.IDs[:0], r.bases.Rows[:0], r.pushed[:0]
-	if clear(r.places); r.rows != nil && k.Optimizer.StateLen(1) == 0 {
+	if clear(r.places); r.rows != nil {
 		r.rows.Clear()
 	}
 }
@@ -114,41 +144,32 @@ func (g *geo) fetch(ctx context.Context, ops []*op) error {
 			}
 		}
 		if len(fetch.IDs) > 0 {
-			fetch.Pull = buffer.Of(make([]float32, len(fetch.IDs)*o.key.Table.Width), elem.Float32)
+			fetch.Pull = buffer.Of(make([]float32, len(fetch.IDs)*o.key.RowLen(true)), elem.Float32)
 		}
 		if given(fetch.Pull) {
 			fetches = append(fetches, fetch)
 		}
 	}
-	err := g.remote.do(ctx, fetches)
+	err := g.transfer(ctx, fetches)
 	for _, fetch := range fetches {
-		err = fetch.key.replica.take(fetch, err)
+		if err == nil {
+			err = fetch.key.replica.take(fetch)
+		}
 	}
 	return err
 }
 
-// take puts what has been fetched in r or, after an error, undoes what fetch has noted.
-func (r *replica) take(fetch *op, err error) error {
+// take puts what has been fetched in r.
+func (r *replica) take(fetch *op) error {
 	if r.rows == nil {
 		copy(r.block.Value, r.base)
-		r.fetched = err == nil
-		return err
+		r.fetched = true
+		return nil
 	}
 	rows := table.Batch{IDs: fetch.IDs, Rows: buffer.As[float32](fetch.Pull.Bytes())}
-	if err == nil {
-		if err = r.rows.Set(rows); err != nil {
-			err = refusal{err}
-		}
-	}
-	if err != nil {
-		for _, id := range fetch.IDs {
-			delete(r.places, id)
-		}
-		return err
-	}
 	r.bases.IDs, r.bases.Rows = append(r.bases.IDs, rows.IDs...), append(r.bases.Rows, rows.Rows...)
 	r.pushed = append(r.pushed, make([]bool, len(rows.IDs))...)
-	return nil
+	return r.rows.Set(rows)
 }
 
 func (o *op) stepReplica() error {
@@ -163,7 +184,7 @@ func (o *op) stepReplica() error {
 	gradient := protocol.Buffer(o.Push.Size())
 	defer protocol.Recycle(gradient)
 	copy(gradient, o.Push.Bytes())
-	(&shard.Key{Meta: shard.Meta{Spec: k.Spec}}).Apply(r.block, o.rate, gradient)
+	(&shard.Key{Meta: shard.Meta{Spec: k.Spec}}).Apply(r.block, o.rate, optimizer.Delay{}, gradient)
 	return nil
 }
 
@@ -176,47 +197,57 @@ func (g *geo) send(ctx context.Context, keys []*key) error {
 			continue
 		}
 		o := &op{Op: Op{Key: k.Key}, key: k, number: r.unsent, rate: 1}
-		base, now := r.base, []byte(nil)
-		if k.Sparse() {
-			o.IDs, base, now = r.moved(k.Table.Width)
-		} else {
-			now = r.block.Value
+		switch workers := g.comm.Size(); {
+		case k.Sparse():
+			o.IDs, o.Push = r.moves(k.Table.Width, k.RowLen(true), workers)
+		case k.Elem() == elem.Float32:
+			o.Push = buffer.Of(move(buffer.As[float32](r.base), buffer.As[float32](r.block.Value), workers), k.Elem())
+		default:
+			o.Push = buffer.Of(move(buffer.As[float64](r.base), buffer.As[float64](r.block.Value), workers), k.Elem())
 		}
-		if k.Elem() == elem.Float32 {
-			subtract[float32](base, now, g.comm.Size())
-		} else {
-			subtract[float64](base, now, g.comm.Size())
-		}
-		o.Push = buffer.FromBytes(base, k.Elem())
 		ops = append(ops, o)
 		k.forgetReplica()
 	}
-	return g.remote.do(ctx, ops)
+	return g.transfer(ctx, ops)
 }
 
-// moved returns the rows that were pushed: their ids, what was fetched of them, and what they are now.
-func (r *replica) moved(width int) (ids []uint64, base, now []byte) {
-	var fetched []float32
+// moves returns the ids of the rows that were pushed, and for each its move and its state: length floats together.
+func (r *replica) moves(width, length, workers int) (ids []uint64, moves buffer.View) {
 	for i, id := range r.bases.IDs {
 		if r.pushed[i] {
-			ids, fetched = append(ids, id), append(fetched, r.bases.Rows[i*width:][:width]...)
+			ids = append(ids, id)
 		}
 	}
-	current := make([]float32, len(fetched))
-	_ = r.rows.Pull(current, ids, false) // only making rows can fail
-	return ids, buffer.Raw(fetched), buffer.Raw(current)
+	rows := make([]float32, len(ids)*length)
+	_ = r.rows.Pull(rows, ids, false) // only making rows can fail
+	for n, id := range ids {
+		now := rows[n*length:][:width]
+		copy(now, move(r.bases.Rows[r.places[id]*length:][:width], now, workers))
+	}
+	return ids, buffer.Of(rows, elem.Float32)
 }
 
-// subtract replaces base with its difference from now, over the number of workers.
-func subtract[T optimizer.Float](base, now []byte, workers int) {
-	delta := buffer.As[T](base)
-	for i, x := range buffer.As[T](now) {
-		delta[i] = (delta[i] - x) / T(workers)
+// move replaces base with its difference from now, over the number of workers, and returns it.
+func move[T optimizer.Float](base, now []T, workers int) []T {
+	for i, x := range now {
+		base[i] = (base[i] - x) / T(workers)
 	}
+	return base
+}
+
+// handIn gives the servers all that only this worker has.
+func (g *geo) handIn(ctx context.Context) error {
+	err := g.send(ctx, g.all)
+	for _, k := range g.all {
+		if err == nil && !k.Sparse() && k.taken > 0 && g.config.Checkpoints != "" {
+			err = g.moveState(ctx, k, protocol.Set)
+		}
+	}
+	return err
 }
 
 func (g *geo) checkpoint(ctx context.Context, periodic bool) error {
-	if err := g.send(ctx, g.all); err != nil {
+	if err := g.handIn(ctx); err != nil {
 		return err
 	}
 	return g.remote.checkpoint(ctx, periodic)
@@ -224,7 +255,7 @@ func (g *geo) checkpoint(ctx context.Context, periodic bool) error {
 
 func (g *geo) close() (err error) {
 	if g.life.Err() == nil {
-		err = g.send(g.life, g.all)
+		err = g.handIn(g.life)
 	}
 	for _, k := range g.all {
 		if k.Sparse() {

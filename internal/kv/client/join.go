@@ -100,7 +100,7 @@ func (r *remote) connect() error {
 
 func (r *remote) opening(server int, again bool) protocol.Opening {
 	o := protocol.Opening{Rank: r.comm.Rank(), Server: server, Again: again, Resumed: r.beginning.Resumed, Settings: protocol.Settings{
-		Session: r.beginning.Session, Workers: r.comm.Size(), Servers: len(r.config.Servers), Sync: r.config.Mode == Sync,
+		Session: r.beginning.Session, Workers: r.comm.Size(), Servers: len(r.config.Servers), Sync: r.config.Mode == Sync, Geo: r.config.Mode == Geo,
 		Staleness: r.config.Staleness, Codec: r.config.codec(), Checkpoints: checkpoint.Folder(r.config.Checkpoints),
 	}}
 	if timeout := r.dialer.Config.Timeout; timeout > 0 {
@@ -190,7 +190,7 @@ func (l *link) resume(pair *protocol.Pair) error {
 		}
 		for _, span := range p.spans {
 			if d.Empty && span.Server == l.server {
-				if err := l.exchange(pair, p.setting(span, *seed), nil); err != nil {
+				if err := l.exchange(pair, p.setting(protocol.Set, span, *seed), nil); err != nil {
 					return err
 				}
 			}

@@ -28,6 +28,7 @@ type key struct {
 	latest *Call
 
 	// For the call that has the key.
+	taken    uint64 // pushes that have been done
 	residual []float32
 	held     *shard.Key // without servers
 	resident buffer.View

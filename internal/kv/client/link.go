@@ -40,7 +40,8 @@ type request struct {
 	placed   *placement // of its key, if it has one
 	priority int
 	answer   []byte // where a pull goes; else, what has come
-	stale    bool
+	server   int
+	head     protocol.Head // of the answer
 	err      error
 	waiter   *sync.WaitGroup
 }
@@ -237,7 +238,7 @@ func (l *link) read(pair *protocol.Pair, head protocol.Head, r *request) (outcom
 	}
 	switch comm := l.remote.comm; {
 	case head.Status < protocol.Refused:
-		r.answer, r.stale = body, head.Status == protocol.Stale
+		r.answer, r.head = body, head
 		return nil, nil
 	case head.Status == protocol.Refused:
 		return refusal{fmt.Errorf("%v: %s", l, body)}, nil

@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,6 +14,7 @@ import (
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/kv/checkpoint"
 	"github.com/tutti/tutti/internal/kv/codec"
+	"github.com/tutti/tutti/internal/kv/optimizer"
 	"github.com/tutti/tutti/internal/kv/protocol"
 	"github.com/tutti/tutti/internal/kv/shard"
 	"github.com/tutti/tutti/internal/kv/table"
@@ -61,35 +63,6 @@ func (l *local) open(ctx context.Context) (err error) {
 	return l.anyError(ctx, err)
 }
 
-func (s *Store) logRestored(found checkpoint.Restored, err error) {
-	if err != nil || found.Number == 0 {
-		return
-	}
-	path := checkpoint.Folder(s.config.Checkpoints).Path(found.Number)
-	for _, damage := range found.Damaged {
-		s.log.Warn("tutti: passing over a checkpoint", "cause", damage, "using", path)
-	}
-	s.log.Info("tutti: restored the store", "from", path)
-}
-
-func (s *Store) logForgotten(k *key, optimizer string) {
-	if optimizer != "" && s.comm.Rank() == 0 {
-		s.log.Warn("tutti: dropping the checkpoint's optimizer state, which the key's new optimizer cannot use", "key", k.Key, "old", optimizer)
-	}
-}
-
-// anyError returns the error of the lowest worker that has one, on all, as a refusal.
-func (l *local) anyError(ctx context.Context, own error) error {
-	lowest := []int{math.MaxInt}
-	if own != nil {
-		lowest[0] = l.comm.Rank()
-	}
-	if err := bridge.Comm(l.comm).AllReduce(ctx, tutti.Of(lowest), tutti.Of(lowest), tutti.Min); err != nil || lowest[0] == math.MaxInt {
-		return err
-	}
-	return l.share(ctx, lowest[0], own)
-}
-
 func (l *local) init(ctx context.Context, k *key, value []byte) (err error) {
 	if k.held = l.shard.Keys[k.Key]; k.held != nil {
 		if err := k.held.Fits(k.Spec); err != nil {
@@ -119,15 +92,54 @@ func (k *key) eachBlock(whole []byte, fn func(b *shard.Block, part []byte)) {
 }
 
 func (l *local) do(ctx context.Context, ops []*op) (err error) {
-	pushes := slices.DeleteFunc(slices.Clone(ops), func(o *op) bool { return !given(o.Push) })
+	// All tables are asked for room before any key changes.
+	pushes, batches, full := pushing(ops), map[*op]table.Batch{}, error(nil)
+	var releases []func()
+	defer func() {
+		for _, release := range releases {
+			release()
+		}
+	}()
+	promise := func(o *op, ids []uint64) {
+		room, err := o.key.held.Rows.Promise(ids)
+		releases, full = append(releases, func() { o.key.held.Rows.Release(room) }), cmp.Or(full, o.about(ops, err))
+	}
+	for _, o := range ops {
+		if o.grows() && !given(o.Push) {
+			promise(o, o.IDs)
+		}
+	}
+	same := true
 	if len(pushes) > 0 {
-		if err = l.push(ctx, pushes); err != nil && !Refused(err) {
+		if same, err = l.agreeOn(ctx, pushes, full != nil); err != nil {
 			return err
 		}
 	}
+	for _, o := range pushes {
+		if !o.key.Sparse() {
+			continue
+		}
+		ids, rows, err := l.gatherRows(ctx, o)
+		if err != nil {
+			return err
+		}
+		defer protocol.Recycle(ids)
+		defer protocol.Recycle(rows)
+		batches[o] = table.Batch{IDs: buffer.As[uint64](ids), Rows: buffer.As[float32](rows)}
+		promise(o, batches[o].IDs)
+	}
+	// The workers' pulls have made different rows, so one may be full and another not.
+	if !same || len(batches) > 0 {
+		err = l.anyError(ctx, full)
+	} else if full != nil {
+		err = refusal{full}
+	}
+	if err == nil {
+		err = l.push(ctx, pushes, batches)
+	}
 	for _, o := range ops {
-		if given(o.Pull) {
-			err = worse(err, o.about(ops, l.pull(ctx, o)))
+		if err == nil && given(o.Pull) {
+			err = o.about(ops, l.pull(ctx, o))
 		}
 	}
 	return err
@@ -136,9 +148,7 @@ func (l *local) do(ctx context.Context, ops []*op) (err error) {
 func (l *local) pull(ctx context.Context, o *op) error {
 	switch k := o.key; {
 	case k.Sparse():
-		if err := k.held.Rows.Pull(buffer.As[float32](o.Pull.Bytes()), o.IDs, !o.Peek); err != nil {
-			return refusal{err}
-		}
+		return k.held.Rows.Pull(buffer.As[float32](o.Pull.Bytes()), o.IDs, !o.Peek)
 	case k.resident.Device() != nil || o.Pull.Device() != nil:
 		return l.pullOnDevice(ctx, o)
 	default:
@@ -147,15 +157,12 @@ func (l *local) pull(ctx context.Context, o *op) error {
 	return nil
 }
 
-func (l *local) push(ctx context.Context, ops []*op) (err error) {
-	if err := l.agreeOn(ctx, ops); err != nil {
-		return err
-	}
+func (l *local) push(ctx context.Context, ops []*op, batches map[*op]table.Batch) (err error) {
 	var plain [elem.LastType + 1][]*op
 	for _, o := range ops {
 		switch k := o.key; {
 		case k.Sparse():
-			err = worse(err, o.about(ops, l.pushRows(ctx, o)))
+			err = worse(err, o.about(ops, k.held.Rows.Push(o.rate, batches[o])))
 		case o.Push.Device() != nil:
 			err = worse(err, l.pushOnDevice(ctx, o))
 		case k.codec.Kind != codec.None:
@@ -174,22 +181,25 @@ func (l *local) push(ctx context.Context, ops []*op) (err error) {
 	return err
 }
 
-// agreeOn makes sure that all workers push the same keys, and gives ops the rates of rank 0.
-func (l *local) agreeOn(ctx context.Context, ops []*op) error {
+// agreeOn makes sure that all workers push the same keys, and gives ops the rates of rank 0. It reports whether
+// all had those already, and none has found a table full.
+func (l *local) agreeOn(ctx context.Context, ops []*op, full bool) (same bool, err error) {
 	texts, rates, digest := make([]string, len(ops)), make([]float64, len(ops)), uint64(0)
 	for i, o := range ops {
 		texts[i], rates[i] = fmt.Sprintf("push #%d of %q", o.number, o.Key), o.rate
 		digest = table.Mix(digest+1) ^ math.Float64bits(o.rate)
 	}
-	same, err := l.agree(ctx, "the call", digest, texts...)
-	if err != nil || same {
-		return err
+	if full {
+		digest += uint64(1 + l.comm.Rank())
+	}
+	if same, err = l.agree(ctx, "the call", digest, texts...); err != nil || same {
+		return same, err
 	}
 	err = bridge.Comm(l.comm).Broadcast(ctx, tutti.Of(rates), 0)
 	for i, o := range ops {
 		o.rate = rates[i]
 	}
-	return err
+	return false, err
 }
 
 func (l *local) allReduce(ctx context.Context, dst, src []buffer.View) error {
@@ -200,7 +210,8 @@ func (l *local) allReduce(ctx context.Context, dst, src []buffer.View) error {
 }
 
 func (o *op) step(sum []byte) {
-	o.key.eachBlock(sum, func(b *shard.Block, part []byte) { o.key.held.Apply(b, o.rate, part) })
+	delay := optimizer.Delay{Rounds: o.key.codec.Delay()}
+	o.key.eachBlock(sum, func(b *shard.Block, part []byte) { o.key.held.Apply(b, o.rate, delay, part) })
 }
 
 // pushPlain pushes gradients of one type, in one call.
@@ -237,32 +248,23 @@ func (l *local) pushEncoded(ctx context.Context, o *op) error {
 	return err
 }
 
-func (l *local) pushRows(ctx context.Context, o *op) error {
-	counts, width := make([]int, l.comm.Size()), o.key.Table.Width
-	if err := l.allGather(ctx, buffer.Raw(counts), buffer.Raw([]int{len(o.IDs)}), nil); err != nil {
-		return err
-	}
-	var gathered [2][]byte
-	for i, part := range []struct {
-		own  []byte
-		each int
-	}{{buffer.Raw(o.IDs), 8}, {o.Push.Bytes(), 4 * width}} {
+// gatherRows returns the ids and gradients of all workers, in memory that is to be recycled.
+func (l *local) gatherRows(ctx context.Context, o *op) (ids, rows []byte, err error) {
+	counts := make([]int, l.comm.Size())
+	err = l.allGather(ctx, buffer.Raw(counts), buffer.Raw([]int{len(o.IDs)}), nil)
+	gather := func(own []byte, each int) (all []byte) {
 		sizes, total := make([]int, len(counts)), 0
 		for rank, n := range counts {
-			sizes[rank], total = n*part.each, total+n*part.each
+			sizes[rank], total = n*each, total+n*each
 		}
-		gathered[i] = protocol.Buffer(total)
-		defer protocol.Recycle(gathered[i])
-		if err := l.allGather(ctx, gathered[i], part.own, sizes); err != nil {
-			return err
+		if err == nil {
+			all = protocol.Buffer(total)
+			err = l.allGather(ctx, all, own, sizes)
 		}
+		return all
 	}
-	// The workers' pulls have made different rows, so one may be full and another not.
-	rows, batch := o.key.held.Rows, table.Batch{IDs: buffer.As[uint64](gathered[0]), Rows: buffer.As[float32](gathered[1])}
-	if err := l.anyError(ctx, rows.Reserve(batch)); err != nil {
-		return err
-	}
-	return rows.Push(o.rate, batch)
+	ids, rows = gather(buffer.Raw(o.IDs), 8), gather(o.Push.Bytes(), 4*o.key.Table.Width)
+	return ids, rows, err
 }
 
 func (l *local) checkpoint(ctx context.Context, _ bool) error {

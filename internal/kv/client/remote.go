@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"fmt"
 	"slices"
 	"strings"
 	"sync"
@@ -12,7 +11,6 @@ import (
 
 	"github.com/tutti/tutti/internal/kv/codec"
 	"github.com/tutti/tutti/internal/kv/protocol"
-	"github.com/tutti/tutti/internal/kv/shard"
 )
 
 // remote is a store on servers.
@@ -31,34 +29,6 @@ type remote struct {
 	placed []*placement // for exclusive calls
 }
 
-// A placement is a key as the servers know it.
-type placement struct {
-	spec   shard.Spec
-	number uint32
-	spans  []shard.Span
-	pushed uint64 // the number of the latest push that was posted
-
-	// Rank 0 keeps the first value for a server that has to start over, until two checkpoints hold the key.
-	seed  atomic.Pointer[[]byte]
-	saves int
-}
-
-func (p *placement) declaration(again bool, acked uint64) *request {
-	r := control(protocol.Declare, protocol.Declaration{Spec: p.spec, Number: p.number, Again: again, Acked: acked})
-	r.placed = p
-	return r
-}
-
-// part returns a span's bytes of a whole value.
-func (p *placement) part(span shard.Span, whole []byte) []byte {
-	size := p.spec.Elem().Size()
-	return whole[span.From*size : span.To*size]
-}
-
-func (p *placement) setting(span shard.Span, value []byte) *request {
-	return &request{Message: protocol.Message{Head: protocol.Head{Verb: protocol.Set, Key: p.number, Block: uint32(span.Block)}, Data: p.part(span, value)}}
-}
-
 func control(verb protocol.Verb, argument any) *request {
 	text, _ := json.Marshal(argument) // no argument has anything that could fail
 	return &request{Message: protocol.Message{Head: protocol.Head{Verb: verb}, Data: text}}
@@ -71,7 +41,7 @@ type batch struct {
 }
 
 func (b *batch) post(l *link, r *request) {
-	r.waiter, b.requests = &b.waiter, append(b.requests, r)
+	r.server, r.waiter, b.requests = l.server, &b.waiter, append(b.requests, r)
 	l.post(r)
 }
 
@@ -109,60 +79,15 @@ func askAll[T any](ctx context.Context, r *remote, links []*link, verb protocol.
 	return results[T](&b)
 }
 
-func (r *remote) init(ctx context.Context, k *key, value []byte) error {
-	return r.place(ctx, k, k.Spec, value)
-}
-
-// place declares k to all servers as spec, and has rank 0 give them its value.
-func (r *remote) place(ctx context.Context, k *key, spec shard.Spec, value []byte) error {
-	p, root := &placement{spec: spec, number: uint32(len(r.placed))}, r.comm.Rank() == 0
-	if r.placed = append(r.placed, p); !spec.Sparse() {
-		p.spans = spec.Spans(len(r.links))
-	}
-	if root && r.config.Checkpoints != "" {
-		p.seed.Store(new(slices.Clone(value)))
-	}
-	var declaring, setting batch
-	for _, l := range r.links {
-		if root { // other workers may hear of the key before this one does, and would wait for it after a restart
-			l.remember(p, true)
-		}
-		declaring.post(l, p.declaration(false, 0))
-	}
-	if err := declaring.wait(ctx, r); err != nil {
-		for _, l := range r.links {
-			l.remember(p, false)
-		}
-		p.seed.Store(nil)
+func (r *remote) do(ctx context.Context, ops []*op) error {
+	if err := r.reserve(ctx, ops); err != nil {
 		return err
 	}
-	declared, err := results[protocol.Declared](&declaring)
-	if err != nil {
-		return err
-	}
-	for _, span := range p.spans {
-		if declared[span.Server].Empty {
-			setting.post(r.links[span.Server], p.setting(span, value))
-		}
-	}
-	if len(setting.requests) == 0 && r.beginning.Resumed > 0 {
-		p.seed.Store(nil)
-	}
-	r.logForgotten(k, declared[0].Forgotten)
-	k.placed, k.base = p, declared[0].Base
-	return setting.wait(ctx, r)
+	return r.transfer(ctx, ops)
 }
 
-// remember sets whether a key is declared again after a restart.
-func (l *link) remember(p *placement, remember bool) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.declared[p] = 0; !remember {
-		delete(l.declared, p)
-	}
-}
-
-func (r *remote) do(ctx context.Context, ops []*op) (err error) {
+// transfer does ops, whose tables have room for them.
+func (r *remote) transfer(ctx context.Context, ops []*op) (err error) {
 	ops = slices.Clone(ops)
 	slices.SortStableFunc(ops, func(a, b *op) int { return cmp.Compare(b.Priority, a.Priority) })
 	batches, endings := make([]batch, len(ops)), make([]func(), len(ops))
@@ -174,13 +99,9 @@ func (r *remote) do(ctx context.Context, ops []*op) (err error) {
 		}
 	}
 	for i, o := range ops {
-		outcome := batches[i].wait(ctx, r)
-		if Refused(outcome) && given(o.Push) && len(r.links) > 1 {
-			outcome = fmt.Errorf("%w; servers that had room have taken their rows, so do not push these again", outcome)
-		}
-		err = worse(err, o.about(ops, outcome))
+		err = worse(err, o.about(ops, batches[i].wait(ctx, r)))
 		endings[i]()
-		if slices.ContainsFunc(batches[i].requests, func(r *request) bool { return r.stale }) {
+		if slices.ContainsFunc(batches[i].requests, func(r *request) bool { return r.head.Status == protocol.Stale }) {
 			r.mu.Lock()
 			r.dropped[o.Key]++
 			r.mu.Unlock()

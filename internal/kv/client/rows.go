@@ -1,10 +1,74 @@
 package client
 
 import (
+	"context"
+	"slices"
+
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/kv/protocol"
 	"github.com/tutti/tutti/internal/kv/shard"
 )
+
+// reserve has each server promise room for its rows of ops, unless it has done so in advance. If one refuses, the
+// others are released from their promises.
+func (r *remote) reserve(ctx context.Context, ops []*op) (err error) {
+	batches := make([]batch, len(ops))
+	for i, o := range ops {
+		p := o.key.placed
+		if !o.grows() || p.hasRoom(o.IDs) {
+			continue
+		}
+		ids := make([][]uint64, len(r.links))
+		for _, id := range o.IDs {
+			server := shard.ServerOf(id, len(ids))
+			ids[server] = append(ids[server], id)
+		}
+		for server, own := range ids {
+			if len(own) > p.room[server] {
+				p.room[server] = 0
+				batches[i].post(r.links[server], o.reservation(own))
+			}
+		}
+	}
+	for i, o := range ops {
+		if batches[i].requests != nil {
+			err = worse(err, o.about(ops, batches[i].wait(ctx, r)))
+		}
+	}
+	if err == nil {
+		return nil
+	}
+	var releasing batch
+	for i, o := range ops {
+		for _, request := range batches[i].requests {
+			releasing.post(r.links[request.server], o.reservation(nil))
+		}
+	}
+	return worse(err, releasing.wait(ctx, r))
+}
+
+func (o *op) reservation(ids []uint64) *request {
+	r := o.key.placed.request(protocol.Reserve, shard.Span{})
+	r.IDs, r.priority = buffer.Raw(ids), o.Priority
+	return r
+}
+
+func (p *placement) hasRoom(ids []uint64) bool {
+	if len(ids) <= slices.Min(p.room) {
+		return true
+	}
+	left := slices.Clone(p.room)
+	for _, id := range ids {
+		left[shard.ServerOf(id, len(left))]--
+	}
+	return slices.Min(left) >= 0
+}
+
+func (p *placement) noteRoom(b *batch) {
+	for _, r := range b.requests {
+		p.room[r.server] = int(r.head.Room)
+	}
+}
 
 // postRows posts a request to each server for its rows of a table. end is for when they are finished.
 func (r *remote) postRows(b *batch, o *op) (end func()) {
@@ -12,7 +76,7 @@ func (r *remote) postRows(b *batch, o *op) (end func()) {
 		request := o.request()
 		request.IDs, request.Data, request.answer = buffer.Raw(o.IDs), o.Push.Bytes(), o.Pull.Bytes()
 		b.post(r.links[0], request)
-		return func() {}
+		return func() { o.key.placed.noteRoom(b) }
 	}
 
 	// The ids are sorted by server, and otherwise keep their order. places says where each has gone.
@@ -20,7 +84,7 @@ func (r *remote) postRows(b *batch, o *op) (end func()) {
 		protocol.Buffer(4 * len(o.IDs)), protocol.Buffer(8 * len(o.IDs)), protocol.Buffer(o.Push.Size()), protocol.Buffer(o.Pull.Size()),
 	}
 	places, ids, pushed, pulled := buffer.As[uint32](memory[0]), memory[1], memory[2], memory[3]
-	ends, size := sortByServer(places, o.IDs, len(r.links)), 4*o.key.Table.Width
+	ends, size := sortByServer(places, o.IDs, len(r.links)), 4*o.key.RowLen(r.config.Mode == Geo)
 	for i, place := range places {
 		buffer.As[uint64](ids)[place] = o.IDs[i]
 		if pushed != nil {
@@ -38,6 +102,7 @@ func (r *remote) postRows(b *batch, o *op) (end func()) {
 		from = to
 	}
 	return func() {
+		o.key.placed.noteRoom(b)
 		if pulled != nil {
 			for i, place := range places {
 				copy(o.Pull.Bytes()[i*size:][:size], pulled[int(place)*size:])

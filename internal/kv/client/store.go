@@ -6,15 +6,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"hash/fnv"
 	"log/slog"
 	"slices"
 	"strings"
 	"sync"
 
-	"github.com/tutti/tutti"
-	"github.com/tutti/tutti/internal/bridge"
-	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/engine"
 	"github.com/tutti/tutti/internal/fault"
 	"github.com/tutti/tutti/internal/kv/protocol"
@@ -56,7 +52,7 @@ type backend interface {
 	// init makes a key, or finds it restored, and sets its base. value is in host memory.
 	init(ctx context.Context, k *key, value []byte) error
 
-	// do does ops, whose buffers are in host memory unless their key is resident.
+	// do does ops, whose buffers are in host memory unless their key is resident. If it refuses one, it does none.
 	do(ctx context.Context, ops []*op) error
 
 	// checkpoint takes a checkpoint by itself, whatever the other workers are doing.
@@ -175,60 +171,6 @@ func (s *Store) failOn(ctx context.Context) (stop func() bool) {
 	})
 }
 
-// agree returns a mismatch unless all workers have the same texts. It also reports whether they have the
-// same extra.
-func (s *Store) agree(ctx context.Context, what string, extra uint64, texts ...string) (same bool, err error) {
-	hash := fnv.New64a()
-	for _, text := range texts {
-		fmt.Fprint(hash, len(text), text)
-	}
-	all := make([][2]uint64, s.comm.Size())
-	if err := s.allGather(ctx, buffer.Raw(all), buffer.Raw([]uint64{hash.Sum64(), extra}), nil); err != nil {
-		return false, err
-	}
-	other := slices.IndexFunc(all, func(words [2]uint64) bool { return words[0] != all[0][0] })
-	if other < 0 {
-		return len(slices.Compact(all)) == 1, nil
-	}
-	var told [2][]string
-	for i, rank := range []int{0, other} {
-		text, err := s.comm.BroadcastBytes(ctx, []byte(strings.Join(texts, "\xff")), rank)
-		if err != nil {
-			return false, err
-		}
-		told[i] = append(strings.Split(string(text), "\xff"), "no more")
-	}
-	for len(told[0]) > 1 && len(told[1]) > 1 && told[0][0] == told[1][0] {
-		told[0], told[1] = told[0][1:], told[1][1:]
-	}
-	return false, fault.Mismatch(what, 0, told[0][0], other, told[1][0])
-}
-
-// allGather gathers bytes: as many from each worker, or as counts says.
-func (s *Store) allGather(ctx context.Context, dst, src []byte, counts []int) error {
-	c := bridge.Comm(s.comm)
-	if counts == nil {
-		return c.AllGather(ctx, tutti.Of(dst), tutti.Of(src))
-	}
-	return c.AllGatherV(ctx, tutti.Of(dst), tutti.Of(src), counts)
-}
-
-// share returns the error of one worker on all, as a refusal.
-func (s *Store) share(ctx context.Context, rank int, own error) error {
-	var text []byte
-	if own != nil {
-		text = []byte(own.Error())
-	}
-	switch text, err := s.comm.BroadcastBytes(ctx, text, rank); {
-	case err != nil || len(text) == 0:
-		return err
-	case rank == s.comm.Rank():
-		return refusal{own}
-	default:
-		return refusal{errors.New(string(text))}
-	}
-}
-
 // Close waits for the calls that have begun, and returns a failure that none has returned.
 func (s *Store) Close() error {
 	s.mu.Lock()
@@ -306,29 +248,3 @@ func (s *Store) Servers() int { return len(s.config.Servers) }
 
 // Transport names what the store's data travels over.
 func (s *Store) Transport() string { return s.backend.transport() }
-
-// Checkpoint is collective in a synchronous store.
-func (s *Store) Checkpoint(ctx context.Context) error {
-	if s.config.Checkpoints == "" {
-		return inCall("Checkpoint", errNoFolder)
-	}
-	err := s.alone(ctx, "Checkpoint", func() error {
-		if s.config.Mode != Sync {
-			return s.backend.checkpoint(ctx, false)
-		}
-		_, err := s.agree(ctx, "the call", 0, "Checkpoint")
-		if err == nil && s.comm.Rank() == 0 {
-			err = s.backend.checkpoint(ctx, false)
-		}
-		if err != nil && !Refused(err) {
-			return err
-		}
-		return s.share(ctx, 0, err)
-	})
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if err == nil {
-		s.beginPeriod()
-	}
-	return err
-}

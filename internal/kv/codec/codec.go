@@ -36,6 +36,18 @@ type Codec struct {
 	Threshold float32 // of TwoBit; with 0, each group chooses its own
 }
 
+// Delay returns by how many pushes an optimizer with momentum should take the gradients to be late. On Fashion-MNIST
+// with a momentum of 0.9, two bits needed 1 to train as well as without compression, and one bit 3; each has one to spare.
+func (c Codec) Delay() int {
+	switch c.Kind {
+	case TwoBit:
+		return 2
+	case OneBit:
+		return 4
+	}
+	return 0
+}
+
 // Size returns the bytes that encode n elements.
 func (c Codec) Size(n int) int {
 	groups := (n + Group - 1) / Group

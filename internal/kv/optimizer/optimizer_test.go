@@ -96,3 +96,38 @@ func TestBadSettingsAreRefused(t *testing.T) {
 		t.Error("a rate of NaN is taken")
 	}
 }
+
+func TestALateGradientGoesAsFarButSooner(t *testing.T) {
+	o := Optimizer{Name: SGD, Momentum: 0.9}
+	for d, want := range map[Delay][2]float64{ // the first move, and all together
+		{}:                      {1, 10},
+		{Workers: 1}:            {1, 10},
+		{Rounds: 1}:             {1.9, 10},
+		{Workers: 4, Pushes: 2}: {1 + 9*(1-math.Pow(0.9, 0.25)), 10},
+		{Workers: 2, Pushes: 3}: {5 * (1 - math.Pow(0.9, 3.5)), 5},
+	} {
+		w, velocity := []float64{0}, []float64{0}
+		NewStep[float64](o, 1, 1).Late(d).Apply(w, velocity, []float64{-1})
+		first := w[0]
+		for range 2000 {
+			NewStep[float64](o, 1, 1).Late(d).Apply(w, velocity, []float64{0})
+		}
+		if math.Abs(first-want[0]) > 1e-9 || math.Abs(w[0]-want[1]) > 1e-9 {
+			t.Errorf("with %+v it moves by %v and in all by %v, want %v", d, first, w[0], want)
+		}
+	}
+}
+
+// On a parabola that is well within the limit of timely steps, four workers in turn swing ever wider without Late.
+func TestLateStepsSettleWherePlainOnesSwing(t *testing.T) {
+	for d, settles := range map[Delay]bool{{}: false, {Workers: 4, Pushes: 3}: true} {
+		w, velocity, pulled := []float64{1}, []float64{0}, [4]float64{1, 1, 1, 1}
+		for push := range 1000 {
+			NewStep[float64](Optimizer{Name: SGD, Momentum: 0.9}, 1, 0.1).Late(d).Apply(w, velocity, []float64{pulled[push%4]})
+			pulled[push%4] = w[0]
+		}
+		if math.Abs(w[0]) < 1e-3 != settles {
+			t.Errorf("with %+v it ends at %v", d, w[0])
+		}
+	}
+}

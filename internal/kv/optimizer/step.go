@@ -18,13 +18,15 @@ type Step[T Float] struct {
 	decay             T // added to the gradient, times the weight
 	shrink            T // AdamW's factor on the weight
 	unbias            T // Adam's factor on the root of the mean square
+	lasting           T // of the velocity
+	joining, missed   T // the weights of a gradient in the velocity, and in the step beside that
 }
 
 // NewStep prepares o's step number t, from 1, at a learning rate that takes the place of o's own.
 func NewStep[T Float](o Optimizer, t uint64, rate float64) *Step[T] {
 	s := &Step[T]{
 		rate: T(rate), momentum: T(o.Momentum), fresh: T(1 - o.Momentum), smoothing: T(o.Smoothing), recent: T(1 - o.Smoothing),
-		epsilon: T(o.Epsilon), clip: T(o.Clip), decay: T(o.WeightDecay), shrink: 1,
+		epsilon: T(o.Epsilon), clip: T(o.Clip), decay: T(o.WeightDecay), shrink: 1, lasting: T(o.Momentum), joining: 1,
 	}
 	switch o.Name {
 	case SGD:
@@ -49,6 +51,32 @@ func NewStep[T Float](o Optimizer, t uint64, rate float64) *Step[T] {
 	default:
 		s.rule = func(_ *Step[T], w, _, g []T) { copy(w, g) }
 	}
+	return s
+}
+
+// A Delay says how late a gradient is. The zero Delay is on time.
+type Delay struct {
+	Workers int // that take turns, with a step each
+	Pushes  int // of the others, since the value that the gradient is for
+	Rounds  int // of all workers, for which compression has held part of it back
+}
+
+// Late adapts a step with a velocity to a gradient that comes late. Momentum is itself a delay, and the two
+// together make training swing at rates that are otherwise safe. So:
+//
+//   - The velocity decays by the momentum once in a round of all workers, and not with each push.
+//   - The gradient at once makes the moves that it has missed, and those until the next late one can answer it.
+//     It joins the velocity with what is left. In all, it moves the weights as far as one that is on time.
+//   - One that has missed more than a round counts for that much less.
+func (s *Step[T]) Late(d Delay) *Step[T] {
+	momentum, workers := float64(s.momentum), max(d.Workers, 1)
+	if momentum == 0 || workers == 1 && d.Pushes == 0 && d.Rounds == 0 {
+		return s
+	}
+	decay := math.Pow(momentum, 1/float64(workers))
+	left := math.Pow(decay, float64(2*d.Pushes+workers*d.Rounds))
+	whole := min(1, float64(workers)/float64(d.Pushes+1)) / (1 - momentum)
+	s.lasting, s.joining, s.missed = T(decay), T(whole*left*(1-decay)), T(whole*(1-left))
 	return s
 }
 
@@ -81,11 +109,11 @@ func mix[T Float](a, x, b, y T) T {
 }
 
 func (s *Step[T]) sgd(w, velocity, g []T) {
-	if len(velocity) > 0 {
-		for i, x := range g {
-			velocity[i] = mix(s.momentum, velocity[i], 1, x)
+	for i, x := range g[:len(velocity)] {
+		velocity[i] = mix(s.lasting, velocity[i], s.joining, x)
+		if g[i] = velocity[i]; s.missed != 0 {
+			g[i] += T(s.missed * x)
 		}
-		g = velocity
 	}
 	rate := s.rate
 	for i, x := range g[:len(w)] {

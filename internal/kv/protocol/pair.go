@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/bits"
-	"sync"
 
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/elem"
@@ -97,25 +95,3 @@ func (p *Pair) Abort(cause error) { p.comm.Abort(cause) }
 
 // Close frees the pair. Every request that mattered has had its answer, so a failure is of no interest.
 func (p *Pair) Close() { _ = p.comm.Close() }
-
-// pools has buffers of each power of two.
-var pools [bits.UintSize]sync.Pool
-
-// Buffer returns n bytes with any contents, aligned for any element.
-func Buffer(n int) []byte {
-	if n == 0 {
-		return nil
-	}
-	class := bits.Len(uint(max(n, 64) - 1))
-	if b, ok := pools[class].Get().(*[]byte); ok {
-		return (*b)[:n]
-	}
-	return make([]byte, n, 1<<class)
-}
-
-// Recycle takes back what Buffer has returned.
-func Recycle(b []byte) {
-	if cap(b) > 0 {
-		pools[bits.Len(uint(cap(b)-1))].Put(&b)
-	}
-}

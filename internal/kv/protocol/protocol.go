@@ -24,6 +24,8 @@ type Head struct {
 	ID     uint64  // of the request
 	Number uint64  // a push's, among the worker's pushes of its key; with Lost, the rank of the worker
 	Rate   float64 // of learning
+	Steps  uint64  // with State: that the optimizer has taken
+	Room   uint64  // in an answer about a table: how many ids the next call may have without a Reserve
 	Key    uint32  // as the worker has declared it
 	Block  uint32  // among the server's blocks of the key
 	Sizes  [2]uint32
@@ -45,8 +47,14 @@ type Verb uint32
 const (
 	Push Verb = 1 << iota
 	Pull
-	Peek // with Pull: make no rows
-	Set  // Data is a block's first value
+	Peek  // with Pull: make no rows
+	Set   // Data is a block's first value
+	First // with Set: keep a copy until each other worker has had it; with Pull: of that copy
+	State // with Set or Pull: of a block's optimizer state, in place of its value
+
+	// Reserve asks a table for room for the ids, and is the only request for data that can be refused. The promise
+	// replaces the worker's last, and lasts until its next push or pull.
+	Reserve
 )
 
 // The other verbs. Their arguments and results are JSON.
@@ -82,6 +90,7 @@ type Settings struct {
 	Workers     int
 	Servers     int
 	Sync        bool
+	Geo         bool // a push is a move to subtract, and a table's rows travel with their optimizer's state
 	Staleness   int
 	Codec       codec.Codec
 	Checkpoints checkpoint.Folder
@@ -101,13 +110,15 @@ type Declaration struct {
 	Spec   shard.Spec
 	Number uint32 // that the worker will call it by
 	Again  bool   // it has been declared to a server in this place
+	Seeded bool   // the worker has its first value
 	Acked  uint64 // the latest of its pushes that a server in this place has answered, even in part
 }
 
 // Declared is the answer to it.
 type Declared struct {
 	Base      uint64 // the key's step when the store was opened
-	Empty     bool   // rank 0 is to set its blocks
+	Empty     bool   // the worker is to set its blocks
+	Fresh     bool   // no checkpoint holds it
 	Forgotten string // the optimizer whose restored state has been dropped
 }
 
@@ -149,6 +160,7 @@ type Freezing struct {
 // Frozen is the answer to it.
 type Frozen struct {
 	Declined bool
+	Latest   int          // the newest checkpoint
 	Keys     []shard.Meta // with the latest push of each worker that the server has had any part of
 }
 

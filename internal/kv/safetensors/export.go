@@ -3,20 +3,17 @@ package safetensors
 import (
 	"bufio"
 	"cmp"
-	"crypto/rand"
 	"encoding/binary"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"math"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/kv/checkpoint"
+	"github.com/tutti/tutti/internal/kv/disk"
 	"github.com/tutti/tutti/internal/kv/shard"
 	"github.com/tutti/tutti/internal/kv/table"
 )
@@ -54,7 +51,7 @@ func Export(from, to string, report func(damage string)) error {
 	if err != nil {
 		return err
 	}
-	return replace(to, func(w *bufio.Writer) {
+	return disk.Replace(to, func(w *bufio.Writer) {
 		_, _ = w.Write(header)
 		for _, p := range pieces {
 			p.write(w)
@@ -119,24 +116,4 @@ func headerOf(pieces []piece, metadata map[string]string) ([]byte, error) {
 	text, err := json.Marshal(entries)
 	text = append(text, strings.Repeat(" ", -len(text)&7)...)
 	return append(binary.LittleEndian.AppendUint64(nil, uint64(len(text))), text...), err
-}
-
-// replace writes a file beside path, and renames it once it is on disk.
-func replace(path string, write func(*bufio.Writer)) error {
-	if target, err := filepath.EvalSymlinks(path); err == nil {
-		if info, err := os.Stat(target); err == nil && !info.Mode().IsRegular() {
-			return fmt.Errorf("%s is not a plain file; name one to write", path)
-		}
-		path = target
-	}
-	draft := filepath.Join(filepath.Dir(path), ".export-"+rand.Text())
-	defer os.Remove(draft)
-	_, err := checkpoint.WriteFile(draft, write)
-	if err == nil {
-		err = os.Rename(draft, path)
-	}
-	if cause, ok := errors.AsType[*os.PathError](err); ok {
-		return fmt.Errorf("cannot write %s: %w", path, cause.Err)
-	}
-	return err
 }

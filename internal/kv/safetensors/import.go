@@ -22,15 +22,17 @@ import (
 // Import makes a file the newest checkpoint in a folder, and removes none. The matrices named in tables
 // become tables, as do those that Export has made of one.
 func Import(from, to string, tables []string) error {
+	info, err := os.Stat(from) // first, since opening a pipe would wait for its writer
+	if err != nil {
+		return err
+	} else if !info.Mode().IsRegular() {
+		return fmt.Errorf("cannot import %s: it is not a plain file", from)
+	}
 	source, err := os.Open(from)
 	if err != nil {
 		return err
 	}
 	defer source.Close()
-	info, err := source.Stat()
-	if err != nil {
-		return err
-	}
 	s := shard.New(0, 1)
 	defer s.Free()
 	f, err := parse(source, info.Size())

@@ -55,7 +55,7 @@ func (s *session) freeze(w *worker, f protocol.Freezing) (frozen protocol.Frozen
 	defer s.mu.Unlock()
 	if m := &s.members[w.rank]; f.Periodic && m.periods != s.periods {
 		m.periods = s.periods
-		return protocol.Frozen{Declined: true}, nil
+		return protocol.Frozen{Declined: true, Latest: s.latest}, nil
 	} else if f.Periodic {
 		s.periods++
 		m.periods = s.periods

@@ -51,15 +51,6 @@ type member struct {
 	settled  bool // it has been through them, so what it has had answered since is not lost
 }
 
-// A key is one that a worker has declared.
-type key struct {
-	*shard.Key
-	units []*unit
-	unset int      // blocks that await their first value
-	acked []uint64 // by worker: the latest push that a dead server has answered
-	limit []uint64 // by worker, during a checkpoint: the latest push that may be applied
-}
-
 func newSession(o protocol.Opening, log *slog.Logger) *session {
 	s := &session{Opening: o, log: log, members: make([]member, o.Workers), keys: map[string]*key{}}
 	s.changed = sync.NewCond(&s.mu)
@@ -186,79 +177,15 @@ func (s *session) depart(w *worker, cause error) {
 	}
 	s.members[w.rank].worker, s.members[w.rank].cause = nil, cause
 	s.gone++
+	for _, k := range s.keys {
+		if k.Sparse() {
+			k.units[0].release(w.rank)
+		}
+	}
 	if !s.Sync && cause != errLeft && s.gone < s.Workers && !errors.Is(cause, errStopped) {
 		s.log.Warn(fmt.Sprintf("tutti: worker %d %v; the others go on", w.rank, cause))
 	}
 	s.stir()
-}
-
-// declare ties one of w's numbers to a key. A key that no checkpoint has filled is made by rank 0, and the
-// others wait until it has its value.
-func (s *session) declare(w *worker, d protocol.Declaration) (protocol.Declared, error) {
-	if err := d.Spec.Check(); err != nil {
-		return protocol.Declared{}, refusal{err}
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	name := d.Spec.Key
-	defer time.AfterFunc(remindEvery, func() {
-		s.log.Warn(fmt.Sprintf("tutti: rank %d has waited %v for rank 0 to Init %q", w.rank, remindEvery, name))
-	}).Stop()
-	ready := func() bool {
-		k := s.keys[name]
-		return w.rank == 0 || d.Again && d.Spec.Sparse() || s.shard.Keys[name] != nil && (k == nil || k.unset == 0)
-	}
-	if err := s.await(w, func() bool { return ready() || s.members[0].cause != nil }); err != nil {
-		return protocol.Declared{}, err
-	} else if !ready() && d.Again {
-		return protocol.Declared{}, fmt.Errorf("it has come back, but no checkpoint holds %q, and rank 0, which had its first value, is gone", name)
-	} else if !ready() {
-		return protocol.Declared{}, s.lost(0)
-	}
-	k, err := s.keyFor(d.Spec)
-	if err != nil {
-		return protocol.Declared{}, err
-	}
-	if w.keys[d.Number] = k; !s.members[w.rank].settled {
-		k.acked[w.rank] = max(k.acked[w.rank], d.Acked)
-	}
-	return protocol.Declared{Base: k.Base, Empty: k.unset > 0, Forgotten: k.Forgotten}, nil
-}
-
-func (s *session) keyFor(spec shard.Spec) (_ *key, err error) {
-	if k := s.keys[spec.Key]; k != nil {
-		if own, others := spec.Contrast(k.Spec); k.Spec != spec {
-			return nil, refusal{fmt.Errorf("another worker has given it %s, and this one %s", others, own)}
-		}
-		return k, nil
-	}
-	k := &key{Key: s.shard.Keys[spec.Key], acked: make([]uint64, s.Workers)}
-	restored := k.Key != nil
-	if !restored {
-		k.Key, err = s.shard.Add(shard.Meta{Spec: spec})
-	} else if err = k.Fits(spec); err != nil {
-		return nil, refusal{err}
-	} else {
-		err = k.Adopt(spec)
-	}
-	if err != nil {
-		return nil, err
-	}
-	k.Pushes = append(k.Pushes, make([]uint64, s.Workers)...)[:s.Workers]
-	if s.writer != nil && !s.Sync {
-		k.limit = slices.Clone(k.Pushes)
-	}
-	for _, b := range k.Blocks {
-		k.units = append(k.units, newUnit(s, k, b, restored))
-	}
-	if k.Sparse() {
-		k.units = append(k.units, newUnit(s, k, nil, true))
-	} else if !restored {
-		k.unset = len(k.Blocks)
-	}
-	s.keys[spec.Key] = k
-	s.changed.Broadcast()
-	return k, nil
 }
 
 // meet ends a worker's coming, and waits for the others unless the store is asynchronous and under way.

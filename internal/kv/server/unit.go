@@ -6,6 +6,7 @@ import (
 
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/kv/codec"
+	"github.com/tutti/tutti/internal/kv/optimizer"
 	"github.com/tutti/tutti/internal/kv/protocol"
 	"github.com/tutti/tutti/internal/kv/shard"
 	"github.com/tutti/tutti/internal/kv/table"
@@ -24,10 +25,13 @@ type unit struct {
 	key     *key
 	block   *shard.Block // nil for a table
 
-	mu     sync.Mutex
-	isSet  bool
-	seen   []uint64 // by worker: its latest push
-	parked []*request
+	mu       sync.Mutex
+	isSet    bool
+	seen     []uint64 // by worker: its latest push
+	parked   []*request
+	first    []byte    // the block's first value, while workers have yet to fetch it
+	seeded   int       // the workers that have it
+	promises []promise // of a table, by worker
 
 	// For a synchronous store.
 	round     uint64             // the latest that is complete
@@ -50,6 +54,9 @@ type request struct {
 
 func newUnit(s *session, k *key, block *shard.Block, isSet bool) *unit {
 	u := &unit{session: s, key: k, block: block, isSet: isSet, seen: slices.Clone(k.Pushes)}
+	if block == nil {
+		u.promises = make([]promise, s.Workers)
+	}
 	if s.Sync {
 		u.round, u.parts = k.Pushes[0], make([]protocol.Message, s.Workers)
 	} else {
@@ -59,7 +66,7 @@ func newUnit(s *session, k *key, block *shard.Block, isSet bool) *unit {
 }
 
 func (s *session) serveData(r *request) {
-	if r.Verb == protocol.Set {
+	if r.Verb&protocol.Set != 0 {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 	} else {
@@ -88,16 +95,22 @@ func (u *unit) fits(r *request) bool {
 	var size int
 	switch c := u.key.Codec(u.session.Codec); {
 	case u.block == nil:
-		if size = len(r.IDs) / 8 * 4 * u.key.Table.Width; size > protocol.MaxBody || len(r.IDs)%8 != 0 {
+		if size = u.rowBytes(r); size > protocol.MaxBody || len(r.IDs)%8 != 0 || r.Verb&(protocol.Set|protocol.First|protocol.State) != 0 {
 			return false
 		}
-	case c.Kind != codec.None && r.Verb != protocol.Set:
+	case r.Verb&protocol.Reserve != 0:
+		return false
+	case r.Verb&protocol.State != 0:
+		size = len(u.block.State)
+	case c.Kind != codec.None && r.Verb&protocol.Set == 0:
 		size = c.Size(u.block.Len())
 	default:
 		size = len(u.block.Value)
 	}
 	return r.Verb&(protocol.Push|protocol.Set) == 0 || len(r.Data) == size
 }
+
+func (u *unit) rowBytes(r *request) int { return len(r.IDs) / 8 * 4 * u.key.RowLen(u.session.Geo) }
 
 // resume serves the parked requests again, until none of them can go on.
 func (u *unit) resume() {
@@ -140,8 +153,17 @@ func (u *unit) serve(r *request) {
 	rank, pushes := r.worker.rank, r.Verb&protocol.Push != 0
 	var err error
 	switch {
-	case r.Verb == protocol.Set && !u.isSet:
+	case r.Verb == protocol.Reserve:
+		u.reserve(r)
+		return
+	case r.Verb == protocol.Set|protocol.State:
+		u.block.Steps = r.Steps
+		copy(u.block.State, r.Data)
+	case r.Verb&protocol.Set != 0 && !u.isSet:
 		copy(u.block.Value, r.Data)
+		if r.Verb&protocol.First != 0 {
+			u.first, u.seeded = slices.Clone(r.Data), 1
+		}
 		u.isSet = true
 		u.key.unset--
 		u.session.changed.Broadcast()
@@ -154,7 +176,7 @@ func (u *unit) serve(r *request) {
 	default:
 		err = u.update(r)
 	}
-	// A table may refuse a round, so its pushes wait to hear of that.
+	// A table's push waits for its round, which needs the room that the worker was promised.
 	if u.pending(rank) && (r.Verb&protocol.Pull != 0 || u.block == nil) {
 		u.park(r)
 		return
@@ -185,7 +207,7 @@ func (u *unit) contribute(r *request) {
 	if u.arrived++; u.arrived < len(u.parts) {
 		return
 	}
-	u.outcome = u.apply(u.parts)
+	u.outcome = u.apply(u.parts, optimizer.Delay{})
 	for _, part := range u.parts {
 		protocol.Recycle(part.Data)
 	}
@@ -197,21 +219,25 @@ func (u *unit) contribute(r *request) {
 func (u *unit) update(r *request) error {
 	rank := r.worker.rank
 	u.seen[rank] = r.Number
-	if bound := uint64(u.session.Staleness); bound > 0 && u.updates-u.known[rank] > bound {
+	missed := int(u.updates - u.known[rank])
+	if bound := u.session.Staleness; bound > 0 && missed > bound {
 		r.stale = u.block != nil || len(r.IDs) > 0
 		return nil
 	}
 	u.updates++
 	u.known[rank]++
-	return u.apply([]protocol.Message{r.Message})
+	return u.apply([]protocol.Message{r.Message}, optimizer.Delay{Workers: u.session.Workers - u.session.gone, Pushes: missed})
 }
 
 // apply takes one step on the sum of parts, at the rate of the first.
-func (u *unit) apply(parts []protocol.Message) error {
+func (u *unit) apply(parts []protocol.Message, delay optimizer.Delay) error {
 	if u.block == nil {
 		batches := make([]table.Batch, len(parts))
 		for i, part := range parts {
 			batches[i] = table.Batch{IDs: buffer.As[uint64](part.IDs), Rows: buffer.As[float32](part.Data)}
+		}
+		if u.session.Geo {
+			return u.key.Rows.Subtract(batches[0])
 		}
 		return u.key.Rows.Push(parts[0].Rate, batches...)
 	}
@@ -227,11 +253,15 @@ func (u *unit) apply(parts []protocol.Message) error {
 	if c.Kind != codec.None || len(parts) > 1 {
 		shard.Sum(sum, u.key.Elem(), c, gradients...)
 	}
-	u.key.Apply(u.block, parts[0].Rate, sum)
+	if delay.Rounds = c.Delay(); u.session.Geo {
+		u.key.Subtract(u.block, sum)
+	} else {
+		u.key.Apply(u.block, parts[0].Rate, delay, sum)
+	}
 	return nil
 }
 
-// answer does r's pull, if it has one and its push has not been refused.
+// answer does r's pull, if it has one and its push has not failed.
 func (u *unit) answer(r *request, err error) {
 	defer protocol.Recycle(r.IDs)
 	protocol.Recycle(r.Data)
@@ -243,10 +273,13 @@ func (u *unit) answer(r *request, err error) {
 		err = u.pull(r, &a)
 	}
 	if err != nil {
-		r.worker.reply(r.ID, nil, refusal{err})
-	} else {
-		r.worker.queue(a)
+		r.worker.reply(r.ID, nil, err)
+		return
 	}
+	if u.block == nil {
+		a.Room = u.advance(r)
+	}
+	r.worker.queue(a)
 }
 
 func (u *unit) pull(r *request, a *answer) error {
@@ -255,8 +288,15 @@ func (u *unit) pull(r *request, a *answer) error {
 	}
 	switch {
 	case u.block == nil:
-		a.Data, a.pooled = protocol.Buffer(len(r.IDs)/8*4*u.key.Table.Width), true
+		a.Data, a.pooled = protocol.Buffer(u.rowBytes(r)), true
 		return u.key.Rows.Pull(buffer.As[float32](a.Data), buffer.As[uint64](r.IDs), r.Verb&protocol.Peek == 0)
+	case r.Verb&protocol.State != 0:
+		a.Data, a.Steps = slices.Clone(u.block.State), u.block.Steps
+	case r.Verb&protocol.First != 0 && u.first != nil:
+		a.Data = u.first
+		if u.seeded++; u.seeded == u.session.Workers {
+			u.first = nil
+		}
 	case u.session.Sync:
 		a.Data = u.block.Value
 	default:

@@ -143,17 +143,23 @@ func Sum(dst []byte, t elem.Type, c codec.Codec, gradients ...[]byte) {
 }
 
 // Apply moves one of k's blocks by a gradient, which it may overwrite.
-func (k *Key) Apply(b *Block, rate float64, gradient []byte) {
+func (k *Key) Apply(b *Block, rate float64, delay optimizer.Delay, gradient []byte) {
 	switch b.Steps++; {
 	case k.Optimizer.Name == "":
 		copy(b.Value, gradient)
 	case k.Elem() == elem.Float32:
-		step[float32](k.Optimizer, b, rate, gradient)
+		step[float32](k.Optimizer, b, rate, delay, gradient)
 	default:
-		step[float64](k.Optimizer, b, rate, gradient)
+		step[float64](k.Optimizer, b, rate, delay, gradient)
 	}
 }
 
-func step[T optimizer.Float](o optimizer.Optimizer, b *Block, rate float64, gradient []byte) {
-	optimizer.NewStep[T](o, b.Steps, rate).Apply(buffer.As[T](b.Value), buffer.As[T](b.State), buffer.As[T](gradient))
+func step[T optimizer.Float](o optimizer.Optimizer, b *Block, rate float64, delay optimizer.Delay, gradient []byte) {
+	optimizer.NewStep[T](o, b.Steps, rate).Late(delay).Apply(buffer.As[T](b.Value), buffer.As[T](b.State), buffer.As[T](gradient))
+}
+
+// Subtract takes a move, which a worker has made on its own copy, off one of k's blocks.
+func (k *Key) Subtract(b *Block, move []byte) {
+	plain := Key{Meta: Meta{Spec: Spec{Type: k.Type, Optimizer: optimizer.New(optimizer.SGD, 1)}}}
+	plain.Apply(&Block{Value: b.Value}, 1, optimizer.Delay{}, move)
 }

@@ -148,3 +148,11 @@ func ServerOf(id uint64, servers int) int {
 	server, _ := bits.Mul64(table.Mix(^id), uint64(servers))
 	return int(server)
 }
+
+// RowLen returns the floats in which a row travels: in geo mode, with its optimizer's state.
+func (s Spec) RowLen(geo bool) int {
+	if geo {
+		return s.Table.Width + s.Optimizer.StateLen(s.Table.Width)
+	}
+	return s.Table.Width
+}

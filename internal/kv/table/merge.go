@@ -8,15 +8,15 @@ type Batch struct {
 	Rows []float32
 }
 
-// A Merger sums the rows of equal ids. It keeps its memory from one use to the next.
-type Merger struct {
+// A merger sums the rows of equal ids. It keeps its memory from one use to the next.
+type merger struct {
 	Batch          // each id once, in the order of their first appearance
 	Times []uint32 // how often each has appeared
 	slots []uint32 // a hash table of places in IDs, plus 1
 }
 
 // Merge merges batches whose rows have the given width, adding in their order.
-func (m *Merger) Merge(width int, batches ...Batch) {
+func (m *merger) Merge(width int, batches ...Batch) {
 	total := 0
 	for _, b := range batches {
 		total += len(b.IDs)

@@ -21,7 +21,7 @@ func (r record) id() uint64 { return uint64(r[0]) | uint64(r[1])<<32 }
 func (r record) data() []float32 { return buffer.As[float32](buffer.Raw(r[dataAt:])) }
 
 const (
-	chunkWords = 2 << 20 // at most; 8 MiB hold enough huge pages to make their ragged ends negligible
+	chunkWords = 8 << 20 // at most; what is left at the end of 16 MiB for small pages is negligible
 	minSlots   = 1 << 10
 	maxRecords = 1 << 31
 	overlap    = 128 // ids whose cache misses are taken together; their lines fit the first-level cache
@@ -33,11 +33,12 @@ const (
 // A slot is 0 if it is empty. Otherwise the bits that it takes to number the slots hold a record's number
 // plus 1, and the others hold part of its hash, so that a search rarely reads a record in vain.
 type records struct {
-	words  int // of one record
-	shift  int // a chunk has 1<<shift records
-	count  int
-	chunks [][]uint32
-	slots  []uint32
+	words    int // of one record
+	shift    int // a chunk has 1<<shift records
+	count    int
+	promised int // records for which there must stay room
+	chunks   [][]uint32
+	slots    []uint32
 
 	touched uint32 // keeps the compiler from dropping reads whose purpose is the cache
 }
@@ -171,14 +172,14 @@ func (s *records) reserve(more int) error {
 		return err
 	}
 	for len(s.chunks) < chunks {
-		chunk, err := allocate(s.words<<s.shift, len(s.chunks) > 0)
+		chunk, err := allocate(s.words<<s.shift, len(s.chunks) == 0)
 		if err != nil {
 			return err
 		}
 		s.chunks = append(s.chunks, chunk)
 	}
 	if slots > len(s.slots) {
-		larger, err := allocate(slots, true)
+		larger, err := allocate(slots, false)
 		if err != nil {
 			return err
 		}
@@ -201,7 +202,7 @@ func (s *records) remove(doomed func(record) bool) {
 	if s.count == before {
 		return
 	}
-	for len(s.chunks) > s.count>>s.shift+1 {
+	for len(s.chunks) > (s.count+s.promised)>>s.shift+1 {
 		release(s.chunks[len(s.chunks)-1])
 		s.chunks = s.chunks[:len(s.chunks)-1]
 	}

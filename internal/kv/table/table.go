@@ -4,13 +4,10 @@
 // which other ids share the table. So a table may be split over any number of servers.
 package table
 
-import (
-	"fmt"
+import "github.com/tutti/tutti/internal/kv/optimizer"
 
-	"github.com/tutti/tutti/internal/kv/optimizer"
-)
-
-// A Table is for one goroutine at a time. Its memory is returned only by Free.
+// A Table is for one goroutine at a time. Its memory is returned only by Free. Its Limit is kept by asking for a
+// Promise before each call that may add rows; the calls themselves fail only if the host has no memory.
 type Table struct {
 	config    Config
 	optimizer optimizer.Optimizer
@@ -21,7 +18,7 @@ type Table struct {
 	rows       records // the value, then the optimizer's state
 	candidates records // of ids that are not admitted yet: how often they were pushed
 
-	merger  Merger
+	merger  merger
 	found   []int
 	missing []uint64
 }
@@ -68,17 +65,6 @@ func (t *Table) sweep() bool {
 	return t.rows.count+t.candidates.count < before
 }
 
-func (t *Table) reserve(rows, candidates int) error {
-	if limit := t.config.Limit; rows+candidates > 0 && limit > 0 && t.rows.bytes(rows)+t.candidates.bytes(candidates) > limit {
-		return fmt.Errorf("%w: %d rows and %d new ids are over the table's Limit of %d bytes; raise it, set Evict, or use more servers",
-			ErrFull, t.rows.count, rows+candidates, limit)
-	}
-	if err := t.rows.reserve(rows); err != nil {
-		return err
-	}
-	return t.candidates.reserve(candidates)
-}
-
 // renew gives r its first value and state.
 func (t *Table) renew(r record) {
 	r[stampAt] = uint32(t.pushes)
@@ -87,9 +73,9 @@ func (t *Table) renew(r record) {
 }
 
 // Pull writes the rows of ids to dst; for an id that has none, its first value. With create set, and no
-// admission, such ids get a row. After an error, none has.
+// admission, such ids get a row. If dst has room for it, each row is followed by its optimizer's state.
 func (t *Table) Pull(dst []float32, ids []uint64, create bool) error {
-	width := t.config.Width
+	width := len(dst) / max(len(ids), 1)
 	t.found, t.missing = t.rows.findAll(t.found, ids), t.missing[:0]
 	create = create && t.config.Admit <= 1
 	for n, i := range t.found {
@@ -98,7 +84,8 @@ func (t *Table) Pull(dst []float32, ids []uint64, create bool) error {
 			copy(row, t.rows.at(i).data())
 			continue
 		}
-		if t.config.first(row, ids[n]); create {
+		clear(row[t.config.Width:])
+		if t.config.first(row[:t.config.Width], ids[n]); create {
 			t.missing = append(t.missing, ids[n])
 		}
 	}
@@ -115,45 +102,41 @@ func (t *Table) Pull(dst []float32, ids []uint64, create bool) error {
 	return nil
 }
 
-// Set gives distinct ids the values in b, and leaves their optimizer's state as it is.
+// Set gives distinct ids the values and the optimizer's state in b.
 func (t *Table) Set(b Batch) error {
-	if err := t.reserve(len(b.IDs), 0); err != nil {
+	if err := t.rows.reserve(len(b.IDs)); err != nil {
 		return err
 	}
 	for n, id := range b.IDs {
 		r := t.row(id, t.rows.find(id))
 		r[stampAt] = uint32(t.pushes)
-		copy(r.data(), b.Rows[n*t.config.Width:][:t.config.Width])
+		copy(r.data(), b.Rows[n*len(r.data()):])
 	}
 	return nil
 }
 
-// Reserve makes sure that a Push of batches will find room, unless the table changes before.
-func (t *Table) Reserve(batches ...Batch) error {
-	t.merger.Merge(0, batches...)
-	return t.prepare()
+// prepare looks up the merged ids, and makes room for all that they may add.
+func (t *Table) prepare() error {
+	need := t.need()
+	if err := t.rows.reserve(need.rows); err != nil {
+		return err
+	}
+	return t.candidates.reserve(need.candidates)
 }
 
-// prepare looks up the merged ids, and reserves room for all that pushing them would add.
-func (t *Table) prepare() error {
-	for {
-		t.found = t.rows.findAll(t.found, t.merger.IDs)
-		rows, candidates := 0, 0
-		for n, i := range t.found {
-			if i >= 0 && (t.config.Admit <= 1 || !t.expired(t.rows.at(i))) {
-				continue
-			}
-			switch times, candidate := t.times(n); {
-			case times >= t.config.Admit && i < 0:
-				rows++
-			case times < t.config.Admit && candidate == nil:
-				candidates++
-			}
+// need looks up the merged ids, and returns the most that they may add. With admission, an id may get a row or a
+// count, depending on the pushes that come first.
+func (t *Table) need() (need Room) {
+	t.found = t.rows.findAll(t.found, t.merger.IDs)
+	for n, i := range t.found {
+		if i < 0 {
+			need.rows++
 		}
-		if err := t.reserve(rows, candidates); err == nil || !t.sweep() {
-			return err
+		if t.config.Admit > 1 && (i < 0 || t.expired(t.rows.at(i))) && t.candidates.find(t.merger.IDs[n]) < 0 {
+			need.candidates++
 		}
 	}
+	return need
 }
 
 // times returns how often the nth merged id has been pushed, these times included, and its record among
@@ -198,20 +181,35 @@ func (t *Table) row(id uint64, i int) record {
 // Push takes one step of the optimizer, at the given rate, on each row in batches, with the sum of its
 // gradients. After an error, no row has changed.
 func (t *Table) Push(rate float64, batches ...Batch) error {
+	width, step := t.config.Width, optimizer.NewStep[float32](t.optimizer, t.pushes+1, rate)
+	return t.update(width, batches, func(data, gradient []float32) { step.Apply(data[:width], data[width:], gradient) })
+}
+
+// Subtract is Push for a worker that has taken the steps on its own copy. For each of its distinct ids, b has
+// what is to be taken off the row, and then the optimizer's new state.
+func (t *Table) Subtract(b Batch) error {
 	width := t.config.Width
+	return t.update(t.rows.words-dataAt, []Batch{b}, func(data, move []float32) {
+		for i := range width {
+			data[i] -= move[i]
+		}
+		copy(data[width:], move[width:])
+	})
+}
+
+// update counts a push, and calls change with the data of each row in it, and the sum of its parts.
+func (t *Table) update(width int, batches []Batch, change func(data, sum []float32)) error {
 	t.merger.Merge(width, batches...)
 	if err := t.prepare(); err != nil {
 		return err
 	}
-	step := optimizer.NewStep[float32](t.optimizer, t.pushes+1, rate)
 	for n, i := range t.found {
 		if t.config.Admit > 1 && (i < 0 || t.expired(t.rows.at(i))) && !t.admit(n) {
 			continue
 		}
 		r := t.row(t.merger.IDs[n], i)
 		r[stampAt] = uint32(t.pushes + 1)
-		data := r.data()
-		step.Apply(data[:width], data[width:], t.merger.Rows[n*width:])
+		change(r.data(), t.merger.Rows[n*width:][:width])
 	}
 	// Sweeping four times in a row's life keeps a quarter more rows than are alive, at most.
 	if t.pushes++; t.pushes-t.swept > uint64(t.config.Evict/4) {

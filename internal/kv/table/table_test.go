@@ -141,6 +141,12 @@ func fill(table *Table, from, to int) error {
 		for i := range b.IDs {
 			b.IDs[i], b.Rows[i*table.config.Width] = uint64(from+i)<<20, float32(from+i)
 		}
+		if table.config.Limit > 0 {
+			room, err := table.Promise(b.IDs)
+			if table.Release(room); err != nil {
+				return err
+			}
+		}
 		if err := table.Push(-1, b); err != nil {
 			return err
 		}
@@ -160,6 +166,27 @@ func TestEvictionMakesRoomWithinTheLimit(t *testing.T) {
 	}
 	if err := CheckRoom(1 << 60); runtime.GOOS == "linux" && !errors.Is(err, ErrFull) {
 		t.Errorf("an exbibyte gives %v", err)
+	}
+}
+
+func TestPromisesStayWithinTheLimitTogether(t *testing.T) {
+	const limit = 1 << 20
+	table := New(Config{Width: 16, Limit: limit}, optimizer.New(optimizer.SGD, 1))
+	defer table.Free()
+	ids := make([]uint64, 8000) // over half of what fits
+	for i := range ids {
+		ids[i] = uint64(i)
+	}
+	first, err := table.Promise(ids)
+	if _, second := table.Promise(ids); err != nil || !errors.Is(second, ErrFull) {
+		t.Errorf("two promises give %v and %v", err, second)
+	}
+	if _, n := table.Advance(1e6, 4); n == 0 || n*64*4 > limit/advancePart {
+		t.Errorf("one of 4 callers gets room for %d ids in advance", n)
+	}
+	table.Release(first)
+	if _, err := table.Promise(ids); err != nil {
+		t.Errorf("after a release: %v", err)
 	}
 }
 
