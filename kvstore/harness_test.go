@@ -26,6 +26,7 @@ import (
 
 var (
 	long      = flag.Bool("long", false, "kill servers 100 times, and try a forced transport with each number of servers")
+	command   = flag.String("command", "", "the tutti command, where it cannot be built")
 	transport = flag.String("transport", "", "allow only this transport, and check that the servers are reached over it")
 )
 
@@ -67,7 +68,7 @@ type worker struct {
 type complaint struct{ error }
 
 // try runs body on each worker, between Open and Close.
-func (j *job) try(t *testing.T, body func(w *worker)) error {
+func (j *job) try(t testing.TB, body func(w *worker)) error {
 	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
 	defer cancel()
 	config := j.config
@@ -100,7 +101,7 @@ func (j *job) try(t *testing.T, body func(w *worker)) error {
 	}, options...)
 }
 
-func (j *job) run(t *testing.T, body func(w *worker)) {
+func (j *job) run(t testing.TB, body func(w *worker)) {
 	t.Helper()
 	if err := j.try(t, body); err != nil {
 		t.Fatalf("%v\nthe log:\n%s", err, &j.log.text)

@@ -111,7 +111,7 @@ func kills() int {
 func TestKillsLoseWhatIsReportedAndApplyNothingTwice(t *testing.T) {
 	for name, mode := range map[string]kvstore.Mode{"sync": kvstore.Sync, "async": kvstore.Async} {
 		t.Run(name, func(t *testing.T) {
-			j := &job{workers: 2, config: counting(t, mode), servers: kvtest.Spawn(t, 2)}
+			j := &job{workers: 2, config: counting(t, mode), servers: kvtest.Spawn(t, 2, *command)}
 			j.config.CheckpointEvery = 3
 			var killer sync.WaitGroup
 			defer killer.Wait()
@@ -176,7 +176,7 @@ func lostSteps(losses []kvstore.LostSteps, server int, key string) int {
 func TestKillsNeverLoseTheLastFinishedCheckpoint(t *testing.T) {
 	config, finished, torn := counting(t, kvstore.Sync), 0, 0
 	for round := range kills() + 1 {
-		j := &job{workers: 1, config: config, servers: kvtest.Spawn(t, 1+round%3)}
+		j := &job{workers: 1, config: config, servers: kvtest.Spawn(t, 1+round%3, *command)}
 		j.run(t, func(w *worker) {
 			w.initCounters()
 			// The one that was being taken may have been finished without the worker hearing of it.

@@ -15,14 +15,14 @@ import (
 )
 
 type kvCommand struct {
-	Serve  kvServeCommand  `cmd:"" help:"Serve one job's workers, and exit when they have."`
+	Serve  kvServeCommand  `cmd:"" help:"Serve one job's workers, and exit when they have left it."`
 	Export kvExportCommand `cmd:"" help:"Write a checkpoint's values as a safetensors file."`
 	Import kvImportCommand `cmd:"" help:"Make a checkpoint of a safetensors file."`
 }
 
 type kvServeCommand struct {
 	Listen  string        `default:":29600" placeholder:"[HOST]:PORT" help:"Where workers find this server. Port 0 takes a free one. Default: ${default}."`
-	Wait    time.Duration `default:"30m" help:"Give up if no worker has come by then; 0 is never."`
+	Wait    time.Duration `default:"30m" help:"Give up if no worker has come by then; 0 is never. Default: ${default}." placeholder:"DURATION"`
 	Inherit bool          `hidden:"" help:"Listen on the socket at descriptor 3, and serve until killed."`
 }
 
@@ -74,7 +74,7 @@ func (c *kvExportCommand) Run() error {
 type kvImportCommand struct {
 	From  string   `arg:"" name:"file" help:"The file to read."`
 	To    string   `arg:"" name:"folder" help:"A folder of checkpoints, which gets this one as its newest."`
-	Table []string `sep:"none" placeholder:"NAME" help:"Make a table of this matrix, with the ids 0, 1, 2 and so on."`
+	Table []string `sep:"none" placeholder:"NAME" help:"Make a table of this matrix, with the ids 0, 1, 2 and so on. May be repeated."`
 }
 
 func (c *kvImportCommand) Run() error { return safetensors.Import(c.From, c.To, c.Table) }

@@ -10,6 +10,7 @@ import (
 	"github.com/tutti/tutti/examples/internal/dataset"
 	"github.com/tutti/tutti/examples/internal/dataset/datasettest"
 	"github.com/tutti/tutti/examples/internal/network"
+	"github.com/tutti/tutti/internal/bridge"
 	"github.com/tutti/tutti/internal/kv/kvtest"
 	"github.com/tutti/tutti/kvstore"
 )
@@ -34,6 +35,7 @@ func together(t *testing.T, servers int, config kvstore.Config, set dataset.Set,
 		own, err := train(ctx, c, config, set, steps, io.Discard)
 		if c.Rank() == 0 {
 			weights = own
+			t.Log("the workers are linked by", bridge.Engine(c).Transport())
 		}
 		return err
 	})
@@ -43,32 +45,37 @@ func together(t *testing.T, servers int, config kvstore.Config, set dataset.Set,
 	return weights
 }
 
-func load(t *testing.T) (train, test dataset.Set) {
-	if testing.Short() {
-		t.Skip("it trains on all of Fashion-MNIST")
-	}
-	train, test, err := dataset.Load(datasettest.Real(t))
+func load(t *testing.T, folder string) (train, test dataset.Set) {
+	train, test, err := dataset.Load(folder)
 	if err != nil {
 		t.Fatal(err)
 	}
 	return train, test
 }
 
-func TestTrainingMatchesOneProcess(t *testing.T) {
-	set, test := load(t)
-	t.Run("to rounding", func(t *testing.T) {
-		const steps = 20 // later, a unit whose input is within rounding of 0 sets two runs apart
-		want := alone(set, steps)
-		for _, servers := range []int{0, 1, 3} {
-			var worst float64
-			for i, w := range together(t, servers, kvstore.Config{}, set, steps) {
-				worst = max(worst, math.Abs(float64(w-want[i])))
-			}
-			if t.Logf("with %d servers, weights differ by up to %.2g", servers, worst); !(worst < 1e-5) {
-				t.Fail()
-			}
+func TestSynchronousStepsMatchOneProcess(t *testing.T) {
+	folder, steps := datasettest.Small(t, batchSize), 3
+	if !testing.Short() {
+		folder, steps = datasettest.Real(t), 20 // later, a unit whose input is within rounding of 0 sets two runs apart
+	}
+	set, _ := load(t, folder)
+	want := alone(set, steps)
+	for _, servers := range []int{0, 1, 3} {
+		var worst float64
+		for i, w := range together(t, servers, kvstore.Config{}, set, steps) {
+			worst = max(worst, math.Abs(float64(w-want[i])))
 		}
-	})
+		if t.Logf("with %d servers, weights differ by up to %.2g", servers, worst); !(worst < 1e-5) {
+			t.Fail()
+		}
+	}
+}
+
+func TestLateGradientsTrainAsWellWithTheSameSettings(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it trains on all of Fashion-MNIST")
+	}
+	set, test := load(t, datasettest.Real(t))
 	const steps = 500
 	want := accuracy(alone(set, steps), test)
 	for name, config := range map[string]kvstore.Config{

@@ -1,6 +1,7 @@
 """tutti.kvstore, against PyTorch's own modules and optimizers."""
 
 import contextlib
+import doctest
 import os
 import re
 import subprocess
@@ -77,6 +78,42 @@ def test_arrays(rank, servers, tmp_path):
             else:
                 with contextlib.suppress(tutti.PeerError):  # it may hear of rank 0's failure
                     store.close()
+
+
+@ranks(2, backend=None)
+def test_tensors_keep_the_order_of_their_stream(rank, servers, device):
+    stream = torch.cuda.stream(torch.cuda.Stream()) if device == "cuda" else contextlib.nullcontext()
+    with Store(**servers) as store, stream:
+        pattern = torch.arange(200_000.0, device=device) % 251
+
+        def late(factor):
+            if device == "cuda":
+                torch.cuda._sleep(20_000_000)
+            return pattern * factor
+
+        store.init("sum", late(rank + 1))
+        assert store.pull("sum", late(0)).equal(pattern)
+        both = late(rank + 1)
+        assert store.push_pull("sum", both, both).equal(3 * pattern)
+        assert store.pull("sum", torch.empty(200_000)).equal(3 * pattern.cpu())
+
+        store.init("halves", late(0).bfloat16())
+        store.init("w", late(1), Optimizer("sgd", 1))
+        halves, w = late(1).bfloat16(), late(0)
+        store.start(Op("halves", push=halves, pull=halves), Op("w", push=late(2), pull=w)).wait()
+        assert halves.equal(2 * pattern.bfloat16()) and w.equal(-3 * pattern)
+
+        ids = torch.tensor([-1, 7], device=device)
+        store.init_table("t", 4, optimizer=Optimizer("sgd", 1))
+        store.push_rows("t", ids[: 2 * rank], late(1)[: 8 * rank])
+        assert store.pull_rows("t", ids, late(0)[:8]).equal(-pattern[:8])
+
+
+@ranks(1, backend=None)
+def test_the_examples_in_the_documentation(rank, tmp_path):
+    os.chdir(tmp_path)
+    failed, attempted = doctest.testmod(kvstore)
+    assert attempted > 10 and not failed
 
 
 @ranks(1, backend=None)

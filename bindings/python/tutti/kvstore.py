@@ -1,10 +1,47 @@
 """The parameter server: a store of tensors and embedding tables, for NumPy arrays and PyTorch tensors.
 
-    with kvstore.Store(optimizer=kvstore.Optimizer("adam", 1e-3)) as store:
-        store.init("w", w)
-        store.push_pull("w", w, gradient)
-
 ``tutti run -n 4 --servers 2`` starts servers. With none, a synchronous store works by collectives.
+
+>>> import numpy as np
+>>> from tutti.kvstore import Op, Optimizer, Store
+>>> store = Store(optimizer=Optimizer("sgd", 1), checkpoints="saved")
+
+A dense key:
+
+>>> w, grad = np.float32([10, 20]), np.float32([1, 2])
+>>> store.init("w", w)
+>>> store.push("w", grad)
+>>> store.pull("w", w).tolist()
+[9.0, 18.0]
+>>> store.set_rate(0.5, "w")
+>>> store.push_pull("w", w, grad).tolist(), store.step("w")
+([8.5, 17.0], 2)
+
+A table:
+
+>>> store.init_table("words", 2)
+>>> store.push_rows("words", [5], grad)
+>>> store.pull_rows("words", [5], np.empty(2, np.float32)).tolist()
+[-1.0, -2.0]
+>>> store.peek_rows("words", [6], np.empty(2, np.float32)).tolist(), store.stats("words").rows
+([0.0, 0.0], 1)
+
+A batch that overlaps with computing:
+
+>>> pending = store.start(Op("w", push=grad, pull=w), Op("words", [5], push=grad))
+>>> pending.wait()
+>>> pending.done(), w.tolist()
+(True, [8.0, 16.0])
+
+The rest:
+
+>>> store.publish("greeting", b"hello")
+>>> store.wait_for("greeting")
+b'hello'
+>>> store.lost()
+[]
+>>> store.checkpoint()
+>>> store.close()
 """
 
 from __future__ import annotations

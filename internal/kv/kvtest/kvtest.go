@@ -19,6 +19,7 @@ import (
 type Servers struct {
 	Addrs []string // not nil
 	Token string
+	Pid   int // of the process that was started last
 
 	t       testing.TB
 	sockets []*os.File // they stay open, so that no other test gets a dead server's port
@@ -52,9 +53,12 @@ func Start(t testing.TB, n int) *Servers {
 	return s.open(n)
 }
 
-// Spawn starts n processes of tutti kv serve.
-func Spawn(t testing.TB, n int) *Servers {
-	s, program := &Servers{t: t}, testenv.Build(t, "cmd/tutti")
+// Spawn starts n processes of tutti kv serve. It builds that command if program is empty.
+func Spawn(t testing.TB, n int, program string) *Servers {
+	s := &Servers{t: t}
+	if program == "" {
+		program = testenv.Build(t, "cmd/tutti")
+	}
 	s.start = func(socket *os.File) func() {
 		cmd := exec.Command(program, "kv", "serve", "--inherit")
 		cmd.Env, cmd.ExtraFiles, cmd.Stderr = append(os.Environ(), "TUTTI_TOKEN="+s.Token), []*os.File{socket}, os.Stderr
@@ -62,6 +66,7 @@ func Spawn(t testing.TB, n int) *Servers {
 			t.Error(err)
 			return func() {}
 		}
+		s.Pid = cmd.Process.Pid
 		return func() { _ = cmd.Process.Kill(); _ = cmd.Wait() }
 	}
 	return s.open(n)
