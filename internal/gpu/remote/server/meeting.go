@@ -1,0 +1,320 @@
+package server
+
+import (
+	"bytes"
+	"errors"
+	"math/bits"
+	"sync"
+
+	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/gpu/kernels"
+	"github.com/tutti/tutti/internal/gpu/remote/protocol"
+)
+
+// A group is guests whose streams meet. The last to come to a meeting launches the pass on its own stream, after the
+// others' work so far, and their later work waits for it.
+//
+// Invariants:
+//   - Each seat of a meeting is one hold on its stream.
+//   - A member is told of a cancellation before any of its streams goes on without its meeting.
+//   - A pass is launched under the lock, so none starts on the buffers of a guest that has deserted.
+type group struct {
+	name [16]byte
+
+	mu        sync.Mutex
+	members   map[*membership]bool
+	meetings  map[occasion]*meeting
+	deserted  bool // a member was lost, so the next meeting cancels the group
+	cancelled bool
+}
+
+type membership struct {
+	guest *guest
+	id    protocol.ID
+	group *group
+	late  uint32 // as last told; under the group's lock
+}
+
+type occasion struct{ channel, number uint64 }
+
+type meeting struct {
+	seats   []seat // by member
+	present uint32
+}
+
+type seat struct {
+	*protocol.Part
+	stream     *stream
+	membership *membership
+}
+
+func (g *guest) join(m *protocol.Join) error {
+	return g.add(m.ID, func() (object, error) {
+		w := g.worker
+		w.grouping.Lock()
+		defer w.grouping.Unlock()
+		if w.groups[m.Name] == nil {
+			w.groups[m.Name] = &group{name: m.Name, members: map[*membership]bool{}, meetings: map[occasion]*meeting{}}
+		}
+		own := &membership{guest: g, id: m.ID, group: w.groups[m.Name]}
+		own.group.with(func() []seat {
+			if own.group.members[own] = true; own.group.cancelled {
+				own.tell(protocol.Cancelled{})
+			}
+			return nil
+		})
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		g.memberships[own] = true
+		return own, nil
+	})
+}
+
+// with runs fn under the lock, and then lets the streams of the seats that it returns go on.
+func (p *group) with(fn func() []seat) {
+	p.mu.Lock()
+	free := fn()
+	p.mu.Unlock()
+	for _, s := range free {
+		if s.stream != nil {
+			s.stream.resume()
+		}
+	}
+}
+
+func (m *membership) destroy() {
+	p, w := m.group, m.guest.worker
+	p.with(func() []seat {
+		if delete(p.members, m); m.awaited() != 0 {
+			return p.cancel(protocol.Cancelled{})
+		}
+		return nil
+	})
+	m.guest.mu.Lock()
+	delete(m.guest.memberships, m)
+	m.guest.mu.Unlock()
+	w.grouping.Lock()
+	defer w.grouping.Unlock()
+	p.with(func() []seat {
+		if len(p.members) == 0 && w.groups[p.name] == p {
+			delete(w.groups, p.name)
+		}
+		return nil
+	})
+}
+
+// awaited returns the members that are missing from the meetings in which m waits.
+func (m *membership) awaited() (members uint32) {
+	for _, meeting := range m.group.meetings {
+		for _, s := range meeting.seats {
+			if s.membership == m {
+				members |= ^meeting.present & (1<<len(meeting.seats) - 1)
+			}
+		}
+	}
+	return members
+}
+
+// tellLate does not wait for a launch, which may take as long as the GPU's queue is full.
+func (m *membership) tellLate() {
+	if m.group.mu.TryLock() {
+		defer m.group.mu.Unlock()
+		m.setLate(m.awaited())
+	}
+}
+
+func (m *membership) setLate(members uint32) {
+	if members != m.late {
+		m.late = members
+		m.guest.conn.Add(0, &protocol.Late{Group: m.id, Members: members}, nil)
+		m.guest.conn.Nudge()
+	}
+}
+
+func (m *membership) tell(why protocol.Cancelled) {
+	why.Group = m.id
+	m.guest.conn.Add(0, &why, nil)
+	m.guest.conn.Nudge()
+}
+
+// cancel needs the lock. It returns the seats of all meetings.
+func (p *group) cancel(why protocol.Cancelled) (free []seat) {
+	if p.cancelled {
+		return nil
+	}
+	p.cancelled = true
+	for m := range p.members {
+		m.tell(why)
+	}
+	for _, meeting := range p.meetings {
+		free = append(free, meeting.seats...)
+	}
+	clear(p.meetings)
+	return free
+}
+
+func (p *group) giveUp() { p.with(func() []seat { return p.cancel(protocol.Cancelled{}) }) }
+
+// desert follows the loss of a member. It may have had no more calls to make, so the others learn of it only if they
+// need it.
+func (p *group) desert() {
+	p.with(func() []seat {
+		if p.deserted = true; len(p.meetings) > 0 {
+			return p.cancel(protocol.Cancelled{})
+		}
+		return nil
+	})
+}
+
+func (g *guest) cancel(m *protocol.Cancel) error {
+	own, err := lookUp[*membership](g, m.Group)
+	if err == nil {
+		own.group.giveUp()
+	}
+	return err
+}
+
+func (g *guest) meet(m *protocol.Meet) error {
+	s, err := lookUp[*stream](g, m.Stream)
+	seats, bytes := make([]seat, 0, len(m.Parts)), 0
+	for i := range m.Parts {
+		part := &m.Parts[i]
+		own, unknown := lookUp[*membership](g, part.Group)
+		if unknown == nil {
+			seats = append(seats, seat{part, s, own})
+		}
+		if bytes += 256 + 32*len(part.Moves); err == nil {
+			err = errors.Join(unknown, g.checkPart(part))
+		}
+	}
+	if err != nil { // the others would wait for ever
+		for _, seat := range seats {
+			seat.membership.group.giveUp()
+		}
+		return err
+	}
+	s.submit(bytes, func() {
+		ready := s.check(s.device.Record(s.ready, s.handle))
+		for _, own := range seats {
+			p := own.membership.group
+			s.hold()
+			p.with(func() []seat { return p.arrive(own, ready) })
+		}
+	})
+	return nil
+}
+
+func (g *guest) checkPart(p *protocol.Part) error {
+	if p.Member >= p.Members {
+		return protocol.Errorf(protocol.InvalidValue, "there is no member %d among %d", p.Member, p.Members)
+	}
+	for _, r := range []protocol.Range{p.Dst, p.Src} {
+		if r.Bytes > 0 {
+			if err := g.memory.Check(driver.Line(r.Addr, r.Bytes)); err != nil {
+				return err
+			}
+		}
+	}
+	if len(p.Moves) == 0 {
+		return nil
+	}
+	valid := p.In.Valid() && p.Out.Valid()
+	if p.Op == 0 {
+		valid = valid && p.In == p.Out
+	} else {
+		valid = valid && p.Op.Takes(p.In) && p.Op.Takes(p.Out) && (p.In == p.Out || p.In == p.Out.Partial(p.Op) || p.Out == p.In.Partial(p.Op))
+	}
+	if !valid {
+		return protocol.Errorf(protocol.InvalidValue, "no pass makes %v of %v by %v", p.Out, p.In, p.Op)
+	}
+	return nil
+}
+
+// arrive takes a seat, and returns those whose streams can go on.
+func (p *group) arrive(s seat, ready bool) []seat {
+	at := occasion{s.Channel, s.Number}
+	m := p.meetings[at]
+	if m == nil {
+		m = &meeting{seats: make([]seat, s.Members)}
+	}
+	if !ready || p.cancelled || p.deserted || !p.members[s.membership] || len(m.seats) != s.Members || m.present>>s.Member&1 != 0 {
+		return append(p.cancel(protocol.Cancelled{}), s)
+	}
+	if m.present != 0 {
+		if first := m.seats[bits.TrailingZeros32(m.present)]; !bytes.Equal(first.Signature, s.Signature) {
+			why := protocol.Cancelled{Members: [2]int{first.Member, s.Member}, Signatures: [2][]byte{first.Signature, s.Signature}}
+			return append(p.cancel(why), s)
+		}
+	}
+	m.seats[s.Member], m.present, p.meetings[at] = s, m.present|1<<s.Member, m
+	if bits.OnesCount32(m.present) < len(m.seats) {
+		return nil
+	}
+	if !s.stream.check(s.stream.pass(m.seats)) {
+		return p.cancel(protocol.Cancelled{})
+	}
+	delete(p.meetings, at)
+	for _, other := range m.seats {
+		other.membership.setLate(0)
+	}
+	return m.seats
+}
+
+// pass queues a meeting's kernels on s, and orders the other streams around them.
+func (s *stream) pass(seats []seat) error {
+	plan := seats[0].Part
+	for _, move := range plan.Moves {
+		if !fits(seats, move.Dsts, move.DstAt, move.Count, plan.Out.Size(), dstOf) || !fits(seats, move.Srcs, move.SrcAt, move.Count, plan.In.Size(), srcOf) {
+			return protocol.Errorf(protocol.InvalidValue, "a pass reaches past the buffers of its members")
+		}
+	}
+	for _, other := range seats {
+		if other.stream != s {
+			if err := s.device.WaitEvent(s.handle, other.stream.ready); err != nil {
+				return err
+			}
+		}
+	}
+	var err error
+	if len(plan.Moves) > 0 {
+		var dsts, srcs [protocol.MaxMembers]driver.Ptr
+		s.batch.Begin(s.device.kernels, s.handle, kernels.Spec{In: plan.In, Out: plan.Out, Op: plan.Op, Divide: plan.Divide}, s.device.gate)
+		for _, move := range plan.Moves {
+			if from := addresses(srcs[:0], seats, move.Srcs, move.SrcAt, srcOf); len(from) > 0 {
+				s.batch.Add(addresses(dsts[:0], seats, move.Dsts, move.DstAt, dstOf), from, move.Count)
+			}
+		}
+		err = s.batch.End()
+	}
+	s.guest.worker.passes.Add(1)
+	err = errors.Join(err, s.device.Record(s.done, s.handle)) // even after an error, some kernels may be queued
+	for _, other := range seats {
+		if other.stream != s {
+			err = errors.Join(err, other.stream.device.WaitEvent(other.stream.handle, s.done))
+		}
+	}
+	return err
+}
+
+func dstOf(s seat) protocol.Range { return s.Dst }
+func srcOf(s seat) protocol.Range { return s.Src }
+
+// fits reports whether all members are there, and each one's buffer is empty or holds count elements at an offset.
+func fits(seats []seat, members uint32, at, count, size int, buffer func(seat) protocol.Range) bool {
+	for i, s := range seats {
+		if bytes := buffer(s).Bytes; members>>i&1 != 0 && bytes > 0 && (at > bytes || count > (bytes-at)/size) {
+			return false
+		}
+	}
+	return members>>len(seats) == 0
+}
+
+// addresses appends the place at an offset in each member's buffer, unless that is empty.
+func addresses(to []driver.Ptr, seats []seat, members uint32, at int, buffer func(seat) protocol.Range) []driver.Ptr {
+	for i, s := range seats {
+		if r := buffer(s); members>>i&1 != 0 && r.Bytes > 0 {
+			to = append(to, r.Addr+driver.Ptr(at))
+		}
+	}
+	return to
+}
