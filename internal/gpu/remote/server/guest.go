@@ -198,16 +198,19 @@ func (g *guest) answerFor(err error, values ...uint64) *protocol.Answer {
 	if err == nil {
 		return &protocol.Answer{Values: values}
 	}
-	a := &protocol.Answer{Error: protocol.Error{Code: protocol.LaunchFailed, Text: err.Error()}}
+	a := &protocol.Answer{}
+	if on, ok := errors.AsType[failedOn](err); ok {
+		if fault := on.device.Err(); fault != nil {
+			err, a.Fatal = fault, true
+			g.worker.noteFault(fault)
+		}
+	}
+	a.Error = protocol.Error{Code: protocol.LaunchFailed, Text: err.Error()}
 	var result interface{ Result() int }
 	if refusal, ok := errors.AsType[*protocol.Error](err); ok {
 		a.Error.Code = refusal.Code
 	} else if errors.As(err, &result) {
 		a.Error.Code = result.Result()
-	}
-	if on, ok := errors.AsType[failedOn](err); ok && on.device.Err() != nil {
-		a.Fatal = true
-		g.worker.noteFault(err)
 	}
 	return a
 }

@@ -1,0 +1,12 @@
+// Kernels for tests. harness_test.go has their twins for the fake GPU.
+using u64 = unsigned long long;
+
+__device__ u64 step = 7;
+
+extern "C" __global__ void advance(u64* word, unsigned times) { *word += times * step; }
+
+// Runs until the word is set, or for about five seconds.
+extern "C" __global__ void await(volatile u64* word) {
+  for (const long long start = clock64(); *word == 0 && clock64() - start < 10'000'000'000;) {
+  }
+}
