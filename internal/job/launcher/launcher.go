@@ -20,7 +20,7 @@ type Placement struct {
 	Rank, Size int
 	OneHost    bool     // all ranks are known to be on this host
 	ManyHosts  bool     // they are known not to be
-	Hosts      []string // names of rank 0's host, if there are any
+	Hosts      []string // names to try for rank 0's host, if there are any
 	JobID      string   // tells this job from others on the same hosts; no secret
 	OuterAddr  bool     // TUTTI_ADDR is that of a tutti run around the launcher, and not this job's
 	Channel    *Channel // nil if the launcher has none

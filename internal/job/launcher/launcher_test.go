@@ -97,15 +97,15 @@ func TestJobsHaveTheirOwnIDs(t *testing.T) {
 }
 
 var nodeLists = map[string]string{
-	"node7": "node7", "a,b": "a", "gpu[08-11]": "gpu08", "gpu[3,5-7],login": "gpu3", "a1,b[2-3]": "a1",
-	"rack[1-2]-n[007-012,20]": "rack1-n007", "n[9-10].example.org": "n9.example.org", "x[1-2][3-4]-ib": "x13-ib",
-	"10.0.0.[1-4]": "10.0.0.1", "n[1-99999999999999999999]": "n1",
+	"node7": "node7", "a,b": "a b", "gpu[08-11]": "gpu08 gpu09 gpu10", "gpu[3,5-7],login": "gpu3 gpu5 gpu6", "a1,b[2-3],c": "a1 b2 b3",
+	"rack[1-2]-n[007,20]": "rack1-n007 rack1-n20 rack2-n007", "n[9-10].example.org": "n9.example.org n10.example.org",
+	"x[1-2][3-4]-ib": "x13-ib x14-ib x23-ib", "10.0.0.[1-2]": "10.0.0.1 10.0.0.2", "n[1-99999999999999999999]": "n1 n2 n3",
 	"": "", "n[": "", "n[]": "", "n[1-]": "", "n[a-b]": "", "n[[1]]": "", ",a": "", "a b": "",
 }
 
-func TestFirstNode(t *testing.T) {
+func TestFirstNodes(t *testing.T) {
 	for list, want := range nodeLists {
-		if got, err := firstNode(list); got != want || (err != nil) != (want == "") {
+		if got, err := firstNodes(list, 3); strings.Join(got, " ") != want || (err != nil) != (want == "") {
 			t.Errorf("%q starts with %q (%v), want %q", list, got, err, want)
 		}
 	}
@@ -113,7 +113,7 @@ func TestFirstNode(t *testing.T) {
 
 func FuzzDetect(f *testing.F) {
 	for list := range nodeLists {
-		f.Add(step + "SLURM_STEP_NODELIST=" + list)
+		f.Add(step + "SLURM_DISTRIBUTION=arbitrary SLURM_STEP_NODELIST=" + list)
 	}
 	f.Add(step + openMPI + torchrun + kubeflow)
 	f.Fuzz(func(t *testing.T, env string) {

@@ -83,7 +83,7 @@ func expectNames(t *testing.T, launch, rank string) {
 	late := fmt.Sprintf(`%s sh -c 'while [ $%s = 2 -a ! -e /run/named ]; do sleep 0.05; done; exec %s'`, launch, rank, os.Getenv("SUM"))
 	watch := fmt.Sprintf(`until (($(%s status | grep -c 'waits for rank 2$') == 2)); do sleep 0.05; done; touch /run/named`, testenv.Build(t, "cmd/tutti"))
 	expect(t, together(late, watch), twoOnEach)
-	absent := fmt.Sprintf(`%s sh -c '[ $%s = 3 ] || exec sleep 600; PATIENCE=300ms %s; kill -9 $$'`, launch, rank, os.Getenv("SUM"))
+	absent := fmt.Sprintf(`%s sh -c '[ $%s = 3 ] || exec sleep 600; PATIENCE=300ms %s >/run/said; kill -9 $$' || ! cat /run/said`, launch, rank, os.Getenv("SUM"))
 	expectFailure(t, absent, "rank 3 gave up waiting for rank 0 to give its address to mpi")
 }
 
@@ -160,6 +160,7 @@ func TestSlurm(t *testing.T) {
 			return
 		}
 		expect(t, srun+"-m cyclic --mpi=pmi2 $SUM", []string{"0/4 on host0 as 0", "1/4 on host1 as 0", "2/4 on host0 as 1", "3/4 on host1 as 1"})
+		expect(t, "srun -n2 -m arbitrary -w host1,host0 $SUM", host1First)
 		alone := []string{"0/1 on host0 as 0"}
 		expect(t, "salloc -N2 -n4 $SUM", alone)
 
