@@ -1,6 +1,7 @@
 package kube
 
 import (
+	"fmt"
 	"regexp"
 	"strings"
 	"testing"
@@ -46,6 +47,13 @@ func TestFormsOfOneTemplateGiveOneManifestAndFreshTokens(t *testing.T) {
 	}
 }
 
+func TestEscapesOfJSON(t *testing.T) {
+	top, err := parseTemplate([]byte(`{"metadata": {"annotations": {"a\/b": "caf\u00e9 \ud83d\ude00 \\ud83d \"\u0085"}}}`))
+	if want := "map[metadata:map[annotations:map[a/b:caf\u00e9 \U0001f600 \\ud83d \"\u0085]]]"; err != nil || fmt.Sprint(top) != want {
+		t.Errorf("got %q and the error %v, want %q", fmt.Sprint(top), err, want)
+	}
+}
+
 func TestTemplateOverridesDefaults(t *testing.T) {
 	for _, c := range []struct{ template, has, lacks string }{
 		{"securityContext: {runAsUser: null}", "runAsNonRoot: true", "runAsUser"},
@@ -75,8 +83,10 @@ var badTemplates = map[string]string{
 	"nodeName: a\n---\nnodeName: b":              "2 YAML documents",
 	"nodeName: a\nnodeName: b":                   "line 2",
 	"spec:\n\tnodeName: a":                       "line 2",
-	"- a":                                        "not a mapping",
-	"# nothing":                                  "0 YAML documents",
+	"// mine\n{}":                                "begins with a comment",
+	"{\"nodeName\": \"a\", \"nodeName\": \"b\"}": "already set",
+	"- a":       "not a mapping",
+	"# nothing": "0 YAML documents",
 	strings.Repeat("# padding\n", maxTemplate/8): "larger than",
 }
 

@@ -8,6 +8,8 @@ import (
 	"io"
 	"maps"
 	"os"
+	"regexp"
+	"strconv"
 
 	goyaml "go.yaml.in/yaml/v2"
 	"sigs.k8s.io/yaml"
@@ -42,7 +44,10 @@ func parseTemplate(data []byte) (object, error) {
 	if len(data) > maxTemplate {
 		return nil, fmt.Errorf("it is larger than the %d MiB that Kubernetes would take", maxTemplate>>20)
 	}
-	top, err := onlyDocument(data)
+	if regexp.MustCompile(`^\x{feff}?\s*/[/*]`).Match(data) {
+		return nil, errors.New("it begins with a comment that neither JSON nor YAML has; remove that, or begin it with #")
+	}
+	top, err := onlyDocument(requote(data))
 	if err != nil {
 		return nil, err
 	}
@@ -64,6 +69,18 @@ func parseTemplate(data []byte) (object, error) {
 		}
 	}
 	return top, nil
+}
+
+// requote makes JSON into YAML, which lacks two of its escapes: surrogate pairs and the one for a slash.
+func requote(data []byte) []byte {
+	if !json.Valid(bytes.TrimPrefix(data, []byte("\ufeff"))) {
+		return data
+	}
+	return regexp.MustCompile(`"(?:[^"\\]|\\.)*"`).ReplaceAllFunc(data, func(quoted []byte) []byte {
+		var text string
+		_ = json.Unmarshal(quoted, &text) // it is valid
+		return strconv.AppendQuote(nil, text)
+	})
 }
 
 // onlyDocument decodes YAML as kubectl does, but refuses to pass over a second document or a repeated key.
