@@ -22,6 +22,9 @@ func enter(t *testing.T) bool {
 	if testing.Short() {
 		t.Skip("test hosts take too long for -short")
 	}
+	if !testenv.Inside() {
+		t.Parallel()
+	}
 	return testenv.Cluster{Hosts: 3, SeparateHomes: true}.Enter(t)
 }
 

@@ -59,7 +59,7 @@ func (c Cluster) Command(t testing.TB, program string, args ...string) *exec.Cmd
 // Inside, /proc shows the processes of all hosts.
 func (c Cluster) Enter(t *testing.T) bool {
 	t.Helper()
-	if os.Getenv(insideVariable) != "" {
+	if Inside() {
 		return true
 	}
 	self, err := os.Executable()
@@ -92,6 +92,9 @@ func (c Cluster) Enter(t *testing.T) bool {
 	}
 	return false
 }
+
+// Inside reports whether this is the run of a test that Enter has started.
+func Inside() bool { return os.Getenv(insideVariable) != "" }
 
 // homeBoundVariables pins the folders that Build and Conda find through the home, which a cluster replaces.
 func homeBoundVariables(t testing.TB) []string {
