@@ -4,6 +4,7 @@ package cuda_test
 
 import (
 	"regexp"
+	"runtime"
 	"slices"
 	"testing"
 
@@ -120,13 +121,16 @@ func TestDefaultStream(t *testing.T) {
 }
 
 func TestCallsAllocateNothing(t *testing.T) {
-	if !gputest.Real() {
-		t.Skip("the fake allocates")
-	}
 	run(t, []layout{twoProcesses}, oneQueue(true), func(r *rank) {
+		const calls, byTheFake = 1000, 4 << 10
 		b := upload[int32](r, 0)
-		if n := testing.AllocsPerRun(1000, func() { _ = r.AllReduce(r.ctx, b, b, tutti.Sum) }); n > 0 {
-			r.Errorf("a call makes %v allocations", n)
+		r.must(r.outcome(r.AllReduce(r.ctx, b, b, tutti.Sum)))
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		n := testing.AllocsPerRun(calls, func() { _ = r.AllReduce(r.ctx, b, b, tutti.Sum) })
+		runtime.ReadMemStats(&after)
+		if bytes := (after.TotalAlloc - before.TotalAlloc) / calls; bytes > byTheFake || n > 0 && gputest.Real() {
+			r.Errorf("a call makes %v allocations, of %d bytes", n, bytes)
 		}
 	})
 }

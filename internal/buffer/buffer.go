@@ -100,8 +100,7 @@ func (v View) Overlaps(w View) bool {
 
 // As returns the bytes of b as a slice of T. They must be aligned for T.
 func As[T any](b []byte) []T {
-	var zero T
-	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(b))), len(b)/int(unsafe.Sizeof(zero)))
+	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(b))), len(b)/int(unsafe.Sizeof(*(*T)(nil))))
 }
 
 // Address returns the address of the first byte of b.
