@@ -24,7 +24,7 @@ import (
 
 // Rank 0 pushes the bad trigger, while the others wait for a signal that never comes.
 func TestTriggersOutsideTheWindow(t *testing.T) {
-	run(t, []layout{goroutines, hosts}, oneQueue(false), func(r *rank) {
+	runKernels(t, []layout{goroutines, hosts}, func(r *rank) {
 		for _, c := range []struct {
 			bad     step
 			mention string
@@ -102,7 +102,7 @@ func TestKernelThatWaitsForADeadPeer(t *testing.T) {
 }
 
 func TestKernelThatWaitsForAClosedPeer(t *testing.T) {
-	run(t, []layout{goroutines, twoProcesses, hosts}, oneQueue(false), checkClosedPeer)
+	runKernels(t, []layout{goroutines, twoProcesses, hosts}, checkClosedPeer)
 }
 
 // The last rank closes, with or without a word, while a kernel of rank 0 waits for one more.
@@ -138,7 +138,7 @@ func checkClosedPeer(r *rank) {
 }
 
 func TestMemoryChannelToAnUnmappedPeer(t *testing.T) {
-	run(t, []layout{localHosts}, oneQueue(false), func(r *rank) {
+	runKernels(t, []layout{localHosts}, func(r *rank) {
 		for _, op := range []uint64{gputest.MemorySignal, gputest.MemoryWait, gputest.PutPacket, gputest.WaitPacket} {
 			r.apart(func(r *rank) {
 				steps := []step{{Op: op, Peer: uint64(r.Rank()+1) % 3, Size: 1}}

@@ -44,7 +44,7 @@ func (r *rank) script(window tutti.Buffer, steps []step, meanwhile func()) error
 // Each rank puts a long block to the next, and overwrites its source as soon as it may. It reads the end of the
 // block that it receives as soon as it is signalled. Freeing memory meanwhile must not stop the proxy.
 func TestPortChannels(t *testing.T) {
-	run(t, []layout{alone, goroutines, twoProcesses, localTeams, hosts, localHosts}, oneQueue(false), checkPortChannels)
+	runKernels(t, []layout{alone, goroutines, twoProcesses, localTeams, hosts, localHosts}, checkPortChannels)
 }
 
 func checkPortChannels(r *rank) {
@@ -73,7 +73,7 @@ func checkPortChannels(r *rank) {
 }
 
 func TestMemoryChannels(t *testing.T) {
-	run(t, []layout{goroutines, twoProcesses, localPeers}, oneQueue(false), func(r *rank) {
+	runKernels(t, []layout{goroutines, twoProcesses, localPeers}, func(r *rank) {
 		me, size := uint64(r.Rank()), uint64(r.Size())
 		next, previous := (me+1)%size, (me+size-1)%size
 		window := upload[uint64](r, 0, 0, 0xFEDCBA9800000000|me, 0, 0, 0) // a packet, a source, a mailbox, two results
@@ -88,7 +88,7 @@ func TestMemoryChannels(t *testing.T) {
 
 // Rank 1 has closed by the time rank 0 looks for its signals. Rank 0 then waits long for rank 2, which has not.
 func TestSignalsOutliveTheirSender(t *testing.T) {
-	run(t, []layout{goroutines, localHosts}, oneQueue(false), func(r *rank) {
+	runKernels(t, []layout{goroutines, localHosts}, func(r *rank) {
 		window := upload(r, uint64(r.Rank()), 0)
 		launch := r.prepare([][]step{
 			{{Op: gputest.Wait, Peer: 2}, {Op: gputest.Wait, Peer: 1}, {Op: gputest.Wait, Peer: 1}, {Op: gputest.Move, Src: 8}},
@@ -114,7 +114,7 @@ func TestUnusedPeersCostLittle(t *testing.T) {
 	run(t, []layout{{name: "many", processes: make([]int, ranks), transport: "tcp"}}, oneQueue(false), func(r *rank) {
 		next, previous := uint64(r.Rank()+1)%ranks, uint64(r.Rank()+ranks-1)%ranks
 		r.must(r.script(upload[uint64](r, 0), []step{{Op: gputest.Signal, Peer: next}, {Op: gputest.Wait, Peer: previous}}, func() {
-			if bytes, streams := r.driver.(*gputest.Fake).Holdings(); bytes > ranks*7<<20 || streams > ranks*7 {
+			if bytes, streams := r.driver.(*gputest.Fake).Holdings(); bytes > ranks*7<<20 || streams > ranks*4 {
 				r.Errorf("the ranks hold %d MiB and %d streams", bytes>>20, streams)
 			}
 		}))

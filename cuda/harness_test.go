@@ -47,6 +47,7 @@ type layout struct {
 	isolated  bool  // those GPUs have no peer access
 	transport string
 	hosts     []int // of each process, in a testenv.Cluster; nil for this one
+	roomy     bool  // it has processes of its own, with as many hardware queues as CUDA allows
 	options   []tutti.Option
 }
 
@@ -95,7 +96,7 @@ func run(t *testing.T, layouts []layout, fake oneQueue, body func(r *rank)) {
 			continue
 		}
 		t.Run(l.name, func(t *testing.T) {
-			if process := os.Getenv("TEST_PROCESS"); process != "" || slices.Max(l.processes) == 0 {
+			if process := os.Getenv("TEST_PROCESS"); process != "" || slices.Max(l.processes) == 0 && !l.roomy {
 				n, _ := strconv.Atoi(process)
 				runRanks(t, l, n, fake, body)
 			} else {
@@ -103,6 +104,16 @@ func run(t *testing.T, layouts []layout, fake oneQueue, body func(r *rank)) {
 			}
 		})
 	}
+}
+
+// runKernels is run for ranks whose kernels wait for each other. On a GPU their streams must not share a hardware
+// queue, which they may among the many that earlier tests have left.
+func runKernels(t *testing.T, layouts []layout, body func(r *rank)) {
+	layouts = slices.Clone(layouts)
+	for i := range layouts {
+		layouts[i].roomy = gputest.Real()
+	}
+	run(t, layouts, oneQueue(false), body)
 }
 
 // victimStatus is the exit status of a process that dies as part of its test.
@@ -118,6 +129,9 @@ func runProcesses(t *testing.T, l layout) {
 		addr = freeAddress(t)
 	}
 	env := append(os.Environ(), "TEST_ADDR="+addr, "TEST_DIR="+t.TempDir())
+	if l.roomy {
+		env = append(env, "CUDA_DEVICE_MAX_CONNECTIONS=32")
+	}
 	var children sync.WaitGroup
 	for process := range slices.Max(l.processes) + 1 {
 		child := exec.Command(os.Args[0], "-test.run="+strings.Join(pattern, "/"), "-test.timeout="+patience().String(),

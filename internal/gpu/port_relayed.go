@@ -22,17 +22,11 @@ import (
 type switchboard struct {
 	channels *Channels
 	ports    map[int]*relayedPort
-	pinned   *pages // a piece on its way out, and one for each landing
-	landings []landing
-	vacant   chan landing
+	pinned   *pages   // a piece on its way out, and the landings, where pieces come in
+	vacant   chan int // offsets of landings
+	arrivals *copier  // whose stream all listeners share, since a GPU has few hardware queues
 
 	mu sync.Mutex // for opening ports
-}
-
-// A landing is where a piece of a put comes in.
-type landing struct {
-	*copier
-	offset int // in pinned
 }
 
 const (
@@ -45,14 +39,12 @@ func (b *switchboard) open() (err error) {
 	if b.pinned, err = pinnedPages(drv, (1+count)*portPiece); err != nil {
 		return err
 	}
-	b.vacant = make(chan landing, count)
+	if b.arrivals, err = newCopier(drv); err != nil {
+		return err
+	}
+	b.vacant = make(chan int, count)
 	for i := range count {
-		c, err := newCopier(drv)
-		if err != nil {
-			return err
-		}
-		b.landings = append(b.landings, landing{c, (1 + i) * portPiece})
-		b.vacant <- b.landings[i]
+		b.vacant <- (1 + i) * portPiece
 	}
 	b.channels.running.Go(b.answer)
 	return nil
@@ -88,8 +80,8 @@ func (b *switchboard) awaitEnds() {
 }
 
 func (b *switchboard) close() (err error) {
-	for _, l := range b.landings {
-		err = errors.Join(err, l.close())
+	if b.arrivals != nil {
+		err = b.arrivals.close()
 	}
 	if b.pinned != nil {
 		err = errors.Join(err, b.pinned.Close())
@@ -189,10 +181,11 @@ func (p *relayedPort) land(r request) error {
 	if r.size < 0 || r.size > portPiece || r.offset < 0 || r.offset > window.bytes-r.size {
 		return fmt.Errorf("rank %d put %d bytes at offset %d of a window of %d", p.peer, r.size, r.offset, window.bytes)
 	}
-	l := <-b.vacant // whoever holds one waits only for data that is already being sent
-	defer func() { b.vacant <- l }()
-	if err := p.move(buffer.Of(b.pinned.mem[l.offset:][:r.size], elem.Uint8), false); err != nil {
+	landing := <-b.vacant // whoever holds one waits only for data that is already being sent
+	defer func() { b.vacant <- landing }()
+	if err := p.move(buffer.Of(b.pinned.mem[landing:][:r.size], elem.Uint8), false); err != nil {
 		return err
 	}
-	return cmp.Or(l.copy(window.addr+driver.Ptr(r.offset), b.pinned.addr+driver.Ptr(l.offset), r.size), l.sync())
+	c := *b.arrivals
+	return cmp.Or(c.copy(window.addr+driver.Ptr(r.offset), b.pinned.addr+driver.Ptr(landing), r.size), c.sync())
 }
