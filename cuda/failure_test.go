@@ -60,7 +60,7 @@ func TestMismatches(t *testing.T) {
 	for name, call := range cases {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			run(t, []layout{goroutines, twoProcesses, teams, hosts}, oneQueue(true), func(host *rank) {
+			run(t, []layout{goroutines, twoProcesses, teams, hosts, servedPeers, served}, oneQueue(true), func(host *rank) {
 				host.apart(func(r *rank) {
 					b := upload(r, make([]int32, 12)...)
 					r.must(r.outcome(r.AllReduce(r.ctx, b, b, tutti.Sum)))
@@ -75,7 +75,7 @@ func TestMismatches(t *testing.T) {
 // A rank dies after the others have queued calls that wait for it. They shrink, and go on.
 func TestDeadPeer(t *testing.T) {
 	t.Parallel()
-	run(t, []layout{processes, peers, teams, hosts}, oneQueue(true), func(r *rank) {
+	run(t, []layout{processes, peers, teams, hosts, twoServers, served}, oneQueue(true), func(r *rank) {
 		b, victim, partner := upload[int32](r, 1), r.Size()-1, 0
 		if !r.isolated { // the rank that has run the kernels
 			victim, partner = partner, victim
@@ -162,7 +162,7 @@ func TestFailureReachesAStreamBehindFree(t *testing.T) {
 
 func TestCancelledSync(t *testing.T) {
 	t.Parallel()
-	run(t, []layout{twoProcesses, hosts}, oneQueue(true), func(host *rank) {
+	run(t, []layout{twoProcesses, hosts, served}, oneQueue(true), func(host *rank) {
 		host.apart(func(r *rank) {
 			b := upload[int32](r, 1)
 			r.must(r.outcome(r.AllReduce(r.ctx, b, b, tutti.Sum)))
@@ -183,7 +183,7 @@ func TestCancelledSync(t *testing.T) {
 
 func TestPeerThatCloses(t *testing.T) {
 	t.Parallel()
-	run(t, []layout{twoProcesses, hosts}, oneQueue(true), func(r *rank) {
+	run(t, []layout{twoProcesses, hosts, served}, oneQueue(true), func(r *rank) {
 		r.apart(func(r *rank) {
 			b := upload[int32](r, 1)
 			if r.Rank() == 1 {

@@ -25,13 +25,15 @@ import (
 	"github.com/tutti/tutti/internal/gpu"
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/gputest"
+	"github.com/tutti/tutti/internal/gpu/remote"
 	"github.com/tutti/tutti/internal/testenv"
 )
 
 // The tests run on the first GPU if there is one, and otherwise on a fake.
 
 func TestMain(m *testing.M) {
-	if !gputest.Real() { // for the examples
+	workForServer()
+	if !gputest.Real() && !remote.Wanted() { // for the examples
 		if err := gpu.Adopt(&gputest.Fake{}); err != nil {
 			log.Fatal(err)
 		}
@@ -47,6 +49,7 @@ type layout struct {
 	isolated  bool  // those GPUs have no peer access
 	transport string
 	hosts     []int // of each process, in a testenv.Cluster; nil for this one
+	servers   []int // of each process, from 1, or 0 for a GPU of its own; nil for no servers
 	roomy     bool  // it has processes of its own, with as many hardware queues as CUDA allows
 	options   []tutti.Option
 }
@@ -69,7 +72,7 @@ var (
 
 // inRankOrder reports whether floats are summed from rank 0 upwards.
 func (l layout) inRankOrder() bool {
-	return len(l.processes) <= 2 || !l.isolated && l.transport == "" && l.hosts == nil || os.Getenv("TUTTI_REPRODUCIBLE") != ""
+	return len(l.processes) <= 2 || !l.isolated && l.transport == "" && l.hosts == nil && l.oneServer() || os.Getenv("TUTTI_REPRODUCIBLE") != ""
 }
 
 // A rank is what a test has on one rank.
@@ -133,6 +136,7 @@ func runProcesses(t *testing.T, l layout) {
 		env = append(env, "CUDA_DEVICE_MAX_CONNECTIONS=32")
 	}
 	var children sync.WaitGroup
+	serverEnv := startServers(t, l)
 	for process := range slices.Max(l.processes) + 1 {
 		child := exec.Command(os.Args[0], "-test.run="+strings.Join(pattern, "/"), "-test.timeout="+patience().String(),
 			"-test.short="+strconv.FormatBool(testing.Short()))
@@ -140,6 +144,7 @@ func runProcesses(t *testing.T, l layout) {
 			child = testenv.On(t, l.hosts[process], child.Args[0], child.Args[1:]...)
 		}
 		child.Env = append(slices.Clip(env), "TEST_PROCESS="+strconv.Itoa(process), "GORACE=atexit_sleep_ms=0")
+		child.Env = append(child.Env, serverEnv[process]...)
 		children.Go(func() {
 			if out, err := child.CombinedOutput(); err != nil && child.ProcessState.ExitCode() != victimStatus {
 				t.Errorf("process %d: %v\n%s", process, err, out)
@@ -218,6 +223,9 @@ func runRanks(t *testing.T, l layout, process int, fake oneQueue, body func(r *r
 var realDriver = sync.OnceValues(func() (driver.Driver, error) { return driver.Open(0) })
 
 func openDevices(t *testing.T, l layout, fake oneQueue) (drv driver.Driver, devices []*cuda.Device) {
+	if remote.Wanted() {
+		return openServed(t, l)
+	}
 	drv = &gputest.Fake{OneQueue: bool(fake)}
 	if gputest.Real() {
 		var err error

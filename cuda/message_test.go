@@ -85,7 +85,7 @@ func TestMessagesOfBothKinds(t *testing.T) {
 
 func TestMessageBetweenHostAndGPU(t *testing.T) {
 	t.Parallel()
-	run(t, []layout{goroutines, twoProcesses, hosts}, oneQueue(true), func(host *rank) {
+	run(t, []layout{goroutines, twoProcesses, hosts, served}, oneQueue(true), func(host *rank) {
 		for form := range 4 {
 			onHost, connected := form&1, form&2 != 0
 			host.apart(func(r *rank) {

@@ -69,6 +69,11 @@ func (s *Stream) Connect(ctx context.Context, c *engine.Comm, window buffer.View
 	if err := c.Usable(); err != nil {
 		return nil, err
 	}
+	for rank := range c.Size() {
+		if c.Member(rank).RemoteGPU {
+			return nil, fmt.Errorf("rank %d: %w", rank, errNotServed)
+		}
+	}
 	ss, err := s.sessionOf(c)
 	if err != nil {
 		return nil, err

@@ -9,11 +9,13 @@ import (
 
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/kernels"
+	"github.com/tutti/tutti/internal/gpu/remote"
 )
 
 // A Device is one GPU, as this process uses it. It lives as long as the process.
 type Device struct {
 	driver  driver.Driver
+	server  *remote.Device // the same driver, if the GPU is a server's
 	kernels *kernels.Set
 	setup   driver.Stream // never waits for a flag
 	card    card
@@ -34,6 +36,7 @@ type card struct {
 	gpu     [16]byte
 	ordinal int
 	gates   ref
+	worker  [16]byte // that holds the GPU on a server; zero for one of this host
 }
 
 var opened = struct {
@@ -42,14 +45,23 @@ var opened = struct {
 	adopted int
 }{devices: map[int]*Device{}}
 
-// Count returns the number of GPUs.
+// Count returns the number of GPUs: those of a server, if the environment names one, and else this host's.
 func Count() (int, error) {
 	opened.Lock()
 	defer opened.Unlock()
 	if opened.adopted > 0 {
 		return opened.adopted, nil
+	} else if remote.Wanted() {
+		return remote.Count()
 	}
 	return driver.Count()
+}
+
+func openDriver(ordinal int) (driver.Driver, error) {
+	if remote.Wanted() {
+		return remote.Open(ordinal)
+	}
+	return driver.Open(ordinal)
 }
 
 // Open returns the GPU with this ordinal; the same Device each time.
@@ -59,7 +71,7 @@ func Open(ordinal int) (*Device, error) {
 	if d := opened.devices[ordinal]; d != nil {
 		return d, nil
 	}
-	drv, err := driver.Open(ordinal)
+	drv, err := openDriver(ordinal)
 	if err != nil {
 		return nil, err
 	}
@@ -93,6 +105,9 @@ func NewDevice(drv driver.Driver) (*Device, error) {
 	d := &Device{driver: guarded{drv}, kernels: set, wrapped: map[driver.Stream]*Stream{}}
 	d.exports.byID, d.imports.owners = map[uint64]ref{}, map[process]*owner{}
 	d.card = card{process: thisProcess().process, gpu: info.UUID, ordinal: info.Ordinal}
+	if d.server, _ = drv.(*remote.Device); d.server != nil {
+		d.card.worker = d.server.Worker()
+	}
 	if d.setup, err = drv.NewStream(true); err != nil {
 		return nil, err
 	}
@@ -111,12 +126,15 @@ func (d *Device) Driver() driver.Driver { return d.driver }
 
 func (d *Device) String() string {
 	info := d.driver.Info()
+	if d.server != nil {
+		return fmt.Sprintf("GPU %d (%s) at %s", info.Ordinal, info.Name, d.server.Server())
+	}
 	return fmt.Sprintf("GPU %d (%s)", info.Ordinal, info.Name)
 }
 
-// Probe describes the GPUs of this host, after loading tutti's kernels on each.
+// Probe describes the GPUs of this process, after loading tutti's kernels on each.
 func Probe() (string, error) {
-	count, err := driver.Count()
+	count, err := Count()
 	if err != nil {
 		return "", err
 	} else if count == 0 {

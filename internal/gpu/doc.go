@@ -6,6 +6,7 @@
 //
 //   - Ranks that can map each other's memory form a team, and a collective among them is one fused pass.
 //   - A Send and its Recv on such ranks meet in the table of their pair.
+//   - On a GPU server, a team or a pair is a party, whose passes the server matches and launches.
 //   - All else is relayed: it passes through pinned memory, in pieces, to the host's own calls.
 //   - Kernels make their own requests through a [Proxy], on which [Channels] stand.
 package gpu

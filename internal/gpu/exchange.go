@@ -7,6 +7,7 @@ import (
 
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/engine"
+	"github.com/tutti/tutti/internal/gpu/remote/protocol"
 )
 
 // A transfer is this rank's end of one message.
@@ -95,9 +96,12 @@ func peersOf(transfers []transfer) (peers []int) {
 func (l *lane) exchange(transfers []transfer) {
 	var near []meeting
 	var far []transfer
+	var served []protocol.Part
 	for _, t := range l.copyOwn(transfers) {
 		if p := l.session.pairWith(t.peer); p != nil {
 			near = append(near, meeting{transfer: t, pair: p})
+		} else if p := l.session.partyWith(t.peer); p != nil {
+			served = append(served, l.session.part(p, t))
 		} else {
 			far = append(far, t)
 		}
@@ -105,6 +109,7 @@ func (l *lane) exchange(transfers []transfer) {
 	l.post(near)
 	flows := l.startFlows(far)
 	l.serve(near)
+	l.meet(served)
 	l.finishFlows(flows)
 	for _, m := range near {
 		if m.match == nil && l.err == nil {

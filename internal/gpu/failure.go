@@ -9,6 +9,8 @@ import (
 // later do nothing, and one pass over all of a GPU's memory takes a tenth of this.
 const grace = time.Second
 
+var errGivenUp = errors.New("a peer has given up the GPU calls of this communicator")
+
 // giveUp follows a fault of the GPU, after which no stream will pass anything.
 func (s *session) giveUp(fault error) {
 	s.comm.Fail(fault)
@@ -50,6 +52,9 @@ func (s *session) markFailed() {
 	for _, p := range s.pairs {
 		p.board.failed.Store(true)
 	}
+	for _, p := range s.parties {
+		p.Cancel()
+	}
 }
 
 // release ends the waits before kernels and copies. With all set, it also ends the waits for the kernels of peers,
@@ -81,11 +86,14 @@ func (s *session) failure() error {
 	for _, p := range s.pairs {
 		cancelled = cancelled || p.board.failed.Load()
 	}
+	for _, p := range s.parties {
+		cancelled = cancelled || p.failed.Load()
+	}
 	s.mu.Unlock()
 	if err != nil || !cancelled {
 		return err
 	}
-	err = s.explain(errors.New("a peer has given up the GPU calls of this communicator"))
+	err = s.explain(errGivenUp)
 	s.markFailed()
 	return err
 }

@@ -60,9 +60,10 @@ func (p *pair) done(side, entry int) flag  { return p.pages.flag(&p.board.entrie
 
 // A pairing is the attempt to form a pair.
 type pairing struct {
-	once sync.Once
-	pair *pair // nil if the ranks cannot share memory
-	err  error
+	once  sync.Once
+	pair  *pair  // nil if the ranks cannot share memory
+	party *party // in its place, on a server
+	err   error
 }
 
 // connect tries to pair with each new peer on this host. That waits for the peer to try too: in its first
@@ -71,7 +72,7 @@ func (s *session) connect(ctx context.Context, peers []int) (err error) {
 	var attempts sync.WaitGroup
 	var pairings []*pairing
 	for _, peer := range peers {
-		if peer == s.comm.Rank() || !s.near(peer) || s.pairWith(peer) != nil {
+		if peer == s.comm.Rank() || !s.near(peer) || s.pairWith(peer) != nil || s.partyWith(peer) != nil {
 			continue
 		}
 		s.mu.Lock()
@@ -99,6 +100,9 @@ func (s *session) pairWith(peer int) *pair {
 
 func (s *session) formPair(ctx context.Context, peer int, result *pairing) error {
 	d := s.device
+	if d.server != nil {
+		return s.pairOnServer(ctx, peer, result)
+	}
 	own, err := createPages(sizeOf[pairBoard](), false)
 	if err != nil {
 		return err

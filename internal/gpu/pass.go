@@ -67,7 +67,10 @@ func (t *team) patience(bytes int) time.Duration {
 // run queues this mate's part of a pass, as the comment on board lays out.
 func (t *team) run(l *lane, sig signature, p pass, dst, src region) {
 	b := t.board
-	t.passes++
+	if t.passes++; t.party != nil {
+		t.meet(l, sig, p, dst, src)
+		return
+	}
 	mine := post{sig, l.lend(dst, true, t.sameContext), l.lend(src, false, t.sameContext)}
 	if !l.await(func() bool { return b.complete.Load()+uint64(len(b.slots)) > t.passes }) {
 		return
@@ -128,8 +131,10 @@ func (t *team) work(l *lane, p pass, workers crew) {
 }
 
 // addMoves adds this worker's share of a pass to a batch.
-func (t *team) addMoves(batch *kernels.Batch, p pass, workers crew) {
-	var dstSpace, srcSpace [maxMates]driver.Ptr
+func (t *team) addMoves(batch interface {
+	Add(dsts, srcs []driver.Ptr, count int)
+}, p pass, workers crew) {
+	dstSpace, srcSpace := &t.space[0], &t.space[1]
 	add := func(dsts []driver.Ptr, dstAt int, srcs []driver.Ptr, srcAt, count int) {
 		if srcs = present(srcSpace[:0], srcs, srcAt*p.spec.In.Size()); len(srcs) > 0 {
 			batch.Add(present(dstSpace[:0], dsts, dstAt*p.spec.Out.Size()), srcs, count)

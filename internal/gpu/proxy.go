@@ -74,6 +74,9 @@ const (
 
 // NewProxy starts a proxy that gives each trigger to handle, in order. An error from handle fails the proxy.
 func (d *Device) NewProxy(slots int, handle func(a, b uint64) error) (*Proxy, error) {
+	if d.server != nil {
+		return nil, errNotServed
+	}
 	return d.newProxy(slots, handlerFunc(handle))
 }
 

@@ -39,6 +39,7 @@ type session struct {
 	lanes    []*lane
 	pairings map[int]*pairing
 	pairs    []*pair
+	parties  []*party        // of the team and the pairs, on a server
 	flows    map[route]*flow // the latest of each route, until it ends
 	channels []*Channels
 	gates    []kernels.Gate // of the team and the pairs
@@ -74,7 +75,7 @@ func newSession(c *engine.Comm, d *Device) *session {
 	me := c.Member(c.Rank())
 	for rank := range c.Size() {
 		m := c.Member(rank)
-		s.crowded = s.crowded || rank != c.Rank() && m.Pid == me.Pid && m.Host == me.Host
+		s.crowded = s.crowded || rank != c.Rank() && m.Pid == me.Pid && m.Host == me.Host && d.server == nil
 	}
 	s.running.Go(s.watch)
 	s.running.Go(s.releaseOnFailure)
@@ -95,9 +96,10 @@ func (s *Stream) region(name string, v buffer.View) (region, error) {
 
 func (s *session) offer(board *pages) offer { return offer{s.device.card, board.name, s.gate.Key} }
 
-// near reports whether a rank is on this rank's host, and may share memory with it.
+// near reports whether a rank may share GPU memory with this one: both are on one host, or both use servers.
 func (s *session) near(rank int) bool {
-	return s.comm.Member(rank).Node == s.comm.Member(s.comm.Rank()).Node
+	me, other := s.comm.Member(s.comm.Rank()), s.comm.Member(rank)
+	return me.RemoteGPU == other.RemoteGPU && (me.RemoteGPU || me.Node == other.Node)
 }
 
 // await polls until done, unless the communicator fails or ctx ends first.
@@ -157,8 +159,12 @@ func (s *session) Close() (err error) {
 
 	s.mu.Lock()
 	lanes, pairs, team := s.lanes, s.pairs, s.team
-	s.lanes, s.pairs, s.team = nil, nil, nil
+	parties := s.parties
+	s.lanes, s.pairs, s.team, s.parties = nil, nil, nil, nil
 	s.mu.Unlock()
+	for _, p := range parties {
+		p.Close()
+	}
 	for _, l := range lanes {
 		err = errors.Join(err, l.close())
 	}

@@ -21,6 +21,7 @@ type team struct {
 	severalGPUs bool
 	pages       *pages
 	board       *board
+	party       *party // on a server, where the board is not shared
 
 	// Only where there are several teams, and some have more than one rank.
 	leaders    *engine.Comm // of use on a leader only
@@ -31,6 +32,7 @@ type team struct {
 	missed bool // this mate was no worker in the last pass
 	dst    [maxMates]driver.Ptr
 	src    [maxMates]driver.Ptr
+	space  [2][maxMates]driver.Ptr // for addMoves
 }
 
 type mate struct {
@@ -111,7 +113,11 @@ func (t *team) form(ctx context.Context) error {
 	if err := t.enlist(offers, teamOf); err != nil {
 		return err
 	}
-	if t.me != 0 {
+	if s.device.server != nil {
+		if err := t.joinParty(offers); err != nil {
+			return err
+		}
+	} else if t.me != 0 {
 		leader, err := openPages(offers[t.mates[0].rank].board)
 		if err != nil {
 			return err
@@ -135,7 +141,7 @@ func (t *team) form(ctx context.Context) error {
 func (s *session) tryReach(offers []offer) reach {
 	result, onHost, onGPU := reachesHost, 0, 0
 	for rank := range offers {
-		if !s.near(rank) {
+		if !s.near(rank) || offers[rank].card.worker != s.device.card.worker {
 			continue
 		}
 		limit := reachesOwnGPU
@@ -154,26 +160,40 @@ func (s *session) tryReach(offers []offer) reach {
 
 // canShare tries to map the GPU and the pages of an offer, whose process must be held.
 func (s *session) canShare(o *offer) bool {
+	if server := s.device.server; server != nil {
+		return o.card.worker == server.Worker() && server.Reach(o.card.ordinal) == nil
+	}
 	p, err := openPages(o.board)
 	return err == nil && p.Close() == nil && s.device.reaches(&o.card)
 }
 
 // divide returns each rank's team. Teams are numbered in the order of their leaders.
 func (s *session) divide(offers []offer, reaches []reach) []int {
-	least := map[int]reach{}
+	type host struct { // of a rank's GPU
+		node   int
+		worker [16]byte
+	}
+	hostOf := func(rank int) host {
+		if m := s.comm.Member(rank); !m.RemoteGPU {
+			return host{node: m.Node}
+		}
+		return host{-1, offers[rank].card.worker}
+	}
+	least := map[host]reach{}
 	for rank, r := range reaches {
-		node := s.comm.Member(rank).Node
+		node := hostOf(rank)
 		if known, ok := least[node]; !ok || r < known {
 			least[node] = r
 		}
 	}
 	type key struct {
-		node, rank int
-		gpu        [16]byte
+		node host
+		rank int
+		gpu  [16]byte
 	}
 	numbers, teamOf := map[key]int{}, make([]int, len(offers))
 	for rank, o := range offers {
-		k := key{node: s.comm.Member(rank).Node}
+		k := key{node: hostOf(rank)}
 		switch least[k.node] {
 		case reachesOwnGPU:
 			k.gpu = o.card.gpu
@@ -205,7 +225,9 @@ func (t *team) enlist(offers []offer, teamOf []int) (err error) {
 		t.mates = append(t.mates, mate{rank, o.card.process, slices.Index(gpus, o.card.gpu)})
 		t.severalGPUs = t.severalGPUs || o.card.gpu != d.card.gpu
 		t.sameContext = t.sameContext && o.card.sameContext(&d.card)
-		err = errors.Join(err, t.session.noteGate(&o))
+		if d.server == nil {
+			err = errors.Join(err, t.session.noteGate(&o))
+		}
 	}
 	return err
 }

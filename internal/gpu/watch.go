@@ -89,7 +89,7 @@ func (s *session) warnOfWait(waiter string, waited time.Duration, rank int) {
 		waiter, s.comm.Rank(), waited.Round(time.Second), rank, m.Pid, m.Host))
 }
 
-// late returns the ranks of this host that have yet to make a call which this rank has made.
+// late returns the near ranks that have yet to make a call which this rank has made.
 func (s *session) late() (ranks []int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -100,6 +100,9 @@ func (s *session) late() (ranks []int) {
 		if p.unmatched() && !slices.Contains(ranks, p.peer) {
 			ranks = append(ranks, p.peer)
 		}
+	}
+	for _, p := range s.parties {
+		ranks = p.late(ranks)
 	}
 	return ranks
 }

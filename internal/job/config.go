@@ -42,6 +42,7 @@ type Config struct {
 
 	iface         address.Filter
 	ports         address.Ports
+	remoteGPU     bool
 	firstReminder time.Duration // 0 is the default
 }
 
@@ -65,6 +66,8 @@ var variables = []variable{
 	{"TUTTI_TRACE", func(c *Config, v string) error { c.Trace = v; return nil }},
 	{"TUTTI_METRICS", func(c *Config, v string) error { c.Metrics = v; return nil }},
 	{"TUTTI_LOG", func(c *Config, v string) (err error) { c.Log, err = parseLog(v); return }},
+	{"TUTTI_GPU", func(c *Config, _ string) error { c.remoteGPU = true; return nil }},
+	{"TUTTI_GPU_JOB", nil},
 	{"TUTTI_GPU_TOKEN", nil},
 	{"TUTTI_RDMA_DEVICE", nil},
 	{"TUTTI_RDMA_CLASS", nil},

@@ -22,6 +22,8 @@ type Member struct {
 	Pid  int
 	Node int // the lowest rank whose Unix sockets this one reaches; without shm, its own rank
 	Card []byte
+
+	RemoteGPU bool // its GPUs are a server's
 }
 
 // A Handler takes what arrives. Its methods are called from the job's goroutines, with no lock of the

@@ -64,7 +64,7 @@ func Join(ctx context.Context, cfg Config) (*Job, error) {
 
 // ownSeat describes this rank, which shares its host with the rank machine.
 func (j *Job) ownSeat(machine int) seat {
-	s := seat{Member: Member{Host: hostname(), Pid: os.Getpid(), Node: j.Rank(), Card: j.cfg.Card}, machine: machine}
+	s := seat{Member: Member{Host: hostname(), Pid: os.Getpid(), Node: j.Rank(), Card: j.cfg.Card, RemoteGPU: j.cfg.remoteGPU}, machine: machine}
 	if abstractSockets && j.cfg.allows("shm") {
 		s.Node = machine
 	}

@@ -95,11 +95,11 @@ func (s seat) lost(rank int, cause error) *fault.PeerError {
 }
 
 func appendSeat(m wire.Message, s seat) wire.Message {
-	return appendAddrs(m.Text(s.Host, maxName).Int(s.Pid).Int(s.Node).Bytes(s.Card).Int(s.machine), s.addrs)
+	return appendAddrs(m.Text(s.Host, maxName).Int(s.Pid).Int(s.Node).Bytes(s.Card).Bool(s.RemoteGPU).Int(s.machine), s.addrs)
 }
 
 func readSeat(r *wire.Reader, size int) seat {
-	member := Member{Host: r.Text(maxName), Pid: r.Int(math.MaxInt32), Node: r.Int(size - 1), Card: r.Bytes(MaxCard)}
+	member := Member{Host: r.Text(maxName), Pid: r.Int(math.MaxInt32), Node: r.Int(size - 1), Card: r.Bytes(MaxCard), RemoteGPU: r.Bool()}
 	return seat{member, r.Int(size - 1), readAddrs(r)}
 }
 

@@ -301,3 +301,17 @@ func (g hosted) Launch(s driver.Stream, handle driver.Function, grid driver.Grid
 func (g hosted) LaunchCooperative(s driver.Stream, f driver.Function, grid driver.Grid, params []byte) error {
 	return g.Launch(s, f, grid, params)
 }
+
+// Either is the Host of this machine's GPUs if it has any, and otherwise Fake. It looks only when it is first used.
+type Either struct{ Fake driver.Host }
+
+func (e Either) host() driver.Host {
+	if Real() {
+		return driver.NVIDIA{}
+	}
+	return e.Fake
+}
+
+func (e Either) Count() (int, error)                          { return e.host().Count() }
+func (e Either) Describe(i int) (driver.Info, []int32, error) { return e.host().Describe(i) }
+func (e Either) Open(i int) (driver.Runtime, error)           { return e.host().Open(i) }

@@ -38,10 +38,7 @@ var fake = &gputest.Host{
 }
 
 func TestMain(m *testing.M) {
-	if len(os.Args) == 2 && gputest.Real() {
-		remotetest.Work(driver.NVIDIA{})
-	}
-	remotetest.Work(fake)
+	remotetest.Work(gputest.Either{Fake: fake})
 	m.Run()
 }
 

@@ -2,7 +2,12 @@ package server
 
 import (
 	"encoding/json"
+	"fmt"
+	"io"
 	"slices"
+	"strconv"
+	"strings"
+	"text/tabwriter"
 	"time"
 )
 
@@ -33,6 +38,38 @@ type Usage struct {
 	Received uint64 `json:"received_bytes"`
 	Sent     uint64 `json:"sent_bytes"`
 	Fault    string `json:"fault,omitempty"`
+}
+
+// Print writes s for people. What clients have said of themselves is quoted unless it is plain.
+func (s *Status) Print(out io.Writer) error {
+	mib := func(bytes uint64) string { return fmt.Sprintf("%.1f MiB", float64(bytes)/(1<<20)) }
+	w, quota := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0), "no memory quota"
+	for i, name := range s.GPUs {
+		fmt.Fprintf(w, "GPU %d: %s\n", i, plain(name))
+	}
+	if s.Quota > 0 {
+		quota = mib(uint64(s.Quota)) + " for each"
+	}
+	if fmt.Fprintf(w, "%d of at most %d jobs, with %s\n", len(s.Jobs), s.MaxJobs, quota); len(s.Jobs) > 0 {
+		fmt.Fprintln(w, "\nJOB\tWORKER\tPROGRAM\tHOSTS\tCLIENTS\tAGE\tMEMORY\tKERNELS\tPASSES\tRECEIVED\tSENT")
+	}
+	for _, j := range s.Jobs {
+		fmt.Fprintf(w, "%d\t%d\t%s\t%s\t%d\t%v\t%s\t%d\t%d\t%s\t%s\n", j.Number, j.Pid, plain(j.Program), plain(strings.Join(j.Hosts, ",")),
+			j.Clients, time.Duration(j.Seconds)*time.Second, mib(uint64(j.Memory)), j.Kernels, j.Passes, mib(j.Received), mib(j.Sent))
+	}
+	for _, j := range s.Jobs {
+		if j.Fault != "" {
+			fmt.Fprintf(w, "job %d has faulted: %s\n", j.Number, plain(j.Fault))
+		}
+	}
+	return w.Flush()
+}
+
+func plain(text string) string {
+	if quoted := strconv.Quote(text); quoted[1:len(quoted)-1] != text {
+		return quoted
+	}
+	return text
 }
 
 func (p *process) noteHost(host string) {
