@@ -21,6 +21,7 @@ type commands struct {
 
 	Plan planCommand `cmd:"" help:"Show which algorithm a collective would use, and what the others would take."`
 	KV   kvCommand   `cmd:"" name:"kv" help:"Run a parameter server, or convert its checkpoints."`
+	GPU  gpuCommand  `cmd:"" name:"gpu" help:"Lend this host's GPUs to others, or see who uses a server's."`
 
 	Version    versionCommand    `cmd:"" help:"Print the version."`
 	Completion completionCommand `cmd:"" help:"Print the script that makes a shell complete these commands."`

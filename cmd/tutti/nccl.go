@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -32,11 +33,7 @@ func withNCCL(job *launch.Job) error {
 		job.Command = append([]string{self, "run", "--nccl", "--"}, job.Command...)
 		return nil
 	}
-	chosen, err := launch.Variables(job.Env)
-	if err != nil {
-		return err
-	}
-	if err := agent.Apply(chosen); err != nil {
+	if err := applyVariables(job); err != nil {
 		return err
 	}
 	gpus := func() int {
@@ -45,6 +42,15 @@ func withNCCL(job *launch.Job) error {
 	}
 	job.Env = append(preload(library), shareGPUs(gpus)...)
 	return nil
+}
+
+// applyVariables gives this process the variables that the user has chosen for the job.
+func applyVariables(job *launch.Job) error {
+	chosen, err := launch.Variables(job.Env)
+	if err != nil {
+		return err
+	}
+	return agent.Apply(chosen)
 }
 
 // findNCCL looks where make lib, the Python package and an installation put the library.
@@ -60,33 +66,41 @@ func findNCCL(bin string) (string, error) {
 			return filepath.Join(dir, ncclName), nil
 		}
 	}
-	return "", fmt.Errorf("--nccl needs tutti's %s in lib or ../lib beside %s; run make lib, or install the Python package", ncclName, filepath.Join(bin, "tutti"))
+	return "", fmt.Errorf("tutti's %s is not in lib or ../lib beside %s; run make lib, or install the Python package", ncclName, filepath.Join(bin, "tutti"))
 }
 
-// preload returns the variables that make library win, even over a program's own run path.
-func preload(library string) []string {
-	first := func(name, entry string) string {
-		return name + "=" + strings.TrimSuffix(entry+":"+os.Getenv(name), ":")
+// preload returns the variables that make libraries win, even over a program's own run path.
+func preload(libraries ...string) []string {
+	var dirs, names []string
+	for _, library := range libraries {
+		if dirs = append(dirs, filepath.Dir(library)); strings.Contains(library, " ") { // which would split the entry
+			library = filepath.Base(library)
+		}
+		names = append(names, library)
 	}
-	path := first("LD_LIBRARY_PATH", filepath.Dir(library))
-	if strings.Contains(library, " ") { // which would split the entry
-		library = ncclName
+	first := func(name string, entries []string) string {
+		return name + "=" + strings.TrimSuffix(strings.Join(entries, ":")+":"+os.Getenv(name), ":")
 	}
-	return []string{path, first("LD_PRELOAD", library)}
+	return []string{first("LD_LIBRARY_PATH", slices.Compact(dirs)), first("LD_PRELOAD", names)}
 }
 
-// shareGPUs shows a rank only one GPU, as its number 0, if the ranks of its host outnumber the GPUs.
-func shareGPUs(count func() int) []string {
+// sharedGPU returns this rank's GPU, if the ranks of its host outnumber the GPUs.
+func sharedGPU(count func() int) (index int, shared bool) {
 	rank, badRank := strconv.Atoi(os.Getenv("LOCAL_RANK"))
 	ranks, badRanks := strconv.Atoi(os.Getenv("LOCAL_WORLD_SIZE"))
 	if badRank != nil || badRanks != nil || rank < 0 || rank >= ranks || ranks == 1 {
-		return nil
+		return 0, false
 	}
 	gpus := count()
-	if gpus == 0 || ranks <= gpus {
+	return rank * gpus / ranks, gpus > 0 && ranks > gpus
+}
+
+// shareGPUs shows a rank that shares its GPU only that one, as its number 0.
+func shareGPUs(count func() int) []string {
+	index, shared := sharedGPU(count)
+	if !shared {
 		return nil
 	}
-	index := rank * gpus / ranks
 	device := strconv.Itoa(index)
 	if list := os.Getenv("CUDA_VISIBLE_DEVICES"); list != "" {
 		device = strings.TrimSpace(strings.Split(list, ",")[index])

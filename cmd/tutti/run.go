@@ -25,6 +25,7 @@ type runCommand struct {
 	Env      []string `short:"x" sep:"none" placeholder:"NAME[=VALUE]" help:"Set a variable for all ranks, or carry it to other hosts. TUTTI_ variables always travel."`
 	Servers  int      `placeholder:"S" help:"Start S parameter servers too, dealt out to the hosts in turn."`
 	NCCL     bool     `name:"nccl" help:"Put tutti in the place of NCCL, and let ranks share GPUs if they outnumber them."`
+	GPU      *string  `name:"gpu" placeholder:"HOST:PORT" help:"Use the GPUs of this server, with tutti in the place of NCCL and the CUDA runtime."`
 
 	KeepGoing bool           `help:"When a rank fails, let the others run."`
 	Restarts  int            `placeholder:"K" help:"When the job fails, restart all ranks, up to K times. A parameter server that dies is restarted alone, as often."`
@@ -49,10 +50,13 @@ func (c *runCommand) Run() error {
 	if err != nil {
 		return err
 	}
-	if c.NCCL {
-		if err := withNCCL(&job); err != nil {
-			return err
-		}
+	if c.GPU != nil {
+		err = withServer(&job, *c.GPU)
+	} else if c.NCCL {
+		err = withNCCL(&job)
+	}
+	if err != nil {
+		return err
 	}
 	if c.Ranks != nil || job.Hosts != nil {
 		return runJob(job)

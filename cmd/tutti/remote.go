@@ -1,0 +1,90 @@
+package main
+
+import (
+	"debug/elf"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/tutti/tutti/internal/gpu/remote"
+	"github.com/tutti/tutti/internal/launch"
+)
+
+// withServer has a job's program use the GPUs of a server. A Go program needs only the address. Others need tutti's
+// libnccl and CUDA runtime, which each rank puts on its path as for [withNCCL].
+func withServer(job *launch.Job, addr string) error {
+	addr, err := remote.ParseAddr(strings.TrimSpace(addr))
+	if err != nil {
+		return err
+	}
+	self, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	job.Env = append(job.Env, "TUTTI_GPU="+addr)
+	libraries, err := findStandIns(filepath.Dir(self))
+	if job.Copy {
+		err = errors.New("--copy cannot ship tutti's libraries; install tutti at one path on all hosts")
+	}
+	switch {
+	case err != nil:
+		if name := cudaLibraryOf(job.Command[0]); name != "" {
+			return fmt.Errorf("%s links %s, but %w", job.Command[0], name, err)
+		}
+		return nil
+	case job.Ranks > 0 || job.Hosts != nil:
+		job.Command = append([]string{self, "run", "--gpu", addr, "--"}, job.Command...)
+		return nil
+	}
+	if err := applyVariables(job); err != nil {
+		return err
+	}
+	job.Env = preload(libraries...)
+	if index, shared := sharedGPU(func() int {
+		status, _ := askServer(addr) // the program's first call says what is wrong
+		return len(status.GPUs)
+	}); shared {
+		job.Env = append(job.Env, "LOCAL_RANK="+strconv.Itoa(index))
+	}
+	return nil
+}
+
+// findStandIns returns each version of tutti's CUDA runtime, the newest first, and its libnccl.
+func findStandIns(bin string) (libraries []string, err error) {
+	nccl, err := findNCCL(bin)
+	if err != nil {
+		return nil, err
+	}
+	for _, name := range []string{"libcudart.so.13", "libcudart.so.12"} {
+		path := filepath.Join(filepath.Dir(nccl), "remote", name)
+		if _, err := os.Stat(path); err == nil {
+			libraries = append(libraries, path)
+		}
+	}
+	if len(libraries) == 0 {
+		return nil, fmt.Errorf("tutti's CUDA runtime is not in %s; run make lib", filepath.Join(filepath.Dir(nccl), "remote"))
+	}
+	return append(libraries, nccl), nil
+}
+
+// cudaLibraryOf returns the CUDA runtime or the NCCL that a program links, if it can tell.
+func cudaLibraryOf(program string) string {
+	path, _ := exec.LookPath(program)
+	file, err := elf.Open(path)
+	if err != nil {
+		return ""
+	}
+	defer file.Close()
+	names, _ := file.ImportedLibraries()
+	if i := slices.IndexFunc(names, func(name string) bool {
+		return strings.HasPrefix(name, "libcudart.so") || name == ncclName
+	}); i >= 0 {
+		return names[i]
+	}
+	return ""
+}
