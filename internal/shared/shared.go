@@ -19,6 +19,7 @@ import (
 type Segment struct {
 	start uintptr
 	size  int          // what was asked for; the mapping may be longer
+	_     [128]byte    // every rank of the process reads those two, and one writes the rest
 	holds atomic.Int64 // calls that use it, or locked
 
 	// These change only while holds is locked.

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math/bits"
 	"net"
 	"unsafe"
 
@@ -25,7 +26,7 @@ type side struct {
 // sidesSize is the bytes before the first ring of bodies: a whole number of pages of any size.
 const sidesSize = (2*int(unsafe.Sizeof(side{})) + minRing - 1) / minRing * minRing
 
-// maxHugePeers is how many peers a rank may have for each link to get a huge page, half of which it
+// maxHugePeers is how many peers a rank may have for each link to get a huge page, part of which it
 // uses. That spares it a fault for each page of the rings, and TLB misses after each task switch.
 const maxHugePeers = 8
 
@@ -45,15 +46,16 @@ func (t Transport) Open(conn net.Conn, dialer bool) (transport.Link, error) {
 	}
 	var mem []byte
 	var err error
+	size := t.ringSize()
 	if dialer {
-		mem, err = offerRings(unixConn, t.ringSize(), t.Peers <= maxHugePeers)
+		mem, err = offerRings(unixConn, size, t.Peers <= maxHugePeers)
 	} else {
-		mem, err = takeRings(unixConn)
+		mem, size, err = takeRings(unixConn)
 	}
 	if err != nil {
 		return nil, err
 	}
-	l := newLink(mem, dialer)
+	l := newLink(mem, size, dialer)
 	if err := l.meet(unixConn); err != nil {
 		return nil, errors.Join(err, shared.Unmap(mem))
 	}
@@ -70,31 +72,30 @@ func offerRings(conn *net.UnixConn, ringSize int, huge bool) ([]byte, error) {
 		return nil, err
 	}
 	defer unix.Close(file.FD)
-	if _, _, err := conn.WriteMsgUnix([]byte{0}, unix.UnixRights(file.FD), nil); err != nil {
+	if _, _, err := conn.WriteMsgUnix([]byte{byte(ringSize / minRing)}, unix.UnixRights(file.FD), nil); err != nil {
 		return nil, errors.Join(err, shared.Unmap(file.Mem))
 	}
 	return file.Mem, nil
 }
 
-func takeRings(conn *net.UnixConn) ([]byte, error) {
-	control := make([]byte, unix.CmsgSpace(4))
-	_, n, _, _, err := conn.ReadMsgUnix(make([]byte, 1), control)
+func takeRings(conn *net.UnixConn) (mem []byte, ringSize int, err error) {
+	units, control := make([]byte, 1), make([]byte, unix.CmsgSpace(4))
+	_, n, _, _, err := conn.ReadMsgUnix(units, control)
 	if err != nil {
-		return nil, err
+		return nil, 0, err
 	}
-	mem, err := mapRights(control[:n])
-	if err != nil {
-		return nil, err
+	if mem, err = mapRights(control[:n]); err != nil {
+		return nil, 0, err
 	}
-	if len(mem) < sidesSize+2*minRing {
-		return nil, errors.Join(errCorrupt, shared.Unmap(mem))
+	ringSize = int(units[0]) * minRing
+	if bits.OnesCount8(units[0]) != 1 || len(mem) < sidesSize+2*ringSize {
+		return nil, 0, errors.Join(errCorrupt, shared.Unmap(mem))
 	}
-	return mem, nil
+	return mem, ringSize, nil
 }
 
-func newLink(mem []byte, dialer bool) *link {
+func newLink(mem []byte, size int, dialer bool) *link {
 	sides, bodies := buffer.As[side](mem), mem[sidesSize:]
-	size := floorPowerOfTwo(len(bodies) / 2)
 	halves := [2][]byte{bodies[:size], bodies[size:][:size]}
 	mine, theirs := 0, 1
 	if !dialer {

@@ -14,8 +14,8 @@ import (
 
 // One direction of a link is a ring of cells and a ring of body bytes, with one writer and one reader.
 //
-//   - A cell is one cache line. Its stamp is stored last, and holds the cell's number, so a small
-//     message costs the reader one cache miss, and a stale cell is never taken for a new one.
+//   - A cell is a pair of cache lines. Its stamp is stored last, and holds the cell's number, so a small
+//     message costs the reader one wait for memory, and a stale cell is never taken for a new one.
 //   - A cell's body lies at the next free multiple of transport.Grain in the body ring or, if
 //     its stamp says so, at the start. It never wraps. Both ends work out that place for themselves.
 //   - The reader publishes how far it has come only now and then, and the writer looks only when it
@@ -35,12 +35,13 @@ const (
 
 type cell struct {
 	stamp  atomic.Uint64 // number<<32 | body bytes<<8 | restart | inline bytes
-	inline [transport.MaxHead]byte
+	inline [maxInline]byte
 }
 
 const (
-	restart  = 1 << 7 // the body lies at the start of the ring
-	headSize = int(unsafe.Sizeof(transport.Head{}))
+	maxInline = 120
+	restart   = 1 << 7 // the body lies at the start of the ring
+	headSize  = int(unsafe.Sizeof(transport.Head{}))
 )
 
 func (c *cell) head() *transport.Head { return (*transport.Head)(unsafe.Pointer(&c.inline)) }
@@ -160,7 +161,7 @@ func (w *writer) post(head *transport.Head, body []byte) bool {
 
 // write takes all of head or none, and as much of body as fits in the ring.
 func (w *writer) write(head, body []byte) int {
-	if n := len(head) + len(body); n <= transport.MaxHead {
+	if n := len(head) + len(body); n <= maxInline {
 		if n == 0 || w.free(0) < 0 {
 			return 0
 		}
@@ -213,7 +214,7 @@ func (r *reader) bodyOf(stamp uint64) (body []byte, after position, ok bool) {
 		body, after.bytes = r.bodies, after.bytes+uint32(len(body))
 	}
 	n := int(uint32(stamp) >> 8)
-	if n > len(body) || stamp%restart > transport.MaxHead {
+	if n > len(body) || stamp%restart > maxInline {
 		return nil, after, false
 	}
 	after.advance(n)
@@ -253,6 +254,7 @@ func (r *reader) await(spins int) (*transport.Head, []byte) {
 		if i > tightSpins {
 			reduce.Pause()
 		}
+		atomic.LoadUint64((*uint64)(unsafe.Pointer(&c.inline[56]))) // so that both lines are on their way at once
 		stamp = c.stamp.Load()
 	}
 	if inline := int(uint32(stamp)); inline >= headSize && inline <= len(c.inline) {
