@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -191,5 +192,40 @@ func TestTwoCollectivesAtOnce(t *testing.T) {
 			return err
 		})
 		return cmp.Or(wantText(err, "another collective is running"), sumsRight(ctx, c, 10))
+	})
+}
+
+// Messages in mapped memory take a short cut, which either end leaves when the other is late, or has
+// more to do. Whichever leaves it, and wherever, the bytes are the same.
+func TestMappedMessagesSurviveHesitation(t *testing.T) {
+	const longest = 70_000
+	onRanks(t, 2, func(ctx context.Context, c *tutti.Comm) error {
+		rooms := [][]int32{memory(t, c, 2*longest, true), memory(t, c, 2*longest, false)}
+		both, own := rand.New(rand.NewPCG(1, 1)), rand.New(rand.NewPCG(2, uint64(c.Rank())))
+		var err error
+		for i := 0; i < 1500 && err == nil; i++ {
+			n, from, room := 4000+both.IntN(longest-4000)>>both.IntN(5), both.IntN(2), rooms[own.IntN(10)/9]
+			s, small, peer := room[own.IntN(longest):][:n], tutti.Of(make([]int32, 1)), 1-c.Rank()
+			if c.Rank() == from {
+				fill(s, i)
+			}
+			sends, stray := c.Rank() == from, both.IntN(8) == 0
+			if stray && !sends { // a frame that the sender does not expect
+				err = c.Send(ctx, small, peer, 1)
+			}
+			if own.IntN(30) == 0 {
+				time.Sleep(time.Millisecond)
+			}
+			if sends {
+				err = c.Send(ctx, tutti.Of(s), peer, 0)
+				clear(s)
+			} else {
+				err = cmp.Or(err, c.Recv(ctx, tutti.Of(s), peer, 0), expect(s, dataOf(i)))
+			}
+			if stray && sends {
+				err = cmp.Or(err, c.Recv(ctx, small, peer, 1))
+			}
+		}
+		return err
 	})
 }

@@ -6,7 +6,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"strconv"
 	"sync"
@@ -18,7 +17,6 @@ import (
 	"github.com/tutti/tutti/internal/bridge"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/plan"
-	"github.com/tutti/tutti/internal/testenv"
 )
 
 // keepsPromises reduces floats with the forced algorithm, and checks that
@@ -114,36 +112,9 @@ func TestEachAlgorithmKeepsThePromises(t *testing.T) {
 	})
 }
 
-// The two-level algorithms need hosts that have several ranks each. Each host runs this test again,
-// for its own ranks.
+// The two-level algorithms need hosts that have several ranks each.
 func TestTwoLevelAlgorithmsOnRealHosts(t *testing.T) {
-	const variable = "TEST_HOST_OF_RANKS"
-	hosts := []int{0, 0, 1, 1, 1, 2, 0, 2}
-	if host, err := strconv.Atoi(os.Getenv(variable)); err == nil {
-		runRanksOfHost(t, hosts, host)
-		return
-	}
-	if testing.Short() {
-		t.Skip("takes seconds")
-	}
-	if !(testenv.Cluster{Hosts: 3}).Enter(t) {
-		return
-	}
-	self, err := os.Executable()
-	if err != nil {
-		t.Fatal(err)
-	}
-	var running sync.WaitGroup
-	for host := range 3 {
-		running.Go(func() {
-			cmd := testenv.On(t, host, self, "-test.run=^"+t.Name()+"$")
-			cmd.Env = append(os.Environ(), fmt.Sprint(variable, "=", host))
-			if out, err := cmd.CombinedOutput(); err != nil {
-				t.Errorf("host %d: %v\n%s", host, err, out)
-			}
-		})
-	}
-	running.Wait()
+	onHosts(t, 3, func(host int) { runRanksOfHost(t, []int{0, 0, 1, 1, 1, 2, 0, 2}, host) })
 }
 
 func runRanksOfHost(t *testing.T, hosts []int, host int) {
@@ -163,8 +134,7 @@ func runRanksOfHost(t *testing.T, hosts []int, host int) {
 				continue
 			}
 			ranks.Go(func() {
-				// The cluster is private, so its ports are free.
-				c, err := tutti.Join(ctx, tutti.WithRank(rank, len(hosts)), tutti.WithAddr(fmt.Sprint("host0:", 7000+jobs)), tutti.WithToken(t.Name()))
+				c, err := joinOnHosts(ctx, jobs, rank, len(hosts))
 				if err == nil {
 					err = keepsPromises(ctx, c, forced, reproducible)
 				}

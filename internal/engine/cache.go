@@ -12,6 +12,7 @@ type cachedPlan struct {
 	*plan.Plan
 	request plan.Request
 	busy    bool        // it does more than send to, or receive from, one peer
+	fusible bool        // it may be done in one pass, if all buffers are mapped
 	quick   []quickStep // nil unless it can run express
 	longest int         // its longest message, in bytes
 }
@@ -64,6 +65,7 @@ func (c *Comm) build(r *plan.Request) *cachedPlan {
 	p.busy = slices.ContainsFunc(p.Steps, func(s plan.Step) bool {
 		return s.Kind > plan.Recv || s.Kind != p.Steps[0].Kind || s.Peer != p.Steps[0].Peer
 	})
+	p.fusible = c.isFusible(p)
 	p.quick, p.longest = c.compile(p)
 	if len(c.scratch) < p.Scratch {
 		c.scratch = make([]byte, p.Scratch)

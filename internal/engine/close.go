@@ -35,7 +35,7 @@ func (c *Comm) Close() error {
 		e.unlock()
 		return nil
 	}
-	g.closing, g.maxQuick = true, 0
+	g.closing, g.express = true, false
 	g.interrupt()
 	for i := 0; i < len(g.lanes) && g.err() == nil; i++ {
 		f := &farewell{comm: g.lanes[i]}

@@ -35,7 +35,7 @@ type group struct {
 	cause     atomic.Pointer[error]
 	failed    chan struct{}
 	reported  bool // a call has returned the cause
-	maxQuick  int  // the longest express message; 0 where that path is shut
+	express   bool // that path is open
 	closing   bool
 	shrinking bool
 	suspicion error // the cause to fail with if no better one comes
@@ -105,9 +105,7 @@ func (e *Engine) reserve(id uint64) *group {
 	g := e.groups[id]
 	if g == nil {
 		g = &group{engine: e, id: id, failed: make(chan struct{})}
-		if e.copying == (copying{}) && e.job.Config().Trace+e.job.Config().Metrics == "" {
-			g.maxQuick = maxWhole
-		}
+		g.express = e.copying == (copying{}) && e.job.Config().Trace+e.job.Config().Metrics == ""
 		g.lane(0)
 		e.groups[id] = g
 	}

@@ -13,11 +13,22 @@ import (
 )
 
 // A link opens when either end first needs it. If both dial at once, the lower rank's connection is
-// kept. The accepting end says which with its first byte.
+// kept. The dialling end's first byte says what a connection is for, and the other's whether it is kept.
 const (
-	verdictKeep = 'k'
-	verdictDrop = 'd'
+	intentLink   = 'l'
+	intentStripe = 's'
+	verdictKeep  = 'k'
+	verdictDrop  = 'd'
 )
+
+// propose is the dialling end's part of that.
+func propose(conn net.Conn, intent byte) (kept bool, err error) {
+	b := []byte{intent}
+	if _, err = conn.Write(b); err == nil {
+		_, err = io.ReadFull(conn, b)
+	}
+	return err == nil && b[0] == verdictKeep, err
+}
 
 // openLink makes a link of the best transport that the two ranks have.
 func (e *Engine) openLink(conn net.Conn, rank int, dialer bool) (transport.Link, string, error) {
@@ -61,8 +72,21 @@ func (p *peer) connecting() context.Context {
 
 // Accept takes a connection that a peer has dialled.
 func (e handler) Accept(rank int, conn net.Conn) {
+	intent := make([]byte, 1)
+	stop := context.AfterFunc(e.life, func() { conn.Close() })
+	if _, err := io.ReadFull(conn, intent); !stop() || err != nil {
+		conn.Close()
+		return
+	}
 	e.lock()
 	p := e.peer(rank)
+	if intent[0] == intentStripe {
+		added := p.acceptStripe(conn)
+		if e.unlock(); !added {
+			conn.Close()
+		}
+		return
+	}
 	if e.life.Err() != nil || p.state != unlinked && (p.state != dialling || rank > e.job.Rank()) {
 		e.unlock()
 		_, _ = conn.Write([]byte{verdictDrop}) // the dialler goes on waiting for the other connection
@@ -79,16 +103,16 @@ func (e handler) Accept(rank int, conn net.Conn) {
 func (p *peer) establish(ctx context.Context, conn net.Conn, dialer bool) {
 	e := p.engine
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
-	verdict := []byte{verdictKeep}
+	kept := true
 	var err error
 	if dialer {
-		_, err = io.ReadFull(conn, verdict)
+		kept, err = propose(conn, intentLink)
 	} else {
-		_, err = conn.Write(verdict)
+		_, err = conn.Write([]byte{verdictKeep})
 	}
 	var link transport.Link
 	var name string
-	if err == nil && verdict[0] == verdictKeep {
+	if err == nil && kept {
 		link, name, err = e.openLink(conn, p.rank, dialer)
 	}
 
@@ -115,7 +139,7 @@ func (p *peer) establish(ctx context.Context, conn net.Conn, dialer bool) {
 		p.express, _ = link.(transport.Express)
 		p.direct, _ = link.(transport.Direct)
 		p.mapper, _ = link.(transport.Mapper)
-		if name == "tcp" {
+		if p.striping = newStriping(link, conn, dialer); p.striping != nil {
 			socket, _ := link.Arm(false)
 			link.Disarm(false)
 			e.job.Guard(p.rank, socket.FD)

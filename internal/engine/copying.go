@@ -31,6 +31,7 @@ var routeNames = []string{routeAny: "auto", routeStaged: "staged", routeKernel: 
 // two cores of an AMD EPYC.
 const (
 	minMapped   = 16 << 10  // from memory that the peer maps
+	minShared   = 32 << 10  // by both ends
 	minOrdinary = 128 << 10 // from other memory
 )
 
@@ -77,9 +78,10 @@ func (p *peer) sourceWindow(src []byte, use usage) (w transport.Window, offer bo
 		return w, false
 	}
 	// An operand is reduced where it lies, in the link or in mapped memory. A copy would be one more pass.
-	// And where ranks take turns on a core, waiting for an answer costs more than a copy saves.
+	// And the kernel's copy costs a core more than both halves of staging do, so it is only for a rank
+	// with nothing else to do.
 	if p.mapper == nil || shared.Find(src) == nil {
-		if use.reducing || forced == routeAny && (len(src) < minOrdinary || p.mapper != nil && p.engine.crowding.here) {
+		if use.reducing || forced == routeAny && (len(src) < minOrdinary || p.mapper != nil && (use.busy || p.engine.crowding.here)) {
 			return w, false
 		}
 	}
@@ -103,13 +105,13 @@ func (p *peer) chooseRoute(in *inbound) route {
 		return forced
 	case p.mapper == nil && readable: // a network card does the work
 		return routeReceiver
-	case mapped && (!writable || in.head.busy || e.crowding.here):
+	case mapped && (!writable || in.head.busy || e.crowding.here || !in.use.busy && len(in.dst) < minShared):
 		return routeReceiver
 	case mapped && !in.use.busy:
 		return routeBoth
 	case writable:
 		return routeSender
-	case readable:
+	case readable && !in.use.large:
 		return p.enterContest(in)
 	}
 	return routeStaged
@@ -148,7 +150,7 @@ func (p *peer) answer(in *inbound) {
 	case routeSender:
 		mine = 0
 	case routeBoth:
-		mine = size / 2 &^ (transport.Grain - 1)
+		mine = receiverPart(size)
 	}
 	if mine < size {
 		if in.exposed = p.direct.Expose(in.dst, true); in.exposed == (transport.Window{}) || mine == 0 {
@@ -159,10 +161,18 @@ func (p *peer) answer(in *inbound) {
 		p.accept(in, mine)
 	}
 	if !in.use.fold {
-		in.copy = copyJob{in: in, window: in.window, end: mine, stream: in.use.large}
-		p.copies.push(&in.copy)
+		p.copyPart(in, mine)
 	}
 }
+
+// copyPart starts to read the first bytes of an offer.
+func (p *peer) copyPart(in *inbound, bytes int) {
+	in.copy = copyJob{in: in, window: in.window, end: bytes, stream: in.use.large}
+	p.copies.push(&in.copy)
+}
+
+// receiverPart returns how much of a message its receiver copies on routeBoth.
+func receiverPart(size int) int { return size / 2 &^ (transport.Grain - 1) }
 
 // accept asks the sender for the bytes of an offer from some point on.
 func (p *peer) accept(in *inbound, from int) {

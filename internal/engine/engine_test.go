@@ -84,7 +84,7 @@ func TestHeaderWords(t *testing.T) {
 	h := header{sig: sig, comm: 7, key: 8, size: 9, history: 0xfedcba98, credit: 0xabcd, kind: frameOffer, busy: true}
 	w := h.words()
 	if [2]uint64(w[:2]) != sig.words() || signatureFrom(sig.words()) != sig || w[wordComm] != 7 || w[wordKey] != 8 || w[wordSize] != 9 ||
-		creditOf(w) != 0xabcd || w[wordTail] != tail(h.kind, h.history, true)|0xabcd<<creditShift || w[wordTail]&tailMask != tail(h.kind, h.history, false) {
+		creditOf(w[wordTail]) != 0xabcd || w[wordTail] != tail(h.kind, h.history, true)|0xabcd<<creditShift || w[wordTail]&tailMask != tail(h.kind, h.history, false) {
 		t.Errorf("%+v has the words %x", h, *w)
 	}
 }

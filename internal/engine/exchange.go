@@ -43,11 +43,25 @@ func (c *Comm) Exchange(ctx context.Context, recvs, sends []Message) error {
 	}
 	switch {
 	case len(recvs) == 1 && len(sends) == 0:
-		return callError(fmt.Sprintf("Recv from rank %d, tag %d", recvs[0].Peer, recvs[0].Tag), 0, err)
+		return recvError(recvs[0].Peer, recvs[0].Tag, err)
 	case len(recvs) == 0 && len(sends) == 1:
-		return callError(fmt.Sprintf("Send to rank %d, tag %d", sends[0].Peer, sends[0].Tag), 0, err)
+		return sendError(sends[0].Peer, sends[0].Tag, err)
 	}
 	return callError("Exchange", 0, err)
+}
+
+func sendError(to, tag int, err error) error {
+	if err == nil {
+		return nil
+	}
+	return callError(fmt.Sprintf("Send to rank %d, tag %d", to, tag), 0, err)
+}
+
+func recvError(from, tag int, err error) error {
+	if err == nil {
+		return nil
+	}
+	return callError(fmt.Sprintf("Recv from rank %d, tag %d", from, tag), 0, err)
 }
 
 func (c *Comm) exchange(ctx context.Context, recvs, sends []Message) error {
@@ -85,11 +99,12 @@ func (c *Comm) exchange(ctx context.Context, recvs, sends []Message) error {
 		head, src := x.prepare(c, m)
 		x.outs, x.to = append(x.outs, c.send(m.Peer, &head, src, use)), append(x.to, m.Peer)
 	}
-	if len(recvs) == 1 && len(sends) == 0 {
-		x.ins[0].peer.hurryUntil(&x.ins[0].parts)
-	} else if len(recvs) == 0 && len(sends) == 1 {
-		c.contact(sends[0].Peer).peer.hurryUntil(&x.outs[0].parts)
-	}
+	return c.finishExchange(ctx, x)
+}
+
+// finishExchange waits for the messages of x, and recycles it.
+func (c *Comm) finishExchange(ctx context.Context, x *exchange) error {
+	e := c.engine
 	err := e.await(ctx, x.begin(c, x))
 	if err != nil && c.group.err() != nil {
 		c.group.reported = true
@@ -134,7 +149,7 @@ func (x *exchange) recycle(e *Engine, complete bool) {
 	clear(x.outs)
 	clear(x.held)
 	x.ins, x.outs, x.to, x.held, x.received, x.sent = x.ins[:0], x.outs[:0], x.to[:0], x.held[:0], 0, 0
-	x.comm = nil
+	x.comm, x.begun = nil, false
 	e.exchanges.put(x)
 }
 

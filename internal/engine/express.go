@@ -3,11 +3,9 @@ package engine
 import (
 	"context"
 
-	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/plan"
 	"github.com/tutti/tutti/internal/reduce"
 	"github.com/tutti/tutti/internal/shared"
-	"github.com/tutti/tutti/internal/transport"
 )
 
 // The express path is a short cut for small calls: it does one step after another, straight on the links,
@@ -95,8 +93,8 @@ func (c *Comm) compile(p *cachedPlan) (steps []quickStep, longest int) {
 // express does as many steps of the current call as it can, and returns how many that was.
 func (c *Comm) express(ctx context.Context, s *shape, args *Args) int {
 	steps, dst, src := s.plan.quick, args.Dst.Prefix(s.dstSize), args.Src.Prefix(s.srcSize)
-	if len(steps) == 0 || c.group.maxQuick == 0 ||
-		c.bytes >= minFused && (c.canFuse(s.plan, dst, src) || s.plan.longest >= minMapped && shared.Find(src) != nil) {
+	if len(steps) == 0 || !c.group.express ||
+		c.bytes >= minFused && (s.plan.fusible || s.plan.longest >= minMapped) && shared.Find(src) != nil {
 		return 0
 	}
 	c.algorithm = s.plan.Algorithm
@@ -132,7 +130,7 @@ func (c *Comm) express(ctx context.Context, s *shape, args *Args) int {
 				var data []byte
 				if o.peer == nil {
 					data = at(&o.extent)
-				} else if data, ok = o.peer.peer.await(ctx, &h, o.to-o.from); !ok {
+				} else if data, ok = o.peer.peer.await(ctx, &h, o.to-o.from, o.to-o.from); !ok {
 					return i
 				}
 				sources = append(sources, reduce.Source{Data: data, Wide: o.wide})
@@ -150,8 +148,13 @@ func (c *Comm) express(ctx context.Context, s *shape, args *Args) int {
 	return len(steps)
 }
 
-// expected is the header of an eager message, but for its size and credit.
+// expected is a header, but for its size and credit.
 type expected struct{ count, form, comm, key, tail uint64 }
+
+func (h *expected) header(size int) (full header) {
+	*full.words() = [...]uint64{h.count, h.form, h.comm, h.key, uint64(size), h.tail}
+	return full
+}
 
 // give sends an eager message if that can be done at once.
 func (k *contact) give(h *expected, body []byte) bool {
@@ -170,8 +173,22 @@ func (k *contact) give(h *expected, body []byte) bool {
 	return true
 }
 
-// await waits briefly for the link's next frame, and returns its body if it is the expected message, whole.
-func (p *peer) await(ctx context.Context, h *expected, size int) ([]byte, bool) {
+// say sends a frame that has no body, if that can be done at once.
+func (p *peer) say(h *expected, size int, attachment []byte) bool {
+	w := &p.posting
+	w[wordCount], w[wordForm], w[wordComm], w[wordKey], w[wordSize] = h.count, h.form, h.comm, h.key, uint64(size)
+	w[wordTail] = h.tail | uint64(p.owed)<<creditShift
+	raceRelease()
+	if p.queue.first != nil || !p.express.Post(w, attachment) {
+		return false
+	}
+	p.owed = 0
+	return true
+}
+
+// await waits briefly for the link's next frame, and returns what follows its header if it is the expected
+// one, with a size, and length bytes have come with it.
+func (p *peer) await(ctx context.Context, h *expected, size, length int) ([]byte, bool) {
 	if p.express == nil || p.left > 0 || p.attached || p.posted.first != nil || p.early.first != nil {
 		return nil, false
 	}
@@ -191,12 +208,12 @@ func (p *peer) await(ctx context.Context, h *expected, size int) ([]byte, bool) 
 				e.yield(quickYields - rounds)
 			}
 		case (w[wordCount]^h.count)|(w[wordForm]^h.form)|(w[wordComm]^h.comm)|(w[wordKey]^h.key)|
-			(w[wordSize]^uint64(size))|(w[wordTail]&tailMask^h.tail) == 0 && len(body) == size:
+			(w[wordSize]^uint64(size))|(w[wordTail]&tailMask^h.tail) == 0 && len(body) == length:
 			raceAcquire()
-			p.brought = creditOf(w)
+			p.brought = w[wordTail]
 			return body, true
 		case w[wordTail]&tailMask == tail(frameCredit, 0, false):
-			p.credit += creditOf(w)
+			p.credit += creditOf(w[wordTail])
 			p.express.Skip()
 		default:
 			return nil, false
@@ -204,20 +221,26 @@ func (p *peer) await(ctx context.Context, h *expected, size int) ([]byte, bool) 
 	}
 }
 
-func creditOf(w *transport.Head) int { return int(uint16(w[wordTail] >> creditShift)) }
+func creditOf(tail uint64) int { return int(uint16(tail >> creditShift)) }
 
 // take consumes the message that await returned.
 func (p *peer) take(size int) {
-	p.credit += p.brought
+	p.credit += creditOf(p.brought)
 	p.express.Skip()
 	if p.owed += cost(size); p.owed >= p.window/4 {
 		p.returnCredit()
 	}
 }
 
+// skip consumes the frame without a body that await returned.
+func (p *peer) skip() {
+	p.credit += creditOf(p.brought)
+	p.express.Skip()
+}
+
 // fetch receives the expected message into dst, if it is the next to come.
 func (p *peer) fetch(ctx context.Context, h *expected, dst []byte) bool {
-	body, ok := p.await(ctx, h, len(dst))
+	body, ok := p.await(ctx, h, len(dst), len(dst))
 	if !ok {
 		return false
 	}
@@ -228,59 +251,4 @@ func (p *peer) fetch(ctx context.Context, h *expected, dst []byte) bool {
 	}
 	p.take(len(dst))
 	return true
-}
-
-// TrySend sends a message if the express path can, and reports whether it has. It takes any arguments.
-func (c *Comm) TrySend(ctx context.Context, buf buffer.View, to, tag int) bool {
-	if ctx.Err() != nil {
-		return false
-	}
-	var h expected
-	e := c.engine
-	e.lock()
-	k := c.quickMessage(&h, buf, to, tag)
-	done := k != nil && k.give(&h, buf.Bytes())
-	e.unlock()
-	return done
-}
-
-// TryRecv is like TrySend for receiving.
-func (c *Comm) TryRecv(ctx context.Context, buf buffer.View, from, tag int) bool {
-	if ctx.Err() != nil {
-		return false
-	}
-	var h expected
-	e := c.engine
-	e.lock()
-	k := c.quickMessage(&h, buf, from, tag)
-	done := k != nil && k.peer.fetch(ctx, &h, buf.Bytes())
-	e.unlock()
-	return done
-}
-
-// expressExchange returns the sends and receives that are left when it can do no more of them.
-func (c *Comm) expressExchange(ctx context.Context, recvs, sends []Message) (_, _ []Message) {
-	var h expected
-	for ; len(sends) > 0; sends = sends[1:] {
-		m := &sends[0]
-		if k := c.quickMessage(&h, m.Buf, m.Peer, m.Tag); k == nil || !k.give(&h, m.Buf.Bytes()) {
-			return recvs, sends
-		}
-	}
-	for ; len(recvs) > 0; recvs = recvs[1:] {
-		m := &recvs[0]
-		if k := c.quickMessage(&h, m.Buf, m.Peer, m.Tag); k == nil || !k.peer.fetch(ctx, &h, m.Buf.Bytes()) {
-			break
-		}
-	}
-	return recvs, nil
-}
-
-// quickMessage fills in h and returns the peer, if a message is fit for the express path.
-func (c *Comm) quickMessage(h *expected, buf buffer.View, rank, tag int) *contact {
-	if uint(buf.Size()-1) >= uint(c.group.maxQuick) || !buf.OnHost() || uint(rank) >= uint(len(c.byRank)) || tag < 0 {
-		return nil
-	}
-	*h = expected{uint64(buf.Len()), uint64(callMessage)<<32 | uint64(buf.Type())<<40, c.id, uint64(tag), uint64(frameEager) << kindShift}
-	return c.byRank[rank]
 }

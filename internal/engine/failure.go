@@ -73,7 +73,7 @@ func (g *group) fail(cause error) bool {
 	if g.err() != nil {
 		return false
 	}
-	g.maxQuick = 0
+	g.express = false
 	g.cause.Store(&cause)
 	close(g.failed)
 	g.engine.doomed = append(g.engine.doomed, g)

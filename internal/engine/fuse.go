@@ -1,9 +1,10 @@
 package engine
 
 import (
+	"context"
+
 	"github.com/tutti/tutti/internal/plan"
 	"github.com/tutti/tutti/internal/reduce"
-	"github.com/tutti/tutti/internal/shared"
 	"github.com/tutti/tutti/internal/transport"
 )
 
@@ -15,7 +16,8 @@ import (
 // the plan as soon as it sees a peer do so. Both ways add in rank order, and give the same bits.
 type fusion struct {
 	comm     *Comm
-	head     header // its size is the round
+	head     header   // its size is the round
+	words    expected // the same
 	spec     reduce.Spec
 	dst, src []byte
 	phase    fusionPhase
@@ -39,34 +41,36 @@ const (
 
 type fusedPeer struct {
 	*contact
-	rank     int
-	src, dst transport.Window // on this rank's buffers
-	awaited  bool             // its next frame is counted in its peer's replies
+	rank    int
+	own     attachment // the windows on this rank's source and destination
+	awaited bool       // its next frame is counted in its peer's replies
 }
 
 // An invitation is the latest frameInvite of a peer. The peer cannot send another before this rank has
 // answered that one, by finishing its share or by running the plan.
 type invitation struct {
-	head     header // size is the round
-	src, dst transport.Window
+	head header // size is the round
+	attachment
 }
 
 // minFused is where one pass repays its two rounds of frames. Measured with two ranks on an AMD EPYC.
 const minFused = 8 << 10
 
-func (c *Comm) canFuse(p *cachedPlan, dst, src []byte) bool {
-	return len(dst) >= minFused && p.request.Operation == plan.AllReduce && c.group.oneHost && c.Size() > 1 &&
-		(p.Algorithm == plan.OneShot || p.Algorithm == plan.TwoShot) && c.engine.copying.route == routeAny &&
-		shared.Find(dst) != nil && shared.Find(src) != nil
+func (c *Comm) isFusible(p *cachedPlan) bool {
+	r := &p.request
+	return r.Operation == plan.AllReduce && r.Count*r.Type.Size() >= minFused && c.group.oneHost && c.Size() > 1 &&
+		(p.Algorithm == plan.OneShot || p.Algorithm == plan.TwoShot) && c.engine.copying.route == routeAny
 }
 
 func (f *fusion) start(c *Comm, r *plan.Request, dst, src []byte, large bool) {
 	f.comm, f.dst, f.src, f.phase, f.parts = c, dst, src, fusionLinking, 0
 	f.spec = reduce.Spec{Type: r.Type, Op: r.Op, Divide: divisor(r.Op, c.Size()), Stream: large && !r.InPlace}
-	share := (len(dst)/c.Size() + transport.Grain) &^ (transport.Grain - 1)
+	share := shareOf(len(dst), c.Size())
 	f.pos, f.end = min(share*c.Rank(), len(dst)), min(share*(c.Rank()+1), len(dst))
 	f.head = c.header()
 	f.head.size = c.rounds
+	sig := f.head.sig.words()
+	f.words.count, f.words.form, f.words.comm, f.words.key = sig[wordCount], sig[wordForm], c.id, c.history.calls
 	f.peers = f.peers[:0]
 	for rank := range c.Size() {
 		if rank != c.Rank() {
@@ -77,6 +81,54 @@ func (f *fusion) start(c *Comm, r *plan.Request, dst, src []byte, large bool) {
 			f.peers = append(f.peers, fusedPeer{contact: k, rank: rank})
 		}
 	}
+}
+
+// shareOf returns how many of some bytes each rank reduces. Long shares are whole pages: a processor
+// fetches ahead to the end of a page, and would take those lines from the next rank.
+func shareOf(bytes, ranks int) int {
+	const page = 4 << 10
+	share, unit := (bytes+ranks-1)/ranks, transport.Grain
+	if share >= 8*page {
+		unit = page
+	}
+	return (share + unit - 1) &^ (unit - 1)
+}
+
+// express goes as far as the express path can, and reports whether that was to the end.
+func (f *fusion) express(ctx context.Context) bool {
+	if f.invite(); f.phase != fusionInviting || !f.hear(ctx, frameInvite) {
+		return false
+	}
+	f.phase = fusionFolding
+	if !f.fold() || f.phase != fusionLeaving || !f.hear(ctx, frameShare) || f.parts > 0 {
+		return false
+	}
+	f.release(false)
+	return true
+}
+
+// hear takes a frame of a kind from each peer, as long as that is the next to come.
+func (f *fusion) hear(ctx context.Context, kind frameKind) bool {
+	f.words.tail = tail(kind, f.head.history, false)
+	for i := range f.peers {
+		k := &f.peers[i]
+		if k.invitation.head.size == f.head.size { // the general path has been there first
+			return false
+		}
+		attached, ok := k.peer.await(ctx, &f.words, int(f.head.size), kind.attachmentSize())
+		if !ok {
+			return false
+		}
+		if kind == frameInvite {
+			k.invitation.attachment = *attachmentAt(attached)
+		} else {
+			k.shared = f.head.size
+		}
+		k.peer.skip()
+		k.awaited = false
+		k.peer.replies--
+	}
+	return true
 }
 
 func (f *fusion) advance() (moved, done bool) {
@@ -107,8 +159,8 @@ func (f *fusion) invite() {
 	}
 	for i := range f.peers {
 		k := &f.peers[i]
-		k.src, k.dst = k.peer.mapper.Expose(f.src, false), k.peer.mapper.Expose(f.dst, true)
-		if !k.peer.mapper.Mappable(k.src) || !k.peer.mapper.Mappable(k.dst) {
+		k.own.window, k.own.second = k.peer.mapper.Expose(f.src, false), k.peer.mapper.Expose(f.dst, true)
+		if !k.peer.mapper.Mappable(k.own.window) || !k.peer.mapper.Mappable(k.own.second) {
 			f.phase = fusionDeclined
 			return
 		}
@@ -119,13 +171,14 @@ func (f *fusion) invite() {
 
 // tell sends all peers a frame, and awaits the same from each.
 func (f *fusion) tell(kind frameKind) {
-	head := &f.head
-	head.kind = kind
+	f.head.kind, f.words.tail = kind, tail(kind, f.head.history, false)
 	for i := range f.peers {
 		k := &f.peers[i]
-		k.peer.outgoing = attachment{k.src, k.dst}
-		f.parts++
-		k.peer.signal(head, &f.parts)
+		if k.peer.express == nil || !k.peer.say(&f.words, int(f.head.size), k.own.bytes(kind)) {
+			k.peer.outgoing = k.own
+			f.parts++
+			k.peer.signal(&f.head, &f.parts)
+		}
 		k.awaited = true
 		k.peer.replies++
 	}
@@ -142,7 +195,7 @@ func (p *peer) onFusion(h *header, a *attachment) {
 	if k := p.fusing; h.kind == frameShare {
 		k.shared = h.size
 	} else {
-		k.invitation = invitation{*h, a.window, a.second}
+		k.invitation = invitation{*h, *a}
 	}
 }
 
@@ -151,8 +204,6 @@ func (f *fusion) collect() {
 	for i := range f.peers {
 		k := &f.peers[i]
 		got := &k.invitation.head
-		for k.awaited && got.size != want.size && !missing && k.peer.hurry() {
-		}
 		switch {
 		case !k.awaited:
 		case got.key != want.key || got.size != want.size:
@@ -198,7 +249,7 @@ func (f *fusion) fold() bool {
 	}
 	reduce.Fold(f.spec, f.results, f.sources, (to-f.pos)/f.spec.Type.Size())
 	for i := range f.peers {
-		if k := &f.peers[i]; !k.peer.mapper.Exposed(k.invitation.src) {
+		if k := &f.peers[i]; !k.peer.mapper.Exposed(k.invitation.window) {
 			k.peer.directFailed(c, transport.ErrWithdrawn)
 			return false
 		}
@@ -216,11 +267,11 @@ func (k *fusedPeer) mapBuffers(c *Comm, n int) (src, dst []byte, ok bool) {
 	if m == nil {
 		return nil, nil, false
 	}
-	src, err := m.Map(k.invitation.src, n)
+	src, err := m.Map(k.invitation.window, n)
 	if err == nil {
-		dst, err = m.Map(k.invitation.dst, n)
+		dst, err = m.Map(k.invitation.second, n)
 	}
-	if err == nil && !m.Exposed(k.invitation.dst) {
+	if err == nil && !m.Exposed(k.invitation.second) {
 		err = transport.ErrWithdrawn
 	}
 	if err != nil {
@@ -233,8 +284,6 @@ func (f *fusion) leave() {
 	missing := false
 	for i := range f.peers {
 		k := &f.peers[i]
-		for k.shared != f.head.size && !missing && k.peer.hurry() {
-		}
 		if k.shared != f.head.size {
 			missing = true
 			k.peer.activate()
@@ -256,10 +305,10 @@ func (f *fusion) release(early bool) {
 			k.peer.replies--
 		}
 		if early {
-			f.comm.group.noteExposed(k.peer, f.dst, k.dst)
+			f.comm.group.noteExposed(k.peer, f.dst, k.own.second)
 		}
-		k.peer.withdraw(&k.src, early)
-		k.peer.withdraw(&k.dst, early)
+		k.peer.withdraw(&k.own.window, early)
+		k.peer.withdraw(&k.own.second, early)
 	}
 	f.peers, f.dst, f.src = f.peers[:0], nil, nil
 }

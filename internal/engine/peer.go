@@ -20,6 +20,8 @@ type peer struct {
 	express   transport.Express
 	direct    transport.Direct
 	mapper    transport.Mapper
+	striping  *striping
+	carried   uint64           // bytes of messages since the last tick
 	armed     transport.Wakeup // what the poller is watching for, if polled
 	polled    bool
 	fired     bool // the poller has seen that
@@ -44,7 +46,7 @@ type peer struct {
 	current  *inbound // which belong to this message, or to none
 	heldAt   int      // left, when the body last had to wait
 	owed     int      // credit to return
-	brought  int      // the credit in the frame that await returned
+	brought  uint64   // the last word of the header that await returned
 	posted   list[inbound]
 	early    list[inbound]
 	accepted list[inbound] // offers whose bytes the peer is to deliver

@@ -3,6 +3,7 @@ package engine
 import (
 	"fmt"
 	"os"
+	"slices"
 	"syscall"
 	"time"
 
@@ -23,6 +24,7 @@ type poller struct {
 	collect func(fd uintptr) bool
 	events  [64]unix.EpollEvent
 	fired   []int
+	added   map[*peer][]int // the descriptors in the set
 }
 
 func newPoller() (*poller, error) {
@@ -31,7 +33,7 @@ func newPoller() (*poller, error) {
 		return nil, fmt.Errorf("creating an epoll set: %w", err)
 	}
 	err = unix.SetNonblock(fd, true)
-	p := &poller{fd: fd, file: os.NewFile(uintptr(fd), "epoll")}
+	p := &poller{fd: fd, file: os.NewFile(uintptr(fd), "epoll"), added: map[*peer][]int{}}
 	if err == nil {
 		p.raw, err = p.file.SyscallConn()
 	}
@@ -54,23 +56,33 @@ func (p *poller) watch(peer *peer, w transport.Wakeup) error {
 	if w.FD < 0 || peer.polled && peer.armed == w {
 		return nil
 	}
-	event := unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLONESHOT, Fd: int32(peer.rank)}
+	events := uint32(unix.EPOLLIN)
 	if w.Write {
-		event.Events |= unix.EPOLLOUT
+		events |= unix.EPOLLOUT
 	}
-	err := unix.EpollCtl(p.fd, unix.EPOLL_CTL_MOD, w.FD, &event)
-	if err == unix.ENOENT {
-		err = unix.EpollCtl(p.fd, unix.EPOLL_CTL_ADD, w.FD, &event)
+	err := p.arm(peer, w.FD, events)
+	if err == nil && w.Out != 0 {
+		err = p.arm(peer, w.Out, unix.EPOLLOUT)
 	}
 	peer.armed, peer.polled = w, err == nil
 	return err
 }
 
+func (p *poller) arm(peer *peer, fd int, events uint32) error {
+	event := unix.EpollEvent{Events: events | unix.EPOLLONESHOT, Fd: int32(peer.rank)}
+	if slices.Contains(p.added[peer], fd) {
+		return unix.EpollCtl(p.fd, unix.EPOLL_CTL_MOD, fd, &event)
+	}
+	p.added[peer] = append(p.added[peer], fd)
+	return unix.EpollCtl(p.fd, unix.EPOLL_CTL_ADD, fd, &event)
+}
+
 // forget is called before a peer's link closes. Closing would not do while a child shares the descriptor.
 func (p *poller) forget(peer *peer) {
-	if peer.polled {
-		_ = unix.EpollCtl(p.fd, unix.EPOLL_CTL_DEL, peer.armed.FD, nil)
+	for _, fd := range p.added[peer] {
+		_ = unix.EpollCtl(p.fd, unix.EPOLL_CTL_DEL, fd, nil)
 	}
+	delete(p.added, peer)
 }
 
 // prepare sets how long the next wait may last.

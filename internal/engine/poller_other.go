@@ -46,6 +46,9 @@ func (p *poller) prepare(limit time.Duration) {
 			fd.Events |= unix.POLLOUT
 		}
 		p.fds, p.ranks = append(p.fds, fd), append(p.ranks, peer.rank)
+		if w.Out != 0 {
+			p.fds, p.ranks = append(p.fds, unix.PollFd{Fd: int32(w.Out), Events: unix.POLLOUT}), append(p.ranks, peer.rank)
+		}
 	}
 	p.fds = append(p.fds, unix.PollFd{Fd: int32(p.bell.Fd()), Events: unix.POLLIN})
 }

@@ -58,7 +58,7 @@ func linkError(err error) error {
 // readHead handles the next header and its attachment, if they are there.
 func (p *peer) readHead(drain bool) bool {
 	if p.express != nil && !p.attached && !drain {
-		if there, handled := p.readSignal(0); handled || !there {
+		if there, handled := p.readSignal(); handled || !there {
 			return handled
 		}
 	}
@@ -84,8 +84,8 @@ func (p *peer) readHead(drain bool) bool {
 }
 
 // readSignal looks for the next frame on an express link, and handles it if it has no body.
-func (p *peer) readSignal(spins int) (there, handled bool) {
-	w, rest := p.express.Await(spins)
+func (p *peer) readSignal() (there, handled bool) {
+	w, rest := p.express.Await(0)
 	if w == nil {
 		return false, false
 	}
@@ -96,7 +96,7 @@ func (p *peer) readSignal(spins int) (there, handled bool) {
 	raceAcquire()
 	*p.head.words() = *w
 	copy(p.incoming.bytes(kind), rest)
-	p.credit += creditOf(w)
+	p.credit += creditOf(w[wordTail])
 	p.express.Skip()
 	p.handle()
 	return true, true
@@ -107,17 +107,6 @@ func (p *peer) handle() {
 	if err := p.dispatch(&p.head, &p.incoming); err != nil {
 		p.broken(linkError(err))
 	}
-}
-
-// hurry handles p's next frame if one without a body comes in a moment, and reports whether it has. It
-// spares a call that is going well the round through all links and requests.
-func (p *peer) hurry() bool {
-	e := p.engine
-	if p.express == nil || p.left > 0 || p.attached || p.queue.first != nil || len(e.requests) > 0 || e.crowded() {
-		return false
-	}
-	_, handled := p.readSignal(awaitSpins * awaitRounds / 2)
-	return handled
 }
 
 func (p *peer) dispatch(h *header, a *attachment) error {
@@ -142,6 +131,8 @@ func (p *peer) dispatch(h *header, a *attachment) error {
 		p.onFusion(h, a)
 	case frameBye, frameAck, frameClosed:
 		p.onFarewell(h)
+	case frameStripe:
+		return p.onStripe(h)
 	case frameCredit:
 	default:
 		return errProtocol
@@ -236,17 +227,5 @@ func (p *peer) advanceBody(n int) {
 	}
 	if p.left -= n; p.left == 0 {
 		p.current = nil
-	}
-}
-
-// hurryUntil goes on with a single transfer for as long as nothing keeps it waiting, but not for so long
-// that its context should be looked at.
-func (p *peer) hurryUntil(parts *int) {
-	for steps := 0; *parts > 0 && steps < 6 && len(p.engine.doomed) == 0; steps++ {
-		if p.copies.first != nil {
-			p.copyDirectly()
-		} else if !p.hurry() {
-			return
-		}
 	}
 }

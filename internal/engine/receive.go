@@ -78,6 +78,7 @@ func (p *peer) onMessage(h *header, a *attachment) error {
 		}
 		p.left = int(h.size)
 	}
+	p.carried += h.size
 	in := p.posted.first
 	for in != nil && !in.head.sameChannel(h) {
 		in = in.next

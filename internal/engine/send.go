@@ -51,6 +51,7 @@ func (c *Comm) send(rank int, head *header, src []byte, use usage) *outbound {
 		return out
 	}
 
+	p.carried += out.head.size
 	var offer bool
 	out.window, offer = p.sourceWindow(src, use)
 	price := cost(len(src))
@@ -213,6 +214,9 @@ func (p *peer) write(f *frame) bool {
 }
 
 func (p *peer) sent(f *frame) {
+	if f.head.kind == frameStripe {
+		p.striping.StripeSends(int(f.head.size))
+	}
 	if f.parts != nil {
 		*f.parts--
 	}

@@ -46,6 +46,7 @@ func (e *Engine) inspect() {
 	e.threads.Store(int32(runtime.GOMAXPROCS(0)))
 	for _, p := range e.known {
 		p.drain()
+		p.considerStriping()
 		e.findStrays(p)
 	}
 	for _, g := range e.groups {

@@ -25,6 +25,7 @@ const (
 	frameWritten // they are in your window
 
 	frameCredit // carries nothing but credit
+	frameStripe // what follows is spread over size connections
 	frameInvite // the windows of my source and destination, for a fused call
 	frameShare  // I have written my share of its result
 	frameBye    // I am closing the communicator after call number key
@@ -54,13 +55,14 @@ const (
 
 	creditShift = 32
 	kindShift   = 48
+	busyBit     = 1 << 56
 	tailMask    = 0x00ff_0000_ffff_ffff // its kind and history
 )
 
 func tail(kind frameKind, history uint32, busy bool) uint64 {
 	word := uint64(kind)<<kindShift | uint64(history)
 	if busy {
-		word |= 1 << 56
+		word |= busyBit
 	}
 	return word
 }
@@ -101,6 +103,9 @@ func (h *header) bytes() *[headerSize]byte { return (*[headerSize]byte)(unsafe.P
 func (a *attachment) bytes(k frameKind) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(a)), k.attachmentSize())
 }
+
+// attachmentAt returns the attachment that lies in a link. Only the fields that its kind uses may be read.
+func attachmentAt(b []byte) *attachment { return (*attachment)(unsafe.Pointer(unsafe.SliceData(b))) }
 
 // sameChannel reports whether two messages are received in the order in which they were sent: those
 // of a communicator's collectives, and those with one tag.

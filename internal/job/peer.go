@@ -33,7 +33,7 @@ type peer struct {
 	watched  bool     // there is, has been or will be a link
 	unsent   [][]byte // what waits for the first link
 	dials    []*dial
-	data     *dataSocket
+	data     []dataSocket
 	silence  int // ticks since it was last heard
 }
 

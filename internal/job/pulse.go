@@ -22,7 +22,7 @@ type pulse struct {
 	lastStall time.Time // when this process last woke from a long stop
 }
 
-// A dataSocket is the TCP socket of the engine's link to a peer.
+// A dataSocket is a TCP socket of the engine's link to a peer.
 type dataSocket struct {
 	fd    int
 	ticks int // for which it has been sending the same data again
@@ -83,8 +83,8 @@ func (j *Job) examine(p *peer) {
 			j.accuse(p.rank, j.unreachable(d.search))
 		}
 	}
-	if p.data != nil {
-		j.examineData(p)
+	for i := range p.data {
+		j.examineData(p, &p.data[i])
 	}
 }
 
@@ -115,13 +115,14 @@ func (j *Job) keepAlive(socket net.Conn) {
 	}
 }
 
-// Guard has rank declared gone if what is sent on fd, the TCP socket of its data link, goes unacknowledged
+// Guard has rank declared gone if what is sent on fd, a TCP socket of its data link, goes unacknowledged
 // while its heartbeats still come. TCP_USER_TIMEOUT would do that too, but also drops a peer that is merely
 // slow to read. Call Unguard before closing fd.
 func (j *Job) Guard(rank, fd int) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	j.peer(rank).data = &dataSocket{fd: fd}
+	p := j.peer(rank)
+	p.data = append(p.data, dataSocket{fd: fd})
 }
 
 // Unguard ends what Guard began, if anything.
@@ -133,11 +134,11 @@ func (j *Job) Unguard(rank int) {
 	}
 }
 
-func (j *Job) examineData(p *peer) {
-	if p.data.ticks++; !retransmitting(p.data.fd, j.tick) {
-		p.data.ticks = 0
+func (j *Job) examineData(p *peer, s *dataSocket) {
+	if s.ticks++; !retransmitting(s.fd, j.tick) {
+		s.ticks = 0
 	}
-	if j.overdue(p.data.ticks, p.rank) && !j.overdue(p.silence*2, p.rank) {
+	if j.overdue(s.ticks, p.rank) && !j.overdue(p.silence*2, p.rank) {
 		j.accuse(p.rank, fmt.Sprintf("has acknowledged no data from rank %d for %v, though its heartbeats arrive; "+
 			"check firewalls and the MTU between their hosts", j.Rank(), j.cfg.Timeout))
 	}

@@ -51,11 +51,26 @@ const (
 	Grain   = 64 // a multiple of every element's size
 )
 
-// A Wakeup is a descriptor to sleep on until it is readable or, if Write is set, writable. FD is the
-// same for the whole life of a link.
+// A Wakeup is a descriptor to sleep on until it is readable or, if Write is set, writable.
 type Wakeup struct {
 	FD    int
 	Write bool
+	Out   int // if not 0, another descriptor, which ends the sleep when it is writable
+}
+
+// A Striper is a Link that can spread its bytes over several connections.
+type Striper interface {
+	// Add takes over one more connection, like the first, and returns its descriptor. Both ends add
+	// the same ones in the same order.
+	Add(conn net.Conn) (fd int, err error)
+
+	// Connections counts them, the first included.
+	Connections() int
+
+	// StripeSends spreads all later bytes over so many connections. Each end calls it once at most, and
+	// its peer calls StripeReceives when it has consumed exactly the bytes that were sent before.
+	StripeSends(over int)
+	StripeReceives(over int)
 }
 
 // A Reader is a Link that can deliver bytes to their destination more cheaply than by way of Peek.

@@ -1,7 +1,7 @@
 // Package tcp links two ranks through a TCP connection, with or without TLS.
 //
 // A link makes non-blocking system calls on the caller's thread. A head and its body leave in one
-// write, and a long body is read straight into its destination.
+// write, and a long body is read straight into its destination. A link can be striped over more connections.
 package tcp
 
 import (
@@ -19,18 +19,18 @@ func (Transport) Name() string { return "tcp" }
 
 // Open makes a link over a socket, or over a TLS connection whose NetConn is a [Swapper].
 func (Transport) Open(conn net.Conn, _ bool) (transport.Link, error) {
-	if secure, ok := conn.(*tls.Conn); ok {
-		s, err := newSecureStream(secure)
-		if err != nil {
-			return nil, err
-		}
-		return &link{stream: s}, nil
-	}
-	s, err := newSocket(conn)
-	if err != nil {
+	l := new(link)
+	if _, err := l.Add(conn); err != nil {
 		return nil, err
 	}
-	return &link{stream: s}, nil
+	return l, nil
+}
+
+func newStream(conn net.Conn) (stream, error) {
+	if secure, ok := conn.(*tls.Conn); ok {
+		return newSecureStream(secure)
+	}
+	return newSocket(conn)
 }
 
 // A stream moves bytes without blocking. Where there is no room or no data, it moves none.
@@ -48,9 +48,9 @@ const (
 	maxBuffer = 256 << 10
 )
 
-// link adds a receive buffer to a stream.
+// link adds a receive buffer to a bundle of streams.
 type link struct {
-	stream
+	bundle
 	buf      []byte
 	from, to int  // the unconsumed part of buf
 	starved  bool // the last attempt to receive came up short
@@ -88,8 +88,12 @@ func (l *link) Read(p []byte) (int, error) {
 }
 
 func (l *link) Arm(room bool) (transport.Wakeup, bool) {
-	_, buffers := l.stream.(*secureStream)
-	return transport.Wakeup{FD: l.descriptor(), Write: room}, !l.starved && (l.from < l.to || buffers)
+	w := transport.Wakeup{FD: l.streams[l.in.at].descriptor(), Write: room}
+	if room && l.out.at != l.in.at {
+		w.Write, w.Out = false, l.streams[l.out.at].descriptor()
+	}
+	_, buffers := l.streams[0].(*secureStream)
+	return w, !l.starved && (l.from < l.to || buffers)
 }
 
 func (l *link) Disarm(bool) {}

@@ -106,11 +106,14 @@ func (e *end) sleep(room bool, limit time.Duration) bool {
 	if w.Write {
 		fds[0].Events |= unix.POLLOUT
 	}
+	if w.Out != 0 {
+		fds = append(fds, unix.PollFd{Fd: int32(w.Out), Events: unix.POLLOUT})
+	}
 	for err := error(unix.EINTR); !ready && err == unix.EINTR; {
 		_, err = unix.Poll(fds, int(limit.Milliseconds()))
 	}
 	e.Disarm(fds[0].Revents != 0)
-	return ready || fds[0].Revents != 0
+	return ready || fds[0].Revents|fds[len(fds)-1].Revents != 0
 }
 
 var errStuck = errors.New("the link never woke its sleeping end")

@@ -1,0 +1,196 @@
+package engine
+
+import (
+	"context"
+
+	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/shared"
+	"github.com/tutti/tutti/internal/transport"
+)
+
+// The express path for Send and Recv. It takes short messages, and those in mapped memory for which the
+// general path's microsecond matters.
+
+// TrySend sends a message if it is fit for the express path, and reports whether it was. It takes any arguments.
+func (c *Comm) TrySend(ctx context.Context, buf buffer.View, to, tag int) (fit bool, err error) {
+	if ctx.Err() != nil {
+		return false, nil
+	}
+	var h expected
+	e, size := c.engine, buf.Size()
+	e.lock()
+	switch k := c.quickMessage(&h, buf, to, tag); {
+	case k == nil:
+	case size <= maxWhole:
+		fit = k.give(&h, buf.Prefix(size))
+	default:
+		fit, err = c.sendMapped(ctx, k, &h, buf.Prefix(size), to)
+	}
+	e.unlock()
+	return fit, err
+}
+
+// TryRecv is like TrySend for receiving.
+func (c *Comm) TryRecv(ctx context.Context, buf buffer.View, from, tag int) (fit bool, err error) {
+	if ctx.Err() != nil {
+		return false, nil
+	}
+	var h expected
+	e, size := c.engine, buf.Size()
+	e.lock()
+	switch k := c.quickMessage(&h, buf, from, tag); {
+	case k == nil:
+	case size <= maxWhole:
+		fit = k.peer.fetch(ctx, &h, buf.Prefix(size))
+	default:
+		fit, err = c.recvMapped(ctx, k, &h, buf.Prefix(size), from)
+	}
+	e.unlock()
+	return fit, err
+}
+
+// expressExchange returns the sends and receives that are left when it can do no more of them.
+func (c *Comm) expressExchange(ctx context.Context, recvs, sends []Message) (_, _ []Message) {
+	var h expected
+	for ; len(sends) > 0; sends = sends[1:] {
+		m := &sends[0]
+		if k := c.quickMessage(&h, m.Buf, m.Peer, m.Tag); k == nil || m.Buf.Size() > maxWhole || !k.give(&h, m.Buf.Bytes()) {
+			return recvs, sends
+		}
+	}
+	for ; len(recvs) > 0; recvs = recvs[1:] {
+		m := &recvs[0]
+		if k := c.quickMessage(&h, m.Buf, m.Peer, m.Tag); k == nil || m.Buf.Size() > maxWhole || !k.peer.fetch(ctx, &h, m.Buf.Bytes()) {
+			break
+		}
+	}
+	return recvs, nil
+}
+
+// quickMessage fills in h and returns the peer, if the express path is open to a message.
+func (c *Comm) quickMessage(h *expected, buf buffer.View, rank, tag int) *contact {
+	if !c.group.express || buf.Len() == 0 || !buf.OnHost() || uint(rank) >= uint(len(c.byRank)) || tag < 0 {
+		return nil
+	}
+	h.count, h.form, h.comm = uint64(buf.Len()), uint64(callMessage)<<32|uint64(buf.Type())<<40, c.id
+	h.key, h.tail = uint64(tag), tail(frameEager, 0, false)
+	return c.byRank[rank]
+}
+
+// holdMapped holds the memory of a message that the express path can copy directly, or returns nil.
+func (k *contact) holdMapped(mem []byte) *shared.Segment {
+	if p := k.peer; len(mem) < minMapped || len(mem) > turn || p.mapper == nil || p.express == nil || k.closed() || p.engine.crowded() {
+		return nil
+	}
+	return shared.Hold(mem)
+}
+
+// sendMapped offers a message, and follows the receiver for as long as that takes the usual route.
+func (c *Comm) sendMapped(ctx context.Context, k *contact, h *expected, src []byte, to int) (fit bool, err error) {
+	segment := k.holdMapped(src)
+	if segment == nil {
+		return false, nil
+	}
+	defer segment.Release()
+	p := k.peer
+	window, id := p.mapper.Expose(src, false), p.offered+1
+	p.outgoing.window, p.outgoing.second[0] = window, id
+	if h.tail = tail(frameOffer, 0, false); !p.say(h, len(src), p.outgoing.bytes(frameOffer)) {
+		p.withdraw(&window, false)
+		return false, nil
+	}
+	p.offered = id
+
+	reply := expected{comm: c.id, key: id}
+	if len(src) < minShared || p.putPart(ctx, &reply, src) {
+		reply.tail = tail(frameTaken, 0, false)
+		if _, ok := p.await(ctx, &reply, 0, 0); ok {
+			p.skip()
+			p.mapper.Withdraw(window, false)
+			return true, nil
+		}
+	}
+	out := c.engine.outbounds.get()
+	out.head, out.src, out.parts, out.id, out.window = h.header(len(src)), src, 1, id, window
+	p.offers.push(out)
+	p.activate()
+	x := c.engine.exchanges.get()
+	x.outs, x.to = append(x.outs, out), append(x.to, to)
+	return true, sendError(to, int(h.key), c.finishExchange(ctx, x))
+}
+
+// putPart copies the sender's part of src if the receiver asks for it in a moment. Unless all of that
+// succeeds, the receiver's frame stays in the link.
+func (p *peer) putPart(ctx context.Context, reply *expected, src []byte) bool {
+	from := receiverPart(len(src))
+	reply.tail = tail(frameAccept, 0, false)
+	attached, ok := p.await(ctx, reply, from, windowSize)
+	if !ok {
+		return false
+	}
+	n, _ := p.mapper.Put(attachmentAt(attached).window, from, src[from:], false)
+	if reply.tail = tail(frameWritten, 0, false); from+n < len(src) || !p.say(reply, 0, nil) {
+		return false
+	}
+	p.skip()
+	return true
+}
+
+// recvMapped is the other end of sendMapped.
+func (c *Comm) recvMapped(ctx context.Context, k *contact, h *expected, dst []byte, from int) (fit bool, err error) {
+	segment := k.holdMapped(dst)
+	if segment == nil {
+		return false, nil
+	}
+	defer segment.Release()
+	p := k.peer
+	h.tail = tail(frameOffer, 0, false)
+	attached, ok := p.await(ctx, h, len(dst), frameOffer.attachmentSize())
+	if !ok {
+		return false, nil
+	}
+	window, reply := attachmentAt(attached).window, expected{comm: c.id, key: attachmentAt(attached).second[0]}
+	if !p.mapper.Mappable(window) {
+		return false, nil
+	}
+	if len(dst) < minShared || p.brought&busyBit != 0 {
+		if fit = p.getPart(&reply, dst, window); fit {
+			p.skip()
+		}
+		return fit, nil
+	}
+
+	mine, exposed := receiverPart(len(dst)), p.mapper.Expose(dst, true)
+	p.outgoing.window, reply.tail = exposed, tail(frameAccept, 0, false)
+	if exposed == (transport.Window{}) || !p.say(&reply, mine, p.outgoing.bytes(frameAccept)) {
+		p.withdraw(&exposed, false)
+		return false, nil
+	}
+	p.skip()
+	got := p.getPart(&reply, dst[:mine], window)
+	if reply.tail = tail(frameWritten, 0, false); got {
+		if _, ok := p.await(ctx, &reply, 0, 0); ok {
+			p.skip()
+			p.mapper.Withdraw(exposed, false)
+			return true, nil
+		}
+	}
+	in := c.engine.inbounds.get()
+	in.peer, in.head, in.comm, in.dst, in.parts = p, h.header(len(dst)), c, dst, 1
+	in.arrived, in.id, in.window, in.exposed = true, reply.key, window, exposed
+	p.accepted.push(in)
+	if p.activate(); !got {
+		in.parts++
+		p.copyPart(in, mine)
+	}
+	x := c.engine.exchanges.get()
+	x.ins = append(x.ins, in)
+	return true, recvError(from, int(h.key), c.finishExchange(ctx, x))
+}
+
+// getPart copies the start of an offer to dst and tells the sender so, or else tells it nothing.
+func (p *peer) getPart(reply *expected, dst []byte, src transport.Window) bool {
+	n, _ := p.mapper.Get(dst, src, 0, false)
+	reply.tail = tail(frameTaken, 0, false)
+	return n == len(dst) && p.say(reply, 0, nil)
+}

@@ -1,0 +1,130 @@
+package engine
+
+import (
+	"context"
+	"net"
+	"time"
+
+	"github.com/tutti/tutti/internal/transport"
+)
+
+// Clouds limit the rate of each TCP connection, and bonded or multi-path networks keep each on one path.
+// So a link between two hosts that carries much data gets more connections. The end that dialled the link
+// dials them, in the background, and then sends frameStripe. The other end answers with its own.
+//
+// Whatever goes wrong before that, the link stays as it is.
+const (
+	stripes      = 4
+	stripeAfter  = 8 << 20 // bytes of messages, sent or received, within one tick
+	maxStriped   = 8       // links of a rank, so that its connections stay few
+	stripingTime = 2 * time.Second
+)
+
+// striping is the state of a link that can be striped.
+type striping struct {
+	transport.Striper
+	dials   bool // this end is to begin, and has not yet
+	in, out bool // a frameStripe has come; one has been queued
+}
+
+// newStriping returns nil unless link can be striped, and that could help.
+func newStriping(link transport.Link, conn net.Conn, dialer bool) *striping {
+	striper, ok := link.(transport.Striper)
+	if !ok {
+		return nil
+	}
+	local, _ := conn.LocalAddr().(*net.TCPAddr)
+	remote, _ := conn.RemoteAddr().(*net.TCPAddr)
+	apart := local != nil && remote != nil && !local.IP.Equal(remote.IP)
+	return &striping{Striper: striper, dials: dialer && apart}
+}
+
+// considerStriping is called at each tick.
+func (p *peer) considerStriping() {
+	e, s, carried := p.engine, p.striping, p.carried
+	if p.carried = 0; s == nil || !s.dials || carried < stripeAfter || e.striped == maxStriped {
+		return
+	}
+	s.dials = false
+	e.striped++
+	limit := stripingTime
+	if timeout := e.job.Config().Timeout; timeout > 0 {
+		limit = min(limit, timeout/2) // the job gives up on a peer that cannot be reached for longer
+	}
+	ctx, cancel := context.WithTimeout(p.connecting(), limit)
+	e.background.Go(func() {
+		defer cancel()
+		for n := 1; n < stripes && p.dialStripe(ctx); n++ {
+		}
+		e.lock()
+		defer e.unlock()
+		if p.link != nil && s.Connections() > 1 {
+			p.sendStripe(s.Connections())
+		}
+	})
+}
+
+// dialStripe adds a connection to the link, and reports whether it could. It runs without the lock.
+func (p *peer) dialStripe(ctx context.Context) (added bool) {
+	conn, err := p.engine.job.Dial(ctx, p.rank)
+	if err != nil {
+		return false
+	}
+	stop := context.AfterFunc(ctx, func() { conn.Close() })
+	if kept, _ := propose(conn, intentStripe); stop() && kept {
+		p.engine.lock()
+		added = p.link != nil && p.addStripe(conn) == nil
+		p.engine.unlock()
+	}
+	if !added {
+		conn.Close()
+	}
+	return added
+}
+
+// acceptStripe is the other end of dialStripe. It holds the lock while it answers, so that the connection
+// is the link's before frameStripe can be read; the byte fits in any new socket's buffer.
+func (p *peer) acceptStripe(conn net.Conn) (added bool) {
+	e, s := p.engine, p.striping
+	if p.link == nil || s == nil || s.in || s.Connections() == stripes || s.Connections() == 1 && e.striped == maxStriped {
+		return false
+	}
+	if s.Connections() == 1 {
+		e.striped++
+	}
+	if _, err := conn.Write([]byte{verdictKeep}); err != nil {
+		return false
+	}
+	err := p.addStripe(conn)
+	if err != nil { // too late to take the answer back
+		p.broken(linkError(err))
+	}
+	return err == nil
+}
+
+func (p *peer) addStripe(conn net.Conn) error {
+	fd, err := p.striping.Add(conn)
+	if err == nil {
+		p.engine.job.Guard(p.rank, fd)
+	}
+	return err
+}
+
+// sendStripe queues the last frame that the first connection carries alone.
+func (p *peer) sendStripe(over int) {
+	p.striping.out = true
+	p.engine.log.Debug("link striped", "peer", p.rank, "connections", over)
+	p.signal(&header{kind: frameStripe, size: uint64(over)}, nil)
+}
+
+func (p *peer) onStripe(h *header) error {
+	s := p.striping
+	if s == nil || s.in || h.size < 2 || h.size > uint64(s.Connections()) {
+		return errProtocol
+	}
+	s.in = true
+	if s.StripeReceives(int(h.size)); !s.out {
+		p.sendStripe(int(h.size))
+	}
+	return nil
+}
