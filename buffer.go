@@ -1,12 +1,8 @@
 package tutti
 
 import (
-	"fmt"
-	"math"
-
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/elem"
-	"github.com/tutti/tutti/internal/shared"
 )
 
 // Element lists the types that a [Buffer] can hold.
@@ -14,7 +10,7 @@ type Element interface {
 	int8 | uint8 | int32 | uint32 | int64 | uint64 | int | Float16 | BFloat16 | float32 | float64
 }
 
-// Type is an [Element] type as a value.
+// Type is an [Element] type as a value, from [TypeOf].
 type Type uint8
 
 // TypeOf returns the Type of T. That of int is that of int64.
@@ -69,38 +65,5 @@ func (b Buffer) Len() int { return b.view.Len() }
 // Type returns the type of the elements.
 func (b Buffer) Type() Type { return Type(b.view.Type()) }
 
-// Slice returns elements from up to to. Like s[from:to], it panics if they are out of range.
+// Slice returns a view of some of the elements. Like s[from:to], it panics if they are out of range.
 func (b Buffer) Slice(from, to int) Buffer { return Buffer{b.view.Slice(from, to)} }
-
-// Alloc returns n zeroed elements that the ranks on this host can map, so that calls on them, or on any
-// part of them, copy less. It is not collective. The memory works with every communicator, and lives
-// until [Comm.Free], also past [Comm.Close].
-func Alloc[T Element](c *Comm, n int) ([]T, error) {
-	size := elem.Type(TypeOf[T]()).Size()
-	switch {
-	case c == nil:
-		return nil, inCall("Alloc", errNilComm)
-	case n < 0 || n > math.MaxInt/2/size:
-		return nil, inCall("Alloc", fmt.Errorf("n is %d, which is not a possible length", n))
-	case n == 0:
-		return []T{}, nil
-	}
-	mem, err := shared.Alloc(n * size)
-	if err != nil {
-		return nil, inCall("Alloc", err)
-	}
-	return buffer.As[T](mem), nil
-}
-
-// Free releases the whole of a slice that [Alloc] returned. It refuses one that a call is using. Touching
-// the slice afterwards crashes the program.
-func (c *Comm) Free(b Buffer) error {
-	v := b.view
-	if !v.OnHost() {
-		return inCall("Free", fmt.Errorf("the buffer is on %v, and did not come from Alloc", v.Device()))
-	}
-	if err := c.inner().Free(v.Bytes()); err != nil {
-		return inCall("Free", err)
-	}
-	return nil
-}

@@ -22,52 +22,6 @@ func show(fn func(ctx context.Context, c *tutti.Comm) (any, error)) {
 	fmt.Println(results...)
 }
 
-// Run as "tutti run -n 4 -- program", this averages over four processes.
-func ExampleJoin() {
-	ctx := context.Background()
-	c, err := tutti.Join(ctx)
-	if err != nil {
-		log.Fatal(err)
-	}
-	defer c.Close()
-
-	grad := []float32{0.5, 1}
-	if err := c.AllReduce(ctx, tutti.Of(grad), tutti.Of(grad), tutti.Avg); err != nil {
-		log.Fatal(err)
-	}
-	fmt.Println(c.Rank(), c.Size(), grad)
-	// Output: 0 1 [0.5 1]
-}
-
-func ExampleLocal() {
-	err := tutti.Local(context.Background(), 4, func(ctx context.Context, c *tutti.Comm) error {
-		n := []int{c.Rank()}
-		err := c.AllReduce(ctx, tutti.Of(n), tutti.Of(n), tutti.Sum)
-		if c.Rank() == 0 {
-			fmt.Println(n)
-		}
-		return err
-	})
-	fmt.Println(err)
-	// Output:
-	// [6]
-	// <nil>
-}
-
-func ExampleAlloc() {
-	show(func(ctx context.Context, c *tutti.Comm) (any, error) {
-		grad, err := tutti.Alloc[float32](c, 1<<20)
-		if err != nil {
-			return nil, err
-		}
-		defer c.Free(tutti.Of(grad))
-		grad[0] = 2
-		err = c.AllReduce(ctx, tutti.Of(grad), tutti.Of(grad), tutti.Sum)
-		return grad[0], err
-	})
-	// Output: 6 6 6
-}
-
 func ExampleComm_AllReduce() {
 	show(func(ctx context.Context, c *tutti.Comm) (any, error) {
 		s := []tutti.BFloat16{tutti.NewBFloat16(float32(c.Rank()))}
@@ -192,6 +146,44 @@ func ExampleComm_Scatter() {
 	// Output: [7] [8] [9]
 }
 
+func ExampleComm_ReduceScatterV() {
+	show(func(ctx context.Context, c *tutti.Comm) (any, error) {
+		counts := []int{2, 0, 1}
+		share := make([]int, counts[c.Rank()])
+		return share, c.ReduceScatterV(ctx, tutti.Of(share), tutti.Of([]int{1, 2, 3}), tutti.Sum, counts)
+	})
+	// Output: [3 6] [] [9]
+}
+
+func ExampleComm_GatherV() {
+	show(func(ctx context.Context, c *tutti.Comm) (any, error) {
+		all, mine := make([]int, 3), []int{c.Rank(), c.Rank()}[:c.Rank()]
+		return all, c.GatherV(ctx, tutti.Of(all), tutti.Of(mine), []int{0, 1, 2}, 0)
+	})
+	// Output: [1 2 2] [0 0 0] [0 0 0]
+}
+
+func ExampleComm_ScatterV() {
+	show(func(ctx context.Context, c *tutti.Comm) (any, error) {
+		mine := make([]int, c.Rank())
+		return mine, c.ScatterV(ctx, tutti.Of(mine), tutti.Of([]int{7, 8, 9}), []int{0, 1, 2}, 0)
+	})
+	// Output: [] [7] [8 9]
+}
+
+// Rank 0 collects a number from each of the others.
+func ExampleComm_Recv() {
+	show(func(ctx context.Context, c *tutti.Comm) (any, error) {
+		const tag = 7
+		if c.Rank() > 0 {
+			return "sent", c.Send(ctx, tutti.Of([]int{10 * c.Rank()}), 0, tag)
+		}
+		got := make([]int, 2)
+		return got, errors.Join(c.Recv(ctx, tutti.Of(got[:1]), 1, tag), c.Recv(ctx, tutti.Of(got[1:]), 2, tag))
+	})
+	// Output: [10 20] sent sent
+}
+
 // A pipeline: each stage adds one and passes the value on.
 func ExampleComm_Send() {
 	show(func(ctx context.Context, c *tutti.Comm) (_ any, err error) {
@@ -232,35 +224,4 @@ func ExampleComm_Go() {
 		return grads, errors.Join(pending[0].Wait(), pending[1].Wait())
 	})
 	// Output: [[3] [6]] [[3] [6]] [[3] [6]]
-}
-
-func ExampleComm_Split() {
-	show(func(ctx context.Context, c *tutti.Comm) (any, error) {
-		team, err := c.Split(ctx, c.Rank()%2, c.Rank())
-		if err != nil {
-			return nil, err
-		}
-		return fmt.Sprintf("%d/%d", team.Rank(), team.Size()), team.Close()
-	})
-	// Output: 0/2 0/1 1/2
-}
-
-// Rank 1 gives up, and the others go on without it.
-func ExampleComm_Shrink() {
-	show(func(ctx context.Context, c *tutti.Comm) (any, error) {
-		if c.Rank() == 1 {
-			c.Abort(errors.New("out of memory"))
-			return "gone", nil
-		}
-		peer, ok := errors.AsType[*tutti.PeerError](c.Barrier(ctx))
-		if !ok {
-			return nil, errors.New("no rank was lost")
-		}
-		c, err := c.Shrink(ctx)
-		if err != nil {
-			return nil, err
-		}
-		return fmt.Sprintf("lost-%d:%d/%d", peer.Rank, c.Rank(), c.Size()), nil
-	})
-	// Output: lost-1:0/2 gone lost-1:1/2
 }

@@ -39,7 +39,7 @@ func (c *Comm) Recv(ctx context.Context, buf Buffer, from, tag int) error {
 // A Message is one send or receive of an [Comm.Exchange].
 type Message struct {
 	Buf  Buffer
-	Peer int
+	Peer int // the rank at the other end
 	Tag  int
 }
 
