@@ -3,7 +3,7 @@
  * A Go runtime hangs in the child of a fork, so it is loaded as late as possible, and a child that has inherited
  * it is refused. A signal handler without SA_ONSTACK would overrun a goroutine's small stack, so the program's
  * signals are blocked wherever Go runs: in Go's own threads for good, and in a calling thread until it returns or
- * looks up from a wait. */
+ * looks up from a wait. Unwinding through Go would crash, so a thread cannot be cancelled during a call. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <limits.h>
@@ -26,6 +26,8 @@ static _Thread_local struct thread {
 	caller caller;
 	int (*interrupted)(void);
 	const sigset_t *mask; /* the program's, during a call */
+	int depth;            /* of calls, which handlers may nest */
+	int cancel_state;     /* the program's, during a call */
 } this_thread = {.caller.rank = -1};
 
 const char *tutti_error(void) { return this_thread.caller.message; }
@@ -75,6 +77,7 @@ caller *enter(const char *name, void *_Atomic *function, sigset_t *saved) {
 		return refuse(&t->caller, "this process was forked from one that had used tutti; ",
 			      "fork before the first call, or start a fresh program (in Python, use the \"spawn\" start method)");
 	pthread_sigmask(SIG_BLOCK, &program_signals, saved);
+	if (t->depth++ == 0) pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &t->cancel_state);
 	if (!*function) {
 		pthread_once(&loading, load);
 		if (!core || !(*function = dlsym(core, name))) {
@@ -87,4 +90,8 @@ caller *enter(const char *name, void *_Atomic *function, sigset_t *saved) {
 	return &t->caller;
 }
 
-void leave(const sigset_t *saved) { pthread_sigmask(SIG_SETMASK, saved, NULL); }
+void leave(const sigset_t *saved) {
+	struct thread *t = &this_thread;
+	if (--t->depth == 0) pthread_setcancelstate(t->cancel_state, NULL);
+	pthread_sigmask(SIG_SETMASK, saved, NULL);
+}

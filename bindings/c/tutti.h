@@ -1,7 +1,7 @@
 /* tutti moves and reduces tensors between the processes of a training job.
  *
  * Compile with `pkg-config --cflags --libs tutti`. Any thread may make any call. Every function that can fail
- * returns a status, and leaves a message for tutti_error. */
+ * returns a status, and leaves a message for tutti_error. Numbers and structures here will not change. */
 #ifndef TUTTI_H
 #define TUTTI_H
 
@@ -44,7 +44,7 @@ typedef struct {
 	void *stream; /* a cudaStream_t of that device */
 } tutti_place;
 
-/* Handles. Zero is none, and one that is not open is refused. */
+/* Handles. One that is not open is refused. Zero is none, and closing or releasing it does nothing. */
 typedef uint64_t tutti_comm;
 typedef uint64_t tutti_pending; /* a call that has been started */
 
@@ -162,7 +162,8 @@ tutti_status tutti_wait(tutti_pending pending, double seconds);
 tutti_status tutti_release(tutti_pending pending);
 
 /* While this thread waits in any call, interrupted is called on it ten times a second. If that returns other than
- * 0, the call is given up, which fails the communicator if peers have begun it. NULL removes the function. */
+ * 0, the call is given up, which fails the communicator if peers have begun it. NULL removes the function.
+ * It, and a signal handler that runs during a call, must return, and not jump out. */
 void tutti_set_interrupt(int (*interrupted)(void));
 
 /* ---- Memory ---- */

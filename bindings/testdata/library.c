@@ -2,6 +2,8 @@
 #define LAST_ERROR tutti_error()
 #include "check.h"
 
+#include <glob.h>
+#include <math.h>
 #include <pthread.h>
 #include <setjmp.h>
 #include <signal.h>
@@ -97,11 +99,23 @@ static void refusals(void) {
 	int x[SIZE + 1] = {0};
 	tutti_comm part;
 	setenv("TUTTI_TRANSPORT", "pigeon", 1); /* after the process has begun */
-	FAILS(tutti_join(&comm), TUTTI_FAILED, "choose from shm");
+	FAILS(tutti_join(&comm), TUTTI_REFUSED, "choose from shm");
 	unsetenv("TUTTI_TRANSPORT");
 	FAILS(tutti_join(NULL), TUTTI_REFUSED, "NULL");
 	FAILS(tutti_join_id(&(tutti_id){"zeros"}, 0, 2, 0, &comm), TUTTI_REFUSED, "not made by tutti");
+	FAILS(tutti_join_id(&(tutti_id){"zeros"}, 0, 2, -1, &comm), TUTTI_REFUSED, "-1 seconds");
 	join();
+	FAILS(tutti_set_call_timeout(comm, NAN), TUTTI_REFUSED, "NaN seconds");
+	FAILS(tutti_probe(comm, -1, x), TUTTI_REFUSED, "tag is -1");
+
+	tutti_pending pending = 1;
+	tutti_message own = {x, 1, TUTTI_INT32, rank, 0, 0};
+	FAILS(tutti_exchange(comm, &own, -1, NULL, &pending), TUTTI_REFUSED, "negative");
+	OK(pending || tutti_release(0) || tutti_close(0) || tutti_exchange(comm, &own, 1, NULL, &pending));
+	FAILS(tutti_wait(pending, NAN), TUTTI_REFUSED, "NaN seconds");
+	FAILS(tutti_wait(pending, 0), TUTTI_PENDING, "NaN seconds"); /* the latest failure */
+	OK(tutti_send(comm, x + 1, 1, TUTTI_INT32, rank, 0, NULL) || tutti_wait(pending, -1e-12));
+
 	FAILS(tutti_barrier(comm + 1000), TUTTI_REFUSED, "not open");
 	FAILS(tutti_wait(comm, 0), TUTTI_REFUSED, "not open");
 	FAILS(tutti_all_reduce(comm, NULL, x, 1, TUTTI_INT32, TUTTI_SUM, NULL), TUTTI_REFUSED, "dst is NULL");
@@ -173,6 +187,21 @@ static void signals(void) {
 	kill(getpid(), SIGTERM);
 	CHECK(sigwait(&set, &number) == 0 && number == SIGTERM);
 
+	/* Go's threads take only the signals that docs/c.md names. */
+	glob_t tasks;
+	OK(glob("/proc/self/task/*/status", 0, NULL, &tasks));
+	EACH(i, tasks.gl_pathc) {
+		char line[256];
+		unsigned long long blocked = 0;
+		FILE *status = fopen(tasks.gl_pathv[i], "r");
+		while (fgets(line, sizeof line, status) && sscanf(line, "SigBlk: %llx", &blocked) != 1) {}
+		fclose(status);
+		if (atoi(tasks.gl_pathv[i] + strlen("/proc/self/task/")) == getpid()) continue;
+		int taken[] = {SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGSEGV, SIGSTKFLT, SIGSYS, SIGCHLD, SIGPROF, SIGURG, SIGKILL, SIGSTOP};
+		EACH(k, sizeof taken / sizeof *taken) blocked |= 1ull << (taken[k] - 1);
+		CHECK((blocked & 0x7fffffff) == 0x7fffffff);
+	}
+
 	signal(SIGALRM, on_alarm);
 	setitimer(ITIMER_REAL, &(struct itimerval){{0, 500}, {0, 500}}, NULL);
 	while (sum(comm, alarms < 50) > 0) {}
@@ -186,6 +215,59 @@ static void signals(void) {
 	FAILS(tutti_recv(comm, &number, 1, TUTTI_INT32, (rank + 1) % SIZE, 0, NULL), TUTTI_TIMED_OUT, "after 100ms");
 	OK(tutti_set_call_timeout(comm, 0));
 	CHECK(sum(comm, rank) == TOTAL);
+	OK(tutti_close(comm));
+}
+
+static int close_in_handler(void) {
+	tutti_comm other;
+	FAILS(tutti_barrier(comm), TUTTI_REFUSED, "handler");
+	FAILS(tutti_split(comm, 0, 0, &other), TUTTI_REFUSED, "handler");
+	FAILS(tutti_shrink(comm, &other), TUTTI_REFUSED, "handler");
+	OK(tutti_close(comm));
+	return 0;
+}
+
+/* A handler that shuts the program down finds the thread in a collective. */
+static void handlers(void) {
+	join();
+	char never;
+	if (rank == 0) {
+		tutti_set_interrupt(close_in_handler);
+		FAILS(tutti_barrier(comm), TUTTI_FAILED, "closed by a handler");
+	} else {
+		FAILS(tutti_recv(comm, &never, 1, TUTTI_UINT8, 0, 0, NULL), TUTTI_PEER, "rank 0");
+	}
+}
+
+static int at_cancellation_point(void) { return pthread_testcancel(), 1; }
+
+static void *be_cancelled(void *status) {
+	char never;
+	pthread_cancel(pthread_self());
+	tutti_set_interrupt(at_cancellation_point);
+	*(int *)status = tutti_recv(comm, &never, 1, TUTTI_UINT8, rank, 0, NULL);
+	pthread_testcancel();
+	return NULL;
+}
+
+static void *sum_often(void *part) {
+	EACH(i, 200) CHECK(sum(*(tutti_comm *)part, rank + i) == TOTAL + SIZE * i);
+	CHECK(*tutti_error() == 0); /* the main thread's is its own */
+	return NULL;
+}
+
+static void threads(void) {
+	join();
+	FAILS(tutti_barrier(0), TUTTI_REFUSED, "not open");
+	tutti_comm parts[3];
+	pthread_t threads[3];
+	EACH(i, 3) OK(tutti_split(comm, 0, 0, &parts[i]) || pthread_create(&threads[i], NULL, sum_often, &parts[i]));
+	EACH(i, 3) OK(pthread_join(threads[i], NULL) || tutti_close(parts[i]));
+
+	int status = -1;
+	void *result;
+	OK(pthread_create(threads, NULL, be_cancelled, &status) || pthread_join(threads[0], &result));
+	CHECK(status == TUTTI_INTERRUPTED && result == PTHREAD_CANCELED && sum(comm, rank) == TOTAL);
 	OK(tutti_close(comm));
 }
 
@@ -209,6 +291,8 @@ int main(int argc, char **argv) {
 	CASE(refusals);
 	CASE(regroup);
 	CASE(signals);
+	CASE(handlers);
+	CASE(threads);
 	CASE(forks);
 	return 2;
 }

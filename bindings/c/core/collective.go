@@ -25,9 +25,12 @@ type collective struct {
 	dstCounts, srcCounts []int
 }
 
+var errNested = refuse("a collective cannot be made by a handler that has interrupted another")
+
 //export core_collective
 func core_collective(self *C.caller, handle C.tutti_comm, call *C.tutti_call, started *C.tutti_pending) C.int {
 	return withComm(self, handle, func(c *comm) error {
+		unset(started)
 		if call == nil {
 			return errNull("call")
 		}
@@ -42,7 +45,7 @@ func core_collective(self *C.caller, handle C.tutti_comm, call *C.tutti_call, st
 			return c.run(self, &k)
 		}
 		if c.holder.Load() == self {
-			return refuse("a collective cannot be made by a handler that has interrupted another")
+			return errNested
 		}
 		own := k
 		r := c.enqueue(func() error { return c.run(nil, &own) })

@@ -6,6 +6,7 @@ package main
 import "C"
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -82,7 +83,14 @@ func create(self *C.caller, out *C.tutti_comm, limit, inherited time.Duration, o
 func core_join(self *C.caller, out *C.tutti_comm) C.int {
 	return guard(self, func() error {
 		adoptEnvironment()
-		return create(self, out, 0, 0, func(ctx context.Context) (*tutti.Comm, error) { return tutti.Join(ctx) })
+		config, err := job.FromEnv()
+		if err != nil {
+			return refusal{err}
+		}
+		return create(self, out, 0, 0, func(ctx context.Context) (*tutti.Comm, error) {
+			c, err := engine.Join(ctx, config)
+			return bridge.Comm(c), err
+		})
 	})
 }
 
@@ -109,11 +117,11 @@ func core_join_id(self *C.caller, id *C.tutti_id, rank, size C.int, seconds C.do
 		}
 		adoptEnvironment()
 		config, err := job.FromEnv(func(c *job.Config) { c.Rank, c.Size, c.Addr = int(rank), int(size), "" })
-		if err != nil {
+		if err = cmp.Or(err, checkTimeout(seconds)); err != nil {
 			return refusal{err}
 		}
 		limit := duration(seconds)
-		if limit <= 0 {
+		if limit == 0 {
 			limit = 30 * time.Minute
 		}
 		return create(self, out, limit, 0, func(ctx context.Context) (*tutti.Comm, error) {
@@ -147,8 +155,8 @@ func core_check(self *C.caller, handle C.tutti_comm) C.int {
 //export core_set_call_timeout
 func core_set_call_timeout(self *C.caller, handle C.tutti_comm, seconds C.double) C.int {
 	return withComm(self, handle, func(c *comm) error {
-		if !(seconds >= 0) {
-			return refuse("a timeout of %v seconds is not possible; 0 is no limit", seconds)
+		if err := checkTimeout(seconds); err != nil {
+			return err
 		}
 		c.timeout.Store(int64(duration(seconds)))
 		return nil
@@ -158,6 +166,9 @@ func core_set_call_timeout(self *C.caller, handle C.tutti_comm, seconds C.double
 //export core_split
 func core_split(self *C.caller, handle C.tutti_comm, color, key C.int, out *C.tutti_comm) C.int {
 	return withComm(self, handle, func(c *comm) error {
+		if c.holder.Load() == self {
+			return errNested
+		}
 		return create(self, out, c.limit(), c.limit(), func(ctx context.Context) (part *tutti.Comm, err error) {
 			r := c.enqueue(func() error {
 				part, err = c.Split(ctx, int(color), int(key))
@@ -204,6 +215,9 @@ func (c *comm) countSubset(ranks []int) uint64 {
 //export core_shrink
 func core_shrink(self *C.caller, handle C.tutti_comm, out *C.tutti_comm) C.int {
 	return withComm(self, handle, func(c *comm) error {
+		if c.holder.Load() == self {
+			return errNested
+		}
 		err := create(self, out, c.limit(), c.limit(), c.Shrink)
 		if err == nil {
 			_, err = comms.take(handle)
@@ -227,9 +241,17 @@ func core_abort(self *C.caller, handle C.tutti_comm, reason *C.char) C.int {
 //export core_close
 func core_close(self *C.caller, handle C.tutti_comm) C.int {
 	return guard(self, func() error {
+		if handle == 0 {
+			return nil
+		}
 		c, err := comms.take(handle)
 		if err != nil {
 			return err
+		}
+		if c.holder.Load() == self { // waiting for the call, or for those behind it, would be waiting for this thread
+			c.Abort(errors.New("closed by a handler that had interrupted a collective"))
+			go c.Close()
+			return nil
 		}
 		return supervise(self, c.limit(), func(ctx context.Context) error {
 			defer context.AfterFunc(ctx, func() { c.Abort(context.Cause(ctx)) })()

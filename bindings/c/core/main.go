@@ -59,6 +59,9 @@ func refuse(format string, args ...any) error { return refusal{fmt.Errorf(format
 var errPending = errors.New("the call has not finished")
 
 func report(self *C.caller, err error) C.int {
+	if err == errPending {
+		return C.TUTTI_PENDING // which is no failure, and so leaves the latest one's message
+	}
 	text := err.Error()
 	if !strings.HasPrefix(text, "tutti: ") {
 		text = "tutti: " + text
@@ -77,8 +80,6 @@ func report(self *C.caller, err error) C.int {
 		return C.TUTTI_TIMED_OUT
 	case errors.Is(err, errInterrupted):
 		return C.TUTTI_INTERRUPTED
-	case errors.Is(err, errPending):
-		return C.TUTTI_PENDING
 	case errors.As(err, new(refusal)):
 		return C.TUTTI_REFUSED
 	}

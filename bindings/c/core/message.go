@@ -8,6 +8,7 @@ import "C"
 import (
 	"cmp"
 	"context"
+	"math"
 	"slices"
 	"time"
 	"unsafe"
@@ -31,8 +32,11 @@ type exchange struct {
 //export core_exchange
 func core_exchange(self *C.caller, handle C.tutti_comm, list *C.tutti_message, count C.size_t, at *C.tutti_place, started *C.tutti_pending) C.int {
 	return withComm(self, handle, func(c *comm) error {
+		unset(started)
 		if list == nil && count > 0 {
 			return errNull("messages")
+		} else if count > math.MaxInt32 {
+			return refuse("there would be %d messages; is the count negative?", count)
 		}
 		x, err := readExchange(unsafe.Slice(list, count), at, c.Size())
 		switch {
@@ -200,6 +204,8 @@ func core_probe(self *C.caller, handle C.tutti_comm, tag C.int, out *C.int) C.in
 	return withComm(self, handle, func(c *comm) error {
 		if out == nil {
 			return errNull("rank")
+		} else if tag < 0 {
+			return refuse("the tag is %d, but must not be negative", tag)
 		}
 		return supervise(self, c.limit(), func(ctx context.Context) error {
 			for start := time.Now(); ctx.Err() == nil; time.Sleep(min(time.Since(start)/8, 2*time.Millisecond)) {

@@ -24,9 +24,17 @@ type timeoutError time.Duration
 func (e timeoutError) Error() string { return fmt.Sprintf("timed out after %v", time.Duration(e)) }
 func (e timeoutError) Unwrap() error { return context.DeadlineExceeded }
 
-// duration converts seconds, of which too many are as good as no limit.
+// duration converts seconds, of which too many are as good as no limit. Only 0 becomes 0, which has a meaning of
+// its own.
 func duration(seconds C.double) time.Duration {
-	return time.Duration(min(float64(seconds), math.MaxInt32) * float64(time.Second))
+	return time.Duration(math.Ceil(min(float64(seconds), math.MaxInt32) * float64(time.Second)))
+}
+
+func checkTimeout(seconds C.double) error {
+	if !(seconds >= 0) {
+		return refuse("a timeout of %v seconds is not possible", seconds)
+	}
+	return nil
 }
 
 // A supervisor is the context of a call that the engine runs on the calling goroutine. It costs no timer, and no
@@ -66,6 +74,13 @@ type request struct {
 }
 
 var requests = table[*request]{what: "pending call"}
+
+// unset clears the place, if any, for a pending call, so that a refused one leaves a handle that may be released.
+func unset(started *C.tutti_pending) {
+	if started != nil {
+		*started = 0
+	}
+}
 
 func newRequest() *request { return &request{done: make(chan struct{})} }
 
@@ -137,8 +152,13 @@ func supervise(self *C.caller, timeout time.Duration, fn func(context.Context) e
 func core_wait(self *C.caller, handle C.tutti_pending, seconds C.double) C.int {
 	return guard(self, func() error {
 		r, err := requests.get(handle)
+		if seconds < 0 {
+			seconds = -1
+		} else if err == nil {
+			err = checkTimeout(seconds)
+		}
 		if err == nil {
-			err = await(self, r.done, duration(max(seconds, -1)))
+			err = await(self, r.done, duration(seconds))
 		}
 		if err != nil {
 			return err
@@ -150,6 +170,9 @@ func core_wait(self *C.caller, handle C.tutti_pending, seconds C.double) C.int {
 //export core_release
 func core_release(self *C.caller, handle C.tutti_pending) C.int {
 	return guard(self, func() error {
+		if handle == 0 {
+			return nil
+		}
 		_, err := requests.take(handle)
 		return err
 	})
