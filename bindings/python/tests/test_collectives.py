@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from ranks import ranks
 from torch.distributed import P2POp, ReduceOp
+from torch.distributed.device_mesh import init_device_mesh
 
 import tutti
 
@@ -173,9 +174,13 @@ def test_tags_and_any_source(rank):
         first = dist.isend(x + rank, 0, tag=1)
         dist.send(x - rank, 0, tag=2)
         first.wait()
+        (named := dist.irecv(x, 0)).wait()
+        assert named._source_rank() == 0
         return
     for tag, sign in ((2, -1), (1, 1)):
         assert {(dist.recv(x, tag=tag), sign * x[-1].item()) for _ in range(2)} == {(1, 1), (2, 2)}
+    for peer in (1, 2):
+        dist.send(x, peer)
 
 
 @ranks(SIZE)
@@ -252,6 +257,41 @@ def test_groups(rank, device):
         dist.barrier(dist.new_group([1, 2], use_local_synchronization=True))
     if torch.__version__ >= "2.14":  # older ones keep it for Gloo
         dist.monitored_barrier()
+
+
+@ranks(SIZE, backend=None)
+def test_split_group(rank, device, tmp_path, monkeypatch):
+    gpu = torch.device("cuda", 0)
+    if device == "cpu":  # PyTorch splits only where it sees one
+        monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+        monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
+        monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    dist.init_process_group("tutti", f"file://{tmp_path}/store", rank=rank, world_size=SIZE, device_id=gpu)
+    if torch.__version__ < "2.14":  # which does not tell a backend of the device
+        dist.group.WORLD.bound_device_id = gpu
+
+    def total(group):
+        dist.all_reduce(x := torch.tensor(rank + 1, device=device), group=group)
+        return x.item()
+
+    assert total(dist.split_group(split_ranks=[[0, 2], [1]])) == (2 if rank == 1 else 4)
+    for group in (dist.split_group(split_ranks=[[1, 2]]), dist.new_group([1, 2])):
+        if rank == 0:
+            assert group in (None, dist.GroupMember.NON_GROUP_MEMBER)
+        else:
+            assert total(group) == 5 and dist.get_process_group_ranks(group) == [1, 2]
+    mesh = init_device_mesh(device, (1, SIZE))
+    assert [total(mesh.get_group(axis)) for axis in (0, 1)] == [rank + 1, 6]
+
+
+@ranks(2)
+def test_compiled_calls(rank, device):
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def step(x):
+        dist.all_reduce(y := 2 * x)
+        return functional.all_gather_tensor(y + rank, 0, dist.group.WORLD) + 1
+
+    assert step(torch.ones(1, device=device)).tolist() == [5, 6]
 
 
 @ranks(SIZE, backend="gloo")

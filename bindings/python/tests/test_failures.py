@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 from datetime import timedelta
@@ -10,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import ranks
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import tutti
@@ -40,8 +42,104 @@ def test_a_dead_rank_fails_backward(rank):
     model = DistributedDataParallel(torch.nn.Linear(4, 4))
     loss = model(torch.ones(4)).sum()
     exit_after_word_from_rank_0(rank)
-    with pytest.raises(RuntimeError, match="rank 1"):
+    with pytest.raises(tutti.PeerError, match="rank 1"):
         loss.backward()
+
+
+def later(number):
+    """Sends this process a signal. The timer needs the interpreter lock while the main thread waits."""
+    threading.Timer(0.3, os.kill, (os.getpid(), number)).start()
+
+
+@pytest.mark.parametrize("hook", [None, fp16_compress_hook])
+@ranks(2)
+def test_ctrl_c_ends_backward(rank, hook):
+    model = DistributedDataParallel(torch.nn.Linear(4, 4), process_group=(group := dist.new_group()))
+    if hook:
+        model.register_comm_hook(group, hook)
+    loss = model(torch.ones(4)).sum()
+    if rank == 0:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            later(signal.SIGINT)
+            loss.backward()
+    dist.barrier()
+    group.abort()
+
+
+@ranks(2)
+def test_other_futures_may_outlast_backward(rank):
+    x, futures = torch.ones(1, requires_grad=True), []
+    x.register_hook(lambda _: futures.append(dist.all_reduce(torch.ones(1), async_op=True).get_future()))
+    if rank == 1:
+        dist.recv(torch.zeros(1), 0)
+    x.sum().backward()
+    if rank == 0:
+        dist.send(torch.zeros(1), 1)
+    assert futures[0].wait()[0].item() == 2
+
+
+@ranks(2)
+def test_a_handler_may_destroy_the_group(rank):
+    if rank == 1:
+        with pytest.raises(tutti.PeerError, match="rank 0"):
+            dist.recv(torch.zeros(1), 0)
+        return
+
+    def leave(*_):
+        dist.destroy_process_group()
+        sys.exit()
+
+    signal.signal(signal.SIGTERM, leave)
+    with pytest.raises(SystemExit):
+        later(signal.SIGTERM)
+        dist.barrier()
+
+
+@ranks(2)
+def test_starting_anew_after_a_failure(rank):
+    dist.barrier(dist.new_group())
+    exit_after_word_from_rank_0(rank)
+    with pytest.raises(tutti.PeerError):
+        dist.barrier()
+    with pytest.warns(RuntimeWarning, match="rank 1"):
+        dist.destroy_process_group()
+    dist.init_process_group("tutti", store=dist.HashStore(), rank=0, world_size=1)
+    dist.barrier()
+
+
+@ranks(2)
+def test_aborting_all_groups(rank):
+    dist.barrier(group := dist.new_group())
+    if rank == 0:
+        dist.recv(torch.zeros(1), 1)
+        dist.distributed_c10d._abort_process_group()
+        assert not dist.is_initialized()
+    else:
+        dist.isend(torch.zeros(1), 0)
+        for each in (group, None):
+            with pytest.raises(tutti.PeerError, match="aborted"):
+                dist.barrier(each)
+
+
+@ranks(2)
+def test_a_receive_needs_the_length_and_dtype_of_its_message(rank):
+    for room, text in [(torch.zeros(3), "float32 x 3"), (torch.zeros(2, dtype=torch.int32), "int32 x 2")]:
+        dist.barrier(group := dist.new_group())
+        with pytest.raises(tutti.MismatchError, match=f"float32 x 2.*{text}"):
+            if rank == 0:
+                dist.send(torch.zeros(2), 1, group)
+                dist.recv(room, 1, group)
+            dist.recv(room, 0, group)
+
+
+@ranks(2)
+def test_destroying_raises_a_failure_that_nobody_has_seen(rank):
+    group = dist.new_group()
+    with pytest.raises(tutti.MismatchError):
+        dist.broadcast(torch.zeros(1), rank, group)  # a root need not hear from anybody
+        dist.destroy_process_group(group)
+    dist.barrier()
 
 
 @ranks(2)
@@ -105,10 +203,6 @@ def test_signals_reach_a_waiting_rank(rank):
         with pytest.raises(tutti.PeerError, match="rank 0"):
             dist.recv(torch.zeros(1), 0, group)
         return
-
-    def later(number):
-        """The timer needs the interpreter lock while the main thread waits."""
-        threading.Timer(0.3, os.kill, (os.getpid(), number)).start()
 
     signal.signal(signal.SIGUSR1, lambda *_: dist.send(torch.zeros(1), 1))
     later(signal.SIGUSR1)

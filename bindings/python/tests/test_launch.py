@@ -50,7 +50,7 @@ def test_spawn_writes_no_file(tmp_path):
 def test_an_uncaught_exception_reaches_the_others():
     program = "import tutti; comm = tutti.join(); 1 / comm.rank; comm.barrier()"
     status, output = run("tutti", "run", "-n", 2, "--keep-going", "--", sys.executable, "-Pc", program)
-    assert status == 1 and re.search(r"PeerError: .*rank 0 .*ZeroDivisionError", output), output
+    assert status == 1 and re.search(r"tutti\.PeerError: .*rank 0 .*ZeroDivisionError", output), output
 
 
 def test_the_command_finds_its_nccl():

@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -56,6 +57,18 @@ def ddp_with_extras(mesh, device, **_):
     return trained
 
 
+def ddp_static_with_zero(mesh, device, **_):
+    group = mesh.get_group()
+    model = DistributedDataParallel(network(device), process_group=group, static_graph=True)
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, group, lr=0.1, foreach=False)
+    for step in range(3):
+        optimizer.zero_grad()
+        model(torch.eye(7, device=device) + dist.get_rank() + step).square().mean().backward()
+        optimizer.step()
+    optimizer.consolidate_state_dict()
+    return whole(model)
+
+
 def ddp_sparse(mesh, device, **_):
     torch.manual_seed(0)
     model = DistributedDataParallel(nn.Embedding(5, 3, sparse=True).to(device), process_group=mesh.get_group())
@@ -95,7 +108,9 @@ def checkpoints(mesh, device, folder):
     return trained
 
 
-@pytest.mark.parametrize("way", [ddp, ddp_with_extras, ddp_sparse, fsdp2, tensor_parallel, pipeline, checkpoints])
+@pytest.mark.parametrize(
+    "way", [ddp, ddp_with_extras, ddp_static_with_zero, ddp_sparse, fsdp2, tensor_parallel, pipeline, checkpoints]
+)
 @ranks(2)
 def test_like_gloo(rank, way, device, tmp_path):
     got = way(DeviceMesh.from_group(dist.group.WORLD, device), device, folder=tmp_path / "tutti")

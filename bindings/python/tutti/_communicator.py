@@ -107,7 +107,7 @@ class Request:
 class Communicator:
     """A tutti_comm."""
 
-    def __init__(self, handle: int) -> None:
+    def __init__(self, handle: int, timeout: float = 0) -> None:
         self.handle = handle
         info = (c_int * 4)()
         check(_describe(handle, info))
@@ -116,7 +116,7 @@ class Communicator:
         self.local_rank: int
         self.local_size: int
         self.rank, self.size, self.local_rank, self.local_size = info
-        self.timeout = 0.0
+        self.timeout = timeout
         self._started: list[Request] = []
         self._sweep_at = 0
         self._workers: dict[Hashable, Worker] = {}
@@ -132,13 +132,13 @@ class Communicator:
 
     def split(self, color: int, key: int) -> "Communicator | None":
         handle = _create(_split, self.handle, as_int("color", color), as_int("key", key))
-        return Communicator(handle) if handle else None
+        return Communicator(handle, self.timeout) if handle else None
 
     def subset(self, ranks: Sequence[int]) -> "Communicator":
-        return Communicator(_create(_subset, self.handle, (c_int * len(ranks))(*ranks), len(ranks)))
+        return Communicator(_create(_subset, self.handle, (c_int * len(ranks))(*ranks), len(ranks)), self.timeout)
 
     def shrink(self) -> "Communicator":
-        survivors = Communicator(_create(_shrink, self.handle))
+        survivors = Communicator(_create(_shrink, self.handle), self.timeout)
         _open.remove(self)
         return survivors
 

@@ -21,3 +21,8 @@ class MismatchError(Error):
 
 class TimedOutError(Error):
     """A call has waited for longer than its limit."""
+
+
+# Tracebacks then show the names under which a program can catch them.
+for _kind in (Error, *Error.__subclasses__()):
+    _kind.__module__ = "tutti"

@@ -16,6 +16,9 @@ _EXCEPTIONS = {REFUSED: RefusedError, MISMATCH: MismatchError, TIMED_OUT: TimedO
 # What signal handlers have raised during the main thread's present call.
 _raised: list[BaseException] = []
 
+# How many calls have raised the failure of a communicator.
+failures = 0
+
 
 def _run_signal_handlers() -> Iterator[int]:
     """Yields whether a handler has raised an exception.
@@ -61,10 +64,12 @@ def heed_signals() -> None:
 
 def check(status: int) -> None:
     """Raises the exception for the status of this thread's latest call."""
+    global failures
     if _raised and threading.current_thread() is threading.main_thread():
         raise _raised.pop()
     if status == 0:
         return
+    failures += status != REFUSED
     message = _library().tutti_error().decode(errors="replace")
     if status == PEER:
         error = PeerError(message)

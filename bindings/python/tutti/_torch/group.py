@@ -1,6 +1,8 @@
 """The process group."""
 
 import os
+import warnings
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -9,6 +11,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
 from .. import _communicator as calls
+from .. import _library
 from .._communicator import Call, Communicator
 from .._errors import Error, RefusedError
 from .collectives import Collectives, Tensors, is_blocking
@@ -25,7 +28,10 @@ def create(options: Any) -> "ProcessGroup":
     else:
         communicator = _join(options.store, options.group_rank, options.group_size, seconds)
     communicator.set_call_timeout(seconds)
-    return ProcessGroup(communicator, options.store)
+    group = ProcessGroup(communicator, options.store)
+    if hasattr(options, "process_group"):  # the one that PyTorch has prepared, and that this one replaces
+        group.bound_device_id = options.process_group.bound_device_id
+    return group
 
 
 def _join(store: Store, rank: int, size: int, seconds: float) -> Communicator:
@@ -37,11 +43,27 @@ def _join(store: Store, rank: int, size: int, seconds: float) -> Communicator:
     return calls.join_id(bytes.fromhex(store.get(key).decode()), rank, size, seconds)
 
 
+class _Splitter:
+    """A group's backend for "cuda" with no index, which split_group asks whether it can split.
+
+    The group cannot say yes itself: new_group asks the backend of one GPU, and then needs that to be a C++ object.
+    """
+
+    supports_splitting = True
+    options = None
+
+    def __init__(self, group: "ProcessGroup") -> None:
+        self._group = group
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._group, name)
+
+
 class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
     """A process group that is its own backend, for every device."""
 
     supports_coalescing = True
-    supports_splitting = False
+    supports_splitting = False  # but see _Splitter
     supports_shrinking = False
     supports_time_estimate = False
 
@@ -53,6 +75,7 @@ class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
         self._owing = []
         self._batch: Transfer | None = None
         self._batched: list[Work] = []
+        self._earlier_failures = _library.failures
         self._name = self._description = ""
 
     def _submit(self, transfer: Transfer, opts: Any) -> Work:
@@ -115,6 +138,8 @@ class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
             raise RefusedError("tutti: a receive from any rank takes a CPU tensor; name the source")
         return AnySourceWork(self._communicator, tensors[0], tag)
 
+    recvAnysource = recv_anysource
+
     def _message(self, tensors: Tensors, peer: int, tag: int, is_send: bool) -> Work:
         transfer = self._batch or Transfer()
         for tensor in tensors:
@@ -134,8 +159,35 @@ class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
     start_coalescing = _start_coalescing
     end_coalescing = _end_coalescing
 
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        opts: Any = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: Any = None,
+    ) -> "ProcessGroup | None":
+        if self._communicator.rank not in ranks:
+            return None
+        communicator = self._communicator.subset(ranks)
+        if timeout is not None:
+            communicator.set_call_timeout(timeout.total_seconds())
+        name = group_name or f"{self._name}:split:{list(ranks)}"
+        part = ProcessGroup(communicator, dist.PrefixStore(f"{name}/", self._store))
+        part._name, part._description = name, group_desc or f"{self._description}:split"
+        return part
+
     def shutdown(self) -> None:
-        self._communicator.close()
+        """An exception leaves destroy_process_group half done, so a program that is cleaning up after one failure
+        is only warned of the next."""
+        cleaning_up = _library.failures > self._earlier_failures
+        try:
+            self._communicator.close()
+        except Error as error:
+            if not cleaning_up:
+                raise
+            warnings.warn(str(error), RuntimeWarning, stacklevel=3)
         for work in self._owing:
             work.is_completed()  # which makes its copies
 
@@ -148,7 +200,7 @@ class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
     _set_default_timeout = set_timeout
 
     def _get_backend(self, device: torch.device) -> Any:
-        return self
+        return _Splitter(self) if device == torch.device("cuda") else self
 
     @property
     def _device_types(self) -> list[torch.device]:

@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.futures import Future
 
 from .._communicator import Communicator
-from .._errors import Error, TimedOutError
+from .._errors import Error, RefusedError, TimedOutError
 from .._worker import Worker
+from .backward import await_before_ddp
 from .transfer import Transfer
 
 
@@ -85,7 +86,8 @@ class Works(Work):
         self._works = works
 
     def _await(self, seconds: float) -> bool:
-        return all(work._await(seconds) for work in self._works)
+        deadline = time.monotonic() + seconds
+        return all(work._await(-1 if seconds < 0 else max(0, deadline - time.monotonic())) for work in self._works)
 
     def get_future(self) -> Future[Any]:
         return torch.futures.collect_all([work.get_future() for work in self._works]).then(lambda _: self.result())
@@ -115,12 +117,21 @@ class HostWork(Work):
             self._transfer.finish()
         return True
 
+    def source_rank(self) -> int:
+        sources = [message.peer for message in self._transfer.messages if not message.is_send]
+        if len(sources) != 1:
+            raise RefusedError("tutti: only a single receive has a source")
+        return sources[0]
+
+    _source_rank = source_rank
+
     def owes_copies(self) -> bool:
         return self._transfer.has_copies()
 
     def get_future(self) -> Future[Any]:
         # Collectives finish in order, and so do the messages of one route.
         route = [(message.peer, message.tag, message.is_send) for message in self._transfer.messages]
+        await_before_ddp(self)
         return self._future_from(self._communicator.worker(("futures", *route)))
 
 
