@@ -3,19 +3,21 @@
 import sys
 import threading
 import traceback
+from collections.abc import Callable
+from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import GradBucket
 
 
-def await_before_ddp(work: dist.Work) -> None:
-    """If DDP is asking for the future of a bucket, has the backward pass wait for the work first.
+def await_before_ddp(wait: Callable[[], Any]) -> None:
+    """If DDP is asking for the future of a bucket, has the backward pass call wait first.
 
     DDP waits for its futures in C++, where no signal handler runs, in a callback that it queues for the end of the
     pass once the last bucket is under way. This callback comes before that one, so it adds no wait.
     """
     if threading.current_thread() is threading.main_thread() and _ddp_is_asking():
-        torch.autograd.Variable._execution_engine.queue_callback(work.wait)
+        torch.autograd.Variable._execution_engine.queue_callback(wait)
 
 
 def _ddp_is_asking() -> bool:
@@ -27,4 +29,4 @@ def _ddp_is_asking() -> bool:
     if passes[0] == 0:  # from C++
         return True
     hook = callers[passes[0] - 1]
-    return any(isinstance(value, dist.GradBucket) for value in hook.f_locals.values())
+    return any(isinstance(value, GradBucket) for value in hook.f_locals.values())

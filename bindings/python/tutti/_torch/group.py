@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from .. import _communicator as calls
 from .. import _library
@@ -174,7 +174,7 @@ class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
         if timeout is not None:
             communicator.set_call_timeout(timeout.total_seconds())
         name = group_name or f"{self._name}:split:{list(ranks)}"
-        part = ProcessGroup(communicator, dist.PrefixStore(f"{name}/", self._store))
+        part = ProcessGroup(communicator, PrefixStore(f"{name}/", self._store))
         part._name, part._description = name, group_desc or f"{self._description}:split"
         return part
 

@@ -129,9 +129,9 @@ class HostWork(Work):
         return self._transfer.has_copies()
 
     def get_future(self) -> Future[Any]:
+        await_before_ddp(self.wait)
         # Collectives finish in order, and so do the messages of one route.
         route = [(message.peer, message.tag, message.is_send) for message in self._transfer.messages]
-        await_before_ddp(self)
         return self._future_from(self._communicator.worker(("futures", *route)))
 
 
