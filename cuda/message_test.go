@@ -69,6 +69,35 @@ func TestMessagesOnTwoStreams(t *testing.T) {
 	})
 }
 
+// Each rank's first call is with a neighbour whose own first call is with a third rank, or is a collective.
+func TestFirstMessagesOnTwoStreams(t *testing.T) {
+	run(t, []layout{{name: "3processes", processes: []int{0, 1, 2}}}, oneQueue(false), func(host *rank) {
+		for _, collective := range []bool{false, true} {
+			host.apart(func(r *rank) {
+				me, other := r.Rank(), r.newStream()
+				in, sum := upload[int32](r, -1), upload[int32](r, 1)
+				out, err := other.Wrap(cuda.Addr(upload(r, int32(me))), 1, in.Type())
+				if r.must(err); !collective {
+					r.must(r.Recv(r.ctx, in, (me+2)%3, 0))
+					r.must(r.Send(r.ctx, out, (me+1)%3, 0))
+					expect(r, "the message", in, int32(me+2)%3)
+					r.must(other.Close())
+					return
+				}
+				if me == 0 {
+					r.must(r.Send(r.ctx, out, 1, 0))
+				}
+				if r.must(r.AllReduce(r.ctx, sum, sum, tutti.Sum)); me == 1 {
+					r.must(r.Recv(r.ctx, in, 0, 0))
+					expect[int32](r, "the message", in, 0)
+				}
+				expect[int32](r, "the sum", sum, 3)
+				r.must(other.Close())
+			})
+		}
+	})
+}
+
 // Messages of the host and of the GPU may share a tag, as long as both ends take them in one order.
 func TestMessagesOfBothKinds(t *testing.T) {
 	run(t, []layout{twoProcesses, hosts}, oneQueue(true), func(r *rank) {

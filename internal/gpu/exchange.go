@@ -73,6 +73,7 @@ func (s *Stream) Exchange(ctx context.Context, c *engine.Comm, recvs, sends []en
 		transfers = append(transfers, transfer{r, route{m.Peer, m.Tag, i >= len(recvs)}, payload{m.Buf.Len(), m.Buf.Type()}})
 	}
 	c.Mark(recvs, sends)
+	ss.ringStrangers(transfers)
 	if err := ss.connect(ctx, peersOf(transfers)); err != nil {
 		return ss.abort(err)
 	}

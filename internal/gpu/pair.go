@@ -67,7 +67,7 @@ type pairing struct {
 }
 
 // connect tries to pair with each new peer on this host. That waits for the peer to try too: in its first
-// collective, or its first message with this rank.
+// collective, or once it is rung.
 func (s *session) connect(ctx context.Context, peers []int) (err error) {
 	var attempts sync.WaitGroup
 	var pairings []*pairing

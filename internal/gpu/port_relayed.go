@@ -3,7 +3,6 @@ package gpu
 import (
 	"cmp"
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"sync"
@@ -26,7 +25,8 @@ type switchboard struct {
 	vacant   chan int // offsets of landings
 	arrivals *copier  // whose stream all listeners share, since a GPU has few hardware queues
 
-	mu sync.Mutex // for opening ports
+	mu      sync.Mutex // for opening ports
+	landing sync.Mutex // for arrivals
 }
 
 const (
@@ -52,19 +52,11 @@ func (b *switchboard) open() (err error) {
 
 // answer opens the ports of the peers that ring.
 func (b *switchboard) answer() {
-	for seen := 0; ; {
-		notes, more := b.channels.net.Posted()
-		for ; seen < len(notes); seen++ {
-			if peer, _ := binary.Uvarint(notes[seen]); b.ports[int(peer)] != nil {
-				b.ports[int(peer)].open(false)
-			}
+	answerRings(b.channels.net, b.channels.done, func(peer int) {
+		if p := b.ports[peer]; p != nil {
+			p.open(false)
 		}
-		select {
-		case <-more:
-		case <-b.channels.done:
-			return
-		}
-	}
+	})
 }
 
 // awaitEnds waits until the peers of the open ports have left, or the channels have failed.
@@ -100,7 +92,7 @@ type relayedPort struct {
 // A request of no kind is the last.
 type request struct{ kind, offset, size int }
 
-func (p *relayedPort) open(ring bool) {
+func (p *relayedPort) open(first bool) {
 	ch := p.channels
 	ch.relays.mu.Lock()
 	defer ch.relays.mu.Unlock()
@@ -108,8 +100,8 @@ func (p *relayedPort) open(ring bool) {
 		return
 	}
 	p.ended = make(chan struct{})
-	if ring && p.peer != ch.net.Rank() {
-		ch.net.Tell(p.peer, binary.AppendUvarint(nil, uint64(ch.net.Rank())))
+	if first && p.peer != ch.net.Rank() {
+		ring(ch.net, p.peer)
 	}
 	ch.running.Go(func() {
 		defer close(p.ended)
@@ -186,6 +178,8 @@ func (p *relayedPort) land(r request) error {
 	if err := p.move(buffer.Of(b.pinned.mem[landing:][:r.size], elem.Uint8), false); err != nil {
 		return err
 	}
-	c := *b.arrivals
+	b.landing.Lock()
+	defer b.landing.Unlock()
+	c := b.arrivals
 	return cmp.Or(c.copy(window.addr+driver.Ptr(r.offset), b.pinned.addr+driver.Ptr(landing), r.size), c.sync())
 }

@@ -79,6 +79,7 @@ func newSession(c *engine.Comm, d *Device) *session {
 	}
 	s.running.Go(s.watch)
 	s.running.Go(s.releaseOnFailure)
+	s.running.Go(s.answerStrangers)
 	return s
 }
 
