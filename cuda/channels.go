@@ -10,7 +10,9 @@ import (
 )
 
 // Channels let kernels put data into the windows of all ranks of a communicator, and signal and wait for each other.
-// Pass them to [Stream.Launch]; tutti.cuh, in this package's folder, is the kernel's side.
+// Pass them to [Stream.Launch]. The kernel's side is tutti.cuh, in the folder that this prints:
+//
+//	go list -f {{.Dir}} github.com/tutti/tutti/cuda
 type Channels struct{ inner *gpu.Channels }
 
 // Connect makes a GPU buffer this rank's window, after the work on its stream. It is collective. The windows may

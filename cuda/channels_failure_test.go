@@ -11,13 +11,13 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/cuda"
 	"github.com/tutti/tutti/internal/bridge"
-	"github.com/tutti/tutti/internal/gpu"
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/gputest"
 )
@@ -33,6 +33,7 @@ func TestTriggersOutsideTheWindow(t *testing.T) {
 			{step{gputest.PutWithSignal, 1, 17, 0, 8}, "offset 17 of rank 1's window of 24"},
 			{step{gputest.Put, 1, 1 << 36, 0, 8}, "offset 68719476735"},
 			{step{gputest.Put, 1, 0, 0, 1 << 40}, "68719476735 bytes"},
+			{step{gputest.Put, 0, 7, 0, 8}, "of its own window, which overlap"},
 			{step{Op: gputest.Signal, Peer: 9}, "channel to rank 9"},
 		} {
 			r.apart(func(r *rank) {
@@ -69,9 +70,7 @@ func TestFailureReachesAKernelBehindALockedDriver(t *testing.T) {
 		unlocked, unlock := context.WithCancel(r.ctx)
 		defer unlock()
 		drv := lockedDriver{r.driver, make(chan struct{}, 1), unlocked}
-		device, err := gpu.NewDevice(drv)
-		r.must(err)
-		r.device = cuda.DeviceOn(device)
+		r.on(drv)
 		r.apart(func(r *rank) {
 			r.refused(r.script(upload[uint64](r, 0), []step{{Op: gputest.Wait}}, func() {
 				<-drv.asked
@@ -183,6 +182,53 @@ func TestLongWaitOfAKernelIsLogged(t *testing.T) {
 			}
 		}
 		r.must(cmp.Or(launch(ch), ch.Close()))
+	})
+}
+
+// A jammedDriver completes no copy until it is cleared, as when copies share a hardware queue with a waiting kernel.
+type jammedDriver struct {
+	driver.Driver
+	cleared context.Context
+	copied  atomic.Uintptr // the stream
+}
+
+func (d *jammedDriver) Copy(s driver.Stream, dst, src driver.Ptr, bytes int) error {
+	d.copied.Store(uintptr(s))
+	return d.Driver.Copy(s, dst, src, bytes)
+}
+
+func (d *jammedDriver) Sync(s driver.Stream) error {
+	if d.copied.Load() == uintptr(s) {
+		<-d.cleared.Done()
+	}
+	return d.Driver.Sync(s)
+}
+
+func TestPutThatDoesNotRunIsLogged(t *testing.T) {
+	if gputest.Real() {
+		t.Skip("only the fake's queues can be jammed at will")
+	}
+	t.Parallel() // it mostly waits
+	logged, seen := context.WithTimeout(t.Context(), patience())
+	defer seen()
+	l := alone
+	l.options = []tutti.Option{tutti.WithLogger(slog.New(slog.NewTextHandler(logWatcher{"has not run a put of rank 0's channels", seen}, nil)))}
+	run(t, []layout{l}, oneQueue(false), func(r *rank) {
+		r.on(&jammedDriver{Driver: r.driver, cleared: logged})
+		r.must(r.script(upload[uint64](r, 1, 0), []step{{gputest.PutWithSignal, 0, 8, 0, 8}, {Op: gputest.Wait}}, func() {}))
+		if logged.Err() != context.Canceled {
+			r.Error("nothing was logged")
+		}
+	})
+}
+
+func TestWindowIsNotFreedWhileOpen(t *testing.T) {
+	run(t, []layout{alone}, oneQueue(false), func(r *rank) {
+		b := upload[uint64](r, 0, 0)
+		ch, err := cuda.Connect(r.ctx, r.Comm, b.Slice(1, 2))
+		r.must(err)
+		r.refused(cuda.Free(b), "window of open channels")
+		r.must(cmp.Or(ch.Close(), cuda.Free(b)))
 	})
 }
 

@@ -80,8 +80,9 @@ func Alloc[T tutti.Element](s *Stream, n int) (tutti.Buffer, error) {
 	return bridge.Buffer(v), inCall("Alloc", err)
 }
 
-// Free releases a buffer from Alloc, after the work on its stream. It may wait for other running work. While
-// any stream of the process waits for a peer, it returns at once, and a later call of tutti releases the memory.
+// Free waits for the work on a buffer's stream, and releases the buffer, which must come from Alloc and not be the
+// window of open [Channels]. It may wait for other running work, but not for a stream that waits for a peer: a later
+// call of tutti then releases the memory.
 func Free(b tutti.Buffer) error {
 	if s := streamOf(b); s != nil {
 		return inCall("Free", s.Free(bridge.View(b)))
@@ -108,9 +109,8 @@ func Addr(b tutti.Buffer) uintptr {
 	return bridge.View(b).Addr()
 }
 
-// Copy copies src to dst, which must have its length and type. Between GPU buffers, which must not
-// overlap, it is queued on dst's stream. To or from the host, it waits as Sync does,
-// and returns when the copy is complete.
+// Copy copies src to dst, which must have its length and type. Between GPU buffers, which must be on one stream and
+// not overlap, it is queued. To or from the host, it waits as [Stream.Sync] does, and returns when the copy is complete.
 func Copy(ctx context.Context, dst, src tutti.Buffer) error {
 	s := streamOf(dst)
 	if s == nil {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/cuda"
+	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/gputest"
 )
 
@@ -46,7 +47,9 @@ func TestLimitsOfALaunch(t *testing.T) {
 		args[0] = out
 		r.must(r.stream.Launch(wordy, one, args...))
 		expect[uint64](r, "the last parameter", out, 511<<48)
-		r.refused(r.stream.Launch(wordy, one, append(args, true)...), "the limit is 4096")
+		if err := r.driver.Launch(r.handle(), 0, driver.Grid{}, make([]byte, 4097)); err == nil || !strings.Contains(err.Error(), "the limit is 4096") {
+			r.Errorf("too many parameters gave the error %v", err)
+		}
 
 		m, err := r.device.Load(gputest.PTX)
 		r.must(err)

@@ -266,6 +266,14 @@ func (r *rank) newStream() *cuda.Stream {
 	return s
 }
 
+// on moves the rank to another driver, before its first call.
+func (r *rank) on(drv driver.Driver) {
+	device, err := gpu.NewDevice(drv)
+	r.must(err)
+	r.device = cuda.DeviceOn(device)
+	r.stream = r.newStream()
+}
+
 // apart runs body on a communicator of its own, which may fail.
 func (r *rank) apart(body func(r *rank)) {
 	c, err := r.Split(r.ctx, 0, 0)

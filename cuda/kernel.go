@@ -21,6 +21,7 @@ type Module struct {
 type Kernel struct {
 	module *Module
 	handle driver.Function
+	params []driver.Param // nil if they are not known
 }
 
 // Load loads PTX, a cubin or a fat binary. Load and [Module.Kernel] may wait for all streams of the GPU, so call
@@ -39,7 +40,7 @@ func (m *Module) Kernel(name string) (*Kernel, error) {
 	if err != nil {
 		return nil, inCall("Kernel", fmt.Errorf("%q: %w", name, err))
 	}
-	return &Kernel{m, handle}, nil
+	return &Kernel{m, handle, m.device.Params(handle)}, nil
 }
 
 // Close unloads m, after the kernels that are queued.
@@ -60,6 +61,9 @@ type Grid struct {
 // Launch queues a kernel. Each argument is a GPU buffer, for a pointer; a *Channels or a *Queue, for the class of
 // that name in tutti.cuh; or a bool or a number of fixed size, such as an int32. The stream goes on once the kernel
 // has ended and all of its triggers have been carried out.
+//
+// From driver 550 on, arguments whose sizes do not fit the kernel's parameters are refused. The kernel does not wait
+// for the work on a buffer's own stream, if that is not s.
 func (s *Stream) Launch(k *Kernel, grid Grid, args ...any) error {
 	switch {
 	case k == nil || k.module.handle == 0:
@@ -74,6 +78,10 @@ func (s *Stream) Launch(k *Kernel, grid Grid, args ...any) error {
 		if err := p.add(arg); err != nil {
 			return inCall("Launch", fmt.Errorf("argument %d: %w", i, err))
 		}
+		p.ends = append(p.ends, len(p.packed))
+	}
+	if err := p.fit(k.params); err != nil {
+		return inCall("Launch", err)
 	}
 	shape := driver.Grid{Blocks: [3]int{grid.Blocks}, Threads: [3]int{grid.Threads}, SharedBytes: grid.SharedBytes}
 	return inCall("Launch", s.inner.Launch(k.handle, shape, p.packed, p.proxies...))
@@ -82,6 +90,7 @@ func (s *Stream) Launch(k *Kernel, grid Grid, args ...any) error {
 // params are a kernel's arguments, laid out as a C struct, and the proxies that they name.
 type params struct {
 	packed  []byte
+	ends    []int // of each argument in packed
 	proxies []*gpu.Proxy
 }
 
@@ -107,6 +116,19 @@ func (p *params) add(arg any) (err error) {
 		err = fmt.Errorf("a kernel cannot take a value of type %T; give a number a size, as in int32(n)", arg)
 	}
 	return err
+}
+
+// fit checks that each parameter ends where an argument does. A struct may be given field by field.
+func (p *params) fit(layout []driver.Param) error {
+	for i, param := range layout {
+		end := param.Offset + param.Size
+		if _, ok := slices.BinarySearch(p.ends, end); !ok {
+			return fmt.Errorf("parameter %d of the kernel's %d takes %d bytes, and no argument fits it", i, len(layout), param.Size)
+		} else if i == len(layout)-1 && end < len(p.packed) {
+			return fmt.Errorf("the kernel has %d parameters, and arguments are left over", len(layout))
+		}
+	}
+	return nil
 }
 
 func (p *params) aligned(to int) []byte {

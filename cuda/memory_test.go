@@ -9,6 +9,7 @@ import (
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/cuda"
+	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu/gputest"
 )
 
@@ -96,7 +97,8 @@ func TestFreeingWhileAStreamWaits(t *testing.T) {
 				for _, block := range cache {
 					r.must(r.driver.Free(cuda.Addr(block)))
 				}
-				b = upload[int32](r, 1)
+				b = r.view(r.space(2<<20), 0, 1, elem.Int32) // where one of those was, and is still mapped
+				r.must(cuda.Copy(r.ctx, b, tutti.Of([]int32{1})))
 			}
 			r.must(spareComm.Close())
 			if sum(b); r.Rank() == 1 {

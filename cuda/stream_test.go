@@ -3,6 +3,7 @@
 package cuda_test
 
 import (
+	"cmp"
 	"regexp"
 	"runtime"
 	"slices"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/cuda"
+	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/gputest"
 )
 
@@ -84,6 +86,7 @@ func TestRefusalsLeaveTheCommunicatorUsable(t *testing.T) {
 			r.refused(r.Broadcast(r.ctx, tooLong, 0), "past the end")
 			r.refused(r.Send(r.ctx, nowhere, 1, 0), "not GPU memory")
 			r.refused(cuda.Copy(r.ctx, b, tutti.Of([]int32{1, 2})), "dst is float32 x 2, but src is int32 x 2")
+			r.refused(cuda.Copy(r.ctx, upload[float32](r, 0, 0), elsewhere), "different streams")
 			three := upload[int32](r, 1, 2, 3)
 			r.refused(cuda.Copy(r.ctx, three.Slice(1, 3), three.Slice(0, 2)), "overlap")
 			theirs, _ := r.driver.Alloc(8)
@@ -107,6 +110,35 @@ func TestRefusalsLeaveTheCommunicatorUsable(t *testing.T) {
 		r.must(r.Barrier(r.ctx))
 		r.must(r.AllReduce(r.ctx, b, b, tutti.Sum))
 		expect[float32](r, "the sum", b, 3, 6)
+	})
+}
+
+// A describedFake knows the parameters of the kernel produce, as NVIDIA's driver does.
+type describedFake struct{ driver.Driver }
+
+func (describedFake) Params(driver.Function) ([]driver.Param, error) {
+	return []driver.Param{{Size: 32}, {Offset: 32, Size: 8}, {Offset: 40, Size: 8}}, nil
+}
+
+func TestArgumentsMustFitTheKernel(t *testing.T) {
+	run(t, []layout{alone}, oneQueue(false), func(r *rank) {
+		if !gputest.Real() {
+			r.on(describedFake{r.driver})
+		} else if r.driver.Info().Version < 12040 {
+			r.Log("this driver does not describe parameters")
+			return
+		}
+		produce, triggers := r.kernel("produce"), 0
+		q, err := r.device.NewQueue(1, func(_, _ uint64) error { triggers++; return nil })
+		r.must(err)
+		launch := func(args ...any) error { return r.stream.Launch(produce, cuda.Grid{Blocks: 1, Threads: 1}, args...) }
+		r.refused(launch(), "parameter 0 of the kernel's 3 takes 32 bytes")
+		r.refused(launch(q, uint64(1)), "parameter 2 of")
+		r.refused(launch(q, uint32(1), uint64(0)), "parameter 1 of")
+		r.refused(launch(q, uint64(1), uint64(0), true), "left over")
+		if r.must(cmp.Or(launch(q, uint64(1), uint64(0)), q.Close())); triggers != 1 {
+			r.Errorf("%d triggers came", triggers)
+		}
 	})
 }
 

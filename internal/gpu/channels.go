@@ -129,7 +129,9 @@ func (ch *Channels) open(ctx context.Context) (err error) {
 		return err
 	}
 	ch.live = true
+	d.windows.Store(ch, ch.window.in.ID)
 	ch.running.Go(ch.leaveOnFailure)
+	ch.running.Go(ch.watchCopies)
 	return ch.barrier(ctx) // no peer signals into a table that is yet to be filled
 }
 

@@ -65,6 +65,7 @@ func (ch *Channels) Close() error {
 		s.comm.Config().Log.Warn("tutti: " + warning)
 		err = fmt.Errorf("%w; %s", cmp.Or(s.cause(), err), warning)
 	}
+	s.device.windows.Delete(ch)
 	err = cmp.Or(err, ch.free())
 	s.mu.Lock()
 	defer s.mu.Unlock()

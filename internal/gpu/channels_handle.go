@@ -36,6 +36,8 @@ func (ch *Channels) handle(t trigger) (err error) {
 		if src+size > ch.window.bytes || dst+size > ch.sizes[peer] {
 			return fmt.Errorf("a kernel put %d bytes from offset %d of rank %d's window of %d bytes to offset %d of rank %d's window of %d bytes",
 				size, src, ch.net.Rank(), ch.window.bytes, dst, peer, ch.sizes[peer])
+		} else if peer == ch.net.Rank() && src < dst+size && dst < src+size { // the driver leaves the result undefined
+			return fmt.Errorf("a kernel of rank %d put %d bytes from offset %d to offset %d of its own window, which overlap", peer, size, src, dst)
 		}
 		err = ch.ports[peer].put(dst, src, size)
 	}

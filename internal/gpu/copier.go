@@ -2,6 +2,7 @@ package gpu
 
 import (
 	"errors"
+	"sync/atomic"
 
 	"github.com/tutti/tutti/internal/gpu/driver"
 )
@@ -11,6 +12,7 @@ type copier struct {
 	driver  driver.Driver
 	stream  driver.Stream
 	pending bool
+	syncs   atomic.Uint64 // rises at the start and at the end of each wait
 }
 
 func newCopier(drv driver.Driver) (*copier, error) {
@@ -34,6 +36,8 @@ func (c *copier) sync() error {
 		return nil
 	}
 	c.pending = false
+	c.syncs.Add(1)
+	defer c.syncs.Add(1)
 	return c.driver.Sync(c.stream)
 }
 

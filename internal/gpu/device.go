@@ -24,6 +24,7 @@ type Device struct {
 	imports imports
 
 	allocated sync.Map // the ids of what Stream.Alloc has returned
+	windows   sync.Map // for each open *Channels, the id of the allocation that holds its window
 	abandoned sync.Map // the ids of allocations that a peer may write to for good, which are never freed
 
 	mu      sync.Mutex

@@ -1,9 +1,12 @@
 package gpu
 
 import (
+	"errors"
+	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/gpu/driver"
@@ -32,8 +35,31 @@ type disposal struct {
 type guarded struct{ driver.Driver }
 
 func (g guarded) Alloc(bytes int) (driver.Ptr, error) {
+	return makeRoomFor(func() (driver.Ptr, error) { return g.Driver.Alloc(bytes) })
+}
+
+func (g guarded) Map(h *driver.Handle) (driver.Ptr, error) {
+	return makeRoomFor(func() (driver.Ptr, error) { return g.Driver.Map(h) })
+}
+
+// roomPatience is how long a call that finds no room waits for the streams that hold disposals back. They may be
+// waiting for what comes after that very call.
+var roomPatience = 30 * time.Second
+
+// makeRoomFor tries a call again if it may have failed only because of the backlog.
+func makeRoomFor(call func() (driver.Ptr, error)) (driver.Ptr, error) {
 	catchUp()
-	return g.Driver.Alloc(bytes)
+	behind := guard.behind.Load()
+	p, err := call()
+	if !behind || !errors.Is(err, driver.ErrNoRoom) {
+		return p, err
+	}
+	for wait := (poller{}); guard.behind.Load(); catchUp() {
+		if wait.pause() > roomPatience {
+			return 0, fmt.Errorf("%w; freed memory cannot be given back while a stream waits for a peer, as one has for %v", err, roomPatience)
+		}
+	}
+	return call()
 }
 
 func (g guarded) Free(p driver.Ptr) error {

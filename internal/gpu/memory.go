@@ -41,6 +41,11 @@ func (s *Stream) Free(v buffer.View) error {
 	} else if r.addr != r.in.Base {
 		return fmt.Errorf("the buffer starts %d bytes into its allocation; pass what Alloc returned", r.addr-r.in.Base)
 	}
+	for _, id := range s.device.windows.Range {
+		if id == r.in.ID {
+			return errors.New("the buffer holds the window of open channels, which peers may write to; close those first")
+		}
+	}
 	if !s.closed.Load() {
 		if err := s.drain(); err != nil {
 			return err
@@ -75,6 +80,9 @@ func (s *Stream) Copy(ctx context.Context, dst, src buffer.View) error {
 		return drv.Upload(s.handle, dst.Addr(), src.Bytes())
 	case dst.Device() == nil:
 		return drv.Download(s.handle, dst.Bytes(), src.Addr())
+	case dst.Device() != src.Device():
+		return errors.New("dst and src are on different streams, so nothing would order the copy with src's work; " +
+			"Sync src's stream, and Wrap src on dst's")
 	case dst.Addr() == src.Addr():
 		return nil
 	case dst.Overlaps(src): // the driver leaves the result undefined

@@ -72,6 +72,18 @@ var (
 		"make the call outside the capture")
 )
 
+// Params returns the layout of a kernel's parameters, or nil if the driver cannot tell, as none before 550 can.
+func (d *Device) Params(f driver.Function) []driver.Param {
+	drv, ok := d.driver.(guarded).Driver.(interface {
+		Params(driver.Function) ([]driver.Param, error)
+	})
+	if !ok {
+		return nil
+	}
+	params, _ := drv.Params(f) // a fault shows in the launch
+	return params
+}
+
 // Launch queues a kernel. The proxies that it pushes triggers to are awake while it runs, and the stream goes on
 // only once they have handled those.
 func (s *Stream) Launch(f driver.Function, grid driver.Grid, params []byte, proxies ...*Proxy) error {

@@ -14,6 +14,9 @@ import (
 
 // Constants of cuda.h.
 const (
+	errOutOfMemory              = 2
+	errStubLibrary              = 34
+	errAlreadyMapped            = 208
 	errPeerAccessAlreadyEnabled = 704
 	errCaptureImplicit          = 906
 
@@ -184,7 +187,7 @@ func (g *gpu) Find(p Ptr) (Allocation, error) {
 }
 
 func (g *gpu) Export(base Ptr) (Handle, error) {
-	f := newFrame(g.context)
+	f := newFrame(g.context).relax()
 	defer f.release()
 	err := f.call(cuIpcGetMemHandle, f.out(0), base)
 	return Handle(f.words[:]), err
@@ -193,7 +196,7 @@ func (g *gpu) Export(base Ptr) (Handle, error) {
 // Map passes the handle by value: amd64 puts so large a struct on the stack, after the six registers, and arm64
 // passes a pointer to a copy.
 func (g *gpu) Map(h *Handle) (Ptr, error) {
-	f := newFrame(g.context)
+	f := newFrame(g.context).relax()
 	defer f.release()
 	copy(f.words[1:], h[:])
 	args := []uintptr{f.out(0), f.out(1), ipcLazyPeerAccess}

@@ -1,6 +1,12 @@
 // Package driver is what tutti needs of a GPU, and NVIDIA's driver behind it, loaded without cgo.
 package driver
 
+import "errors"
+
+// ErrNoRoom is found by errors.Is where a Free or an Unmap could help: memory has run out, or an old mapping of the
+// same range is in the way.
+var ErrNoRoom = errors.New("out of memory")
+
 // A Ptr is an address that a GPU can use: in its own memory, a peer's, or pinned host memory.
 type Ptr = uintptr
 

@@ -21,6 +21,11 @@ type Error struct {
 
 func (e *Error) Error() string { return fmt.Sprintf("%s: %s (CUDA error %d)", e.Call, e.Text, e.Code) }
 
+// Is serves errors.Is.
+func (e *Error) Is(target error) bool {
+	return target == ErrNoRoom && (e.Code == errOutOfMemory || e.Code == errAlreadyMapped)
+}
+
 func hasCode(err error, code int) bool {
 	e, ok := err.(*Error)
 	return ok && e.Code == code

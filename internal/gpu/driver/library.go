@@ -66,24 +66,31 @@ var (
 )
 
 // load opens libcuda, and returns the version of its CUDA.
-var load = sync.OnceValues(func() (int, error) {
-	lib, err := purego.Dlopen("libcuda.so.1", purego.RTLD_NOW|purego.RTLD_LOCAL)
+var load = sync.OnceValues(func() (int, error) { return loadFrom("libcuda.so.1") })
+
+func loadFrom(path string) (int, error) {
+	lib, err := purego.Dlopen(path, purego.RTLD_NOW|purego.RTLD_LOCAL)
 	if err != nil {
 		return 0, fmt.Errorf("no NVIDIA driver (%w); install it, or start the container with its GPUs", err)
 	}
-	var missing error
+	tooOld := errors.New("the NVIDIA driver is too old; install version 525 or newer")
 	for _, f := range functions {
 		if f.addr, err = purego.Dlsym(lib, f.name); err != nil {
-			missing = err
+			return 0, tooOld
 		}
 	}
 	f := newFrame(0)
 	defer f.release()
-	if missing != nil || f.call(cuDriverGetVersion, f.out(0)) != nil || f.words[0] < oldestVersion {
-		return 0, errors.New("the NVIDIA driver is too old; install version 525 or newer")
+	switch err := f.call(cuDriverGetVersion, f.out(0)); {
+	case hasCode(err, errStubLibrary):
+		return 0, errors.New("no NVIDIA driver: libcuda.so.1 is the toolkit's stub; take its folder out of LD_LIBRARY_PATH")
+	case err != nil:
+		return 0, err
+	case f.words[0] < oldestVersion:
+		return 0, tooOld
 	}
 	if err := f.call(cuInit, 0); err != nil {
 		return 0, fmt.Errorf("%w; see whether nvidia-smi lists a GPU, and CUDA_VISIBLE_DEVICES hides none", err)
 	}
 	return int(f.words[0]), nil
-})
+}

@@ -150,6 +150,9 @@ func (g *gpu) Global(m Module, name string) (Ptr, int, error) {
 }
 
 func (g *gpu) Params(fn Function) (params []Param, err error) {
+	if err := loadRuntime(); err != nil {
+		return nil, err
+	}
 	f := newFrame(g.context)
 	defer f.release()
 	for {

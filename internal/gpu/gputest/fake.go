@@ -139,7 +139,7 @@ func pause(polls int) {
 
 func (f *Fake) Alloc(bytes int) (driver.Ptr, error) {
 	if bytes > 1<<36 {
-		return 0, errors.New("out of memory")
+		return 0, driver.ErrNoRoom
 	}
 	fd, err := unix.MemfdCreate("gpu", unix.MFD_CLOEXEC)
 	if err != nil {
