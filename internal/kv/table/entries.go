@@ -34,7 +34,7 @@ func (t *Table) Entries(candidates bool) iter.Seq[Entry] {
 		s := t.recordsOf(candidates)
 		for i := range s.count {
 			r := s.at(i)
-			if t.expired(r) || candidates && t.rows.find(r.id()) >= 0 && !t.expired(t.rows.at(t.rows.find(r.id()))) {
+			if t.expired(r) || candidates && !t.absent(t.rows.find(r.id())) {
 				continue
 			}
 			if !yield(Entry{r.id(), t.age(r), r[dataAt:]}) {
@@ -47,13 +47,13 @@ func (t *Table) Entries(candidates bool) iter.Seq[Entry] {
 // Put adds a row or a candidate, whatever the table's Limit. Data that is too short is filled with zeros.
 func (t *Table) Put(e Entry, candidate bool) error {
 	s := t.recordsOf(candidate)
-	if s.find(e.ID) >= 0 {
+	if s.find(e.ID) != nil {
 		return fmt.Errorf("id %d is there twice", e.ID)
 	}
-	if err := s.reserve(1); err != nil {
+	r, err := s.add(e.ID)
+	if err != nil {
 		return err
 	}
-	r := s.add(e.ID)
 	r[stampAt] = uint32(t.pushes) - e.Age
 	clear(r[dataAt+copy(r[dataAt:], e.Data):])
 	return nil

@@ -2,8 +2,8 @@ package table
 
 import (
 	"fmt"
+	"iter"
 	"math/bits"
-	"slices"
 
 	"github.com/tutti/tutti/internal/buffer"
 )
@@ -24,7 +24,8 @@ const (
 	chunkWords = 8 << 20 // at most; what is left at the end of 16 MiB for small pages is negligible
 	minSlots   = 1 << 10
 	maxRecords = 1 << 31
-	overlap    = 128 // ids whose cache misses are taken together; their lines fit the first-level cache
+	ahead      = 16 // ids between a prefetch and its use
+	lineWords  = 16
 )
 
 // records maps ids to records of one length. They lie without gaps in chunks that never move, in the order
@@ -36,11 +37,10 @@ type records struct {
 	words    int // of one record
 	shift    int // a chunk has 1<<shift records
 	count    int
+	room     int // records that there is memory for
 	promised int // records for which there must stay room
 	chunks   [][]uint32
 	slots    []uint32
-
-	touched uint32 // keeps the compiler from dropping reads whose purpose is the cache
 }
 
 func newRecords(data int) records {
@@ -69,60 +69,61 @@ func (s *records) probe(hash uint64, at uint32) (place uint32, record int) {
 	}
 }
 
-// find returns the number of id's record, or -1.
-func (s *records) find(id uint64) int {
+// find returns id's record, or nil.
+func (s *records) find(id uint64) record {
 	if s.count == 0 {
-		return -1
+		return nil
 	}
 	hash := Mix(id)
-	for at, i := s.probe(hash, uint32(hash)); ; at, i = s.probe(hash, at+1) {
-		if i < 0 || s.at(i).id() == id {
-			return i
+	for at, i := s.probe(hash, uint32(hash)); i >= 0; at, i = s.probe(hash, at+1) {
+		if r := s.at(i); r.id() == id {
+			return r
 		}
 	}
+	return nil
 }
 
-// findAll returns the number of each id's record, in found's memory.
+// each yields the place of each of ids and its record, or nil. Records may be added meanwhile.
 //
-// Each id costs two cache misses, and a search that branches on what it has read waits for them one by one.
-// So a few ids at a time first have their slots touched, and then their records, in loops with nothing to
-// mispredict, where the misses overlap.
-func (s *records) findAll(found []int, ids []uint64) []int {
-	if found = found[:0]; s.count == 0 {
-		return append(found, slices.Repeat([]int{-1}, len(ids))...)
-	}
-	for ids := range slices.Chunk(ids, overlap) {
-		var touched uint32
-		for _, id := range ids {
-			touched += s.slots[int(Mix(id))&(len(s.slots)-1)]
-		}
-		for _, id := range ids {
-			hash := Mix(id)
-			_, i := s.probe(hash, uint32(hash))
-			found = append(found, i)
-		}
-		guesses := found[len(found)-len(ids):]
-		for _, i := range guesses {
-			r := s.at(max(i, 0))
-			touched += r[0] + r[len(r)-1]
-		}
-		for n, i := range guesses {
-			if i >= 0 && s.at(i).id() != ids[n] {
-				guesses[n] = s.find(ids[n])
+// An id costs two misses of the cache, and of the TLB: its slot, and then its record. So the slots of later ids are
+// prefetched, and the records of nearer ones, and those misses pass while the caller works.
+func (s *records) each(ids []uint64) iter.Seq2[int, record] {
+	return func(yield func(int, record) bool) {
+		for n := -2 * ahead; n < len(ids); n++ {
+			if later := n + 2*ahead; later < len(ids) && s.count > 0 {
+				s.prefetchSlot(ids[later])
+			}
+			if next := n + ahead; next >= 0 && next < len(ids) && s.count > 0 {
+				hash := Mix(ids[next])
+				if _, i := s.probe(hash, uint32(hash)); i >= 0 {
+					r := s.at(i)
+					prefetch(&r[0], &r[min(len(r)-1, lineWords)], &r[min(len(r)-1, 2*lineWords)])
+				}
+			}
+			if n >= 0 && !yield(n, s.find(ids[n])) {
+				return
 			}
 		}
-		s.touched = touched
 	}
-	return found
 }
 
-// add makes a record for an id that has none, in room that has been reserved. Its data is undefined.
-func (s *records) add(id uint64) record {
+func (s *records) prefetchSlot(id uint64) {
+	slot := &s.slots[int(Mix(id))&(len(s.slots)-1)]
+	prefetch(slot, slot, slot)
+}
+
+// add makes a record for an id that has none. Its data is undefined.
+func (s *records) add(id uint64) (record, error) {
+	if s.count >= s.room {
+		if err := s.reserve(1); err != nil {
+			return nil, err
+		}
+	}
 	r := s.at(s.count)
 	r[0], r[1] = uint32(id), uint32(id>>32)
 	s.index(id, s.count)
 	s.count++
-	return r
+	return r, nil
 }
 
 func (s *records) index(id uint64, i int) {
@@ -135,14 +136,13 @@ func (s *records) index(id uint64, i int) {
 }
 
 func (s *records) reindex() {
-	for from := 0; from < s.count; from += overlap {
-		to := min(from+overlap, s.count)
-		for i := from; i < to; i++ {
-			s.touched += s.slots[int(Mix(s.at(i).id()))&(len(s.slots)-1)]
+	for i := range s.count {
+		if i+4*ahead < s.count {
+			id := &s.at(i + 4*ahead)[0]
+			prefetch(id, id, id)
+			s.prefetchSlot(s.at(i + 2*ahead).id())
 		}
-		for i := from; i < to; i++ {
-			s.index(s.at(i).id(), i)
-		}
+		s.index(s.at(i).id(), i)
 	}
 }
 
@@ -187,8 +187,11 @@ func (s *records) reserve(more int) error {
 		s.slots = larger
 		s.reindex()
 	}
+	s.measure()
 	return nil
 }
+
+func (s *records) measure() { s.room = min(len(s.chunks)<<s.shift, (len(s.slots)-1)*2/3, maxRecords) }
 
 // remove removes the records that doomed picks, and renumbers the others.
 func (s *records) remove(doomed func(record) bool) {
@@ -208,6 +211,7 @@ func (s *records) remove(doomed func(record) bool) {
 	}
 	clear(s.slots)
 	s.reindex()
+	s.measure()
 }
 
 func (s *records) free() {
@@ -215,5 +219,5 @@ func (s *records) free() {
 		release(chunk)
 	}
 	release(s.slots)
-	s.count, s.chunks, s.slots = 0, nil, nil
+	s.count, s.room, s.chunks, s.slots = 0, 0, nil, nil
 }

@@ -25,6 +25,20 @@ func (t *Table) Promise(ids []uint64) (Room, error) {
 	}
 }
 
+// need returns the most that the merged ids may add. With admission, an id may get a row or a count, depending on
+// the pushes that come first.
+func (t *Table) need() (need Room) {
+	for n, r := range t.rows.each(t.merger.IDs) {
+		if r == nil {
+			need.rows++
+		}
+		if t.config.Admit > 1 && t.absent(r) && t.candidates.find(t.merger.IDs[n]) == nil {
+			need.candidates++
+		}
+	}
+	return need
+}
+
 // Advance sets room aside for a call of up to n ids, whichever they are, as one of so many callers. It returns how many
 // ids that is for, which is 0 if the table is nearly full.
 func (t *Table) Advance(n, callers int) (room Room, ids int) {

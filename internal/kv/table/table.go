@@ -18,9 +18,7 @@ type Table struct {
 	rows       records // the value, then the optimizer's state
 	candidates records // of ids that are not admitted yet: how often they were pushed
 
-	merger  merger
-	found   []int
-	missing []uint64
+	merger merger
 }
 
 // New returns an empty table. Its arguments have been checked.
@@ -65,121 +63,79 @@ func (t *Table) sweep() bool {
 	return t.rows.count+t.candidates.count < before
 }
 
-// renew gives r its first value and state.
-func (t *Table) renew(r record) {
+// absent reports whether r, which a search has returned, is none that counts.
+func (t *Table) absent(r record) bool { return r == nil || t.expired(r) }
+
+// renew gives an id whose row r is absent one with its first value and state.
+func (t *Table) renew(id uint64, r record) (_ record, err error) {
+	if r == nil {
+		if r, err = t.rows.add(id); err != nil {
+			return nil, err
+		}
+	}
 	r[stampAt] = uint32(t.pushes)
-	t.config.first(r.data()[:t.config.Width], r.id())
+	t.config.first(r.data()[:t.config.Width], id)
 	clear(r.data()[t.config.Width:])
+	return r, nil
 }
 
 // Pull writes the rows of ids to dst; for an id that has none, its first value. With create set, and no
 // admission, such ids get a row. If dst has room for it, each row is followed by its optimizer's state.
-func (t *Table) Pull(dst []float32, ids []uint64, create bool) error {
+func (t *Table) Pull(dst []float32, ids []uint64, create bool) (err error) {
 	width := len(dst) / max(len(ids), 1)
-	t.found, t.missing = t.rows.findAll(t.found, ids), t.missing[:0]
-	create = create && t.config.Admit <= 1
-	for n, i := range t.found {
+	for n, r := range t.rows.each(ids) {
 		row := dst[n*width:][:width]
-		if i >= 0 && !t.expired(t.rows.at(i)) {
-			copy(row, t.rows.at(i).data())
+		if t.absent(r) && (!create || t.config.Admit > 1) {
+			t.config.first(row[:t.config.Width], ids[n])
+			clear(row[t.config.Width:])
 			continue
+		} else if t.absent(r) {
+			if r, err = t.renew(ids[n], r); err != nil {
+				return err
+			}
 		}
-		clear(row[t.config.Width:])
-		if t.config.first(row[:t.config.Width], ids[n]); create {
-			t.missing = append(t.missing, ids[n])
-		}
-	}
-	if len(t.missing) == 0 {
-		return nil
-	}
-	t.merger.Merge(0, Batch{IDs: t.missing})
-	if err := t.prepare(); err != nil {
-		return err
-	}
-	for n, id := range t.merger.IDs {
-		t.row(id, t.found[n])
+		copy(row, r.data())
 	}
 	return nil
 }
 
-// Set gives distinct ids the values and the optimizer's state in b.
-func (t *Table) Set(b Batch) error {
-	if err := t.rows.reserve(len(b.IDs)); err != nil {
-		return err
-	}
-	for n, id := range b.IDs {
-		r := t.row(id, t.rows.find(id))
+// Set gives ids the values and the optimizer's state in b.
+func (t *Table) Set(b Batch) (err error) {
+	for n, r := range t.rows.each(b.IDs) {
+		if r == nil {
+			if r, err = t.rows.add(b.IDs[n]); err != nil {
+				return err
+			}
+		}
 		r[stampAt] = uint32(t.pushes)
 		copy(r.data(), b.Rows[n*len(r.data()):])
 	}
 	return nil
 }
 
-// prepare looks up the merged ids, and makes room for all that they may add.
-func (t *Table) prepare() error {
-	need := t.need()
-	if err := t.rows.reserve(need.rows); err != nil {
-		return err
+// admit counts so many pushes of an id that has no row, and reports whether it is to get one.
+func (t *Table) admit(id uint64, times uint32) (admitted bool, err error) {
+	if t.config.Admit <= 1 {
+		return true, nil
 	}
-	return t.candidates.reserve(need.candidates)
-}
-
-// need looks up the merged ids, and returns the most that they may add. With admission, an id may get a row or a
-// count, depending on the pushes that come first.
-func (t *Table) need() (need Room) {
-	t.found = t.rows.findAll(t.found, t.merger.IDs)
-	for n, i := range t.found {
-		if i < 0 {
-			need.rows++
-		}
-		if t.config.Admit > 1 && (i < 0 || t.expired(t.rows.at(i))) && t.candidates.find(t.merger.IDs[n]) < 0 {
-			need.candidates++
-		}
+	candidate := t.candidates.find(id)
+	if !t.absent(candidate) {
+		times += candidate[dataAt]
 	}
-	return need
-}
-
-// times returns how often the nth merged id has been pushed, these times included, and its record among
-// the candidates, if it has one.
-func (t *Table) times(n int) (times int, candidate record) {
-	times = int(t.merger.Times[n])
-	if i := t.candidates.find(t.merger.IDs[n]); i >= 0 {
-		if candidate = t.candidates.at(i); !t.expired(candidate) {
-			times += int(candidate[dataAt])
-		}
-	}
-	return times, candidate
-}
-
-// admit counts the nth merged id, which has no row, and reports whether it is to get one.
-func (t *Table) admit(n int) bool {
-	times, candidate := t.times(n)
-	if times >= t.config.Admit {
-		return true // its count expires before its row can
+	if int(times) >= t.config.Admit {
+		return true, nil // its count expires before its row can
 	}
 	if candidate == nil {
-		candidate = t.candidates.add(t.merger.IDs[n])
+		if candidate, err = t.candidates.add(id); err != nil {
+			return false, err
+		}
 	}
-	candidate[stampAt], candidate[dataAt] = uint32(t.pushes+1), uint32(times)
-	return false
-}
-
-// row returns id's row, which was found at i, and makes or renews it if need be.
-func (t *Table) row(id uint64, i int) record {
-	if i < 0 {
-		r := t.rows.add(id)
-		t.renew(r)
-		return r
-	}
-	r := t.rows.at(i)
-	if t.expired(r) {
-		t.renew(r)
-	}
-	return r
+	candidate[stampAt], candidate[dataAt] = uint32(t.pushes+1), times
+	return false, nil
 }
 
 // Push takes one step of the optimizer, at the given rate, on each row in batches, with the sum of its
-// gradients. After an error, no row has changed.
+// gradients.
 func (t *Table) Push(rate float64, batches ...Batch) error {
 	width, step := t.config.Width, optimizer.NewStep[float32](t.optimizer, t.pushes+1, rate)
 	return t.update(width, batches, func(data, gradient []float32) { step.Apply(data[:width], data[width:], gradient) })
@@ -200,14 +156,18 @@ func (t *Table) Subtract(b Batch) error {
 // update counts a push, and calls change with the data of each row in it, and the sum of its parts.
 func (t *Table) update(width int, batches []Batch, change func(data, sum []float32)) error {
 	t.merger.Merge(width, batches...)
-	if err := t.prepare(); err != nil {
-		return err
-	}
-	for n, i := range t.found {
-		if t.config.Admit > 1 && (i < 0 || t.expired(t.rows.at(i))) && !t.admit(n) {
-			continue
+	for n, r := range t.rows.each(t.merger.IDs) {
+		if t.absent(r) {
+			admitted, err := t.admit(t.merger.IDs[n], t.merger.Times[n])
+			if admitted {
+				r, err = t.renew(t.merger.IDs[n], r)
+			}
+			if err != nil {
+				return err
+			} else if !admitted {
+				continue
+			}
 		}
-		r := t.row(t.merger.IDs[n], i)
 		r[stampAt] = uint32(t.pushes + 1)
 		change(r.data(), t.merger.Rows[n*width:][:width])
 	}
