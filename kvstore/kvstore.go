@@ -75,7 +75,7 @@ func (s *Store) InitWith(ctx context.Context, key string, value tutti.Buffer, o 
 }
 
 // Push hands in a gradient. In a synchronous store, the nth pushes of all workers are summed. The key's
-// optimizer takes a step on the gradient; without one, the sum becomes the value.
+// optimizer takes a step on the gradient; without one, the sum becomes the value. It may wait for the other workers.
 func (s *Store) Push(ctx context.Context, key string, grad tutti.Buffer) error {
 	return s.inner.Do(ctx, "Push", client.Op{Key: key, Push: bridge.View(grad)})
 }
@@ -87,7 +87,7 @@ func (s *Store) Pull(ctx context.Context, key string, dst tutti.Buffer) error {
 
 // PushPull is Push and then Pull, with both directions under way at once. dst may be grad.
 func (s *Store) PushPull(ctx context.Context, key string, dst, grad tutti.Buffer) error {
-	return s.inner.Do(ctx, "PushPull", client.Op{Key: key, Push: bridge.View(grad), Pull: bridge.View(dst)})
+	return s.inner.PushPull(ctx, key, bridge.View(dst), bridge.View(grad))
 }
 
 // InitTable makes a key that holds a table. All workers call it.
@@ -97,7 +97,8 @@ func (s *Store) InitTable(ctx context.Context, key string, t Table) error {
 }
 
 // PushRows is Push for a table: grads has a row for each of ids, which may repeat, and be in any order. The
-// gradients of one id are summed. In a synchronous store, a worker that has none pushes an empty slice.
+// gradients of one id are summed. In a synchronous store it waits for all workers, and one that has no ids pushes
+// an empty slice.
 func (s *Store) PushRows(ctx context.Context, key string, ids []uint64, grads tutti.Buffer) error {
 	return s.inner.Do(ctx, "PushRows", client.Op{Key: key, IDs: ids, Push: bridge.View(grads)})
 }

@@ -3,7 +3,8 @@ package kvstore
 import "github.com/tutti/tutti/internal/kv/optimizer"
 
 // An Optimizer steps as the one of its name in torch.optim does. The functions that make one fill in PyTorch's
-// defaults, which may then be changed. It takes keys of float32 or float64.
+// defaults, which may then be changed. It takes keys of float32 or float64. For a dense key, SGD and RMSProp adapt
+// their Momentum to gradients that come late, in Async mode or through TwoBit or OneBit.
 type Optimizer struct {
 	Name        string  // sgd, adagrad, row-adagrad, adadelta, rmsprop, adam, adamw or adamax
 	Rate        float64 // see also [Store.SetRate]

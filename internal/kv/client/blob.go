@@ -90,7 +90,8 @@ func (s *Store) Publish(ctx context.Context, name string, blob []byte) (err erro
 // WaitFor ends with an error once the blob may never come. That leaves the store as it is.
 func (s *Store) WaitFor(ctx context.Context, name string) (_ []byte, err error) {
 	defer func() { err = inCall(naming("WaitFor", name), err) }()
-	if err := s.checkBlobCall(ctx, name); err != nil {
+	// A blob that is there needs no time.
+	if err := s.checkBlobCall(ctx, name); err != nil && (ctx == nil || err != ctx.Err()) {
 		return nil, err
 	}
 	defer time.AfterFunc(remindAfter, func() {

@@ -154,6 +154,14 @@ func (s *Store) Do(ctx context.Context, name string, ops ...Op) error {
 	return c.err
 }
 
+// PushPull is Do for an op that needs both of its buffers. With one missing, it would silently be half done.
+func (s *Store) PushPull(ctx context.Context, key string, dst, grad buffer.View) error {
+	if given(dst) != given(grad) {
+		return inCall(naming("PushPull", key), errors.New("one of the two buffers is missing"))
+	}
+	return s.Do(ctx, "PushPull", Op{Key: key, Push: grad, Pull: dst})
+}
+
 // Start is like Do, but returns at once.
 func (s *Store) Start(ctx context.Context, name string, ops ...Op) *Call {
 	c, body := s.begin(ctx, name, ops)
@@ -272,6 +280,8 @@ func (o *op) check(geo bool) error {
 	for _, v := range []buffer.View{o.Push, o.Pull} {
 		switch {
 		case !given(v) || v.Type() == k.Elem() && v.Len() == want:
+		case k.Sparse() && len(o.IDs) == 0 && v.Len() > 0:
+			return fmt.Errorf("the key holds %s, and the call has no ids", k.Form())
 		case k.Sparse():
 			return fmt.Errorf("the key holds %s, so %d ids need float32 x %d, but the buffer is %v x %d", k.Form(), len(o.IDs), want, v.Type(), v.Len())
 		default:
