@@ -9,8 +9,6 @@ package main
 #cgo CFLAGS: -I${SRCDIR}/..
 #include "caller.h"
 
-extern char **environ;
-static inline char **environment(void) { return environ; }
 static inline int look_up(caller *self) { return self->look_up(self); }
 */
 import "C"
@@ -19,12 +17,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"runtime"
 	"runtime/debug"
 	"strings"
-	"sync"
-	"sync/atomic"
 	"unsafe"
 
 	"github.com/tutti/tutti"
@@ -89,52 +84,5 @@ func report(self *C.caller, err error) C.int {
 // interrupted lets the calling thread handle its signals, and reports whether it wants to give up.
 func interrupted(self *C.caller) bool { return C.look_up(self) != 0 }
 
-// A table gives C numbers for Go's objects. No number is used twice, in any table.
-type table[T any] struct {
-	what    string
-	entries sync.Map
-}
-
-var lastHandle atomic.Uint64
-
-func (t *table[T]) add(v T) C.uint64_t {
-	handle := C.uint64_t(lastHandle.Add(1))
-	t.entries.Store(handle, v)
-	return handle
-}
-
-func (t *table[T]) get(handle C.uint64_t) (T, error) { return t.found(t.entries.Load(handle)) }
-
-func (t *table[T]) take(handle C.uint64_t) (T, error) {
-	return t.found(t.entries.LoadAndDelete(handle))
-}
-
-func (t *table[T]) found(entry any, ok bool) (v T, err error) {
-	if !ok {
-		return v, refuse("the %s is not open", t.what)
-	}
-	return entry.(T), nil
-}
-
 // errNull is the error for a pointer that a function cannot do without.
 func errNull(name string) error { return refuse("%s is NULL", name) }
-
-// adoptEnvironment makes Go see the program's present variables, and not those that the process began with.
-func adoptEnvironment() {
-	present := map[string]string{}
-	for p := C.environment(); p != nil && *p != nil; p = (**C.char)(unsafe.Add(unsafe.Pointer(p), unsafe.Sizeof(*p))) {
-		name, value, _ := strings.Cut(C.GoString(*p), "=")
-		present[name] = value
-	}
-	for _, entry := range os.Environ() {
-		name, value, _ := strings.Cut(entry, "=")
-		if now, ok := present[name]; !ok {
-			os.Unsetenv(name)
-		} else if now == value {
-			delete(present, name)
-		}
-	}
-	for name, value := range present {
-		os.Setenv(name, value)
-	}
-}
