@@ -61,6 +61,7 @@ func TestTemplateOverridesDefaults(t *testing.T) {
 		{"containers: [{securityContext: {privileged: true}}]", "privileged: true", "allowPrivilegeEscalation"},
 		{"containers: [{securityContext: {capabilities: {add: [IPC_LOCK]}}}]", "- ALL", "privileged"},
 		{"containers: [{volumeMounts: [{name: mine, mountPath: /tmp}]}]", "name: mine", "emptyDir"},
+		{"metadata:\n  annotations:\n    a: |\n      b\n\n      note:\u00a0kept", "kept", "no-break"},
 		{"hostNetwork: true", "dnsPolicy: ClusterFirstWithHostNet", "hostname"},
 	} {
 		if got, err := manifest(c.template, nil); err != nil || !strings.Contains(got, c.has) || strings.Contains(got, c.lacks) {
@@ -73,7 +74,9 @@ var badTemplates = map[string]string{
 	"restartPolicy: Always":                      "needs Never",
 	"restartPolicy: [a]":                         "needs Never",
 	"metadata: {labels: {version: 1.10}}":        "put its value in quotes",
-	"metadata:\n  labels:\n    a:\u00a0b":        "labels must be a mapping",
+	"metadata:\n  labels:\n    a:\u00a0b":        "line 3 has a no-break space",
+	"args: |\n  a\nnodeSelector:\n\u00a0 a: b":   "line 4 has a no-break space",
+	"metadata: {labels: a}":                      "labels must be a mapping",
 	"hostname: a":                                "named after its index",
 	"containers: [{env: [{name: RANK}]}]":        "sets RANK itself",
 	"containers: {name: a}":                      "containers must be a list",

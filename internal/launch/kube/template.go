@@ -47,6 +47,9 @@ func parseTemplate(data []byte) (object, error) {
 	if regexp.MustCompile(`^\x{feff}?\s*/[/*]`).Match(data) {
 		return nil, errors.New("it begins with a comment that neither JSON nor YAML has; remove that, or begin it with #")
 	}
+	if line := falseSpace(data); line > 0 {
+		return nil, fmt.Errorf("line %d has a no-break space where YAML needs a plain one, as text from a web page often does; retype it", line)
+	}
 	top, err := onlyDocument(requote(data))
 	if err != nil {
 		return nil, err
@@ -69,6 +72,30 @@ func parseTemplate(data []byte) (object, error) {
 		}
 	}
 	return top, nil
+}
+
+var (
+	noBreakSpace = regexp.MustCompile(`^[ -]*([\w./-]+:)?\x{a0}`)
+	blockText    = regexp.MustCompile(`[:-] +[|>][-+\d]*\s*(#.*)?$`)
+)
+
+// falseSpace returns the number of the first line that has a no-break space in its indentation or after its key, or 0.
+// YAML would make that a part of the key. In a block of text it may well be meant.
+func falseSpace(data []byte) int {
+	block := -1 // the indentation of the line that has opened such a block
+	for i, line := range bytes.Split(data, []byte("\n")) {
+		indent := len(line) - len(bytes.TrimLeft(line, " "))
+		switch {
+		case block >= 0 && (indent > block || len(bytes.TrimSpace(line)) == 0):
+		case noBreakSpace.Match(line):
+			return i + 1
+		case blockText.Match(line):
+			block = indent
+		default:
+			block = -1
+		}
+	}
+	return 0
 }
 
 // requote makes JSON into YAML, which lacks two of its escapes: surrogate pairs and the one for a slash.
