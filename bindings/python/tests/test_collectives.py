@@ -232,6 +232,32 @@ def test_work(rank, device):
 
 
 @ranks(SIZE)
+def test_short_forms(rank, device):
+    group, limit, everyone = dist.group.WORLD, timedelta(minutes=3), [0, 1, 2]
+
+    def of(*values):
+        return [torch.tensor([value], device=device) for value in values]
+
+    def check(work, tensors, want):
+        work.block_current_stream()
+        assert [tensor.item() for tensor in tensors] == want
+
+    check(group.allreduce(x := of(rank)[0]), [x], [3])
+    check(group.allreduce(x := of(rank)[0], op=ReduceOp.MAX, timeout=limit), [x], [2])
+    check(group.allreduce(xs := of(rank + 1), ReduceOp(ReduceOp.PRODUCT)), xs, [6])
+    check(group.broadcast(x := of(rank)[0], root=1), [x], [1])
+    check(group.reduce(x := of(rank)[0], 1, ReduceOp.MAX, limit), [x], [2 if rank == 1 else rank])
+    check(group.allgather(xs := of(9, 9, 9), of(rank)[0]), xs, everyone)
+    check(group.gather(xs := of(9, 9, 9) if rank == 2 else [], of(rank)[0], 2), xs, everyone[: len(xs)])
+    check(group.scatter(x := of(9)[0], of(*everyone) if rank == 1 else [], root=1), [x], [rank])
+    check(group.reduce_scatter(x := of(9)[0], of(rank, 5, -rank), op=ReduceOp.MIN), [x], [[0, 5, -2][rank]])
+    assert group.barrier(timeout=limit).wait()
+    with pytest.raises(TypeError, match="takes options, or root, timeout"):
+        group.broadcast(x, src=1)
+    assert not group.supports_window and not group.supports_reconfigure
+
+
+@ranks(SIZE)
 def test_a_later_call_completes_those_that_nobody_waits_for(rank):
     def asynchronous_barrier():
         dist.barrier(async_op=True).wait()

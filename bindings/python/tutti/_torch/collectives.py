@@ -10,12 +10,12 @@ from torch import Tensor
 
 from .. import _communicator as calls
 from .._errors import RefusedError
+from .options import BLOCKING, is_blocking, op_of, root_of, short_form
 from .transfer import DTYPES, REDUCTIONS, Transfer
 from .work import HostWork, Work
 
 Tensors = Sequence[Tensor]
 
-_SUM = dist.ReduceOp(dist.ReduceOp.SUM)
 _DONE = Work([])
 
 
@@ -30,6 +30,7 @@ class Collectives:
     def _submit(self, transfer: Transfer, opts: Any) -> Work:
         raise NotImplementedError
 
+    @short_form("op")
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
         tensor = _only(tensors)
         if is_blocking(opts) and type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided:
@@ -38,10 +39,10 @@ class Collectives:
                 self._communicator.all_reduce(tensor.data_ptr(), tensor.numel(), kind, op)
                 return _DONE
         if tensor.is_sparse:
-            return self._allreduce_sparse(tensor, _op(opts))
+            return self._allreduce_sparse(tensor, op_of(opts))
         transfer = Transfer([tensor])
         plain = transfer.write(tensor, also_read=True)
-        transfer.add(calls.ALL_REDUCE, plain, plain, plain.numel(), op=_op(opts))
+        transfer.add(calls.ALL_REDUCE, plain, plain, plain.numel(), op=op_of(opts))
         return self._submit(transfer, opts)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
@@ -49,7 +50,7 @@ class Collectives:
         for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
             alike = [tensor for tensor in tensors if tensor.dtype == dtype]
             flat = transfer.write_all(alike, True) if len(alike) > 1 else transfer.write(alike[0], True)
-            transfer.add(calls.ALL_REDUCE, flat, flat, flat.numel(), op=_op(opts))
+            transfer.add(calls.ALL_REDUCE, flat, flat, flat.numel(), op=op_of(opts))
         return self._submit(transfer, opts)
 
     def _allreduce_sparse(self, tensor: Tensor, op: Any) -> Work:
@@ -57,29 +58,32 @@ class Collectives:
             raise RefusedError(f"tutti: sparse tensors can be summed, but there is no {op.op.name} of them")
         own = tensor.detach().coalesce()
         entries = torch.empty(self._communicator.size, dtype=torch.int64)
-        self.all_gather_single(entries, torch.tensor(own._nnz()), _BLOCKING)
+        self.all_gather_single(entries, torch.tensor(own._nnz()), BLOCKING)
         gathered = []
         for part in (own.indices().T, own.values()):
             gathered.append(part.new_empty((int(entries.sum()), *part.shape[1:])))
-            self.allgather([gathered[-1].split(entries.tolist())], [part], _BLOCKING)
+            self.allgather([gathered[-1].split(entries.tolist())], [part], BLOCKING)
         total = torch.sparse_coo_tensor(gathered[0].T, gathered[1], own.shape, check_invariants=False)
         with torch.no_grad():
             tensor.copy_(total.coalesce())
         return Work([tensor])
 
+    @short_form("root", "op")
     def reduce(self, tensors: Tensors, opts: Any = None) -> Work:
-        tensor, root, transfer = _only(tensors), _root(opts), Transfer(tensors)
+        tensor, root, transfer = _only(tensors), root_of(opts), Transfer(tensors)
         dst = transfer.write(tensor, also_read=True) if root == self._communicator.rank else None
         src = transfer.read(tensor) if dst is None else dst
-        transfer.add(calls.REDUCE, dst, src, src.numel(), op=_op(opts), root=root)
+        transfer.add(calls.REDUCE, dst, src, src.numel(), op=op_of(opts), root=root)
         return self._submit(transfer, opts)
 
+    @short_form("root")
     def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
-        tensor, root, transfer = _only(tensors), _root(opts), Transfer(tensors)
+        tensor, root, transfer = _only(tensors), root_of(opts), Transfer(tensors)
         plain = transfer.read(tensor) if root == self._communicator.rank else transfer.write(tensor)
         transfer.add(calls.BROADCAST, plain, plain, plain.numel(), root=root)
         return self._submit(transfer, opts)
 
+    @short_form()
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         transfer = Transfer(_only(outputs))
         self._add_allgather(transfer, _only(outputs), _only(inputs))
@@ -110,11 +114,12 @@ class Collectives:
             transfer.add(calls.ALL_GATHER, dst, src, own.numel())
         return self._submit(transfer, opts)
 
+    @short_form("op")
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
         own, blocks, transfer = _only(outputs), _only(inputs), Transfer(outputs)
         counts = self._uneven_counts(blocks, own)
         dst, src = transfer.write(own), transfer.read_all(blocks)
-        transfer.add(calls.REDUCE_SCATTER, dst, src, own.numel(), op=_op(opts), src_counts=counts)
+        transfer.add(calls.REDUCE_SCATTER, dst, src, own.numel(), op=op_of(opts), src_counts=counts)
         return self._submit(transfer, opts)
 
     def reduce_scatter_single(self, own: Tensor, whole: Tensor, opts: Any = None) -> Work:
@@ -126,11 +131,12 @@ class Collectives:
             self._check_whole(whole, own)
             dst = transfer.write(own)
             src = transfer.apart(transfer.read(whole), dst, self._communicator.rank)
-            transfer.add(calls.REDUCE_SCATTER, dst, src, own.numel(), op=_op(opts))
+            transfer.add(calls.REDUCE_SCATTER, dst, src, own.numel(), op=op_of(opts))
         return self._submit(transfer, opts)
 
+    @short_form("root")
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
-        own, root = _only(inputs), _root(opts)
+        own, root = _only(inputs), root_of(opts)
         blocks = self._even_blocks(outputs, own, root)
         transfer = Transfer(blocks)
         dst = transfer.write_all(blocks) if blocks else None
@@ -138,15 +144,16 @@ class Collectives:
         return self._submit(transfer, opts)
 
     def gather_single(self, whole: Tensor, own: Tensor, opts: Any = None) -> Work:
-        root, transfer, dst = _root(opts), Transfer([whole]), None
+        root, transfer, dst = root_of(opts), Transfer([whole]), None
         if root == self._communicator.rank:
             self._check_whole(whole, own)
             dst = transfer.write(whole)
         transfer.add(calls.GATHER, dst, transfer.read(own), own.numel(), root=root)
         return self._submit(transfer, opts)
 
+    @short_form("root")
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
-        own, root, transfer = _only(outputs), _root(opts), Transfer(outputs)
+        own, root, transfer = _only(outputs), root_of(opts), Transfer(outputs)
         blocks = self._even_blocks(inputs, own, root)
         src = transfer.read_all(blocks) if blocks else None
         transfer.add(calls.SCATTER, transfer.write(own), src, own.numel(), root=root)
@@ -210,31 +217,7 @@ class Collectives:
         return [n * math.prod(tensor.shape[1:]) for n in rows]
 
 
-class _Blocking:
-    asyncOp = False
-
-
-_BLOCKING = _Blocking()
-
-
-def is_blocking(opts: Any) -> bool:
-    return not getattr(opts, "asyncOp", True)
-
-
-def _op(opts: Any) -> Any:
-    """Some callers give a reduction in place of the options."""
-    if isinstance(opts, dist.ReduceOp.RedOpType):
-        return dist.ReduceOp(opts)
-    return opts if isinstance(opts, dist.ReduceOp) else getattr(opts, "reduceOp", _SUM)
-
-
-def _root(opts: Any) -> int:
-    return opts if isinstance(opts, int) else getattr(opts, "rootRank", 0)
-
-
 def _only(items: Any) -> Any:
-    if isinstance(items, Tensor):
-        return items
     if len(items) != 1:
         raise RefusedError(f"tutti: a rank gives one tensor, or one list, to a call, not {len(items)}")
     return items[0]

@@ -14,8 +14,9 @@ from .. import _communicator as calls
 from .. import _library
 from .._communicator import Call, Communicator
 from .._errors import Error, RefusedError
-from .collectives import Collectives, Tensors, is_blocking
+from .collectives import Collectives, Tensors
 from .cuda import Streams
+from .options import is_blocking, short_form
 from .transfer import Transfer
 from .work import AnySourceWork, HostWork, Work, Works
 
@@ -66,6 +67,8 @@ class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
     supports_splitting = False  # but see _Splitter
     supports_shrinking = False
     supports_time_estimate = False
+    supports_reconfigure = False
+    supports_window = False
 
     def __init__(self, communicator: Communicator, store: Store) -> None:
         dist.ProcessGroup.__init__(self, communicator.rank, communicator.size)  # type: ignore[call-arg, arg-type]
@@ -106,6 +109,7 @@ class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
             self._streams[device] = Streams(self._communicator, device)
         return self._streams.get(device)
 
+    @short_form()
     def barrier(self, opts: Any = None) -> Work:
         """Like NCCL's, it also waits for this rank's GPU."""
         for streams in self._streams.values():

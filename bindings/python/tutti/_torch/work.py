@@ -37,6 +37,8 @@ class Work(dist.Work):
     def synchronize(self) -> None:
         self.wait()
 
+    block_current_stream = synchronize
+
     def is_completed(self) -> bool:
         return self.exception() is not None or self._await(0)
 
