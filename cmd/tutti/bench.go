@@ -44,6 +44,11 @@ func (*benchCommand) Help() string {
 }
 
 func (b *benchCommand) Run() error {
+	for _, name := range bench.Names() { // C and Python say all_to_all, where nccl-tests say alltoall
+		if strings.EqualFold(strings.ReplaceAll(name, "_", ""), strings.ReplaceAll(b.Operation, "_", "")) {
+			b.Operation = name
+		}
+	}
 	cfg := bench.Config{
 		Operation: b.Operation, Min: b.Min, Max: b.Max, Factor: b.Factor, Type: b.Type, Op: b.Op, Root: b.Root,
 		Memory: b.Memory, Fresh: b.Fresh, Batches: b.Batches, BatchTime: b.BatchTime, Rows: b.Rows,

@@ -44,6 +44,14 @@ func TestBenchIsOneRankUnderALauncher(t *testing.T) {
 	}
 }
 
+func TestBenchTakesTheNamesOfTheAPI(t *testing.T) {
+	for _, name := range []string{"all_to_all", "AllToAll"} {
+		if out, errs, err := runBench(t, nil, name, "-e", "8", "--json"); err != nil || !strings.Contains(out, `"operation":"alltoall"`) {
+			t.Errorf("%s: %v\n%s%s", name, err, out, errs)
+		}
+	}
+}
+
 func TestBenchPlotsEachWayToCopy(t *testing.T) {
 	if runtime.GOOS != "linux" {
 		t.Skip("only Linux has the shared-memory transport")
@@ -66,7 +74,7 @@ func TestBenchPlotsEachWayToCopy(t *testing.T) {
 
 func TestBenchRefusesBadInput(t *testing.T) {
 	for args, want := range map[string]string{
-		"allreduce":                   "choose one of all_reduce, all_gather",
+		"all_sum":                     "choose one of all_reduce, all_gather",
 		"all_reduce -d complex":       "choose one of int8,",
 		"all_reduce -o xor":           "choose one of sum,",
 		"all_reduce --memory disk":    "choose one of alloc,",
