@@ -66,6 +66,6 @@ func ExampleNewBFloat16() {
 }
 
 func ExampleNewFloat16() {
-	fmt.Println(tutti.NewFloat16(2049).Float32(), tutti.NewFloat16(1e5).Float32())
+	fmt.Println(tutti.NewFloat16(2049).Float32(), tutti.NewFloat16(1e5))
 	// Output: 2048 +Inf
 }

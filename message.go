@@ -36,7 +36,7 @@ func (c *Comm) Recv(ctx context.Context, buf Buffer, from, tag int) error {
 	return c.inner().Exchange(ctx, m[:], nil)
 }
 
-// A Message is one send or receive of an [Comm.Exchange].
+// A Message is one send or receive of a [Comm.Exchange].
 type Message struct {
 	Buf  Buffer
 	Peer int // the rank at the other end

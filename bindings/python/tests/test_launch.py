@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from ranks import PATIENCE, ranks
 
+import tutti
+
 EXAMPLES = Path(__file__).parents[3] / "examples/torch"
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 
@@ -51,6 +53,14 @@ def test_an_uncaught_exception_reaches_the_others():
     program = "import tutti; comm = tutti.join(); 1 / comm.rank; comm.barrier()"
     status, output = run("tutti", "run", "-n", 2, "--keep-going", "--", sys.executable, "-Pc", program)
     assert status == 1 and re.search(r"tutti\.PeerError: .*rank 0 .*ZeroDivisionError", output), output
+
+
+def test_the_numpy_example_makes_each_call():
+    example = EXAMPLES.parent / "numpy/calls.py"
+    source = example.read_text()
+    assert [name for name in vars(tutti.Comm) if name[0] != "_" and f".{name}(" not in source] == []
+    printed = "".join(line + "\n" for line in re.findall(r"# prints (.*)", source))
+    assert run("tutti", "run", "-n", 2, "--unmarked", "--", sys.executable, example) == (0, printed)
 
 
 def test_the_command_finds_its_nccl():

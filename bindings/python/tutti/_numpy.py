@@ -46,6 +46,7 @@ class Comm:
             self.close()
 
     def close(self) -> None:
+        """Frees the communicator, and raises a failure that no call has raised yet. A with statement does that."""
         self._communicator.close()
 
     def abort(self, reason: str) -> None:
@@ -66,6 +67,7 @@ class Comm:
         return Comm(self._communicator.shrink())
 
     def barrier(self) -> None:
+        """Returns once all ranks have called it."""
         self._communicator.run(Call(calls.BARRIER))
 
     def broadcast(self, array: Array, root: int = 0) -> Array:
