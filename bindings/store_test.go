@@ -4,9 +4,13 @@ package bindings
 
 import (
 	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
 	"testing"
 
 	"github.com/tutti/tutti/internal/gpu/gputest"
+	"github.com/tutti/tutti/internal/testenv"
 )
 
 func TestCStore(t *testing.T) {
@@ -17,6 +21,23 @@ func TestCStore(t *testing.T) {
 		if want := fmt.Sprintf("step %d\n", i+1); got != want {
 			t.Errorf("with %s servers it prints %q, want %q", servers, got, want)
 		}
+	}
+}
+
+func TestTheStoresManualInC(t *testing.T) {
+	lib, source := libraries(t), filepath.Join(t.TempDir(), "example.c")
+	page, err := os.ReadFile(testenv.Path(t, "docs/parameter-server.md"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	example := regexp.MustCompile("(?s)```c\n(.*two workers: (.*?) \\*/.*?)```").FindSubmatch(page)
+	if err := os.WriteFile(source, example[1], 0o666); err != nil {
+		t.Fatal(err)
+	}
+	program := compile(t, source, "-I"+lib+"/../include", "-L"+lib, "-ltutti", "-Wl,-rpath,"+lib)
+	got := run(t, nil, lib+"/../tutti", "run", "-n", "2", "--servers", "1", "--unmarked", "--", program)
+	if want := fmt.Sprintf("%s\n%[1]s\n", example[2]); got != want {
+		t.Errorf("it prints %q, want %q", got, want)
 	}
 }
 

@@ -1,4 +1,5 @@
-/* tutti's parameter server: a store of tensors and embedding tables. docs/parameter-server.md describes it.
+/* tutti's parameter server: a store of tensors and embedding tables. docs/parameter-server.md describes it, and
+ * has a whole program.
  *
  * A call that returns TUTTI_REFUSED has changed nothing, and left the store usable. Keys and names are UTF-8. */
 #ifndef TUTTI_KV_H
@@ -90,8 +91,8 @@ typedef struct {
 	tutti_place place;
 } tutti_kv_op;
 
-/* Begins a batch of ops on different keys; leave their buffers and ids alone until tutti_wait says that it is done.
- * With pending NULL, it waits for that itself. If one op is refused, none is done. */
+/* Begins a batch of ops on different keys; leave their buffers and ids alone until tutti_wait says that it is done,
+ * and then call tutti_release. With pending NULL, it waits itself. If one op is refused, none is done. */
 tutti_status tutti_kv_start(tutti_kv kv, const tutti_kv_op *ops, size_t count, tutti_pending *pending);
 
 /* For this worker's later pushes of a key or, with NULL, of all. */

@@ -27,7 +27,8 @@ type kvServeCommand struct {
 }
 
 func (kvServeCommand) Help() string {
-	return "Name all servers in the workers' TUTTI_SERVERS, and give both one TUTTI_TOKEN. tutti run --servers does all that."
+	return "Name all servers in the workers' TUTTI_SERVERS, and give both one TUTTI_TOKEN. tutti run --servers does all that.\n\n" +
+		"Example: tutti kv serve on the hosts a and b, and TUTTI_SERVERS=a:29600,b:29600 for the workers"
 }
 
 func (c *kvServeCommand) Run() error {
@@ -67,6 +68,11 @@ type kvExportCommand struct {
 	To   string `arg:"" name:"file" help:"The file to write."`
 }
 
+func (kvExportCommand) Help() string {
+	return "A dense key becomes a tensor. A table becomes a matrix, and its ids the tensor KEY.ids. The optimizers' state is left out.\n\n" +
+		"Example: tutti kv export saved model.safetensors"
+}
+
 func (c *kvExportCommand) Run() error {
 	return safetensors.Export(c.From, c.To, func(damage string) { fmt.Fprintln(os.Stderr, "tutti: passing over a checkpoint:", damage) })
 }
@@ -75,6 +81,11 @@ type kvImportCommand struct {
 	From  string   `arg:"" name:"file" help:"The file to read."`
 	To    string   `arg:"" name:"folder" help:"A folder of checkpoints, which gets this one as its newest."`
 	Table []string `sep:"none" placeholder:"NAME" help:"Make a table of this matrix, with the ids 0, 1, 2 and so on. May be repeated."`
+}
+
+func (kvImportCommand) Help() string {
+	return "Each tensor becomes a key, and an exported table a table again. A store that is opened on the folder starts from them.\n\n" +
+		"Example: tutti kv import model.safetensors saved --table embedding.weight"
 }
 
 func (c *kvImportCommand) Run() error { return safetensors.Import(c.From, c.To, c.Table) }

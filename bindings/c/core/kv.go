@@ -192,16 +192,23 @@ func opOf(o *C.tutti_kv_op) (op client.Op, err error) {
 }
 
 // nameOf returns what errors call a batch that is waited for.
-func nameOf(ops []client.Op) string {
+func nameOf(ops []client.Op) (name string) {
 	switch {
 	case len(ops) != 1:
 		return "start"
-	case ops[0].Pull.Type() == 0:
-		return "push"
-	case ops[0].Push.Type() == 0:
-		return "pull"
+	case ops[0].Push.Type() != 0 && ops[0].Pull.Type() != 0:
+		return "push_pull"
+	case ops[0].Peek:
+		return "peek_rows"
+	case ops[0].Push.Type() != 0:
+		name = "push"
+	default:
+		name = "pull"
 	}
-	return "push_pull"
+	if len(ops[0].IDs) > 0 {
+		name += "_rows"
+	}
+	return name
 }
 
 //export core_kv_start

@@ -1,8 +1,10 @@
 """tutti.kvstore, against PyTorch's own modules and optimizers."""
 
 import contextlib
+import copy
 import doctest
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -50,8 +52,16 @@ def test_arrays(rank, servers, tmp_path):
 
             for call, words in [
                 (lambda: store.push("v", rows), '"v".*no such key'),
-                (lambda: store.push_rows("t", [1], rows), '"t".*float32 x 2'),
-                (lambda: store.init("é/w", rows), '"é/w".*int32 x 6'),
+                (lambda: store.push_rows("t", [1], rows), r'push_rows\("t"\).*float32 x 2'),
+                (lambda: store.init("é/w", rows.ravel()), '"é/w".*int32 x 6'),
+                (lambda: store.init("é/w", strided.T), r"'é/w'.*\(2, 3\).*\(3, 2\)"),
+                (lambda: store.push("é/w", strided.T), r"'é/w'.*\(2, 3\).*\(3, 2\)"),
+                (lambda: store.push_pull("é/w", np.empty(6, np.int32), None), "'é/w'.*None"),
+                (lambda: store.push_pull("é/w", None, strided), "'é/w'.*None"),
+                (lambda: store.push_rows("t", 1, rows), "list of integers"),
+                (lambda: store.start([Op("t")]), "each Op"),
+                (lambda: kvstore.EmbeddingBag(store, "bag", 2, mode="avg"), "choose from"),
+                (lambda: Store(comm, optimizer="adam"), "kvstore.Optimizer"),
                 (lambda: store.pull("é/w", strided), "contiguous"),
                 (lambda: store.push_rows("t", np.ones(3), rows), "integers"),
                 (lambda: store.push_rows("t", [1, 2, 2**64], rows), "integers"),
@@ -63,10 +73,16 @@ def test_arrays(rank, servers, tmp_path):
             ]:
                 with pytest.raises(tutti.RefusedError, match=words):
                     call()
-            with pytest.raises(tutti.TimedOutError):
-                store.wait_for("never", timeout=0.01)
+            assert store.peek_rows("t", iter([-1, 9, 9]), rows).tolist() == [[-8, -8], [0, 0], [0, 0]]
+            assert copy.deepcopy(store) is store
+            with pytest.raises(TypeError, match="state_dict"):
+                pickle.dumps(store)
+            for timeout in 0, 0.01:
+                with pytest.raises(tutti.TimedOutError):
+                    store.wait_for("never", timeout)
             store.publish(f"from {rank}", b"\0" * (rank + 1))
             assert store.wait_for(f"from {1 - rank}") == b"\0" * (2 - rank)
+            assert store.wait_for(f"from {1 - rank}", timeout=0) == b"\0" * (2 - rank)
             store.checkpoint()
 
         with Store(comm, checkpoints=tmp_path, servers=[]) as store:
@@ -114,6 +130,8 @@ def test_the_examples_in_the_documentation(rank, tmp_path):
     os.chdir(tmp_path)
     failed, attempted = doctest.testmod(kvstore)
     assert attempted > 10 and not failed
+    failed, attempted = doctest.testmod(sys.modules[kvstore.EmbeddingBag.__module__])
+    assert attempted and not failed
 
 
 @ranks(1, backend=None)

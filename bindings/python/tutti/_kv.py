@@ -1,5 +1,6 @@
 """tutti_kv.h, and the way from arrays and tensors to its arguments."""
 
+from collections.abc import Iterable
 from ctypes import Structure, c_char, c_char_p, c_double, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
@@ -116,16 +117,17 @@ def id_memory(key: str, ids: Any) -> Memory:
     """Returns integers as 64 bits on the host. A negative id stands for the same bits without a sign."""
     if hasattr(ids, "data_ptr"):
         whole = not (ids.is_floating_point() or ids.is_complex() or str(ids.dtype) == "torch.bool")
-        wide = ids.cpu().long() if whole else None
+        wide = ids.cpu().long() if whole or ids.numel() == 0 else None
     else:
         import numpy
 
+        wide = None
         if isinstance(ids, numpy.ndarray):
-            wide = ids.astype(numpy.uint64, copy=False) if ids.dtype.kind in "iu" else None
-        elif all(isinstance(i, int | numpy.integer) and -(2**63) <= int(i) < 2**64 for i in ids):
-            wide = numpy.array([int(i) % 2**64 for i in ids], numpy.uint64)
-        else:
-            wide = None
+            wide = ids.astype(numpy.uint64, copy=False) if ids.dtype.kind in "iu" or ids.size == 0 else None
+        elif isinstance(ids, Iterable):
+            listed = list(ids)
+            if all(isinstance(i, int | numpy.integer) and -(2**63) <= int(i) < 2**64 for i in listed):
+                wide = numpy.array([int(i) % 2**64 for i in listed], numpy.uint64)
     if wide is None:
-        raise RefusedError(f"tutti: {key!r}: ids must be integers of up to 64 bits")
+        raise RefusedError(f"tutti: {key!r}: ids must be an array, tensor or flat list of integers of up to 64 bits")
     return memory(key, wide)

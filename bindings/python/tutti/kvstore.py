@@ -54,7 +54,7 @@ import os
 import sys
 from collections.abc import Sequence
 from ctypes import byref, c_size_t, c_uint64
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
 from . import _communicator, _kv
 from ._communicator import Communicator, Request, as_int
@@ -95,6 +95,8 @@ class Optimizer:
 def _optimizer(optimizer: Optimizer | None) -> _kv.Optimizer:
     made = _kv.Optimizer()
     if optimizer is not None:
+        if not isinstance(optimizer, Optimizer):
+            raise RefusedError(f"tutti: optimizer is a {type(optimizer).__name__}, and not a kvstore.Optimizer")
         check(_kv.make_optimizer(_kv.text(optimizer.name), optimizer.rate, byref(made)))
         for name, value in dataclasses.asdict(optimizer).items():
             if name != "name" and value is not None:
@@ -212,6 +214,7 @@ class Store:
         self.mode, self.rank, self.size = mode, workers.rank, workers.size
         self._handle = c_uint64()
         self._started: list[Request] = []
+        self._shapes: dict[str, tuple[int, ...]] = {}
         heed_signals()
         with contextlib.ExitStack() as stack:
             if joined:
@@ -224,6 +227,12 @@ class Store:
     def _leave(self, workers: Communicator) -> None:
         with contextlib.suppress(Error):  # the store has told of a worker's death, or tolerates it
             workers.close()
+
+    def __deepcopy__(self, memo: object) -> Store:
+        return self  # so a copy of a model shares its tables
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("tutti: a Store cannot be pickled; save a model's state_dict(), and the store by checkpoint()")
 
     def __enter__(self) -> Store:
         return self
@@ -239,10 +248,22 @@ class Store:
             self._closing.close()
 
     def init(self, key: str, value: Any, optimizer: Optimizer | None = None) -> None:
-        """Makes a key with rank 0's value, unless a checkpoint has one. All workers call it."""
-        own = _kv.memory(key, value)
+        """Makes a key with rank 0's value, unless a checkpoint has one. All workers call it.
+
+        The key's buffers then have the shape of this value, or are flat.
+        """
+        own = self._memory(key, value)
         settings, place = _optimizer(optimizer), _kv.Where(*own.place)
         check(_kv.init(self._handle, _kv.text(key), own.address, own.elements, own.type, byref(settings), byref(place)))
+        if value.ndim > 1:
+            self._shapes[key] = tuple(value.shape)
+
+    def _memory(self, key: str, value: Any, written: bool = False) -> _kv.Memory:
+        """The store knows only lengths, and would take a transposed gradient."""
+        own, shape = _kv.memory(key, value, written), self._shapes.get(key)
+        if shape and value.ndim > 1 and tuple(value.shape) != shape:
+            raise RefusedError(f"tutti: {key!r}: the key has the shape {shape}, and the buffer {tuple(value.shape)}")
+        return own
 
     def init_table(
         self,
@@ -266,7 +287,7 @@ class Store:
         if not (0 <= limit < 2**63 and -(2**63) <= seed < 2**64):
             raise RefusedError(f"tutti: {key!r}: the seed {seed} or the limit {limit} is out of range")
         counts = as_int("width", width), as_int("admit", admit), as_int("evict", evict)
-        table = _kv.Table(*counts, seed, uniform, normal, limit, _optimizer(optimizer))
+        table = _kv.Table(*counts, seed, uniform, normal, int(limit), _optimizer(optimizer))
         check(_kv.init_table(self._handle, _kv.text(key), byref(table)))
 
     def push(self, key: str, grad: Any) -> None:
@@ -280,6 +301,8 @@ class Store:
 
     def push_pull(self, key: str, dst: Any, grad: Any) -> Any:
         """Is push and then pull, with both directions under way at once. dst may be grad."""
+        if dst is None or grad is None:  # as a parameter's grad is, if it had no part in the loss
+            raise RefusedError(f"tutti: {key!r}: push_pull needs both dst and grad, and one is None")
         self._run([Op(key, push=grad, pull=dst)])
         return dst
 
@@ -307,8 +330,29 @@ class Store:
 
     def _run(self, ops: Sequence[Op], owners: list[object] | None = None, request: Request | None = None) -> None:
         owners = [] if owners is None else owners
-        packed = (_kv.Op * len(ops))(*(_pack(op, owners) for op in ops))
+        packed = (_kv.Op * len(ops))(*(self._pack(op, owners) for op in ops))
         check(_kv.start(self._handle, packed, len(ops), request and byref(request.handle)))
+
+    def _pack(self, op: Op, owners: list[object]) -> _kv.Op:
+        if not isinstance(op, Op):
+            raise RefusedError(f"tutti: start takes each Op as an argument, and got a {type(op).__name__}")
+        packed = _kv.Op(key=_kv.text(op.key), peek=bool(op.peek), priority=as_int("priority", op.priority))
+        anywhere = ctypes.addressof(packed)  # for an empty tensor, whose address of 0 would leave it out
+        buffers = []
+        if op.push is not None:
+            buffers.append(self._memory(op.key, op.push))
+            packed.push = buffers[-1].address or anywhere
+        if op.pull is not None:
+            buffers.append(self._memory(op.key, op.pull, written=True))
+            packed.pull = buffers[-1].address or anywhere
+        if len({(own.elements, own.type, own.place) for own in buffers}) != 1:
+            raise RefusedError(f"tutti: {op.key!r}: an op needs a push, a pull, or both of one length, type and device")
+        packed.count, packed.type, packed.place = buffers[0].elements, buffers[0].type, _kv.Where(*buffers[0].place)
+        if op.ids is not None:
+            buffers.append(_kv.id_memory(op.key, op.ids))
+            packed.ids, packed.id_count = buffers[-1].address, buffers[-1].elements
+        owners += buffers
+        return packed
 
     def set_rate(self, rate: float, key: str | None = None) -> None:
         """Sets the learning rate for this worker's later pushes of a key, or of all that there are."""
@@ -343,31 +387,12 @@ class Store:
         own = bytes(memoryview(blob))
         check(_kv.publish(self._handle, _kv.text(name), own, len(own)))
 
-    def wait_for(self, name: str, timeout: float = 0) -> bytes:
-        """Returns the blob of that name once it has been published. A timeout of 0 is the communicator's."""
+    def wait_for(self, name: str, timeout: float | None = None) -> bytes:
+        """Returns the blob of that name once it has been published. timeout is in seconds."""
+        seconds = 0 if timeout is None else max(timeout, 1e-9)  # in C, 0 is the communicator's limit
         blob, size = ctypes.create_string_buffer(_kv.MAX_BLOB), c_size_t()
-        check(_kv.wait_for(self._handle, _kv.text(name), blob, len(blob), byref(size), timeout))
+        check(_kv.wait_for(self._handle, _kv.text(name), blob, len(blob), byref(size), seconds))
         return blob.raw[: size.value]
-
-
-def _pack(op: Op, owners: list[object]) -> _kv.Op:
-    packed = _kv.Op(key=_kv.text(op.key), peek=bool(op.peek), priority=as_int("priority", op.priority))
-    anywhere = ctypes.addressof(packed)  # for an empty tensor, whose address of 0 would leave it out
-    buffers = []
-    if op.push is not None:
-        buffers.append(_kv.memory(op.key, op.push))
-        packed.push = buffers[-1].address or anywhere
-    if op.pull is not None:
-        buffers.append(_kv.memory(op.key, op.pull, written=True))
-        packed.pull = buffers[-1].address or anywhere
-    if len({(own.elements, own.type, own.place) for own in buffers}) != 1:
-        raise RefusedError(f"tutti: {op.key!r}: an op needs a push, a pull, or both with one length, type and device")
-    packed.count, packed.type, packed.place = buffers[0].elements, buffers[0].type, _kv.Where(*buffers[0].place)
-    if op.ids is not None:
-        buffers.append(_kv.id_memory(op.key, op.ids))
-        packed.ids, packed.id_count = buffers[-1].address, buffers[-1].elements
-    owners += buffers
-    return packed
 
 
 _open: list[Store] = []

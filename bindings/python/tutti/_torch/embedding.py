@@ -5,6 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from .._errors import RefusedError
 from ..kvstore import Store
 
 
@@ -16,12 +17,21 @@ class EmbeddingBag(nn.Module):
     often. As under DDP, the workers' gradients are averaged. In eval mode it makes no rows and pushes nothing.
 
     ``table`` goes to Store.init_table. Rows start from the standard normal distribution, as PyTorch's do.
+
+    >>> from tutti.kvstore import EmbeddingBag, Optimizer, Store
+    >>> with Store(optimizer=Optimizer("sgd", 1)) as store:
+    ...     bag = EmbeddingBag(store, "words", 2, mode="sum", normal=0)
+    ...     bag(torch.tensor([[7, 2**62, 7]])).sum().backward()
+    ...     bag.eval()(torch.tensor([[7], [8]])).tolist()
+    [[-2.0, -2.0], [0.0, 0.0]]
     """
 
     def __init__(
         self, store: Store, key: str, embedding_dim: int, mode: Literal["sum", "mean", "max"] = "mean", **table: Any
     ) -> None:
         super().__init__()
+        if mode not in ("sum", "mean", "max"):
+            raise RefusedError(f"tutti: mode is {mode!r}; choose from 'sum', 'mean', 'max'")
         if "uniform" not in table:
             table.setdefault("normal", 1)
         store.init_table(key, embedding_dim, **table)
