@@ -42,7 +42,7 @@ func newStriping(link transport.Link, conn net.Conn, dialer bool) *striping {
 // considerStriping is called at each tick.
 func (p *peer) considerStriping() {
 	e, s, carried := p.engine, p.striping, p.carried
-	if p.carried = 0; s == nil || !s.dials || carried < stripeAfter || e.striped == maxStriped {
+	if p.carried = 0; s == nil || !s.dials || carried < stripeAfter || e.striped == maxStriped || e.doze > 0 {
 		return
 	}
 	s.dials = false
