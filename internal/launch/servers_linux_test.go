@@ -7,6 +7,7 @@ import (
 	"maps"
 	"os"
 	"os/exec"
+	"regexp"
 	"slices"
 	"strings"
 	"syscall"
@@ -86,6 +87,14 @@ func TestServersOnSeveralHosts(t *testing.T) {
 	input.Close()
 	r.exits(0).prints("[0] 12 to 12 lost 0", "[1] 12 to 12 lost 0", "[2] 12 to 12 lost 0")
 	eventually(t, "the servers are gone", func() bool { return len(servers()) == 0 })
+
+	// A server has a link to each worker. It neither stripes those nor repeats a warning for each.
+	bench := append([]string{testenv.Build(t, "cmd/tutti")}, strings.Fields("bench kv -b 16M -e 16M --rows 0 --batch-time 100ms")...)
+	log := tutti(t, "--hosts host0,host1,host2 --servers 1", bench...).with("TUTTI_LOG=debug").exits(0).stderr.String()
+	warnings := regexp.MustCompile(`not RDMA.*a parameter server`).FindAllString(log, -1)
+	if len(warnings) > 1 || !strings.Contains(log, "DEBUG") || regexp.MustCompile(`link striped.*a parameter server`).MatchString(log) {
+		t.Errorf("the log says\n%s", log)
+	}
 }
 
 func TestAServerThatIsGivenByAddressExitsWithItsJob(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/elem"
@@ -27,7 +28,7 @@ type Pair struct {
 func joinPair(ctx context.Context, config job.Config) (*Pair, error) {
 	config.Size, config.Reproducible = 2, false
 	config.Algorithm, config.Copy, config.Trace, config.Metrics = "", "", "", ""
-	config.Log = config.Log.With("job", "a parameter server and one worker")
+	config.Log = slog.New(warnOnce{config.Log.With("job", "a parameter server and one worker").Handler()})
 	comm, err := engine.Join(ctx, config)
 	if err != nil {
 		return nil, err
