@@ -9,6 +9,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -200,6 +201,13 @@ func resident(t *testing.T) (bytes int) {
 	return bytes << 10
 }
 
+// userTime leaves out the making of pages. In a virtual machine that costs several times more if the host has taken them back.
+func userTime() time.Duration {
+	var usage syscall.Rusage
+	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage) // its arguments are right
+	return time.Duration(usage.Utime.Nano())
+}
+
 func TestRowsTakeLittleMoreThanTheirSizeAndNoneOfTheHeap(t *testing.T) {
 	if testing.Short() {
 		t.Skip("the race detector's memory would count")
@@ -212,13 +220,14 @@ func TestRowsTakeLittleMoreThanTheirSizeAndNoneOfTheHeap(t *testing.T) {
 		table := New(Config{Width: 16}, optimizer.New(optimizer.SGD, 1))
 		var heap [2]runtime.MemStats
 		runtime.ReadMemStats(&heap[0])
-		before, start := resident(t), time.Now()
+		before, start, cpu := resident(t), time.Now(), userTime()
 		if err := fill(table, 0, rows); err != nil {
 			t.Fatal(err)
 		}
-		took, ratio := time.Since(start), float64(resident(t)-before)/float64(rows*64)
+		took, own, ratio := time.Since(start), userTime()-cpu, float64(resident(t)-before)/float64(rows*64)
 		runtime.ReadMemStats(&heap[1])
-		if t.Logf("%d rows take %.2f times their size, and %v each", rows, ratio, took/time.Duration(rows)); ratio > 1.5 {
+		t.Logf("%d rows take %.2f times their size, and %v each; %v outside the kernel", rows, ratio, took/time.Duration(rows), own/time.Duration(rows))
+		if ratio > 1.5 {
 			t.Fail()
 		}
 		if allocated := heap[1].TotalAlloc - heap[0].TotalAlloc; allocated > uint64(rows)*8 {
