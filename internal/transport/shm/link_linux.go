@@ -173,7 +173,7 @@ func (l *link) Post(head *transport.Head, body []byte) bool {
 func (l *link) Await(spins int) (*transport.Head, []byte) {
 	head, body := l.in.await(spins)
 	if head != nil {
-		claim(&l.out.cells[l.out.at.cells%cellCount])
+		claim(&l.out.cells[l.out.at.cells%cellCount].inline[0], 1)
 	}
 	return head, body
 }

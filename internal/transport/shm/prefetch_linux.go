@@ -2,4 +2,4 @@
 
 package shm
 
-func claim(*cell) {}
+func claim(*byte, int) {}

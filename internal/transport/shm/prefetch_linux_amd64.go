@@ -1,6 +1,6 @@
 package shm
 
-// claim starts to fetch a cell for writing, and does not wait for it.
+// claim starts to fetch n bytes for writing, and does not wait for them.
 //
 //go:noescape
-func claim(c *cell)
+func claim(p *byte, n int)

@@ -17,7 +17,7 @@ import (
 //   - A cell is a pair of cache lines. Its stamp is stored last, and holds the cell's number, so a small
 //     message costs the reader one wait for memory, and a stale cell is never taken for a new one.
 //   - A cell's body lies at the next free multiple of transport.Grain in the body ring or, if
-//     its stamp says so, at the start. It never wraps. Both ends work out that place for themselves.
+//     its stamp says so, at the next page or the start. It never wraps. Both ends work out that place.
 //   - The reader publishes how far it has come only now and then, and the writer looks only when it
 //     seems to be out of room.
 //   - Whoever sleeps sets a flag and then looks at the ring again. Whoever changes the ring then looks
@@ -34,13 +34,14 @@ const (
 )
 
 type cell struct {
-	stamp  atomic.Uint64 // number<<32 | body bytes<<8 | restart | inline bytes
+	stamp  atomic.Uint64 // number<<32 | paged | body bytes<<8 | restart | inline bytes
 	inline [maxInline]byte
 }
 
 const (
 	maxInline = 120
-	restart   = 1 << 7 // the body lies at the start of the ring
+	restart   = 1 << 7  // the body lies at the start of the ring
+	paged     = 1 << 31 // the body lies at the start of a page
 	headSize  = int(unsafe.Sizeof(transport.Head{}))
 )
 
@@ -76,6 +77,17 @@ func (p *position) advance(body int) {
 	p.cells++
 	p.bytes += uint32(body+transport.Grain-1) &^ (transport.Grain - 1)
 }
+
+// A reader's processor fetches ahead to the end of a page, and so takes the lines that the next body would
+// go to. So while there is room to spare, a posted body has pages of its own, and the writer claims the
+// start of the next one early. On an AMD EPYC that takes a quarter off a call of 1 KiB.
+const (
+	page       = 4 << 10
+	maxClaimed = 2 << 10
+)
+
+// toPage returns the bytes from p to the next start of a page.
+func (p position) toPage() int { return int(-p.bytes % page) }
 
 type writer struct {
 	*ring
@@ -130,7 +142,7 @@ func rest(bodies []byte, at position) []byte { return bodies[int(at.bytes)&(len(
 // post takes a head and a body in one cell, or neither.
 func (w *writer) post(head *transport.Head, body []byte) bool {
 	c := &w.cells[w.at.cells%cellCount]
-	inline, n := headSize, len(body)
+	inline, n := uint32(headSize), len(body)
 	if n <= len(c.inline)-headSize {
 		if w.at.cells-w.seen.cells == cellCount && w.free(0) < 0 {
 			return false
@@ -140,10 +152,12 @@ func (w *writer) post(head *transport.Head, body []byte) bool {
 		} else {
 			copy(c.inline[headSize:], body)
 		}
-		inline, n = headSize+n, 0
+		inline, n = uint32(headSize+n), 0
 	} else {
 		to, skipped := rest(w.bodies, w.at), 0
-		if len(to) < n {
+		if gap, half := w.at.toPage(), len(w.bodies)/2; gap+n <= len(to) && w.free(half+n) >= half+n {
+			to, skipped, inline = to[gap:], gap, inline|paged
+		} else if len(to) < n {
 			to, skipped, inline = w.bodies, len(to), inline|restart
 		}
 		if w.free(skipped+n) < skipped+n {
@@ -155,7 +169,9 @@ func (w *writer) post(head *transport.Head, body []byte) bool {
 	// Word by word, as the caller has just written them: a wider load would wait for those stores.
 	to := c.head()
 	to[0], to[1], to[2], to[3], to[4], to[5] = head[0], head[1], head[2], head[3], head[4], head[5]
-	w.publish(c, inline, n)
+	if w.publish(c, inline, n); inline&paged != 0 {
+		claim(&w.bodies[(int(w.at.bytes)+w.at.toPage())&(len(w.bodies)-1)], min(n, maxClaimed))
+	}
 	return true
 }
 
@@ -167,7 +183,7 @@ func (w *writer) write(head, body []byte) int {
 		}
 		c := &w.cells[w.at.cells%cellCount]
 		copy(c.inline[copy(c.inline[:], head):], body)
-		w.publish(c, n, 0)
+		w.publish(c, uint32(n), 0)
 		return n
 	}
 	chunk := min(max(len(body)/8&^(minChunk-1), minChunk), maxChunk)
@@ -180,14 +196,15 @@ func (w *writer) write(head, body []byte) int {
 		}
 		w.fill(to, body[:n])
 		c := &w.cells[w.at.cells%cellCount]
-		w.publish(c, copy(c.inline[:], head), n)
+		w.publish(c, uint32(copy(c.inline[:], head)), n)
 		taken += len(head) + n
 		head, body = nil, body[n:]
 	}
 	return taken
 }
 
-func (w *writer) publish(c *cell, inline, body int) {
+// publish stamps a cell. inline includes the flags.
+func (w *writer) publish(c *cell, inline uint32, body int) {
 	w.at.advance(body)
 	storeRelease(&c.stamp, uint64(w.at.cells)<<32|uint64(body)<<8|uint64(inline))
 }
@@ -212,8 +229,10 @@ func (r *reader) bodyOf(stamp uint64) (body []byte, after position, ok bool) {
 	body, after = rest(r.bodies, r.at), r.at
 	if stamp&restart != 0 {
 		body, after.bytes = r.bodies, after.bytes+uint32(len(body))
+	} else if gap := after.toPage(); stamp&paged != 0 {
+		body, after.bytes = body[gap:], after.bytes+uint32(gap)
 	}
-	n := int(uint32(stamp) >> 8)
+	n := int(stamp % paged >> 8)
 	if n > len(body) || stamp%restart > maxInline {
 		return nil, after, false
 	}
