@@ -118,12 +118,13 @@ type Batch struct {
 	Wrong int           // elements of the last result
 }
 
-// Batch warms up, times so many calls, and checks what they leave.
+// Batch makes so many calls to warm up, times as many, and checks what they leave. A shorter warm-up would time
+// the waking: for some 5 ms after a Go process has slept, its runtime interrupts it every 70 µs.
 func (w *Workload) Batch(ctx context.Context, calls int) (b Batch, err error) {
 	if err := w.reset(); err != nil {
 		return b, err
 	}
-	if _, err := w.run(ctx, 1+calls/10); err != nil {
+	if _, err := w.run(ctx, calls); err != nil {
 		return b, err
 	}
 	start := time.Now()

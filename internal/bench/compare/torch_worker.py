@@ -32,7 +32,7 @@ def all_reduce(size, calls, fresh):
     def run(calls):
         return sum(on_new_data() for _ in range(calls)) if fresh else timed(call, calls)
 
-    run(1 + calls // 10)
+    run(calls)
     start = time.perf_counter_ns()
     took = run(calls)
     wall = time.perf_counter_ns() - start

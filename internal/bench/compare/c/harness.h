@@ -160,7 +160,7 @@ struct batch {
 static struct batch batch(long calls, bool fresh) {
 	memset(work.dst, 0xFF, work.dst_count * sizeof(float));
 	write_source();
-	run(1 + calls / 10, fresh);
+	run(calls, fresh);
 	int64_t start = now(), timed = run(calls, fresh), wall = now() - start;
 	return (struct batch){timed, wall, count_wrong()};
 }
