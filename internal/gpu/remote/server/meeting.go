@@ -46,6 +46,7 @@ type seat struct {
 	*protocol.Part
 	stream     *stream
 	membership *membership
+	rested     bool // the stream has no earlier work to wait for
 }
 
 func (g *guest) join(m *protocol.Join) error {
@@ -181,7 +182,7 @@ func (g *guest) meet(m *protocol.Meet) error {
 		part := &m.Parts[i]
 		own, unknown := lookUp[*membership](g, part.Group)
 		if unknown == nil {
-			seats = append(seats, seat{part, s, own})
+			seats = append(seats, seat{Part: part, stream: s, membership: own})
 		}
 		if bytes += 256 + 32*len(part.Moves); err == nil {
 			err = errors.Join(unknown, g.checkPart(part))
@@ -194,8 +195,10 @@ func (g *guest) meet(m *protocol.Meet) error {
 		return err
 	}
 	s.submit(bytes, func() {
-		ready := s.check(s.device.Record(s.ready, s.handle))
+		rested := s.rested()
+		ready := rested || s.check(s.device.Record(s.ready, s.handle))
 		for _, own := range seats {
+			own.rested = rested
 			p := own.membership.group
 			s.hold()
 			p.with(func() []seat { return p.arrive(own, ready) })
@@ -269,7 +272,7 @@ func (s *stream) pass(seats []seat) error {
 		}
 	}
 	for _, other := range seats {
-		if other.stream != s {
+		if other.stream != s && !other.rested {
 			if err := s.device.WaitEvent(s.handle, other.stream.ready); err != nil {
 				return err
 			}

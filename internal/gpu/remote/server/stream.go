@@ -30,7 +30,9 @@ type stream struct {
 	notes       chan note
 	spare       chan driver.Event
 	holds       atomic.Int32
-	fenced      atomic.Bool // one of the holds waits for a Release
+	fenced      atomic.Bool   // one of the holds waits for a Release
+	calls       uint64        // that have begun to run
+	passed      atomic.Uint64 // those of them that the GPU is known to have done
 
 	mu    sync.Mutex
 	queue []queued
@@ -146,6 +148,7 @@ func (s *stream) drain() {
 		s.mu.Unlock()
 
 		s.hold()
+		s.calls++
 		next.run()
 		if s.guest.backlog.Add(-int64(next.bytes)); s.holds.Add(-1) > 0 {
 			return
@@ -161,6 +164,9 @@ func (s *stream) resume() {
 		s.drain()
 	}
 }
+
+// rested reports whether the GPU has done all calls before the one that is running.
+func (s *stream) rested() bool { return s.passed.Load() == s.calls-1 }
 
 // after has the stream's watcher call then, once the GPU has done the work so far. It is for a running call.
 func (s *stream) after(then func(error)) {
@@ -224,7 +230,8 @@ func (g *guest) fence(m *protocol.Fence, ticket uint64) error {
 				s.letGo()
 			}
 		}
-		s.after(func(err error) { s.answer(ticket, err) })
+		call := s.calls
+		s.after(func(err error) { s.passed.Store(call); s.answer(ticket, err) })
 	})
 	return errAnswersLater
 }
