@@ -158,9 +158,7 @@ func (c *Client) ask(m protocol.Message, want int) ([]uint64, error) {
 func (c *Client) wait(k *call) error {
 	c.conn.Expect(pollTime)
 	c.conn.Flush()
-	for start := time.Now(); protocol.Polling && !k.finished() && time.Since(start) < pollTime; {
-		protocol.Pause()
-	}
+	protocol.Poll(pollTime, k.finished)
 	<-k.done
 	return k.err
 }

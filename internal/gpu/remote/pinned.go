@@ -132,13 +132,10 @@ func (d *Device) writeWords(on driver.Stream, ops []driver.FlagOp) (err error) {
 
 // reach waits until a word is at least value, or the client has failed.
 func (c *Client) reach(word *atomic.Uint64, value uint64) error {
-	for start := time.Now(); word.Load() < value; {
+	protocol.Poll(pollTime, func() bool { return word.Load() >= value })
+	for ; word.Load() < value; time.Sleep(100 * time.Microsecond) {
 		if err := c.Err(); err != nil {
 			return err
-		} else if protocol.Polling && time.Since(start) < pollTime {
-			protocol.Pause()
-		} else {
-			time.Sleep(100 * time.Microsecond)
 		}
 	}
 	return nil

@@ -43,8 +43,11 @@ func (m *Launch) Check(layout []driver.Param) error {
 	if len(m.Params) > MaxParams {
 		return Errorf(NotSupported, "a kernel's parameters take %d bytes; the limit is %d", len(m.Params), MaxParams)
 	}
-	if n := len(layout); n > 0 && layout[n-1].Offset+layout[n-1].Size > len(m.Params) {
-		return Errorf(InvalidValue, "the kernel takes %d bytes of parameters, but is given %d", layout[n-1].Offset+layout[n-1].Size, len(m.Params))
+	if n := len(layout); n > 0 {
+		const padding = 15
+		if size := layout[n-1].Offset + layout[n-1].Size; len(m.Params) < size || len(m.Params) > size+padding {
+			return Errorf(InvalidValue, "the kernel takes %d bytes of parameters, but is given %d", size, len(m.Params))
+		}
 	}
 	return nil
 }

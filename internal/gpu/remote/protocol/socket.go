@@ -12,14 +12,26 @@ import (
 	"github.com/tutti/tutti/internal/machine"
 )
 
-// Polling reports whether waits start by polling. Waking a thread takes longer than a small call does on the GPU, but
-// with few cores a thread that polls keeps out the one that it waits for.
-var Polling = runtime.NumCPU() > 2
+// Waking a thread takes longer than a small call does on the GPU, so waits start by polling. But with few cores, a
+// thread that polls keeps out the one that it waits for.
+var (
+	threads = int32(runtime.GOMAXPROCS(0))
+	polling = threads > 2
+	pollers atomic.Int32
+)
 
-// Pause gives way to other goroutines and threads, between two polls.
-func Pause() {
-	runtime.Gosched()
-	machine.Yield()
+// Poll calls done until it is true, for at most limit. The caller then waits in a way that sleeps.
+func Poll(limit time.Duration, done func() bool) {
+	if !polling || done() {
+		return
+	}
+	pollers.Add(1)
+	defer pollers.Add(-1)
+	for start := time.Now(); !done() && time.Since(start) < limit; machine.Yield() {
+		if pollers.Load() > threads*2/3 { // Gosched wakes idle threads, which made an 8-byte all-reduce 35 µs slower
+			runtime.Gosched()
+		}
+	}
 }
 
 // A Socket is a connection whose Read polls while a frame is expected, and fails after a silence.
@@ -35,7 +47,7 @@ type Socket struct {
 // NewSocket wraps conn.
 func NewSocket(conn net.Conn) *Socket {
 	s := &Socket{Conn: conn, start: time.Now()}
-	if system, ok := conn.(syscall.Conn); ok && Polling {
+	if system, ok := conn.(syscall.Conn); ok && polling {
 		s.raw, _ = system.SyscallConn() // without it, Read only sleeps
 	}
 	return s
@@ -47,18 +59,20 @@ func (s *Socket) expect(d time.Duration) {
 	}
 }
 
+func (s *Socket) expected() bool { return int64(time.Since(s.start)) < s.until.Load() }
+
+// Read does not poll for a long payload, which would slow its sender down.
 func (s *Socket) Read(b []byte) (n int, err error) {
-	for s.raw != nil && int64(time.Since(s.start)) < s.until.Load() {
-		var failure error
-		closed := s.raw.Control(func(fd uintptr) { n, failure = unix.Read(int(fd), b) })
+	if s.raw != nil && len(b) <= readAhead && s.expected() {
+		read := func(fd uintptr) { n, err = unix.Read(int(fd), b) }
+		Poll(time.Hour, func() bool {
+			return s.raw.Control(read) != nil || err != unix.EAGAIN && err != unix.EINTR || !s.expected()
+		})
 		if n > 0 {
 			return n, nil
-		} else if closed != nil || failure == nil { // Read below says which end
-			break
-		} else if failure != unix.EAGAIN && failure != unix.EINTR {
-			return 0, failure
+		} else if err != nil && err != unix.EAGAIN && err != unix.EINTR { // a socket tells that only once
+			return 0, err
 		}
-		Pause()
 	}
 	if s.Silence > 0 {
 		s.SetReadDeadline(time.Now().Add(s.Silence))

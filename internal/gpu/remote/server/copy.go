@@ -25,7 +25,8 @@ type chunk struct {
 
 const (
 	smallChunk, smallChunks = 4 << 10, 256
-	largeChunks             = 16
+	largeChunks             = 32
+	downloadChunks          = 4 // the most that one download takes
 )
 
 func (w *worker) takeStaging(d *device) (*staging, error) {
@@ -169,17 +170,21 @@ func (g *guest) download(m *protocol.Download, ticket uint64) error {
 }
 
 func (s *stream) queueDownload(src driver.Block, ticket uint64) error {
+	taken := make(chan struct{}, downloadChunks)
 	for piece := range protocol.Pieces(src) {
+		taken <- struct{}{}
 		c, err := s.guest.takeChunk(piece.Width * piece.Rows)
 		if err != nil {
 			return err
 		}
+		s.catchUp()
 		queueErr := s.device.Copy2D(s.handle, driver.Block{Addr: c.addr, Width: piece.Width, Rows: piece.Rows, Pitch: piece.Width}, piece.Addr, piece.Pitch)
 		s.after(func(err error) {
 			if queueErr == nil && err == nil {
 				s.guest.conn.Send(ticket, &protocol.Data{}, c.mem)
 			}
 			c.giveBack()
+			<-taken
 		})
 		if queueErr != nil || s.guest.gone.Load() {
 			return queueErr

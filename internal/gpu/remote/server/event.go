@@ -88,6 +88,7 @@ func (g *guest) record(m *protocol.Record) error {
 		return err
 	}
 	s.submit(0, func() {
+		s.catchUp()
 		s.check(s.device.Record(k.handle, s.handle))
 		g.mu.Lock()
 		waiting := k.waiting
@@ -111,6 +112,7 @@ func (g *guest) wait(m *protocol.Wait) error {
 	k.users++
 	g.mu.Unlock()
 	follow := func() {
+		s.catchUp()
 		s.check(s.device.WaitEvent(s.handle, k.handle))
 		g.drop(k)
 		s.resume()

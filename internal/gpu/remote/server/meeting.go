@@ -46,7 +46,8 @@ type seat struct {
 	*protocol.Part
 	stream     *stream
 	membership *membership
-	rested     bool // the stream has no earlier work to wait for
+	ready      *point // the end of the stream's earlier work; nil after a fault
+	only       bool   // the stream is in no other meeting
 }
 
 func (g *guest) join(m *protocol.Join) error {
@@ -78,6 +79,7 @@ func (p *group) with(fn func() []seat) {
 	p.mu.Unlock()
 	for _, s := range free {
 		if s.stream != nil {
+			s.ready.drop()
 			s.stream.resume()
 		}
 	}
@@ -182,7 +184,7 @@ func (g *guest) meet(m *protocol.Meet) error {
 		part := &m.Parts[i]
 		own, unknown := lookUp[*membership](g, part.Group)
 		if unknown == nil {
-			seats = append(seats, seat{Part: part, stream: s, membership: own})
+			seats = append(seats, seat{Part: part, stream: s, membership: own, only: len(m.Parts) == 1})
 		}
 		if bytes += 256 + 32*len(part.Moves); err == nil {
 			err = errors.Join(unknown, g.checkPart(part))
@@ -195,13 +197,18 @@ func (g *guest) meet(m *protocol.Meet) error {
 		return err
 	}
 	s.submit(bytes, func() {
-		rested := s.rested()
-		ready := rested || s.check(s.device.Record(s.ready, s.handle))
+		ready, err := s.end()
+		defer ready.drop()
+		if s.check(err); len(seats) > 1 {
+			s.catchUp()
+		}
 		for _, own := range seats {
-			own.rested = rested
+			if ready != nil {
+				own.ready = ready.use()
+			}
 			p := own.membership.group
 			s.hold()
-			p.with(func() []seat { return p.arrive(own, ready) })
+			p.with(func() []seat { return p.arrive(own) })
 		}
 	})
 	return nil
@@ -234,13 +241,13 @@ func (g *guest) checkPart(p *protocol.Part) error {
 }
 
 // arrive takes a seat, and returns those whose streams can go on.
-func (p *group) arrive(s seat, ready bool) []seat {
+func (p *group) arrive(s seat) []seat {
 	at := occasion{s.Channel, s.Number}
 	m := p.meetings[at]
 	if m == nil {
 		m = &meeting{seats: make([]seat, s.Members)}
 	}
-	if !ready || p.cancelled || p.deserted || !p.members[s.membership] || len(m.seats) != s.Members || m.present>>s.Member&1 != 0 {
+	if s.ready == nil || p.cancelled || p.deserted || !p.members[s.membership] || len(m.seats) != s.Members || m.present>>s.Member&1 != 0 {
 		return append(p.cancel(protocol.Cancelled{}), s)
 	}
 	if m.present != 0 {
@@ -271,9 +278,9 @@ func (s *stream) pass(seats []seat) error {
 			return protocol.Errorf(protocol.InvalidValue, "a pass reaches past the buffers of its members")
 		}
 	}
-	for _, other := range seats {
-		if other.stream != s && !other.rested {
-			if err := s.device.WaitEvent(s.handle, other.stream.ready); err != nil {
+	for i, other := range seats {
+		if i == 0 || other.ready != seats[i-1].ready {
+			if err := s.follow(other.ready); err != nil {
 				return err
 			}
 		}
@@ -290,10 +297,17 @@ func (s *stream) pass(seats []seat) error {
 		err = s.batch.End()
 	}
 	s.guest.worker.passes.Add(1)
-	err = errors.Join(err, s.device.Record(s.done, s.handle)) // even after an error, some kernels may be queued
+	done, fault := s.newPoint() // even after an error, some kernels may be queued
+	if fault != nil {
+		return fault
+	}
+	defer done.drop()
 	for _, other := range seats {
-		if other.stream != s {
-			err = errors.Join(err, other.stream.device.WaitEvent(other.stream.handle, s.done))
+		if other.only {
+			other.stream.last.drop()
+			other.stream.last = done.use()
+		} else {
+			err = errors.Join(err, other.stream.follow(done))
 		}
 	}
 	return err

@@ -176,6 +176,9 @@ func (g *guest) launch(m *protocol.Launch) error {
 	} else if err := m.Check(f.params); err != nil {
 		return err
 	}
+	if n := len(f.params); n > 0 { // the driver refuses a struct's padding
+		m.Params = m.Params[:f.params[n-1].Offset+f.params[n-1].Size]
+	}
 	s.submitWork(len(m.Params), func() error {
 		f.module.mu.RLock()
 		defer f.module.mu.RUnlock()

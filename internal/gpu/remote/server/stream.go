@@ -1,7 +1,6 @@
 package server
 
 import (
-	"errors"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -21,18 +20,16 @@ import (
 //   - While busy is set, one goroutine drains the queue, or the latest call holds it. A stream has no goroutine for
 //     this: the one that submits to an idle stream drains it, and so does the one that ends its last hold.
 //   - No lock is held when a hold is ended.
+//   - If last is set, it stands for all work so far. It may lie on another stream, which the GPU's has yet to follow.
 type stream struct {
-	guest       *guest
-	device      *device
-	handle      driver.Stream
-	ready, done driver.Event // for meetings
-	batch       kernels.Batch
-	notes       chan note
-	spare       chan driver.Event
-	holds       atomic.Int32
-	fenced      atomic.Bool   // one of the holds waits for a Release
-	calls       uint64        // that have begun to run
-	passed      atomic.Uint64 // those of them that the GPU is known to have done
+	guest  *guest
+	device *device
+	handle driver.Stream
+	last   *point
+	batch  kernels.Batch
+	notes  chan note
+	holds  atomic.Int32
+	fenced atomic.Bool // one of the holds waits for a Release
 
 	mu    sync.Mutex
 	queue []queued
@@ -44,11 +41,11 @@ type queued struct {
 	bytes int
 }
 
-// A note is what is to be done once the GPU has come to an event.
+// A note is what is to be done once the GPU has come to a point.
 type note struct {
-	event driver.Event
-	err   error
-	then  func(error)
+	at   *point
+	err  error
+	then func(error)
 }
 
 func (g *guest) newStream(m *protocol.NewStream) error {
@@ -61,13 +58,8 @@ func (g *guest) newStream(m *protocol.NewStream) error {
 		if most := 2 * (protocol.MaxStreams + protocol.MaxDevices); len(keys(&g.mu, g.streams)) >= most {
 			return nil, protocol.Errorf(protocol.OutOfMemory, "a process can have %d streams on a GPU server", protocol.MaxStreams)
 		}
-		s := &stream{guest: g, device: d, notes: make(chan note, 1024), spare: make(chan driver.Event, 64)}
-		var errs [3]error
-		s.handle, errs[0] = d.NewStream(m.Urgent)
-		s.ready, errs[1] = d.NewEvent(false)
-		s.done, errs[2] = d.NewEvent(false)
-		if err := errors.Join(errs[:]...); err != nil {
-			s.free()
+		s := &stream{guest: g, device: d, notes: make(chan note, 1024)}
+		if s.handle, err = d.NewStream(m.Urgent); err != nil {
 			return nil, d.failed(err)
 		}
 		g.mu.Lock()
@@ -78,24 +70,7 @@ func (g *guest) newStream(m *protocol.NewStream) error {
 	})
 }
 
-func (s *stream) destroy() { s.submit(0, func() { close(s.notes) }) }
-
-// free fails only after a fault, which other calls report.
-func (s *stream) free() {
-	events := []driver.Event{s.ready, s.done}
-	for len(s.spare) > 0 {
-		events = append(events, <-s.spare)
-	}
-	for _, e := range events {
-		if e != 0 {
-			_ = s.device.CloseEvent(e)
-		}
-	}
-	if s.handle != 0 {
-		_ = s.device.Sync(s.handle)
-		_ = s.device.CloseStream(s.handle)
-	}
-}
+func (s *stream) destroy() { s.submit(0, func() { s.catchUp(); close(s.notes) }) }
 
 // idle reports whether a call would run at once. If so, that stays true until the guest's next call.
 func (s *stream) idle() bool {
@@ -122,6 +97,7 @@ func (s *stream) submit(bytes int, run func()) {
 func (s *stream) submitWork(bytes int, work func() error) {
 	s.submit(bytes, func() {
 		if !s.guest.gone.Load() {
+			s.catchUp()
 			s.check(work())
 		}
 	})
@@ -148,7 +124,6 @@ func (s *stream) drain() {
 		s.mu.Unlock()
 
 		s.hold()
-		s.calls++
 		next.run()
 		if s.guest.backlog.Add(-int64(next.bytes)); s.holds.Add(-1) > 0 {
 			return
@@ -165,41 +140,24 @@ func (s *stream) resume() {
 	}
 }
 
-// rested reports whether the GPU has done all calls before the one that is running.
-func (s *stream) rested() bool { return s.passed.Load() == s.calls-1 }
-
 // after has the stream's watcher call then, once the GPU has done the work so far. It is for a running call.
 func (s *stream) after(then func(error)) {
-	n := note{then: then}
-	select {
-	case n.event = <-s.spare:
-	default:
-		n.event, n.err = s.device.NewEvent(false)
-	}
-	if n.err == nil {
-		n.err = s.device.Record(n.event, s.handle)
-	}
-	s.notes <- n
+	at, err := s.end()
+	s.notes <- note{at, err, then}
 }
 
 // watch follows the GPU through the stream's notes, and frees the stream after the last.
 func (s *stream) watch() {
 	for n := range s.notes {
 		if n.err == nil {
-			n.err = s.device.SyncEvent(n.event)
+			n.err = n.at.await()
 		}
-		if n.then(s.device.failed(n.err)); n.event != 0 {
-			select {
-			case s.spare <- n.event:
-			default:
-				_ = s.device.CloseEvent(n.event)
-			}
-		}
-		for start := time.Now(); protocol.Polling && len(s.notes) == 0 && time.Since(start) < linger; {
-			protocol.Pause()
-		}
+		n.then(s.device.failed(n.err))
+		n.at.drop()
+		protocol.Poll(linger, func() bool { return len(s.notes) > 0 })
 	}
-	s.free()
+	_ = s.device.Sync(s.handle) // these fail only after a fault, which other calls report
+	_ = s.device.CloseStream(s.handle)
 	s.guest.mu.Lock()
 	defer s.guest.mu.Unlock()
 	delete(s.guest.streams, s)
@@ -230,8 +188,7 @@ func (g *guest) fence(m *protocol.Fence, ticket uint64) error {
 				s.letGo()
 			}
 		}
-		call := s.calls
-		s.after(func(err error) { s.passed.Store(call); s.answer(ticket, err) })
+		s.after(func(err error) { s.answer(ticket, err) })
 	})
 	return errAnswersLater
 }

@@ -41,7 +41,8 @@ type device struct {
 	driver.Runtime
 	ordinal int
 	kernels *kernels.Set
-	gate    kernels.Gate // never shut: a meeting that is cancelled is not launched
+	gate    kernels.Gate      // never shut: a meeting that is cancelled is not launched
+	spare   chan driver.Event // for points
 }
 
 // Work is all that a worker process does. It returns when its server has gone.
@@ -102,7 +103,7 @@ func (w *worker) device(ordinal int) (*device, error) {
 }
 
 func openDevice(host driver.Host, ordinal int) (_ *device, err error) {
-	d := &device{ordinal: ordinal, gate: kernels.Gate{Key: 1}}
+	d := &device{ordinal: ordinal, gate: kernels.Gate{Key: 1}, spare: make(chan driver.Event, 256)}
 	if d.Runtime, err = host.Open(ordinal); err != nil {
 		return nil, err
 	}
