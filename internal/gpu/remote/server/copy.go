@@ -104,7 +104,7 @@ func (g *guest) stagedStreamFor(id protocol.ID, b driver.Block) (*stream, error)
 func (g *guest) fill(m *protocol.Fill) error {
 	s, err := g.streamFor(m.Stream, m.Dst)
 	if err == nil {
-		s.submitWork(0, func() error { return s.device.Fill2D(s.handle, m.Dst, m.Value) })
+		s.submitWork(0, func() error { return s.device.Fill2D(s.handle, m.Dst, m.Value) }, m.Dst.Addr)
 	}
 	return err
 }
@@ -112,7 +112,7 @@ func (g *guest) fill(m *protocol.Fill) error {
 func (g *guest) copy(m *protocol.Copy) error {
 	s, err := g.streamFor(m.Stream, m.Dst, driver.Block{Addr: m.Src, Width: m.Dst.Width, Rows: m.Dst.Rows, Pitch: m.SrcPitch})
 	if err == nil {
-		s.submitWork(0, func() error { return s.device.Copy2D(s.handle, m.Dst, m.Src, m.SrcPitch) })
+		s.submitWork(0, func() error { return s.device.Copy2D(s.handle, m.Dst, m.Src, m.SrcPitch) }, m.Dst.Addr, m.Src)
 	}
 	return err
 }
@@ -143,7 +143,7 @@ func (g *guest) upload(m *protocol.Upload) error {
 			return err
 		}
 		return s.device.Copy2D(s.handle, m.Dst, c.addr, m.Dst.Width)
-	})
+	}, m.Dst.Addr)
 	return nil
 }
 
@@ -158,6 +158,9 @@ func (g *guest) download(m *protocol.Download, ticket uint64) error {
 		go func() {
 			defer s.resume()
 			queueErr := s.queueDownload(m.Src, ticket)
+			s.mu.Lock()
+			s.using = nil // the answer lets the client free it
+			s.mu.Unlock()
 			sent := make(chan struct{})
 			s.after(func(err error) {
 				s.answer(ticket, cmp.Or(s.device.failed(queueErr), err))
@@ -165,7 +168,7 @@ func (g *guest) download(m *protocol.Download, ticket uint64) error {
 			})
 			<-sent
 		}()
-	})
+	}, m.Src.Addr)
 	return errAnswersLater
 }
 

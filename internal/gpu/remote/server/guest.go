@@ -254,6 +254,9 @@ func lookUp[T object](g *guest, id protocol.ID) (T, error) {
 
 func (g *guest) destroy(id protocol.ID) error {
 	o, err := lookUp[object](g, id)
+	if _, ok := o.(*module); ok {
+		err = g.checkUnused(func(e protocol.Entry) bool { return e.Module == id })
+	}
 	if err == nil {
 		delete(g.objects, id)
 		o.destroy()

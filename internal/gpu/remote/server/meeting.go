@@ -180,8 +180,14 @@ func (g *guest) cancel(m *protocol.Cancel) error {
 func (g *guest) meet(m *protocol.Meet) error {
 	s, err := lookUp[*stream](g, m.Stream)
 	seats, bytes := make([]seat, 0, len(m.Parts)), 0
+	var uses []driver.Ptr
 	for i := range m.Parts {
 		part := &m.Parts[i]
+		for _, r := range []protocol.Range{part.Dst, part.Src} {
+			if r.Bytes > 0 {
+				uses = append(uses, r.Addr)
+			}
+		}
 		own, unknown := lookUp[*membership](g, part.Group)
 		if unknown == nil {
 			seats = append(seats, seat{Part: part, stream: s, membership: own, only: len(m.Parts) == 1})
@@ -210,7 +216,7 @@ func (g *guest) meet(m *protocol.Meet) error {
 			s.hold()
 			p.with(func() []seat { return p.arrive(own) })
 		}
-	})
+	}, uses...)
 	return nil
 }
 

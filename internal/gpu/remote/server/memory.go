@@ -1,6 +1,7 @@
 package server
 
 import (
+	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/remote/protocol"
 )
 
@@ -32,7 +33,20 @@ func (g *guest) alloc(m *protocol.Alloc) ([]uint64, error) {
 	return []uint64{uint64(p)}, nil
 }
 
+// checkUnused refuses to let go of memory that a queued call names. The driver waits only for the calls that it has.
+func (g *guest) checkUnused(doomed func(protocol.Entry) bool) error {
+	for _, s := range keys(&g.mu, g.streams) {
+		if s.uses(func(p driver.Ptr) bool { e, ok := g.memory.Find(p); return ok && doomed(e) }) {
+			return protocol.Errorf(protocol.InvalidValue, "the memory cannot be freed, since a queued call uses it")
+		}
+	}
+	return nil
+}
+
 func (g *guest) free(m *protocol.Free) error {
+	if err := g.checkUnused(func(e protocol.Entry) bool { return e.Addr == m.Addr }); err != nil {
+		return err
+	}
 	e, err := g.memory.Free(m.Addr)
 	if err != nil {
 		return err

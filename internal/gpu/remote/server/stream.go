@@ -1,6 +1,7 @@
 package server
 
 import (
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -34,11 +35,13 @@ type stream struct {
 	mu    sync.Mutex
 	queue []queued
 	busy  bool
+	using []driver.Ptr // those of the running call
 }
 
 type queued struct {
 	run   func()
 	bytes int
+	uses  []driver.Ptr
 }
 
 // A note is what is to be done once the GPU has come to a point.
@@ -79,12 +82,12 @@ func (s *stream) idle() bool {
 	return !s.busy
 }
 
-// submit queues a call that keeps so many bytes.
-func (s *stream) submit(bytes int, run func()) {
+// submit queues a call that keeps so many bytes, and uses the memory at some addresses.
+func (s *stream) submit(bytes int, run func(), uses ...driver.Ptr) {
 	const overhead = 256
 	s.guest.backlog.Add(int64(bytes + overhead))
 	s.mu.Lock()
-	s.queue = append(s.queue, queued{run, bytes + overhead})
+	s.queue = append(s.queue, queued{run, bytes + overhead, uses})
 	wasBusy := s.busy
 	s.busy = true
 	s.mu.Unlock()
@@ -94,13 +97,20 @@ func (s *stream) submit(bytes int, run func()) {
 }
 
 // submitWork is submit for a call that only gives the GPU work, which is dropped once the guest has gone.
-func (s *stream) submitWork(bytes int, work func() error) {
+func (s *stream) submitWork(bytes int, work func() error, uses ...driver.Ptr) {
 	s.submit(bytes, func() {
 		if !s.guest.gone.Load() {
 			s.catchUp()
 			s.check(work())
 		}
-	})
+	}, uses...)
+}
+
+// uses reports whether a call that the GPU has yet to be given names a matching address.
+func (s *stream) uses(match func(driver.Ptr) bool) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.ContainsFunc(s.using, match) || slices.ContainsFunc(s.queue, func(q queued) bool { return slices.ContainsFunc(q.uses, match) })
 }
 
 // check tells the client of an error, and reports whether there was none.
@@ -116,11 +126,12 @@ func (s *stream) drain() {
 	for {
 		s.mu.Lock()
 		if s.busy = len(s.queue) > 0; !s.busy {
+			s.using = nil
 			s.mu.Unlock()
 			return
 		}
 		next := s.queue[0]
-		s.queue[0], s.queue = queued{}, s.queue[1:]
+		s.queue[0], s.queue, s.using = queued{}, s.queue[1:], next.uses
 		s.mu.Unlock()
 
 		s.hold()

@@ -1,0 +1,154 @@
+//go:build linux && !tutti_static
+
+package main
+
+import (
+	"bufio"
+	"encoding/json"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/tutti/tutti/internal/gpu/gputest"
+	"github.com/tutti/tutti/internal/gpu/remote"
+	"github.com/tutti/tutti/internal/gpu/remote/server"
+	"github.com/tutti/tutti/internal/testenv"
+)
+
+// With the arguments of tutti gpu, the test's program is that command, on a fake GPU.
+func init() {
+	if len(os.Args) > 1 && os.Args[1] == "gpu" {
+		gpuHost = &gputest.Host{}
+		os.Exit(execute())
+	}
+}
+
+// serveFake starts tutti gpu serve, and returns its address.
+func serveFake(t *testing.T, args ...string) (addr string, command *exec.Cmd) {
+	t.Setenv("TUTTI_GPU_TOKEN", "the test's own")
+	command = exec.Command(os.Args[0], append([]string{"gpu", "serve", "--listen", "127.0.0.1:0"}, args...)...)
+	out, err := command.StdoutPipe()
+	if err == nil {
+		err = command.Start()
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { command.Process.Signal(syscall.SIGTERM); command.Wait() })
+	line, err := bufio.NewReader(out).ReadString('\n')
+	if err != nil {
+		t.Fatal(err)
+	}
+	return strings.Fields(line)[2], command
+}
+
+func output(t *testing.T, program string, args ...string) (string, error) {
+	out, err := exec.CommandContext(t.Context(), program, args...).CombinedOutput()
+	return string(out), err
+}
+
+func TestBenchOnAServer(t *testing.T) {
+	addr, _ := serveFake(t, "--tls", "--memory", "64M")
+	tutti := testenv.Build(t, "cmd/tutti")
+	args := strings.Fields("run -n 3 --gpu " + addr + " -- tutti bench all_reduce --memory cuda --batches=1 --batch-time=0 -b 8 -e 8K -f 1024")
+	args[6] = tutti
+	if out, err := output(t, tutti, args...); err == nil || !strings.Contains(out, "set TUTTI_TLS=1") {
+		t.Errorf("without TLS: %v\n%s", err, out)
+	}
+	t.Setenv("TUTTI_TLS", "1")
+	if out, err := output(t, tutti, args...); err != nil || !strings.Contains(out, "3 ranks") || !strings.Contains(out, ": 0 OK") {
+		t.Errorf("%v\n%s", err, out)
+	}
+	if out, err := output(t, tutti, append(args, "-b", "16M", "-e", "16M")...); err == nil || !strings.Contains(out, "its quota") {
+		t.Errorf("over the quota: %v\n%s", err, out)
+	}
+}
+
+func TestStatusAndAKilledServer(t *testing.T) {
+	addr, serve := serveFake(t, "--jobs", "3", "--memory", "1G")
+	tutti := testenv.Build(t, "cmd/tutti")
+	config, err := remote.FromEnv(addr)
+	if err != nil {
+		t.Fatal(err)
+	}
+	client, err := remote.Dial(config)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer client.Close()
+	gpu, _ := client.Device(0)
+	if _, err := gpu.Alloc(6 << 20); err != nil {
+		t.Fatal(err)
+	}
+	var status server.Status
+	for start := time.Now(); len(status.Jobs) != 1 || status.Jobs[0].Memory == 0; {
+		if out, err := output(t, tutti, "gpu", "status", addr, "--json"); json.Unmarshal([]byte(out), &status) != nil || time.Since(start) > time.Minute {
+			t.Fatalf("%v\n%s", err, out)
+		}
+	}
+	t.Setenv("TUTTI_GPU", addr)
+	want := regexp.MustCompile(`GPU 0: fake\n1 of at most 3 jobs, with 1024.0 MiB for each\n\nJOB .*\n1 +\d+ +tutti.test +\S+ +1 +\w+ +6.0 MiB `)
+	if out, err := output(t, tutti, "gpu", "status"); err != nil || !want.MatchString(out) {
+		t.Errorf("%v\n%s", err, out)
+	}
+
+	serve.Process.Kill()
+	for start := time.Now(); client.Err() == nil; time.Sleep(10 * time.Millisecond) {
+		if time.Since(start) > time.Minute {
+			t.Fatal("the worker has outlived its server")
+		}
+	}
+}
+
+func TestRunPutsTheStandInsFirst(t *testing.T) {
+	addr, _ := serveFake(t)
+	dir := t.TempDir()
+	tutti, lib := filepath.Join(dir, "tutti"), filepath.Join(dir, "lib")
+	show := []string{"--gpu", addr, "--", "sh", "-c", `echo "<$TUTTI_GPU|$LD_LIBRARY_PATH|$LD_PRELOAD|$LOCAL_RANK>"`}
+	t.Setenv("LD_LIBRARY_PATH", "/theirs")
+	t.Setenv("LD_PRELOAD", "")
+	if out, err := output(t, "cp", testenv.Build(t, "cmd/tutti"), tutti); err != nil {
+		t.Fatal(out)
+	}
+	if out, err := output(t, tutti, append([]string{"run"}, show...)...); err != nil || out != "<"+addr+"|/theirs||>\n" {
+		t.Errorf("without libraries: %v\n%s", err, out)
+	}
+
+	os.MkdirAll(lib+"/remote", 0o777)
+	for _, name := range []string{"libtutti.so", "libnccl.so.2", "remote/libcudart.so.12", "remote/libcudart.so.13"} {
+		if err := os.WriteFile(filepath.Join(lib, name), nil, 0o666); err != nil { // the loader passes over them
+			t.Fatal(err)
+		}
+	}
+	want := strings.ReplaceAll("<"+addr+"|@/remote:@:/theirs|@/remote/libcudart.so.13:@/remote/libcudart.so.12:@/libnccl.so.2|0>", "@", lib)
+	if out, err := output(t, tutti, append([]string{"run", "-n", "2"}, show...)...); err != nil || strings.Count(out, want) != 2 {
+		t.Errorf("want %s twice: %v\n%s", want, err, out)
+	}
+}
+
+func TestGPUCommandsRefuseBadInput(t *testing.T) {
+	t.Setenv("TUTTI_GPU_TOKEN", "the test's own")
+	for args, want := range map[string]string{
+		"gpu serve --jobs 0":                 "at least 1",
+		"gpu serve --memory 16":              "write it like 16G",
+		"gpu serve --memory lots":            "is not a size",
+		"gpu serve --listen a,b":             "write HOST:PORT",
+		"gpu serve --listen 127.0.0.1:70000": "a free port in --listen",
+		"gpu status tcp://c":                 "write HOST:PORT",
+		"gpu worker":                         "only by tutti gpu serve",
+		"run --gpu= true":                    "write HOST:PORT",
+	} {
+		program := os.Args[0]
+		if strings.HasPrefix(args, "run") {
+			program = testenv.Build(t, "cmd/tutti")
+		}
+		if out, err := output(t, program, strings.Fields(args)...); err == nil || !strings.Contains(out, want) {
+			t.Errorf("%s: want an error with %q, got %v\n%s", args, want, err, out)
+		}
+	}
+}
