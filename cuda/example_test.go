@@ -51,8 +51,8 @@ func ExampleOpen() {
 	c := must(tutti.Join(context.Background()))
 	defer c.Close()
 	gpu := must(cuda.Open(c.LocalRank() % must(cuda.Count())))
-	log.Printf("rank %d uses %v, whose UUID is %x", c.Rank(), gpu, gpu.UUID())
-	// Output:
+	fmt.Printf("rank %d uses %.5s, whose UUID has %d bytes\n", c.Rank(), gpu, len(gpu.UUID()))
+	// Output: rank 0 uses GPU 0, whose UUID has 16 bytes
 }
 
 func ExampleAlloc() {
@@ -163,6 +163,41 @@ func ExampleConnect() {
 	// Unordered output:
 	// [100 101]
 	// [101 100]
+}
+
+// Where windows are mapped, kernels need no proxy:
+//
+//	extern "C" __global__ void echo(tutti::Channels ch) {
+//	  const tutti::MemoryChannel peer = ch.memory(1 - ch.rank());
+//	  tutti::u64* words = ch.at<tutti::u64>(0);
+//	  *peer.at<tutti::u64>(8) = words[0];
+//	  peer.signal();
+//	  if (!peer.wait()) return;
+//	  peer.putPacket(/*offset=*/32, words[1], /*flag=*/1);
+//	  peer.waitPacket(32, &words[2], 1);
+//	}
+func ExampleConnect_memoryChannel() {
+	gpu := must(cuda.Open(0))
+	module := must(gpu.Load(ptx))
+	defer module.Close()
+	echo := must(module.Kernel("echo"))
+	check(tutti.Local(context.Background(), 2, func(ctx context.Context, c *tutti.Comm) error {
+		stream := must(gpu.NewStream())
+		words := []uint64{uint64(100 + c.Rank()), 0, 0}
+		window := must(cuda.Alloc[uint64](stream, 6))
+		check(cuda.Copy(ctx, window.Slice(0, 3), tutti.Of(words)))
+
+		channels := must(cuda.Connect(ctx, c, window))
+		check(stream.Launch(echo, cuda.Grid{Blocks: 1, Threads: 1}, channels))
+		check(channels.Close())
+
+		check(cuda.Copy(ctx, tutti.Of(words), window.Slice(0, 3)))
+		fmt.Println(words)
+		return errors.Join(cuda.Free(window), stream.Close())
+	}))
+	// Unordered output:
+	// [100 101 100]
+	// [101 100 101]
 }
 
 // The kernel is:

@@ -6,6 +6,29 @@
 // No wait outlasts a failure: each returns false once the communicator or the queue has failed. The kernel should
 // then return; Stream.Sync tells why. A wait for a rank that has closed its channels is such a failure.
 //
+// A PortChannel reaches any rank, by way of a proxy on the host:
+//
+//   const tutti::PortChannel peer = ch.port(1 - ch.rank());
+//   peer.put(/*dst=*/1024, /*src=*/0, /*bytes=*/1024);
+//   peer.signal();                          // or both at once, by putWithSignal
+//   if (!peer.flush()) return;              // the source may now be overwritten
+//   if (!peer.wait()) return;               // the peer's put is now at ch.at<char>(1024)
+//
+// A MemoryChannel reaches a rank whose window is mapped, without the host:
+//
+//   const tutti::MemoryChannel peer = ch.memory(1 - ch.rank());
+//   if (!peer.mapped()) return;
+//   *peer.at<int>(0) = 7;
+//   peer.signal();
+//   if (!peer.wait()) return;               // the peer's store is now at ch.at<int>(0)
+//   peer.putPacket(/*offset=*/16, data, /*flag=*/1);
+//   if (!peer.waitPacket(16, &data, 1)) return;
+//
+// A Queue reaches a Go function:
+//
+//   const tutti::u64 ticket = q.push({a, b});
+//   if (!q.wait(ticket)) return;            // the function has returned
+//
 // Start at class Channels, at the end. Namespace detail is not for use, and a kernel must be compiled with the
 // header of the version of tutti that launches it.
 #pragma once
@@ -48,12 +71,12 @@ __device__ inline u64 reach(const u64* counter, u64 target) {
 
 }  // namespace detail
 
-// A Trigger is a request to the host. The top bit of each word belongs to the queue, and is lost.
+// A Trigger is a request to the proxy. The top bit of each word belongs to the queue, and is lost.
 struct alignas(16) Trigger {
   u64 a, b;
 };
 
-// A Queue carries triggers from any number of threads to one proxy on the host.
+// A Queue carries triggers from any number of threads to one proxy: a goroutine on the host.
 //
 // Invariants:
 //   - Ticket t uses slot t mod slots, and is written only once more than t - slots triggers are done.
@@ -154,17 +177,17 @@ class Channel {
 }  // namespace detail
 
 // A PortChannel asks the proxy to move bytes from this rank's window to a peer's. It reaches any rank. Offsets
-// and sizes are in bytes; a range outside a window fails the communicator. One thread makes each call.
+// are in bytes. A range outside a window, or a put onto its own source, fails the communicator. One thread makes each call.
 class PortChannel : detail::Channel {
  public:
-  // Starts to copy size bytes from offset src of this rank's window to offset dst of the peer's.
-  __device__ void put(u64 dst, u64 src, u64 size) const { push(Put, dst, src, size); }
+  // Starts to copy bytes from offset src of this rank's window to offset dst of the peer's.
+  __device__ void put(u64 dst, u64 src, u64 bytes) const { push(Put, dst, src, bytes); }
 
   // Ends one wait of the peer, once the puts before it have arrived.
   __device__ void signal() const { push(Signal, 0, 0, 0); }
 
   // Does put and signal with one trigger.
-  __device__ void putWithSignal(u64 dst, u64 src, u64 size) const { push(Put | Signal, dst, src, size); }
+  __device__ void putWithSignal(u64 dst, u64 src, u64 bytes) const { push(Put | Signal, dst, src, bytes); }
 
   // Waits until the puts before it have read their sources, which may then be overwritten.
   __device__ bool flush() const { return queue_.wait(push(Flush, 0, 0, 0)); }

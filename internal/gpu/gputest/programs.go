@@ -10,7 +10,7 @@ import (
 // programs are the fake's twins of the kernels of the examples and the benchmarks, so that the Go side of those runs
 // without a GPU.
 var programs = map[string]kernel{
-	"scale": scale, "pass": pass, "squares": squares, "ring": ring,
+	"scale": scale, "pass": pass, "echo": echo, "squares": squares, "ring": ring,
 	"trips": trips, "nothing": func(*Fake, string, driver.Grid, []byte) {},
 }
 
@@ -26,6 +26,16 @@ func pass(f *Fake, _ string, _ driver.Grid, params []byte) {
 	peer := channel{ch, f, uint64(1 - ch.rank)}
 	peer.follow(Step{Op: PutWithSignal, Dst: 4, Size: 4})
 	peer.follow(Step{Op: Wait})
+}
+
+func echo(f *Fake, _ string, _ driver.Grid, params []byte) {
+	ch := buffer.As[channels](params)[0]
+	for _, s := range []Step{
+		{Op: Store, Dst: 8}, {Op: MemorySignal}, {Op: MemoryWait},
+		{Op: PutPacket, Dst: 32, Src: 8, Size: 1}, {Op: WaitPacket, Dst: 16, Src: 32, Size: 1},
+	} {
+		channel{ch, f, uint64(1 - ch.rank)}.follow(s)
+	}
 }
 
 func squares(f *Fake, _ string, _ driver.Grid, params []byte) {
