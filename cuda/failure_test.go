@@ -6,7 +6,9 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"maps"
 	"os"
+	"slices"
 	"testing"
 
 	"github.com/tutti/tutti"
@@ -57,16 +59,18 @@ func TestMismatches(t *testing.T) {
 		},
 	}
 	t.Parallel() // it mostly waits
-	for name, call := range cases {
-		t.Run(name, func(t *testing.T) {
+	for _, l := range []layout{goroutines, twoProcesses, teams, hosts, servedPeers, served} {
+		t.Run(l.name, func(t *testing.T) {
 			t.Parallel()
-			run(t, []layout{goroutines, twoProcesses, teams, hosts, servedPeers, served}, oneQueue(true), func(host *rank) {
-				host.apart(func(r *rank) {
-					b := upload(r, make([]int32, 12)...)
-					r.must(r.outcome(r.AllReduce(r.ctx, b, b, tutti.Sum)))
-					r.must(host.Barrier(r.ctx))
-					failsWith[*tutti.MismatchError](r, name, r.outcome(call(r, b, r.Rank() == r.Size()-1)))
-				})
+			run(t, []layout{l}, oneQueue(true), func(host *rank) {
+				for _, name := range slices.Sorted(maps.Keys(cases)) {
+					host.apart(func(r *rank) {
+						b := upload(r, make([]int32, 12)...)
+						r.must(r.outcome(r.AllReduce(r.ctx, b, b, tutti.Sum)))
+						r.must(host.Barrier(r.ctx))
+						failsWith[*tutti.MismatchError](r, name, r.outcome(cases[name](r, b, r.Rank() == r.Size()-1)))
+					})
+				}
 			})
 		})
 	}

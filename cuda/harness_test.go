@@ -110,11 +110,11 @@ func run(t *testing.T, layouts []layout, fake oneQueue, body func(r *rank)) {
 }
 
 // runKernels is run for ranks whose kernels wait for each other. On a GPU their streams must not share a hardware
-// queue, which they may among the many that earlier tests have left.
+// queue, and ranks of one process have more than the usual eight. Such a process is slow to start.
 func runKernels(t *testing.T, layouts []layout, body func(r *rank)) {
 	layouts = slices.Clone(layouts)
-	for i := range layouts {
-		layouts[i].roomy = gputest.Real()
+	for i, l := range layouts {
+		layouts[i].roomy = gputest.Real() && len(l.processes) > slices.Max(l.processes)+1
 	}
 	run(t, layouts, oneQueue(false), body)
 }

@@ -66,5 +66,5 @@ python-site: wheel
 gpu-tests: export CGO_ENABLED = 0
 gpu-tests:
 	go build -ldflags='-s -w' -o build/gpu-tests/ ./cmd/tutti ./examples/gpuring
-	go test -ldflags='-s -w' -c -o build/gpu-tests/ ./cuda
+	go test -ldflags='-s -w' -c -o build/gpu-tests/ ./cuda ./internal/reduce
 	cp scripts/gpu-tests scripts/gpu-figures.py build/gpu-tests/

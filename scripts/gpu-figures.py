@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures every figure of docs/gpu.md, and prints its tables. It needs one GPU, and PyTorch with CUDA.
+"""Measures every figure of docs/gpu.md, and this processor's in docs/kernels.md. It needs a GPU and PyTorch.
 
 The comparison times tutti, NCCL and Gloo on processes that share the GPU.
 All three get float32 buffers on the GPU, out of place where their call allows. Calls are queued back to back and
@@ -10,6 +10,7 @@ GPU, so each poses as a host of its own, and NCCL goes through sockets.
 import argparse
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -124,6 +125,23 @@ def print_table(title: str, columns: str, rows: Iterable[Iterable[Any]]) -> None
         print("| " + " | ".join(map(cell, row)) + " |", flush=True)
 
 
+def measure_host_kernels(args: argparse.Namespace) -> None:
+    cases = [(size, "false") for size in (4 << 10, 64 << 10, 1 << 20, 16 << 20)] + [(16 << 20, "true")]
+    pattern = f"Sum$/./=({'|'.join(str(size) for size, _ in cases)})$/dsts=1"
+    command = [str(Path(args.tutti).with_name("reduce.test")), "-test.run=^$", f"-test.bench={pattern}"]
+    output = subprocess.check_output([*command, "-test.benchtime=20ms", "-test.count=5"], text=True)
+
+    def speed(element: str, size: int, non_temporal: str) -> float:
+        found = re.findall(rf"/{element}/bytes={size}/dsts=1/stream={non_temporal}.*\s([\d.]+) MB/s", output)
+        return statistics.median(map(float, found)) / 1000
+
+    print_table(
+        f"Sums on the host, in GB/s, median of 5; {re.findall('cpu: (.*)', output)[0]}",
+        "type; 4 KiB; 64 KiB; 1 MiB; 16 MiB; 16 MiB, non-temporal",
+        [[element, *(speed(element, *case) for case in cases)] for element in ("float32", "bfloat16", "float16")],
+    )
+
+
 def measure_queue(args: argparse.Namespace) -> None:
     rows = {(r["producers"], r["wait"]): r for r in bench(args, "fifo") if r["slots"] == 512}
     table = [[1, *(f"{rows[1, wait]['time_us']:.2f} µs" for wait in (False, True))]]
@@ -168,8 +186,8 @@ def measure_collectives(args: argparse.Namespace, ranks: str) -> None:
     gpu, host = (bench(args, words + memory, TUTTI_TRANSPORT="tcp")[0]["time_us"] for memory in ("cuda", "go"))
     print_table(
         "All-reduce of 256 MiB over TCP",
-        "processes; from the GPU; from the host; Gloo, from the GPU",
-        [[ranks, gpu, host, peers[f"gloo all_reduce {MIB[1]}"]]],
+        "processes; from the GPU; from the host; ratio; Gloo, from the GPU",
+        [[ranks, gpu, host, gpu / host, peers[f"gloo all_reduce {MIB[1]}"]]],
     )
 
 
@@ -181,8 +199,10 @@ def main() -> None:
     start = time.monotonic()
     subprocess.run(["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"], check=True)
     print(f"{os.cpu_count()} cores; times are microseconds", flush=True)
+    measure_host_kernels(args)
     measure_queue(args)
     measure_channel(args)
+    print(f"\n{time.monotonic() - start:.0f} s so far", flush=True)
     for ranks in args.ranks.split(","):
         measure_collectives(args, ranks)
         print(f"\n{time.monotonic() - start:.0f} s so far", flush=True)
