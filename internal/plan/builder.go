@@ -77,18 +77,22 @@ func (b *builder) pipeline(pieces, lanes, stride int) iter.Seq[int] {
 func (b *builder) add(s Step) {
 	now := moment{b.piece.tick + b.stage, b.piece.turn}
 	if len(b.batches) == 0 || b.batches[len(b.batches)-1].moment != now {
-		b.batches = append(roomy(b.batches), batch{moment: now, from: len(b.steps)})
+		b.batches = append(roomy(b.batches, b.n+longList), batch{moment: now, from: len(b.steps)})
 	}
-	b.steps = append(roomy(b.steps), s)
+	b.steps = append(roomy(b.steps, 2*b.n+longList), s)
 	b.batches[len(b.batches)-1].to = len(b.steps)
 }
 
-// roomy doubles a full list. Append alone would copy a long one five times over.
-func roomy[T any](list []T) []T {
-	if len(list) < cap(list) {
+// longList is the length from which a plan is taken to have steps for every rank.
+const longList = 256
+
+// roomy makes room in a full list: for twice as much, or for its likely length. Append alone would copy a long
+// one five times over.
+func roomy[T any](list []T, likely int) []T {
+	if len(list) < cap(list) || len(list) < longList {
 		return list
 	}
-	return slices.Grow(list, len(list))
+	return slices.Grow(list, max(len(list), likely-len(list)))
 }
 
 func (b *builder) send(to int, r region) {

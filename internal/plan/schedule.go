@@ -71,6 +71,9 @@ func (b *builder) finish(algorithm Algorithm) *Plan {
 func (b *builder) sorted() []Step {
 	if !slices.IsSortedFunc(b.batches, compareBatches) {
 		b.batches = sortBatches(b.batches)
+	} else if steps := b.steps; len(steps) > max(longList, cap(steps)/2) {
+		b.steps = nil // the plan keeps them
+		return steps
 	}
 	steps := make([]Step, 0, len(b.steps))
 	for _, batch := range b.batches {
