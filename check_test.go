@@ -74,7 +74,7 @@ func TestBadArgumentsAreNamed(t *testing.T) {
 
 func TestBadSettingsListGoodOnes(t *testing.T) {
 	nothing := func(context.Context, *tutti.Comm) error { return nil }
-	for name, want := range map[string]string{"TUTTI_COPY": "sender", "TUTTI_ALGORITHM": "ring", "TUTTI_TRANSPORT": "shm"} {
+	for name, want := range map[string]string{"TUTTI_COPY": "sender", "TUTTI_ALGORITHM": "ring", "TUTTI_TRANSPORT": "shm", "TUTTI_STREAMS": "1 to 16"} {
 		t.Run(name, func(t *testing.T) {
 			t.Setenv(name, "fastest")
 			if err := wantText(tutti.Local(t.Context(), 2, nothing), name, "fastest", want); err != nil {

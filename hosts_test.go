@@ -83,6 +83,7 @@ func loadUntilStriped(ctx context.Context, c *tutti.Comm) (added [][2]string, er
 }
 
 func TestBusyLinksAreStriped(t *testing.T) {
+	t.Setenv("TUTTI_STREAMS", "4")
 	onHosts(t, 2, func(rank int) {
 		ctx, cancel := context.WithTimeout(t.Context(), patience)
 		defer cancel()
@@ -103,6 +104,7 @@ func TestBusyLinksAreStriped(t *testing.T) {
 }
 
 func TestOneCutStripeIsAnError(t *testing.T) {
+	t.Setenv("TUTTI_STREAMS", "4")
 	onHosts(t, 2, func(rank int) {
 		ctx, cancel := context.WithTimeout(t.Context(), patience)
 		defer cancel()

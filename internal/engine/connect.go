@@ -139,7 +139,8 @@ func (p *peer) establish(ctx context.Context, conn net.Conn, dialer bool) {
 		p.express, _ = link.(transport.Express)
 		p.direct, _ = link.(transport.Direct)
 		p.mapper, _ = link.(transport.Mapper)
-		if p.striping = newStriping(link, conn, dialer); p.striping != nil {
+		if striper, ok := link.(transport.Striper); ok {
+			p.striping = &striping{Striper: striper, dials: dialer && e.job.Config().Streams > 1}
 			socket, _ := link.Arm(false)
 			link.Disarm(false)
 			e.job.Guard(p.rank, socket.FD)

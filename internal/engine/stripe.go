@@ -5,16 +5,16 @@ import (
 	"net"
 	"time"
 
+	"github.com/tutti/tutti/internal/job"
 	"github.com/tutti/tutti/internal/transport"
 )
 
 // Clouds limit the rate of each TCP connection, and bonded or multi-path networks keep each on one path.
-// So a link between two hosts that carries much data gets more connections. The end that dialled the link
+// There TUTTI_STREAMS gives more connections to a link that carries much data. The end that dialled the link
 // dials them, in the background, and then sends frameStripe. The other end answers with its own.
 //
 // Whatever goes wrong before that, the link stays as it is.
 const (
-	stripes      = 4
 	stripeAfter  = 8 << 20 // bytes of messages, sent or received, within one tick
 	maxStriped   = 8       // links of a rank, so that its connections stay few
 	stripingTime = 2 * time.Second
@@ -27,22 +27,10 @@ type striping struct {
 	in, out bool // a frameStripe has come; one has been queued
 }
 
-// newStriping returns nil unless link can be striped, and that could help.
-func newStriping(link transport.Link, conn net.Conn, dialer bool) *striping {
-	striper, ok := link.(transport.Striper)
-	if !ok {
-		return nil
-	}
-	local, _ := conn.LocalAddr().(*net.TCPAddr)
-	remote, _ := conn.RemoteAddr().(*net.TCPAddr)
-	apart := local != nil && remote != nil && !local.IP.Equal(remote.IP)
-	return &striping{Striper: striper, dials: dialer && apart}
-}
-
 // considerStriping is called at each tick.
 func (p *peer) considerStriping() {
 	e, s, carried := p.engine, p.striping, p.carried
-	if p.carried = 0; s == nil || !s.dials || carried < stripeAfter || e.striped == maxStriped || e.doze > 0 {
+	if p.carried = 0; s == nil || !s.dials || carried < stripeAfter || e.striped == maxStriped {
 		return
 	}
 	s.dials = false
@@ -54,7 +42,7 @@ func (p *peer) considerStriping() {
 	ctx, cancel := context.WithTimeout(p.connecting(), limit)
 	e.background.Go(func() {
 		defer cancel()
-		for n := 1; n < stripes && p.dialStripe(ctx); n++ {
+		for n := 1; n < e.job.Config().Streams && p.dialStripe(ctx); n++ {
 		}
 		e.lock()
 		defer e.unlock()
@@ -86,7 +74,7 @@ func (p *peer) dialStripe(ctx context.Context) (added bool) {
 // is the link's before frameStripe can be read; the byte fits in any new socket's buffer.
 func (p *peer) acceptStripe(conn net.Conn) (added bool) {
 	e, s := p.engine, p.striping
-	if p.link == nil || s == nil || s.in || s.Connections() == stripes || s.Connections() == 1 && e.striped == maxStriped {
+	if p.link == nil || s == nil || s.in || s.Connections() == job.MaxStreams || s.Connections() == 1 && e.striped == maxStriped {
 		return false
 	}
 	if s.Connections() == 1 {

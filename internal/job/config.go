@@ -7,6 +7,7 @@ import (
 	"net"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -17,6 +18,7 @@ import (
 const (
 	MaxSize    = 1 << 18  // ranks
 	MaxCard    = 1 << 10  // bytes of Config.Card
+	MaxStreams = 16       // TCP connections of one link
 	MaxMessage = 64 << 10 // bytes given to Send or Flood
 
 	defaultTimeout = 30 * time.Second
@@ -32,6 +34,7 @@ type Config struct {
 
 	Timeout      time.Duration // how long a peer may give no sign of life; 0 is for ever
 	Transports   []string      // those allowed; nil is all
+	Streams      int           // TCP connections of a busy link; 0 is one
 	TLS          bool
 	Reproducible bool
 
@@ -59,6 +62,7 @@ var variables = []variable{
 	{"TUTTI_TIMEOUT", func(c *Config, v string) (err error) { c.Timeout, err = parseTimeout(v); return }},
 	{"TUTTI_IFACE", func(c *Config, v string) (err error) { c.iface, err = address.ParseFilter(v); return }},
 	{"TUTTI_PORTS", func(c *Config, v string) (err error) { c.ports, err = address.ParsePorts(v); return }},
+	{"TUTTI_STREAMS", func(c *Config, v string) (err error) { c.Streams, err = parseStreams(v); return }},
 	{"TUTTI_TLS", func(c *Config, v string) (err error) { c.TLS, err = parseSwitch(v); return }},
 	{"TUTTI_REPRODUCIBLE", func(c *Config, v string) (err error) { c.Reproducible, err = parseSwitch(v); return }},
 	{"TUTTI_ALGORITHM", func(c *Config, v string) error { c.Algorithm = v; return nil }},
@@ -163,6 +167,14 @@ func parseTimeout(value string) (time.Duration, error) {
 		return 0, fmt.Errorf("write a duration of at least %v with its unit, such as 30s or 5m, or off", minTimeout)
 	}
 	return d, nil
+}
+
+func parseStreams(value string) (int, error) {
+	n, err := strconv.Atoi(value)
+	if err != nil || n < 1 || n > MaxStreams {
+		return 0, fmt.Errorf("write a number from 1 to %d", MaxStreams)
+	}
+	return n, nil
 }
 
 func parseSwitch(value string) (bool, error) {
