@@ -113,7 +113,7 @@ func TestBadArgumentsAreRefusedAtOnce(t *testing.T) {
 // holdUp keeps a stream from going on until the function is called.
 func (u *user) holdUp(s driver.Stream) (release func()) {
 	released := make(chan struct{})
-	u.must(u.Call(s, func() { <-released }))
+	u.must(u.Call(s, func(error) { <-released }))
 	return func() { close(released) }
 }
 

@@ -236,14 +236,7 @@ func (d *Device) SyncAll() error {
 	return cmp.Or(err, d.c.await(ends...))
 }
 
-// Call runs fn in a goroutine, after the stream's earlier work and before its later. After a fault, it does not.
-func (d *Device) Call(handle driver.Stream, fn func()) error {
-	return d.queue(handle, func(s *stream) error {
-		s.hold(func(err error) {
-			if err == nil {
-				fn()
-			}
-		})
-		return nil
-	})
+// Call runs fn in a goroutine, after the stream's earlier work and before its later. It gets the error of that work.
+func (d *Device) Call(handle driver.Stream, fn func(error)) error {
+	return d.queue(handle, func(s *stream) error { s.hold(fn); return nil })
 }

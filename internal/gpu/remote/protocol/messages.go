@@ -17,7 +17,7 @@ import (
 // Limits on fields.
 const (
 	MaxDevices   = 64
-	MaxParams    = 4095 // bytes of a kernel's parameters
+	MaxParams    = 4096 // bytes of a kernel's parameters
 	MaxMembers   = 32   // of a meeting
 	MaxParts     = 1 << 14
 	MaxImage     = 1 << 30
