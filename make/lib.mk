@@ -6,7 +6,7 @@ PYTHON ?= python3
 LINK_LIBRARY = $(CC) -std=c11 -Wall -Wextra $(CFLAGS) -fPIC -shared -pthread -Wl,-z,defs,-z,nodelete,-Bsymbolic-functions \
 	-Wl,-soname,$(@F) -Ibindings/c -o $@ $(filter %.c,$^)
 
-lib: core $(BUILD)/lib/libtutti.so $(BUILD)/lib/libnccl.so.2
+lib: core $(BUILD)/lib/libtutti.so $(BUILD)/lib/libnccl.so.2 $(BUILD)/lib/remote/libcudart.so.12 $(BUILD)/lib/remote/libcudart.so.13
 	@mkdir -p $(BUILD)/include $(BUILD)/lib/pkgconfig
 	cp bindings/c/tutti*.h $(BUILD)/include
 	cp bindings/c/tutti.pc $(BUILD)/lib/pkgconfig
@@ -22,6 +22,11 @@ $(BUILD)/lib/libtutti.so: $(wildcard bindings/c/*.[ch])
 $(BUILD)/lib/libnccl.so.2: $(wildcard bindings/nccl/*.[ch]) $(BUILD)/lib/libtutti.so
 	$(LINK_LIBRARY) -L$(@D) -ltutti -ldl '-Wl,-rpath,$$ORIGIN'
 	ln -sf $(@F) $(@D)/libnccl.so
+
+# Each symbol gets the library's name as its version, as NVIDIA's have.
+$(BUILD)/lib/remote/libcudart.so.%: $(wildcard bindings/cudart/*) $(BUILD)/lib/libtutti.so
+	@mkdir -p $(@D)
+	$(LINK_LIBRARY) -DCUDA_MAJOR=$* -Wl,--default-symver -L$(@D)/.. -ltutti '-Wl,-rpath,$$ORIGIN/..'
 
 wheel: all lib
 	rm -f $(BUILD)/tutti-*.whl

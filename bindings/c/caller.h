@@ -7,6 +7,8 @@
 /* A thread that makes calls. Each function of the core takes it first. */
 typedef struct caller {
 	int (*look_up)(struct caller *); /* lets signals in, and returns whether the call is to be given up */
+	const void *mask;                /* the program's sigset_t, during a call */
+	int device, capture_mode;        /* for the CUDA runtime */
 	int rank;                        /* to blame for the latest failure */
 	char message[2048];
 } caller;

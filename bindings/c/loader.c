@@ -25,9 +25,8 @@ static sigset_t program_signals;
 static _Thread_local struct thread {
 	caller caller;
 	int (*interrupted)(void);
-	const sigset_t *mask; /* the program's, during a call */
-	int depth;            /* of calls, which handlers may nest */
-	int cancel_state;     /* the program's, during a call */
+	int depth;        /* of calls, which handlers may nest */
+	int cancel_state; /* the program's, during a call */
 } this_thread = {.caller.rank = -1};
 
 const char *tutti_error(void) { return this_thread.caller.message; }
@@ -54,14 +53,14 @@ static void load(void) {
 
 static int look_up(caller *self) {
 	struct thread *t = (struct thread *)self;
-	const sigset_t *mask = t->mask;
+	const sigset_t *mask = t->caller.mask;
 	int (*interrupted)(void) = t->interrupted;
 	t->interrupted = NULL; /* it may make calls of its own */
 	pthread_sigmask(SIG_SETMASK, mask, NULL);
 	int verdict = interrupted && interrupted();
 	pthread_sigmask(SIG_BLOCK, &program_signals, NULL);
 	t->interrupted = interrupted;
-	t->mask = mask;
+	t->caller.mask = mask;
 	return verdict;
 }
 
@@ -86,7 +85,7 @@ caller *enter(const char *name, void *_Atomic *function, sigset_t *saved) {
 		}
 	}
 	t->caller.look_up = look_up;
-	t->mask = saved;
+	t->caller.mask = saved;
 	return &t->caller;
 }
 

@@ -1,5 +1,6 @@
 /* The functions of tutti.h. */
 #include "forward.h"
+#include "runtime.h"
 
 FORWARD(join, (tutti_comm *comm), (comm))
 FORWARD(new_id, (tutti_id *id), (id))
@@ -20,6 +21,7 @@ FORWARD(wait, (tutti_pending pending, double seconds), (pending, seconds))
 FORWARD(release, (tutti_pending pending), (pending))
 FORWARD(alloc, (size_t bytes, const tutti_place *place, void **memory), (bytes, place, memory))
 FORWARD(free, (void *memory), (memory))
+FORWARD(private_runtime, (const runtime_call *call, int *error), (call, error))
 
 #define PARAMETERS tutti_comm comm, void *dst, const void *src, size_t count, tutti_type type
 #define ARGUMENTS comm, dst, src, count, type

@@ -168,6 +168,7 @@ func length(count C.size_t, blocks uint64, uneven []int) (total uint64) {
 func (c *comm) run(self *C.caller, k *collective) (err error) {
 	ctx, release := c.supervisor(self, k.place)
 	defer release()
+	defer k.place.shared.Queued()
 	if k.factor.Len() > 0 && k.src.Len() > 0 {
 		s := k.place.scratch()
 		defer s.release()

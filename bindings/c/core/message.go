@@ -182,6 +182,7 @@ func (c *comm) awaitSends() {
 func (c *comm) exchange(self *C.caller, x exchange) error {
 	ctx, release := c.supervisor(self, x.place)
 	defer release()
+	defer x.place.shared.Queued()
 	if self == nil && !x.place.onGPU() {
 		ctx = context.Background() // a message that was only started may stand for as long as the program likes
 	}

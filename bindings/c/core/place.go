@@ -13,6 +13,7 @@ import (
 	"unsafe"
 
 	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/cudart"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu"
 	"github.com/tutti/tutti/internal/reduce"
@@ -20,7 +21,10 @@ import (
 )
 
 // A place is where a call's buffers are: on the host, or on the GPU of a stream.
-type place struct{ stream *gpu.Stream }
+type place struct {
+	stream *gpu.Stream
+	shared *cudart.Shared // if libcudart has made the stream
+}
 
 func placeOf(p *C.tutti_place) (place, error) {
 	if p == nil || p.on_gpu == 0 {
@@ -31,7 +35,11 @@ func placeOf(p *C.tutti_place) (place, error) {
 		return place{}, refusal{err}
 	}
 	// A stream is no pointer to Go: the default ones are small numbers, on which the runtime would choke.
-	return place{device.Wrap(*(*uintptr)(unsafe.Pointer(&p.stream)))}, nil
+	handle, shared, err := cudart.Share(int(p.device), *(*uintptr)(unsafe.Pointer(&p.stream)))
+	if err != nil {
+		return place{}, refusal{err}
+	}
+	return place{device.Wrap(handle), shared}, nil
 }
 
 func (p place) onGPU() bool { return p.stream != nil }
@@ -49,7 +57,8 @@ func (p place) view(name string, data unsafe.Pointer, count uint64, typ C.tutti_
 	case data == nil && count > 0:
 		return buffer.View{}, errNull(name)
 	case p.onGPU():
-		return p.stream.View(uintptr(data), int(count), t), nil
+		addr, err := p.shared.Address(uintptr(data))
+		return p.stream.View(addr, int(count), t), err
 	}
 	return buffer.Host(data, int(count), t), nil
 }

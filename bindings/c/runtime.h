@@ -1,0 +1,24 @@
+/* How libcudart and libnccl reach the CUDA runtime in the Go core. This is no part of libtutti's interface. */
+#ifndef TUTTI_RUNTIME_H
+#define TUTTI_RUNTIME_H
+
+#include <stdint.h>
+
+#include "tutti.h"
+
+/* The table in internal/cudart/calls.go has the names, and says what each one's words are. */
+typedef struct {
+	const char *name;
+	size_t name_bytes;
+	uintptr_t words[12];
+} runtime_call;
+
+#define RUNTIME_CALL(name, ...) (&(runtime_call){#name, sizeof #name - 1, {__VA_ARGS__}})
+
+/* Sets *error to a cudaError_t, whose message tutti_error has. It fails only if the core cannot be used. */
+tutti_status tutti_private_runtime(const runtime_call *call, int *error);
+
+/* A call of libnccl that a graph has captured. It gets a copy of the data that was captured with it. */
+typedef int (*runtime_replay)(const void *data, size_t bytes, uintptr_t stream);
+
+#endif
