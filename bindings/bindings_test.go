@@ -69,7 +69,7 @@ func compileNCCL(t *testing.T, folder string) string {
 
 func TestNCCL(t *testing.T) {
 	program := compileNCCL(t, libraries(t))
-	for _, name := range []string{"one_thread", "reductions", "split", "refusals", "processes"} {
+	for _, name := range []string{"one_thread", "reductions", "split", "refusals", "endings", "processes", "nonblocking"} {
 		t.Run(name, func(t *testing.T) { run(t, []string{"NCCL_SOCKET_IFNAME==lo"}, program, name) })
 	}
 	t.Run("tcp", func(t *testing.T) { run(t, []string{"TUTTI_IFACE=lo", "TUTTI_TRANSPORT=tcp"}, program, "one_thread") })

@@ -24,6 +24,12 @@ static ncclResult_t check_call(const char *function, ncclComm_t comm, ncclDataTy
 	return check_type(function, type);
 }
 
+/* In a group too, a bad buffer is refused by the call that names it. */
+static ncclResult_t check_buffer(const char *function, const char *name, const void *data, size_t count) {
+	if (count >= 1ULL << 44) return fail(ncclInvalidArgument, "%s: %zu elements are more than any buffer has; is the count negative?", function, count);
+	return data ? ncclSuccess : fail(ncclInvalidArgument, "%s: %s is NULL", function, name);
+}
+
 static factor *find_factor(ncclComm_t comm, ncclRedOp_t op) {
 	size_t index = (size_t)op - ncclNumOps;
 	return index < comm->factor_count && comm->factors[index].in_use ? &comm->factors[index] : NULL;
@@ -52,9 +58,12 @@ static ncclResult_t collective(const char *function, tutti_operation operation, 
 	task t = {.comm = comm, .run = run_collective};
 	TRY(note_in_group(check_call(function, comm, type, root)));
 	t.call = (tutti_call){.operation = operation, .type = types[type].type, .root = root, .dst = dst, .src = src, .count = count};
-	TRY(note_in_group(set_op(function, &t, op, type)));
+	TRY(set_op(function, &t, op, type));
 	if (count == 0) return ncclSuccess;
+	int all_read = operation != TUTTI_BROADCAST && operation != TUTTI_SCATTER;
 	int all_write = operation != TUTTI_REDUCE && operation != TUTTI_GATHER;
+	if (all_read || comm->rank == root) TRY(check_buffer(function, "src", src, count));
+	if (all_write || comm->rank == root) TRY(check_buffer(function, "dst", dst, count));
 	t.place = place_of(all_write ? dst : src, comm->device, stream);
 	return submit(&t);
 }
@@ -78,9 +87,9 @@ ncclResult_t ncclBcast(void *data, size_t count, ncclDataType_t type, int root, 
 static ncclResult_t message(const char *function, int is_send, void *data, size_t count, ncclDataType_t type, int peer, NCCL_ON) {
 	TRY(note_in_group(check_call(function, comm, type, peer)));
 	if (count == 0) return ncclSuccess;
-	task t = {.comm = comm, .place = place_of(data, comm->device, stream)};
-	size_t bytes = count > SIZE_MAX / types[type].size ? SIZE_MAX : count * types[type].size;
-	t.message = (tutti_message){.buf = data, .count = bytes, .type = TUTTI_UINT8, .peer = peer, .is_send = is_send};
+	TRY(check_buffer(function, "the buffer", data, count));
+	task t = {.comm = comm, .phase = MESSAGE, .place = place_of(data, comm->device, stream)};
+	t.message = (tutti_message){.buf = data, .count = count * types[type].size, .type = TUTTI_UINT8, .peer = peer, .is_send = is_send};
 	return submit(&t);
 }
 
@@ -96,11 +105,12 @@ ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, void *scalar, ncclDataTyp
 	TRY(check_call(__func__, comm, type, 0));
 	NOT_NULL(op);
 	NOT_NULL(scalar);
+	if (where > ncclScalarHostImmediate) return fail(ncclInvalidArgument, "%s: there is no residence %d", __func__, where);
 	size_t index = 0;
 	while (index < comm->factor_count && comm->factors[index].in_use) index++;
 	if (index == comm->factor_count) {
 		factor *more = realloc(comm->factors, (index + 1) * sizeof *more);
-		if (!more) return fail(ncclSystemError, "out of memory");
+		if (!more) return no_memory();
 		comm->factors = more, comm->factor_count++;
 	}
 	factor *f = &comm->factors[index];
@@ -120,7 +130,7 @@ ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm) {
 }
 
 ncclResult_t ncclMemAlloc(void **memory, size_t bytes) {
-	return translate(tutti_alloc(bytes, &(tutti_place){.on_gpu = has_gpu(), .device = current_device()}, memory));
+	return translate(tutti_alloc(bytes, &(tutti_place){.on_gpu = count_devices() > 0, .device = current_device()}, memory));
 }
 
 ncclResult_t ncclMemFree(void *memory) { return translate(tutti_free(memory)); }
@@ -128,9 +138,10 @@ ncclResult_t ncclMemFree(void *memory) { return translate(tutti_free(memory)); }
 /* tutti registers memory by itself, on first use. */
 ncclResult_t ncclCommRegister(ncclComm_t comm, void *memory, size_t bytes, void **handle) {
 	(void)bytes;
+	TRY(check_open(__func__, comm));
 	NOT_NULL(handle);
 	*handle = memory;
-	return check_open(__func__, comm);
+	return ncclSuccess;
 }
 
 ncclResult_t ncclCommDeregister(ncclComm_t comm, void *handle) {

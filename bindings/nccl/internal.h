@@ -11,7 +11,7 @@
 #include <string.h>
 
 #include "nccl.h"
-#include "tutti.h"
+#include "runtime.h"
 
 #pragma GCC visibility push(hidden)
 
@@ -32,15 +32,16 @@ typedef struct {
 /* A communicator is never freed, since one thread may abort it while another is inside a call. */
 struct ncclComm {
 	_Atomic unsigned mark;      /* OPEN, until it is destroyed */
-	_Atomic ncclResult_t state; /* how making it has gone */
-	tutti_comm handle;
-	int rank, size, device;
+	_Atomic ncclResult_t state; /* how making it has gone, or the latest errand */
+	_Atomic tutti_comm handle;
+	int rank, size, device, blocking;
 	uint64_t clique; /* the same for all of its ranks */
 	uint64_t splits;
 
-	int in_background; /* starter is joining, or was */
-	pthread_t starter;
-	_Atomic int aborted;
+	int errands;  /* its tasks that run in the background */
+	uint8_t *met; /* for each rank, the kinds of call that have been made with it; only if it is not blocking */
+	_Atomic int aborted, finalized;
+	_Atomic int left; /* by a shrink that has aborted its calls */
 
 	factor *factors;
 	size_t factor_count;
@@ -50,7 +51,10 @@ enum { OPEN = 0x74757474 };
 
 typedef struct task {
 	ncclComm_t comm;
-	ncclResult_t (*run)(struct task *); /* NULL for a message, which runs together with its group's others */
+	enum phase { IN_ORDER, MESSAGE, LAST } phase; /* a group's messages are one exchange, after its collectives */
+	ncclResult_t (*run)(struct task *);           /* NULL for a message */
+	enum { COMMUNICATES, MANAGES, DESTROYS } kind;
+	int in_background;
 	tutti_place place;
 
 	tutti_call call;
@@ -64,10 +68,21 @@ typedef struct task {
 	int *ranks; /* freed with the task */
 } task;
 
-/* group.c: submit runs a task, or adds it to this thread's group. An error in a group makes its end do nothing. */
+/* group.c: submit runs a task, or adds it to this thread's group. An error in a group makes its end do nothing,
+ * unless it is an invalid argument, which concerns that call alone. */
 ncclResult_t submit(task *t);
 ncclResult_t note_in_group(ncclResult_t result);
 void discard_group(void);
+void release_tasks(task *tasks, size_t count);
+
+/* background.c: launch runs tasks and releases them, or returns ncclInProgress and does so later. heed makes a thread
+ * of the library's own give up its waits once a communicator of the task is aborted. */
+ncclResult_t launch(task *tasks, size_t count);
+void await_errands(ncclComm_t comm);
+void heed(const task *t);
+
+/* lane.c */
+ncclResult_t run_together(const task *tasks, size_t count);
 
 /* comm.c */
 ncclResult_t check_open(const char *function, ncclComm_t comm);
@@ -76,6 +91,7 @@ ncclResult_t check_ready(const char *function, ncclComm_t comm);
 /* errors.c: both keep the message for ncclGetLastError, and print it. */
 __attribute__((format(printf, 2, 3))) ncclResult_t fail(ncclResult_t result, const char *format, ...);
 ncclResult_t translate(tutti_status status);
+#define no_memory() fail(ncclSystemError, "out of memory")
 #define NOT_NULL(pointer) TRY((pointer) ? ncclSuccess : fail(ncclInvalidArgument, "%s: %s is NULL", __func__, #pointer))
 
 /* settings.c: passes the NCCL_ variables on to tutti. */
@@ -83,9 +99,13 @@ void adopt_settings(void);
 
 /* cuda.c: all of these work without a driver. */
 int current_device(void);
-int has_gpu(void);
+int count_devices(void);
 tutti_place place_of(const void *memory, int device, cudaStream_t stream);
 ncclResult_t follow(int device, cudaStream_t later, cudaStream_t earlier);
+
+/* cuda.c: a remote GPU's graphs can hold a call, by making it again at each launch. */
+int can_capture(const tutti_place *place);
+ncclResult_t capture(const tutti_place *place, runtime_replay replay, const void *data, size_t bytes);
 
 #pragma GCC visibility pop
 

@@ -3,6 +3,7 @@
 #ifndef TUTTI_NCCL_H
 #define TUTTI_NCCL_H
 
+#include <limits.h>
 #include <stddef.h>
 
 typedef struct ncclComm *ncclComm_t;
@@ -29,6 +30,10 @@ typedef struct {
 	unsigned magic, version;
 	int blocking; /* 0 or 1; NCCL_COMM_BLOCKING overrides it */
 } ncclConfig_t;
+
+#define NCCL_API_MAGIC 0xcafebeef
+#define NCCL_CONFIG_UNDEF_INT INT_MIN
+#define NCCL_CONFIG_INITIALIZER {sizeof(ncclConfig_t), NCCL_API_MAGIC, 23000, NCCL_CONFIG_UNDEF_INT}
 
 enum { NCCL_SPLIT_NOCOLOR = -1, NCCL_SHRINK_DEFAULT = 0, NCCL_SHRINK_ABORT = 1 };
 

@@ -5,28 +5,25 @@
 
 #include <dlfcn.h>
 #include <stdint.h>
+#include <sys/mman.h>
 
 #include "nccl.h"
 
 enum { SIZE = 3, TOTAL = 0 + 1 + 2, COUNT = 50000 };
 static ncclComm_t comms[SIZE];
 static cudaStream_t streams[SIZE + 1];
-static void *libcuda;
+static void *libcudart;
 
-#define CUDA(name, ...) OK(((int (*)())dlsym(libcuda, #name))(__VA_ARGS__))
+#define CUDA(name, ...) OK(((int (*)())dlsym(libcudart, #name))(__VA_ARGS__))
 
 static void use_gpu(void) {
-	void *context;
-	CHECK((libcuda = dlopen("libcuda.so.1", RTLD_NOW)));
-	CUDA(cuInit, 0);
-	CUDA(cuDevicePrimaryCtxRetain, &context, 0);
-	CUDA(cuCtxSetCurrent, context);
-	EACH(i, SIZE + 1) CUDA(cuStreamCreate, &streams[i], 1);
+	CHECK((libcudart = dlopen("libcudart.so.13", RTLD_NOW)));
+	EACH(i, SIZE + 1) CUDA(cudaStreamCreateWithFlags, &streams[i], 1);
 }
 
 static void *allocate(size_t bytes) {
 	void *memory = NULL;
-	if (libcuda) CUDA(cuMemAllocHost_v2, &memory, bytes);
+	if (libcudart) CUDA(cudaMallocHost, &memory, bytes);
 	return memory ? memory : malloc(bytes);
 }
 
@@ -36,7 +33,7 @@ static void *allocate(size_t bytes) {
 		OK(ncclGroupStart());                  \
 		EACH(r, SIZE) OK(call);                \
 		OK(ncclGroupEnd());                    \
-		if (libcuda) CUDA(cuCtxSynchronize);   \
+		if (libcudart) CUDA(cudaDeviceSynchronize); \
 	} while (0)
 #define ON comms[r], streams[r]
 
@@ -149,11 +146,28 @@ static void refusals(void) {
 	OK(ncclMemAlloc(&memory, 100) || ncclCommRegister(comms[0], memory, 100, &handle));
 	OK(ncclCommDeregister(comms[0], handle) || ncclMemFree(memory));
 
-	OK(ncclGroupStart() || ncclAllReduce(x, x, 1, ncclFloat32, ncclSum, comms[0], NULL));
+	/* An invalid argument concerns its call alone, and the group goes on. */
+	float y[SIZE][2] = {{1}, {2}, {3}};
+	OK(ncclGroupStart());
 	FAILS(ncclSend(x, 1, ncclFloat32, SIZE, comms[0], NULL), ncclInvalidArgument, "no rank 3");
-	CHECK(ncclGroupEnd() == ncclInvalidArgument); /* and it has run nothing, or it would wait for ever */
+	FAILS(ncclRecv(NULL, 1, ncclFloat32, 1, comms[0], NULL), ncclInvalidArgument, "buffer is NULL");
+	FAILS(ncclSend(x, -1, ncclFloat32, 1, comms[0], NULL), ncclInvalidArgument, "negative");
+	FAILS(ncclReduce(x, NULL, 1, ncclFloat32, ncclSum, 0, comms[0], NULL), ncclInvalidArgument, "dst is NULL");
+	FAILS(ncclScatter(NULL, x, 1, ncclFloat32, 0, comms[0], NULL), ncclInvalidArgument, "src is NULL");
+	EACH(r, SIZE) OK(ncclAllReduce(y[r], y[r], 1, ncclFloat32, ncclSum, ON));
+	CHECK(ncclGroupEnd() == ncclSuccess && y[1][0] == 6);
 
-	float y[SIZE][2] = {0};
+	ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+	config.blocking = 2;
+	FAILS(ncclCommInitRankConfig(&comm, 1, id, 0, &config), ncclInvalidArgument, "must be 0 or 1");
+	FAILS(ncclCommSplit(comms[0], 0, 0, &comm, &(ncclConfig_t){.blocking = 1}), ncclInvalidArgument, "NCCL_CONFIG_INITIALIZER");
+	FAILS(ncclCommSplit(comms[0], -2, 0, &comm, NULL), ncclInvalidArgument, "color is -2");
+	FAILS(ncclCommShrink(comms[0], (int[]){1}, -1, &comm, NULL, 0), ncclInvalidArgument, "no number of ranks");
+	FAILS(ncclCommShrink(comms[0], (int[]){1}, 1, &comm, NULL, 2), ncclInvalidArgument, "no flags");
+	FAILS(ncclCommInitRankScalable(&comm, 1, 0, 2, (ncclUniqueId[]){id, id}, NULL), ncclInvalidArgument, "1 to 1 ids");
+	FAILS(ncclCommInitAll(&comm, 1, (int[]){-1}), ncclInvalidArgument, "no GPU -1");
+	FAILS(ncclRedOpCreatePreMulSum(&op, x, ncclFloat32, 2, comms[0]), ncclInvalidArgument, "no residence");
+
 	OK(ncclGroupStart());
 	EACH(r, SIZE) OK(ncclAllReduce(y[r], y[r], 1 + r % 2, ncclFloat32, ncclSum, ON));
 	FAILS(ncclGroupEnd(), ncclInvalidUsage, "differs");
@@ -164,9 +178,27 @@ static void refusals(void) {
 	/* A call that is refused only as the group ends must not leave the other ranks waiting. */
 	init_all();
 	OK(ncclGroupStart());
-	EACH(r, SIZE) OK(ncclAllReduce(r == 1 ? NULL : y[r], y[r], 1, ncclFloat32, ncclSum, ON));
-	FAILS(ncclGroupEnd(), ncclInvalidArgument, "src is NULL");
+	float z[SIZE][3] = {0};
+	EACH(r, SIZE) OK(ncclAllReduce(z[r], z[r] + (r == 1), 2, ncclFloat32, ncclSum, ON));
+	FAILS(ncclGroupEnd(), ncclInvalidUsage, "overlap");
 	EACH(r, SIZE) OK(ncclCommAbort(comms[r]));
+}
+
+/* In a group, finalizing and destroying come after the communicator's other calls. */
+static void endings(void) {
+	ncclResult_t state;
+	int *x = allocate(2 * SIZE * sizeof *x), *got = x + SIZE;
+	EACH(destroy, 2) {
+		init_all();
+		EACH(r, SIZE) x[r] = r + destroy, got[r] = -1;
+		ON_ALL(ncclSend(&x[r], 1, ncclInt32, (r + 1) % SIZE, ON) || ncclRecv(&got[r], 1, ncclInt32, (r + SIZE - 1) % SIZE, ON) ||
+		       (destroy ? ncclCommDestroy(comms[r]) : ncclCommFinalize(comms[r])));
+		EACH(r, SIZE) CHECK(got[r] == x[(r + SIZE - 1) % SIZE]);
+		if (destroy) break;
+		CHECK(ncclCommGetAsyncError(comms[0], &state) == 0 && state == ncclSuccess);
+		FAILS(ncclBcast(x, 1, ncclInt32, 0, comms[0], NULL), ncclInvalidUsage, "finalized");
+		EACH(r, SIZE) OK(ncclCommDestroy(comms[r]));
+	}
 }
 
 static ncclResult_t settled(ncclComm_t comm, ncclResult_t from) {
@@ -175,8 +207,9 @@ static ncclResult_t settled(ncclComm_t comm, ncclResult_t from) {
 	return state;
 }
 
+static ncclConfig_t background = {.size = sizeof background, .magic = NCCL_API_MAGIC, .blocking = 0};
+
 static void one_process(ncclUniqueId *id, int rank) {
-	ncclConfig_t background = {.size = sizeof background, .blocking = 0};
 	ncclComm_t comm, rest;
 	int x = rank;
 	if (rank == 0) OK(ncclCommInitRankScalable(&comm, SIZE, rank, 1, id, NULL));
@@ -189,7 +222,8 @@ static void one_process(ncclUniqueId *id, int rank) {
 	}
 	ncclSend(&x, 1, ncclInt32, 0, comm, NULL);
 	FAILS(settled(comm, ncclSuccess), ncclRemoteError, "rank 0");
-	OK(ncclCommShrink(comm, (int[]){0}, 1, &rest, NULL, NCCL_SHRINK_ABORT) || ncclCommDestroy(comm));
+	CHECK(ncclCommShrink(comm, (int[]){0}, 1, &rest, NULL, NCCL_SHRINK_ABORT) == (rank == 2 ? ncclInProgress : 0));
+	OK(settled(comm, ncclInProgress) || settled(rest, ncclInProgress) || ncclCommDestroy(comm));
 	CHECK(ncclAllReduce(&rank, &x, 1, ncclInt32, ncclSum, rest, NULL) == 0 && x == TOTAL);
 	exit(ncclCommDestroy(rest));
 }
@@ -214,11 +248,51 @@ static void processes(void) {
 	/* A rank that waits for others which never come can be aborted. */
 	OK(ncclGetUniqueId(&id));
 	OK(ncclGroupStart());
-	CHECK(ncclCommInitRankConfig(&comm, 2, id, 1, &(ncclConfig_t){.blocking = 0}) == ncclInProgress);
+	OK(ncclCommInitRankConfig(&comm, 2, id, 1, &background));
 	CHECK(ncclGroupEnd() == ncclInProgress);
 	FAILS(ncclBcast(&status, 1, ncclInt32, 0, comm, NULL), ncclInvalidUsage, "not ready");
 	OK(ncclCommAbort(comm));
 }
+
+static void init_nonblocking(void) {
+	ncclUniqueId id;
+	OK(ncclGetUniqueId(&id));
+	EACH(r, SIZE) CHECK(ncclCommInitRankConfig(&comms[r], SIZE, id, r, &background) == ncclInProgress);
+	EACH(r, SIZE) OK(settled(comms[r], ncclInProgress));
+}
+
+/* One thread and no groups: a call that waited for another rank would never return. */
+static void nonblocking(void) {
+	ncclComm_t parts[SIZE], never;
+	ncclResult_t state;
+	int number;
+	alarm(120);
+	init_nonblocking();
+	EACH(r, SIZE) CHECK(ncclCommSplit(comms[r], 0, -r, &parts[r], NULL) == ncclInProgress);
+	EACH(r, SIZE) OK(settled(comms[r], ncclInProgress) || settled(parts[r], ncclInProgress));
+	CHECK(ncclCommUserRank(parts[0], &number) == 0 && number == SIZE - 1);
+	EACH(r, SIZE) CHECK(ncclCommFinalize(parts[r]) == ncclInProgress); /* a part is as its parent */
+	EACH(r, SIZE) OK(settled(parts[r], ncclInProgress) || ncclCommDestroy(parts[r]));
+
+	EACH(child_first, 2) {
+		CHECK(ncclCommSplit(comms[0], 0, 0, &never, NULL) == ncclInProgress);
+		CHECK(ncclCommGetAsyncError(comms[0], &state) == 0 && state == ncclInProgress);
+		FAILS(ncclCommCount(never, &number), ncclInvalidUsage, "not ready");
+		OK(ncclCommAbort(child_first ? never : comms[0]) || ncclCommAbort(child_first ? comms[0] : never));
+		CHECK(settled(comms[1], ncclSuccess) == ncclRemoteError);
+		OK(ncclCommAbort(comms[1]) || ncclCommAbort(comms[2]));
+		if (!child_first) init_nonblocking();
+	}
+
+	/* The variable holds without a configuration, and against one. */
+	ncclUniqueId id;
+	OK(setenv("NCCL_COMM_BLOCKING", "0", 1) || ncclGetUniqueId(&id));
+	CHECK(ncclCommInitRank(&never, 2, id, 0) == ncclInProgress);
+	OK(ncclCommAbort(never) || setenv("NCCL_COMM_BLOCKING", "1", 1) || ncclGetUniqueId(&id));
+	OK(ncclCommInitRankConfig(&never, 1, id, 0, &background) || ncclCommDestroy(never));
+}
+
+#include "nccl_gpu.h"
 
 static void version(void) {
 	int number;
@@ -233,6 +307,15 @@ int main(int argc, char **argv) {
 	CASE(split);
 	CASE(refusals);
 	CASE(processes);
+	CASE(endings);
+	CASE(nonblocking);
+	CASE(nonblocking_calls);
+	CASE(own_stream);
+	CASE(group_streams);
+	CASE(finalize_waits);
+	CASE(group_order);
+	CASE(group_order_of_ranks);
+	CASE(graph);
 	CASE(version);
 	return 2;
 }
