@@ -63,6 +63,7 @@ func TestFromTheArchives(t *testing.T) {
 		// The command finds its libraries through a link, too.
 		u.sh(`mkdir -p go/bin source && ln -s ~/opt/tutti/bin/tutti go/bin && tar -xf "$DIST"/*-source.tar.gz -C source --strip-components=1`)
 		expect(t, u.sh(loadsNCCL), 1, "/opt/tutti/lib/libnccl.so.2\n")
+		expect(t, u.sh(listsRuntimes+" ~/opt/tutti"), 2, "/opt/tutti/lib/remote/../libtutti.so (")
 		linkC(u, "source", "export PKG_CONFIG_PATH=~/opt/tutti/lib/pkgconfig")
 		firstProgram(t, u, "go mod edit -replace "+module+"=../source\n")
 
@@ -83,6 +84,8 @@ with tutti.join() as comm:
 }
 
 const loadsNCCL = `tutti run --nccl -- grep -m 1 libnccl /proc/self/maps`
+
+const listsRuntimes = `sh -c 'ldd "$0"/lib/remote/libcudart.so.12 "$0"/lib/remote/libcudart.so.13'`
 
 // linkC builds the C library's test program from a copy of the source, and runs it. It checks its own results.
 func linkC(u *user, source, setup string) {
