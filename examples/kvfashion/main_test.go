@@ -83,7 +83,7 @@ func TestLateGradientsTrainAsWellWithTheSameSettings(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			got := accuracy(together(t, 1, config, set, steps), test)
-			if t.Logf("the accuracy is %.4f, and %.4f in one process", got, want); got < want-0.02 || want < 0.8 {
+			if t.Logf("the accuracy is %.4f for %s, and %.4f in one process", got, name, want); got < want-0.02 || want < 0.8 {
 				t.Fail()
 			}
 		})
