@@ -210,6 +210,9 @@ class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
     def _device_types(self) -> list[torch.device]:
         return [torch.device("cpu"), torch.device("cuda")]
 
+    def _set_sequence_number_for_group(self) -> None:
+        """PyTorch 2.11 has a group that it has split agree on a number for its calls. tutti's count from 0."""
+
     def get_group_store(self) -> Store:
         return self._store
 
