@@ -306,6 +306,7 @@ def test_split_group(rank, device, tmp_path, monkeypatch):
             assert group in (None, dist.GroupMember.NON_GROUP_MEMBER)
         else:
             assert total(group) == 5 and dist.get_process_group_ranks(group) == [1, 2]
+    dist.group.WORLD._get_backend(torch.device("cuda"))._set_sequence_number_for_group()  # as 2.11's split_group does
     mesh = init_device_mesh(device, (1, SIZE))
     assert [total(mesh.get_group(axis)) for axis in (0, 1)] == [rank + 1, 6]
 
