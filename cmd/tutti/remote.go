@@ -26,6 +26,9 @@ func withServer(job *launch.Job, addr string) error {
 	if err != nil {
 		return err
 	}
+	if hasOwnRuntime(job.Command[0]) {
+		return fmt.Errorf("%s has CUDA's runtime linked in, and so cannot use a server; build it with nvcc --cudart=shared", job.Command[0])
+	}
 	job.Env = append(job.Env, "TUTTI_GPU="+addr)
 	libraries, err := findStandIns(filepath.Dir(self))
 	if job.Copy {
@@ -72,10 +75,26 @@ func findStandIns(bin string) (libraries []string, err error) {
 	return append(libraries, nccl), nil
 }
 
+func openProgram(name string) (*elf.File, error) {
+	path, _ := exec.LookPath(name)
+	return elf.Open(path)
+}
+
+// hasOwnRuntime reports whether a program is seen to have kernels that it registers with no library.
+func hasOwnRuntime(program string) bool {
+	file, err := openProgram(program)
+	if err != nil {
+		return false
+	}
+	defer file.Close()
+	imported, _ := file.ImportedSymbols()
+	return file.Section(".nvFatBinSegment") != nil &&
+		!slices.ContainsFunc(imported, func(s elf.ImportedSymbol) bool { return s.Name == "__cudaRegisterFatBinary" })
+}
+
 // cudaLibraryOf returns the CUDA runtime or the NCCL that a program links, if it can tell.
 func cudaLibraryOf(program string) string {
-	path, _ := exec.LookPath(program)
-	file, err := elf.Open(path)
+	file, err := openProgram(program)
 	if err != nil {
 		return ""
 	}
