@@ -30,6 +30,14 @@ func (k toolkit) library(t *testing.T) string {
 	return testenv.Conda(t, k.tools) + "/lib/libcudart.so." + k.major
 }
 
+func (k toolkit) compile(t *testing.T, source, runtime string) string {
+	program := filepath.Join(t.TempDir(), "program")
+	run(t, nil, testenv.Conda(t, k.tools)+"/bin/nvcc", "--compiler-bindir", testenv.Program(t, "g++"), "--std=c++17",
+		"--extended-lambda", "--cudart="+runtime, "--default-stream="+k.defaultStream, "--generate-code=arch=compute_90,code=compute_90",
+		"--library-path", filepath.Dir(k.library(t)), "-o", program, source)
+	return program
+}
+
 // remoteEnv returns the variables with which a program finds tutti's runtime, and then more.
 func remoteEnv(t *testing.T, more ...string) []string {
 	return append([]string{"LD_LIBRARY_PATH=" + libraries(t) + "/remote"}, more...)
@@ -90,12 +98,7 @@ func TestRuntime(t *testing.T) {
 		t.Run(k.major, func(t *testing.T) {
 			libraries(t)
 			t.Parallel()
-			program := filepath.Join(t.TempDir(), "program")
-			run(t, nil, testenv.Conda(t, k.tools)+"/bin/nvcc", "--compiler-bindir", testenv.Program(t, "g++"), "--std=c++17",
-				"--extended-lambda", "--cudart=shared", "--default-stream="+k.defaultStream, "--generate-code=arch=compute_90,code=compute_90",
-				"--library-path", filepath.Dir(k.library(t)), "-o", program, "testdata/runtime/main.cu")
-
-			lender := serve(t)
+			program, lender := k.compile(t, "testdata/runtime/main.cu", "shared"), serve(t)
 			env, cases := remoteEnv(t, lender.Env()...), answers(t)
 			for _, name := range slices.Sorted(maps.Keys(cases)) {
 				t.Run(name, func(t *testing.T) {
@@ -121,6 +124,10 @@ func TestRuntime(t *testing.T) {
 				got, messages := play(t, env, program, "forked", nil)
 				expectValues(t, got, "cudaSuccess 5 cudaErrorInitializationError 5")
 				expectMentions(t, messages, "was forked")
+			})
+			t.Run("signalled", func(t *testing.T) {
+				got, _ := play(t, env, program, "signalled", nil)
+				expectValues(t, got, "1")
 			})
 			t.Run("quota", func(t *testing.T) {
 				got, _ := play(t, remoteEnv(t, remotetest.Serve(t, server.Config{Quota: 64 << 20}).Env()...), program, "quota", nil)
@@ -159,6 +166,18 @@ func testRefusals(t *testing.T, env []string, program string) {
 	expectValues(t, got, no+no+"0 "+strings.Repeat(no, 6)+"cudaErrorStreamCaptureInvalidated 1")
 	expectMentions(t, messages, "tutti: cudaMallocManaged: a remote GPU does not support managed memory\n",
 		"cudaIpcGetMemHandle", "capture it from a stream", "cudaDeviceSetLimit", "launch attribute 4", "graphs cannot allocate")
+}
+
+func TestRunRefusesAStaticRuntime(t *testing.T) {
+	tutti, source := libraries(t)+"/../tutti", filepath.Join(t.TempDir(), "static.cu")
+	if err := os.WriteFile(source, []byte("__global__ void k() {}\nint main() {}\n"), 0o666); err != nil {
+		t.Fatal(err)
+	}
+	lender := serve(t)
+	out, err := command(t, lender.Env(), tutti, "run", "--gpu", lender.Config.Addr, "--", toolkits[0].compile(t, source, "static")).CombinedOutput()
+	if err == nil || !strings.Contains(string(out), "--cudart=shared") {
+		t.Errorf("got %v: %s", err, out)
+	}
 }
 
 // A gate holds back what is written to it while it is locked.

@@ -7,6 +7,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -128,8 +129,8 @@ int main(int argc, char **argv) {
 #define CASE(name) if (argc > 1 && strcmp(argv[1], #name) == 0) return name(), 0;
 	CASE(devices) CASE(properties) CASE(allocation) CASE(copies) CASE(pinned_memory) CASE(mapped_memory)
 	CASE(streams) CASE(default_streams) CASE(events) CASE(host_functions) CASE(kernels) CASE(variables)
-	CASE(graphs) CASE(capture_errors) CASE(last_error) CASE(fault) CASE(reset)
-	CASE(refusals) CASE(batches) CASE(lost) CASE(unreachable) CASE(quota) CASE(forked) CASE(two_gpus)
+	CASE(threads) CASE(graphs) CASE(capture_errors) CASE(last_error) CASE(fault) CASE(reset)
+	CASE(refusals) CASE(batches) CASE(lost) CASE(unreachable) CASE(quota) CASE(forked) CASE(signalled) CASE(two_gpus)
 	CASE(error_names) CASE(real_kernels) CASE(real_parameters) CASE(loop)
 	return 2;
 }

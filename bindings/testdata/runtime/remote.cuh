@@ -106,6 +106,18 @@ static void forked() {
 	}
 }
 
+// A signal gets through while the only thread waits, here for a host function that waits for the handler.
+static void signalled() {
+	static std::atomic<int> handled;
+	signal(SIGALRM, [](int) { handled = 1; });
+	OK(cudaLaunchHostFunc(0, [](void *) {
+		ualarm(50000, 0);
+		for (int i = 0; i < 30000 && !handled; i++) usleep(1000);
+		SHOW(handled.load());
+	}, NULL));
+	OK(cudaDeviceSynchronize());
+}
+
 static void two_gpus() {
 	int *a = on_gpu(1), can;
 	cudaStream_t first = stream();

@@ -123,3 +123,31 @@ static void host_functions() {
 		SHOW(gpu_sum(a));
 	}
 }
+
+// Each thread works through its own stream, and on its own ints of one mapped page.
+static void threads() {
+	enum { THREADS = 4, EACH = 100 };
+	int *mapped = pinned(cudaHostAllocMapped);
+	long long sums[THREADS] = {};
+	std::thread all[THREADS];
+	for (int t = 0; t < THREADS; t++) all[t] = std::thread([&, t] {
+		int *own = mapped + t * EACH, host[EACH];
+		for (int round = 1; round <= 40; round++) {
+			int *a = on_gpu(round + t, EACH);
+			cudaStream_t s = stream(round % 2 ? cudaStreamDefault : cudaStreamNonBlocking);
+			cudaEvent_t e = event();
+			for (int i = 0; i < EACH; i++) own[i] = round - i;
+			times(t + 2, own, own, s, EACH / 2);
+			times(3, own + EACH / 2, a, s, EACH / 2);
+			OK(cudaMemcpyAsync(a, own, sizeof host, cudaMemcpyDefault, s));
+			OK(cudaEventRecord(e, s));
+			OK(round % 3 ? cudaEventSynchronize(e) : cudaStreamSynchronize(s));
+			OK(cudaMemcpy(host, a, sizeof host, cudaMemcpyDefault));
+			sums[t] += sum(own, EACH) + sum(host, EACH);
+			OK(cudaEventDestroy(e));
+			OK(cudaStreamDestroy(s));
+			OK(cudaFree(a));
+		}
+	});
+	for (int t = 0; t < THREADS; t++) all[t].join(), SHOW(sums[t]);
+}
