@@ -96,8 +96,11 @@ static void in_pair(void (*fn)(int rank)) {
 
 /* A group's communicators go in the program's order: one rank makes no group, and the second call uses the first's result. */
 static void ordered_calls(int rank) {
-	EACH(first, 2) {
+	/* The first call of comms[1] will wait for rank 1, which is late. Nothing but the order then holds back comms[0]. */
+	OK(ncclBcast(on_gpu(0), 1, ncclInt32, 0, comms[0], streams[0]));
+	for (int first = 1; first >= 0; first--) {
 		int *x = on_gpu(rank + 2);
+		if (rank == 1) nap(NULL);
 		if (rank == 0) OK(ncclGroupStart());
 		OK(ncclAllReduce(x, x, 1, ncclInt32, ncclSum, comms[first], streams[0]));
 		OK(ncclAllReduce(x, x, 1, ncclInt32, ncclProd, comms[!first], streams[0]));
