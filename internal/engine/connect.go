@@ -8,6 +8,7 @@ import (
 	"net"
 	"syscall"
 
+	"github.com/tutti/tutti/internal/machine"
 	"github.com/tutti/tutti/internal/transport"
 	"github.com/tutti/tutti/internal/transport/shm"
 )
@@ -35,7 +36,7 @@ func (e *Engine) openLink(conn net.Conn, rank int, dialer bool) (transport.Link,
 	if !e.near(rank) {
 		return e.network.open(conn, rank, dialer)
 	}
-	t := shm.Transport{Peers: e.crowding.ranks - 1}
+	t := shm.Transport{Peers: e.crowding.ranks - 1, Crowded: e.crowding.here, CoreCache: machine.Describe().CoreCache}
 	link, err := t.Open(conn, dialer)
 	return link, t.Name(), err
 }

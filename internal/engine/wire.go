@@ -120,7 +120,7 @@ func (h *header) sameChannel(other *header) bool {
 const (
 	creditUnit = 256
 
-	sharedCredit  = 2 << 20 / creditUnit // several rings' worth
+	sharedCredit  = 2 << 20 / creditUnit // enough to keep a ring busy
 	networkCredit = 4 << 20 / creditUnit // 100 Gbit/s for a round trip of 300 µs
 
 	// maxData bounds a frame of an accepted message, and so how long other messages wait behind it.

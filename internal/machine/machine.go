@@ -8,11 +8,12 @@ import (
 
 // Info describes the machine as this process sees it.
 type Info struct {
-	Boot   string  // the same for all processes under one kernel; empty if unknown
-	CPUs   []int   // the processors that this process may run on
-	Quota  float64 // the cores' worth of time that its cgroup allows; 0 if unlimited
-	Cache  int     // bytes of one last-level cache
-	Memory int     // bytes of memory; 0 if unknown
+	Boot      string  // the same for all processes under one kernel; empty if unknown
+	CPUs      []int   // the processors that this process may run on
+	Quota     float64 // the cores' worth of time that its cgroup allows; 0 if unlimited
+	Cache     int     // bytes of one last-level cache
+	CoreCache int     // bytes of a core's second-level cache; 0 if unknown
+	Memory    int     // bytes of memory; 0 if unknown
 }
 
 // defaultCache stands in where the system does not tell.

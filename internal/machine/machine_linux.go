@@ -13,7 +13,7 @@ import (
 func describe() Info {
 	root := os.DirFS("/")
 	info := Info{Boot: read(root, "proc/sys/kernel/random/boot_id"), CPUs: affinity(), Quota: quota(root)}
-	info.Cache = lastCache(root, info.CPUs[0])
+	info.Cache, info.CoreCache = lastCache(root, info.CPUs[0]), coreCache(root, info.CPUs[0])
 	var system unix.Sysinfo_t
 	if unix.Sysinfo(&system) == nil {
 		info.Memory = int(system.Totalram+system.Totalswap) * int(system.Unit)
@@ -73,16 +73,35 @@ func limit(root fs.FS, dir string) float64 {
 }
 
 func lastCache(root fs.FS, cpu int) int {
-	files, _ := fs.Glob(root, "sys/devices/system/cpu/cpu"+strconv.Itoa(cpu)+"/cache/index*/size")
+	files, _ := fs.Glob(root, cacheFiles(cpu, "size"))
 	largest := 0
 	for _, file := range files {
-		kib, _ := strconv.Atoi(strings.TrimSuffix(read(root, file), "K"))
-		largest = max(largest, kib<<10)
+		largest = max(largest, cacheSize(root, file))
 	}
 	if largest == 0 {
 		return defaultCache
 	}
 	return largest
+}
+
+// coreCache returns the size of a processor's second-level cache, or 0.
+func coreCache(root fs.FS, cpu int) int {
+	levels, _ := fs.Glob(root, cacheFiles(cpu, "level"))
+	for _, file := range levels {
+		if read(root, file) == "2" {
+			return cacheSize(root, path.Join(path.Dir(file), "size"))
+		}
+	}
+	return 0
+}
+
+func cacheFiles(cpu int, name string) string {
+	return "sys/devices/system/cpu/cpu" + strconv.Itoa(cpu) + "/cache/index*/" + name
+}
+
+func cacheSize(root fs.FS, file string) int {
+	kib, _ := strconv.Atoi(strings.TrimSuffix(read(root, file), "K"))
+	return kib << 10
 }
 
 // read returns a small file's text, or nothing if it cannot be read.

@@ -35,10 +35,13 @@ func TestQuota(t *testing.T) {
 	}
 }
 
-func TestLastCache(t *testing.T) {
+func TestCaches(t *testing.T) {
 	const dir = "sys/devices/system/cpu/cpu3/cache/"
 	if got := lastCache(tree(dir+"index0/size", "32K", dir+"index3/size", "8192K"), 3); got != 8<<20 {
 		t.Errorf("got %d bytes, want 8 MiB", got)
+	}
+	if got := coreCache(tree(dir+"index0/size", "32K", dir+"index0/level", "1", dir+"index2/size", "1024K", dir+"index2/level", "2"), 3); got != 1<<20 {
+		t.Errorf("got %d bytes for a core, want 1 MiB", got)
 	}
 }
 

@@ -10,21 +10,36 @@ import "math/bits"
 type Transport struct {
 	// Peers is how many ranks of this host a rank may come to talk to. Rings shrink as it grows.
 	Peers int
+
+	Crowded   bool // ranks outnumber cores
+	CoreCache int  // bytes of the cache that a core has to itself
 }
 
 // Name returns "shm".
 func (Transport) Name() string { return "shm" }
 
-// The bytes of a ring of bodies. A host's rings have about ringBudget in all, so that they stay in the
-// cache: on an AMD EPYC, 8 ranks all-reduce 1 MiB a third faster with rings of 128 KiB than of 512 KiB.
+// The bytes of a ring of bodies.
+//
+// A writer should find its lines gone from the reader's own cache, so a ring is twice as large as that, or a rank's
+// rings four times. With 1 MiB of it in an AMD EPYC, a round trip of 64 KiB takes 6 µs through rings of 2 MiB, and 14 µs
+// through rings of 512 KiB.
+//
+// Ranks that share cores wipe each other's caches anyway. Then a host's rings should fit the last cache: 8 ranks
+// all-reduce 1 MiB a third faster with rings of 128 KiB than of 512 KiB.
 const (
-	minRing    = 64 << 10
-	maxRing    = 512 << 10
-	ringBudget = 8 << 20
+	minRing       = 64 << 10
+	maxRing       = 4 << 20
+	crowdedRing   = 512 << 10
+	crowdedBudget = 8 << 20
 )
 
 func (t Transport) ringSize() int {
-	return floorPowerOfTwo(min(max(ringBudget/max(t.Peers*(t.Peers+1), 1), minRing), maxRing))
+	peers := max(t.Peers, 1)
+	size := min(crowdedBudget/(peers*(peers+1)), crowdedRing)
+	if !t.Crowded {
+		size = max(size, 4*t.CoreCache/max(peers, 2))
+	}
+	return floorPowerOfTwo(min(max(size, minRing), maxRing))
 }
 
 func floorPowerOfTwo(n int) int { return 1 << (bits.Len(uint(n)) - 1) }

@@ -113,3 +113,19 @@ func TestCloseWithdrawsAllWindows(t *testing.T) {
 		t.Errorf("Get gave the error %v", err)
 	}
 }
+
+func TestRingSizes(t *testing.T) {
+	const KiB, MiB = 1 << 10, 1 << 20
+	for transport, want := range map[Transport]int{
+		{Peers: 1}:                                512 * KiB,
+		{Peers: 1, CoreCache: MiB}:                2 * MiB,
+		{Peers: 1, CoreCache: 16 * MiB}:           4 * MiB,
+		{Peers: 7, CoreCache: 2 * MiB}:            MiB,
+		{Peers: 7, CoreCache: MiB, Crowded: true}: 128 * KiB,
+		{Peers: 255, CoreCache: MiB}:              64 * KiB,
+	} {
+		if got := transport.ringSize(); got != want {
+			t.Errorf("%+v has rings of %d bytes, want %d", transport, got, want)
+		}
+	}
+}
