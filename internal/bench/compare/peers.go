@@ -41,8 +41,8 @@ var (
 		mpichPeer("mpich-staged", "-genv", "MPIR_CVAR_CH4_CMA_ENABLE", "0"), // without process_vm_readv
 	}
 
-	barePrivate = barePeers("staged", "staged-stream", "kernel")
-	bareMapped  = slices.Concat(barePrivate[:1], barePeers("both", "both-stream", "sender", "sender-stream", "receiver"))
+	barePrivate = barePeers("staged", "staged-deep", "staged-stream", "kernel")
+	bareMapped  = slices.Concat(barePrivate[:2], barePeers("both", "both-stream", "sender", "sender-stream", "receiver"))
 	bareTCP     = barePeers("tcp")
 )
 

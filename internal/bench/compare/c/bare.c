@@ -5,7 +5,7 @@
 //
 // With private buffers, WAY is staged (through shared slots), kernel (process_vm_readv) or tcp. With
 // buffers that both processes map, it is both, sender or receiver: who copies a message. The suffix
-// -stream asks for non-temporal stores.
+// -stream asks for non-temporal stores, and -deep for many short slots that outgrow a core's cache.
 
 #include "harness.h"
 
@@ -28,7 +28,8 @@ static enum { STAGED, KERNEL, TCP, BOTH, SENDER, RECEIVER, WAYS } way;
 static const char *const way_names[WAYS] = {"staged", "kernel", "tcp", "both", "sender", "receiver"};
 static bool stream;
 
-enum { PIECE = 16384, SLOTS = 4, BESIDE_FLAG = 12, SCRATCH = 65536 }; // in floats, but for SLOTS
+enum { PIECE = 16384, SLOTS = 256, BESIDE_FLAG = 12, SCRATCH = 65536 }; // in floats, but for SLOTS
+static size_t piece = PIECE, depth = 4;                                  // how much of those is in use
 
 // A side is what one process writes and the other reads.
 static struct side {
@@ -120,17 +121,17 @@ static void copy(float *dst, const float *src, size_t n) {
 static size_t given, taken, they_took; // slots
 
 static void give(size_t at) {
-	if (given - they_took == SLOTS) await(&theirs->taken, ++they_took);
-	struct slot *s = &mine->slots[given % SLOTS];
-	size_t n = least(PIECE, work.count - at);
+	if (given - they_took == depth) await(&theirs->taken, ++they_took);
+	struct slot *s = &mine->slots[given & (depth - 1)];
+	size_t n = least(piece, work.count - at);
 	memcpy(n <= BESIDE_FLAG ? s->few : s->many, work.src + at, n * sizeof(float));
 	s->taken = taken;
 	publish(&s->number, ++given);
 }
 
 static void take(size_t at) {
-	struct slot *s = &theirs->slots[taken % SLOTS];
-	size_t n = least(PIECE, work.count - at);
+	struct slot *s = &theirs->slots[taken & (depth - 1)];
+	size_t n = least(piece, work.count - at);
 	await(&s->number, taken + 1);
 	if (s->taken > they_took) they_took = s->taken;
 	float *data = n <= BESIDE_FLAG ? s->few : s->many;
@@ -173,8 +174,8 @@ static void all_reduce(void) {
 	case TCP: tcp_all_reduce(); return;
 	case STAGED:
 		give(0);
-		for (size_t at = 0; at < n; at += PIECE) {
-			if (at + PIECE < n) give(at + PIECE);
+		for (size_t at = 0; at < n; at += piece) {
+			if (at + piece < n) give(at + piece);
 			take(at);
 		}
 		return;
@@ -197,7 +198,7 @@ static void all_reduce(void) {
 static void message(bool sending) {
 	size_t n = work.count;
 	if (way == STAGED) {
-		for (size_t at = 0; at < n; at += PIECE) sending ? give(at) : take(at);
+		for (size_t at = 0; at < n; at += piece) sending ? give(at) : take(at);
 		return;
 	}
 	size_t cut = way == SENDER ? n : way == BOTH ? half() : 0; // the sender copies what is before it
@@ -262,6 +263,10 @@ int main(int argc, char **argv) {
 		return 2;
 	}
 	stream = strstr(argv[1], "-stream");
+	if (strstr(argv[1], "-deep")) {
+		piece = PIECE / 8;
+		depth = SLOTS;
+	}
 	split(argv + 2);
 	if (way == KERNEL && !fetch(scratch, scratch, 1)) way = STAGED; // a container may forbid it
 	serve(argv[4]);
