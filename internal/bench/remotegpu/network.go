@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"slices"
 	"syscall"
 	"time"
 
@@ -78,17 +79,24 @@ func reader(conn *net.TCPConn, polling bool) io.Reader {
 // A poller never sleeps.
 type poller struct{ conn *net.TCPConn }
 
-func (p poller) Read(b []byte) (n int, err error) {
-	raw, err := p.conn.SyscallConn()
+func (p poller) Read(b []byte) (int, error) {
+	for ; ; machine.Yield() {
+		if n, err := tryRead(p.conn, b); n > 0 || err != nil {
+			return n, err
+		}
+	}
+}
+
+// tryRead reads what has arrived, which may be nothing.
+func tryRead(conn *net.TCPConn, b []byte) (n int, err error) {
+	raw, err := conn.SyscallConn()
 	if err != nil {
 		return 0, err
 	}
-	closed := raw.Control(func(fd uintptr) {
-		for n, err = syscall.Read(int(fd), b); err == syscall.EAGAIN || err == syscall.EINTR; n, err = syscall.Read(int(fd), b) {
-			machine.Yield()
-		}
-	})
-	if err = errors.Join(closed, err); err == nil && n == 0 {
+	closed := raw.Control(func(fd uintptr) { n, err = syscall.Read(int(fd), b) })
+	if err == syscall.EAGAIN || err == syscall.EINTR {
+		return 0, nil
+	} else if err = errors.Join(closed, err); err == nil && n == 0 {
 		err = io.EOF
 	}
 	return max(n, 0), err
@@ -143,24 +151,22 @@ func delayTo(addr string, delay time.Duration) func(*net.TCPConn) error {
 	}
 }
 
+// forward polls, since a sleep or a wake-up would add a tenth to the delay.
 func forward(to, from *net.TCPConn, delay time.Duration) {
 	type packet struct {
 		data []byte
 		due  time.Time
 	}
-	packets := make(chan packet, 4096)
-	go func() {
-		defer close(packets)
-		room := make([]byte, 64<<10)
-		for n, err := from.Read(room); err == nil; n, err = from.Read(room) {
-			packets <- packet{append([]byte(nil), room[:n]...), time.Now().Add(delay)}
-		}
-	}()
 	defer to.Close()
-	for p := range packets {
-		for time.Now().Before(p.due) { // a sleep may be a millisecond late
-			machine.Yield()
+	var held []packet
+	for room, open := make([]byte, 64<<10), true; open || len(held) > 0; machine.Yield() {
+		n, err := tryRead(from, room)
+		if open = err == nil; n > 0 {
+			held = append(held, packet{slices.Clone(room[:n]), time.Now().Add(delay)})
 		}
-		_, _ = to.Write(p.data) // the other direction finds that end gone
+		if len(held) > 0 && time.Now().After(held[0].due) {
+			_, _ = to.Write(held[0].data) // the other direction finds that end gone
+			held = held[1:]
+		}
 	}
 }

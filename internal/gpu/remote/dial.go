@@ -109,13 +109,16 @@ func (c *Config) meetWorker(conn net.Conn, server *handshake.Key) (*Client, erro
 	if _, err := conn.Write([]byte{0}); err != nil {
 		return nil, err
 	}
-	socket := protocol.NewSocket(conn)
+	socket, err := protocol.NewSocket(conn)
+	if err != nil {
+		return nil, err
+	}
+	socket.SetSilence(c.Timeout)
 	stream, _, err := key.Client(socket, protocol.Greet(c.Timeout))
 	if err != nil {
+		socket.Close()
 		return nil, fmt.Errorf("its worker did not start (%w); see the server's log", err)
 	}
-	conn.SetDeadline(time.Time{})
-	socket.Silence = c.Timeout
 	client := newClient(*c, protocol.NewConn(socket, stream))
 	if err := client.wait(client.welcome); err != nil {
 		client.Close()

@@ -132,15 +132,14 @@ func (c *Conn) Send(ticket uint64, m Message, payload []byte) {
 	if c.spare = batch; len(batch) == 0 {
 		return
 	}
-	to, parts := io.Writer(c.stream), net.Buffers{batch}
-	if len(payload) > 0 {
-		parts = append(parts, payload)
-	}
-	if c.stream == net.Conn(c.socket) {
-		to = c.socket.Conn // which takes all parts in one system call
-	}
 	c.Sent.Add(uint64(len(batch) + len(payload)))
-	if _, err := parts.WriteTo(to); err != nil {
+	var err error
+	if c.stream == net.Conn(c.socket) {
+		err = c.socket.writeBoth(batch, payload)
+	} else if _, err = c.stream.Write(batch); err == nil && len(payload) > 0 {
+		_, err = c.stream.Write(payload)
+	}
+	if err != nil {
 		c.Close()
 	}
 }

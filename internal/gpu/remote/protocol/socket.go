@@ -1,56 +1,61 @@
 package protocol
 
 import (
+	"errors"
+	"io"
 	"net"
-	"runtime"
+	"os"
 	"sync/atomic"
 	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/tutti/tutti/internal/machine"
 )
-
-// Waking a thread takes longer than a small call does on the GPU, so waits start by polling. But with few cores, a
-// thread that polls keeps out the one that it waits for.
-var (
-	threads = int32(runtime.GOMAXPROCS(0))
-	polling = threads > 2
-	pollers atomic.Int32
-)
-
-// Poll calls done until it is true, for at most limit. The caller then waits in a way that sleeps.
-func Poll(limit time.Duration, done func() bool) {
-	if !polling || done() {
-		return
-	}
-	pollers.Add(1)
-	defer pollers.Add(-1)
-	for start := time.Now(); !done() && time.Since(start) < limit; machine.Yield() {
-		if pollers.Load() > threads*2/3 { // Gosched wakes idle threads, which made an 8-byte all-reduce 35 µs slower
-			runtime.Gosched()
-		}
-	}
-}
 
 // A Socket is a connection whose Read polls while a frame is expected, and fails after a silence.
+//
+// It blocks in the kernel, apart from Go's own poller. That would wake a thread for every packet, in the way of those
+// that are polling for it. It has no deadlines.
 type Socket struct {
-	net.Conn
-	Silence time.Duration // how long Read waits; with zero it leaves the deadline alone
-
-	raw   syscall.RawConn
-	start time.Time
-	until atomic.Int64 // since start
+	net.Conn // closed; for its addresses
+	file     *os.File
+	raw      syscall.RawConn
+	start    time.Time
+	until    atomic.Int64 // since start
+	silence  time.Duration
 }
 
-// NewSocket wraps conn.
-func NewSocket(conn net.Conn) *Socket {
-	s := &Socket{Conn: conn, start: time.Now()}
-	if system, ok := conn.(syscall.Conn); ok && polling {
-		s.raw, _ = system.SyscallConn() // without it, Read only sleeps
+// NewSocket takes over conn, which no other process may use any more.
+func NewSocket(conn net.Conn) (*Socket, error) {
+	defer conn.Close()
+	raw, err := conn.(syscall.Conn).SyscallConn()
+	if err != nil {
+		return nil, err
 	}
-	return s
+	var own int
+	closed := raw.Control(func(fd uintptr) { own, err = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0) })
+	if err := errors.Join(closed, err); err != nil {
+		return nil, err
+	}
+	err = unix.SetNonblock(own, false)
+	s := &Socket{Conn: conn, file: os.NewFile(uintptr(own), "socket"), start: time.Now()}
+	if err == nil {
+		s.raw, err = s.file.SyscallConn()
+	}
+	if err != nil {
+		return nil, errors.Join(err, s.file.Close())
+	}
+	return s, nil
+}
+
+// SetSilence says how long each later Read waits; zero is for ever. No Read may be under way.
+func (s *Socket) SetSilence(d time.Duration) { s.silence = d }
+
+// LimitWrites makes a write fail once the other end has taken nothing for d; zero is never.
+func (s *Socket) LimitWrites(d time.Duration) (err error) {
+	limit := unix.NsecToTimeval(int64(d))
+	closed := s.raw.Control(func(fd uintptr) { err = unix.SetsockoptTimeval(int(fd), unix.SOL_SOCKET, unix.SO_SNDTIMEO, &limit) })
+	return errors.Join(closed, err)
 }
 
 func (s *Socket) expect(d time.Duration) {
@@ -63,19 +68,52 @@ func (s *Socket) expected() bool { return int64(time.Since(s.start)) < s.until.L
 
 // Read does not poll for a long payload, which would slow its sender down.
 func (s *Socket) Read(b []byte) (n int, err error) {
-	if s.raw != nil && len(b) <= readAhead && s.expected() {
-		read := func(fd uintptr) { n, err = unix.Read(int(fd), b) }
-		Poll(time.Hour, func() bool {
-			return s.raw.Control(read) != nil || err != unix.EAGAIN && err != unix.EINTR || !s.expected()
-		})
-		if n > 0 {
-			return n, nil
-		} else if err != nil && err != unix.EAGAIN && err != unix.EINTR { // a socket tells that only once
-			return 0, err
+	closed := s.raw.Control(func(fd uintptr) {
+		read := func() bool {
+			n, _, err = unix.Recvfrom(int(fd), b, unix.MSG_DONTWAIT)
+			return err != unix.EAGAIN && err != unix.EINTR
 		}
+		done := read()
+		if !done && len(b) <= readAhead && s.expected() {
+			Poll(time.Hour, func() bool { done = done || read(); return done || !s.expected() })
+		}
+		for start := time.Now(); !done; {
+			const longest = 1000 // milliseconds
+			late, nap := s.silence > 0 && time.Since(start) >= s.silence, int64(longest)
+			if s.silence > 0 {
+				nap = min(max((s.silence-time.Since(start)).Milliseconds()+1, 0), longest)
+			}
+			_, _ = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, int(nap)) // read tells what is wrong
+			if done = read(); !done && late {
+				done, err = true, os.ErrDeadlineExceeded
+			}
+		}
+	})
+	if closed != nil {
+		return 0, net.ErrClosed
+	} else if err == nil && n == 0 && len(b) > 0 {
+		err = io.EOF
 	}
-	if s.Silence > 0 {
-		s.SetReadDeadline(time.Now().Add(s.Silence))
-	}
-	return s.Conn.Read(b)
+	return max(n, 0), err
+}
+
+func (s *Socket) Write(b []byte) (int, error) { return len(b), s.writeBoth(b, nil) }
+
+// writeBoth writes a and b, as a rule in one system call.
+func (s *Socket) writeBoth(a, b []byte) (err error) {
+	closed := s.raw.Control(func(fd uintptr) {
+		for len(a)+len(b) > 0 && (err == nil || err == unix.EINTR) {
+			var n int
+			n, err = unix.SendmsgBuffers(int(fd), [][]byte{a, b}, nil, nil, unix.MSG_NOSIGNAL)
+			first := min(max(n, 0), len(a))
+			a, b = a[first:], b[max(n, 0)-first:]
+		}
+	})
+	return errors.Join(closed, err)
+}
+
+// Close ends the reads and writes that are under way.
+func (s *Socket) Close() error {
+	_ = s.raw.Control(func(fd uintptr) { _ = unix.Shutdown(int(fd), unix.SHUT_RDWR) }) // either end may have closed it
+	return s.file.Close()
 }

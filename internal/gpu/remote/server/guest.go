@@ -43,6 +43,8 @@ const (
 	maxBacklog = 256 << 20
 	// linger is how long a guest's next call is polled for: more than a round trip within a data centre.
 	linger = 2 * time.Millisecond
+	// whileWorking is how long the end of work on the GPU is polled for.
+	whileWorking = 20 * time.Millisecond
 )
 
 // serve carries out a client's calls until it has gone, and then frees what it held.
@@ -51,7 +53,10 @@ func (w *worker) serve(conn *protocol.Conn, timeout time.Duration) {
 	w.mu.Lock()
 	w.guests[g] = true
 	w.mu.Unlock()
-	g.running.Go(func() { g.beat(protocol.BeatPeriod(timeout)) })
+	g.running.Go(func() {
+		g.beat(protocol.BeatPeriod(timeout))
+		w.leave(g) // from here, since the reader and the clean-up may wait for a kernel without end
+	})
 	if welcome, err := w.welcome(); err != nil {
 		conn.Send(protocol.WelcomeTicket, g.answerFor(err), nil)
 	} else {
@@ -61,7 +66,6 @@ func (w *worker) serve(conn *protocol.Conn, timeout time.Duration) {
 		}
 	}
 	conn.Close()
-	w.leave(g) // first, since the rest waits for the GPU
 	g.cleanUp()
 }
 

@@ -4,7 +4,7 @@ package server
 
 import (
 	"errors"
-	"net"
+	"os"
 	"reflect"
 	"strings"
 	"testing"
@@ -46,9 +46,13 @@ func visit(t *testing.T) *visitor {
 	nothing := gputest.Kernel{Params: []driver.Param{{Size: 8}}, Run: func(*gputest.Fake, driver.Grid, []byte, func(string) driver.Ptr) {}}
 	v := &visitor{T: t, host: &gputest.Host{Kernels: map[string]gputest.Kernel{"k": nothing}}}
 	v.worker, v.answers, v.served = newWorker(v.host, 1<<20), make(chan protocol.Frame, 1<<12), make(chan struct{})
-	near, far := net.Pipe()
-	v.conn = protocol.NewConn(protocol.NewSocket(near), near)
-	go func() { defer close(v.served); v.worker.serve(protocol.NewConn(protocol.NewSocket(far), far), 0) }()
+	near, far, err := socketPair()
+	if err != nil {
+		t.Fatal(err)
+	}
+	v.conn = v.connect(near)
+	theirs := v.connect(far)
+	go func() { defer close(v.served); v.worker.serve(theirs, 0) }()
 	go func() {
 		defer close(v.answers)
 		for f, err := v.conn.Receive(); err == nil && v.conn.SkipPayload(f.Payload) == nil; f, err = v.conn.Receive() {
@@ -67,6 +71,18 @@ func visit(t *testing.T) *visitor {
 	v.conn.Send(1, &protocol.Alloc{Bytes: roomBytes}, nil)
 	v.room = driver.Ptr((<-v.answers).Message.(*protocol.Answer).Values[0])
 	return v
+}
+
+func (v *visitor) connect(file *os.File) *protocol.Conn {
+	conn, err := unixConn(file)
+	if err != nil {
+		v.Fatal(err)
+	}
+	socket, err := protocol.NewSocket(conn)
+	if err != nil {
+		v.Fatal(err)
+	}
+	return protocol.NewConn(socket, socket)
 }
 
 // leave hangs up, and checks that the GPU is unharmed and that nothing is left on it but what the job keeps.

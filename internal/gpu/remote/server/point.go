@@ -1,9 +1,11 @@
 package server
 
 import (
+	"sync"
 	"sync/atomic"
 
 	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/gpu/remote/protocol"
 )
 
 // A point is a place in the GPU's work, as an event that has been recorded. Streams share the one at the end of a pass,
@@ -13,6 +15,7 @@ type point struct {
 	event   driver.Event
 	users   atomic.Int32
 	reached atomic.Bool
+	watched sync.Mutex // by whoever waits in the driver
 }
 
 // newPoint records the end of what the GPU's stream has been given. The caller is its first user.
@@ -48,7 +51,15 @@ func (p *point) drop() {
 	}
 }
 
+// await lets one thread wait in the driver, where several would keep each other from its locks.
 func (p *point) await() error {
+	if !p.watched.TryLock() {
+		if protocol.Poll(whileWorking, p.reached.Load); p.reached.Load() {
+			return nil
+		}
+		p.watched.Lock()
+	}
+	defer p.watched.Unlock()
 	err := p.on.device.SyncEvent(p.event)
 	if err == nil {
 		p.reached.Store(true)

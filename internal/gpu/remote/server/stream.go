@@ -4,7 +4,6 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/kernels"
@@ -190,8 +189,7 @@ func (g *guest) fence(m *protocol.Fence, ticket uint64) error {
 	if err != nil {
 		return err
 	}
-	const whileWorking = 20 * time.Millisecond // the client's next call often follows the answer
-	g.conn.Expect(whileWorking)
+	g.conn.Expect(whileWorking) // the client's next call often follows the answer
 	s.submit(0, func() {
 		if m.Hold {
 			s.hold()

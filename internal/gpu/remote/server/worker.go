@@ -137,20 +137,23 @@ func (w *worker) greet(conn net.Conn, key *handshake.Key) {
 		w.leave(nil)
 		return
 	}
-	socket := protocol.NewSocket(conn)
+	socket, err := protocol.NewSocket(conn)
+	if err != nil {
+		w.leave(nil)
+		return
+	}
 	var timeout time.Duration
-	conn.SetDeadline(time.Now().Add(handshake.Patience))
+	impatient := time.AfterFunc(handshake.Patience, func() { socket.Close() })
 	stream, err := key.Server(socket, func(greeting []byte) []byte {
 		timeout = protocol.TimeoutOf(greeting)
 		return nil
 	})
-	if err != nil {
-		conn.Close()
+	if impatient.Stop(); err != nil || socket.LimitWrites(timeout) != nil { // a live client always reads
+		socket.Close()
 		w.leave(nil)
 		return
 	}
-	conn.SetDeadline(time.Time{})
-	socket.Silence = timeout
+	socket.SetSilence(timeout)
 	w.serve(protocol.NewConn(socket, stream), timeout)
 }
 
