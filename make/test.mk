@@ -61,10 +61,10 @@ python-site: wheel
 	"$$(scripts/install pytorch)/bin/python" -m pip install --quiet --no-index --no-deps --root-user-action ignore \
 		--target build/python build/tutti-*.whl
 
-# Fills build/gpu-tests for a machine that has a GPU and no Go. There, run ./gpu-tests and ./gpu-figures.py.
+# Fills build/gpu-tests for a machine that has a GPU and no Go. There, run ./gpu-tests, ./gpu-figures.py and ./remotegpu.
 .PHONY: gpu-tests
 gpu-tests: export CGO_ENABLED = 0
 gpu-tests:
-	go build -ldflags='-s -w' -o build/gpu-tests/ ./cmd/tutti ./examples/gpuring
-	go test -ldflags='-s -w' -c -o build/gpu-tests/ ./cuda ./internal/reduce
+	go build -ldflags='-s -w' -o build/gpu-tests/ ./cmd/tutti ./examples/gpuring ./internal/bench/remotegpu
+	go test -ldflags='-s -w' -c -o build/gpu-tests/ ./cuda ./internal/reduce ./internal/gpu/remote
 	cp scripts/gpu-tests scripts/gpu-figures.py build/gpu-tests/

@@ -69,6 +69,31 @@ func TestBenchOnAServer(t *testing.T) {
 	}
 }
 
+// Two hosts use the GPU of a third. Each launcher's ranks are one job there, unless they are told otherwise.
+func TestHostsShareAServer(t *testing.T) {
+	if testing.Short() {
+		t.Skip("launchers are not for a short run")
+	}
+	testenv.Conda(t, "openmpi")
+	if !(testenv.Cluster{Hosts: 3}).Enter(t) {
+		return
+	}
+	const script = `
+		on host2 "$0" gpu serve --listen host2 >/run/served 2>&1 &
+		until "$1" gpu status host2 >/dev/null 2>&1; do sleep 0.05; done
+		bench=("$1" bench all_gather --memory cuda --batches=1 --batch-time=0 -b 1K -e 1K)
+		"$1" run --hosts host0,host1 --gpu host2:7070 -- "${bench[@]}"
+		"$2/bin/mpirun" --allow-run-as-root --bind-to none --prefix "$2" -H host0,host1 "$1" run --gpu host2:7070 -- "${bench[@]}"
+		echo "jobs: $(grep -c 'has begun' /run/served)"
+		"$1" run --hosts host0,host1 --gpu host2:7070 -- sh -c 'TUTTI_GPU_JOB=$RANK exec "$@"' sh "${bench[@]}"`
+	out, err := output(t, "bash", "-ec", script, os.Args[0], testenv.Build(t, "cmd/tutti"), testenv.Conda(t, "openmpi"))
+	together, apart, _ := strings.Cut(out, "jobs: 2\n")
+	if err != nil || strings.Count(out, "2 ranks, transport tcp") != 3 || strings.Count(out, ": 0 OK") != 3 ||
+		strings.Contains(together, "separate jobs") || strings.Count(apart, "separate jobs") != 1 {
+		t.Errorf("%v\n%s", err, out)
+	}
+}
+
 func TestStatusAndAKilledServer(t *testing.T) {
 	addr, serve := serveFake(t, "--jobs", "3", "--memory", "1G")
 	tutti := testenv.Build(t, "cmd/tutti")

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"errors"
+	"fmt"
 	"math/bits"
 	"slices"
 	"sync/atomic"
@@ -53,8 +54,20 @@ func (t *team) joinParty(offers []offer) (err error) {
 	for _, m := range t.mates {
 		ranks = append(ranks, m.rank)
 	}
+	t.session.warnOfSeparateJobs(offers)
 	t.party, err = t.session.join(ranks, false, offers[ranks[0]])
 	return err
+}
+
+// warnOfSeparateJobs speaks up, on the first rank of a GPU, if another rank uses that GPU through another worker.
+func (s *session) warnOfSeparateJobs(offers []offer) {
+	mine := &s.device.card
+	sharesGPU := func(o offer) bool { return o.card.gpu == mine.gpu && o.card.worker != [16]byte{} }
+	other := slices.IndexFunc(offers, func(o offer) bool { return sharesGPU(o) && o.card.worker != mine.worker })
+	if other >= 0 && slices.IndexFunc(offers, sharesGPU) == s.comm.Rank() {
+		s.comm.Config().Log.Warn(fmt.Sprintf("tutti: ranks %d and %d use %v as separate jobs, so their data crosses the network; "+
+			"give all ranks one server, and one secret in TUTTI_GPU_JOB", s.comm.Rank(), other, s.device))
+	}
 }
 
 // pairOnServer is formPair for a rank whose GPU is a server's.

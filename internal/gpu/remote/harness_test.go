@@ -4,9 +4,9 @@ package remote_test
 
 import (
 	"bytes"
+	_ "embed"
 	"errors"
 	"math/rand/v2"
-	"os"
 	"strings"
 	"testing"
 	"time"
@@ -36,6 +36,9 @@ var fake = &gputest.Host{
 		}},
 	},
 }
+
+//go:embed testdata/kernels.ptx
+var ptx []byte
 
 func TestMain(m *testing.M) {
 	remotetest.Work(gputest.Either{Fake: fake})
@@ -94,8 +97,7 @@ func (u *user) event(timing bool) driver.Event {
 func (u *user) kernel(name string) driver.Function {
 	u.t.Helper()
 	if u.module == 0 {
-		ptx, err := os.ReadFile("testdata/kernels.ptx")
-		u.must(err)
+		var err error
 		u.module, err = u.Load(ptx)
 		u.must(err)
 	}
