@@ -40,6 +40,7 @@ func TestMain(m *testing.M) {
 }
 
 func TestEveryFigureIsMeasured(t *testing.T) {
+	t.Setenv("GORACE", "atexit_sleep_ms=0")
 	var out strings.Builder
 	err := execute(fake, strings.Fields("-bytes 4K -kernels 150 -trips 3 -repeats 1"), &out)
 	if text := out.String(); err != nil || strings.Count(text, " met\n")+strings.Count(text, " missed\n") != 11 || strings.Contains(text, "NaN") {

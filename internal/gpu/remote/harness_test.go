@@ -30,7 +30,7 @@ var fake = &gputest.Host{
 			f.Word(buffer.As[driver.Ptr](params)[0]).Add(times * f.Word(global("step")).Load())
 		}},
 		"await": {Params: []driver.Param{{Size: 8}}, Run: func(f *gputest.Fake, _ driver.Grid, params []byte, _ func(string) driver.Ptr) {
-			for start := time.Now(); f.Word(buffer.As[driver.Ptr](params)[0]).Load() == 0 && time.Since(start) < time.Minute; {
+			for start := time.Now(); f.Word(buffer.As[driver.Ptr](params)[0]).Load() == 0 && time.Since(start) < 2*time.Minute; {
 				time.Sleep(time.Millisecond)
 			}
 		}},

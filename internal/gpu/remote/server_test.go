@@ -74,8 +74,13 @@ func TestAllIsFreedWhenAClientGoes(t *testing.T) {
 	leaves.client.Close()
 	s.Await(t, "its memory", func(s server.Status) bool { return s.Jobs[0].Clients == 1 && s.Jobs[0].Memory == before.Memory })
 
+	stuck := dial(t, s.Config, "job")
+	spare := stuck.alloc(8)
 	stays.launch(0, await, flag) // nothing but the worker's end stops it
 	s.Await(t, "the launch", func(s server.Status) bool { return s.Jobs[0].Kernels == 1 })
+	stuck.must(stuck.Free(spare)) // the driver waits for that kernel
+	time.Sleep(20 * time.Millisecond)
+	stuck.client.Close()
 	stays.client.Close()
 	s.Await(t, "the worker's end", func(s server.Status) bool { return len(s.Jobs) == 0 && syscall.Kill(before.Pid, 0) == syscall.ESRCH })
 }
