@@ -134,10 +134,11 @@ func start(j *job.Job, s settings) (*Comm, error) {
 		e.stop()
 		return nil, errors.Join(err, poller.close(), j.Close())
 	}
+	first := world.lanes[0] // a peer's message may add lanes from here on
 	enginesInProcess.Add(1)
 	e.background.Go(e.watch)
 	j.Start(handler{e})
-	return world.lanes[0], nil
+	return first, nil
 }
 
 // lock takes the lock from a driver that is spinning with it.
