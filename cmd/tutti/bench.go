@@ -22,7 +22,7 @@ type benchCommand struct {
 	Ranks     *int          `short:"n" placeholder:"N" help:"Ranks to start on this host; leave it out under a launcher. Default: 2."`
 	Min       *bench.Size   `short:"b" placeholder:"SIZE" help:"Smallest size, such as 8, 64K or 1M. Default: 8."`
 	Max       *bench.Size   `short:"e" placeholder:"SIZE" help:"Largest size. Default: 64M, or where a call takes 50 ms."`
-	Factor    int           `short:"f" placeholder:"N" help:"From one size to the next. Default: 2."`
+	Factor    *int          `short:"f" placeholder:"N" help:"From one size to the next. Default: 2."`
 	Type      string        `short:"d" default:"float32" help:"Element type: int8, uint8, int32, uint32, int64, uint64, float16, bfloat16, float32 or float64."`
 	Op        string        `short:"o" default:"sum" help:"Reduction: sum, prod, min, max or avg."`
 	Root      int           `short:"r" default:"0" help:"Root of broadcast, reduce, gather and scatter."`
@@ -50,8 +50,16 @@ func (b *benchCommand) Run() error {
 		}
 	}
 	cfg := bench.Config{
-		Operation: b.Operation, Min: b.Min, Max: b.Max, Factor: b.Factor, Type: b.Type, Op: b.Op, Root: b.Root,
+		Operation: b.Operation, Min: b.Min, Max: b.Max, Type: b.Type, Op: b.Op, Root: b.Root,
 		Memory: b.Memory, Fresh: b.Fresh, Batches: b.Batches, BatchTime: b.BatchTime, Rows: b.Rows,
+	}
+	if b.Factor != nil {
+		if cfg.Factor = *b.Factor; cfg.Factor == 0 { // which Config takes for the default
+			return errors.New("-f is 0, but must be at least 2")
+		}
+	}
+	if b.Servers != nil && b.Operation != "kv" {
+		return errors.New("--servers is only for the operation kv")
 	}
 	if place, err := launcher.Detect(); err != nil {
 		return err

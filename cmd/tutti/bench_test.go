@@ -81,6 +81,8 @@ func TestBenchRefusesBadInput(t *testing.T) {
 		"all_reduce -b 1X":            "like 8, 64K or 1M",
 		"all_reduce -b 2M -e 1M":      "-b (2 MiB) is more than -e (1 MiB)",
 		"all_reduce -f 1":             "at least 2",
+		"all_reduce -f 0":             "at least 2",
+		"all_reduce --servers 2":      "only for the operation kv",
 		"all_reduce -n 0":             "at least 1",
 		"all_reduce -e 2T":            "more than the largest size",
 		"all_reduce --plot a.txt":     "must end in .svg",

@@ -119,6 +119,14 @@ func choices(command *kong.Node, value *kong.Value) (names []string) {
 	switch command.Name + " " + value.Name {
 	case "bench operation":
 		return bench.Names()
+	case "bench type", "plan type":
+		return bench.Types()
+	case "bench op", "plan op":
+		return bench.Ops()
+	case "bench memory":
+		return bench.Memories()
+	case "plan transport":
+		return []string{"tcp", "rdma"}
 	case "plan operation":
 		for operation := plan.Barrier; operation <= plan.Scatter; operation++ {
 			names = append(names, explain.OperationName(operation))

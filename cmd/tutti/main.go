@@ -50,14 +50,10 @@ func execute() int {
 	parser := kong.Must(&cli, kong.Name("tutti"),
 		kong.Description("The communication layer for distributed training."),
 		kong.KindMapper(reflect.String, kong.MapperFunc(verbatim)),
-		kong.ConfigureHelp(kong.HelpOptions{Compact: true}))
-	args := os.Args[1:]
-	if len(args) == 0 {
-		args = []string{"--help"}
-	}
-	command, err := parser.Parse(args)
+		kong.ConfigureHelp(kong.HelpOptions{Compact: true}), kong.Help(printHelp))
+	command, err := parser.Parse(withAliases(os.Args[1:]))
 	if err != nil {
-		fmt.Fprintf(os.Stderr, "tutti: %v; see tutti --help\n", err)
+		fmt.Fprintln(os.Stderr, "tutti:", misuse(err))
 		return 2
 	}
 	var code exitCode

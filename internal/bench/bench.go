@@ -53,6 +53,15 @@ func Names() []string {
 	return append(names, slices.Sorted(maps.Keys(benchmarks))...)
 }
 
+// Types returns the values that Config.Type may have, besides the names of nccl-tests.
+func Types() []string { return namesOf(types) }
+
+// Ops returns the values that Config.Op may have.
+func Ops() []string { return namesOf(reductions) }
+
+// Memories returns the values that Config.Memory may have.
+func Memories() []string { return slices.Sorted(maps.Keys(memories)) }
+
 // DefaultRanks returns how many ranks to start when the user names no number.
 func (cfg Config) DefaultRanks() int { return cmp.Or(benchmarks[cfg.Operation].ranks, 2) }
 
@@ -62,7 +71,7 @@ func (cfg Config) Check(ranks, local int) error {
 		return unknown("operation", cfg.Operation, Names())
 	}
 	if memories[cfg.Memory] == nil {
-		return unknown("memory", cfg.Memory, slices.Sorted(maps.Keys(memories)))
+		return unknown("memory", cfg.Memory, Memories())
 	}
 	if _, _, err := cfg.arithmetic(); err != nil {
 		return err
@@ -122,15 +131,20 @@ func (cfg Config) arithmetic() (elem.Type, elem.Op, error) {
 }
 
 func pick[T fmt.Stringer](what, name string, choices []T) (T, error) {
-	var names []string
 	for _, choice := range choices {
 		if strings.EqualFold(choice.String(), name) {
 			return choice, nil
 		}
-		names = append(names, strings.ToLower(choice.String()))
 	}
 	var none T
-	return none, unknown(what, name, names)
+	return none, unknown(what, name, namesOf(choices))
+}
+
+func namesOf[T fmt.Stringer](choices []T) (names []string) {
+	for _, choice := range choices {
+		names = append(names, strings.ToLower(choice.String()))
+	}
+	return names
 }
 
 func unknown(what, name string, good []string) error {
