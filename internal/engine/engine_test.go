@@ -78,6 +78,21 @@ func TestASlowRankIsNamedAndWaitedFor(t *testing.T) {
 	}
 }
 
+func TestACallWithoutArgumentsShowsNone(t *testing.T) {
+	a, b := pair(t, slog.New(slog.DiscardHandler))
+	barrier := Call{Request: plan.Request{Operation: plan.Barrier}}
+	result := make(chan error)
+	go func() { result <- a.Collective(t.Context(), barrier) }()
+	whileWaiting(a, func(r *request) {
+		if got := r.describe(); got != "Barrier #1" {
+			t.Errorf("the call is shown as %q", got)
+		}
+	})
+	if mine, theirs := b.Collective(t.Context(), barrier), <-result; mine != nil || theirs != nil {
+		t.Error(mine, theirs)
+	}
+}
+
 // The express path builds and reads headers as words.
 func TestHeaderWords(t *testing.T) {
 	sig := signature{count: 1, root: -2, kind: 3, typ: 4, op: 5, flags: 6}

@@ -119,5 +119,5 @@ func (r *request) describe() string {
 		return s.String()
 	}
 	sig := r.comm.history.latest().sig
-	return fmt.Sprintf("%s #%d %s", sig.name(), r.comm.history.calls, strings.TrimPrefix(sig.String(), sig.name()))
+	return strings.TrimSuffix(fmt.Sprintf("%s #%d %s", sig.name(), r.comm.history.calls, strings.TrimPrefix(sig.String(), sig.name())), " ()")
 }
