@@ -34,7 +34,8 @@ import (
 // Join makes this process a rank of the job that its launcher started, and returns the communicator of
 // all ranks. With no launcher, the job has this one rank.
 //
-// It waits for the other ranks until ctx ends, or for 30 minutes. ctx has no effect after that.
+// It waits for the other ranks until ctx ends or, if ctx has no deadline, for at most 30 minutes. Once Join
+// has returned, ctx has no effect.
 func Join(ctx context.Context, opts ...Option) (*Comm, error) {
 	config, err := configure(ctx, opts)
 	if err != nil {

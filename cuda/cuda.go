@@ -10,6 +10,7 @@
 //	err = stream.Sync(ctx)
 //
 // The package needs no cgo. It loads NVIDIA's driver, version 525 or newer, on the first [Count] or [Open].
+// Under "tutti run --gpu", or with TUTTI_GPU set, it uses that server's GPUs instead, and needs no driver.
 package cuda
 
 import (

@@ -56,10 +56,10 @@ func TestTrainingResumesOnAnyNumberOfServers(t *testing.T) {
 
 // trainAll trains a dense value and a table with each optimizer, and returns their values.
 func trainAll(w *worker, until int) (all []float32) {
-	sgd, rmsProp := kvstore.SGD(0.1), kvstore.RMSProp(0.1)
+	sgd, rmsProp := kvstore.SGD(0.1), kvstore.RMSprop(0.1)
 	sgd.Momentum, rmsProp.Momentum = 0.9, 0.5
 	for _, o := range []kvstore.Optimizer{
-		sgd, rmsProp, kvstore.Adagrad(0.1), kvstore.RowAdagrad(0.1), kvstore.AdaDelta(1), kvstore.Adam(0.1), kvstore.AdamW(0.1), kvstore.Adamax(0.1),
+		sgd, rmsProp, kvstore.Adagrad(0.1), kvstore.RowAdagrad(0.1), kvstore.Adadelta(1), kvstore.Adam(0.1), kvstore.AdamW(0.1), kvstore.Adamax(0.1),
 	} {
 		dense, table := "dense/"+o.Name, "table/"+o.Name
 		w.must(w.InitTable(w.ctx, table, kvstore.Table{Width: 2, Seed: 7, Uniform: 1, Admit: 2, Evict: 3, Optimizer: o}))

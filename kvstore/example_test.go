@@ -289,7 +289,7 @@ func ExampleOptimizer() {
 	sgd := kvstore.SGD(0.1)
 	sgd.Momentum, sgd.Clip = 0.9, 2
 	for _, o := range []kvstore.Optimizer{
-		sgd, kvstore.Adagrad(0.1), kvstore.RowAdagrad(0.1), kvstore.AdaDelta(1), kvstore.RMSProp(0.1),
+		sgd, kvstore.Adagrad(0.1), kvstore.RowAdagrad(0.1), kvstore.Adadelta(1), kvstore.RMSprop(0.1),
 		kvstore.Adam(0.1), kvstore.AdamW(0.1), kvstore.Adamax(0.1),
 	} {
 		workers(1, kvstore.Config{Optimizer: o}, func(ctx context.Context, st *kvstore.Store, rank int) {

@@ -20,7 +20,7 @@ METADATA = """\
 Metadata-Version: 2.1
 Name: tutti
 Version: {version}
-Summary: The communication layer of distributed training, for PyTorch and NumPy
+Summary: The communication layer for distributed training, for PyTorch and NumPy
 License: Apache-2.0
 Requires-Python: >=3.10
 Provides-Extra: numpy

@@ -14,7 +14,7 @@ func pythonAPI(t *testing.T, pkg string) []string {
 
 func TestBreaksInPythonAreCaught(t *testing.T) {
 	judge(t, "p/_comm.py", `class Comm(Base):
-    def __init__(self):
+    def __init__(self, _inner):
         self.rank = self._own = 0
     def send(self, array, to, tag=0): ...
 `, func(folder string) []string {
@@ -28,6 +28,8 @@ func TestBreaksInPythonAreCaught(t *testing.T) {
 		{"tag=0", "tag=1", breaks},
 		{"tag=0", "wait=True, tag=0", breaks},
 		{"tag=0", "tag=0, wait=True", adds},
+		{"_inner", "_inner, _more", harmless},
+		{"_inner", "size", adds},
 		{"_own", "_mine", harmless},
 	})
 }

@@ -5,7 +5,7 @@ PyTorch needs no import: ``init_process_group("tutti")``. For NumPy arrays::
     with tutti.join() as comm:
         comm.all_reduce(gradient, op="avg")
 
-The parameter server is in ``tutti.kvstore``.
+The parameter server is a module of its own: ``from tutti import kvstore``.
 
 Importing this package loads neither NumPy, PyTorch nor the Go runtime.
 """

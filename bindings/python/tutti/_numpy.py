@@ -23,18 +23,20 @@ def join() -> Comm:
 
 
 class Comm:
-    """A set of ranks that make the same collective calls in the same order.
+    """Ranks that make the same collective calls in the same order. ``join``, ``split`` and ``shrink`` make one.
+
+    ``rank`` and ``size`` count all of its ranks, and ``local_rank`` and ``local_size`` those on this host.
 
     Arrays may have any layout. A call that writes into its argument also returns it. Where there is a block for
     each rank, the blocks lie along the first axis.
     """
 
-    def __init__(self, communicator: Communicator) -> None:
-        self._communicator = communicator
-        self.rank = communicator.rank
-        self.size = communicator.size
-        self.local_rank = communicator.local_rank
-        self.local_size = communicator.local_size
+    def __init__(self, _communicator: Communicator) -> None:
+        self._communicator = _communicator
+        self.rank = _communicator.rank
+        self.size = _communicator.size
+        self.local_rank = _communicator.local_rank
+        self.local_size = _communicator.local_size
 
     def __enter__(self) -> Comm:
         return self

@@ -133,10 +133,10 @@ class Stats(NamedTuple):
 
 
 class Pending:
-    """A batch that has been started."""
+    """A batch that ``Store.start`` has begun."""
 
-    def __init__(self, request: Request) -> None:
-        self._request = request
+    def __init__(self, _request: Request) -> None:
+        self._request = _request
 
     def wait(self) -> None:
         """Waits for the batch, and raises its error."""

@@ -14,6 +14,8 @@ def function(name: str, node: ast.FunctionDef) -> Iterator[str]:
     """An optional parameter has a line of its own, since adding one at the end breaks nobody."""
     arguments = node.args
     ordered = [a.arg for a in arguments.posonlyargs + arguments.args if a.arg != "self"]
+    if not all(map(is_public, ordered)):  # a constructor that only the package can call
+        return
     needed = len(ordered) - len(arguments.defaults)
     named = list(zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True))
     required = ordered[:needed] + [f"{a.arg}=" for a, default in named if default is None]

@@ -13,8 +13,8 @@ const (
 	SGD        = "sgd"
 	Adagrad    = "adagrad"
 	RowAdagrad = "row-adagrad"
-	AdaDelta   = "adadelta"
-	RMSProp    = "rmsprop"
+	Adadelta   = "adadelta"
+	RMSprop    = "rmsprop"
 	Adam       = "adam"
 	AdamW      = "adamw"
 	Adamax     = "adamax"
@@ -35,8 +35,8 @@ var defaults = []Optimizer{
 	{Name: SGD},
 	{Name: Adagrad, Epsilon: 1e-10},
 	{Name: RowAdagrad, Epsilon: 1e-10},
-	{Name: AdaDelta, Smoothing: 0.9, Epsilon: 1e-6},
-	{Name: RMSProp, Smoothing: 0.99, Epsilon: 1e-8},
+	{Name: Adadelta, Smoothing: 0.9, Epsilon: 1e-6},
+	{Name: RMSprop, Smoothing: 0.99, Epsilon: 1e-8},
 	{Name: Adam, Momentum: 0.9, Smoothing: 0.999, Epsilon: 1e-8},
 	{Name: AdamW, Momentum: 0.9, Smoothing: 0.999, Epsilon: 1e-8, WeightDecay: 0.01},
 	{Name: Adamax, Momentum: 0.9, Smoothing: 0.999, Epsilon: 1e-8},
@@ -76,7 +76,7 @@ func (o Optimizer) Check() error {
 		used         bool
 	}{
 		{"Rate", o.Rate, math.MaxFloat32, true},
-		{"Momentum", o.Momentum, 1, usual.Momentum > 0 || o.Name == SGD || o.Name == RMSProp},
+		{"Momentum", o.Momentum, 1, usual.Momentum > 0 || o.Name == SGD || o.Name == RMSprop},
 		{"Smoothing", o.Smoothing, 1, usual.Smoothing > 0},
 		{"Epsilon", o.Epsilon, math.MaxFloat32, usual.Epsilon > 0},
 		{"WeightDecay", o.WeightDecay, math.MaxFloat32, true},
@@ -106,9 +106,9 @@ func (o Optimizer) Slots() int {
 		return velocity
 	case Adagrad:
 		return 1
-	case RMSProp:
+	case RMSprop:
 		return 1 + velocity
-	case AdaDelta, Adam, AdamW, Adamax:
+	case Adadelta, Adam, AdamW, Adamax:
 		return 2
 	}
 	return 0

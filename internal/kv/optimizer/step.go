@@ -35,9 +35,9 @@ func NewStep[T Float](o Optimizer, t uint64, rate float64) *Step[T] {
 		s.rule = (*Step[T]).adagrad
 	case RowAdagrad:
 		s.rule = (*Step[T]).rowAdagrad
-	case AdaDelta:
+	case Adadelta:
 		s.rule = (*Step[T]).adaDelta
-	case RMSProp:
+	case RMSprop:
 		s.rule = (*Step[T]).rmsProp
 	case Adam, AdamW, Adamax:
 		s.rule = (*Step[T]).adam
