@@ -99,13 +99,13 @@ func TestNCCLSymbols(t *testing.T) {
 			t.Errorf("nccl%s is missing", name)
 		}
 	}
-	page, err := os.ReadFile(testenv.Path(t, "docs/c.md"))
+	page, err := os.ReadFile(testenv.Path(t, "docs/nccl.md"))
 	if err != nil {
 		t.Fatal(err)
 	}
 	for _, s := range symbols {
 		if !strings.Contains(string(page), "`"+s.Name+"`") {
-			t.Errorf("%s is exported, but is not in docs/c.md", s.Name)
+			t.Errorf("%s is exported, but is not in docs/nccl.md", s.Name)
 		}
 	}
 }

@@ -47,8 +47,17 @@ func TestFromAClone(t *testing.T) {
 		u.save("tutti/train.py", readme["python"][0])
 		expect(t, u.sh(torchEnvironment+"cd tutti\n"+readme["sh"][2]), 2, promised(readme["python"][0]))
 
-		linkC(u, "tutti", "export PKG_CONFIG_PATH=~/tutti/build/lib/pkgconfig")
+		linkC(t, u, "tutti", "export PKG_CONFIG_PATH=~/tutti/build/lib/pkgconfig")
 		firstProgram(t, u, "")
+
+		if u.id != os.Geteuid() { // once is enough
+			return
+		}
+		install := "go install " + module + "/cmd/tutti@latest"
+		if page, _ := os.ReadFile(testenv.Path(t, "docs/getting-started.md")); !strings.Contains(string(page), install) {
+			t.Errorf("the manual does not say %q", install)
+		}
+		expect(t, u.sh("rm go/bin/tutti\n"+install+"\ntutti version"), 1, "tutti v0.0.0-")
 	})
 }
 
@@ -64,7 +73,7 @@ func TestFromTheArchives(t *testing.T) {
 		u.sh(`mkdir -p go/bin source && ln -s ~/opt/tutti/bin/tutti go/bin && tar -xf "$DIST"/*-source.tar.gz -C source --strip-components=1`)
 		expect(t, u.sh(loadsNCCL), 1, "/opt/tutti/lib/libnccl.so.2\n")
 		expect(t, u.sh(listsRuntimes+" ~/opt/tutti"), 2, "/opt/tutti/lib/remote/../libtutti.so (")
-		linkC(u, "source", "export PKG_CONFIG_PATH=~/opt/tutti/lib/pkgconfig")
+		linkC(t, u, "source", "export PKG_CONFIG_PATH=~/opt/tutti/lib/pkgconfig")
 		firstProgram(t, u, "go mod edit -replace "+module+"=../source\n")
 
 		// With nothing but the environment in PATH, there is no compiler.
@@ -87,8 +96,12 @@ const loadsNCCL = `tutti run --nccl -- grep -m 1 libnccl /proc/self/maps`
 
 const listsRuntimes = `sh -c 'ldd "$0"/lib/remote/libcudart.so.12 "$0"/lib/remote/libcudart.so.13'`
 
-// linkC builds the C library's test program from a copy of the source, and runs it. It checks its own results.
-func linkC(u *user, source, setup string) {
+// linkC builds and runs the manual's C program, and then the library's test program from a copy of the source.
+// That checks its own results.
+func linkC(t *testing.T, u *user, source, setup string) {
+	page := blocks(t, "docs/c.md")
+	u.save("sum.c", page["c"][0])
+	expect(t, u.sh(setup+"\n"+page["sh"][0]), 4, "4 ranks\n")
 	u.sh(setup+`
 		cc -pthread "$1/bindings/testdata/library.c" $(pkg-config --cflags --libs tutti)
 		tutti run -n 3 -- ./a.out collectives`, source)
