@@ -64,6 +64,13 @@ func connections() (ports [][2]string, err error) {
 	return ports, err
 }
 
+// filter applies a firewall rule to what comes in to this host.
+func filter(t *testing.T, rule string) error {
+	nft := exec.Command(testenv.Program(t, "nft"), "-f", "-")
+	nft.Stdin = strings.NewReader("table inet cut { chain in { type filter hook input priority 0; " + rule + "; }; }\n")
+	return nft.Run()
+}
+
 // loadUntilStriped keeps two ranks busy until each has three more connections, which it returns.
 func loadUntilStriped(ctx context.Context, c *tutti.Comm) (added [][2]string, err error) {
 	if err := sumsRight(ctx, c, 1); err != nil {
@@ -115,15 +122,38 @@ func TestOneCutStripeIsAnError(t *testing.T) {
 		defer c.Close()
 		added, err := loadUntilStriped(ctx, c)
 		if err == nil && rank == 0 {
-			nft := exec.Command(testenv.Program(t, "nft"), "-f", "-")
-			nft.Stdin = strings.NewReader(fmt.Sprintf("table inet cut { chain in { type filter hook input priority 0; "+
-				"tcp dport %s tcp sport %s drop; }; }\n", added[0][0], added[0][1]))
-			err = nft.Run()
+			err = filter(t, fmt.Sprintf("tcp dport %s tcp sport %s drop", added[0][0], added[0][1]))
 		}
 		for err == nil {
 			err = sumsRight(ctx, c, 1<<20)
 		}
 		if err := wantText(err, "has acknowledged no data"); err != nil {
+			t.Error(err)
+		}
+	})
+}
+
+func TestALinkOutlivesRefusedStripes(t *testing.T) {
+	t.Setenv("TUTTI_STREAMS", "4")
+	onHosts(t, 2, func(rank int) {
+		ctx, cancel := context.WithTimeout(t.Context(), patience)
+		defer cancel()
+		c, err := joinOnHosts(ctx, 0, rank, 2)
+		if err != nil {
+			t.Fatal(err)
+		}
+		err = cmp.Or(c.Barrier(ctx), filter(t, "tcp flags syn / syn,ack counter reject with tcp reset"), c.Barrier(ctx))
+		data := make([]byte, 32<<20)
+		for refused := []int32{0}; err == nil && refused[0] == 0; {
+			rules, listErr := exec.Command(testenv.Program(t, "nft"), "list", "ruleset").Output()
+			if !strings.Contains(string(rules), "packets 0 ") {
+				refused[0] = 1
+			}
+			err = cmp.Or(listErr, c.AllReduce(ctx, tutti.Of(data), tutti.Of(data), tutti.Max),
+				c.AllReduce(ctx, tutti.Of(refused), tutti.Of(refused), tutti.Max))
+		}
+		time.Sleep(1500 * time.Millisecond) // a rank that refuses a link for so long is given up
+		if err = errors.Join(err, sumsRight(ctx, c, 1<<20), c.Close()); err != nil {
 			t.Error(err)
 		}
 	})

@@ -23,8 +23,9 @@ const (
 // striping is the state of a link that can be striped.
 type striping struct {
 	transport.Striper
-	dials   bool // this end is to begin, and has not yet
-	in, out bool // a frameStripe has come; one has been queued
+	dials   bool  // this end is to begin, and has not yet
+	in, out bool  // a frameStripe has come; one has been queued
+	added   []int // the descriptors of the connections after the first
 }
 
 // considerStriping is called at each tick.
@@ -35,11 +36,7 @@ func (p *peer) considerStriping() {
 	}
 	s.dials = false
 	e.striped++
-	limit := stripingTime
-	if timeout := e.job.Config().Timeout; timeout > 0 {
-		limit = min(limit, timeout/2) // the job gives up on a peer that cannot be reached for longer
-	}
-	ctx, cancel := context.WithTimeout(p.connecting(), limit)
+	ctx, cancel := context.WithTimeout(p.connecting(), stripingTime)
 	e.background.Go(func() {
 		defer cancel()
 		for n := 1; n < e.job.Config().Streams && p.dialStripe(ctx); n++ {
@@ -54,7 +51,7 @@ func (p *peer) considerStriping() {
 
 // dialStripe adds a connection to the link, and reports whether it could. It runs without the lock.
 func (p *peer) dialStripe(ctx context.Context) (added bool) {
-	conn, err := p.engine.job.Dial(ctx, p.rank)
+	conn, err := p.engine.job.DialSpare(ctx, p.rank)
 	if err != nil {
 		return false
 	}
@@ -93,14 +90,18 @@ func (p *peer) acceptStripe(conn net.Conn) (added bool) {
 func (p *peer) addStripe(conn net.Conn) error {
 	fd, err := p.striping.Add(conn)
 	if err == nil {
-		p.engine.job.Guard(p.rank, fd)
+		p.striping.added = append(p.striping.added, fd)
 	}
 	return err
 }
 
-// sendStripe queues the last frame that the first connection carries alone.
+// sendStripe queues the last frame that the first connection carries alone. Only now do the others matter
+// enough to be guarded: the dialler may have given the last one up.
 func (p *peer) sendStripe(over int) {
 	p.striping.out = true
+	for _, fd := range p.striping.added[:over-1] {
+		p.engine.job.Guard(p.rank, fd)
+	}
 	p.engine.log.Debug("link striped", "peer", p.rank, "connections", over)
 	p.signal(&header{kind: frameStripe, size: uint64(over)}, nil)
 }

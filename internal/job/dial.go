@@ -35,19 +35,31 @@ type dial struct {
 	ctx     context.Context
 	stop    context.CancelCauseFunc
 	ticks   int
+	spare   bool // its failure says nothing about the peer
 }
 
 // Dial opens an authenticated data connection to rank, and watches rank. It is a *net.UnixConn on one
 // Node, and otherwise a *net.TCPConn or a *tls.Conn. Dial tries until ctx ends or rank is gone, which
 // it is if it cannot be reached within the timeout.
 func (j *Job) Dial(ctx context.Context, rank int) (net.Conn, error) {
+	return j.dialData(ctx, rank, false)
+}
+
+// DialSpare is Dial for a connection that the caller can do without. If it cannot be had, rank stays in the job.
+func (j *Job) DialSpare(ctx context.Context, rank int) (net.Conn, error) {
+	return j.dialData(ctx, rank, true)
+}
+
+func (j *Job) dialData(ctx context.Context, rank int, spare bool) (net.Conn, error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	if err := j.unusable(rank); err != nil {
 		return nil, err
 	}
 	j.watch(rank)
-	found, err := j.connect(j.newDial(ctx, j.peer(rank), forData))
+	d := j.newDial(ctx, j.peer(rank), forData)
+	d.spare = spare
+	found, err := j.connect(d)
 	if err != nil {
 		return nil, err
 	}
@@ -101,7 +113,7 @@ func (j *Job) connect(d *dial) (address.Found, error) {
 	j.mu.Lock()
 
 	switch answer, _ := parseHello(found.Greeting); {
-	case err == errRefused:
+	case err == errRefused && !d.spare:
 		j.explainRefusal(p.rank, d.search)
 	case err != nil:
 		return found, err

@@ -79,7 +79,7 @@ func (j *Job) examine(p *peer) {
 		j.accuse(p.rank, j.silent())
 	}
 	for _, d := range p.dials {
-		if d.ticks++; j.overdue(d.ticks, p.rank) {
+		if d.ticks++; !d.spare && j.overdue(d.ticks, p.rank) {
 			j.accuse(p.rank, j.unreachable(d.search))
 		}
 	}
