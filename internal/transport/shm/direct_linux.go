@@ -38,7 +38,7 @@ type ledger struct {
 	nonce       uint64 // random; at nonceAt in this end's address space
 	nonceAt     uint64
 	canRead     atomic.Uint64 // 1 if the kernel lets this end read the other's memory
-	drops       atomic.Uint64 // how many noteDrop this end has sent
+	drops       atomic.Uint64 // changes when this end has sent noteDrop, or needs room to
 	withdrawals atomic.Uint64
 	_           [88]byte
 	withdrawn   [2048]atomic.Uint64 // the serials of the latest early withdrawals
@@ -62,8 +62,10 @@ type direct struct {
 	dropped []uint64          // those to unmap once nothing refers to them
 	drops   uint64            // theirs.drops, when it was last acted on
 
-	mu   sync.Mutex                 // Drop comes from any goroutine
-	lent map[uint64]*shared.Segment // this end's segments that the peer maps; nil once closed
+	mu     sync.Mutex                 // Drop comes from any goroutine
+	lent   map[uint64]*shared.Segment // this end's segments that the peer maps; nil once closed
+	untold []uint64                   // freed ones, for whose noteDrop the socket had no room
+	behind atomic.Bool                // there are some
 }
 
 func (d *direct) introduce() {
@@ -132,15 +134,24 @@ func (d *direct) lendFile(s *shared.Segment) bool {
 	return true
 }
 
-// Drop implements shared.Watcher. If the socket is full, the peer keeps an empty mapping until Close.
+// Drop implements shared.Watcher.
 func (d *direct) Drop(id uint64) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.lent[id] != nil {
 		delete(d.lent, id)
-		d.socket.send(note{noteDrop, id}, nil)
-		d.mine.drops.Add(1)
+		d.untold = append(d.untold, id)
+		d.tellDrops()
 	}
+}
+
+// tellDrops sends as many notes as the socket takes, and has the peer read them. The caller holds mu.
+func (d *direct) tellDrops() {
+	for len(d.untold) > 0 && d.socket.send(note{noteDrop, d.untold[0]}, nil) {
+		d.untold = d.untold[1:]
+	}
+	d.behind.Store(len(d.untold) > 0)
+	d.mine.drops.Add(1)
 }
 
 func (d *direct) Withdraw(w transport.Window, early bool) {
@@ -245,8 +256,13 @@ func (d *direct) readNotes() bool {
 	}
 }
 
-// tidy unmaps the segments that the peer has freed.
+// tidy unmaps the segments that the peer has freed, and goes on telling it of this end's.
 func (d *direct) tidy() {
+	if d.behind.Load() {
+		d.mu.Lock()
+		d.tellDrops()
+		d.mu.Unlock()
+	}
 	drops := d.theirs.drops.Load()
 	if drops == d.drops {
 		return

@@ -6,6 +6,8 @@ import (
 	"math"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/tutti/tutti/internal/shared"
 	"github.com/tutti/tutti/internal/transport"
 	"github.com/tutti/tutti/internal/transport/transporttest"
@@ -127,5 +129,40 @@ func TestRingSizes(t *testing.T) {
 		if got := transport.ringSize(); got != want {
 			t.Errorf("%+v has rings of %d bytes, want %d", transport, got, want)
 		}
+	}
+}
+
+// More segments are freed at once than the socket has room to tell of.
+func TestNoMappingOutlivesAFullSocket(t *testing.T) {
+	a, b := open(t, Transport{})
+	defer a.Close()
+	defer b.Close()
+	if err := unix.SetsockoptInt(a.socket.fd, unix.SOL_SOCKET, unix.SO_SNDBUF, 1); err != nil {
+		t.Fatal(err)
+	}
+	segments := make([][]byte, 50)
+	for i := range segments {
+		var err error
+		if segments[i], err = shared.Alloc(1); err == nil {
+			_, err = b.Map(a.Expose(segments[i], false), 1)
+		}
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	for _, mem := range segments {
+		if err := shared.Free(mem); err != nil {
+			t.Fatal(err)
+		}
+	}
+	for range segments {
+		for _, l := range []*link{a, b} {
+			if _, err := l.Peek(1, 1); err != nil {
+				t.Fatal(err)
+			}
+		}
+	}
+	if len(b.mapped) != 0 {
+		t.Errorf("the peer still has %d of %d mappings", len(b.mapped), len(segments))
 	}
 }
