@@ -114,10 +114,7 @@ func (c *Comm) run(ctx context.Context, r *plan.Request, dst, src []byte) error 
 
 // runPlan runs a plan whose steps before from are complete.
 func (c *Comm) runPlan(ctx context.Context, p *cachedPlan, from int, dst, src []byte, large bool) error {
-	if c.group.closing { // another goroutine has closed it between two plans of this call
-		c.group.abort(ErrClosed)
-	}
-	if err := c.group.err(); err != nil {
+	if err := c.interruption(); err != nil {
 		return err
 	}
 	c.rounds++
@@ -128,7 +125,19 @@ func (c *Comm) runPlan(ctx context.Context, p *cachedPlan, from int, dst, src []
 		if err := c.engine.await(ctx, c.request.begin(c, &c.fusion)); err != nil || c.fusion.phase == fusionDone {
 			return err
 		}
+		if err := c.interruption(); err != nil {
+			return err
+		}
 	}
 	c.execution.start(c, p, from, dst, src, large)
 	return c.engine.await(ctx, c.request.begin(c, &c.execution))
+}
+
+// interruption returns why the current call cannot begin its next request, or nil. Another goroutine
+// may have closed c since the last one.
+func (c *Comm) interruption() error {
+	if c.group.closing {
+		c.group.abort(ErrClosed)
+	}
+	return c.group.err()
 }

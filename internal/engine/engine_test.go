@@ -3,6 +3,7 @@ package engine
 import (
 	"cmp"
 	"context"
+	"errors"
 	"log/slog"
 	"math/big"
 	"slices"
@@ -15,6 +16,7 @@ import (
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/job"
 	"github.com/tutti/tutti/internal/plan"
+	"github.com/tutti/tutti/internal/shared"
 )
 
 // A transcript collects a log. The engine writes to it with its lock held.
@@ -217,4 +219,32 @@ func TestARankThatHasClosedMayExit(t *testing.T) {
 	if err := cmp.Or(<-closed, a.Err(), a.Exchange(t.Context(), []Message{{Peer: 1}}, nil)); err != nil {
 		t.Error(err)
 	}
+}
+
+// Close may come between a fusion that another goroutine found declined, and the plan that takes its place.
+func TestNoPlanBeginsOnceCloseHas(t *testing.T) {
+	a, _ := pair(t, slog.New(slog.DiscardHandler))
+	mem, err := shared.Alloc(minFused)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer shared.Free(mem)
+	call := sum(minFused / 4)
+	call.Dst = buffer.FromBytes(mem, elem.Float32)
+	call.Src, call.InPlace = call.Dst, true
+	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
+	defer cancel()
+	ended := make(chan error)
+	go func() { ended <- a.Collective(ctx, call) }()
+	whileWaiting(a, func(*request) {
+		a.fusion.phase = fusionDeclined
+		a.engine.progress(false)
+		a.group.closing = true
+	})
+	if err := <-ended; !errors.Is(err, ErrClosed) {
+		t.Errorf("got the error %v", err)
+	}
+	a.engine.lock()
+	a.group.closing = false // for the real Close
+	a.engine.unlock()
 }
