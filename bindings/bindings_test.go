@@ -62,6 +62,13 @@ func TestC(t *testing.T) {
 	}
 }
 
+func TestHeadersInOlderCAndInCxx(t *testing.T) {
+	for _, language := range [][2]string{{"c", "c99"}, {"c++", "c++11"}} {
+		run(t, nil, testenv.Program(t, "g++"), "-x", language[0], "-std="+language[1], "-fsyntax-only",
+			"-Wall", "-Wextra", "-Wshadow", "-pedantic", "-Werror", testenv.Path(t, "bindings/c/tutti_kv.h"))
+	}
+}
+
 // compileNCCL links the program against tutti's library, and has it look for one in a folder.
 func compileNCCL(t *testing.T, folder string) string {
 	return compile(t, "testdata/nccl.c", "-Inccl", "-L"+libraries(t), "-lnccl", "-ldl", "-Wl,-z,lazy,--disable-new-dtags,-rpath,"+folder)

@@ -12,7 +12,7 @@ FORWARD(kv_start, (tutti_kv kv, const tutti_kv_op *ops, size_t count, tutti_pend
 FORWARD(kv_set_rate, (tutti_kv kv, const char *key, double rate), (kv, key, rate))
 FORWARD(kv_step, (tutti_kv kv, const char *key, uint64_t *step), (kv, key, step))
 FORWARD(kv_checkpoint, (tutti_kv kv), (kv))
-FORWARD(kv_stats, (tutti_kv kv, const char *key, struct tutti_kv_stats *stats), (kv, key, stats))
+FORWARD(kv_stats, (tutti_kv kv, const char *key, tutti_kv_info *stats), (kv, key, stats))
 FORWARD(kv_lost, (tutti_kv kv, tutti_kv_lost_steps *lost, size_t room, size_t *count), (kv, lost, room, count))
 FORWARD(kv_publish, (tutti_kv kv, const char *name, const void *blob, size_t size), (kv, name, blob, size))
 FORWARD(kv_wait_for, (tutti_kv kv, const char *name, void *blob, size_t room, size_t *size, double timeout),

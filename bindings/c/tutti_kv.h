@@ -105,8 +105,8 @@ tutti_status tutti_kv_step(tutti_kv kv, const char *key, uint64_t *step);
 tutti_status tutti_kv_checkpoint(tutti_kv kv);
 
 /* Describes a key or, with NULL, all: the rows, the bytes, and this worker's pushes that were too stale. */
-struct tutti_kv_stats { uint64_t rows, bytes, dropped; };
-tutti_status tutti_kv_stats(tutti_kv kv, const char *key, struct tutti_kv_stats *stats);
+typedef struct { uint64_t rows, bytes, dropped; } tutti_kv_info;
+tutti_status tutti_kv_stats(tutti_kv kv, const char *key, tutti_kv_info *stats);
 
 /* Steps that died with a server. This fills in as many as there is room for, and says how many there are. */
 typedef struct { uint64_t first, last; int server; char key[1025]; } tutti_kv_lost_steps;

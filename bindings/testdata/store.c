@@ -39,7 +39,7 @@ int main(int argc, char **argv) {
 	OK(tutti_release(pending));
 	CHECK(rows[1] == -6.0f * step * me.size);
 
-	struct tutti_kv_stats stats;
+	tutti_kv_info stats;
 	char blob[4];
 	size_t size;
 	OK(tutti_kv_stats(kv, "t", &stats));

@@ -75,7 +75,7 @@ int main(int argc, char **argv) {
 	CHECK(holds(a, N, -sum));
 
 	const uint64_t ids[] = {UINT64_MAX, 3, 4};
-	struct tutti_kv_stats stats;
+	tutti_kv_info stats;
 	OK(tutti_kv_init_table(kv, "t", &(tutti_kv_table){.width = 4, .optimizer = sgd}));
 	OK(tutti_kv_push_rows(kv, "t", ids, 2, b, 8, &place));
 	OK(tutti_kv_push_rows(kv, "t", NULL, 0, NULL, 0, &place));

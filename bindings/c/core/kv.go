@@ -270,7 +270,7 @@ func core_kv_checkpoint(self *C.caller, handle C.tutti_kv) C.int {
 }
 
 //export core_kv_stats
-func core_kv_stats(self *C.caller, handle C.tutti_kv, key *C.char, out *C.struct_tutti_kv_stats) C.int {
+func core_kv_stats(self *C.caller, handle C.tutti_kv, key *C.char, out *C.tutti_kv_info) C.int {
 	return waitOnStore(self, handle, func(ctx context.Context, s *store) error {
 		if out == nil {
 			return errNull("stats")
