@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log"
+	"time"
 
 	"github.com/tutti/tutti"
 )
@@ -224,4 +225,22 @@ func ExampleComm_Go() {
 		return grads, errors.Join(pending[0].Wait(), pending[1].Wait())
 	})
 	// Output: [[3] [6]] [[3] [6]] [[3] [6]]
+}
+
+// A rank does other work for as long as its call takes.
+func ExamplePending_Done() {
+	show(func(ctx context.Context, c *tutti.Comm) (any, error) {
+		x := []int{1}
+		pending := c.Go(ctx, func(ctx context.Context) error {
+			return c.AllReduce(ctx, tutti.Of(x), tutti.Of(x), tutti.Sum)
+		})
+		for {
+			select {
+			case <-pending.Done():
+				return x, pending.Wait()
+			case <-time.After(time.Millisecond): // other work
+			}
+		}
+	})
+	// Output: [3] [3] [3]
 }
