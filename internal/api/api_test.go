@@ -1,7 +1,7 @@
 //go:build linux
 
 // Package api holds the project to api.txt, which lists all that users may rely on: the Go packages, the C
-// interface, the Python package, the command and the variables. Each line is one promise.
+// interface, the kernels' header, the Python package, the command and the variables. Each line is one promise.
 package api
 
 import (
@@ -31,7 +31,7 @@ func TestRecord(t *testing.T) {
 	root := testenv.Path(t, ".")
 	sources, _ := filepath.Glob(root + "/bindings/c/*.c")
 	present := slices.Concat(goAPI(t, root), cAPI(t, sources...), pythonAPI(t, root+"/bindings/python/tutti"),
-		commandAPI(t, testenv.Build(t, "./cmd/tutti")), variableAPI(t, root))
+		kernelAPI(read(t, root+"/cuda/tutti.cuh")), commandAPI(t, testenv.Build(t, "./cmd/tutti")), variableAPI(t, root))
 
 	path := filepath.Join(root, "api.txt")
 	recorded := lines(strings.TrimPrefix(read(t, path), heading))

@@ -1,6 +1,7 @@
 """The parameter server: a store of tensors and embedding tables, for NumPy arrays and PyTorch tensors.
 
 ``tutti run -n 4 --servers 2`` starts servers. With none, a synchronous store works by collectives.
+``EmbeddingBag`` is a PyTorch module on a table; naming it loads PyTorch.
 
 >>> import numpy as np
 >>> from tutti.kvstore import Op, Optimizer, Store
