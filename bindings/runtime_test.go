@@ -129,6 +129,10 @@ func TestRuntime(t *testing.T) {
 				got, _ := play(t, env, program, "signalled", nil)
 				expectValues(t, got, "1")
 			})
+			t.Run("far_ahead", func(t *testing.T) {
+				got, _ := play(t, env, program, "far_ahead", nil)
+				expectValues(t, got, "1 cudaErrorNotReady 1")
+			})
 			t.Run("quota", func(t *testing.T) {
 				got, _ := play(t, remoteEnv(t, remotetest.Serve(t, server.Config{Quota: 64 << 20}).Env()...), program, "quota", nil)
 				expectValues(t, got, "64 cudaErrorMemoryAllocation cudaSuccess")
@@ -298,4 +302,10 @@ func TestNCCLOnRemoteGPU(t *testing.T) {
 			run(t, env, append([]string{program}, strings.Fields(args)...)...)
 		})
 	}
+	t.Run("two servers", func(t *testing.T) {
+		first, second := serve(t), serve(t)
+		env := append(first.Env(), "TUTTI_IFACE=lo", "TUTTI_GPU_JOB=one", "TEST_SECOND_GPU="+second.Config.Addr, "TEST_SECOND_TOKEN="+second.Config.Token)
+		_, messages := play(t, remoteEnv(t, env...), program, "group_order", nil)
+		expectMentions(t, messages, "as separate jobs") // both servers lend the same GPU
+	})
 }

@@ -85,6 +85,10 @@ static void in_pair(void (*fn)(int rank)) {
 	struct { _Atomic int ready; ncclUniqueId ids[2]; } *shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANON, -1, 0);
 	int rank = fork() == 0, status;
 	alarm(60);
+	if (rank == 1 && getenv("TEST_SECOND_GPU")) {
+		OK(setenv("TUTTI_GPU", getenv("TEST_SECOND_GPU"), 1));
+		OK(setenv("TUTTI_GPU_TOKEN", getenv("TEST_SECOND_TOKEN"), 1));
+	}
 	use_gpu();
 	if (rank == 0) EACH(i, 2) OK(ncclGetUniqueId(&shared->ids[i]));
 	for (shared->ready++; shared->ready < 2;) usleep(1000);

@@ -231,11 +231,12 @@ func (s *stream) launch(sym *symbol, args uintptr, sh shape) error {
 	return s.submit(func(s *stream) error {
 		if s.device != d {
 			return invalidValue.errorf("the graph was captured on GPU %d, but the stream is on GPU %d", d.ordinal, s.device.ordinal)
-		} else if err := s.begin(); err != nil {
-			return err
-		} else if sh.cooperative {
-			return d.gpu.LaunchCooperative(s.handle, k.function, grid, params)
 		}
-		return d.gpu.Launch(s.handle, k.function, grid, params)
+		return s.queue(func() error {
+			if sh.cooperative {
+				return d.gpu.LaunchCooperative(s.handle, k.function, grid, params)
+			}
+			return d.gpu.Launch(s.handle, k.function, grid, params)
+		})
 	})
 }

@@ -131,6 +131,6 @@ int main(int argc, char **argv) {
 	CASE(streams) CASE(default_streams) CASE(events) CASE(host_functions) CASE(kernels) CASE(variables)
 	CASE(threads) CASE(graphs) CASE(capture_errors) CASE(last_error) CASE(fault) CASE(reset)
 	CASE(refusals) CASE(batches) CASE(lost) CASE(unreachable) CASE(quota) CASE(forked) CASE(signalled) CASE(two_gpus)
-	CASE(error_names) CASE(real_kernels) CASE(real_parameters) CASE(loop)
+	CASE(far_ahead) CASE(error_names) CASE(real_kernels) CASE(real_parameters) CASE(loop)
 	return 2;
 }

@@ -118,6 +118,23 @@ static void signalled() {
 	OK(cudaDeviceSynchronize());
 }
 
+// A thread that has to wait, far ahead of its stream, does not keep another from making calls.
+static void far_ahead() {
+	static std::atomic<int> launched, released;
+	int *a = on_gpu(1);
+	load_kernels();
+	cudaStream_t s = stream();
+	OK(cudaLaunchHostFunc(s, [](void *) { while (!released) usleep(1000); }, NULL));
+	std::thread launcher([=] { for (; launched < 33000; launched++) times(-1, a, a, s, 1); });
+	for (int before = 0; launched < 20000 || launched != before; usleep(100000)) before = launched;
+	SHOW(launched < 33000);
+	SHOW(cudaStreamQuery(s));
+	released = 1;
+	launcher.join();
+	OK(cudaStreamSynchronize(s));
+	SHOW(gpu_sum(a, 1));
+}
+
 static void two_gpus() {
 	int *a = on_gpu(1), can;
 	cudaStream_t first = stream();

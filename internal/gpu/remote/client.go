@@ -14,6 +14,7 @@ import (
 	"os"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/tutti/tutti/internal/gpu/remote/protocol"
@@ -198,8 +199,8 @@ func (c *Client) receive() {
 	why := err.Error()
 	if errors.Is(err, os.ErrDeadlineExceeded) {
 		why = fmt.Sprintf("no sign of life for %v", c.config.Timeout)
-	} else if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
-		why = "it closed the connection"
+	} else if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, syscall.ECONNRESET) {
+		why = "it closed the connection; its log says why"
 	}
 	c.fail(protocol.Errorf(protocol.Unavailable, "lost the GPU server at %s: %s", c.config.Addr, why))
 	c.conn.Close()

@@ -33,7 +33,7 @@ func (d *Device) queueOn(on driver.Stream, b driver.Block, fn func(*stream) erro
 }
 
 func (d *Device) withBlock(on driver.Stream, b driver.Block, fn func(*stream) error) error {
-	return d.with(on, func(s *stream) error {
+	return d.paced(on, func(s *stream) error {
 		if b.Width == 0 || b.Rows == 0 {
 			return nil
 		} else if err := d.c.memory.Check(b); err != nil {
@@ -72,7 +72,8 @@ func (d *Device) Upload(s driver.Stream, dst driver.Ptr, src []byte) error {
 	return d.Sync(s)
 }
 
-// UploadAsync queues a copy of what src holds now. It may wait for the network, but never for the stream.
+// UploadAsync queues a copy of what src holds now. It may wait for the network and, since the server stages only so
+// much, for the GPU.
 func (d *Device) UploadAsync(s driver.Stream, dst driver.Ptr, src []byte) error {
 	return d.Upload2D(s, driver.Line(dst, len(src)), src, len(src))
 }
@@ -91,8 +92,9 @@ func (d *Device) Upload2D(on driver.Stream, dst driver.Block, src []byte, srcPit
 			large, held = s, s.holds > s.passed
 			return nil
 		}
-		s.queued++
-		d.c.conn.Add(0, &protocol.Upload{Stream: s.id, Dst: dst}, pack(nil, dst, src, srcPitch))
+		m := &protocol.Upload{Stream: s.id, Dst: dst}
+		s.count(m)
+		d.c.conn.Add(0, m, pack(nil, dst, src, srcPitch))
 		return nil
 	})
 	switch {
@@ -101,7 +103,11 @@ func (d *Device) Upload2D(on driver.Stream, dst driver.Block, src []byte, srcPit
 	case held:
 		extent := (dst.Rows-1)*srcPitch + dst.Width
 		src = slices.Clone(src[:extent])
-		return d.queue(on, func(s *stream) error { s.uploadLater(dst, src, srcPitch, func() {}); return nil })
+		return d.queueOn(on, dst, func(s *stream) error {
+			s.uploadLater(dst, src, srcPitch, func() {})
+			s.filled += extent / ownShare
+			return nil
+		})
 	}
 	return large.upload(dst, src, srcPitch)
 }

@@ -18,7 +18,7 @@ func (d *Device) NewEvent(timing bool) (e driver.Event, err error) {
 	c := d.c
 	err = c.batched(func() error {
 		if len(c.events) >= protocol.MaxEvents {
-			return protocol.Errorf(protocol.OutOfMemory, "a process can have %d events on a GPU server", protocol.MaxEvents)
+			return protocol.ErrEvents
 		}
 		id := c.newID()
 		c.events[id], e = &event{device: d}, driver.Event(id)

@@ -153,7 +153,8 @@ func (d *Device) LaunchCooperative(s driver.Stream, f driver.Function, grid driv
 }
 
 func (d *Device) launch(on driver.Stream, m *protocol.Launch) error {
-	return d.queue(on, func(s *stream) error {
+	defer d.c.conn.Pace()
+	return d.paced(on, func(s *stream) error {
 		f, err := d.c.function(driver.Function(m.Function))
 		if err != nil {
 			return err

@@ -106,7 +106,7 @@ func (d *Device) Flags(on driver.Stream, ops []driver.FlagOp) error {
 			}
 		}
 	}
-	err := d.with(on, func(s *stream) error {
+	err := d.paced(on, func(s *stream) error {
 		if waits {
 			s.hold(run)
 		} else {

@@ -17,7 +17,7 @@ import (
 	"github.com/tutti/tutti/internal/gpu/remote/server"
 )
 
-const mib = 1 << 20
+const mib, illegalAddress = 1 << 20, 700
 
 func TestQuotaIsThatOfAWholeJob(t *testing.T) {
 	s := remotetest.Serve(t, server.Config{Quota: 10 * mib})
@@ -85,15 +85,17 @@ func TestAllIsFreedWhenAClientGoes(t *testing.T) {
 	s.Await(t, "the worker's end", func(s server.Status) bool { return len(s.Jobs) == 0 && syscall.Kill(before.Pid, 0) == syscall.ESRCH })
 }
 
-// cable relays connections to a server until it is cut. Then it drops all, and closes nothing.
-func cable(t *testing.T, to string) (addr string, cut *atomic.Bool) {
+type cuts struct{ toServer, toClient atomic.Bool }
+
+// cable relays connections to a server. In a direction that is cut, it drops all and closes nothing.
+func cable(t *testing.T, to string) (addr string, cut *cuts) {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { listener.Close() })
-	cut = new(atomic.Bool)
-	forward := func(to io.Writer, from net.Conn) {
+	cut = new(cuts)
+	forward := func(to io.Writer, from net.Conn, cut *atomic.Bool) {
 		defer from.Close()
 		b := make([]byte, 64<<10)
 		for n, err := from.Read(b); err == nil; n, err = from.Read(b) {
@@ -105,8 +107,8 @@ func cable(t *testing.T, to string) (addr string, cut *atomic.Bool) {
 	go func() {
 		for near, err := listener.Accept(); err == nil; near, err = listener.Accept() {
 			if far, err := net.Dial("tcp", to); err == nil {
-				go forward(near, far)
-				go forward(far, near)
+				go forward(near, far, &cut.toClient)
+				go forward(far, near, &cut.toServer)
 			}
 		}
 	}()
@@ -123,7 +125,8 @@ func TestBothEndsNoticeACutCable(t *testing.T) {
 	p := u.alloc(8)
 	time.Sleep(config.Timeout + time.Second/2) // to be idle is not to be silent
 	u.expect(0, p, word(0))
-	cut.Store(true)
+	cut.toClient.Store(true)
+	cut.toServer.Store(true)
 	refused(t, u.Upload(0, p, word(1)), protocol.Unavailable, "lost the GPU server at "+addr+": no sign of life for 3s")
 	refused(t, second(u.Alloc(1)), protocol.Unavailable, "no sign of life")
 	s.Await(t, "the job's end", func(s server.Status) bool { return len(s.Jobs) == 0 })
@@ -138,7 +141,6 @@ func TestServerThatStopsEndsItsClientsWaits(t *testing.T) {
 }
 
 func TestFaultEndsOnlyItsJob(t *testing.T) {
-	const illegalAddress = 700
 	s := serve(t)
 	faulty, mate, other := dial(t, s.Config, "job"), dial(t, s.Config, "job"), dial(t, s.Config, "other")
 	theirs, p, advance := mate.alloc(8), other.alloc(8), other.kernel("advance")

@@ -23,6 +23,7 @@ type stream struct {
 	holds  uint64 // the latest that may keep later ones waiting in the server, and not on the GPU
 	fenced uint64 // those before fence
 	fence  *call
+	pacer
 }
 
 func badHandle(kind string, handle uint64) error {
@@ -66,15 +67,20 @@ func (d *Device) queue(handle driver.Stream, fn func(*stream) error) error {
 	return d.with(handle, fn)
 }
 
-func (s *stream) add(m protocol.Message) {
+func (s *stream) count(m protocol.Message) {
 	s.queued++
+	s.filled += protocol.Weight(m)
+}
+
+func (s *stream) add(m protocol.Message) {
+	s.count(m)
 	s.device.c.conn.Add(0, m, nil)
 }
 
 // post is add for a call whose answer shows that the stream has come so far. then may be nil.
 func (s *stream) post(m protocol.Message, then func(error)) *call {
 	c := s.device.c
-	s.queued++
+	s.count(m)
 	k, upTo := c.post(m), s.queued
 	k.then = func(err error) {
 		if then != nil {
@@ -142,7 +148,7 @@ func (c *Client) afterAll(m protocol.Message, then func()) {
 func (d *Device) NewStream(urgent bool) (handle driver.Stream, err error) {
 	err = d.c.batched(func() error {
 		if len(d.c.streams) >= protocol.MaxStreams {
-			return protocol.Errorf(protocol.OutOfMemory, "a process can have %d streams on a GPU server", protocol.MaxStreams)
+			return protocol.ErrStreams
 		}
 		s := d.newStream(urgent)
 		d.c.streams[s.id], handle = s, driver.Stream(s.id)

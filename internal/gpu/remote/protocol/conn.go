@@ -46,7 +46,7 @@ type Conn struct {
 	spare   []byte
 	nudged  chan struct{}
 	closed  chan struct{}
-	close   func()
+	end     func()
 
 	Received, Sent atomic.Uint64 // bytes
 }
@@ -55,7 +55,7 @@ type Conn struct {
 func NewConn(socket *Socket, stream net.Conn) *Conn {
 	c := &Conn{socket: socket, stream: stream, in: bufio.NewReaderSize(stream, readAhead)}
 	c.nudged, c.closed = make(chan struct{}, 1), make(chan struct{})
-	c.close = sync.OnceFunc(func() { close(c.closed); socket.Close() })
+	c.end = sync.OnceFunc(func() { close(c.closed); socket.shutDown() })
 	go func() {
 		for {
 			select {
@@ -70,10 +70,16 @@ func NewConn(socket *Socket, stream net.Conn) *Conn {
 }
 
 // Close closes the socket, and drops what has not been sent.
-func (c *Conn) Close() { c.close() }
+func (c *Conn) Close() {
+	c.end()
+	c.socket.Close()
+}
 
 // Closed returns a channel that Close closes, and so does a failure to send.
 func (c *Conn) Closed() <-chan struct{} { return c.closed }
+
+// Arrived returns a count that grows with all that comes, also while nobody receives. It may not be known.
+func (c *Conn) Arrived() (bytes int64, known bool) { return c.socket.arrived() }
 
 // Expect says that a frame is likely to come within d; see [Socket].
 func (c *Conn) Expect(d time.Duration) { c.socket.expect(d) }
@@ -140,7 +146,7 @@ func (c *Conn) Send(ticket uint64, m Message, payload []byte) {
 		_, err = c.stream.Write(payload)
 	}
 	if err != nil {
-		c.Close()
+		c.end() // the other end may have said why
 	}
 }
 

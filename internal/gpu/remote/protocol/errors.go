@@ -25,6 +25,12 @@ const (
 	NotSupported  = 801
 )
 
+// The refusals that either end may make.
+var (
+	ErrStreams = Errorf(OutOfMemory, "a process can have %d streams on a GPU server", MaxStreams)
+	ErrEvents  = Errorf(OutOfMemory, "a process can have %d events on a GPU server", MaxEvents)
+)
+
 func (e *Error) Error() string { return e.Text }
 
 // Errorf returns an *Error.

@@ -230,3 +230,22 @@ type Move struct {
 	DstAt, SrcAt int    // bytes into each buffer
 	Count        int
 }
+
+// CallBytes is about what the server keeps for a call that waits in a stream, apart from its data.
+const CallBytes = 256
+
+// Weight is the same with the data.
+func Weight(m Message) int {
+	bytes := CallBytes
+	switch m := m.(type) {
+	case *Launch:
+		bytes += len(m.Params)
+	case *Upload:
+		bytes += m.Dst.Width * m.Dst.Rows
+	case *Meet:
+		for i := range m.Parts {
+			bytes += CallBytes + 32*len(m.Parts[i].Moves)
+		}
+	}
+	return bytes
+}

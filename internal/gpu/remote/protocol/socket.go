@@ -23,6 +23,7 @@ type Socket struct {
 	start    time.Time
 	until    atomic.Int64 // since start
 	silence  time.Duration
+	read     atomic.Int64 // bytes
 }
 
 // NewSocket takes over conn, which no other process may use any more.
@@ -94,7 +95,17 @@ func (s *Socket) Read(b []byte) (n int, err error) {
 	} else if err == nil && n == 0 && len(b) > 0 {
 		err = io.EOF
 	}
+	s.read.Add(int64(max(n, 0)))
 	return max(n, 0), err
+}
+
+// arrived returns how many bytes have come, read or not. If so many are unread that the other end may have no room
+// for more, it cannot tell.
+func (s *Socket) arrived() (bytes int64, known bool) {
+	var room [readAhead]byte
+	var unread int
+	_ = s.raw.Control(func(fd uintptr) { unread, _, _ = unix.Recvfrom(int(fd), room[:], unix.MSG_PEEK|unix.MSG_DONTWAIT) }) // Read tells what is wrong
+	return s.read.Load() + int64(max(unread, 0)), unread < len(room)
 }
 
 func (s *Socket) Write(b []byte) (int, error) { return len(b), s.writeBoth(b, nil) }
@@ -112,8 +123,13 @@ func (s *Socket) writeBoth(a, b []byte) (err error) {
 	return errors.Join(closed, err)
 }
 
-// Close ends the reads and writes that are under way.
-func (s *Socket) Close() error {
+// shutDown ends the reads and writes that are under way. What has arrived can still be read.
+func (s *Socket) shutDown() {
 	_ = s.raw.Control(func(fd uintptr) { _ = unix.Shutdown(int(fd), unix.SHUT_RDWR) }) // either end may have closed it
+}
+
+// Close does that too.
+func (s *Socket) Close() error {
+	s.shutDown()
 	return s.file.Close()
 }

@@ -27,11 +27,22 @@ type mark struct {
 func (g *guest) newEvent(m *protocol.NewEvent) error {
 	return g.add(m.ID, func() (object, error) {
 		d, err := g.worker.device(m.Device)
-		return &event{guest: g, device: d, timing: m.Timing}, err
+		if err != nil {
+			return nil, err
+		} else if g.events >= protocol.MaxEvents {
+			return nil, protocol.ErrEvents
+		}
+		g.events++
+		return &event{guest: g, device: d, timing: m.Timing}, nil
 	})
 }
 
 func (e *event) destroy() {
+	e.guest.events--
+	e.dropLatest()
+}
+
+func (e *event) dropLatest() {
 	if e.latest != nil {
 		e.guest.drop(e.latest)
 	}
@@ -61,7 +72,7 @@ func (e *event) nextMark() (*mark, error) {
 		if err != nil {
 			return nil, e.device.failed(err)
 		}
-		e.destroy()
+		e.dropLatest()
 		e.latest = &mark{device: e.device, handle: handle, users: 2}
 	}
 	return e.latest, nil

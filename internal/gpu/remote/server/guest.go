@@ -3,7 +3,6 @@ package server
 import (
 	"errors"
 	"fmt"
-	"os"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -19,11 +18,13 @@ import (
 type guest struct {
 	worker  *worker
 	conn    *protocol.Conn
+	timeout time.Duration // the client's; 0 is for ever
 	gone    atomic.Bool
 	backlog atomic.Int64 // bytes of the calls that wait in streams
 	running sync.WaitGroup
 
 	objects map[protocol.ID]object
+	events  int // among them
 	memory  protocol.Map
 	image   []byte
 	staging *staging
@@ -39,8 +40,6 @@ type object interface{ destroy() }
 
 const (
 	maxObjects = 1 << 20
-	// maxBacklog is how much may wait in a guest's streams before its next call is left unread.
-	maxBacklog = 256 << 20
 	// linger is how long a guest's next call is polled for: more than a round trip within a data centre.
 	linger = 2 * time.Millisecond
 	// whileWorking is how long the end of work on the GPU is polled for.
@@ -49,12 +48,12 @@ const (
 
 // serve carries out a client's calls until it has gone, and then frees what it held.
 func (w *worker) serve(conn *protocol.Conn, timeout time.Duration) {
-	g := &guest{worker: w, conn: conn, objects: map[protocol.ID]object{}, streams: map[*stream]bool{}, memberships: map[*membership]bool{}}
+	g := &guest{worker: w, conn: conn, timeout: timeout, objects: map[protocol.ID]object{}, streams: map[*stream]bool{}, memberships: map[*membership]bool{}}
 	w.mu.Lock()
 	w.guests[g] = true
 	w.mu.Unlock()
 	g.running.Go(func() {
-		g.beat(protocol.BeatPeriod(timeout))
+		g.beat()
 		w.leave(g) // from here, since the reader and the clean-up may wait for a kernel without end
 	})
 	if welcome, err := w.welcome(); err != nil {
@@ -62,28 +61,11 @@ func (w *worker) serve(conn *protocol.Conn, timeout time.Duration) {
 	} else {
 		conn.Send(0, welcome, nil)
 		if err := g.readCalls(); errors.Is(err, wire.ErrMalformed) {
-			fmt.Fprintln(os.Stderr, "tutti: dropping a client:", err)
+			g.dismiss("its calls make no sense: %v", err)
 		}
 	}
 	conn.Close()
 	g.cleanUp()
-}
-
-func (g *guest) beat(period time.Duration) {
-	tick := time.NewTicker(period)
-	defer tick.Stop()
-	for {
-		select {
-		case <-tick.C:
-		case <-g.conn.Closed():
-			return
-		}
-		for _, m := range keys(&g.mu, g.memberships) {
-			m.tellLate()
-		}
-		g.conn.Add(0, &protocol.Beat{}, nil)
-		g.conn.Nudge()
-	}
 }
 
 // keys returns the members of a set that mu guards.
@@ -117,12 +99,8 @@ func (g *guest) readCalls() error {
 		if err := g.conn.SkipPayload(g.unread); err != nil {
 			return err
 		}
-		for g.backlog.Load() > maxBacklog {
-			select {
-			case <-g.conn.Closed():
-				return nil
-			case <-time.After(time.Millisecond):
-			}
+		if !g.awaitRoom() {
+			return nil
 		}
 	}
 }
@@ -206,7 +184,6 @@ func (g *guest) answerFor(err error, values ...uint64) *protocol.Answer {
 	if on, ok := errors.AsType[failedOn](err); ok {
 		if fault := on.device.Err(); fault != nil {
 			err, a.Fatal = fault, true
-			g.worker.noteFault(fault)
 		}
 	}
 	a.Error = protocol.Error{Code: protocol.LaunchFailed, Text: err.Error()}
@@ -215,6 +192,9 @@ func (g *guest) answerFor(err error, values ...uint64) *protocol.Answer {
 		a.Error.Code = refusal.Code
 	} else if errors.As(err, &result) {
 		a.Error.Code = result.Result()
+	}
+	if a.Fatal {
+		g.worker.noteFault(a)
 	}
 	return a
 }

@@ -168,6 +168,22 @@ func TestEveryHandleAndRangeIsChecked(t *testing.T) {
 	}
 }
 
+func TestEventsAreLimited(t *testing.T) {
+	v := visit(t)
+	defer v.leave()
+	for i := range protocol.ID(protocol.MaxEvents - 1) {
+		v.conn.Add(0, &protocol.NewEvent{ID: unusedID + 1 + i}, nil)
+	}
+	v.conn.Add(2, &protocol.NewEvent{ID: unusedID}, nil)
+	v.conn.Add(0, &protocol.Destroy{ID: anEvent}, nil)
+	v.conn.Send(3, &protocol.NewEvent{ID: unusedID}, nil)
+	for i, want := range []string{"a process can have 65536 events on a GPU server", ""} {
+		if f := <-v.answers; f.Ticket != uint64(2+i) || f.Message.(*protocol.Answer).Error.Text != want {
+			t.Fatalf("ticket %d: got %+v, want %q", f.Ticket, f.Message, want)
+		}
+	}
+}
+
 // rebase moves the low addresses in a message to the visitor's memory, whose place a fuzzer could not guess.
 func rebase(v reflect.Value, by driver.Ptr) {
 	switch v.Kind() {

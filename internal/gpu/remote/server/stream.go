@@ -58,7 +58,7 @@ func (g *guest) newStream(m *protocol.NewStream) error {
 		}
 		// A client has a second stream for some of its own.
 		if most := 2 * (protocol.MaxStreams + protocol.MaxDevices); len(keys(&g.mu, g.streams)) >= most {
-			return nil, protocol.Errorf(protocol.OutOfMemory, "a process can have %d streams on a GPU server", protocol.MaxStreams)
+			return nil, protocol.ErrStreams
 		}
 		s := &stream{guest: g, device: d, notes: make(chan note, 1024)}
 		if s.handle, err = d.NewStream(m.Urgent); err != nil {
@@ -83,10 +83,10 @@ func (s *stream) idle() bool {
 
 // submit queues a call that keeps so many bytes, and uses the memory at some addresses.
 func (s *stream) submit(bytes int, run func(), uses ...driver.Ptr) {
-	const overhead = 256
-	s.guest.backlog.Add(int64(bytes + overhead))
+	bytes += protocol.CallBytes
+	s.guest.backlog.Add(int64(bytes))
 	s.mu.Lock()
-	s.queue = append(s.queue, queued{run, bytes + overhead, uses})
+	s.queue = append(s.queue, queued{run, bytes, uses})
 	wasBusy := s.busy
 	s.busy = true
 	s.mu.Unlock()

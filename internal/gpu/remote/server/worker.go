@@ -153,7 +153,6 @@ func (w *worker) greet(conn net.Conn, key *handshake.Key) {
 		w.leave(nil)
 		return
 	}
-	socket.SetSilence(timeout)
 	w.serve(protocol.NewConn(socket, stream), timeout)
 }
 
@@ -211,10 +210,25 @@ func (w *worker) refund(bytes int) {
 	w.past.Memory -= bytes
 }
 
-func (w *worker) noteFault(err error) {
+// noteFault tells all guests of the job's first fault, and lets go of the streams that wait for one another. Its
+// caller may hold a group's lock.
+func (w *worker) noteFault(a *protocol.Answer) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.past.Fault == "" {
-		w.past.Fault = err.Error()
+	if w.past.Fault != "" {
+		return
 	}
+	w.past.Fault = a.Error.Text
+	go func() {
+		guests := keys(&w.mu, w.guests)
+		for _, g := range guests {
+			g.conn.Add(0, a, nil)
+			g.conn.Nudge()
+		}
+		for _, g := range guests {
+			for _, m := range keys(&g.mu, g.memberships) {
+				m.group.giveUp()
+			}
+		}
+	}()
 }
