@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"math"
+	"math/rand/v2"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -37,6 +38,48 @@ func TestConformanceLateInLife(t *testing.T) {
 		}
 		return a, b
 	}}.Run(t)
+}
+
+// A posted body lies in its cell, behind the last, on a page of its own or at the start of the ring, depending
+// on how full that is. Both ways of reading have to find it.
+func TestPostedBodiesAreFound(t *testing.T) {
+	data, r := make([]byte, 1<<17), rand.New(rand.NewPCG(1, 2))
+	for i := range data {
+		data[i] = byte(r.Uint32())
+	}
+	for _, tr := range []Transport{{Peers: 1000}, {Peers: 1, CoreCache: 1 << 20}} {
+		a, b := open(t, tr)
+		defer a.Close()
+		defer b.Close()
+		var unread [][]byte
+		for range 1000 {
+			longest := 1 << r.IntN(17)
+			for range r.IntN(2*cellCount) >> r.IntN(8) {
+				body := data[r.IntN(1<<16):][:1+r.IntN(longest)]
+				if !a.Post(new(transport.Head), body) {
+					break
+				}
+				unread = append(unread, body)
+			}
+			for range r.IntN(len(unread) + 1) {
+				head, got := b.Await(0)
+				awaited := r.IntN(2) == 0
+				if !awaited {
+					_, _ = b.Peek(headSize, headSize)
+					b.Release(headSize)
+					got, _ = b.Peek(1, 1)
+				}
+				if head == nil || !bytes.Equal(got, unread[0]) {
+					t.Fatalf("%+v: a body of %d bytes reads as %d others", tr, len(unread[0]), len(got))
+				}
+				if unread = unread[1:]; awaited {
+					b.Skip()
+				} else {
+					b.Release(len(got))
+				}
+			}
+		}
+	}
 }
 
 func TestMappingsFollowTheSegment(t *testing.T) {
