@@ -46,7 +46,6 @@ type Engine struct {
 	known    []*peer       // those that are not nil
 	active   []*peer       // those that a request is waiting for
 	gone     map[int]error // ranks that the job has lost
-	striped  int           // links that have more than one connection
 	requests []*request
 	doomed   []*group // failed, and not yet reaped
 

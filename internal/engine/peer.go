@@ -134,7 +134,7 @@ func (p *peer) hangUp() {
 		p.engine.job.Unguard(p.rank)
 		_ = p.link.Close() // nothing could be done about it
 	}
-	p.state, p.link, p.reader, p.express, p.direct, p.mapper = closed, nil, nil, nil, nil, nil
+	p.state, p.link, p.reader, p.express, p.direct, p.mapper, p.striping = closed, nil, nil, nil, nil, nil, nil
 }
 
 // purge drops all that a group has under way with p. Afterwards the link touches none of its buffers.

@@ -23,19 +23,30 @@ const (
 // striping is the state of a link that can be striped.
 type striping struct {
 	transport.Striper
-	dials   bool  // this end is to begin, and has not yet
-	in, out bool  // a frameStripe has come; one has been queued
-	added   []int // the descriptors of the connections after the first
+	dials    bool  // this end is to begin, and has not yet
+	dialling bool  // it is adding connections
+	in, out  bool  // a frameStripe has come; one has been queued
+	added    []int // the descriptors of the connections after the first
+}
+
+// mayStripe reports whether one more link can have several connections.
+func (e *Engine) mayStripe() bool {
+	striped := 0
+	for _, p := range e.known {
+		if s := p.striping; s != nil && (s.dialling || s.Connections() > 1) {
+			striped++
+		}
+	}
+	return striped < maxStriped
 }
 
 // considerStriping is called at each tick.
 func (p *peer) considerStriping() {
 	e, s, carried := p.engine, p.striping, p.carried
-	if p.carried = 0; s == nil || !s.dials || carried < stripeAfter || e.striped == maxStriped {
+	if p.carried = 0; s == nil || !s.dials || carried < stripeAfter || !e.mayStripe() {
 		return
 	}
-	s.dials = false
-	e.striped++
+	s.dials, s.dialling = false, true
 	ctx, cancel := context.WithTimeout(p.connecting(), stripingTime)
 	e.background.Go(func() {
 		defer cancel()
@@ -43,7 +54,7 @@ func (p *peer) considerStriping() {
 		}
 		e.lock()
 		defer e.unlock()
-		if p.link != nil && s.Connections() > 1 {
+		if s.dialling = false; p.link != nil && s.Connections() > 1 {
 			p.sendStripe(s.Connections())
 		}
 	})
@@ -71,11 +82,8 @@ func (p *peer) dialStripe(ctx context.Context) (added bool) {
 // is the link's before frameStripe can be read; the byte fits in any new socket's buffer.
 func (p *peer) acceptStripe(conn net.Conn) (added bool) {
 	e, s := p.engine, p.striping
-	if p.link == nil || s == nil || s.in || s.Connections() == job.MaxStreams || s.Connections() == 1 && e.striped == maxStriped {
+	if s == nil || s.in || s.Connections() == job.MaxStreams || s.Connections() == 1 && !e.mayStripe() {
 		return false
-	}
-	if s.Connections() == 1 {
-		e.striped++
 	}
 	if _, err := conn.Write([]byte{verdictKeep}); err != nil {
 		return false
