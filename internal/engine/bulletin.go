@@ -49,8 +49,7 @@ func (c *Comm) Posted() ([][]byte, <-chan struct{}) {
 
 // Doze has the callers of c's engine give up their core as soon as they have nothing to do, and keeps
 // their waits out of the log. It is for a process that has many engines, each waiting for requests. A
-// cancelled context is then noticed only at the next tick. Its links are not striped: the process has many flows
-// anyway, and at 1 Gbit/s under BBR, stripes slowed a store's push-and-pull from 145 to 200 ms.
+// cancelled context is then noticed only at the next tick.
 func (c *Comm) Doze() {
 	c.Quiet()
 	c.engine.lock()

@@ -56,6 +56,8 @@ func (p *peer) considerStriping() {
 		defer e.unlock()
 		if s.dialling = false; p.link != nil && s.Connections() > 1 {
 			p.sendStripe(s.Connections())
+		} else if p.link != nil {
+			e.log.Warn("tutti: a link keeps one connection despite TUTTI_STREAMS, since its peer took no more", "peer", p.rank)
 		}
 	})
 }

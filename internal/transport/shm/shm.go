@@ -28,7 +28,7 @@ func (Transport) Name() string { return "shm" }
 // all-reduce 1 MiB a third faster with rings of 128 KiB than of 512 KiB.
 const (
 	minRing       = 64 << 10
-	maxRing       = 4 << 20
+	maxCoreCache  = 2 << 20 // a larger one is shared by several cores
 	crowdedRing   = 512 << 10
 	crowdedBudget = 8 << 20
 )
@@ -37,9 +37,9 @@ func (t Transport) ringSize() int {
 	peers := max(t.Peers, 1)
 	size := min(crowdedBudget/(peers*(peers+1)), crowdedRing)
 	if !t.Crowded {
-		size = max(size, 4*t.CoreCache/max(peers, 2))
+		size = max(size, 4*min(t.CoreCache, maxCoreCache)/max(peers, 2))
 	}
-	return floorPowerOfTwo(min(max(size, minRing), maxRing))
+	return floorPowerOfTwo(max(size, minRing))
 }
 
 func floorPowerOfTwo(n int) int { return 1 << (bits.Len(uint(n)) - 1) }

@@ -165,7 +165,7 @@ func TestRingSizes(t *testing.T) {
 		{Peers: 1}:                                512 * KiB,
 		{Peers: 1, CoreCache: MiB}:                2 * MiB,
 		{Peers: 1, CoreCache: 16 * MiB}:           4 * MiB,
-		{Peers: 7, CoreCache: 2 * MiB}:            MiB,
+		{Peers: 7, CoreCache: 8 * MiB}:            MiB,
 		{Peers: 7, CoreCache: MiB, Crowded: true}: 128 * KiB,
 		{Peers: 255, CoreCache: MiB}:              64 * KiB,
 	} {
