@@ -11,6 +11,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -33,6 +34,7 @@ type Client struct {
 	ended   chan struct{} // the receiver has returned
 	fatal   atomic.Pointer[error]
 	loading sync.Mutex
+	warned  sync.Map // the texts that have been logged
 
 	// mu is never held while the network is waited for, since the receiver needs it.
 	mu        sync.Mutex
@@ -101,6 +103,13 @@ func (c *Client) Err() error {
 }
 
 func (c *Client) fail(err error) { c.fatal.CompareAndSwap(nil, &err) }
+
+// warn logs a text, the first time only.
+func (c *Client) warn(text string) {
+	if _, before := c.warned.LoadOrStore(text, true); !before {
+		cmp.Or(c.config.Log, slog.New(slog.NewTextHandler(os.Stderr, nil))).Warn("tutti: "+text, "server", c.config.Addr)
+	}
+}
 
 // Close hangs up. The server drops the work that is queued, and frees all that c holds.
 func (c *Client) Close() {
@@ -243,6 +252,9 @@ func (c *Client) handle(f protocol.Frame) error {
 			return errors.New("it sent data that nobody asked for")
 		}
 		return k.receive(f.Payload)
+	case *protocol.Stalled:
+		go c.warn("copies to the GPU wait behind a running kernel and fill the server's staging memory, which holds up all streams of " +
+			"this process; if that kernel waits for one of them it will never end, so queue those copies before it or after its end")
 	case *protocol.Late:
 		if g := c.group(m.Group); g != nil {
 			g.late.Store(m.Members)

@@ -3,11 +3,15 @@
 package remote_test
 
 import (
+	"errors"
+	"log/slog"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/tutti/tutti/internal/gpu/remote"
 	"github.com/tutti/tutti/internal/gpu/remote/protocol"
 	"github.com/tutti/tutti/internal/gpu/remote/server"
 )
@@ -58,7 +62,55 @@ func TestTooMuchBehindManyStreamsIsAnError(t *testing.T) {
 			err = u.UploadAsync(s, p, data)
 		}
 	}
-	refused(t, u.Sync(0), protocol.Unavailable, "more than 256 MiB of calls")
+	refused(t, second(u.Alloc(1)), protocol.Unavailable, "more than 256 MiB of calls")
+}
+
+// lines is a log's output.
+type lines chan string
+
+func (l lines) Write(b []byte) (int, error) {
+	l <- string(b)
+	return len(b), nil
+}
+
+func logged(config *remote.Config) lines {
+	l := make(lines, 16)
+	config.Log = slog.New(slog.NewTextHandler(l, nil))
+	return l
+}
+
+func TestUploadsThatHoldUpOtherStreamsAreNamed(t *testing.T) {
+	t.Parallel()
+	s := serve(t)
+	for _, c := range []struct{ bytes, calls int }{{9 * mib, 1}, {8, 300}} {
+		config := s.Config
+		config.Timeout = 3 * time.Second
+		log := logged(&config)
+		u, mate := dial(t, config, "job"), dial(t, s.Config, "job")
+		advance := mate.kernel("advance")
+		flag, p, data := u.alloc(8), u.alloc(c.bytes), noise(c.bytes)
+		u.must(u.Upload(0, p, make([]byte, c.bytes))) // pinning the staging memory may wait for kernels
+		u.launch(0, u.kernel("await"), flag)
+		ended := make(chan error)
+		go func() {
+			var err error
+			for range c.calls {
+				err = errors.Join(err, u.UploadAsync(0, p, data))
+			}
+			ended <- errors.Join(err, u.Sync(0))
+		}()
+		select {
+		case line := <-log:
+			if !strings.Contains(line, "behind a running kernel") {
+				t.Errorf("got the warning %s", line)
+			}
+		case err := <-ended:
+			t.Fatalf("%d uploads of %d bytes ended with no warning (%v)", c.calls, c.bytes, err)
+		}
+		mate.launch(0, advance, flag, 1)
+		u.must(mate.Sync(0), <-ended)
+		u.expect(0, p, data)
+	}
 }
 
 func TestSilentClientIsDroppedBehindAKernelWithoutEnd(t *testing.T) {

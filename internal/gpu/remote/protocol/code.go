@@ -18,6 +18,7 @@ var Kinds = []Message{
 	&Alloc{}, &Free{}, &Memory{}, &Reach{}, &NewStream{}, &NewEvent{}, &Elapsed{}, &Destroy{},
 	&Image{}, &Load{}, &Function{}, &Global{}, &Attribute{}, &Occupancy{}, &Join{}, &Cancel{}, &Release{},
 	&Launch{}, &Copy{}, &Fill{}, &Upload{}, &Download{}, &Record{}, &Wait{}, &Fence{}, &Meet{},
+	&Stalled{},
 }
 
 var kindOf = func() map[reflect.Type]int {
@@ -195,6 +196,7 @@ func (m *Meet) code(c *coder) {
 func (*Data) code(*coder)          {}
 func (*Beat) code(*coder)          {}
 func (*Image) code(*coder)         {}
+func (*Stalled) code(*coder)       {}
 func (m *Late) code(c *coder)      { c.words(&m.Group); c.memberSets(&m.Members) }
 func (m *Alloc) code(c *coder)     { c.counts(&m.Device); c.sizes(&m.Bytes) }
 func (m *Free) code(c *coder)      { c.addrs(&m.Addr) }

@@ -75,6 +75,8 @@ type (
 		Group   ID
 		Members uint32
 	}
+	// Stalled says that a copy has waited long for the staging memory that earlier copies keep.
+	Stalled struct{}
 	// Cancelled says that no more meetings of a group take place. If that is because two members disagreed, it has
 	// their signatures.
 	Cancelled struct {

@@ -71,13 +71,19 @@ func (g *guest) takeChunk(bytes int) (chunk, error) {
 	if bytes <= smallChunk {
 		from = g.staging.small
 	}
+	var c chunk
 	select {
-	case c := <-from:
-		c.mem = c.mem[:bytes]
-		return c, nil
-	case <-g.conn.Closed():
-		return chunk{}, net.ErrClosed
+	case c = <-from:
+	default:
+		defer g.warnOfStall().Stop()
+		select {
+		case c = <-from:
+		case <-g.conn.Closed():
+			return chunk{}, net.ErrClosed
+		}
 	}
+	c.mem = c.mem[:bytes]
+	return c, nil
 }
 
 func (c chunk) giveBack() { c.home <- c }

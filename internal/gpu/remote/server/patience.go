@@ -58,6 +58,16 @@ func (g *guest) awaitRoom() bool {
 	return true
 }
 
+// warnOfStall tells the guest of a wait for a chunk, unless the timer is stopped in time. The kernel that keeps the
+// chunks may be waiting for a call that lies unread, or may only be slow.
+func (g *guest) warnOfStall() *time.Timer {
+	long := 15 * time.Second
+	if g.timeout > 0 {
+		long = min(long, g.timeout/2)
+	}
+	return time.AfterFunc(long, func() { g.conn.Send(0, &protocol.Stalled{}, nil) })
+}
+
 // dismiss hangs up, and tells the guest and the server's log why.
 func (g *guest) dismiss(format string, args ...any) {
 	why := fmt.Sprintf(format, args...)
