@@ -245,6 +245,9 @@ func (c *Client) handle(f protocol.Frame) error {
 	case *protocol.Answer:
 		c.answer(f.Ticket, m)
 	case *protocol.Data:
+		if f.Ticket == 0 {
+			return c.conn.SkipPayload(f.Payload)
+		}
 		c.mu.Lock()
 		k := c.calls[f.Ticket]
 		c.mu.Unlock()

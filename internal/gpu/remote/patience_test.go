@@ -131,6 +131,24 @@ func TestSilentClientIsDroppedBehindAKernelWithoutEnd(t *testing.T) {
 	s.Await(t, "its end", func(s server.Status) bool { return s.Jobs[0].Clients == 1 })
 }
 
+func TestFrozenClientIsDroppedWithItsCallsUnread(t *testing.T) {
+	t.Parallel()
+	s := serve(t)
+	config := s.Config
+	addr, cut := cable(t, config.Addr)
+	config.Addr, config.Timeout = addr, 3*time.Second
+	u, mate := dial(t, config, "job"), dial(t, s.Config, "job")
+	spare, p := u.alloc(8), u.alloc(32*mib)
+	mate.launch(0, mate.kernel("await"), mate.alloc(8))
+	s.Await(t, "the launch", func(s server.Status) bool { return s.Jobs[0].Kernels == 1 })
+	u.must(u.Free(spare)) // the driver waits for that kernel
+	go u.UploadAsync(0, p, make([]byte, 32*mib))
+	time.Sleep(config.Timeout * 3 / 2) // a live client takes the filler
+	u.must(u.Err())
+	cut.frozen.Store(true)
+	s.Await(t, "its end", func(s server.Status) bool { return s.Jobs[0].Clients == 1 })
+}
+
 func TestFaultEndsTheWaitForItsRank(t *testing.T) {
 	s := serve(t)
 	faulty, mate := dial(t, s.Config, "job"), dial(t, s.Config, "job")

@@ -85,9 +85,10 @@ func TestAllIsFreedWhenAClientGoes(t *testing.T) {
 	s.Await(t, "the worker's end", func(s server.Status) bool { return len(s.Jobs) == 0 && syscall.Kill(before.Pid, 0) == syscall.ESRCH })
 }
 
-type cuts struct{ toServer, toClient atomic.Bool }
+type cuts struct{ toServer, toClient, frozen atomic.Bool }
 
 // cable relays connections to a server. In a direction that is cut, it drops all and closes nothing.
+// Once frozen, it reads no more.
 func cable(t *testing.T, to string) (addr string, cut *cuts) {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
@@ -95,11 +96,13 @@ func cable(t *testing.T, to string) (addr string, cut *cuts) {
 	}
 	t.Cleanup(func() { listener.Close() })
 	cut = new(cuts)
-	forward := func(to io.Writer, from net.Conn, cut *atomic.Bool) {
+	forward := func(to io.Writer, from net.Conn, dropping *atomic.Bool) {
 		defer from.Close()
 		b := make([]byte, 64<<10)
 		for n, err := from.Read(b); err == nil; n, err = from.Read(b) {
-			if !cut.Load() {
+			if cut.frozen.Load() {
+				<-t.Context().Done()
+			} else if !dropping.Load() {
 				to.Write(b[:n])
 			}
 		}

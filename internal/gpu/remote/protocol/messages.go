@@ -68,7 +68,7 @@ type (
 		Fatal  bool  // the GPU runs nothing more for this job
 		Values []uint64
 	}
-	// Data is the next piece of the Download with its ticket, as payload.
+	// Data is the next piece of the Download with its ticket, as payload. With no ticket it is filler, to be dropped.
 	Data struct{}
 	// Late says which members of a group keep this client waiting. It holds until the next of that group.
 	Late struct {

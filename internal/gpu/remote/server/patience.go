@@ -23,9 +23,16 @@ func (g *guest) beat() {
 		case <-g.conn.Closed():
 			return
 		}
-		if arrived, known := g.conn.Arrived(); arrived != heard || !known {
+		var silent bool
+		if arrived, known := g.conn.Arrived(); arrived != heard {
 			heard, since = arrived, time.Now()
+		} else if known {
+			silent = g.overdue(since)
 		} else if g.overdue(since) {
+			silent = g.stoppedReading()
+			since = time.Now()
+		}
+		if silent {
 			g.dismiss("it gave no sign of life for %v; to stop a program, as a debugger does, set TUTTI_TIMEOUT=0", g.timeout)
 		}
 		for _, m := range keys(&g.mu, g.memberships) {
@@ -34,6 +41,21 @@ func (g *guest) beat() {
 		g.conn.Add(0, &protocol.Beat{}, nil)
 		g.conn.Nudge()
 	}
+}
+
+// stoppedReading tests a guest whose signs of life may be stuck behind its unread calls. A live client always reads, so
+// it is sent more filler than sockets hold. If theirs are larger, later tests fill them.
+func (g *guest) stoppedReading() bool {
+	const fillerBytes = 16 << 20
+	filler := make([]byte, protocol.MaxPayload)
+	for range fillerBytes / len(filler) {
+		start, impatient := time.Now(), time.AfterFunc(g.timeout, g.conn.Close)
+		g.conn.Send(0, &protocol.Data{}, filler)
+		if !impatient.Stop() || g.overdue(start) {
+			return true
+		}
+	}
+	return false
 }
 
 func (g *guest) overdue(since time.Time) bool { return g.timeout > 0 && time.Since(since) >= g.timeout }
