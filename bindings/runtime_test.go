@@ -5,6 +5,8 @@ package bindings
 import (
 	"bufio"
 	"debug/elf"
+	"encoding/json"
+	"errors"
 	"io"
 	"maps"
 	"net"
@@ -308,4 +310,17 @@ func TestNCCLOnRemoteGPU(t *testing.T) {
 		_, messages := play(t, remoteEnv(t, env...), program, "group_order", nil)
 		expectMentions(t, messages, "as separate jobs") // both servers lend the same GPU
 	})
+}
+
+func TestNCCLWithLocalAndRemoteRanks(t *testing.T) {
+	lib, folder := libraries(t), t.TempDir()
+	core, overlay := folder+"/libtutti-core.so", folder+"/overlay.json"
+	added, err := json.Marshal(map[string]map[string]string{"Replace": {"c/core/local_gpu.go": "testdata/local_gpu.go"}})
+	if err := errors.Join(err, os.WriteFile(overlay, added, 0o666), os.Symlink(core, folder+"/libcuda.so.1")); err != nil {
+		t.Fatal(err)
+	}
+	run(t, nil, "cp", lib+"/libtutti.so", lib+"/libnccl.so.2", folder)
+	run(t, []string{"CGO_ENABLED=1"}, "go", "build", "-trimpath", "-buildvcs=false", "-buildmode=c-shared", "-ldflags=-w", "-overlay", overlay, "-o", core, "./c/core")
+	env := append(serve(t).Env(), "LD_LIBRARY_PATH="+folder+":"+lib+"/remote", "TEST_LOCAL_RUNTIME="+core, "TUTTI_IFACE=lo", "TUTTI_GPU_JOB=mixed")
+	run(t, env, compileNCCL(t, folder), "mixed")
 }

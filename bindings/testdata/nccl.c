@@ -316,6 +316,7 @@ int main(int argc, char **argv) {
 	CASE(group_order);
 	CASE(group_order_of_ranks);
 	CASE(graph);
+	CASE(mixed);
 	CASE(version);
 	return 2;
 }

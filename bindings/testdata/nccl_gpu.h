@@ -150,3 +150,47 @@ static void captured_calls(int rank) {
 }
 
 static void graph(void) { in_pair(captured_calls); }
+
+enum { MIXED = 4 };
+
+/* The odd ranks use the server. The even ones have a GPU of their own, whose runtime TEST_LOCAL_RUNTIME names. */
+static void mixed_rank(int rank, ncclUniqueId *id, _Atomic int *ready) {
+	static int host[MIXED * COUNT];
+	int *src, *dst, next = (rank + 1) % MIXED, previous = (rank + MIXED - 1) % MIXED;
+	ncclComm_t comm;
+	cudaStream_t stream;
+	alarm(120);
+	if (rank % 2 == 0) OK(unsetenv("TUTTI_GPU"));
+	CHECK((libcudart = dlopen(rank % 2 ? "libcudart.so.13" : getenv("TEST_LOCAL_RUNTIME"), RTLD_NOW)));
+	if (rank == 0) OK(ncclGetUniqueId(id));
+	for (++*ready; *ready < MIXED;) usleep(1000);
+	OK(ncclCommInitRank(&comm, MIXED, *id, rank));
+	CUDA(cudaStreamCreateWithFlags, &stream, 1);
+	CUDA(cudaMalloc, &src, sizeof host);
+	CUDA(cudaMalloc, &dst, sizeof host);
+	EACH(i, MIXED * COUNT) host[i] = 10 * i + rank;
+	CUDA(cudaMemcpyAsync, src, host, sizeof host, DEFAULT_COPY, stream);
+#define GIVES(call, n, value)                                                        \
+	do {                                                                         \
+		OK(call);                                                            \
+		CUDA(cudaMemcpyAsync, host, dst, sizeof host, DEFAULT_COPY, stream); \
+		CUDA(cudaStreamSynchronize, stream);                                 \
+		EACH(i, n) CHECK(host[i] == (value));                                \
+	} while (0)
+	GIVES(ncclAllReduce(src, dst, COUNT, ncclInt32, ncclSum, comm, stream), COUNT, 40 * i + 6);
+	GIVES(ncclAllGather(src, dst, COUNT, ncclInt32, comm, stream), MIXED * COUNT, 10 * (i % COUNT) + i / COUNT);
+	GIVES(ncclReduceScatter(src, dst, COUNT, ncclInt32, ncclSum, comm, stream), COUNT, 40 * (rank * COUNT + i) + 6);
+	EACH(root, MIXED) GIVES(ncclBroadcast(src, dst, COUNT, ncclInt32, root, comm, stream), COUNT, 10 * i + root);
+	EACH(root, MIXED) GIVES(ncclReduce(src, dst, COUNT, ncclInt32, ncclSum, root, comm, stream), rank == root ? COUNT : 0, 40 * i + 6);
+	OK(ncclGroupStart() || ncclSend(src, COUNT, ncclInt32, next, comm, stream) || ncclRecv(dst, COUNT, ncclInt32, previous, comm, stream));
+	GIVES(ncclGroupEnd(), COUNT, 10 * i + previous);
+	OK(ncclCommDestroy(comm));
+	exit(0);
+}
+
+static void mixed(void) {
+	struct { _Atomic int ready; ncclUniqueId id; } *shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANON, -1, 0);
+	int status;
+	EACH(rank, MIXED) if (fork() == 0) mixed_rank(rank, &shared->id, &shared->ready);
+	EACH(rank, MIXED) CHECK(wait(&status) > 0 && status == 0);
+}
