@@ -81,7 +81,9 @@ func TestMemoryStaysFlat(t *testing.T) {
 	if testing.Short() {
 		cycles, calls = 500, 10_000
 	}
-	onRanks(t, 2, func(ctx context.Context, c *tutti.Comm) (err error) {
+	onRanks(t, 2, func(_ context.Context, c *tutti.Comm) (err error) {
+		ctx, cancel := context.WithTimeout(t.Context(), 3*patience) // on a loaded machine each call can lose its core
+		defer cancel()
 		s := tutti.Of(make([]float32, 64))
 		var before int
 		for cycle := -100; cycle < cycles && err == nil; cycle++ {

@@ -4,10 +4,14 @@ package cuda_test
 
 import (
 	"encoding/json"
+	"fmt"
 	"os"
+	"path/filepath"
+	"regexp"
 	"slices"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/cuda"
@@ -151,6 +155,15 @@ func TestServedMemoryIsBeyondQueuesAndChannels(t *testing.T) {
 	})
 }
 
+// hasLiveThread reports whether a signal has yet to stop or end a process.
+func hasLiveThread(pid int) bool {
+	threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/stat", pid))
+	return slices.ContainsFunc(threads, func(name string) bool {
+		stat, _ := os.ReadFile(name)
+		return regexp.MustCompile(`\) [RSD] `).Match(stat)
+	})
+}
+
 func TestLostWorkerFailsEveryRank(t *testing.T) {
 	t.Parallel()
 	for name, signal := range map[string]syscall.Signal{"dead": syscall.SIGKILL, "frozen": syscall.SIGSTOP} {
@@ -164,7 +177,11 @@ func TestLostWorkerFailsEveryRank(t *testing.T) {
 					b := upload[int32](r, 1)
 					r.must(r.outcome(r.AllReduce(r.ctx, b, b, tutti.Sum)))
 					if r.must(host.Barrier(r.ctx)); r.Rank() == 3 {
-						r.must(syscall.Kill(r.job().Pid, signal))
+						worker := r.job().Pid
+						r.must(syscall.Kill(worker, signal))
+						for hasLiveThread(worker) {
+							time.Sleep(time.Millisecond)
+						}
 					}
 					r.refused(r.outcome(r.AllReduce(r.ctx, b, b, tutti.Sum)), "lost the GPU server at 127.0.0.1")
 				})
