@@ -5,6 +5,7 @@ package remote_test
 import (
 	"bytes"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -186,5 +187,19 @@ func TestPinnedMemoryFollowsTheStream(t *testing.T) {
 	u.must(u.Copy(0, at+16, p, 8), u.Copy(0, p, at+8, 8), u.Copy(0, at+24, p, 8), u.Unpin(mem))
 	if want := buffer.Raw([]uint64{3, 5, 0, 5}); !bytes.Equal(mem, want) {
 		t.Errorf("the memory is %v, want %v", mem, want)
+	}
+}
+
+func TestPrintfIsWarnedOfOnce(t *testing.T) {
+	config := serve(t).Config
+	log := logged(&config)
+	u := dial(t, config, "job")
+	if u.must(second(u.Load(ptx))); len(log) > 0 {
+		t.Fatalf("a module with no printf gave %s", <-log)
+	}
+	printing := []byte(string(ptx) + "\n.extern .func (.param .b32 result) vprintf(.param .b64 format, .param .b64 values);\n")
+	u.must(second(u.Load(printing)), second(u.Load(printing)))
+	if n := len(log); n != 1 || !strings.Contains(<-log, "uses printf") {
+		t.Errorf("got %d warnings, want one about printf", n)
 	}
 }

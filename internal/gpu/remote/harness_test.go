@@ -6,6 +6,7 @@ import (
 	"bytes"
 	_ "embed"
 	"errors"
+	"log/slog"
 	"math/rand/v2"
 	"strings"
 	"testing"
@@ -126,6 +127,20 @@ func same(t *testing.T, got, want []byte) {
 			t.Fatalf("byte %d of %d is %#x, want %#x", i, len(want), got[i], want[i])
 		}
 	}
+}
+
+// lines is a log's output.
+type lines chan string
+
+func (l lines) Write(b []byte) (int, error) {
+	l <- string(b)
+	return len(b), nil
+}
+
+func logged(config *remote.Config) lines {
+	l := make(lines, 16)
+	config.Log = slog.New(slog.NewTextHandler(l, nil))
+	return l
 }
 
 func word(v uint64) []byte { return buffer.Raw([]uint64{v}) }

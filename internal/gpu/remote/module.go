@@ -1,6 +1,7 @@
 package remote
 
 import (
+	"bytes"
 	"maps"
 	"slices"
 
@@ -34,6 +35,9 @@ func (d *Device) Load(image []byte) (driver.Module, error) {
 	}
 	if _, err := c.ask(&protocol.Load{ID: id, Device: d.about.Ordinal}, 0); err != nil {
 		return 0, err
+	}
+	if bytes.Contains(image, []byte("vprintf")) { // what printf compiles to; compression may hide it
+		c.warn("a module of this program uses printf; what kernels print on a remote GPU does not reach the client")
 	}
 	return driver.Module(id), c.locked(func() error { c.modules[id] = d; return nil })
 }

@@ -4,14 +4,12 @@ package remote_test
 
 import (
 	"errors"
-	"log/slog"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
 
-	"github.com/tutti/tutti/internal/gpu/remote"
 	"github.com/tutti/tutti/internal/gpu/remote/protocol"
 	"github.com/tutti/tutti/internal/gpu/remote/server"
 )
@@ -63,20 +61,6 @@ func TestTooMuchBehindManyStreamsIsAnError(t *testing.T) {
 		}
 	}
 	refused(t, second(u.Alloc(1)), protocol.Unavailable, "more than 256 MiB of calls")
-}
-
-// lines is a log's output.
-type lines chan string
-
-func (l lines) Write(b []byte) (int, error) {
-	l <- string(b)
-	return len(b), nil
-}
-
-func logged(config *remote.Config) lines {
-	l := make(lines, 16)
-	config.Log = slog.New(slog.NewTextHandler(l, nil))
-	return l
 }
 
 func TestUploadsThatHoldUpOtherStreamsAreNamed(t *testing.T) {
