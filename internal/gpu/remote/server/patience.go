@@ -33,7 +33,7 @@ func (g *guest) beat() {
 			since = time.Now()
 		}
 		if silent {
-			g.dismiss("it gave no sign of life for %v; to stop a program, as a debugger does, set TUTTI_TIMEOUT=0", g.timeout)
+			g.dismiss("it gave no sign of life for %v; to stop a program, as a debugger does, set TUTTI_TIMEOUT=off", g.timeout)
 		}
 		for _, m := range keys(&g.mu, g.memberships) {
 			m.tellLate()
