@@ -8,6 +8,7 @@ import (
 	"net"
 	"syscall"
 
+	"github.com/tutti/tutti/internal/after"
 	"github.com/tutti/tutti/internal/machine"
 	"github.com/tutti/tutti/internal/transport"
 	"github.com/tutti/tutti/internal/transport/shm"
@@ -76,7 +77,7 @@ func (p *peer) connecting() context.Context {
 // Accept takes a connection that a peer has dialled.
 func (e handler) Accept(rank int, conn net.Conn) {
 	intent := make([]byte, 1)
-	stop := context.AfterFunc(e.life, func() { conn.Close() })
+	stop := after.Done(e.life, func() { conn.Close() })
 	if _, err := io.ReadFull(conn, intent); !stop() || err != nil {
 		conn.Close()
 		return
@@ -105,7 +106,7 @@ func (e handler) Accept(rank int, conn net.Conn) {
 // establish turns conn into the peer's link. It runs without the lock.
 func (p *peer) establish(ctx context.Context, conn net.Conn, dialer bool) {
 	e := p.engine
-	defer context.AfterFunc(ctx, func() { conn.Close() })()
+	defer after.Done(ctx, func() { conn.Close() })()
 	kept := true
 	var err error
 	if dialer {

@@ -5,6 +5,7 @@ import (
 	"net"
 	"time"
 
+	"github.com/tutti/tutti/internal/after"
 	"github.com/tutti/tutti/internal/job"
 	"github.com/tutti/tutti/internal/transport"
 )
@@ -68,7 +69,7 @@ func (p *peer) dialStripe(ctx context.Context) (added bool) {
 	if err != nil {
 		return false
 	}
-	stop := context.AfterFunc(ctx, func() { conn.Close() })
+	stop := after.Done(ctx, func() { conn.Close() })
 	if kept, _ := propose(conn, intentStripe); stop() && kept {
 		p.engine.lock()
 		added = p.link != nil && p.addStripe(conn) == nil

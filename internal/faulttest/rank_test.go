@@ -90,16 +90,20 @@ func runRank(seed uint64) error {
 	if mapped {
 		err = c.Free(tutti.Of(all))
 	}
-	if d, m := holdings(); d > descriptors || m > 0 {
-		return fmt.Errorf("%d descriptors and %d mappings are left", d-descriptors, m)
+	if d, m := holdings(); len(d) > len(descriptors) || m > 0 {
+		return fmt.Errorf("%d mappings are left, and the descriptors %v, where Join found %v", m, d, descriptors)
 	}
 	return cmp.Or(err, goleak.Find())
 }
 
-func holdings() (descriptors, mappings int) {
+func holdings() (descriptors []string, mappings int) {
 	fds, _ := os.ReadDir("/proc/self/fd")
+	for _, fd := range fds {
+		target, _ := os.Readlink("/proc/self/fd/" + fd.Name())
+		descriptors = append(descriptors, fd.Name()+"="+target)
+	}
 	maps, _ := os.ReadFile("/proc/self/maps")
-	return len(fds), bytes.Count(maps, []byte("memfd:tutti"))
+	return descriptors, bytes.Count(maps, []byte("memfd:tutti"))
 }
 
 func (r *rank) live(ctx context.Context, seed uint64) error {

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/tutti/tutti/internal/after"
 	"github.com/tutti/tutti/internal/fault"
 	"github.com/tutti/tutti/internal/job/address"
 	"github.com/tutti/tutti/internal/job/handshake"
@@ -248,7 +249,7 @@ func (g *guest) fetchTable(msg []byte) ([]byte, error) {
 	found.Conn.Write(confirmation)
 	frames := wire.NewConn(found.Conn)
 	defer frames.Close()
-	defer context.AfterFunc(g.verdict, frames.Close)()
+	defer after.Done(g.verdict, frames.Close)()
 	if msg, err = frames.Receive(g.tableLimit()); err != nil {
 		return nil, to.lost(parent, ErrExited)
 	}

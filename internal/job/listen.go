@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/tutti/tutti/internal/after"
 	"github.com/tutti/tutti/internal/job/address"
 	"github.com/tutti/tutti/internal/job/handshake"
 	"github.com/tutti/tutti/internal/job/wire"
@@ -144,7 +145,7 @@ func (j *Job) judge(greeting []byte) hello {
 
 // confirmed waits until the dialler has picked conn, and then until ready is closed.
 func (j *Job) confirmed(conn net.Conn, ready <-chan struct{}) bool {
-	keep := context.AfterFunc(j.ctx, func() { conn.SetDeadline(time.Now()) })
+	keep := after.Done(j.ctx, func() { conn.SetDeadline(time.Now()) })
 	_, err := io.ReadFull(conn, make([]byte, len(confirmation)))
 	if !keep() || err != nil {
 		return false
@@ -192,7 +193,7 @@ func (j *Job) shareTable(conn net.Conn) {
 	frames := wire.NewConn(conn)
 	defer frames.Close()
 	if ok {
-		defer context.AfterFunc(j.ctx, frames.Close)()
+		defer after.Done(j.ctx, frames.Close)()
 		j.mu.Lock()
 		msg := j.tableBytes
 		j.mu.Unlock()

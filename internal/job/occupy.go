@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/tutti/tutti/internal/after"
 	"github.com/tutti/tutti/internal/job/address"
 	"github.com/tutti/tutti/internal/job/wire"
 )
@@ -63,7 +64,7 @@ func (j *Job) meetTwin(ctx context.Context, p place) error {
 	}
 	frames := wire.NewConn(found.Conn)
 	defer frames.Close()
-	defer context.AfterFunc(ctx, frames.Close)()
+	defer after.Done(ctx, frames.Close)()
 	frames.Send(j.registration(0).encode())
 	for {
 		msg, err := frames.Receive(maxFrame)

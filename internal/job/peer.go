@@ -6,6 +6,7 @@ import (
 	"net"
 	"slices"
 
+	"github.com/tutti/tutti/internal/after"
 	"github.com/tutti/tutti/internal/job/wire"
 )
 
@@ -145,7 +146,7 @@ func (j *Job) sayGoodbye(l *link) {
 // listenTo reads l until it ends.
 func (j *Job) listenTo(p *peer, l *link) {
 	defer l.Close()
-	defer context.AfterFunc(j.ctx, l.Close)()
+	defer after.Done(j.ctx, l.Close)()
 	for open := true; open; {
 		msg, err := l.Receive(maxFrame)
 		j.mu.Lock()

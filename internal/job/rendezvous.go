@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/tutti/tutti/internal/after"
 	"github.com/tutti/tutti/internal/fault"
 	"github.com/tutti/tutti/internal/job/address"
 	"github.com/tutti/tutti/internal/job/handshake"
@@ -129,7 +130,7 @@ func (r *rendezvous) admit(v *handshake.Visitor) {
 func (r *rendezvous) read(rank int, conn net.Conn) {
 	a := &attendee{rank: rank, frames: wire.NewConn(conn), seenAt: address.Of(conn.LocalAddr())}
 	defer a.frames.Close()
-	defer context.AfterFunc(r.over, a.frames.Close)()
+	defer after.Done(r.over, a.frames.Close)()
 	for registered := false; ; {
 		msg, err := a.frames.Receive(maxFrame)
 		if err != nil {

@@ -10,6 +10,8 @@ import (
 	"sync"
 	"syscall"
 	"time"
+
+	"github.com/tutti/tutti/internal/after"
 )
 
 const (
@@ -135,7 +137,7 @@ func (s *Search) try(ctx context.Context, i int) (Found, error) {
 	s.mu.Unlock()
 
 	raw.SetDeadline(time.Now().Add(handshakeTime))
-	keep := context.AfterFunc(ctx, func() { raw.Close() })
+	keep := after.Done(ctx, func() { raw.Close() })
 	conn, greeting, err := s.Shake(raw)
 	if !keep() && err == nil {
 		err = ctx.Err()

@@ -7,6 +7,8 @@ import (
 	"net"
 	"sync"
 	"time"
+
+	"github.com/tutti/tutti/internal/after"
 )
 
 // Limits on connections that have not proved themselves.
@@ -116,7 +118,7 @@ func (v *Visitor) Shake(answer func(greeting []byte) []byte) (net.Conn, error) {
 		<-g.slots
 	})
 	defer release()
-	keep := context.AfterFunc(g.ctx, func() { v.Socket.Close() })
+	keep := after.Done(g.ctx, func() { v.Socket.Close() })
 	v.Socket.SetDeadline(time.Now().Add(Patience))
 	conn, err := g.key.Server(v.Socket, func(greeting []byte) []byte {
 		release()

@@ -11,6 +11,8 @@ import (
 	"os"
 	"sync"
 	"time"
+
+	"github.com/tutti/tutti/internal/after"
 )
 
 // prefix starts the name of a desk's abstract Unix socket. The user, the process and some noise follow.
@@ -58,7 +60,7 @@ func Open(report func(all bool) Job) (*Desk, error) {
 
 func answer(ctx context.Context, conn net.Conn, report func(all bool) Job) {
 	defer conn.Close()
-	defer context.AfterFunc(ctx, func() { conn.Close() })()
+	defer after.Done(ctx, func() { conn.Close() })()
 	conn.SetDeadline(time.Now().Add(10 * Patience))
 	var request [1]byte
 	if _, err := io.ReadFull(conn, request[:]); err == nil && (request[0] == askName || request[0] == askAll) {
