@@ -26,7 +26,7 @@ func TestStopPreventsTheFunction(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		ctx, cancel := context.WithCancel(t.Context())
 		stop := Done(ctx, func() { t.Error("it ran") })
-		if !stop() || !stop() {
+		if first, second := stop(), stop(); !first || !second {
 			t.Error("stop reports that it came too late")
 		}
 		cancel()
