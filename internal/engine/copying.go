@@ -3,12 +3,14 @@ package engine
 import (
 	"errors"
 	"fmt"
+	"math"
 	"math/bits"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/tutti/tutti/internal/contest"
+	"github.com/tutti/tutti/internal/machine"
 	"github.com/tutti/tutti/internal/shared"
 	"github.com/tutti/tutti/internal/transport"
 )
@@ -39,6 +41,22 @@ const (
 // the one message. It is reasoned from some 50 µs for that; no card has been measured.
 const minRegistered = 512 << 10
 
+// thresholds are the sizes that depend on the processor.
+type thresholds struct {
+	cacheShare int // the bytes of the last cache that this rank can count on
+	minKernel  int // from which the kernel's copy costs less than both halves of staging, and so suits a busy sender
+}
+
+// thresholdsFor was measured on an Ice Lake Xeon. On its mesh a message that is written, copied and read is quicker past
+// the cache from 4 MiB, and a sendrecv of 1 MiB a fifth quicker by the kernel. On an EPYC the kernel's copy costs more.
+func thresholdsFor(info machine.Info, c crowding) thresholds {
+	t := thresholds{cacheShare: info.Cache / c.ranks, minKernel: math.MaxInt}
+	if info.Mesh {
+		t.cacheShare, t.minKernel = min(t.cacheShare, 4*info.CoreCache*min(c.cpus, c.ranks)/c.ranks), 256<<10
+	}
+	return t
+}
+
 // copying is what TUTTI_COPY asks for. A route that the memory does not allow is not taken.
 type copying struct {
 	route          route
@@ -65,7 +83,7 @@ func (e *Engine) outgrowsCache(bytes int) bool {
 	if e.copying.cached || e.copying.stream {
 		return e.copying.stream
 	}
-	return bytes >= e.cacheShare
+	return bytes >= e.thresholds.cacheShare
 }
 
 // sourceWindow decides whether to offer a message that could be sent at once, and exposes it if so.
@@ -78,14 +96,20 @@ func (p *peer) sourceWindow(src []byte, use usage) (w transport.Window, offer bo
 		return w, false
 	}
 	// An operand is reduced where it lies, in the link or in mapped memory. A copy would be one more pass.
-	// And the kernel's copy costs a core more than both halves of staging do, so it is only for a rank
-	// with nothing else to do.
 	if p.mapper == nil || shared.Find(src) == nil {
-		if use.reducing || forced == routeAny && (len(src) < minOrdinary || p.mapper != nil && (use.busy || p.engine.crowding.here)) {
+		if use.reducing || forced == routeAny && !p.repaysOffer(len(src), use) {
 			return w, false
 		}
 	}
 	return p.direct.Expose(src, false), true
+}
+
+// repaysOffer reports whether a message from ordinary memory may be quicker if its receiver reads it there.
+func (p *peer) repaysOffer(size int, use usage) bool {
+	if p.mapper != nil && use.busy {
+		return size >= p.engine.thresholds.minKernel && !use.large
+	}
+	return size >= minOrdinary && (p.mapper == nil || !p.engine.crowding.here)
 }
 
 // chooseRoute picks the route for an offer that has been posted. Where one end has other work, the
@@ -111,6 +135,8 @@ func (p *peer) chooseRoute(in *inbound) route {
 		return routeBoth
 	case writable:
 		return routeSender
+	case readable && !in.use.large && in.head.busy: // the clock would time other work too
+		return routeKernel
 	case readable && !in.use.large:
 		return p.enterContest(in)
 	}

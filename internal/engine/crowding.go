@@ -54,6 +54,7 @@ type crowding struct {
 	throttled bool // here, and by a quota, which yielding spends as fast as working does
 	kernel    uint64
 	ranks     int // on this rank's machine
+	cpus      int // that those may use
 }
 
 // enginesInProcess counts the ranks that compete for this process's threads.
@@ -95,7 +96,7 @@ func crowdingOf(cards []card, me int) crowding {
 		crowded := throttled || l.ranks > cpus
 		result.anywhere = result.anywhere || crowded
 		if kernel == result.kernel {
-			result.here, result.throttled, result.ranks = crowded, throttled, l.ranks
+			result.here, result.throttled, result.ranks, result.cpus = crowded, throttled, l.ranks, cpus
 		}
 	}
 	return result

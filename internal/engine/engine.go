@@ -34,7 +34,7 @@ type Engine struct {
 	settings
 	crowding   crowding
 	network    *network
-	cacheShare int               // this rank's bytes of the last-level cache
+	thresholds thresholds
 	threads    atomic.Int32      // GOMAXPROCS, as of the last tick
 	recorder   *observe.Recorder // nil unless a trace or metrics are wanted
 
@@ -120,7 +120,7 @@ func start(j *job.Job, s settings) (*Comm, error) {
 		job: j, settings: s, poller: poller, network: network, crowding: measureCrowding(j),
 		groups: map[uint64]*group{}, peers: make([]*peer, j.Size()), gone: map[int]error{},
 	}
-	e.cacheShare = machine.Describe().Cache / e.crowding.ranks
+	e.thresholds = thresholdsFor(machine.Describe(), e.crowding)
 	e.threads.Store(int32(runtime.GOMAXPROCS(0)))
 	e.life, e.stop = context.WithCancel(context.Background())
 	everyone := make([]int, j.Size())

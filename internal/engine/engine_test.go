@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"math"
 	"math/big"
 	"slices"
 	"strings"
@@ -15,6 +16,7 @@ import (
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/job"
+	"github.com/tutti/tutti/internal/machine"
 	"github.com/tutti/tutti/internal/plan"
 	"github.com/tutti/tutti/internal/shared"
 )
@@ -114,12 +116,30 @@ func TestCrowding(t *testing.T) {
 		cards []card
 		want  crowding
 	}{
-		"a core each":       {[]card{on(1, 0b01, 0), on(1, 0b10, 0)}, crowding{kernel: 1, ranks: 2}},
-		"one core":          {[]card{on(1, 0b01, 0), on(1, 0b01, 0)}, crowding{anywhere: true, here: true, kernel: 1, ranks: 2}},
-		"quota":             {[]card{on(1, 0xff, 1500), on(1, 0xff, 1500)}, crowding{true, true, true, 1, 2}},
-		"crowded elsewhere": {[]card{on(1, 1, 0), on(2, 1, 0), on(2, 1, 0)}, crowding{anywhere: true, kernel: 1, ranks: 1}},
+		"a core each":       {[]card{on(1, 0b01, 0), on(1, 0b10, 0)}, crowding{kernel: 1, ranks: 2, cpus: 2}},
+		"one core":          {[]card{on(1, 0b01, 0), on(1, 0b01, 0)}, crowding{anywhere: true, here: true, kernel: 1, ranks: 2, cpus: 1}},
+		"quota":             {[]card{on(1, 0xff, 1500), on(1, 0xff, 1500)}, crowding{true, true, true, 1, 2, 8}},
+		"crowded elsewhere": {[]card{on(1, 1, 0), on(2, 1, 0), on(2, 1, 0)}, crowding{anywhere: true, kernel: 1, ranks: 1, cpus: 1}},
 	} {
 		if got := crowdingOf(test.cards, 0); got != test.want {
+			t.Errorf("%s: got %+v, want %+v", name, got, test.want)
+		}
+	}
+}
+
+func TestThresholds(t *testing.T) {
+	epyc, xeon := machine.Info{Cache: 32 << 20, CoreCache: 1 << 20}, machine.Info{Cache: 48 << 20, CoreCache: 2 << 20, Mesh: true}
+	for name, test := range map[string]struct {
+		info        machine.Info
+		ranks, cpus int
+		want        thresholds
+	}{
+		"no mesh":              {epyc, 2, 2, thresholds{16 << 20, math.MaxInt}},
+		"cores to spare":       {xeon, 2, 32, thresholds{8 << 20, 256 << 10}},
+		"four ranks to a core": {xeon, 8, 2, thresholds{2 << 20, 256 << 10}},
+		"all of the cache":     {xeon, 24, 32, thresholds{2 << 20, 256 << 10}},
+	} {
+		if got := thresholdsFor(test.info, crowding{ranks: test.ranks, cpus: test.cpus}); got != test.want {
 			t.Errorf("%s: got %+v, want %+v", name, got, test.want)
 		}
 	}

@@ -97,6 +97,7 @@ func (c *Comm) exchange(ctx context.Context, recvs, sends []Message) error {
 	}
 	for _, m := range sends {
 		head, src := x.prepare(c, m)
+		use.large = e.outgrowsCache(len(src))
 		x.outs, x.to = append(x.outs, c.send(m.Peer, &head, src, use)), append(x.to, m.Peer)
 	}
 	return c.finishExchange(ctx, x)

@@ -14,6 +14,7 @@ func describe() Info {
 	root := os.DirFS("/")
 	info := Info{Boot: read(root, "proc/sys/kernel/random/boot_id"), CPUs: affinity(), Quota: quota(root)}
 	info.Cache, info.CoreCache = lastCache(root, info.CPUs[0]), coreCache(root, info.CPUs[0])
+	info.Mesh = onMesh(root, info.CoreCache)
 	var system unix.Sysinfo_t
 	if unix.Sysinfo(&system) == nil {
 		info.Memory = int(system.Totalram+system.Totalswap) * int(system.Unit)
@@ -93,6 +94,18 @@ func coreCache(root fs.FS, cpu int) int {
 		}
 	}
 	return 0
+}
+
+// onMesh recognises Intel's server processors since Skylake, by the larger cache that each core got with the mesh.
+func onMesh(root fs.FS, coreCache int) bool {
+	file, err := root.Open("proc/cpuinfo")
+	if err != nil {
+		return false
+	}
+	defer file.Close()
+	first := make([]byte, 512) // the rest is slow to come where there are many processors
+	n, _ := file.Read(first)
+	return coreCache >= 1<<20 && strings.Contains(strings.ToLower(string(first[:n])), "xeon")
 }
 
 func cacheFiles(cpu int, name string) string {
