@@ -37,8 +37,9 @@ func (e *Engine) openLink(conn net.Conn, rank int, dialer bool) (transport.Link,
 	if !e.near(rank) {
 		return e.network.open(conn, rank, dialer)
 	}
+	info := machine.Describe()
 	e.lock() // for Doze
-	t := shm.Transport{Peers: e.crowding.ranks - 1, Crowded: e.crowding.here, CoreCache: machine.Describe().CoreCache}
+	t := shm.Transport{Peers: e.crowding.ranks - 1, Crowded: e.crowding.here, Mesh: info.Mesh, CoreCache: info.CoreCache}
 	e.unlock()
 	link, err := t.Open(conn, dialer)
 	return link, t.Name(), err

@@ -167,6 +167,7 @@ func TestRingSizes(t *testing.T) {
 		{Peers: 1, CoreCache: 16 * MiB}:           4 * MiB,
 		{Peers: 7, CoreCache: 8 * MiB}:            MiB,
 		{Peers: 7, CoreCache: MiB, Crowded: true}: 128 * KiB,
+		{Peers: 1, CoreCache: MiB, Mesh: true}:    512 * KiB,
 		{Peers: 255, CoreCache: MiB}:              64 * KiB,
 	} {
 		if got := transport.ringSize(); got != want {
