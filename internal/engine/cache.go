@@ -13,6 +13,7 @@ type cachedPlan struct {
 	request plan.Request
 	busy    bool        // it does more than send to, or receive from, one peer
 	fusible bool        // it may be done in one pass, if all buffers are mapped
+	trayed  bool        // or else by way of a tray
 	quick   []quickStep // nil unless it can run express
 	longest int         // its longest message, in bytes
 }
@@ -66,6 +67,7 @@ func (c *Comm) build(r *plan.Request) *cachedPlan {
 		return s.Kind > plan.Recv || s.Kind != p.Steps[0].Kind || s.Peer != p.Steps[0].Peer
 	})
 	p.fusible = c.isFusible(p)
+	p.trayed = p.fusible && c.suitsTray(p)
 	p.quick, p.longest = c.compile(p)
 	if len(c.scratch) < p.Scratch {
 		c.scratch = make([]byte, p.Scratch)

@@ -118,8 +118,8 @@ func (c *Comm) runPlan(ctx context.Context, p *cachedPlan, from int, dst, src []
 		return err
 	}
 	c.rounds++
-	if c.algorithm = p.Algorithm; from == 0 && p.fusible && shared.Find(dst) != nil && shared.Find(src) != nil {
-		if c.fusion.start(c, &p.request, dst, src, large); c.group.express && c.fusion.express(ctx) {
+	if c.algorithm = p.Algorithm; from == 0 && p.fusible && c.fusion.start(c, p, dst, src, large) {
+		if c.group.express && c.fusion.express(ctx) {
 			return nil
 		}
 		if err := c.engine.await(ctx, c.request.begin(c, &c.fusion)); err != nil || c.fusion.phase == fusionDone {

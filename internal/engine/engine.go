@@ -60,6 +60,7 @@ type Engine struct {
 	outbounds pool[outbound]
 	exchanges pool[exchange]
 	stashes   stashes
+	trays     trays
 
 	life       context.Context // ends when the last communicator closes
 	stop       context.CancelFunc
@@ -202,7 +203,7 @@ func (e *Engine) forget(g *group) error {
 		p.hangUp()
 	}
 	enginesInProcess.Add(-1)
-	return errors.Join(err, e.poller.close(), e.network.transport.Close())
+	return errors.Join(err, e.trays.close(), e.poller.close(), e.network.transport.Close())
 }
 
 // Siblings returns the open communicators of c's engine, c among them, the oldest last.

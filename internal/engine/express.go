@@ -93,7 +93,7 @@ func (c *Comm) compile(p *cachedPlan) (steps []quickStep, longest int) {
 // express does as many steps of the current call as it can, and returns how many that was.
 func (c *Comm) express(ctx context.Context, s *shape, args *Args) int {
 	steps, dst, src := s.plan.quick, args.Dst.Prefix(s.dstSize), args.Src.Prefix(s.srcSize)
-	if len(steps) == 0 || !c.group.express ||
+	if len(steps) == 0 || !c.group.express || s.plan.trayed ||
 		c.bytes >= minFused && (s.plan.fusible || s.plan.longest >= minMapped) && shared.Find(src) != nil {
 		return 0
 	}

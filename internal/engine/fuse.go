@@ -5,23 +5,31 @@ import (
 
 	"github.com/tutti/tutti/internal/plan"
 	"github.com/tutti/tutti/internal/reduce"
+	"github.com/tutti/tutti/internal/shared"
 	"github.com/tutti/tutti/internal/transport"
 )
 
 // A fusion is the task of an AllReduce in one pass: each rank reduces its share straight from all
-// sources into all results. That needs every rank's buffers to be mapped, which no rank knows at first.
+// sources into all results. A round has two frames to each peer: an invitation to this rank's memory,
+// and word that its share is done.
 //
-// A rank whose buffers qualify invites all others. One whose buffers do not just runs the plan, which
-// sends to everybody at once, and so costs nothing extra. A rank fuses if it is invited by all, and runs
-// the plan as soon as it sees a peer do so. Both ways add in rank order, and give the same bits.
+// A rank whose buffers are mapped invites the others to those. Any other invites them to a tray, or if
+// that would not pay, just runs the plan, which sends to everybody at once. A rank fuses if it is invited
+// by all, and runs the plan as soon as it sees a peer do so. Both ways add in rank order, and give the same bits.
+//
+// With no tray there is one round. With any, all ranks take a round for each piece of a share that fills a slot.
 type fusion struct {
 	comm     *Comm
 	head     header   // its size is the round
 	words    expected // the same
 	spec     reduce.Spec
 	dst, src []byte
+	tray     tray // nil if dst and src are mapped
 	phase    fusionPhase
-	pos, end int // bytes of this rank's share
+	share    int // the bytes of each rank's, but for the last ones
+	piece    int // how many of them a round is for,
+	from     int // and from where on
+	folded   int // the bytes of this rank's piece that are done
 	parts    int // frames that have not left
 	peers    []fusedPeer
 	sources  []reduce.Source
@@ -42,7 +50,7 @@ const (
 type fusedPeer struct {
 	*contact
 	rank    int
-	own     attachment // the windows on this rank's source and destination
+	own     attachment // the windows on this rank's source and destination, or only one on a slot
 	awaited bool       // its next frame is counted in its peer's replies
 }
 
@@ -53,8 +61,13 @@ type invitation struct {
 	attachment
 }
 
-// minFused is where one pass repays its two rounds of frames. Measured with two ranks on an AMD EPYC.
-const minFused = 8 << 10
+func (i *invitation) toTray() bool { return i.second == transport.Window{} }
+
+// The sizes from which one pass repays its frames.
+const (
+	minFused = 8 << 10  // with two ranks on an AMD EPYC
+	minTray  = 16 << 10 // with two ranks on an Ice Lake Xeon
+)
 
 func (c *Comm) isFusible(p *cachedPlan) bool {
 	r := &p.request
@@ -62,11 +75,25 @@ func (c *Comm) isFusible(p *cachedPlan) bool {
 		(p.Algorithm == plan.OneShot || p.Algorithm == plan.TwoShot) && c.engine.copying.route == routeAny
 }
 
-func (f *fusion) start(c *Comm, r *plan.Request, dst, src []byte, large bool) {
-	f.comm, f.dst, f.src, f.phase, f.parts = c, dst, src, fusionLinking, 0
+// suitsTray reports whether a fusible plan is better fused on ordinary memory too.
+func (c *Comm) suitsTray(p *cachedPlan) bool {
+	return p.request.Count*p.request.Type.Size() >= minTray && c.Size() <= maxTrayRanks
+}
+
+// start reports whether this rank has the memory for a fusion, and begins one if so.
+func (f *fusion) start(c *Comm, p *cachedPlan, dst, src []byte, large bool) bool {
+	r := &p.request
+	f.share = shareOf(len(dst), c.Size())
+	if f.piece = f.share; shared.Find(dst) == nil || shared.Find(src) == nil {
+		if !p.trayed {
+			return false
+		}
+		if f.tray, f.piece = c.engine.trays.get(), slotSize(c.Size()); f.tray == nil {
+			return false
+		}
+	}
+	f.comm, f.dst, f.src, f.phase, f.parts, f.from, f.folded = c, dst, src, fusionLinking, 0, 0, 0
 	f.spec = reduce.Spec{Type: r.Type, Op: r.Op, Divide: divisor(r.Op, c.Size()), Stream: large && !r.InPlace}
-	share := shareOf(len(dst), c.Size())
-	f.pos, f.end = min(share*c.Rank(), len(dst)), min(share*(c.Rank()+1), len(dst))
 	f.head = c.header()
 	f.head.size = c.rounds
 	sig := f.head.sig.words()
@@ -81,12 +108,14 @@ func (f *fusion) start(c *Comm, r *plan.Request, dst, src []byte, large bool) {
 			f.peers = append(f.peers, fusedPeer{contact: k, rank: rank})
 		}
 	}
+	return true
 }
+
+const page = 4 << 10
 
 // shareOf returns how many of some bytes each rank reduces. Long shares are whole pages: a processor
 // fetches ahead to the end of a page, and would take those lines from the next rank.
 func shareOf(bytes, ranks int) int {
-	const page = 4 << 10
 	share, unit := (bytes+ranks-1)/ranks, transport.Grain
 	if share >= 8*page {
 		unit = page
@@ -94,13 +123,21 @@ func shareOf(bytes, ranks int) int {
 	return (share + unit - 1) &^ (unit - 1)
 }
 
+// span returns where the current piece of a rank's share lies in the buffers.
+func (f *fusion) span(rank int) (from, to int) {
+	start := rank * f.share
+	return min(start+f.from, len(f.dst)), min(start+min(f.from+f.piece, f.share), len(f.dst))
+}
+
 // express goes as far as the express path can, and reports whether that was to the end.
 func (f *fusion) express(ctx context.Context) bool {
 	if f.invite(); f.phase != fusionInviting || !f.hear(ctx, frameInvite) {
 		return false
 	}
-	f.phase = fusionFolding
-	if !f.fold() || f.phase != fusionLeaving || !f.hear(ctx, frameShare) || f.parts > 0 {
+	if f.accept(); !f.fold() || f.phase != fusionLeaving || !f.hear(ctx, frameShare) {
+		return false
+	}
+	if f.endRound(); f.phase != fusionDone || f.parts > 0 {
 		return false
 	}
 	f.release(false)
@@ -132,7 +169,7 @@ func (f *fusion) hear(ctx context.Context, kind frameKind) bool {
 }
 
 func (f *fusion) advance() (moved, done bool) {
-	before := f.phase
+	phase, from := f.phase, f.from
 	if f.phase == fusionLinking {
 		f.invite()
 	}
@@ -148,7 +185,7 @@ func (f *fusion) advance() (moved, done bool) {
 	if done = f.phase >= fusionDone && f.parts == 0; done {
 		f.release(false)
 	}
-	return moved || f.phase != before, done
+	return moved || f.phase != phase || f.from != from, done
 }
 
 func (f *fusion) invite() {
@@ -158,15 +195,56 @@ func (f *fusion) invite() {
 		}
 	}
 	for i := range f.peers {
-		k := &f.peers[i]
-		k.own.window, k.own.second = k.peer.mapper.Expose(f.src, false), k.peer.mapper.Expose(f.dst, true)
-		if !k.peer.mapper.Mappable(k.own.window) || !k.peer.mapper.Mappable(k.own.second) {
+		if !f.expose(&f.peers[i]) {
 			f.phase = fusionDeclined
 			return
 		}
 	}
+	f.beginRound()
+}
+
+func (f *fusion) expose(k *fusedPeer) bool {
+	m := k.peer.mapper
+	if f.tray != nil {
+		k.own.window = m.Expose(f.tray.slot(k.rank, f.piece), true)
+		return m.Mappable(k.own.window)
+	}
+	k.own.window, k.own.second = m.Expose(f.src, false), m.Expose(f.dst, true)
+	return m.Mappable(k.own.window) && m.Mappable(k.own.second)
+}
+
+func (f *fusion) beginRound() {
+	for i := 0; f.tray != nil && i < len(f.peers); i++ {
+		from, to := f.span(f.peers[i].rank)
+		reduce.Copy(f.tray.slot(f.peers[i].rank, f.piece), f.src[from:to], false)
+	}
 	f.tell(frameInvite)
 	f.phase = fusionInviting
+}
+
+// accept goes on when all peers have invited this rank.
+func (f *fusion) accept() {
+	for i := range f.peers {
+		if f.peers[i].invitation.toTray() {
+			f.piece, f.spec.Reread = slotSize(f.comm.Size()), true
+		}
+	}
+	f.phase = fusionFolding
+}
+
+// endRound goes on when all peers have done their pieces.
+func (f *fusion) endRound() {
+	for i := 0; f.tray != nil && i < len(f.peers); i++ {
+		from, to := f.span(f.peers[i].rank)
+		reduce.Copy(f.dst[from:to], f.tray.slot(f.peers[i].rank, f.piece)[:to-from], f.spec.Stream)
+	}
+	if f.from, f.folded = f.from+f.piece, 0; f.from >= f.share {
+		f.phase = fusionDone
+		return
+	}
+	f.comm.rounds++
+	f.head.size = f.comm.rounds
+	f.beginRound()
 }
 
 // tell sends all peers a frame, and awaits the same from each.
@@ -224,60 +302,67 @@ func (f *fusion) collect() {
 		}
 	}
 	if !missing {
-		f.phase = fusionFolding
+		f.accept()
 	}
 }
 
-// fold does the next part of this rank's share, and reports whether it could.
+// fold does the next part of this rank's piece, and reports whether it could.
 func (f *fusion) fold() bool {
 	c := f.comm
-	to := min(f.end, f.pos+turn)
-	f.sources, f.results = f.sources[:0], append(f.results[:0], f.dst[f.pos:to])
+	start, end := f.span(c.Rank())
+	from := start + f.folded
+	to := min(end, from+turn)
+	f.sources, f.results = f.sources[:0], append(f.results[:0], f.dst[from:to])
 	for i := range f.peers {
 		k := &f.peers[i]
-		src, dst, ok := k.mapBuffers(c, to)
+		src, dst, ok := k.mapBuffers(c, start, to)
 		if !ok {
 			return false
 		}
 		if i == c.Rank() {
-			f.sources = append(f.sources, reduce.Source{Data: f.src[f.pos:to]})
+			f.sources = append(f.sources, reduce.Source{Data: f.src[from:to]})
 		}
-		f.sources, f.results = append(f.sources, reduce.Source{Data: src[f.pos:]}), append(f.results, dst[f.pos:])
+		f.sources, f.results = append(f.sources, reduce.Source{Data: src[f.folded:]}), append(f.results, dst[f.folded:])
 	}
 	if c.Rank() == len(f.peers) {
-		f.sources = append(f.sources, reduce.Source{Data: f.src[f.pos:to]})
+		f.sources = append(f.sources, reduce.Source{Data: f.src[from:to]})
 	}
-	reduce.Fold(f.spec, f.results, f.sources, (to-f.pos)/f.spec.Type.Size())
+	reduce.Fold(f.spec, f.results, f.sources, (to-from)/f.spec.Type.Size())
 	for i := range f.peers {
 		if k := &f.peers[i]; !k.peer.mapper.Exposed(k.invitation.window) {
 			k.peer.directFailed(c, transport.ErrWithdrawn)
 			return false
 		}
 	}
-	if f.pos = to; to == f.end {
+	if f.folded = to - start; to == end {
 		f.tell(frameShare)
 		f.phase = fusionLeaving
 	}
 	return true
 }
 
-// mapBuffers returns the first n bytes of the peer's buffers, if it is still in the call.
-func (k *fusedPeer) mapBuffers(c *Comm, n int) (src, dst []byte, ok bool) {
+// mapBuffers returns the peer's source and destination for the start of this rank's piece, if it is still in the call.
+func (k *fusedPeer) mapBuffers(c *Comm, from, to int) (src, dst []byte, ok bool) {
 	m := k.peer.mapper
 	if m == nil {
 		return nil, nil, false
 	}
-	src, err := m.Map(k.invitation.window, n)
-	if err == nil {
-		dst, err = m.Map(k.invitation.second, n)
+	result := k.invitation.second
+	if k.invitation.toTray() {
+		result, from, to = k.invitation.window, 0, to-from
 	}
-	if err == nil && !m.Exposed(k.invitation.second) {
+	src, err := m.Map(k.invitation.window, to)
+	if err == nil {
+		dst, err = m.Map(result, to)
+	}
+	if err == nil && !m.Exposed(result) {
 		err = transport.ErrWithdrawn
 	}
 	if err != nil {
 		k.peer.directFailed(c, err)
+		return nil, nil, false
 	}
-	return src, dst, err == nil
+	return src[from:], dst[from:], true
 }
 
 func (f *fusion) leave() {
@@ -293,7 +378,7 @@ func (f *fusion) leave() {
 		}
 	}
 	if !missing {
-		f.phase = fusionDone
+		f.endRound()
 	}
 }
 
@@ -310,7 +395,10 @@ func (f *fusion) release(early bool) {
 		k.peer.withdraw(&k.own.window, early)
 		k.peer.withdraw(&k.own.second, early)
 	}
-	f.peers, f.dst, f.src = f.peers[:0], nil, nil
+	if f.tray != nil {
+		f.comm.engine.trays.put(f.tray, early)
+	}
+	f.peers, f.dst, f.src, f.tray = f.peers[:0], nil, nil, nil
 }
 
 func (f *fusion) awaited(ranks []int) []int {

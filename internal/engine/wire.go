@@ -26,7 +26,7 @@ const (
 
 	frameCredit // carries nothing but credit
 	frameStripe // what follows is spread over size connections
-	frameInvite // the windows of my source and destination, for a fused call
+	frameInvite // the windows of my source and destination, or of my tray, for a round of a fused call
 	frameShare  // I have written my share of its result
 	frameBye    // I am closing the communicator after call number key
 	frameAck    // I have all that you sent before your frameBye, and have finished that call too

@@ -278,6 +278,10 @@ block_divide:
 block_stream:
 	TESTQ    $0x0000001f, DX
 	JNE      block_cached
+	CMPQ     SI, R11
+	SETNE    AL
+	TESTB    AL, task_reread+0(DI)
+	JNE      block_cached
 	VMOVNTPS Y0, (DX)
 	VMOVNTPS Y1, 32(DX)
 	VMOVNTPS Y2, 64(DX)
@@ -670,6 +674,10 @@ block_divide:
 block_stream:
 	TESTQ    $0x0000001f, DX
 	JNE      block_cached
+	CMPQ     SI, R11
+	SETNE    AL
+	TESTB    AL, task_reread+0(DI)
+	JNE      block_cached
 	VMOVNTPS Y0, (DX)
 	VMOVNTPS Y1, 32(DX)
 	VMOVNTPS Y2, 64(DX)
@@ -1035,6 +1043,10 @@ block_divide:
 block_stream:
 	TESTQ    $0x0000001f, DX
 	JNE      block_cached
+	CMPQ     SI, R11
+	SETNE    AL
+	TESTB    AL, task_reread+0(DI)
+	JNE      block_cached
 	VMOVNTPS Y0, (DX)
 	VMOVNTPS Y1, 32(DX)
 	VMOVNTPS Y2, 64(DX)
@@ -1359,6 +1371,10 @@ block_divide:
 
 block_stream:
 	TESTQ    $0x0000001f, DX
+	JNE      block_cached
+	CMPQ     SI, R11
+	SETNE    AL
+	TESTB    AL, task_reread+0(DI)
 	JNE      block_cached
 	VMOVNTPS Y0, (DX)
 	VMOVNTPS Y1, 32(DX)
@@ -1699,6 +1715,10 @@ block_max:
 block_stream:
 	TESTQ    $0x0000001f, DX
 	JNE      block_cached
+	CMPQ     SI, R11
+	SETNE    AL
+	TESTB    AL, task_reread+0(DI)
+	JNE      block_cached
 	VMOVNTPS Y0, (DX)
 	VMOVNTPS Y1, 32(DX)
 	VMOVNTPS Y2, 64(DX)
@@ -2024,6 +2044,10 @@ block_max:
 
 block_stream:
 	TESTQ    $0x0000001f, DX
+	JNE      block_cached
+	CMPQ     SI, R11
+	SETNE    AL
+	TESTB    AL, task_reread+0(DI)
 	JNE      block_cached
 	VMOVNTPS Y0, (DX)
 	VMOVNTPS Y1, 32(DX)
@@ -2601,6 +2625,10 @@ block_wide_next_destination:
 block_stream:
 	TESTQ    $0x0000001f, DX
 	JNE      block_cached
+	CMPQ     SI, R11
+	SETNE    AL
+	TESTB    AL, task_reread+0(DI)
+	JNE      block_cached
 	VMOVNTPS Y0, (DX)
 	VMOVNTPS Y2, 32(DX)
 	VMOVNTPS Y4, 64(DX)
@@ -2792,6 +2820,10 @@ block_prod_wide:
 
 block_wide_stream:
 	TESTQ    $0x0000001f, DX
+	JNE      block_wide_cached
+	CMPQ     SI, R11
+	SETNE    AL
+	TESTB    AL, task_reread+0(DI)
 	JNE      block_wide_cached
 	VMOVNTPS Y0, (DX)
 	VMOVNTPS Y1, 32(DX)
@@ -3418,6 +3450,10 @@ block_wide_next_destination:
 block_stream:
 	TESTQ    $0x0000001f, DX
 	JNE      block_cached
+	CMPQ     SI, R11
+	SETNE    AL
+	TESTB    AL, task_reread+0(DI)
+	JNE      block_cached
 	VMOVNTPS Y0, (DX)
 	VMOVNTPS Y2, 32(DX)
 	VMOVNTPS Y4, 64(DX)
@@ -3640,6 +3676,10 @@ block_prod_wide:
 
 block_wide_stream:
 	TESTQ    $0x0000001f, DX
+	JNE      block_wide_cached
+	CMPQ     SI, R11
+	SETNE    AL
+	TESTB    AL, task_reread+0(DI)
 	JNE      block_wide_cached
 	VMOVNTPS Y0, (DX)
 	VMOVNTPS Y1, 32(DX)
@@ -4047,6 +4087,10 @@ block_nan:
 
 block_stream:
 	TESTQ    $0x0000001f, DX
+	JNE      block_cached
+	CMPQ     SI, R11
+	SETNE    AL
+	TESTB    AL, task_reread+0(DI)
 	JNE      block_cached
 	VMOVNTPS Y0, (DX)
 	VMOVNTPS Y1, 32(DX)
@@ -4485,6 +4529,10 @@ block_nan:
 block_stream:
 	TESTQ    $0x0000001f, DX
 	JNE      block_cached
+	CMPQ     SI, R11
+	SETNE    AL
+	TESTB    AL, task_reread+0(DI)
+	JNE      block_cached
 	VMOVNTPS Y0, (DX)
 	VMOVNTPS Y1, 32(DX)
 	VMOVNTPS Y2, 64(DX)
@@ -4723,6 +4771,10 @@ block_max:
 block_stream:
 	TESTQ    $0x0000003f, DX
 	JNE      block_cached
+	CMPQ     SI, R11
+	SETNE    AL
+	TESTB    AL, task_reread+0(DI)
+	JNE      block_cached
 	VMOVNTPS Z0, (DX)
 	VMOVNTPS Z1, 64(DX)
 	VMOVNTPS Z2, 128(DX)
@@ -4905,6 +4957,10 @@ block_xor:
 block_stream:
 	TESTQ    $0x0000003f, DX
 	JNE      block_cached
+	CMPQ     SI, R11
+	SETNE    AL
+	TESTB    AL, task_reread+0(DI)
+	JNE      block_cached
 	VMOVNTPS Z0, (DX)
 	VMOVNTPS Z1, 64(DX)
 	VMOVNTPS Z2, 128(DX)
@@ -5035,6 +5091,10 @@ block_max:
 
 block_stream:
 	TESTQ    $0x0000003f, DX
+	JNE      block_cached
+	CMPQ     SI, R11
+	SETNE    AL
+	TESTB    AL, task_reread+0(DI)
 	JNE      block_cached
 	VMOVNTPS Z0, (DX)
 	VMOVNTPS Z1, 64(DX)
@@ -5167,6 +5227,10 @@ block_max:
 block_stream:
 	TESTQ    $0x0000003f, DX
 	JNE      block_cached
+	CMPQ     SI, R11
+	SETNE    AL
+	TESTB    AL, task_reread+0(DI)
+	JNE      block_cached
 	VMOVNTPS Z0, (DX)
 	VMOVNTPS Z1, 64(DX)
 	VMOVNTPS Z2, 128(DX)
@@ -5298,6 +5362,10 @@ block_max:
 block_stream:
 	TESTQ    $0x0000003f, DX
 	JNE      block_cached
+	CMPQ     SI, R11
+	SETNE    AL
+	TESTB    AL, task_reread+0(DI)
+	JNE      block_cached
 	VMOVNTPS Z0, (DX)
 	VMOVNTPS Z1, 64(DX)
 	VMOVNTPS Z2, 128(DX)
@@ -5428,6 +5496,10 @@ block_max:
 
 block_stream:
 	TESTQ    $0x0000003f, DX
+	JNE      block_cached
+	CMPQ     SI, R11
+	SETNE    AL
+	TESTB    AL, task_reread+0(DI)
 	JNE      block_cached
 	VMOVNTPS Z0, (DX)
 	VMOVNTPS Z1, 64(DX)
@@ -5801,6 +5873,10 @@ block_wide_next_destination:
 block_stream:
 	TESTQ    $0x0000003f, DX
 	JNE      block_cached
+	CMPQ     SI, R11
+	SETNE    AL
+	TESTB    AL, task_reread+0(DI)
+	JNE      block_cached
 	VMOVNTPS Z0, (DX)
 	VMOVNTPS Z2, 64(DX)
 	VMOVNTPS Z4, 128(DX)
@@ -5829,6 +5905,10 @@ block_prod_wide:
 
 block_wide_stream:
 	TESTQ    $0x0000003f, DX
+	JNE      block_wide_cached
+	CMPQ     SI, R11
+	SETNE    AL
+	TESTB    AL, task_reread+0(DI)
 	JNE      block_wide_cached
 	VMOVNTPS Z0, (DX)
 	VMOVNTPS Z1, 64(DX)
@@ -6295,6 +6375,10 @@ block_wide_next_destination:
 block_stream:
 	TESTQ    $0x0000003f, DX
 	JNE      block_cached
+	CMPQ     SI, R11
+	SETNE    AL
+	TESTB    AL, task_reread+0(DI)
+	JNE      block_cached
 	VMOVNTPS Z0, (DX)
 	VMOVNTPS Z2, 64(DX)
 	VMOVNTPS Z4, 128(DX)
@@ -6335,6 +6419,10 @@ block_prod_wide:
 
 block_wide_stream:
 	TESTQ    $0x0000003f, DX
+	JNE      block_wide_cached
+	CMPQ     SI, R11
+	SETNE    AL
+	TESTB    AL, task_reread+0(DI)
 	JNE      block_wide_cached
 	VMOVNTPS Z0, (DX)
 	VMOVNTPS Z1, 64(DX)
@@ -6573,6 +6661,10 @@ block_nan:
 block_stream:
 	TESTQ    $0x0000003f, DX
 	JNE      block_cached
+	CMPQ     SI, R11
+	SETNE    AL
+	TESTB    AL, task_reread+0(DI)
+	JNE      block_cached
 	VMOVNTPS Z0, (DX)
 	VMOVNTPS Z1, 64(DX)
 	VMOVNTPS Z2, 128(DX)
@@ -6765,6 +6857,10 @@ block_nan:
 
 block_stream:
 	TESTQ    $0x0000003f, DX
+	JNE      block_cached
+	CMPQ     SI, R11
+	SETNE    AL
+	TESTB    AL, task_reread+0(DI)
 	JNE      block_cached
 	VMOVNTPS Z0, (DX)
 	VMOVNTPS Z1, 64(DX)

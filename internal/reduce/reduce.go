@@ -20,6 +20,7 @@ type Spec struct {
 	Divide int  // Avg: divide the result by this; 0 for a partial result
 	Wide   bool // the destinations have Type.Partial(Op)
 	Stream bool // non-temporal stores; fenced before Fold returns
+	Reread bool // the destinations after the first are about to be read, so Stream spares them
 }
 
 // A Source is one operand of [Fold].
@@ -81,6 +82,7 @@ func fold(spec *Spec, dsts [][]byte, srcs []Source, n int) {
 	case t.to <= minStep && !spec.Stream:
 		t.run()
 	default:
+		t.reread = spec.Reread
 		t.runInSteps(spec.Stream)
 	}
 }

@@ -27,6 +27,7 @@ type task struct {
 	widens   bool    // Source.Wide makes a difference
 	wide     bool    // the destinations have elements of twice the size
 	stream   bool
+	reread   bool // only the first destination is streamed
 }
 
 // The kernels step through the sources by a shift.
@@ -122,7 +123,7 @@ func (t *task) head() (offset int, ok bool) {
 // Loads then wait for unrelated non-temporal stores: 2 GB/s against 7 on an EPYC 7003.
 func (t *task) aliased() bool {
 	lead := (address(t.dsts[0]) - address(t.srcs[0].Data)) % 4096
-	return len(t.dsts) > 1 && lead > 64 && lead < 512
+	return len(t.dsts) > 1 && !t.reread && lead > 64 && lead < 512
 }
 
 // toLine returns the bytes from the start of b to the next start of a cache line.

@@ -60,7 +60,7 @@ func pool(t elem.Type) *[2][]byte {
 }
 
 func newTrial(random *rand.Rand, t elem.Type, op elem.Op, n int) *trial {
-	tr := &trial{n: n, spec: Spec{Type: t, Op: op, Wide: random.IntN(3) == 0, Stream: random.IntN(2) == 0}}
+	tr := &trial{n: n, spec: Spec{Type: t, Op: op, Wide: random.IntN(3) == 0, Stream: random.IntN(2) == 0, Reread: random.IntN(2) == 0}}
 	if op == elem.Avg {
 		tr.spec.Divide = []int{0, 1, 2, 3, 7, 8, 127, 255, 300, 70_000}[random.IntN(10)]
 	}

@@ -298,6 +298,10 @@ func (g *x86) streamAside(prefix string, results []reg.Register) {
 	g.aside(prefix+"stream", prefix+"next_destination", func() {
 		g.TESTQ(operand.U32(g.width-1), data)
 		g.JNE(g.to(prefix + "cached"))
+		g.CMPQ(item, dsts)
+		g.SETNE(reg.AL)
+		g.TESTB(reg.AL, field(task, "task_reread"))
+		g.JNE(g.to(prefix + "cached"))
 		for i, r := range results {
 			g.VMOVNTPS(r, g.memory(i))
 		}

@@ -1,0 +1,57 @@
+package engine
+
+import (
+	"errors"
+
+	"github.com/tutti/tutti/internal/shared"
+)
+
+// A tray is mapped memory that stands in for a rank's ordinary buffers in a fusion. It has a slot for each
+// rank. The owner puts a piece of that rank's share there, and finds the result in its place.
+//
+// So a cache line goes to a peer and back once for an operand and its result, where a link's rings would move
+// it twice as often: each writer has to take its lines back from the reader.
+type tray []byte
+
+// Tuned with 2 and with 8 ranks on two cores of an Ice Lake Xeon.
+const (
+	traySize     = 256 << 10
+	maxSlot      = 64 << 10
+	maxTrayRanks = 16
+)
+
+// slotSize returns the bytes of a slot among so many ranks: whole pages.
+func slotSize(ranks int) int { return min(traySize/min(ranks, maxTrayRanks)&^(page-1), maxSlot) }
+
+func (t tray) slot(rank, size int) []byte { return t[rank*size:][:size] }
+
+// trays keeps those that no call is using.
+type trays struct{ free []tray }
+
+// get returns nil if the process can have no more shared memory.
+func (ts *trays) get() tray {
+	if n := len(ts.free) - 1; n >= 0 {
+		t := ts.free[n]
+		ts.free = ts.free[:n]
+		return t
+	}
+	t, _ := shared.Alloc(traySize)
+	return t
+}
+
+// put takes back a tray. One from a failed call is destroyed, since a peer may yet write to it.
+func (ts *trays) put(t tray, failed bool) {
+	if failed {
+		_ = shared.Free(t) // nobody holds it
+	} else {
+		ts.free = append(ts.free, t)
+	}
+}
+
+func (ts *trays) close() (err error) {
+	for _, t := range ts.free {
+		err = errors.Join(err, shared.Free(t))
+	}
+	ts.free = nil
+	return err
+}
