@@ -41,7 +41,7 @@ var (
 		mpichPeer("mpich-staged", "-genv", "MPIR_CVAR_CH4_CMA_ENABLE", "0"), // without process_vm_readv
 	}
 
-	barePrivate = barePeers("staged", "staged-deep", "staged-stream", "kernel")
+	barePrivate = barePeers("staged", "staged-deep", "staged-stream", "tray", "tray-stream", "kernel")
 	bareMapped  = slices.Concat(barePrivate[:2], barePeers("both", "both-stream", "sender", "sender-stream", "receiver"))
 	bareTCP     = barePeers("tcp")
 )
@@ -110,8 +110,11 @@ func barePeers(ways ...string) (peers []*peer) {
 			program, err := r.build("bare", "bare.c")
 			return []*exec.Cmd{exec.Command(program, way, strconv.Itoa(cpus[0]), strconv.Itoa(cpus[1]), socket)}, err
 		}
-		if strings.HasPrefix(way, "sender") || way == "receiver" { // in an all-reduce, both always work
+		switch strings.TrimSuffix(way, "-stream") {
+		case "sender", "receiver": // in an all-reduce, both always work
 			p.only = func(o order) bool { return o.operation == "pingpong" }
+		case "tray":
+			p.only = func(o order) bool { return o.operation == "all_reduce" }
 		}
 		peers = append(peers, p)
 	}

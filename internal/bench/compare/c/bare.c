@@ -3,9 +3,10 @@
 //
 //   bare WAY CPU0 CPU1 SOCKET
 //
-// With private buffers, WAY is staged (through shared slots), kernel (process_vm_readv) or tcp. With
-// buffers that both processes map, it is both, sender or receiver: who copies a message. The suffix
-// -stream asks for non-temporal stores, and -deep for many short slots that outgrow a core's cache.
+// With private buffers, WAY is staged (through shared slots), tray (a slot comes back with the sum in
+// it), kernel (process_vm_readv) or tcp. With buffers that both processes map, it is both, sender or
+// receiver: who copies a message. The suffix -stream asks for non-temporal stores, and -deep for many
+// short slots that outgrow a core's cache.
 
 #include "harness.h"
 
@@ -24,8 +25,8 @@
 #include <immintrin.h>
 #endif
 
-static enum { STAGED, KERNEL, TCP, BOTH, SENDER, RECEIVER, WAYS } way;
-static const char *const way_names[WAYS] = {"staged", "kernel", "tcp", "both", "sender", "receiver"};
+static enum { STAGED, TRAY, KERNEL, TCP, BOTH, SENDER, RECEIVER, WAYS } way;
+static const char *const way_names[WAYS] = {"staged", "tray", "kernel", "tcp", "both", "sender", "receiver"};
 static bool stream;
 
 enum { PIECE = 16384, SLOTS = 256, BESIDE_FLAG = 12, SCRATCH = 65536 }; // in floats, but for SLOTS
@@ -168,10 +169,58 @@ static void tcp_all_reduce(void) {
 
 static size_t half(void) { return work.count / 32 * 16; }
 
+// add_in_slot adds a to a slot, and writes the sum to dst too.
+static void add_in_slot(float *restrict dst, float *restrict slot, const float *a, size_t n) {
+	size_t i = 0;
+#ifdef __AVX__
+	if (stream) {
+		for (; i + 8 <= n; i += 8) {
+			__m256 sum = _mm256_add_ps(_mm256_loadu_ps(a + i), _mm256_loadu_ps(slot + i));
+			_mm256_storeu_ps(slot + i, sum);
+			_mm256_stream_ps(dst + i, sum);
+		}
+		_mm_sfence();
+	}
+#endif
+	for (; i < n; i++) dst[i] = slot[i] += a[i];
+}
+
+// piece_of returns the length of the kth piece of a rank's half, and sets where it starts.
+static size_t piece_of(int owner, size_t k, size_t *at) {
+	size_t end = owner ? work.count : half();
+	*at = least((owner ? half() : 0) + k * piece, end);
+	return least(piece, end - *at);
+}
+
+// tray_all_reduce has three pieces under way: one is put in a slot, one summed, and one taken out.
+static void tray_all_reduce(void) {
+	size_t pieces = (work.count - half() + piece - 1) / piece, at, n;
+	for (size_t k = 0; k < pieces + 2; k++) {
+		if (k < pieces) {
+			n = piece_of(1 - rank, k, &at);
+			memcpy(mine->slots[k % 3].many, work.src + at, n * sizeof(float));
+			publish(&mine->slots[0].number, given + k + 1);
+		}
+		if (k >= 1 && k <= pieces) {
+			n = piece_of(rank, k - 1, &at);
+			await(&theirs->slots[0].number, given + k);
+			add_in_slot(work.dst + at, theirs->slots[(k - 1) % 3].many, work.src + at, n);
+			publish(&mine->taken, given + k);
+		}
+		if (k >= 2) {
+			n = piece_of(1 - rank, k - 2, &at);
+			await(&theirs->taken, given + k - 1);
+			copy(work.dst + at, mine->slots[(k - 2) % 3].many, n);
+		}
+	}
+	given += pieces;
+}
+
 static void all_reduce(void) {
 	size_t n = work.count, from = rank ? half() : 0, to = rank ? n : half();
 	switch (way) {
 	case TCP: tcp_all_reduce(); return;
+	case TRAY: tray_all_reduce(); return;
 	case STAGED:
 		give(0);
 		for (size_t at = 0; at < n; at += piece) {
