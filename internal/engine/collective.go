@@ -90,7 +90,7 @@ func (c *Comm) onDevice(ctx context.Context, device Device, call *Call, sig sign
 // run does one collective on host memory, as all or part of the current call.
 func (c *Comm) run(ctx context.Context, r *plan.Request, dst, src []byte) error {
 	c.bytes = max(c.bytes, len(dst), len(src))
-	large := c.engine.outgrowsCache(len(dst) + len(src))
+	large := c.engine.outgrowsCache(len(dst)+len(src), c.engine.thresholds.largeCall)
 	whole := r.Operation == plan.AllReduce || r.Operation == plan.Reduce || r.Operation == plan.Broadcast
 	step := plan.Slice / r.Type.Size()
 	if !whole || r.Count <= step {

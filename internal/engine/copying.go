@@ -4,12 +4,9 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"math/bits"
 	"slices"
 	"strings"
-	"time"
 
-	"github.com/tutti/tutti/internal/contest"
 	"github.com/tutti/tutti/internal/machine"
 	"github.com/tutti/tutti/internal/shared"
 	"github.com/tutti/tutti/internal/transport"
@@ -32,9 +29,9 @@ var routeNames = []string{routeAny: "auto", routeStaged: "staged", routeKernel: 
 // Sizes from which a single copy repays the frames that arrange it. Measured with tutti bench copy on
 // two cores of an AMD EPYC.
 const (
-	minMapped   = 16 << 10  // from memory that the peer maps
-	minShared   = 32 << 10  // by both ends
-	minOrdinary = 128 << 10 // from other memory
+	minMapped   = 16 << 10 // from memory that the peer maps
+	minShared   = 32 << 10 // by both ends
+	minOrdinary = 64 << 10 // from other memory
 )
 
 // minRegistered is the size from which a network card reads ordinary memory, which both ends then pin for
@@ -43,18 +40,21 @@ const minRegistered = 512 << 10
 
 // thresholds are the sizes that depend on the processor.
 type thresholds struct {
-	cacheShare int // the bytes of the last cache that this rank can count on
-	minKernel  int // from which the kernel's copy costs less than both halves of staging, and so suits a busy sender
+	largeCall    int // the bytes of both buffers from which a collective stores past the cache
+	largeMessage int // the same for one message
+	minKernel    int // from which the kernel's copy costs less than both halves of staging, and so suits a busy sender
 }
 
-// thresholdsFor was measured on an Ice Lake Xeon. On its mesh a message that is written, copied and read is quicker past
-// the cache from 4 MiB, and a sendrecv of 1 MiB a fifth quicker by the kernel. On an EPYC the kernel's copy costs more.
+// thresholdsFor was measured on an Ice Lake Xeon. On its mesh the last cache is hardly quicker than memory, so only a
+// core's own counts: a call of 1 MiB takes a sixth less time past the cache. A sendrecv of 256 KiB and more is a fifth
+// quicker by the kernel. On an EPYC the kernel's copy costs more.
 func thresholdsFor(info machine.Info, c crowding) thresholds {
-	t := thresholds{cacheShare: info.Cache / c.ranks, minKernel: math.MaxInt}
-	if info.Mesh {
-		t.cacheShare, t.minKernel = min(t.cacheShare, 4*info.CoreCache*min(c.cpus, c.ranks)/c.ranks), 256<<10
+	share := info.Cache / c.ranks
+	if !info.Mesh {
+		return thresholds{largeCall: share, largeMessage: share, minKernel: math.MaxInt}
 	}
-	return t
+	share = min(share, info.CoreCache*3/2*min(c.cpus, c.ranks)/c.ranks)
+	return thresholds{largeCall: share, largeMessage: share / 2, minKernel: 256 << 10}
 }
 
 // copying is what TUTTI_COPY asks for. A route that the memory does not allow is not taken.
@@ -77,13 +77,13 @@ func parseCopying(text string) (c copying, err error) {
 	return c, nil
 }
 
-// outgrowsCache reports whether a call that touches so many bytes on each rank should store past the
-// cache. That saves reading each line before it is written, and loses while the data would have stayed.
-func (e *Engine) outgrowsCache(bytes int) bool {
+// outgrowsCache reports whether so many bytes, which have a threshold, should be stored past the cache. That
+// saves reading each line before it is written, and loses while the data would have stayed.
+func (e *Engine) outgrowsCache(bytes, threshold int) bool {
 	if e.copying.cached || e.copying.stream {
 		return e.copying.stream
 	}
-	return bytes >= e.thresholds.cacheShare
+	return bytes >= threshold
 }
 
 // sourceWindow decides whether to offer a message that could be sent at once, and exposes it if so.
@@ -109,7 +109,13 @@ func (p *peer) repaysOffer(size int, use usage) bool {
 	if p.mapper != nil && use.busy {
 		return size >= p.engine.thresholds.minKernel && !use.large
 	}
-	return size >= minOrdinary && (p.mapper == nil || !p.engine.crowding.here)
+	declined := p.declined&classOf(size) != 0 && cost(size) <= p.window/2 // a longer one is offered in any case
+	return size >= minOrdinary && !declined && (p.mapper == nil || !p.engine.crowding.here)
+}
+
+// writable reports whether the peer may be allowed to write to dst.
+func (p *peer) writable(dst []byte) bool {
+	return p.direct != nil && (p.mapper == nil || shared.Find(dst) != nil)
 }
 
 // chooseRoute picks the route for an offer that has been posted. Where one end has other work, the
@@ -118,7 +124,7 @@ func (p *peer) chooseRoute(in *inbound) route {
 	e := p.engine
 	readable := in.window != (transport.Window{}) && p.direct != nil
 	mapped := readable && p.mapper != nil && p.mapper.Mappable(in.window)
-	writable := p.direct != nil && (p.mapper == nil || shared.Find(in.dst) != nil)
+	writable := p.writable(in.dst)
 	switch forced := e.copying.route; {
 	case in.use.fold && mapped:
 		return routeReceiver
@@ -138,31 +144,10 @@ func (p *peer) chooseRoute(in *inbound) route {
 	case readable && !in.use.large && in.head.busy: // the clock would time other work too
 		return routeKernel
 	case readable && !in.use.large:
-		return p.enterContest(in)
+		in.timing = startTiming(p.habit(len(in.dst)).route())
+		return in.timing.route
 	}
 	return routeStaged
-}
-
-// An entry is a message whose route is being timed.
-type entry struct {
-	contest *contest.Contest
-	route   route
-	began   time.Duration
-}
-
-// enterContest picks between the two routes from ordinary memory. Cores that share a cache stage twice as
-// fast as the kernel copies, and others can be half as fast.
-func (p *peer) enterContest(in *inbound) route {
-	if p.contests == nil {
-		p.contests = make([]contest.Contest, bits.UintSize)
-	}
-	c := &p.contests[bits.Len(uint(len(in.dst)))]
-	in.entry = entry{c, routeStaged + route(c.Next()), contest.Now()}
-	return in.entry.route
-}
-
-func (e *entry) finish(size int) {
-	e.contest.Record(int(e.route-routeStaged), contest.Now()-e.began, size)
 }
 
 // answer starts to fetch an offer that has been posted.
@@ -176,7 +161,7 @@ func (p *peer) answer(in *inbound) {
 	case routeSender:
 		mine = 0
 	case routeBoth:
-		mine = receiverPart(size)
+		mine = p.habit(size).receiverPart(size)
 	}
 	if mine < size {
 		if in.exposed = p.direct.Expose(in.dst, true); in.exposed == (transport.Window{}) || mine == 0 {
@@ -197,17 +182,14 @@ func (p *peer) copyPart(in *inbound, bytes int) {
 	p.copies.push(&in.copy)
 }
 
-// receiverPart returns how much of a message its receiver copies on routeBoth.
-func receiverPart(size int) int { return size / 2 &^ (transport.Grain - 1) }
-
 // accept asks the sender for the bytes of an offer from some point on.
 func (p *peer) accept(in *inbound, from int) {
 	if from == 0 {
 		in.window = transport.Window{}
 	}
 	p.accepted.push(in)
-	p.outgoing.window = in.exposed
-	p.signal(&header{kind: frameAccept, comm: in.head.comm, key: in.id, size: uint64(from), busy: in.use.large}, nil)
+	p.outgoing.window, p.outgoing.second[0] = in.exposed, uint64(from)
+	p.signal(&header{kind: frameAccept, comm: in.head.comm, key: in.id, busy: in.use.large}, nil)
 }
 
 // A copyJob is the part of a message that this rank copies directly.
@@ -250,6 +232,9 @@ func (p *peer) copyDirectly() bool {
 	case err != nil:
 		p.directFailed(p.engine.find(comm), err)
 	case job.in != nil:
+		if size := len(job.in.dst); job.end < size {
+			p.habit(size).balance(job.in.parts > 1 && p.quiet())
+		}
 		p.signal(&header{kind: frameTaken, comm: comm, key: job.in.id}, &job.in.parts)
 	default:
 		p.signal(&header{kind: frameWritten, comm: comm, key: job.out.id}, &job.out.parts)

@@ -134,10 +134,10 @@ func TestThresholds(t *testing.T) {
 		ranks, cpus int
 		want        thresholds
 	}{
-		"no mesh":              {epyc, 2, 2, thresholds{16 << 20, math.MaxInt}},
-		"cores to spare":       {xeon, 2, 32, thresholds{8 << 20, 256 << 10}},
-		"four ranks to a core": {xeon, 8, 2, thresholds{2 << 20, 256 << 10}},
-		"all of the cache":     {xeon, 24, 32, thresholds{2 << 20, 256 << 10}},
+		"no mesh":              {epyc, 2, 2, thresholds{16 << 20, 16 << 20, math.MaxInt}},
+		"cores to spare":       {xeon, 2, 32, thresholds{3 << 20, 3 << 19, 256 << 10}},
+		"four ranks to a core": {xeon, 8, 2, thresholds{3 << 18, 3 << 17, 256 << 10}},
+		"all of the cache":     {xeon, 24, 32, thresholds{2 << 20, 1 << 20, 256 << 10}},
 	} {
 		if got := thresholdsFor(test.info, crowding{ranks: test.ranks, cpus: test.cpus}); got != test.want {
 			t.Errorf("%s: got %+v, want %+v", name, got, test.want)

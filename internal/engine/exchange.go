@@ -92,12 +92,12 @@ func (c *Comm) exchange(ctx context.Context, recvs, sends []Message) error {
 	x.begun = begun
 	for _, m := range recvs {
 		head, dst := x.prepare(c, m)
-		use.large = e.outgrowsCache(len(dst))
+		use.large = e.outgrowsCache(len(dst), e.thresholds.largeMessage)
 		x.ins = append(x.ins, c.receive(m.Peer, &head, dst, len(dst), use))
 	}
 	for _, m := range sends {
 		head, src := x.prepare(c, m)
-		use.large = e.outgrowsCache(len(src))
+		use.large = e.outgrowsCache(len(src), e.thresholds.largeMessage)
 		x.outs, x.to = append(x.outs, c.send(m.Peer, &head, src, use)), append(x.to, m.Peer)
 	}
 	return c.finishExchange(ctx, x)

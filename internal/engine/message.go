@@ -8,7 +8,7 @@ import (
 	"github.com/tutti/tutti/internal/transport"
 )
 
-// The express path for Send and Recv. It takes short messages, and those in mapped memory for which the
+// The express path for Send and Recv. It takes short messages, and those that are copied directly as long as the
 // general path's microsecond matters.
 
 // TrySend sends a message if it is fit for the express path, and reports whether it was. It takes any arguments.
@@ -24,7 +24,7 @@ func (c *Comm) TrySend(ctx context.Context, buf buffer.View, to, tag int) (fit b
 	case size <= maxWhole:
 		fit = k.give(&h, buf.Prefix(size))
 	default:
-		fit, err = c.sendMapped(ctx, k, &h, buf.Prefix(size), to)
+		fit, err = c.sendDirect(ctx, k, &h, buf.Prefix(size), to)
 	}
 	e.unlock()
 	return fit, err
@@ -43,7 +43,7 @@ func (c *Comm) TryRecv(ctx context.Context, buf buffer.View, from, tag int) (fit
 	case size <= maxWhole:
 		fit = k.peer.fetch(ctx, &h, buf.Prefix(size))
 	default:
-		fit, err = c.recvMapped(ctx, k, &h, buf.Prefix(size), from)
+		fit, err = c.recvDirect(ctx, k, &h, buf.Prefix(size), from)
 	}
 	e.unlock()
 	return fit, err
@@ -77,32 +77,32 @@ func (c *Comm) quickMessage(h *expected, buf buffer.View, rank, tag int) *contac
 	return c.byRank[rank]
 }
 
-// holdMapped holds the memory of a message that the express path can copy directly, or returns nil.
-func (k *contact) holdMapped(mem []byte) *shared.Segment {
-	if p := k.peer; len(mem) < minMapped || len(mem) > turn || p.mapper == nil || p.express == nil || k.closed() || p.engine.crowded() {
-		return nil
-	}
-	return shared.Hold(mem)
+// suitsDirect reports whether the express path can copy a message of a size directly.
+func (k *contact) suitsDirect(size int) bool {
+	p := k.peer
+	return size >= minMapped && size <= turn && p.mapper != nil && p.express != nil && !k.closed() && !p.engine.crowded()
 }
 
-// sendMapped offers a message, and follows the receiver for as long as that takes the usual route.
-func (c *Comm) sendMapped(ctx context.Context, k *contact, h *expected, src []byte, to int) (fit bool, err error) {
-	segment := k.holdMapped(src)
-	if segment == nil {
+// sendDirect offers a message, and follows the receiver for as long as that takes the usual route.
+func (c *Comm) sendDirect(ctx context.Context, k *contact, h *expected, src []byte, to int) (fit bool, err error) {
+	if !k.suitsDirect(len(src)) {
 		return false, nil
 	}
+	p, segment := k.peer, shared.Hold(src)
 	defer segment.Release()
-	p := k.peer
+	if segment == nil && !p.repaysOffer(len(src), usage{}) {
+		return false, nil
+	}
 	window, id := p.mapper.Expose(src, false), p.offered+1
 	p.outgoing.window, p.outgoing.second[0] = window, id
-	if h.tail = tail(frameOffer, 0, false); !p.say(h, len(src), p.outgoing.bytes(frameOffer)) {
+	if h.tail = tail(frameOffer, 0, false); window == (transport.Window{}) || !p.say(h, len(src), p.outgoing.bytes(frameOffer)) {
 		p.withdraw(&window, false)
 		return false, nil
 	}
 	p.offered = id
 
 	reply := expected{comm: c.id, key: id}
-	if len(src) < minShared || p.putPart(ctx, &reply, src) {
+	if segment == nil || len(src) < minShared || p.putPart(ctx, &reply, src) {
 		reply.tail = tail(frameTaken, 0, false)
 		if _, ok := p.await(ctx, &reply, 0, 0); ok {
 			p.skip()
@@ -122,10 +122,13 @@ func (c *Comm) sendMapped(ctx context.Context, k *contact, h *expected, src []by
 // putPart copies the sender's part of src if the receiver asks for it in a moment. Unless all of that
 // succeeds, the receiver's frame stays in the link.
 func (p *peer) putPart(ctx context.Context, reply *expected, src []byte) bool {
-	from := receiverPart(len(src))
 	reply.tail = tail(frameAccept, 0, false)
-	attached, ok := p.await(ctx, reply, from, windowSize)
+	attached, ok := p.await(ctx, reply, 0, frameAccept.attachmentSize())
 	if !ok {
+		return false
+	}
+	from := int(attachmentAt(attached).second[0])
+	if from <= 0 || from >= len(src) {
 		return false
 	}
 	n, _ := p.mapper.Put(attachmentAt(attached).window, from, src[from:], false)
@@ -136,39 +139,50 @@ func (p *peer) putPart(ctx context.Context, reply *expected, src []byte) bool {
 	return true
 }
 
-// recvMapped is the other end of sendMapped.
-func (c *Comm) recvMapped(ctx context.Context, k *contact, h *expected, dst []byte, from int) (fit bool, err error) {
-	segment := k.holdMapped(dst)
-	if segment == nil {
+// recvDirect is the other end of sendDirect.
+func (c *Comm) recvDirect(ctx context.Context, k *contact, h *expected, dst []byte, from int) (fit bool, err error) {
+	if !k.suitsDirect(len(dst)) {
 		return false, nil
 	}
+	p, segment := k.peer, shared.Hold(dst)
 	defer segment.Release()
-	p := k.peer
+	if segment == nil && (len(dst) < minOrdinary || !p.habit(len(dst)).kernel) {
+		return false, nil
+	}
 	h.tail = tail(frameOffer, 0, false)
 	attached, ok := p.await(ctx, h, len(dst), frameOffer.attachmentSize())
 	if !ok {
 		return false, nil
 	}
 	window, reply := attachmentAt(attached).window, expected{comm: c.id, key: attachmentAt(attached).second[0]}
-	if !p.mapper.Mappable(window) {
+	switch mapped, busy := p.mapper.Mappable(window), p.brought&busyBit != 0; {
+	case !mapped && (segment != nil || busy || window == transport.Window{}):
 		return false, nil
-	}
-	if len(dst) < minShared || p.brought&busyBit != 0 {
+	case !mapped:
+		timing := startTiming(routeKernel)
+		if fit = p.getPart(&reply, dst, window); fit {
+			p.skip()
+			p.learn(timing, len(dst))
+		}
+		return fit, nil
+	case segment == nil || busy || len(dst) < minShared:
 		if fit = p.getPart(&reply, dst, window); fit {
 			p.skip()
 		}
 		return fit, nil
 	}
 
-	mine, exposed := receiverPart(len(dst)), p.mapper.Expose(dst, true)
-	p.outgoing.window, reply.tail = exposed, tail(frameAccept, 0, false)
-	if exposed == (transport.Window{}) || !p.say(&reply, mine, p.outgoing.bytes(frameAccept)) {
+	habit := p.habit(len(dst))
+	mine, exposed := habit.receiverPart(len(dst)), p.mapper.Expose(dst, true)
+	p.outgoing.window, p.outgoing.second[0], reply.tail = exposed, uint64(mine), tail(frameAccept, 0, false)
+	if exposed == (transport.Window{}) || !p.say(&reply, 0, p.outgoing.bytes(frameAccept)) {
 		p.withdraw(&exposed, false)
 		return false, nil
 	}
 	p.skip()
 	got := p.getPart(&reply, dst[:mine], window)
 	if reply.tail = tail(frameWritten, 0, false); got {
+		habit.balance(p.quiet())
 		if _, ok := p.await(ctx, &reply, 0, 0); ok {
 			p.skip()
 			p.mapper.Withdraw(exposed, false)

@@ -2,8 +2,8 @@ package engine
 
 import (
 	"context"
+	"math/bits"
 
-	"github.com/tutti/tutti/internal/contest"
 	"github.com/tutti/tutti/internal/transport"
 )
 
@@ -52,9 +52,11 @@ type peer struct {
 	accepted list[inbound] // offers whose bytes the peer is to deliver
 	replies  int           // other frames that are awaited
 
-	copies   list[copyJob]
-	contests []contest.Contest // by the bits of a message's size
-	fusing   *contact          // the one that the latest frame of a fused call was for
+	copies    list[copyJob]
+	habits    *[bits.UintSize]habit // by the bits of a message's size
+	declining sizeClasses           // of ordinary memory, that this rank has asked not to be offered
+	declined  sizeClasses           // and that the peer has
+	fusing    *contact              // the one that the latest frame of a fused call was for
 }
 
 type peerState uint8

@@ -114,7 +114,7 @@ func (p *peer) dispatch(h *header, a *attachment) error {
 	case frameEager, frameOffer:
 		return p.onMessage(h, a)
 	case frameAccept:
-		return p.onAccept(h, a.window)
+		return p.onAccept(h, a.window, a.second[0])
 	case frameTaken:
 		if out := p.offer(h.key); out != nil {
 			p.answered(out)
@@ -134,6 +134,7 @@ func (p *peer) dispatch(h *header, a *attachment) error {
 	case frameStripe:
 		return p.onStripe(h)
 	case frameCredit:
+		p.declined = sizeClasses(h.size)
 	default:
 		return errProtocol
 	}

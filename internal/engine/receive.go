@@ -31,7 +31,7 @@ type inbound struct {
 	got, used int
 	unpaid    bool // the sender's credit has not been returned
 	copy      copyJob
-	entry     entry
+	timing    timing
 }
 
 // receive posts a receive of size bytes into dst or, for an operand, to be taken by available and
@@ -63,8 +63,8 @@ func (c *Comm) receive(rank int, want *header, dst []byte, size int, use usage) 
 }
 
 func (e *Engine) releaseInbound(in *inbound) {
-	if in.entry.contest != nil {
-		in.entry.finish(len(in.dst))
+	if in.timing.route != routeAny {
+		in.peer.learn(in.timing, len(in.dst))
 	}
 	*in = inbound{}
 	e.inbounds.put(in)
@@ -123,6 +123,8 @@ func (p *peer) match(in *inbound, want *header) {
 		if in.stash = nil; in.got == len(in.dst) {
 			p.complete(in)
 		}
+	case p.declining != 0:
+		p.onUnoffered(in)
 	}
 }
 
@@ -170,8 +172,14 @@ func (p *peer) repay(in *inbound) {
 }
 
 func (p *peer) returnCredit() {
-	if p.link != nil && (p.queue.last == nil || p.queue.last.begun) {
-		p.signal(&header{kind: frameCredit}, nil) // any other frame would carry it as well
+	if p.queue.last == nil || p.queue.last.begun { // any other frame would carry it as well
+		p.sendCredit()
+	}
+}
+
+func (p *peer) sendCredit() {
+	if p.link != nil {
+		p.signal(&header{kind: frameCredit, size: uint64(p.declining)}, nil)
 	}
 }
 

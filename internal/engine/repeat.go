@@ -71,7 +71,7 @@ func (c *Comm) remember(args *Args, call *Call, sig signature) {
 	key, slot := args.shape()
 	s, dst, src := &c.shapes[slot], call.Dst.Size(), call.Src.Size()
 	*s = shape{key: key, sig: sig, words: sig.words(), hash: sig.hash(), plan: c.plans.get(c, &call.Request), dstSize: dst, srcSize: src}
-	s.overlap, s.large = s.overlapOf(args), c.engine.outgrowsCache(dst+src)
+	s.overlap, s.large = s.overlapOf(args), c.engine.outgrowsCache(dst+src, c.engine.thresholds.largeCall)
 }
 
 // Repeat runs a call if it has the shape of an earlier one, and reports whether it has.

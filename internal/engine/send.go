@@ -88,16 +88,16 @@ func (e *Engine) releaseOutbound(out *outbound) {
 
 // onAccept handles the receiver's wish for the bytes of an offer, from some point on. If that is not
 // the start, the receiver reads the rest by itself.
-func (p *peer) onAccept(h *header, dst transport.Window) error {
+func (p *peer) onAccept(h *header, dst transport.Window, from uint64) error {
 	out := p.offer(h.key)
 	if out == nil {
 		return nil // its communicator has failed
 	}
-	if h.size > uint64(len(out.src)) || out.pos != 0 || dst != (transport.Window{}) && p.direct == nil {
+	if from > uint64(len(out.src)) || out.pos != 0 || dst != (transport.Window{}) && p.direct == nil {
 		return errProtocol
 	}
 	out.parts++
-	if out.pos = int(h.size); out.pos == 0 {
+	if out.pos = int(from); out.pos == 0 {
 		p.answered(out)
 	}
 	if dst == (transport.Window{}) {

@@ -15,8 +15,8 @@ type tray []byte
 
 // Tuned with 2 and with 8 ranks on two cores of an Ice Lake Xeon.
 const (
-	traySize     = 256 << 10
-	maxSlot      = 64 << 10
+	traySize     = 512 << 10
+	maxSlot      = 128 << 10
 	maxTrayRanks = 16
 )
 

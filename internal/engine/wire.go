@@ -17,14 +17,14 @@ const (
 	frameOffer
 
 	// The receiver answers an offer in one of these ways, or by both frameAccept and frameTaken.
-	frameAccept // send the bytes from size on, or put them in the attached window
+	frameAccept // send the bytes from the attached offset on, or put them in the attached window
 	frameTaken  // I have read what I needed from your window
 
 	// The sender answers frameAccept.
 	frameData    // the next size bytes follow
 	frameWritten // they are in your window
 
-	frameCredit // carries nothing but credit
+	frameCredit // carries credit, and in size the sizeClasses that I would rather have staged than offered
 	frameStripe // what follows is spread over size connections
 	frameInvite // the windows of my source and destination, or of my tray, for a round of a fused call
 	frameShare  // I have written my share of its result
@@ -72,7 +72,7 @@ func (h *header) words() *transport.Head { return (*transport.Head)(unsafe.Point
 // An attachment follows the header of some frames, and is cut to the length that the kind uses.
 type attachment struct {
 	window transport.Window
-	second transport.Window // of an invitation; an offer has its number in the first word
+	second transport.Window // of an invitation; an offer has its number in the first word, and its answer an offset
 }
 
 const (
@@ -88,9 +88,7 @@ const (
 
 func (k frameKind) attachmentSize() int {
 	switch k {
-	case frameAccept:
-		return windowSize
-	case frameOffer:
+	case frameOffer, frameAccept:
 		return windowSize + 8
 	case frameInvite:
 		return 2 * windowSize

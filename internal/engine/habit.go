@@ -1,0 +1,106 @@
+package engine
+
+import (
+	"math/bits"
+	"time"
+
+	"github.com/tutti/tutti/internal/contest"
+	"github.com/tutti/tutti/internal/transport"
+)
+
+// A habit is what a receiver has learned of how to copy one peer's messages of about one size. The best way
+// depends on whose cache holds the data, which only the clock can tell.
+type habit struct {
+	// Between two ordinary buffers. Cores that share a cache stage fresh data up to twice as fast as the
+	// kernel copies it. With data that the receiver has read before, it can be the other way round.
+	contest contest.Contest
+	kernel  bool // the next message is to take that route
+
+	// Between two mapped buffers, of which each end copies a part.
+	shift int8 // the sixteenths that the receiver has beyond a half
+	lead  int8 // how much more often it was done first than last, since that changed
+}
+
+// sizeClasses has a bit for each power of two.
+type sizeClasses uint64
+
+func classOf(size int) sizeClasses { return 1 << bits.Len(uint(size)) }
+
+func (p *peer) habit(size int) *habit {
+	if p.habits == nil {
+		p.habits = new([bits.UintSize]habit)
+	}
+	return &p.habits[bits.Len(uint(size))]
+}
+
+func (h *habit) route() route {
+	if h.kernel {
+		return routeKernel
+	}
+	return routeStaged
+}
+
+// A timing is of a message between ordinary buffers. The zero timing is none.
+type timing struct {
+	route route
+	began time.Duration
+}
+
+func startTiming(r route) timing { return timing{r, contest.Now()} }
+
+// learn ends the timing of a message, and chooses the route of the next.
+func (p *peer) learn(t timing, size int) {
+	h := p.habit(size)
+	h.contest.Record(int(t.route-routeStaged), contest.Now()-t.began, size)
+	if t.route == h.route() { // or else it was sent before the peer had the advice
+		h.kernel = h.contest.Next() == 1
+	}
+	p.advise(size, h.kernel)
+}
+
+// advise tells the peer whether to offer ordinary memory of a size. An offer that ends in staging
+// has cost a round trip for nothing.
+func (p *peer) advise(size int, offer bool) {
+	if class := classOf(size); offer == (p.declining&class != 0) {
+		p.declining ^= class
+		p.sendCredit()
+	}
+}
+
+// onUnoffered is for an eager message that has been posted, which may be eager on this rank's advice.
+func (p *peer) onUnoffered(in *inbound) {
+	switch size := len(in.dst); {
+	case p.declining&classOf(size) == 0 || in.head.busy:
+	case in.use.large || p.writable(in.dst):
+		p.advise(size, true)
+	default:
+		in.timing = startTiming(routeStaged)
+	}
+}
+
+// receiverPart returns how much of a message its receiver copies on routeBoth.
+func (h *habit) receiverPart(size int) int {
+	return size / 16 * (8 + int(h.shift)) &^ (transport.Grain - 1)
+}
+
+// balance moves the parts toward where both ends are done at once. It is slow to, since the lines between the
+// old cut and the new have to change caches.
+func (h *habit) balance(receiverFirst bool) {
+	const patience, maxShift = 8, 5
+	step := int8(-1)
+	if receiverFirst {
+		step = 1
+	}
+	if h.lead += step; h.lead == step*patience {
+		h.shift, h.lead = min(max(h.shift+step, -maxShift), maxShift), 0
+	}
+}
+
+// quiet reports whether no frame is waiting in the link.
+func (p *peer) quiet() bool {
+	if p.express == nil || p.left > 0 || p.attached {
+		return false
+	}
+	head, _ := p.express.Await(0)
+	return head == nil
+}
