@@ -1,17 +1,20 @@
 package shm
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"math/rand/v2"
 	"runtime"
 	"sync"
 	"sync/atomic"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/contest"
 	"github.com/tutti/tutti/internal/reduce"
 	"github.com/tutti/tutti/internal/shared"
 	"github.com/tutti/tutti/internal/transport"
@@ -48,7 +51,8 @@ type ledger struct {
 type direct struct {
 	socket       socket
 	mine, theirs *ledger
-	pid          int // the peer, as this process's namespace knows it
+	pid          int           // the peer, as this process's namespace knows it
+	proven       time.Duration // when it last was known to be
 	serial       uint64
 
 	// In front of the two maps, by the low bits of a segment's id. Ids are never used again.
@@ -82,20 +86,35 @@ func (d *direct) probe() {
 		return
 	}
 	d.pid = int(peer.Pid)
-	if d.readProcess(make([]byte, 1), d.theirs.nonceAt) {
+	if d.prove() {
 		d.mine.canRead.Store(1)
 	}
 }
 
-// readProcess copies from the peer's address space. It reads the nonce too, which proves that the
-// process id still is the peer's.
+// proofLasts is far less than it takes the kernel to come round to a dead process's id again.
+const proofLasts = time.Millisecond
+
+// prove reads the nonce, which shows that the process id still is the peer's.
+func (d *direct) prove() bool {
+	var nonce [8]byte
+	now := contest.Now()
+	if !d.readProcess(nonce[:], d.theirs.nonceAt) || binary.NativeEndian.Uint64(nonce[:]) != d.theirs.nonce {
+		return false
+	}
+	d.proven = now
+	return true
+}
+
+// readPeer copies from the peer's address space. A proof with each copy would add a third to one of 64 KiB.
+func (d *direct) readPeer(p []byte, addr uint64) bool {
+	return d.readProcess(p, addr) && (contest.Now()-d.proven < proofLasts || d.prove())
+}
+
 func (d *direct) readProcess(p []byte, addr uint64) bool {
-	var nonce uint64
-	local := [2]unix.Iovec{{Base: &p[0], Len: uint64(len(p))}, {Base: (*byte)(unsafe.Pointer(&nonce)), Len: 8}}
-	remote := [2]unix.RemoteIovec{{Base: uintptr(addr), Len: len(p)}, {Base: uintptr(d.theirs.nonceAt), Len: 8}}
+	local, remote := unix.Iovec{Base: &p[0], Len: uint64(len(p))}, unix.RemoteIovec{Base: uintptr(addr), Len: len(p)}
 	n, _, errno := unix.RawSyscall6(unix.SYS_PROCESS_VM_READV, uintptr(d.pid),
-		uintptr(unsafe.Pointer(&local)), 2, uintptr(unsafe.Pointer(&remote)), 2, 0)
-	return errno == 0 && int(n) == len(p)+8 && nonce == d.theirs.nonce
+		uintptr(unsafe.Pointer(&local)), 1, uintptr(unsafe.Pointer(&remote)), 1, 0)
+	return errno == 0 && int(n) == len(p)
 }
 
 func (d *direct) Expose(p []byte, write bool) (w transport.Window) {
@@ -210,7 +229,7 @@ func (d *direct) Get(p []byte, w transport.Window, off int, stream bool) (int, e
 		reduce.Copy(p, mem[off:], stream)
 	} else {
 		p = p[:min(len(p), kernelStep)]
-		read = d.readProcess(p, w[wordPlace]+uint64(off))
+		read = d.readPeer(p, w[wordPlace]+uint64(off))
 	}
 	if !d.Exposed(w) {
 		return 0, transport.ErrWithdrawn
