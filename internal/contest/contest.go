@@ -9,17 +9,18 @@ import "time"
 // A Contest is the record of ways 0 and 1. The zero Contest is ready to use.
 type Contest struct {
 	cost    [2]float32
-	opening int // rounds so far, until each way has had three
+	opening int // rounds so far, until each way has had a trial
 	streak  int // rounds that have gone the leader's way
 	trying  int // rounds that the other way still gets
 }
 
-// The loser is tried now and then, for two rounds, since the first pays for cold caches. That happens less
-// often the further it is behind, and so costs about 1/share of the time.
+// The loser is tried now and then, for several rounds, since the first ones pay for cold caches. That happens
+// less often the further it is behind, and so costs about 1/share of the time.
 const (
-	share     = 32
-	minStreak = 6
-	maxStreak = 128
+	trial     = 4
+	share     = 64
+	minStreak = 32
+	maxStreak = 192
 	tiny      = 1e-9 // a cost is 0 until it is recorded
 )
 
@@ -33,14 +34,14 @@ func (c *Contest) Leader() int {
 
 // Next returns the way to take for a round that is going to be timed.
 func (c *Contest) Next() int {
-	if c.opening < 6 {
+	if c.opening < 2*trial {
 		c.opening++
-		return (c.opening - 1) / 3
+		return (c.opening - 1) / trial
 	}
 	leader := c.Leader()
 	behind := (c.cost[1-leader]+tiny)/(c.cost[leader]+tiny) - 1
-	if c.streak++; c.streak > int(min(max(2*share*behind, minStreak), maxStreak)) {
-		c.streak, c.trying = 0, 2
+	if c.streak++; c.streak > int(min(max(trial*share*behind, minStreak), maxStreak)) {
+		c.streak, c.trying = 0, trial
 	}
 	if c.trying > 0 {
 		c.trying--
