@@ -55,7 +55,7 @@ func (c *Contest) Next() int {
 func (c *Contest) Record(way int, took time.Duration, bytes int) {
 	cost := float32(took) / float32(bytes)
 	if old := c.cost[way]; old > 0 {
-		cost = min(cost, old*1.25)
+		cost = min(cost, old*1.0625)
 	}
 	c.cost[way] = cost
 }
