@@ -9,6 +9,7 @@ import "time"
 // A Contest is the record of ways 0 and 1. The zero Contest is ready to use.
 type Contest struct {
 	cost    [2]float32
+	latest  [2]float32
 	opening int // rounds so far, until each way has had a trial
 	streak  int // rounds that have gone the leader's way
 	trying  int // rounds that the other way still gets
@@ -50,14 +51,15 @@ func (c *Contest) Next() int {
 	return leader
 }
 
-// Record notes how long a way took for some bytes. It believes good news at once, and bad news slowly,
-// since any round can meet an interrupt.
+// Record notes how long a way took for some bytes. It believes good news the second time, since any round
+// can be lucky, and bad news slowly, since interrupts come in bursts.
 func (c *Contest) Record(way int, took time.Duration, bytes int) {
-	cost := float32(took) / float32(bytes)
+	latest := float32(took) / float32(bytes)
+	cost := max(latest, c.latest[way])
 	if old := c.cost[way]; old > 0 {
 		cost = min(cost, old*1.0625)
 	}
-	c.cost[way] = cost
+	c.cost[way], c.latest[way] = cost, latest
 }
 
 var epoch = time.Now()
