@@ -8,21 +8,20 @@ import "time"
 
 // A Contest is the record of ways 0 and 1. The zero Contest is ready to use.
 type Contest struct {
-	cost    [2]float32
-	latest  [2]float32
-	opening int // rounds so far, until each way has had a trial
-	streak  int // rounds that have gone the leader's way
-	trying  int // rounds that the other way still gets
+	cost, latest [2]float32 // 0 until recorded
+
+	opening  int // rounds so far, until each way has had a trial
+	champion int // the leader before the last round
+	streak   int // rounds that it has had since the last trial
+	patience int // and how many it gets
+	trying   int // rounds that the other way still gets
 }
 
-// The loser is tried now and then, for several rounds, since the first ones pay for cold caches. That happens
-// less often the further it is behind, and so costs about 1/share of the time.
+// The loser is tried for several rounds, since the first ones pay for cold caches. That happens soon after
+// the lead has changed, and then half as often each time.
 const (
-	trial     = 4
-	share     = 64
-	minStreak = 32
-	maxStreak = 192
-	tiny      = 1e-9 // a cost is 0 until it is recorded
+	trial       = 4
+	minPatience = 16
 )
 
 // Leader returns the way that has been cheaper.
@@ -33,21 +32,25 @@ func (c *Contest) Leader() int {
 	return 0
 }
 
-// Next returns the way to take for a round that is going to be timed.
-func (c *Contest) Next() int {
+// Next returns the way to take for a round that is going to be timed. The loser waits no more than
+// maxPatience rounds for a trial.
+func (c *Contest) Next(maxPatience int) int {
 	if c.opening < 2*trial {
 		c.opening++
 		return (c.opening - 1) / trial
 	}
 	leader := c.Leader()
-	behind := (c.cost[1-leader]+tiny)/(c.cost[leader]+tiny) - 1
-	if c.streak++; c.streak > int(min(max(trial*share*behind, minStreak), maxStreak)) {
-		c.streak, c.trying = 0, trial
+	if leader != c.champion || c.patience == 0 {
+		c.champion, c.streak, c.patience, c.trying = leader, 0, minPatience, 0
+	}
+	if c.streak >= c.patience {
+		c.streak, c.patience, c.trying = 0, min(2*c.patience, maxPatience), trial
 	}
 	if c.trying > 0 {
 		c.trying--
 		return 1 - leader
 	}
+	c.streak++
 	return leader
 }
 

@@ -50,10 +50,14 @@ func startTiming(r route) timing { return timing{r, contest.Now()} }
 
 // learn ends the timing of a message, and chooses the route of the next.
 func (p *peer) learn(t timing, size int) {
-	h := p.habit(size)
-	h.contest.Record(int(t.route-routeStaged), contest.Now()-t.began, size)
+	const tryEvery = 64 << 20 // bytes; a trial of the slower route costs as much as five messages
+	h, took := p.habit(size), contest.Now()-t.began
+	if t.route == routeStaged {
+		took += took / 8 // the first chunk was written before the clock began
+	}
+	h.contest.Record(int(t.route-routeStaged), took, size)
 	if t.route == h.route() { // or else it was sent before the peer had the advice
-		h.kernel = h.contest.Next() == 1
+		h.kernel = h.contest.Next(max(tryEvery/size, 64)) == 1
 	}
 	p.advise(size, h.kernel)
 }

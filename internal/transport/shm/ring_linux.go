@@ -100,6 +100,7 @@ type writer struct {
 const (
 	minStreamed = 8 << 10
 	timeEvery   = 128 << 10
+	tryEvery    = 16 << 20 // the slower stores, at least
 )
 
 // fill copies a body into the ring. A cached store has to take each line back from the reader, which is
@@ -115,7 +116,7 @@ func (w *writer) fill(to, body []byte) {
 		reduce.Copy(to, body, w.stores.Leader() == 1)
 		return
 	}
-	way, began := w.stores.Next(), contest.Now()
+	way, began := w.stores.Next(tryEvery/timeEvery), contest.Now()
 	reduce.Copy(to, body, way == 1)
 	took := contest.Now() - began
 	w.stores.Record(way, took*[2]time.Duration{1, 3}[way], len(body))
