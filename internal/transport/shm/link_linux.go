@@ -56,6 +56,9 @@ func (t Transport) Open(conn net.Conn, dialer bool) (transport.Link, error) {
 		return nil, err
 	}
 	l := newLink(mem, size, dialer)
+	if t.Mesh {
+		l.in.firstSpin = tightSpins
+	}
 	if err := l.meet(unixConn); err != nil {
 		return nil, errors.Join(err, shared.Unmap(mem))
 	}
@@ -168,17 +171,12 @@ func (l *link) Post(head *transport.Head, body []byte) bool {
 	return true
 }
 
-// Await also claims the cell for an answer, from the peer that is watching it. That takes as long as the
-// caller needs to get there.
-func (l *link) Await(spins int) (*transport.Head, []byte) {
-	head, body := l.in.await(spins)
-	if head != nil {
-		claim(&l.out.cells[l.out.at.cells%cellCount].inline[0], 1)
-	}
-	return head, body
-}
+func (l *link) Await(spins int) (*transport.Head, []byte) { return l.in.await(spins) }
 
+// Skip also claims the cell for an answer, from the peer that is watching it. That takes as long as the
+// caller needs to get there; any earlier, and the peer would have it back by then.
 func (l *link) Skip() {
+	claim(&l.out.cells[l.out.at.cells%cellCount].inline[0], 1)
 	if l.in.at = l.in.awaited; l.in.tell() {
 		l.wake(&l.in.writerAsleep)
 	}

@@ -216,6 +216,7 @@ type reader struct {
 	at, told     position
 	awaited      position // after the cell that await returned
 	inline, body []byte   // what is left of the cell before at
+	firstSpin    int      // 0, or tightSpins for none of those
 }
 
 var errCorrupt = errors.New("the shared-memory ring is corrupt")
@@ -261,20 +262,21 @@ func (r *reader) peek() ([]byte, error) {
 }
 
 // tightSpins is how often await looks before it begins to pause, which lets a core's other thread run but
-// can add 30 ns.
+// can add 30 ns on an EPYC. On a Xeon's mesh a call of 8 B is up to a tenth quicker if it pauses from the start.
 const tightSpins = 512
 
 func (r *reader) await(spins int) (*transport.Head, []byte) {
 	c, number := &r.cells[r.at.cells%cellCount], r.at.cells+1
 	stamp := c.stamp.Load()
-	for i := 0; uint32(stamp>>32) != number; i++ {
+	for i := r.firstSpin; uint32(stamp>>32) != number; i++ {
 		if i >= spins {
 			return nil, nil
 		}
-		if i > tightSpins {
+		if i < tightSpins {
+			atomic.LoadUint64((*uint64)(unsafe.Pointer(&c.inline[56]))) // so that both lines are on their way at once
+		} else {
 			reduce.Pause()
 		}
-		atomic.LoadUint64((*uint64)(unsafe.Pointer(&c.inline[56]))) // so that both lines are on their way at once
 		stamp = c.stamp.Load()
 	}
 	if inline := int(uint32(stamp)); inline >= headSize && inline <= len(c.inline) {
