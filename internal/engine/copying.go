@@ -144,8 +144,9 @@ func (p *peer) chooseRoute(in *inbound) route {
 	case readable && !in.use.large && in.head.busy: // the clock would time other work too
 		return routeKernel
 	case readable && !in.use.large:
-		in.timing = startTiming(p.habit(len(in.dst)).route())
-		return in.timing.route
+		h := p.habit(len(in.dst))
+		in.timing = h.time(h.route())
+		return h.route()
 	}
 	return routeStaged
 }

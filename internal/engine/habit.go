@@ -15,6 +15,7 @@ type habit struct {
 	// kernel copies it. With data that the receiver has read before, it can be the other way round.
 	contest contest.Contest
 	kernel  bool // the next message is to take that route
+	untimed int  // messages until the clock is read again
 
 	// Between two mapped buffers, of which each end copies a part.
 	shift int8 // the sixteenths that the receiver has beyond a half
@@ -46,18 +47,34 @@ type timing struct {
 	began time.Duration
 }
 
-func startTiming(r route) timing { return timing{r, contest.Now()} }
+// Reading the clock adds a twentieth to a message of 64 KiB, and a trial of the slower route costs as much as five
+// messages. So each comes only once in so many bytes.
+const (
+	timeEvery = 256 << 10
+	tryEvery  = 128 << 20
+)
+
+// time starts the timing of a message, if one is due.
+func (h *habit) time(r route) timing {
+	if h.untimed > 0 {
+		h.untimed--
+		return timing{}
+	}
+	return timing{r, contest.Now()}
+}
 
 // learn ends the timing of a message, and chooses the route of the next.
 func (p *peer) learn(t timing, size int) {
-	const tryEvery = 64 << 20 // bytes; a trial of the slower route costs as much as five messages
 	h, took := p.habit(size), contest.Now()-t.began
 	if t.route == routeStaged {
 		took += took / 8 // the first chunk was written before the clock began
 	}
 	h.contest.Record(int(t.route-routeStaged), took, size)
 	if t.route == h.route() { // or else it was sent before the peer had the advice
-		h.kernel = h.contest.Next(max(tryEvery/size, 64)) == 1
+		next := h.contest.Next(max(tryEvery/max(size, timeEvery), 64))
+		if h.kernel = next == 1; next == h.contest.Leader() && t.route == h.route() {
+			h.untimed = (timeEvery - 1) / size
+		}
 	}
 	p.advise(size, h.kernel)
 }
@@ -78,7 +95,7 @@ func (p *peer) onUnoffered(in *inbound) {
 	case in.use.large || p.writable(in.dst):
 		p.advise(size, true)
 	default:
-		in.timing = startTiming(routeStaged)
+		in.timing = p.habit(size).time(routeStaged)
 	}
 }
 

@@ -159,10 +159,12 @@ func (c *Comm) recvDirect(ctx context.Context, k *contact, h *expected, dst []by
 	case !mapped && (segment != nil || busy || window == transport.Window{}):
 		return false, nil
 	case !mapped:
-		timing := startTiming(routeKernel)
+		began := p.habit(len(dst)).time(routeKernel)
 		if fit = p.getPart(&reply, dst, window); fit {
 			p.skip()
-			p.learn(timing, len(dst))
+			if began != (timing{}) {
+				p.learn(began, len(dst))
+			}
 		}
 		return fit, nil
 	case segment == nil || busy || len(dst) < minShared:

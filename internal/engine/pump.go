@@ -215,10 +215,15 @@ func (p *peer) readInto(dst []byte, large bool) int {
 		return n
 	}
 	b := p.peekBody(1)
-	if len(b) > 0 {
-		reduce.Copy(dst[:len(b)], b, large)
-		p.link.Release(len(b))
+	switch {
+	case len(b) == 0:
+		return 0
+	case len(b) < len(dst):
+		reduce.CopyPart(dst, b, large)
+	default:
+		reduce.Copy(dst, b, large)
 	}
+	p.link.Release(len(b))
 	return len(b)
 }
 

@@ -63,7 +63,7 @@ func (c *Comm) receive(rank int, want *header, dst []byte, size int, use usage) 
 }
 
 func (e *Engine) releaseInbound(in *inbound) {
-	if in.timing.route != routeAny {
+	if in.timing != (timing{}) {
 		in.peer.learn(in.timing, len(in.dst))
 	}
 	*in = inbound{}

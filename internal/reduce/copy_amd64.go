@@ -6,6 +6,13 @@ const minVectorCopy = 1024
 // Copy copies src to the start of dst, which it must not overlap partly. With stream set, it uses
 // non-temporal stores, and fences them.
 func Copy(dst, src []byte, stream bool) {
+	if CopyPart(dst, src, stream); stream {
+		fence()
+	}
+}
+
+// CopyPart is Copy without the fence, which waits for memory. A run of them ends in a Copy.
+func CopyPart(dst, src []byte, stream bool) {
 	dst = dst[:len(src):len(dst)]
 	if len(src) < minVectorCopy || active == plainGo {
 		copy(dst, src)
@@ -22,9 +29,6 @@ func Copy(dst, src []byte, stream bool) {
 	}
 	if at < len(src) {
 		copy(dst[at:], src[at:])
-	}
-	if stream {
-		fence()
 	}
 }
 

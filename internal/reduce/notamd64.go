@@ -23,3 +23,6 @@ func fence() {}
 func takesPair(n int) bool { return false }
 
 func addPair(dst, dst2, a, b *byte, size int) { panic("unreachable") }
+
+// CopyPart is Copy.
+func CopyPart(dst, src []byte, stream bool) { Copy(dst, src, stream) }

@@ -56,9 +56,7 @@ func (t Transport) Open(conn net.Conn, dialer bool) (transport.Link, error) {
 		return nil, err
 	}
 	l := newLink(mem, size, dialer)
-	if t.Mesh {
-		l.in.firstSpin = tightSpins
-	}
+	l.in.pauses = t.Mesh
 	if err := l.meet(unixConn); err != nil {
 		return nil, errors.Join(err, shared.Unmap(mem))
 	}

@@ -216,7 +216,7 @@ type reader struct {
 	at, told     position
 	awaited      position // after the cell that await returned
 	inline, body []byte   // what is left of the cell before at
-	firstSpin    int      // 0, or tightSpins for none of those
+	pauses       bool     // between all looks
 }
 
 var errCorrupt = errors.New("the shared-memory ring is corrupt")
@@ -268,11 +268,11 @@ const tightSpins = 512
 func (r *reader) await(spins int) (*transport.Head, []byte) {
 	c, number := &r.cells[r.at.cells%cellCount], r.at.cells+1
 	stamp := c.stamp.Load()
-	for i := r.firstSpin; uint32(stamp>>32) != number; i++ {
+	for i := 0; uint32(stamp>>32) != number; i++ {
 		if i >= spins {
 			return nil, nil
 		}
-		if i < tightSpins {
+		if i < tightSpins && !r.pauses {
 			atomic.LoadUint64((*uint64)(unsafe.Pointer(&c.inline[56]))) // so that both lines are on their way at once
 		} else {
 			reduce.Pause()
