@@ -13,39 +13,47 @@ import (
 
 // TrySend sends a message if it is fit for the express path, and reports whether it was. It takes any arguments.
 func (c *Comm) TrySend(ctx context.Context, buf buffer.View, to, tag int) (fit bool, err error) {
-	if ctx.Err() != nil {
+	if !suitsExpress(buf, tag) {
 		return false, nil
 	}
 	var h expected
-	e, size := c.engine, buf.Size()
-	e.lock()
-	switch k := c.quickMessage(&h, buf, to, tag); {
-	case k == nil:
-	case size <= maxWhole:
-		fit = k.give(&h, buf.Prefix(size))
-	default:
-		fit, err = c.sendDirect(ctx, k, &h, buf.Prefix(size), to)
+	c.expectMessage(&h, buf, tag)
+	src := buf.Bytes()
+	if ctx.Err() != nil {
+		return false, nil
 	}
-	e.unlock()
+	c.engine.lock()
+	switch k := c.quickContact(to); {
+	case k == nil:
+	case len(src) <= maxWhole:
+		fit = k.give(&h, src)
+	default:
+		fit, err = c.sendDirect(ctx, k, &h, src, to)
+	}
+	c.engine.unlock()
 	return fit, err
 }
 
 // TryRecv is like TrySend for receiving.
 func (c *Comm) TryRecv(ctx context.Context, buf buffer.View, from, tag int) (fit bool, err error) {
-	if ctx.Err() != nil {
+	if !suitsExpress(buf, tag) {
 		return false, nil
 	}
 	var h expected
-	e, size := c.engine, buf.Size()
-	e.lock()
-	switch k := c.quickMessage(&h, buf, from, tag); {
-	case k == nil:
-	case size <= maxWhole:
-		fit = k.peer.fetch(ctx, &h, buf.Prefix(size))
-	default:
-		fit, err = c.recvDirect(ctx, k, &h, buf.Prefix(size), from)
+	c.expectMessage(&h, buf, tag)
+	dst := buf.Bytes()
+	if ctx.Err() != nil {
+		return false, nil
 	}
-	e.unlock()
+	c.engine.lock()
+	switch k := c.quickContact(from); {
+	case k == nil:
+	case len(dst) <= maxWhole:
+		fit = k.peer.fetch(ctx, &h, dst)
+	default:
+		fit, err = c.recvDirect(ctx, k, &h, dst, from)
+	}
+	c.engine.unlock()
 	return fit, err
 }
 
@@ -54,26 +62,40 @@ func (c *Comm) expressExchange(ctx context.Context, recvs, sends []Message) (_, 
 	var h expected
 	for ; len(sends) > 0; sends = sends[1:] {
 		m := &sends[0]
-		if k := c.quickMessage(&h, m.Buf, m.Peer, m.Tag); k == nil || m.Buf.Size() > maxWhole || !k.give(&h, m.Buf.Bytes()) {
+		if k := c.shortMessage(&h, m); k == nil || !k.give(&h, m.Buf.Bytes()) {
 			return recvs, sends
 		}
 	}
 	for ; len(recvs) > 0; recvs = recvs[1:] {
 		m := &recvs[0]
-		if k := c.quickMessage(&h, m.Buf, m.Peer, m.Tag); k == nil || m.Buf.Size() > maxWhole || !k.peer.fetch(ctx, &h, m.Buf.Bytes()) {
+		if k := c.shortMessage(&h, m); k == nil || !k.peer.fetch(ctx, &h, m.Buf.Bytes()) {
 			break
 		}
 	}
 	return recvs, nil
 }
 
-// quickMessage fills in h and returns the peer, if the express path is open to a message.
-func (c *Comm) quickMessage(h *expected, buf buffer.View, rank, tag int) *contact {
-	if !c.group.express || buf.Len() == 0 || !buf.OnHost() || uint(rank) >= uint(len(c.byRank)) || tag < 0 {
+// shortMessage fills in h and returns the peer, if m is short and the express path is open to it.
+func (c *Comm) shortMessage(h *expected, m *Message) *contact {
+	if !suitsExpress(m.Buf, m.Tag) || m.Buf.Size() > maxWhole {
 		return nil
 	}
+	c.expectMessage(h, m.Buf, m.Tag)
+	return c.quickContact(m.Peer)
+}
+
+func suitsExpress(buf buffer.View, tag int) bool { return buf.Len() > 0 && buf.OnHost() && tag >= 0 }
+
+func (c *Comm) expectMessage(h *expected, buf buffer.View, tag int) {
 	h.count, h.form, h.comm = uint64(buf.Len()), uint64(callMessage)<<32|uint64(buf.Type())<<40, c.id
-	h.key, h.tail = uint64(tag), tail(frameEager, 0, false)
+	h.key, h.tail = uint64(tag), uint64(frameEager)<<kindShift
+}
+
+// quickContact returns the contact for a rank, if the express path is open to it.
+func (c *Comm) quickContact(rank int) *contact {
+	if !c.group.express || uint(rank) >= uint(len(c.byRank)) {
+		return nil
+	}
 	return c.byRank[rank]
 }
 

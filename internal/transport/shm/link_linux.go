@@ -31,8 +31,8 @@ const sidesSize = (2*int(unsafe.Sizeof(side{})) + minRing - 1) / minRing * minRi
 const maxHugePeers = 8
 
 type link struct {
-	out writer
-	in  reader
+	writer writer
+	reader
 	direct
 	mem []byte
 	eof bool
@@ -56,7 +56,7 @@ func (t Transport) Open(conn net.Conn, dialer bool) (transport.Link, error) {
 		return nil, err
 	}
 	l := newLink(mem, size, dialer)
-	l.in.pauses = t.Mesh
+	l.reader.pauses = t.Mesh
 	if err := l.meet(unixConn); err != nil {
 		return nil, errors.Join(err, shared.Unmap(mem))
 	}
@@ -103,9 +103,9 @@ func newLink(mem []byte, size int, dialer bool) *link {
 		mine, theirs = 1, 0
 	}
 	l := &link{
-		out: writer{ring: &sides[mine].ring, bodies: halves[mine]},
-		in:  reader{ring: &sides[theirs].ring, bodies: halves[theirs]},
-		mem: mem,
+		writer: writer{ring: &sides[mine].ring, bodies: halves[mine]},
+		reader: reader{ring: &sides[theirs].ring, bodies: halves[theirs]},
+		mem:    mem,
 	}
 	l.mine, l.theirs = &sides[mine].ledger, &sides[theirs].ledger
 	return l
@@ -134,15 +134,15 @@ func (l *link) Send(head, body []byte) (int, error) {
 	if l.eof {
 		return 0, io.EOF
 	}
-	n := l.out.write(head, body)
+	n := l.writer.write(head, body)
 	if n > 0 {
-		l.wake(&l.out.readerAsleep)
+		l.wake(&l.writer.readerAsleep)
 	}
 	return n, nil
 }
 
 func (l *link) Peek(least, _ int) ([]byte, error) {
-	p, err := l.in.peek()
+	p, err := l.reader.peek()
 	switch {
 	case len(p) >= least || err != nil:
 		return p, err
@@ -156,37 +156,38 @@ func (l *link) Peek(least, _ int) ([]byte, error) {
 }
 
 func (l *link) Release(n int) {
-	if l.in.release(n) {
-		l.wake(&l.in.writerAsleep)
+	if l.reader.release(n) {
+		l.wake(&l.reader.writerAsleep)
 	}
 }
 
 func (l *link) Post(head *transport.Head, body []byte) bool {
-	if l.eof || !l.out.post(head, body) {
+	if l.eof || !l.writer.post(head, body) {
 		return false
 	}
-	l.wake(&l.out.readerAsleep)
+	l.wake(&l.writer.readerAsleep)
 	return true
 }
-
-func (l *link) Await(spins int) (*transport.Head, []byte) { return l.in.await(spins) }
 
 // Skip also claims the cell for an answer, from the peer that is watching it. That takes as long as the
 // caller needs to get there; any earlier, and the peer would have it back by then.
 func (l *link) Skip() {
-	claim(&l.out.cells[l.out.at.cells%cellCount].inline[0], 1)
-	if l.in.at = l.in.awaited; l.in.tell() {
-		l.wake(&l.in.writerAsleep)
+	claim(&l.writer.cells[l.writer.at.cells%cellCount].inline[0], 1)
+	if l.reader.at = l.reader.awaited; l.reader.tell() {
+		l.wake(&l.reader.writerAsleep)
 	}
 }
 
 func (l *link) wake(asleep *line) {
 	if asleep.Load() != 0 {
-		l.ring(asleep)
+		l.rouse(asleep)
 	}
 }
 
-func (l *link) ring(asleep *line) {
+// rouse stays out of line, so that wake does not.
+//
+//go:noinline
+func (l *link) rouse(asleep *line) {
 	if asleep.Swap(0) != 0 {
 		l.socket.send(note{kind: noteWake}, nil) // a full socket wakes the peer as well
 	}
@@ -197,19 +198,19 @@ func (l *link) ring(asleep *line) {
 const settleSpins = 48
 
 func (l *link) Arm(room bool) (transport.Wakeup, bool) {
-	l.in.readerAsleep.Store(1)
+	l.reader.readerAsleep.Store(1)
 	if room {
-		l.out.writerAsleep.Store(1)
+		l.writer.writerAsleep.Store(1)
 	}
 	for range settleSpins {
 		reduce.Pause()
 	}
-	return transport.Wakeup{FD: l.socket.fd}, l.eof || l.in.ready() || room && l.out.free(1) > 0
+	return transport.Wakeup{FD: l.socket.fd}, l.eof || l.reader.ready() || room && l.writer.free(1) > 0
 }
 
 func (l *link) Disarm(fired bool) {
-	l.in.readerAsleep.Store(0)
-	l.out.writerAsleep.Store(0)
+	l.reader.readerAsleep.Store(0)
+	l.writer.writerAsleep.Store(0)
 	if fired && !l.readNotes() {
 		l.eof = true
 	}

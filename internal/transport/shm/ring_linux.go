@@ -47,6 +47,12 @@ const (
 
 func (c *cell) head() *transport.Head { return (*transport.Head)(unsafe.Pointer(&c.inline)) }
 
+// setHead goes word by word, as the caller has just written them: a wider load would wait for those stores.
+func (c *cell) setHead(head *transport.Head) {
+	to := c.head()
+	to[0], to[1], to[2], to[3], to[4], to[5] = head[0], head[1], head[2], head[3], head[4], head[5]
+}
+
 // storeRelease makes earlier stores visible before this one. On amd64 any store does.
 func storeRelease(to *atomic.Uint64, value uint64) {
 	if runtime.GOARCH == "amd64" {
@@ -142,34 +148,38 @@ func rest(bodies []byte, at position) []byte { return bodies[int(at.bytes)&(len(
 
 // post takes a head and a body in one cell, or neither.
 func (w *writer) post(head *transport.Head, body []byte) bool {
-	c := &w.cells[w.at.cells%cellCount]
-	inline, n := uint32(headSize), len(body)
-	if n <= len(c.inline)-headSize {
-		if w.at.cells-w.seen.cells == cellCount && w.free(0) < 0 {
-			return false
-		}
-		if n == 8 {
-			*(*[8]byte)(c.inline[headSize:]) = [8]byte(body)
-		} else {
-			copy(c.inline[headSize:], body)
-		}
-		inline, n = uint32(headSize+n), 0
-	} else {
-		to, skipped := rest(w.bodies, w.at), 0
-		if gap, half := w.at.toPage(), len(w.bodies)/2; gap+n <= len(to) && w.free(half+n) >= half+n {
-			to, skipped, inline = to[gap:], gap, inline|paged
-		} else if len(to) < n {
-			to, skipped, inline = w.bodies, len(to), inline|restart
-		}
-		if w.free(skipped+n) < skipped+n {
-			return false
-		}
-		w.at.bytes += uint32(skipped)
-		w.fill(to, body)
+	if len(body) > maxInline-headSize {
+		return w.postBody(head, body)
 	}
-	// Word by word, as the caller has just written them: a wider load would wait for those stores.
-	to := c.head()
-	to[0], to[1], to[2], to[3], to[4], to[5] = head[0], head[1], head[2], head[3], head[4], head[5]
+	if w.at.cells-w.seen.cells == cellCount && w.free(0) < 0 {
+		return false
+	}
+	c := &w.cells[w.at.cells%cellCount]
+	if len(body) == 8 {
+		*(*[8]byte)(c.inline[headSize:]) = [8]byte(body)
+	} else if len(body) > 0 {
+		copy(c.inline[headSize:], body)
+	}
+	c.setHead(head)
+	w.publish(c, uint32(headSize+len(body)), 0)
+	return true
+}
+
+// postBody is post for a body that goes into the ring.
+func (w *writer) postBody(head *transport.Head, body []byte) bool {
+	to, skipped, inline, n := rest(w.bodies, w.at), 0, uint32(headSize), len(body)
+	if gap, half := w.at.toPage(), len(w.bodies)/2; gap+n <= len(to) && w.free(half+n) >= half+n {
+		to, skipped, inline = to[gap:], gap, inline|paged
+	} else if len(to) < n {
+		to, skipped, inline = w.bodies, len(to), inline|restart
+	}
+	if w.free(skipped+n) < skipped+n {
+		return false
+	}
+	w.at.bytes += uint32(skipped)
+	w.fill(to, body)
+	c := &w.cells[w.at.cells%cellCount]
+	c.setHead(head)
 	if w.publish(c, inline, n); inline&paged != 0 {
 		claim(&w.bodies[(int(w.at.bytes)+w.at.toPage())&(len(w.bodies)-1)], min(n, maxClaimed))
 	}
@@ -214,7 +224,7 @@ type reader struct {
 	*ring
 	bodies       []byte
 	at, told     position
-	awaited      position // after the cell that await returned
+	awaited      position // after the cell that Await returned
 	inline, body []byte   // what is left of the cell before at
 	pauses       bool     // between all looks
 }
@@ -261,11 +271,12 @@ func (r *reader) peek() ([]byte, error) {
 	return r.body, nil
 }
 
-// tightSpins is how often await looks before it begins to pause, which lets a core's other thread run but
+// tightSpins is how often Await looks before it begins to pause, which lets a core's other thread run but
 // can add 30 ns on an EPYC. On a Xeon's mesh a call of 8 B is up to a tenth quicker if it pauses from the start.
 const tightSpins = 512
 
-func (r *reader) await(spins int) (*transport.Head, []byte) {
+// Await implements transport.Express.
+func (r *reader) Await(spins int) (*transport.Head, []byte) {
 	c, number := &r.cells[r.at.cells%cellCount], r.at.cells+1
 	stamp := c.stamp.Load()
 	for i := 0; uint32(stamp>>32) != number; i++ {

@@ -30,10 +30,10 @@ func TestConformanceLateInLife(t *testing.T) {
 		a, b := open(t, Transport{Peers: 1000})
 		late := position{math.MaxUint32 - 40, math.MaxUint32 - 1<<20 + 1}
 		for _, l := range []*link{a, b} {
-			l.out.at, l.out.seen, l.in.at, l.in.told = late, late, late, late
-			l.in.consumed.Store(uint64(late.cells)<<32 | uint64(late.bytes))
-			for i := range l.in.cells {
-				l.in.cells[i].stamp.Store(uint64(late.cells) << 32)
+			l.writer.at, l.writer.seen, l.reader.at, l.reader.told = late, late, late, late
+			l.reader.consumed.Store(uint64(late.cells)<<32 | uint64(late.bytes))
+			for i := range l.reader.cells {
+				l.reader.cells[i].stamp.Store(uint64(late.cells) << 32)
 			}
 		}
 		return a, b
