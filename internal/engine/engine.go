@@ -38,8 +38,7 @@ type Engine struct {
 	threads    atomic.Int32      // GOMAXPROCS, as of the last tick
 	recorder   *observe.Recorder // nil unless a trace or metrics are wanted
 
-	mu         sync.Mutex
-	contenders atomic.Int32 // goroutines that are waiting for mu
+	mu mutex
 
 	groups   map[uint64]*group
 	peers    []*peer       // by rank in the job; nil until needed
@@ -142,17 +141,7 @@ func start(j *job.Job, s settings) (*Comm, error) {
 }
 
 // lock takes the lock from a driver that is spinning with it.
-func (e *Engine) lock() {
-	if !e.mu.TryLock() {
-		e.contend()
-	}
-}
-
-func (e *Engine) contend() {
-	e.contenders.Add(1)
-	e.mu.Lock()
-	e.contenders.Add(-1)
-}
+func (e *Engine) lock() { e.mu.Lock() }
 
 // unlock releases the lock. Whatever its holder did may concern a driver that is asleep.
 func (e *Engine) unlock() {

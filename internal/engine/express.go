@@ -201,7 +201,7 @@ func (p *peer) await(ctx context.Context, h *expected, size, length int) ([]byte
 		w, body := p.express.Await(spins)
 		switch {
 		case w == nil:
-			if rounds--; rounds == 0 || len(e.requests) > 0 || e.contenders.Load() > 0 || ctx.Err() != nil {
+			if rounds--; rounds == 0 || len(e.requests) > 0 || e.mu.wanted() || ctx.Err() != nil {
 				return nil, false
 			}
 			if spins == 0 {

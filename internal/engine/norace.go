@@ -4,3 +4,5 @@ package engine
 
 func raceRelease() {}
 func raceAcquire() {}
+
+const raceEnabled = false

@@ -10,3 +10,5 @@ var raceClock atomic.Uint64
 
 func raceRelease() { raceClock.Add(1) }
 func raceAcquire() { raceClock.Load() }
+
+const raceEnabled = true

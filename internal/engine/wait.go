@@ -187,7 +187,7 @@ func (e *Engine) drive(ctx context.Context, r *request) {
 		if r.done {
 			break
 		}
-		if e.contenders.Load() > 0 {
+		if e.mu.wanted() {
 			e.letOthersIn()
 		}
 		if moved {
