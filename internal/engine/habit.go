@@ -107,7 +107,7 @@ func (h *habit) receiverPart(size int) int {
 // balance moves the parts toward where both ends are done at once. It is slow to, since the lines between the
 // old cut and the new have to change caches.
 func (h *habit) balance(receiverFirst bool) {
-	const patience, maxShift = 8, 5
+	const patience, maxShift = 32, 5
 	step := int8(-1)
 	if receiverFirst {
 		step = 1
