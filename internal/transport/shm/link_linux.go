@@ -17,7 +17,7 @@ import (
 )
 
 // side is what one end writes into the link's memory. Two of them, the dialer's first, are followed
-// by the two rings of bodies.
+// by the two rings of bodies and the two shuttles.
 type side struct {
 	ring
 	ledger
@@ -25,6 +25,8 @@ type side struct {
 
 // sidesSize is the bytes before the first ring of bodies: a whole number of pages of any size.
 const sidesSize = (2*int(unsafe.Sizeof(side{})) + minRing - 1) / minRing * minRing
+
+func linkSize(ringSize int) int { return sidesSize + 2*ringSize + 2*shuttleSize(ringSize) }
 
 // maxHugePeers is how many peers a rank may have for each link to get a huge page, part of which it
 // uses. That spares it a fault for each page of the rings, and TLB misses after each task switch.
@@ -34,8 +36,9 @@ type link struct {
 	writer writer
 	reader
 	direct
-	mem []byte
-	eof bool
+	shuttles shuttles
+	mem      []byte
+	eof      bool
 }
 
 // Open makes a link over a Unix socket.
@@ -56,7 +59,9 @@ func (t Transport) Open(conn net.Conn, dialer bool) (transport.Link, error) {
 		return nil, err
 	}
 	l := newLink(mem, size, dialer)
-	l.reader.pauses = t.Mesh
+	if t.Mesh {
+		l.pauses, l.shuttles.limit = true, shuttleSize(size)
+	}
 	if err := l.meet(unixConn); err != nil {
 		return nil, errors.Join(err, shared.Unmap(mem))
 	}
@@ -64,7 +69,7 @@ func (t Transport) Open(conn net.Conn, dialer bool) (transport.Link, error) {
 }
 
 func offerRings(conn *net.UnixConn, ringSize int, huge bool) ([]byte, error) {
-	size := sidesSize + 2*ringSize
+	size := linkSize(ringSize)
 	if huge {
 		size = max(size, shared.HugePage)
 	}
@@ -89,7 +94,7 @@ func takeRings(conn *net.UnixConn) (mem []byte, ringSize int, err error) {
 		return nil, 0, err
 	}
 	ringSize = int(units[0]) * minRing
-	if bits.OnesCount8(units[0]) != 1 || len(mem) < sidesSize+2*ringSize {
+	if bits.OnesCount8(units[0]) != 1 || len(mem) < linkSize(ringSize) {
 		return nil, 0, errors.Join(errCorrupt, shared.Unmap(mem))
 	}
 	return mem, ringSize, nil
@@ -107,6 +112,9 @@ func newLink(mem []byte, size int, dialer bool) *link {
 		reader: reader{ring: &sides[theirs].ring, bodies: halves[theirs]},
 		mem:    mem,
 	}
+	spare, n := bodies[2*size:], shuttleSize(size)
+	l.shuttles = shuttles{mem: [2][]byte{spare[:n], spare[n:][:n]}, held: [2]uint32{uint32(mine)}, count: 1}
+	l.writer.shuttles, l.reader.shuttles = &l.shuttles, &l.shuttles
 	l.mine, l.theirs = &sides[mine].ledger, &sides[theirs].ledger
 	return l
 }
@@ -173,7 +181,7 @@ func (l *link) Post(head *transport.Head, body []byte) bool {
 // caller needs to get there; any earlier, and the peer would have it back by then.
 func (l *link) Skip() {
 	claim(&l.writer.cells[l.writer.at.cells%cellCount].inline[0], 1)
-	if l.reader.at = l.reader.awaited; l.reader.tell() {
+	if l.reader.at = l.reader.awaited; l.reader.finish() {
 		l.wake(&l.reader.writerAsleep)
 	}
 }

@@ -18,6 +18,7 @@ import (
 //     message costs the reader one wait for memory, and a stale cell is never taken for a new one.
 //   - A cell's body lies at the next free multiple of transport.Grain in the body ring or, if
 //     its stamp says so, at the next page or the start. It never wraps. Both ends work out that place.
+//     Or else the body lies in a shuttle, after the chunks that came before it.
 //   - The reader publishes how far it has come only now and then, and the writer looks only when it
 //     seems to be out of room.
 //   - Whoever sleeps sets a flag and then looks at the ring again. Whoever changes the ring then looks
@@ -34,15 +35,22 @@ const (
 )
 
 type cell struct {
-	stamp  atomic.Uint64 // number<<32 | paged | body bytes<<8 | restart | inline bytes
+	stamp  atomic.Uint64 // number<<32 | flags | body bytes<<8 | inline bytes
 	inline [maxInline]byte
 }
 
 const (
 	maxInline = 120
-	restart   = 1 << 7  // the body lies at the start of the ring
-	paged     = 1 << 31 // the body lies at the start of a page
 	headSize  = int(unsafe.Sizeof(transport.Head{}))
+)
+
+// The flags of a stamp.
+const (
+	restart       = 1 << 7  // the body lies at the start of the ring
+	lastChunk     = 1 << 28 // the shuttle is the reader's after this
+	secondShuttle = 1 << 29
+	shuttled      = 1 << 30
+	paged         = 1 << 31 // the body lies at the start of a page
 )
 
 func (c *cell) head() *transport.Head { return (*transport.Head)(unsafe.Pointer(&c.inline)) }
@@ -99,6 +107,7 @@ type writer struct {
 	*ring
 	bodies   []byte // its length is a power of two
 	at, seen position
+	shuttles *shuttles
 	stores   contest.Contest // cached against non-temporal
 	untimed  int             // bytes until the next round of it
 }
@@ -167,6 +176,9 @@ func (w *writer) post(head *transport.Head, body []byte) bool {
 
 // postBody is post for a body that goes into the ring.
 func (w *writer) postBody(head *transport.Head, body []byte) bool {
+	if len(body) >= minShuttled && w.shuttle(unsafe.Slice((*byte)(unsafe.Pointer(head)), headSize), body, len(body)) {
+		return true
+	}
 	to, skipped, inline, n := rest(w.bodies, w.at), 0, uint32(headSize), len(body)
 	if gap, half := w.at.toPage(), len(w.bodies)/2; gap+n <= len(to) && w.free(half+n) >= half+n {
 		to, skipped, inline = to[gap:], gap, inline|paged
@@ -198,6 +210,9 @@ func (w *writer) write(head, body []byte) int {
 		return n
 	}
 	chunk := min(max(len(body)/8&^(minChunk-1), minChunk), maxChunk)
+	if len(head) > 0 && w.shuttle(head, body, chunk) {
+		return len(head) + len(body)
+	}
 	taken := 0
 	for len(body) > 0 && taken < len(w.bodies) {
 		to := rest(w.bodies, w.at)
@@ -220,13 +235,22 @@ func (w *writer) publish(c *cell, inline uint32, body int) {
 	storeRelease(&c.stamp, uint64(w.at.cells)<<32|uint64(body)<<8|uint64(inline))
 }
 
+// A cursor is how far a reader has come.
+type cursor struct {
+	position
+	stamp    uint32 // of the cell before, but for its number
+	shuttled uint32 // the bytes of a shuttle that came in that cell and those before
+}
+
 type reader struct {
 	*ring
 	bodies       []byte
-	at, told     position
-	awaited      position // after the cell that Await returned
-	inline, body []byte   // what is left of the cell before at
-	pauses       bool     // between all looks
+	shuttles     *shuttles
+	at           cursor
+	told         position
+	awaited      cursor // after the cell that Await returned
+	inline, body []byte // what is left of the cell before at
+	pauses       bool   // between all looks
 }
 
 var errCorrupt = errors.New("the shared-memory ring is corrupt")
@@ -236,19 +260,26 @@ func (r *reader) ready() bool {
 	return len(r.inline)+len(r.body) > 0 || uint32(r.cells[r.at.cells%cellCount].stamp.Load()>>32) == r.at.cells+1
 }
 
-// bodyOf returns the body of the cell with a stamp, which is next, and the position after it.
-func (r *reader) bodyOf(stamp uint64) (body []byte, after position, ok bool) {
-	body, after = rest(r.bodies, r.at), r.at
-	if stamp&restart != 0 {
+// bodyOf returns the body of the cell with a stamp, which is next, and the cursor after it.
+func (r *reader) bodyOf(stamp uint32) (body []byte, after cursor, ok bool) {
+	n := int(stamp % lastChunk >> 8)
+	body, after = rest(r.bodies, r.at.position), cursor{r.at.position, stamp, 0}
+	switch gap := after.toPage(); {
+	case stamp&shuttled != 0:
+		body, after.shuttled = r.shuttles.mem[stamp/secondShuttle%2][r.at.shuttled:], r.at.shuttled+uint32(n)
+	case stamp&restart != 0:
 		body, after.bytes = r.bodies, after.bytes+uint32(len(body))
-	} else if gap := after.toPage(); stamp&paged != 0 {
+	case stamp&paged != 0:
 		body, after.bytes = body[gap:], after.bytes+uint32(gap)
 	}
-	n := int(stamp % paged >> 8)
 	if n > len(body) || stamp%restart > maxInline {
 		return nil, after, false
 	}
-	after.advance(n)
+	if stamp&shuttled != 0 {
+		after.advance(0)
+	} else {
+		after.advance(n)
+	}
 	return body[:n], after, true
 }
 
@@ -259,7 +290,7 @@ func (r *reader) peek() ([]byte, error) {
 		if uint32(stamp>>32) != r.at.cells+1 {
 			return nil, nil
 		}
-		body, after, ok := r.bodyOf(stamp)
+		body, after, ok := r.bodyOf(uint32(stamp))
 		if !ok {
 			return nil, errCorrupt
 		}
@@ -291,10 +322,10 @@ func (r *reader) Await(spins int) (*transport.Head, []byte) {
 		stamp = c.stamp.Load()
 	}
 	if inline := int(uint32(stamp)); inline >= headSize && inline <= len(c.inline) {
-		r.awaited = position{number, r.at.bytes}
+		r.awaited = cursor{position: position{number, r.at.bytes}}
 		return c.head(), c.inline[headSize:inline]
 	}
-	body, after, ok := r.bodyOf(stamp)
+	body, after, ok := r.bodyOf(uint32(stamp))
 	if !ok || int(stamp%restart) != headSize {
 		return nil, nil // peek deals with it
 	}
@@ -309,15 +340,20 @@ func (r *reader) release(n int) bool {
 	} else {
 		r.body = r.body[n:]
 	}
-	return len(r.inline)+len(r.body) == 0 && r.tell()
+	return len(r.inline)+len(r.body) == 0 && r.finish()
 }
 
-// tell publishes the reader's position if enough has been consumed since it last did.
-func (r *reader) tell() bool {
+// finish ends the cell before at. It publishes the position if enough has been consumed since it last did, and
+// reports whether it has.
+func (r *reader) finish() bool {
+	if r.at.stamp&lastChunk != 0 {
+		r.shuttles.arrive(r.at.stamp / secondShuttle % 2)
+		r.at.stamp, r.at.shuttled = 0, 0
+	}
 	if r.at.cells-r.told.cells < cellCount/8 && int(r.at.bytes-r.told.bytes) < len(r.bodies)/8 {
 		return false
 	}
-	r.told = r.at
+	r.told = r.at.position
 	storeRelease(&r.consumed.Uint64, uint64(r.at.cells)<<32|uint64(r.at.bytes))
 	return true
 }

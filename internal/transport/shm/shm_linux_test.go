@@ -30,7 +30,7 @@ func TestConformanceLateInLife(t *testing.T) {
 		a, b := open(t, Transport{Peers: 1000})
 		late := position{math.MaxUint32 - 40, math.MaxUint32 - 1<<20 + 1}
 		for _, l := range []*link{a, b} {
-			l.writer.at, l.writer.seen, l.reader.at, l.reader.told = late, late, late, late
+			l.writer.at, l.writer.seen, l.reader.at.position, l.reader.told = late, late, late, late
 			l.reader.consumed.Store(uint64(late.cells)<<32 | uint64(late.bytes))
 			for i := range l.reader.cells {
 				l.reader.cells[i].stamp.Store(uint64(late.cells) << 32)
