@@ -110,11 +110,8 @@ func barePeers(ways ...string) (peers []*peer) {
 			program, err := r.build("bare", "bare.c")
 			return []*exec.Cmd{exec.Command(program, way, strconv.Itoa(cpus[0]), strconv.Itoa(cpus[1]), socket)}, err
 		}
-		switch strings.TrimSuffix(way, "-stream") {
-		case "sender", "receiver": // in an all-reduce, both always work
+		if strings.HasPrefix(way, "sender") || way == "receiver" { // in an all-reduce, both always work
 			p.only = func(o order) bool { return o.operation == "pingpong" }
-		case "tray":
-			p.only = func(o order) bool { return o.operation == "all_reduce" }
 		}
 		peers = append(peers, p)
 	}

@@ -145,11 +145,16 @@ func (w *writer) free(want int) int {
 	if n >= want && w.at.cells-w.seen.cells < cellCount {
 		return n
 	}
-	consumed := w.consumed.Load()
-	if w.seen = (position{uint32(consumed >> 32), uint32(consumed)}); w.at.cells-w.seen.cells == cellCount {
+	if w.refresh(); w.at.cells-w.seen.cells == cellCount {
 		return -1
 	}
 	return len(w.bodies) - int(w.at.bytes-w.seen.bytes)
+}
+
+// refresh finds out how far the reader has come.
+func (w *writer) refresh() {
+	consumed := w.consumed.Load()
+	w.seen = position{uint32(consumed >> 32), uint32(consumed)}
 }
 
 // rest returns the body ring from a position to its end.
@@ -176,7 +181,8 @@ func (w *writer) post(head *transport.Head, body []byte) bool {
 
 // postBody is post for a body that goes into the ring.
 func (w *writer) postBody(head *transport.Head, body []byte) bool {
-	if len(body) >= minShuttled && w.shuttle(unsafe.Slice((*byte)(unsafe.Pointer(head)), headSize), body, len(body)) {
+	if w.canShuttle(len(body)) {
+		w.shuttle((*[headSize]byte)(unsafe.Pointer(head))[:], body, len(body))
 		return true
 	}
 	to, skipped, inline, n := rest(w.bodies, w.at), 0, uint32(headSize), len(body)
@@ -210,7 +216,8 @@ func (w *writer) write(head, body []byte) int {
 		return n
 	}
 	chunk := min(max(len(body)/8&^(minChunk-1), minChunk), maxChunk)
-	if len(head) > 0 && w.shuttle(head, body, chunk) {
+	if len(head) > 0 && w.canShuttle(len(body)) {
+		w.shuttle(head, body, chunk)
 		return len(head) + len(body)
 	}
 	taken := 0

@@ -6,11 +6,8 @@ import "github.com/tutti/tutti/internal/reduce"
 // it. That end has the lines in its cache, so it writes its next body there without the wait that a ring's lines
 // would cost it. Traffic in one direction soon runs out of shuttles, and takes the ring.
 //
-// On an Ice Lake Xeon this takes a quarter off a round trip of 64 KiB. It has not been tried on other processors.
-const (
-	minShuttled = 2 << 10
-	maxShuttle  = 256 << 10
-)
+// On an Ice Lake Xeon this takes a fifth off an exchange of 4 to 128 KiB. It has not been tried on other processors.
+const maxShuttle = 256 << 10
 
 func shuttleSize(ringSize int) int { return min(ringSize/2, maxShuttle) }
 
@@ -22,15 +19,6 @@ type shuttles struct {
 	limit int // the longest body that this end sends in one
 }
 
-// take returns the number of a shuttle for a body of n bytes, if there is one.
-func (s *shuttles) take(n int) (number uint32, ok bool) {
-	if s.count == 0 || n < minShuttled || n > s.limit {
-		return 0, false
-	}
-	s.count--
-	return s.held[s.count], true
-}
-
 // arrive notes that a shuttle's body has been consumed.
 func (s *shuttles) arrive(number uint32) {
 	if s.count < len(s.held) { // or else the peer has broken the rules, and garbles only its own messages
@@ -39,15 +27,21 @@ func (s *shuttles) arrive(number uint32) {
 	}
 }
 
-// shuttle sends a head and all of a body, in chunks of a length, if it has a shuttle and the cells for them.
-func (w *writer) shuttle(head, body []byte, chunk int) bool {
-	if w.at.cells-w.seen.cells > cellCount/2 && (w.free(len(w.bodies)+1) < 0 || w.at.cells-w.seen.cells > cellCount/2) {
+// canShuttle reports whether there is a shuttle for a body of n bytes, and cells for all its chunks.
+func (w *writer) canShuttle(n int) bool {
+	if w.shuttles.count == 0 || n > w.shuttles.limit {
 		return false
 	}
-	number, ok := w.shuttles.take(len(body))
-	if !ok {
-		return false
+	if w.at.cells-w.seen.cells > cellCount/2 {
+		w.refresh()
 	}
+	return w.at.cells-w.seen.cells <= cellCount/2
+}
+
+// shuttle sends a head and a body, which is not empty, in chunks of a length.
+func (w *writer) shuttle(head, body []byte, chunk int) {
+	w.shuttles.count--
+	number := w.shuttles.held[w.shuttles.count]
 	for to := w.shuttles.mem[number]; len(body) > 0; head = nil {
 		n, flags := min(len(body), chunk), shuttled|number*secondShuttle
 		reduce.Copy(to, body[:n], false)
@@ -55,7 +49,6 @@ func (w *writer) shuttle(head, body []byte, chunk int) bool {
 			flags |= lastChunk
 		}
 		c := &w.cells[w.at.cells%cellCount]
-		w.publish(c, uint32(copy(c.inline[:], head)|n<<8)|flags, 0)
+		w.publish(c, uint32(copy(c.inline[:], head)|n<<8)|flags, 0) // it takes none of the ring
 	}
-	return true
 }

@@ -3,10 +3,10 @@
 //
 //   bare WAY CPU0 CPU1 SOCKET
 //
-// With private buffers, WAY is staged (through shared slots), tray (a slot comes back with the sum in
-// it), kernel (process_vm_readv) or tcp. With buffers that both processes map, it is both, sender or
-// receiver: who copies a message. The suffix -stream asks for non-temporal stores, and -deep for many
-// short slots that outgrow a core's cache.
+// With private buffers, WAY is staged (through shared slots), tray (a slot comes back with the sum or
+// the answer in it), kernel (process_vm_readv) or tcp. With buffers that both processes map, it is both,
+// sender or receiver: who copies a message. The suffix -stream asks for non-temporal stores, and -deep
+// for many short slots that outgrow a core's cache.
 
 #include "harness.h"
 
@@ -244,8 +244,31 @@ static void all_reduce(void) {
 	barrier();
 }
 
+// tray_message uses rank 0's slots in both directions. Its sender has just emptied them.
+static void tray_message(bool sending) {
+	enum { DEPTH = 8 };
+	struct slot *slots = (rank ? theirs : mine)->slots;
+	size_t step = work.count > PIECE * DEPTH ? PIECE : PIECE / 8;
+	for (size_t at = 0, k = 0; at < work.count; at += step, k++) {
+		size_t n = least(step, work.count - at);
+		if (sending) {
+			if (k >= DEPTH) await(&theirs->taken, given + 1 - DEPTH);
+			memcpy(slots[k % DEPTH].many, work.src + at, n * sizeof(float));
+			publish(&mine->slots[0].number, ++given);
+		} else {
+			await(&theirs->slots[0].number, given + 1);
+			copy(work.dst + at, slots[k % DEPTH].many, n);
+			publish(&mine->taken, ++given);
+		}
+	}
+}
+
 static void message(bool sending) {
 	size_t n = work.count;
+	if (way == TRAY) {
+		tray_message(sending);
+		return;
+	}
 	if (way == STAGED) {
 		for (size_t at = 0; at < n; at += piece) sending ? give(at) : take(at);
 		return;
