@@ -215,11 +215,11 @@ func (w *writer) write(head, body []byte) int {
 		w.publish(c, uint32(n), 0)
 		return n
 	}
-	chunk := min(max(len(body)/8&^(minChunk-1), minChunk), maxChunk)
 	if len(head) > 0 && w.canShuttle(len(body)) {
-		w.shuttle(head, body, chunk)
+		w.shuttle(head, body, firstShuttleChunk)
 		return len(head) + len(body)
 	}
+	chunk := min(max(len(body)/8&^(minChunk-1), minChunk), maxChunk)
 	taken := 0
 	for len(body) > 0 && taken < len(w.bodies) {
 		to := rest(w.bodies, w.at)

@@ -9,6 +9,12 @@ import "github.com/tutti/tutti/internal/reduce"
 // On an Ice Lake Xeon this takes a fifth off an exchange of 4 to 128 KiB. It has not been tried on other processors.
 const maxShuttle = 256 << 10
 
+// A writer with no lines to wait for outruns the reader. So a shuttle's chunks double, between these lengths.
+const (
+	firstShuttleChunk = 2 << 10
+	maxShuttleChunk   = 64 << 10
+)
+
 func shuttleSize(ringSize int) int { return min(ringSize/2, maxShuttle) }
 
 // shuttles is one end's view of them.
@@ -38,11 +44,11 @@ func (w *writer) canShuttle(n int) bool {
 	return w.at.cells-w.seen.cells <= cellCount/2
 }
 
-// shuttle sends a head and a body, which is not empty, in chunks of a length.
+// shuttle sends a head and a body, which is not empty, in chunks from a length up.
 func (w *writer) shuttle(head, body []byte, chunk int) {
 	w.shuttles.count--
 	number := w.shuttles.held[w.shuttles.count]
-	for to := w.shuttles.mem[number]; len(body) > 0; head = nil {
+	for to := w.shuttles.mem[number]; len(body) > 0; head, chunk = nil, min(2*chunk, maxShuttleChunk) {
 		n, flags := min(len(body), chunk), shuttled|number*secondShuttle
 		reduce.Copy(to, body[:n], false)
 		if to, body = to[n:], body[n:]; len(body) == 0 {
