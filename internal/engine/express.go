@@ -186,6 +186,9 @@ func (p *peer) say(h *expected, size int, attachment []byte) bool {
 	return true
 }
 
+// anyLength has await take the first chunk of a body.
+const anyLength = -1
+
 // await waits briefly for the link's next frame, and returns what follows its header if it is the expected
 // one, with a size, and length bytes have come with it.
 func (p *peer) await(ctx context.Context, h *expected, size, length int) ([]byte, bool) {
@@ -208,7 +211,7 @@ func (p *peer) await(ctx context.Context, h *expected, size, length int) ([]byte
 				e.yield(quickYields - rounds)
 			}
 		case (w[wordCount]^h.count)|(w[wordForm]^h.form)|(w[wordComm]^h.comm)|(w[wordKey]^h.key)|
-			(w[wordSize]^uint64(size))|(w[wordTail]&tailMask^h.tail) == 0 && len(body) == length:
+			(w[wordSize]^uint64(size))|(w[wordTail]&tailMask^h.tail) == 0 && (len(body) == length || length == anyLength && len(body) <= size):
 			raceAcquire()
 			p.brought = w[wordTail]
 			return body, true
@@ -227,9 +230,7 @@ func creditOf(tail uint64) int { return int(uint16(tail >> creditShift)) }
 func (p *peer) take(size int) {
 	p.credit += creditOf(p.brought)
 	p.express.Skip()
-	if p.owed += cost(size); p.owed >= p.window/4 {
-		p.returnCredit()
-	}
+	p.owe(size)
 }
 
 // skip consumes the frame without a body that await returned.

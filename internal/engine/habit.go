@@ -63,8 +63,11 @@ func (h *habit) time(r route) timing {
 	return timing{r, contest.Now()}
 }
 
-// learn ends the timing of a message, and chooses the route of the next.
+// learn ends the timing of a message, if there is one, and chooses the route of the next.
 func (p *peer) learn(t timing, size int) {
+	if t == (timing{}) {
+		return
+	}
 	h, took := p.habit(size), contest.Now()-t.began
 	if t.route == routeStaged {
 		took += took / 8 // the first chunk was written before the clock began
@@ -88,15 +91,16 @@ func (p *peer) advise(size int, offer bool) {
 	}
 }
 
-// onUnoffered is for an eager message that has been posted, which may be eager on this rank's advice.
-func (p *peer) onUnoffered(in *inbound) {
-	switch size := len(in.dst); {
-	case p.declining&classOf(size) == 0 || in.head.busy:
-	case in.use.large || p.writable(in.dst):
-		p.advise(size, true)
+// onUnoffered is for a message to dst that a peer with no other work has sent at once, perhaps on this rank's advice.
+func (p *peer) onUnoffered(dst []byte, large bool) timing {
+	switch {
+	case p.declining&classOf(len(dst)) == 0:
+	case large || p.writable(dst):
+		p.advise(len(dst), true)
 	default:
-		in.timing = p.habit(size).time(routeStaged)
+		return p.habit(len(dst)).time(routeStaged)
 	}
+	return timing{}
 }
 
 // receiverPart returns how much of a message its receiver copies on routeBoth.

@@ -63,9 +63,7 @@ func (c *Comm) receive(rank int, want *header, dst []byte, size int, use usage) 
 }
 
 func (e *Engine) releaseInbound(in *inbound) {
-	if in.timing != (timing{}) {
-		in.peer.learn(in.timing, len(in.dst))
-	}
+	in.peer.learn(in.timing, len(in.dst))
 	*in = inbound{}
 	e.inbounds.put(in)
 }
@@ -123,8 +121,8 @@ func (p *peer) match(in *inbound, want *header) {
 		if in.stash = nil; in.got == len(in.dst) {
 			p.complete(in)
 		}
-	case p.declining != 0:
-		p.onUnoffered(in)
+	case !h.busy:
+		in.timing = p.onUnoffered(in.dst, in.use.large)
 	}
 }
 
@@ -166,7 +164,12 @@ func (p *peer) repay(in *inbound) {
 		return
 	}
 	in.unpaid = false
-	if p.owed += cost(int(in.head.size)); p.owed >= p.window/4 {
+	p.owe(int(in.head.size))
+}
+
+// owe notes that an eager message of a size has been used.
+func (p *peer) owe(size int) {
+	if p.owed += cost(size); p.owed >= p.window/4 {
 		p.returnCredit()
 	}
 }

@@ -3,28 +3,39 @@ package engine
 import (
 	"context"
 
+	"github.com/tutti/tutti/internal/reduce"
 	"github.com/tutti/tutti/internal/shared"
 	"github.com/tutti/tutti/internal/transport"
 )
 
-// The express path for messages that are copied directly, as long as the general path's microsecond matters.
+// The express path for messages that take more than one cell or frame, as long as the general path's microsecond matters.
 
-// suitsDirect reports whether the express path can copy a message of a size directly.
-func (k *contact) suitsDirect(size int) bool {
+// suitsLong reports whether it is open to a message of a size.
+func (k *contact) suitsLong(size int) bool {
 	p := k.peer
-	return size >= minMapped && size <= turn && p.mapper != nil && p.express != nil && !k.closed() && !p.engine.crowded()
+	return size <= turn && p.mapper != nil && p.express != nil && !k.closed() && !p.engine.crowded()
 }
 
-// sendDirect offers a message, and follows the receiver for as long as that takes the usual route.
-func (c *Comm) sendDirect(ctx context.Context, k *contact, h *expected, src []byte, to int) (fit bool, err error) {
-	if !k.suitsDirect(len(src)) {
+func (c *Comm) sendLong(ctx context.Context, k *contact, h *expected, src []byte, to int) (fit bool, err error) {
+	if !k.suitsLong(len(src)) {
 		return false, nil
 	}
-	p, segment := k.peer, shared.Hold(src)
+	segment := shared.Hold(src)
 	defer segment.Release()
-	if segment == nil && !p.repaysOffer(len(src), usage{}) {
-		return false, nil
+	if segment != nil && len(src) >= minMapped || k.peer.repaysOffer(len(src), usage{}) {
+		return c.sendOffer(ctx, k.peer, h, src, to, segment != nil)
 	}
+	head := h.header(len(src))
+	out := c.send(to, &head, src, usage{})
+	if out.parts > 0 {
+		return true, c.finishSend(ctx, out, to)
+	}
+	c.engine.releaseOutbound(out)
+	return true, nil
+}
+
+// sendOffer offers a message, and follows the receiver for as long as that takes the usual route.
+func (c *Comm) sendOffer(ctx context.Context, p *peer, h *expected, src []byte, to int, mapped bool) (fit bool, err error) {
 	window, id := p.mapper.Expose(src, false), p.offered+1
 	p.outgoing.window, p.outgoing.second[0] = window, id
 	if h.tail = tail(frameOffer, 0, false); window == (transport.Window{}) || !p.say(h, len(src), p.outgoing.bytes(frameOffer)) {
@@ -34,7 +45,7 @@ func (c *Comm) sendDirect(ctx context.Context, k *contact, h *expected, src []by
 	p.offered = id
 
 	reply := expected{comm: c.id, key: id}
-	if segment == nil || len(src) < minShared || p.putPart(ctx, &reply, src) {
+	if !mapped || len(src) < minShared || p.putPart(ctx, &reply, src) {
 		reply.tail = tail(frameTaken, 0, false)
 		if _, ok := p.await(ctx, &reply, 0, 0); ok {
 			p.skip()
@@ -46,9 +57,14 @@ func (c *Comm) sendDirect(ctx context.Context, k *contact, h *expected, src []by
 	out.head, out.src, out.parts, out.id, out.window = h.header(len(src)), src, 1, id, window
 	p.offers.push(out)
 	p.activate()
-	x := c.engine.exchanges.get()
+	return true, c.finishSend(ctx, out, to)
+}
+
+// finishSend leaves the rest of a message to the general path.
+func (c *Comm) finishSend(ctx context.Context, out *outbound, to int) error {
+	x, tag := c.engine.exchanges.get(), int(out.head.key)
 	x.outs, x.to = append(x.outs, out), append(x.to, to)
-	return true, sendError(to, int(h.key), c.finishExchange(ctx, x))
+	return sendError(to, tag, c.finishExchange(ctx, x))
 }
 
 // putPart copies the sender's part of src if the receiver asks for it in a moment. Unless all of that
@@ -71,17 +87,16 @@ func (p *peer) putPart(ctx context.Context, reply *expected, src []byte) bool {
 	return true
 }
 
-// recvDirect is the other end of sendDirect.
-func (c *Comm) recvDirect(ctx context.Context, k *contact, h *expected, dst []byte, from int) (fit bool, err error) {
-	if !k.suitsDirect(len(dst)) {
+func (c *Comm) recvLong(ctx context.Context, k *contact, h *expected, dst []byte, from int) (fit bool, err error) {
+	if !k.suitsLong(len(dst)) {
 		return false, nil
 	}
-	p := k.peer
-	h.tail = tail(frameOffer, 0, false)
-	segment := shared.Hold(dst)
+	p, segment := k.peer, shared.Hold(dst)
 	switch {
-	case segment == nil:
-		return len(dst) >= minOrdinary && p.habit(len(dst)).kernel && p.recvAlone(ctx, h, dst, true), nil
+	case segment == nil && len(dst) >= minOrdinary && p.habit(len(dst)).kernel:
+		fit = p.recvAlone(ctx, h, dst, true)
+	case segment == nil || len(dst) < minMapped:
+		fit, err = c.recvStaged(ctx, p, h, dst, from)
 	case len(dst) < minShared:
 		fit = p.recvAlone(ctx, h, dst, false)
 	default:
@@ -91,8 +106,56 @@ func (c *Comm) recvDirect(ctx context.Context, k *contact, h *expected, dst []by
 	return fit, err
 }
 
+// recvStaged receives the expected message if it is eager. It goes on by itself while the chunks keep coming.
+func (c *Comm) recvStaged(ctx context.Context, p *peer, h *expected, dst []byte, from int) (fit bool, err error) {
+	chunk, ok := p.await(ctx, h, len(dst), anyLength)
+	if !ok {
+		return !p.quiet() && p.recvAlone(ctx, h, dst, false), nil // the sender's memory may be mapped
+	}
+	var began timing
+	if p.brought&busyBit == 0 {
+		began = p.onUnoffered(dst, false)
+	}
+	got := len(chunk)
+	reduce.Copy(dst, chunk, false)
+	p.skip()
+	for looks := 0; got < len(dst) && looks < awaitSpins; looks++ {
+		if chunk, _ = p.link.Peek(1, len(dst)-got); len(chunk) > 0 { // an error is left for the general path to meet
+			n := min(len(chunk), len(dst)-got)
+			reduce.Copy(dst[got:], chunk[:n], false)
+			p.link.Release(n)
+			got += n
+		}
+	}
+	if got == len(dst) {
+		p.owe(len(dst))
+		p.learn(began, len(dst))
+		return true, nil
+	}
+	in := c.arrived(p, h, dst)
+	in.got, in.unpaid, in.timing = got, true, began
+	p.left, p.current = len(dst)-got, in
+	return true, c.finishRecv(ctx, in, from)
+}
+
+// arrived makes the record of a message that the express path has begun to receive.
+func (c *Comm) arrived(p *peer, h *expected, dst []byte) *inbound {
+	in := c.engine.inbounds.get()
+	in.peer, in.head, in.comm, in.dst, in.parts, in.arrived = p, h.header(len(dst)), c, dst, 1, true
+	p.activate()
+	return in
+}
+
+// finishRecv leaves the rest of a message to the general path.
+func (c *Comm) finishRecv(ctx context.Context, in *inbound, from int) error {
+	x, tag := c.engine.exchanges.get(), int(in.head.key)
+	x.ins = append(x.ins, in)
+	return recvError(from, tag, c.finishExchange(ctx, x))
+}
+
 // awaitOffer returns the window of the expected offer, or none, and fills in the header of an answer.
 func (p *peer) awaitOffer(ctx context.Context, h, reply *expected, size int) transport.Window {
+	h.tail = tail(frameOffer, 0, false)
 	attached, ok := p.await(ctx, h, size, frameOffer.attachmentSize())
 	if !ok {
 		return transport.Window{}
@@ -115,9 +178,8 @@ func (p *peer) recvAlone(ctx context.Context, h *expected, dst []byte, kernel bo
 	if !p.getPart(&reply, dst, window) {
 		return false
 	}
-	if p.skip(); began != (timing{}) {
-		p.learn(began, len(dst))
-	}
+	p.skip()
+	p.learn(began, len(dst))
 	return true
 }
 
@@ -142,17 +204,13 @@ func (c *Comm) recvShared(ctx context.Context, p *peer, h *expected, dst []byte,
 			return true, nil
 		}
 	}
-	in := c.engine.inbounds.get()
-	in.peer, in.head, in.comm, in.dst, in.parts = p, h.header(len(dst)), c, dst, 1
-	in.arrived, in.id, in.window, in.exposed = true, reply.key, window, exposed
-	p.accepted.push(in)
-	if p.activate(); !got {
+	in := c.arrived(p, h, dst)
+	in.id, in.window, in.exposed = reply.key, window, exposed
+	if p.accepted.push(in); !got {
 		in.parts++
 		p.copyPart(in, mine)
 	}
-	x := c.engine.exchanges.get()
-	x.ins = append(x.ins, in)
-	return true, recvError(from, int(h.key), c.finishExchange(ctx, x))
+	return true, c.finishRecv(ctx, in, from)
 }
 
 // getPart copies the start of an offer to dst and tells the sender so, or else tells it nothing.
