@@ -180,7 +180,7 @@ func (l *link) Post(head *transport.Head, body []byte) bool {
 // Skip also claims the cell for an answer, from the peer that is watching it. That takes as long as the
 // caller needs to get there; any earlier, and the peer would have it back by then.
 func (l *link) Skip() {
-	claim(&l.writer.cells[l.writer.at.cells%cellCount].inline[0], 1)
+	l.writer.claimNext()
 	if l.reader.at = l.reader.awaited; l.reader.finish() {
 		l.wake(&l.reader.writerAsleep)
 	}

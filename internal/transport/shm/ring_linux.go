@@ -107,6 +107,7 @@ type writer struct {
 	*ring
 	bodies   []byte // its length is a power of two
 	at, seen position
+	wideAt   uint32 // the latest cell that may have been posted with both its lines
 	shuttles *shuttles
 	stores   contest.Contest // cached against non-temporal
 	untimed  int             // bytes until the next round of it
@@ -173,10 +174,20 @@ func (w *writer) post(head *transport.Head, body []byte) bool {
 		*(*[8]byte)(c.inline[headSize:]) = [8]byte(body)
 	} else if len(body) > 0 {
 		copy(c.inline[headSize:], body)
+		w.wideAt = w.at.cells
 	}
 	c.setHead(head)
 	w.publish(c, uint32(headSize+len(body)), 0)
 	return true
+}
+
+// claimNext asks for the next cell: for both its lines, if a recent one needed them.
+func (w *writer) claimNext() {
+	bytes := 1
+	if w.at.cells-w.wideAt < 4 {
+		bytes = maxInline
+	}
+	claim(&w.cells[w.at.cells%cellCount].inline[0], bytes)
 }
 
 // postBody is post for a body that goes into the ring.
