@@ -195,12 +195,17 @@ func TestTwoCollectivesAtOnce(t *testing.T) {
 	})
 }
 
-// Messages in mapped memory take a short cut, which either end leaves when the other is late, or has
+// Messages of up to 256 KiB take a short cut, which either end leaves when the other is late, or has
 // more to do. Whichever leaves it, and wherever, the bytes are the same.
-func TestMappedMessagesSurviveHesitation(t *testing.T) {
+func TestMessagesSurviveHesitation(t *testing.T) {
+	t.Run("mostly mapped", func(t *testing.T) { hesitate(t, true) })
+	t.Run("mostly ordinary", func(t *testing.T) { hesitate(t, false) })
+}
+
+func hesitate(t *testing.T, mapped bool) {
 	const longest = 70_000
 	onRanks(t, 2, func(ctx context.Context, c *tutti.Comm) error {
-		rooms := [][]int32{memory(t, c, 2*longest, true), memory(t, c, 2*longest, false)}
+		rooms := [][]int32{memory(t, c, 2*longest, mapped), memory(t, c, 2*longest, !mapped)}
 		both, own := rand.New(rand.NewPCG(1, 1)), rand.New(rand.NewPCG(2, uint64(c.Rank())))
 		var err error
 		for i := 0; i < 1500 && err == nil; i++ {

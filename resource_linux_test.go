@@ -25,7 +25,7 @@ func holdings() (descriptors, mappings int) {
 func TestNothingIsLeftBehind(t *testing.T) {
 	work := func(ctx context.Context, c *tutti.Comm) error {
 		s, err := tutti.Alloc[int32](c, 1<<16)
-		if err = cmp.Or(err, c.AllReduce(ctx, tutti.Of(s), tutti.Of(s), tutti.Sum)); c.Rank() == 1 {
+		if err = cmp.Or(err, sumsRight(ctx, c, 1<<16), c.AllReduce(ctx, tutti.Of(s), tutti.Of(s), tutti.Sum)); c.Rank() == 1 {
 			err = errors.New("on purpose")
 		} else {
 			_ = c.AllReduce(ctx, tutti.Of(s), tutti.Of(s), tutti.Sum)

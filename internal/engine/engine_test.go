@@ -169,7 +169,7 @@ func FuzzFrames(f *testing.F) {
 	f.Add(frame(header{kind: frameEager, comm: worldID, sig: sig, key: 1, size: 64, history: calls.latest().digest}, 64))
 	f.Add(slices.Concat(frame(header{kind: frameOffer, comm: worldID, sig: message, size: 64}, 40), frame(header{kind: frameData, size: 64}, 64)))
 	f.Add(frame(header{kind: frameEager, comm: worldID, size: 1 << 62}, 0))
-	f.Add(frame(header{kind: frameAccept, key: 1, size: 1 << 40}, 32))
+	f.Add(append(frame(header{kind: frameAccept, key: 1}, windowSize), 0, 0, 0, 0, 0, 1, 0, 0))
 	for kind := range frameClosed + 2 {
 		f.Add(frame(header{kind: kind, comm: worldID + 3, key: 1}, 64))
 	}

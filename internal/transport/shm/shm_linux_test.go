@@ -5,7 +5,9 @@ import (
 	"errors"
 	"math"
 	"math/rand/v2"
+	"runtime"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -22,6 +24,10 @@ func open(t *testing.T, tr Transport) (a, b *link) {
 
 func TestConformance(t *testing.T) {
 	transporttest.Suite{Bytes: 8 << 20, Open: func(t *testing.T) (a, b transport.Link) { return open(t, Transport{}) }}.Run(t)
+}
+
+func TestConformanceWithShuttles(t *testing.T) {
+	transporttest.Suite{Bytes: 8 << 20, Open: func(t *testing.T) (a, b transport.Link) { return open(t, Transport{Mesh: true}) }}.Run(t)
 }
 
 // The smallest ring, with counters that are about to wrap around.
@@ -139,6 +145,23 @@ func TestOrdinaryMemory(t *testing.T) {
 	if w := a.Expose(data, false); w != (transport.Window{}) {
 		t.Error("memory is still exposed to a peer that cannot read it")
 	}
+}
+
+func TestAProcessIDIsProvedAgain(t *testing.T) {
+	a, b := open(t, Transport{})
+	defer a.Close()
+	defer b.Close()
+	data := make([]byte, 100)
+	b.mine.canRead.Store(1)
+	w := a.Expose(data, false)
+
+	// A nonce that is somewhere else stands in for another process with the peer's id.
+	a.mine.nonceAt = w[wordPlace]
+	time.Sleep(2 * proofLasts)
+	if _, err := b.Get(make([]byte, 100), w, 0, false); !errors.Is(err, transport.ErrRefused) {
+		t.Errorf("Get gave the error %v", err)
+	}
+	runtime.KeepAlive(data)
 }
 
 // The others close their links to a frozen rank, and go on to change their memory.

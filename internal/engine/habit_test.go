@@ -1,0 +1,64 @@
+package engine
+
+import (
+	"cmp"
+	"errors"
+	"log/slog"
+	"testing"
+	"time"
+
+	"github.com/tutti/tutti/internal/contest"
+)
+
+// both runs fn on each of two ranks.
+func both(t *testing.T, a, b *Comm, fn func(c *Comm) error) {
+	t.Helper()
+	other := make(chan error)
+	go func() { other <- fn(b) }()
+	if err := errors.Join(fn(a), <-other); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func TestTheCutGoesToWhereBothEndsFinishTogether(t *testing.T) {
+	const size = 64 << 10
+	var h habit
+	for _, slowdown := range []int{3, 1, 100} { // the receiver's time for a byte, where the sender takes 1
+		for range 1000 {
+			mine := h.receiverPart(size)
+			h.balance(mine*slowdown < size-mine)
+		}
+		want := max(size/(1+slowdown), 3*size/16)
+		if got := h.receiverPart(size); got < want-size/16 || got > want+size/16 {
+			t.Errorf("a receiver that is %d times as slow copies %d bytes, want about %d", slowdown, got, want)
+		}
+	}
+}
+
+func TestASenderFollowsTheFasterRoute(t *testing.T) {
+	a, b := pair(t, slog.New(slog.DiscardHandler))
+	barrier := func(c *Comm) error { return c.Collective(t.Context(), sum(1)) }
+	both(t, a, b, barrier)
+	for _, faster := range []route{routeStaged, routeKernel, routeStaged} {
+		b.engine.lock()
+		p := b.engine.peer(0)
+		h := p.habit(minOrdinary)
+		for i := 0; i < 1000 || h.route() != faster && i < 1100; i++ { // a trial may be under way
+			took := time.Second
+			if h.route() != faster {
+				took *= 3
+			}
+			p.learn(timing{h.route(), contest.Now() - took}, minOrdinary)
+		}
+		b.engine.unlock()
+		both(t, a, b, func(c *Comm) error { return cmp.Or(barrier(c), barrier(c)) })
+
+		a.engine.lock()
+		p = a.engine.peer(1)
+		a.engine.crowding.here = false
+		if offers, other := p.repaysOffer(minOrdinary, usage{}), p.repaysOffer(2*minOrdinary, usage{}); offers != (faster == routeKernel) || !other {
+			t.Errorf("where %s is faster, the sender offers that size: %t; and another: %t", routeNames[faster], offers, other)
+		}
+		a.engine.unlock()
+	}
+}
