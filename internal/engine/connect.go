@@ -127,12 +127,7 @@ func (p *peer) establish(ctx context.Context, conn net.Conn, dialer bool) {
 	case link == nil:
 		conn.Close()
 		if ownFault(err) {
-			p.hangUp()
-			for _, g := range e.groups {
-				if g.rankOf(p.rank) >= 0 {
-					g.abort(fmt.Errorf("opening a link: %w", err))
-				}
-			}
+			p.runOut(fmt.Errorf("opening a link: %w", err))
 		} else if err != nil && ctx.Err() == nil {
 			p.broken(fmt.Errorf("could not be linked to rank %d: %w", e.job.Rank(), err))
 		}
@@ -151,6 +146,16 @@ func (p *peer) establish(ctx context.Context, conn net.Conn, dialer bool) {
 			e.job.Guard(p.rank, socket.FD)
 		}
 		e.log.Debug("link opened", "peer", p.rank, "transport", name)
+	}
+}
+
+// runOut gives the link up for an error that is this process's own fault.
+func (p *peer) runOut(err error) {
+	p.hangUp()
+	for _, g := range p.engine.groups {
+		if g.rankOf(p.rank) >= 0 {
+			g.abort(err)
+		}
 	}
 }
 

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"fmt"
 	"net"
 	"time"
 
@@ -91,8 +92,10 @@ func (p *peer) acceptStripe(conn net.Conn) (added bool) {
 	if _, err := conn.Write([]byte{verdictKeep}); err != nil {
 		return false
 	}
-	err := p.addStripe(conn)
-	if err != nil { // too late to take the answer back
+	err := p.addStripe(conn) // after which it is too late to take the answer back
+	if ownFault(err) {
+		p.runOut(fmt.Errorf("adding a connection for TUTTI_STREAMS: %w", err))
+	} else if err != nil {
 		p.broken(linkError(err))
 	}
 	return err == nil

@@ -3,10 +3,16 @@ package engine
 import (
 	"cmp"
 	"context"
+	"errors"
+	"io"
+	"log/slog"
+	"net"
+	"syscall"
 	"testing"
 	"time"
 
 	"github.com/tutti/tutti/internal/job"
+	"github.com/tutti/tutti/internal/transport"
 )
 
 func TestALostLinkMakesRoomForStripes(t *testing.T) {
@@ -51,5 +57,27 @@ func TestALostLinkMakesRoomForStripes(t *testing.T) {
 	handler{e}.Gone(1, job.ErrLeft)
 	if got := load(last); got != 2 {
 		t.Errorf("with one link gone, the next has %d connections", got)
+	}
+}
+
+// exhausted is a link in a process that has no descriptor left.
+type exhausted struct{ transport.Striper }
+
+func (exhausted) Add(net.Conn) (int, error) { return 0, syscall.EMFILE }
+
+func TestARankWithNoDescriptorForAStripeBlamesNoPeer(t *testing.T) {
+	t.Setenv("TUTTI_TRANSPORT", "tcp")
+	a, b := pair(t, slog.New(slog.DiscardHandler))
+	both(t, a, b, func(c *Comm) error { return c.Collective(t.Context(), sum(1)) })
+	near, far := net.Pipe()
+	defer near.Close()
+	go func() { _, _ = io.Copy(io.Discard, far) }()
+	a.engine.lock()
+	p := a.engine.peers[1]
+	p.striping.Striper = exhausted{p.striping.Striper}
+	added := p.acceptStripe(near)
+	a.engine.unlock()
+	if added || !errors.Is(a.Err(), syscall.EMFILE) {
+		t.Errorf("added: %t; the error is %v", added, a.Err())
 	}
 }
