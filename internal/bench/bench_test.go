@@ -187,14 +187,16 @@ func TestJSONHasTheBandwidthsOfNCCLTests(t *testing.T) {
 }
 
 func TestCalibrationOutlastsAStall(t *testing.T) {
-	stall := 8 * time.Millisecond
-	calls, err := Calibrate(10*time.Millisecond, func(calls int) (Batch, error) {
-		b := Batch{Wall: time.Duration(calls)*time.Microsecond + stall}
-		stall = 0
-		return b, nil
-	})
-	if calls != 10000 || err != nil {
-		t.Errorf("got %d calls and the error %v, want 10000", calls, err)
+	for _, stall := range []time.Duration{8 * time.Millisecond, 100 * time.Millisecond} {
+		left := stall
+		calls, err := Calibrate(10*time.Millisecond, func(calls int) (Batch, error) {
+			b := Batch{Wall: time.Duration(calls)*time.Microsecond + left}
+			left = 0
+			return b, nil
+		})
+		if calls != 10000 || err != nil {
+			t.Errorf("after a stall of %v: got %d calls and the error %v, want 10000", stall, calls, err)
+		}
 	}
 }
 
