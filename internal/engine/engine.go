@@ -52,7 +52,9 @@ type Engine struct {
 	asleep bool     // it is waiting in the poller, without the lock
 	poller *poller
 	doze   time.Duration // how long it may wait there, if that is more than a nap
-	wary   time.Duration // it does not yield before this time
+	wary   wariness
+
+	overbooked bool // as of the last tick
 
 	frames    pool[frame]
 	inbounds  pool[inbound]

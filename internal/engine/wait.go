@@ -169,10 +169,16 @@ const (
 	throttledTime = 30 * time.Microsecond // yielding spends a CPU quota
 	minYields     = 16                    // a yield may last a time slice; then the clock is no guide
 
+	// On an overbooked host a sleeper wakes so late that its peer has gone to sleep too, and so on by turns. With a
+	// tenth of an EPYC's time stolen, that made whole runs of all-reduces 10 to 40 times as slow.
+	overbookedTime = 10 * time.Millisecond
+
 	// A yield to a thread that computes loses a whole time slice, where a sleeper would have got the core
-	// back on waking. After one such, a rank that has a core of its own only spins and sleeps for a while.
-	waryFor  = time.Second
-	waryTime = 100 * time.Microsecond
+	// back on waking. After two such, a rank that has a core of its own only spins and sleeps for a while.
+	// One alone may have been an interrupt, or the hypervisor.
+	waryWithin = 16 // yields
+	waryFor    = time.Second
+	waryTime   = 100 * time.Microsecond
 
 	// nap bounds a sleep, and so how late a cancelled context is noticed. Being told would allocate.
 	nap = 20 * time.Millisecond
@@ -222,8 +228,10 @@ func (e *Engine) wait(w *waiting) {
 	switch {
 	case e.crowding.throttled:
 		patience = throttledTime
-	case !e.crowded() && now < e.wary:
+	case !e.crowded() && now < e.wary.until:
 		patience, least = waryTime, 0
+	case e.overbooked:
+		patience = overbookedTime
 	}
 	if e.connecting() || w.yields >= least && now-w.since >= patience {
 		if e.sleep() {
@@ -238,9 +246,24 @@ func (e *Engine) wait(w *waiting) {
 	e.mu.Unlock()
 	e.yield(w.yields)
 	e.lock()
-	if after := contest.Now(); after-now > yieldTime {
-		e.wary = after + waryFor
+	e.wary.note(now, contest.Now())
+}
+
+// wariness is what a rank has learned of whether it can afford to yield.
+type wariness struct {
+	until   time.Duration // it does not yield before this time
+	suspect int           // for so many more yields, a slow one is the second
+}
+
+func (w *wariness) note(began, ended time.Duration) {
+	if ended-began <= yieldTime {
+		w.suspect = max(w.suspect-1, 0)
+		return
 	}
+	if w.suspect > 0 {
+		w.until = ended + waryFor
+	}
+	w.suspect = waryWithin
 }
 
 // crowded reports whether a rank that spins would keep another from running.

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/tutti/tutti/internal/fault"
+	"github.com/tutti/tutti/internal/machine"
 )
 
 // The watcher's clock. Requests count its ticks, so that no call has to read the time.
@@ -30,7 +31,9 @@ func (e *Engine) watch() {
 		case <-e.life.Done():
 			return
 		case <-ticker.C:
+			overbooked := machine.Overbooked()
 			e.lock()
+			e.overbooked = overbooked
 			e.inspect()
 			e.unlock()
 		}
