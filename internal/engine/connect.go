@@ -149,7 +149,7 @@ func (p *peer) establish(ctx context.Context, conn net.Conn, dialer bool) {
 	}
 }
 
-// runOut gives the link up for an error that is this process's own fault.
+// runOut gives the link up for an error that is this process's own fault, and aborts all that the peer is part of.
 func (p *peer) runOut(err error) {
 	p.hangUp()
 	for _, g := range p.engine.groups {
@@ -162,5 +162,5 @@ func (p *peer) runOut(err error) {
 // ownFault reports whether err says that this process has run out of something, for which no peer is
 // to be blamed.
 func ownFault(err error) bool {
-	return errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) || errors.Is(err, syscall.ENOMEM)
+	return errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) || errors.Is(err, syscall.ENOMEM) || errors.Is(err, syscall.EFBIG)
 }

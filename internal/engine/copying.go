@@ -109,8 +109,8 @@ func (p *peer) repaysOffer(size int, use usage) bool {
 	if p.mapper != nil && use.busy {
 		return size >= p.engine.thresholds.minKernel && !use.large
 	}
-	declined := p.declined&classOf(size) != 0 && cost(size) <= p.window/2 // a longer one is offered in any case
-	return size >= minOrdinary && !declined && (p.mapper == nil || !p.engine.crowding.here)
+	staged := p.stagedOut&classOf(size) != 0 && cost(size) <= p.window/2 // a longer one is offered in any case
+	return size >= minOrdinary && !staged && (p.mapper == nil || !p.engine.crowding.here)
 }
 
 // writable reports whether the peer may be allowed to write to dst.
@@ -189,7 +189,7 @@ func (p *peer) accept(in *inbound, from int) {
 		in.window = transport.Window{}
 	}
 	p.accepted.push(in)
-	p.outgoing.window, p.outgoing.second[0] = in.exposed, uint64(from)
+	p.outgoing.set(in.exposed, uint64(from))
 	p.signal(&header{kind: frameAccept, comm: in.head.comm, key: in.id, busy: in.use.large}, nil)
 }
 

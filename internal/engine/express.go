@@ -216,7 +216,7 @@ func (p *peer) await(ctx context.Context, h *expected, size, length int) ([]byte
 			p.brought = w[wordTail]
 			return body, true
 		case w[wordTail]&tailMask == tail(frameCredit, 0, false):
-			p.credit, p.declined = p.credit+creditOf(w[wordTail]), sizeClasses(w[wordSize])
+			p.credit, p.stagedOut = p.credit+creditOf(w[wordTail]), sizeClasses(w[wordSize])
 			p.express.Skip()
 		default:
 			return nil, false

@@ -84,13 +84,15 @@ func (c *Comm) suitsTray(p *cachedPlan) bool {
 func (f *fusion) start(c *Comm, p *cachedPlan, dst, src []byte, large bool) bool {
 	r := &p.request
 	f.share = shareOf(len(dst), c.Size())
-	if f.piece = f.share; shared.Find(dst) == nil || shared.Find(src) == nil {
-		if !p.trayed {
+	f.piece = f.share
+	if shared.Find(dst) == nil || shared.Find(src) == nil {
+		if p.trayed {
+			f.tray = c.engine.trays.get(c.engine.log)
+		}
+		if f.tray == nil {
 			return false
 		}
-		if f.tray, f.piece = c.engine.trays.get(), slotSize(c.Size()); f.tray == nil {
-			return false
-		}
+		f.piece = slotSize(c.Size())
 	}
 	f.comm, f.dst, f.src, f.phase, f.parts, f.from, f.folded = c, dst, src, fusionLinking, 0, 0, 0
 	f.spec = reduce.Spec{Type: r.Type, Op: r.Op, Divide: divisor(r.Op, c.Size()), Stream: large && !r.InPlace}

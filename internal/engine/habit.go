@@ -85,8 +85,8 @@ func (p *peer) learn(t timing, size int) {
 // advise tells the peer whether to offer ordinary memory of a size. An offer that ends in staging
 // has cost a round trip for nothing.
 func (p *peer) advise(size int, offer bool) {
-	if class := classOf(size); offer == (p.declining&class != 0) {
-		p.declining ^= class
+	if class := classOf(size); offer == (p.stagedIn&class != 0) {
+		p.stagedIn ^= class
 		p.sendCredit()
 	}
 }
@@ -94,13 +94,51 @@ func (p *peer) advise(size int, offer bool) {
 // onUnoffered is for a message to dst that a peer with no other work has sent at once, perhaps on this rank's advice.
 func (p *peer) onUnoffered(dst []byte, large bool) timing {
 	switch {
-	case p.declining&classOf(len(dst)) == 0:
+	case p.stagedIn&classOf(len(dst)) == 0:
 	case large || p.writable(dst):
 		p.advise(len(dst), true)
 	default:
 		return p.habit(len(dst)).time(routeStaged)
 	}
 	return timing{}
+}
+
+// relieve sets aside the messages that were offered only because that might be quicker, and that nobody has come for.
+// Otherwise whether two ranks can both send first would depend on the clock. It reports whether there were any.
+func (p *peer) relieve() (moved bool) {
+	if p.engine.copying.route != routeAny {
+		return false
+	}
+	room := p.window / 2 * creditUnit
+	for in := p.early.first; in != nil && p.mapper != nil; in = in.next {
+		size := int(min(in.head.size, uint64(room+1)))
+		if in.head.kind != frameOffer {
+			room = max(room-size, 0)
+		} else if size <= room && in.head.sig.kind == callMessage && p.setAside(in, size) {
+			room, moved = room-size, true
+		}
+	}
+	return moved
+}
+
+// setAside has the kernel read an offer, which from then on is like an eager message that came early.
+func (p *peer) setAside(in *inbound, size int) bool {
+	if in.window == (transport.Window{}) || p.mapper.Mappable(in.window) {
+		return false
+	}
+	stash := p.engine.stashes.get(size)
+	if n, _ := p.mapper.Get(stash, in.window, 0, false); n < size { // an error is left for Recv to meet
+		p.engine.stashes.put(stash)
+		return false
+	}
+	in.head.kind, in.window, in.stash, in.got = frameEager, transport.Window{}, stash, size
+	p.signal(&header{kind: frameTaken, comm: in.head.comm, key: in.id}, nil)
+	if h := p.habit(size); !in.head.busy {
+		h.contest.Record(int(routeKernel-routeStaged), yieldTime, size) // about what the sender has waited
+		h.kernel = false
+		p.advise(size, false)
+	}
+	return true
 }
 
 // receiverPart returns how much of a message its receiver copies on routeBoth.

@@ -2,7 +2,9 @@ package engine
 
 import (
 	"cmp"
+	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"testing"
 	"time"
@@ -61,4 +63,36 @@ func TestASenderFollowsTheFasterRoute(t *testing.T) {
 		}
 		a.engine.unlock()
 	}
+}
+
+func TestTimingsNeverDecideWhetherASendReturns(t *testing.T) {
+	a, b := pair(t, slog.New(slog.DiscardHandler))
+	a.engine.lock()
+	a.engine.crowding.here = false
+	a.engine.unlock()
+	b.engine.lock()
+	b.engine.crowding.here = false
+	b.engine.unlock()
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	both(t, a, b, func(c *Comm) error {
+		other := 1 - c.Rank()
+		for i := range 60 {
+			n := []int{minOrdinary, 3*turn + 4}[i%2] / 4
+			src, dst := floats(n), floats(n)
+			src.Bytes()[4*n-1] = byte(2*i + c.Rank())
+			first := func() error { return c.Exchange(ctx, nil, []Message{{Buf: src, Peer: other}}) }
+			second := func() error { return c.Exchange(ctx, []Message{{Buf: dst, Peer: other}}, nil) }
+			if i%3 == 0 && c.Rank() == 0 { // in turn, which gives the contest something to time
+				first, second = second, first
+			}
+			if err := cmp.Or(first(), second()); err != nil {
+				return err
+			}
+			if got := dst.Bytes()[4*n-1]; got != byte(2*i+other) {
+				return fmt.Errorf("message %d to rank %d ends in %d", i, c.Rank(), got)
+			}
+		}
+		return nil
+	})
 }

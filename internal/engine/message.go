@@ -25,7 +25,7 @@ func (c *Comm) TrySend(ctx context.Context, buf buffer.View, to, tag int) (fit b
 	case len(src) <= maxWhole:
 		fit = k.give(&h, src)
 	default:
-		fit, err = c.sendLong(ctx, k, &h, src, to)
+		fit, err = c.sendMedium(ctx, k, &h, src, to)
 	}
 	c.engine.unlock()
 	return fit, err
@@ -48,7 +48,7 @@ func (c *Comm) TryRecv(ctx context.Context, buf buffer.View, from, tag int) (fit
 	case len(dst) <= maxWhole:
 		fit = k.peer.fetch(ctx, &h, dst)
 	default:
-		fit, err = c.recvLong(ctx, k, &h, dst, from)
+		fit, err = c.recvMedium(ctx, k, &h, dst, from)
 	}
 	c.engine.unlock()
 	return fit, err

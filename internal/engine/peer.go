@@ -54,8 +54,8 @@ type peer struct {
 
 	copies    list[copyJob]
 	habits    *[bits.UintSize]habit // by the bits of a message's size
-	declining sizeClasses           // of ordinary memory, that this rank has asked not to be offered
-	declined  sizeClasses           // and that the peer has
+	stagedIn  sizeClasses           // of ordinary memory, that this rank has asked not to be offered
+	stagedOut sizeClasses           // and that the peer has
 	fusing    *contact              // the one that the latest frame of a fused call was for
 }
 

@@ -36,6 +36,9 @@ func (p *peer) pump(drain bool) (moved bool) {
 		}
 		budget -= n
 	}
+	if moved && p.current != nil && p.current.use.large {
+		reduce.Fence() // another goroutine may copy the rest, and the lock does not order these stores
+	}
 	return moved
 }
 
@@ -114,7 +117,7 @@ func (p *peer) dispatch(h *header, a *attachment) error {
 	case frameEager, frameOffer:
 		return p.onMessage(h, a)
 	case frameAccept:
-		return p.onAccept(h, a.window, a.second[0])
+		return p.onAccept(h, a.window, a.number())
 	case frameTaken:
 		if out := p.offer(h.key); out != nil {
 			p.answered(out)
@@ -134,7 +137,7 @@ func (p *peer) dispatch(h *header, a *attachment) error {
 	case frameStripe:
 		return p.onStripe(h)
 	case frameCredit:
-		p.declined = sizeClasses(h.size)
+		p.stagedOut = sizeClasses(h.size)
 	default:
 		return errProtocol
 	}

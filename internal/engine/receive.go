@@ -90,7 +90,7 @@ func (p *peer) onMessage(h *header, a *attachment) error {
 	}
 	in.peer, in.head, in.arrived = p, *h, true
 	if h.kind == frameOffer {
-		in.window, in.id = a.window, a.second[0]
+		in.window, in.id = a.window, a.number()
 	} else if in.unpaid = true; p.left > 0 {
 		p.current = in
 	}
@@ -182,7 +182,7 @@ func (p *peer) returnCredit() {
 
 func (p *peer) sendCredit() {
 	if p.link != nil {
-		p.signal(&header{kind: frameCredit, size: uint64(p.declining)}, nil)
+		p.signal(&header{kind: frameCredit, size: uint64(p.stagedIn)}, nil)
 	}
 }
 

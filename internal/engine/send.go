@@ -75,7 +75,7 @@ func (c *Comm) send(rank int, head *header, src []byte, use usage) *outbound {
 	p.offered++
 	out.head.kind, out.id = frameOffer, p.offered
 	p.offers.push(out)
-	p.outgoing.window, p.outgoing.second[0] = out.window, out.id
+	p.outgoing.set(out.window, out.id)
 	p.signal(&out.head, nil)
 	p.activate()
 	return out

@@ -2,6 +2,8 @@ package engine
 
 import (
 	"errors"
+	"log/slog"
+	"time"
 
 	"github.com/tutti/tutti/internal/shared"
 )
@@ -25,23 +27,44 @@ func slotSize(ranks int) int { return min(traySize/min(ranks, maxTrayRanks)&^(pa
 
 func (t tray) slot(rank, size int) []byte { return t[rank*size:][:size] }
 
-// trays keeps those that no call is using.
-type trays struct{ free []tray }
+// trays are those of one rank.
+type trays struct {
+	free    []tray
+	taken   int
+	refused time.Time // when the process last could have no more shared memory
+}
 
-// get returns nil if the process can have no more shared memory.
-func (ts *trays) get() tray {
+const (
+	maxTrays  = 4 // each holds a descriptor; further calls at the same time run their plans
+	trayRetry = time.Second
+)
+
+// get returns nil if there is none to be had.
+func (ts *trays) get(log *slog.Logger) (t tray) {
 	if n := len(ts.free) - 1; n >= 0 {
-		t := ts.free[n]
-		ts.free = ts.free[:n]
-		return t
+		t, ts.free = ts.free[n], ts.free[:n]
+	} else if t = ts.create(log); t == nil {
+		return nil
 	}
-	t, _ := shared.Alloc(traySize)
+	ts.taken++
+	return t
+}
+
+func (ts *trays) create(log *slog.Logger) tray {
+	if ts.taken == maxTrays || time.Since(ts.refused) < trayRetry {
+		return nil
+	}
+	t, err := shared.Alloc(traySize)
+	if err != nil {
+		log.Debug("no tray", "error", err)
+		ts.refused = time.Now()
+	}
 	return t
 }
 
 // put takes back a tray. One from a failed call is destroyed, since a peer may yet write to it.
 func (ts *trays) put(t tray, failed bool) {
-	if failed {
+	if ts.taken--; failed {
 		_ = shared.Free(t) // nobody holds it
 	} else {
 		ts.free = append(ts.free, t)

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"testing"
+	"time"
 
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/shared"
@@ -63,5 +64,24 @@ func TestATrayIsNotUsedAgainAfterAFailure(t *testing.T) {
 	}
 	if len(a.engine.trays.free) > 0 || shared.Find(used) != nil {
 		t.Error("a tray that the peer may still write to has been kept")
+	}
+}
+
+func TestTraysAreFew(t *testing.T) {
+	var ts trays
+	var taken []tray
+	for range 2 * maxTrays {
+		if next := ts.get(slog.Default()); next != nil {
+			taken = append(taken, next)
+		}
+	}
+	for _, used := range taken {
+		ts.put(used, false)
+	}
+	if err := ts.close(); err != nil || len(taken) != maxTrays {
+		t.Errorf("got %d trays at once, and the error %v", len(taken), err)
+	}
+	if ts.refused = time.Now().Add(time.Hour); ts.get(slog.Default()) != nil {
+		t.Error("a tray is asked for straight after a refusal")
 	}
 }

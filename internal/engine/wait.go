@@ -304,7 +304,11 @@ func (e *Engine) connecting() bool {
 // sleep waits for any link, for another goroutine, or for one nap. All links are drained first, so
 // that no peer waits for this rank while it sleeps. It reports whether draining moved anything.
 func (e *Engine) sleep() (moved bool) {
-	if e.progress(true) {
+	moved = e.progress(true)
+	for i := 0; i < len(e.known) && !moved; i++ {
+		moved = e.known[i].relieve()
+	}
+	if moved {
 		return true
 	}
 	if f, ok := e.driver.task.(*farewell); ok {

@@ -49,6 +49,7 @@ func (e *Engine) inspect() {
 	e.threads.Store(int32(runtime.GOMAXPROCS(0)))
 	for _, p := range e.known {
 		p.drain()
+		p.relieve()
 		p.considerStriping()
 		e.findStrays(p)
 	}

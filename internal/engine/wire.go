@@ -72,8 +72,13 @@ func (h *header) words() *transport.Head { return (*transport.Head)(unsafe.Point
 // An attachment follows the header of some frames, and is cut to the length that the kind uses.
 type attachment struct {
 	window transport.Window
-	second transport.Window // of an invitation; an offer has its number in the first word, and its answer an offset
+	second transport.Window // of an invitation; other frames have only a number there
 }
+
+// number returns the number of an offer, or the offset in its answer.
+func (a *attachment) number() uint64 { return a.second[0] }
+
+func (a *attachment) set(w transport.Window, number uint64) { a.window, a.second[0] = w, number }
 
 const (
 	headerSize = int(unsafe.Sizeof(header{}))

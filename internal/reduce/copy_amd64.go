@@ -11,7 +11,7 @@ func Copy(dst, src []byte, stream bool) {
 	}
 }
 
-// CopyPart is Copy without the fence, which waits for memory. A run of them ends in a Copy.
+// CopyPart is Copy without the fence, which waits for memory. A run of them ends in a Copy or a [Fence].
 func CopyPart(dst, src []byte, stream bool) {
 	dst = dst[:len(src):len(dst)]
 	if len(src) < minVectorCopy || active == plainGo {

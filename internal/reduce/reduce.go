@@ -23,6 +23,9 @@ type Spec struct {
 	Reread bool // the destinations after the first are about to be read, so Stream spares them
 }
 
+// Fence orders earlier non-temporal stores before all later stores.
+func Fence() { fence() }
+
 // A Source is one operand of [Fold].
 type Source struct {
 	Data []byte

@@ -42,7 +42,7 @@ func Create(size int, huge bool) (*File, error) {
 func create(size, flags int) (*File, error) {
 	var limit unix.Rlimit
 	if unix.Getrlimit(unix.RLIMIT_FSIZE, &limit) == nil && uint64(size) > limit.Cur { // SIGXFSZ would kill a C program
-		return nil, fmt.Errorf("%d bytes of shared memory are over the limit on a file's size (%d bytes); raise ulimit -f", size, limit.Cur)
+		return nil, fmt.Errorf("making %d bytes of shared memory: %w (the limit is %d bytes); raise ulimit -f", size, unix.EFBIG, limit.Cur)
 	}
 	fd, err := unix.MemfdCreate("tutti", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING|flags)
 	if err != nil {

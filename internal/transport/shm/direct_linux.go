@@ -42,8 +42,9 @@ type ledger struct {
 	nonceAt     uint64
 	canRead     atomic.Uint64 // 1 if the kernel lets this end read the other's memory
 	drops       atomic.Uint64 // changes when this end has sent noteDrop, or needs room to
+	losses      atomic.Uint64 // counts the other's segments that this end could not map
 	withdrawals atomic.Uint64
-	_           [88]byte
+	_           [80]byte
 	withdrawn   [2048]atomic.Uint64 // the serials of the latest early withdrawals
 }
 
@@ -57,8 +58,9 @@ type direct struct {
 
 	// In front of the two maps, by the low bits of a segment's id. Ids are never used again.
 	recent [16]struct {
-		lent, mapped uint64
-		mem          []byte
+		lent   loan
+		mapped uint64
+		mem    []byte
 	}
 
 	mapped  map[uint64][]byte // the peer's segments
@@ -66,14 +68,21 @@ type direct struct {
 	dropped []uint64          // those to unmap once nothing refers to them
 	drops   uint64            // theirs.drops, when it was last acted on
 
-	mu     sync.Mutex                 // Drop comes from any goroutine
-	lent   map[uint64]*shared.Segment // this end's segments that the peer maps; nil once closed
-	untold []uint64                   // freed ones, for whose noteDrop the socket had no room
-	behind atomic.Bool                // there are some
+	mu     sync.Mutex      // Drop comes from any goroutine
+	lent   map[uint64]loan // this end's segments that the peer maps; nil once closed
+	untold []uint64        // freed ones, for whose noteDrop the socket had no room
+	behind atomic.Bool     // there are some
+}
+
+// A loan is a segment whose file has been sent. If the peer has lost any file since, as it does while it is out of
+// descriptors, that may have been this one, so it is sent again.
+type loan struct {
+	segment    *shared.Segment
+	id, losses uint64
 }
 
 func (d *direct) introduce() {
-	d.mapped, d.lent = map[uint64][]byte{}, map[uint64]*shared.Segment{}
+	d.mapped, d.lent = map[uint64][]byte{}, map[uint64]loan{}
 	d.mine.nonce = rand.Uint64()
 	d.mine.nonceAt = uint64(uintptr(unsafe.Pointer(&d.mine.nonce)))
 }
@@ -134,20 +143,21 @@ func (d *direct) Expose(p []byte, write bool) (w transport.Window) {
 // lend makes sure that the peer has, or is about to get, the segment's file.
 func (d *direct) lend(s *shared.Segment) bool {
 	recent := &d.recent[s.ID()%uint64(len(d.recent))]
-	if recent.lent != s.ID() && d.lendFile(s) {
-		recent.lent = s.ID()
+	l := loan{s, s.ID(), d.theirs.losses.Load()}
+	if recent.lent != l && d.lendFile(l) {
+		recent.lent = l
 	}
-	return recent.lent == s.ID()
+	return recent.lent == l
 }
 
-func (d *direct) lendFile(s *shared.Segment) bool {
+func (d *direct) lendFile(l loan) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.lent[s.ID()] == nil {
+	if s := l.segment; d.lent[s.ID()] != l {
 		if !d.socket.send(note{noteMap, s.ID()}, unix.UnixRights(s.File().FD)) {
 			return false
 		}
-		d.lent[s.ID()] = s
+		d.lent[s.ID()] = l
 		s.Watch(d)
 	}
 	return true
@@ -157,7 +167,7 @@ func (d *direct) lendFile(s *shared.Segment) bool {
 func (d *direct) Drop(id uint64) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.lent[id] != nil {
+	if _, ok := d.lent[id]; ok {
 		delete(d.lent, id)
 		d.untold = append(d.untold, id)
 		d.tellDrops()
@@ -201,7 +211,7 @@ func (d *direct) Mappable(w transport.Window) bool { return w[wordSegment] != 0 
 func (d *direct) Map(w transport.Window, n int) ([]byte, error) {
 	id := w[wordSegment]
 	recent := &d.recent[id%uint64(len(d.recent))]
-	if recent.mapped != id {
+	if recent.mapped != id || recent.mem == nil {
 		if d.mapped[id] == nil {
 			d.readNotes()
 		}
@@ -266,12 +276,20 @@ func (d *direct) readNotes() bool {
 		case n.kind == noteDrop:
 			d.dropped = append(d.dropped, n.segment)
 		case n.kind == noteMap:
-			if mem, err := mapRights(control); err != nil {
-				d.mapErr = err
-			} else {
-				d.mapped[n.segment] = mem
-			}
+			d.onMap(n.segment, control)
 		}
+	}
+}
+
+func (d *direct) onMap(id uint64, control []byte) {
+	switch mem, err := mapRights(control); {
+	case d.mapped[id] == nil && err == nil:
+		d.mapped[id] = mem
+	case d.mapped[id] == nil:
+		d.mapErr = err
+		d.mine.losses.Add(1)
+	case err == nil:
+		_ = shared.Unmap(mem) // it was sent again in case it had been lost
 	}
 }
 
@@ -302,8 +320,8 @@ func (d *direct) close() error {
 	d.mine.withdrawals.Add(uint64(len(d.mine.withdrawn))) // too many to look up, so all windows count as withdrawn
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	for _, s := range d.lent {
-		s.Unwatch(d)
+	for _, l := range d.lent {
+		l.segment.Unwatch(d)
 	}
 	d.lent = nil
 	err := unix.Close(d.socket.fd)

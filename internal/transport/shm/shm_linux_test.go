@@ -126,6 +126,41 @@ func TestMappingsFollowTheSegment(t *testing.T) {
 	}
 }
 
+func TestALostSegmentIsLentAgain(t *testing.T) {
+	a, b := open(t, Transport{})
+	defer a.Close()
+	defer b.Close()
+	var mems [2][]byte
+	for i := range mems {
+		var err error
+		if mems[i], err = shared.Alloc(page); err != nil {
+			t.Fatal(err)
+		}
+		defer func() { _ = shared.Free(mems[i]) }()
+		mems[i][0] = byte(i + 1)
+	}
+	kept, err := b.Map(a.Expose(mems[0], false), 1)
+	if err != nil {
+		t.Fatal(err)
+	}
+
+	var limit unix.Rlimit
+	w := a.Expose(mems[1], false)
+	if err := errors.Join(unix.Getrlimit(unix.RLIMIT_NOFILE, &limit), unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Max: limit.Max})); err != nil {
+		t.Fatal(err)
+	}
+	_, lost := b.Map(w, 1)
+	if err := unix.Setrlimit(unix.RLIMIT_NOFILE, &limit); err != nil || !errors.Is(lost, unix.EMFILE) {
+		t.Fatalf("with no descriptor, Map gave the error %v; restoring the limit gave %v", lost, err)
+	}
+
+	for i, mem := range mems {
+		if got, err := b.Map(a.Expose(mem, false), 1); err != nil || got[0] != byte(i+1) || kept[0] != 1 {
+			t.Errorf("afterwards segment %d reads %v, with the error %v", i, got, err)
+		}
+	}
+}
+
 func TestOrdinaryMemory(t *testing.T) {
 	a, b := open(t, Transport{})
 	defer a.Close()

@@ -8,16 +8,17 @@ import (
 	"github.com/tutti/tutti/internal/transport"
 )
 
-// The express path for messages that take more than one cell or frame, as long as the general path's microsecond matters.
+// The express path for medium messages: those that take more than one cell or frame, but for which the general path's
+// microsecond still matters.
 
-// suitsLong reports whether it is open to a message of a size.
-func (k *contact) suitsLong(size int) bool {
+// suitsMedium reports whether it is open to a message of a size.
+func (k *contact) suitsMedium(size int) bool {
 	p := k.peer
 	return size <= turn && p.mapper != nil && p.express != nil && !k.closed() && !p.engine.crowded()
 }
 
-func (c *Comm) sendLong(ctx context.Context, k *contact, h *expected, src []byte, to int) (fit bool, err error) {
-	if !k.suitsLong(len(src)) {
+func (c *Comm) sendMedium(ctx context.Context, k *contact, h *expected, src []byte, to int) (fit bool, err error) {
+	if !k.suitsMedium(len(src)) {
 		return false, nil
 	}
 	segment := shared.Hold(src)
@@ -37,7 +38,7 @@ func (c *Comm) sendLong(ctx context.Context, k *contact, h *expected, src []byte
 // sendOffer offers a message, and follows the receiver for as long as that takes the usual route.
 func (c *Comm) sendOffer(ctx context.Context, p *peer, h *expected, src []byte, to int, mapped bool) (fit bool, err error) {
 	window, id := p.mapper.Expose(src, false), p.offered+1
-	p.outgoing.window, p.outgoing.second[0] = window, id
+	p.outgoing.set(window, id)
 	if h.tail = tail(frameOffer, 0, false); window == (transport.Window{}) || !p.say(h, len(src), p.outgoing.bytes(frameOffer)) {
 		p.withdraw(&window, false)
 		return false, nil
@@ -75,7 +76,7 @@ func (p *peer) putPart(ctx context.Context, reply *expected, src []byte) bool {
 	if !ok {
 		return false
 	}
-	from := int(attachmentAt(attached).second[0])
+	from := int(attachmentAt(attached).number())
 	if from <= 0 || from >= len(src) {
 		return false
 	}
@@ -87,8 +88,8 @@ func (p *peer) putPart(ctx context.Context, reply *expected, src []byte) bool {
 	return true
 }
 
-func (c *Comm) recvLong(ctx context.Context, k *contact, h *expected, dst []byte, from int) (fit bool, err error) {
-	if !k.suitsLong(len(dst)) {
+func (c *Comm) recvMedium(ctx context.Context, k *contact, h *expected, dst []byte, from int) (fit bool, err error) {
+	if !k.suitsMedium(len(dst)) {
 		return false, nil
 	}
 	p, segment := k.peer, shared.Hold(dst)
@@ -160,7 +161,7 @@ func (p *peer) awaitOffer(ctx context.Context, h, reply *expected, size int) tra
 	if !ok {
 		return transport.Window{}
 	}
-	reply.comm, reply.key = h.comm, attachmentAt(attached).second[0]
+	reply.comm, reply.key = h.comm, attachmentAt(attached).number()
 	return attachmentAt(attached).window
 }
 
@@ -189,7 +190,7 @@ func (c *Comm) recvShared(ctx context.Context, p *peer, h *expected, dst []byte,
 	mine, exposed := habit.receiverPart(len(dst)), p.mapper.Expose(dst, true) // while the offer is on its way
 	reply := expected{tail: tail(frameAccept, 0, false)}
 	window := p.awaitOffer(ctx, h, &reply, len(dst))
-	p.outgoing.window, p.outgoing.second[0] = exposed, uint64(mine)
+	p.outgoing.set(exposed, uint64(mine))
 	if !p.mapper.Mappable(window) || !p.mapper.Mappable(exposed) || p.brought&busyBit != 0 || !p.say(&reply, 0, p.outgoing.bytes(frameAccept)) {
 		p.withdraw(&exposed, false)
 		return p.mapper.Mappable(window) && p.recvAlone(ctx, h, dst, false), nil
