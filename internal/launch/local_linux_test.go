@@ -164,6 +164,13 @@ func TestProgramsThatCannotRun(t *testing.T) {
 	}
 }
 
+func TestARankThatCannotStartIsTheCause(t *testing.T) {
+	r := prepare(t, "sh", "-c", `ulimit -n 40 && exec "$0" run -n 32 -- sleep 60`, testenv.Build(t, "cmd/tutti"))
+	if r.exits(1, "too many open files; raise ulimit -n"); strings.Contains(r.stderr.String(), "SIGKILL") {
+		t.Errorf("the ranks that had started are blamed:\n%s", &r.stderr)
+	}
+}
+
 func TestBadOptionsAreRefused(t *testing.T) {
 	for flags, complaint := range map[string]string{
 		"-n 0":                           "at least 1",

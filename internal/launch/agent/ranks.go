@@ -2,6 +2,7 @@ package agent
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"maps"
 	"os"
@@ -46,8 +47,11 @@ func runRanks(conn *Conn, program string, start Start, servers *serverPool, sign
 	if err == nil {
 		err = servers.start(f)
 	}
-	ended := make(chan struct{})
-	go f.reap(ended)
+	ended, watched := make(chan struct{}), maps.Clone(f.ranks)
+	if err != nil {
+		watched = nil // their deaths would hide the cause
+	}
+	go f.reap(watched, ended)
 	if err == nil {
 		go f.obey()
 		go f.heed(signals, start.Grace)
@@ -77,7 +81,9 @@ func (f *family) startAll(program string, start Start) error {
 	defer restore()
 	for i, rank := range start.Ranks {
 		bind(i)
-		if err := f.start(program, start.Args, rank); err != nil {
+		if err := f.start(program, start.Args, rank); errors.Is(err, syscall.EMFILE) {
+			return fmt.Errorf("cannot start rank %d: %w; raise ulimit -n", rank.Rank, err)
+		} else if err != nil {
 			return err
 		}
 	}
@@ -103,16 +109,19 @@ func (f *family) start(program string, args []string, rank Rank) error {
 		attr.Sys.Setpgid = true
 	}
 	pid, err := syscall.ForkExec(program, args, attr)
-	if err != nil {
+	if errors.Is(err, syscall.EMFILE) {
+		return err // the program is not at fault
+	} else if err != nil {
 		return Explain(program, err)
 	}
 	f.ranks[pid] = rank.Rank
 	return nil
 }
 
-// reap waits for children, adopted ones too, and reports on the ranks. It closes ended after the last of those.
-func (f *family) reap(ended chan<- struct{}) {
-	for left := maps.Clone(f.ranks); ; { // an ended rank's id may come again, as an orphan's
+// reap waits for children, adopted ones too, and reports on the ranks that are left. It removes each from there, since
+// its id may come again as an orphan's, and closes ended after the last.
+func (f *family) reap(left map[int]int, ended chan<- struct{}) {
+	for {
 		var status syscall.WaitStatus
 		pid, err := syscall.Wait4(-1, &status, syscall.WUNTRACED|syscall.WCONTINUED, nil)
 		if err == syscall.EINTR {
