@@ -59,9 +59,7 @@ func (t Transport) Open(conn net.Conn, dialer bool) (transport.Link, error) {
 		return nil, err
 	}
 	l := newLink(mem, size, dialer)
-	if t.Mesh {
-		l.pauses, l.shuttles.limit = true, shuttleSize(size)
-	}
+	l.reader.pauses = t.Mesh
 	if err := l.meet(unixConn); err != nil {
 		return nil, errors.Join(err, shared.Unmap(mem))
 	}
@@ -113,7 +111,7 @@ func newLink(mem []byte, size int, dialer bool) *link {
 		mem:    mem,
 	}
 	spare, n := bodies[2*size:], shuttleSize(size)
-	l.shuttles = shuttles{mem: [2][]byte{spare[:n], spare[n:][:n]}, held: [2]uint32{uint32(mine)}, count: 1}
+	l.shuttles = shuttles{mem: [2][]byte{spare[:n], spare[n:][:n]}, held: [2]uint32{uint32(mine)}, count: 1, limit: n}
 	l.writer.shuttles, l.reader.shuttles = &l.shuttles, &l.shuttles
 	l.mine, l.theirs = &sides[mine].ledger, &sides[theirs].ledger
 	return l

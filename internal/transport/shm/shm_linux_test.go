@@ -26,8 +26,12 @@ func TestConformance(t *testing.T) {
 	transporttest.Suite{Bytes: 8 << 20, Open: func(t *testing.T) (a, b transport.Link) { return open(t, Transport{}) }}.Run(t)
 }
 
-func TestConformanceWithShuttles(t *testing.T) {
-	transporttest.Suite{Bytes: 8 << 20, Open: func(t *testing.T) (a, b transport.Link) { return open(t, Transport{Mesh: true}) }}.Run(t)
+func TestConformanceWithRingsAlone(t *testing.T) {
+	transporttest.Suite{Bytes: 8 << 20, Open: func(t *testing.T) (transport.Link, transport.Link) {
+		a, b := open(t, Transport{Mesh: true})
+		a.shuttles.limit, b.shuttles.limit = 0, 0
+		return a, b
+	}}.Run(t)
 }
 
 // The smallest ring, with counters that are about to wrap around.

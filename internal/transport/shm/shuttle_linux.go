@@ -6,7 +6,7 @@ import "github.com/tutti/tutti/internal/reduce"
 // it. That end has the lines in its cache, so it writes its next body there without the wait that a ring's lines
 // would cost it. Traffic in one direction soon runs out of shuttles, and takes the ring.
 //
-// On an Ice Lake Xeon this takes a fifth off an exchange of 4 to 128 KiB. It has not been tried on other processors.
+// That takes about a fifth off an exchange of 4 to 128 KiB, on an Ice Lake Xeon and on a Zen 4 EPYC.
 const maxShuttle = 256 << 10
 
 // A writer with no lines to wait for outruns the reader. So a shuttle's chunks double, between these lengths.

@@ -14,7 +14,7 @@ func TestShuttlesChangeHands(t *testing.T) {
 	for i := range data {
 		data[i] = byte(r.Uint32())
 	}
-	a, b := open(t, Transport{Mesh: true})
+	a, b := open(t, Transport{})
 	defer a.Close()
 	defer b.Close()
 	var unread [2][]byte // by the end that wrote it
