@@ -200,6 +200,15 @@ func TestCalibrationOutlastsAStall(t *testing.T) {
 	}
 }
 
+func TestCalibrationSeesThroughASlowStart(t *testing.T) {
+	calls, err := Calibrate(10*time.Millisecond, func(calls int) (Batch, error) {
+		return Batch{Wall: time.Duration(calls)*time.Microsecond + 5*time.Millisecond}, nil
+	})
+	if calls < 5000 || calls > 10000 || err != nil {
+		t.Errorf("got %d calls and the error %v, want 5000 to 10000", calls, err)
+	}
+}
+
 func TestNarrowRoundsToEven(t *testing.T) {
 	for f, want := range map[float32]uint64{1: 0x3F80, 257: 0x4380, 259: 0x4382, 257.5: 0x4381} {
 		if got := narrow(elem.BFloat16, f); got != want {

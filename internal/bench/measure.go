@@ -16,24 +16,21 @@ func (b Batch) Join(other Batch) Batch {
 // Microseconds returns the time of one of the batch's calls.
 func (b Batch) Microseconds(calls int) float64 { return b.Timed.Seconds() * 1e6 / float64(calls) }
 
-// longestStall is how long a busy host may keep a virtual machine waiting.
-const longestStall = 200 * time.Millisecond
-
-// Calibrate runs growing batches, and returns how many calls take about as long as goal. It believes
-// a long batch only the second time, unless no stall could explain it: one must not shorten all others.
+// Calibrate runs growing batches, and returns how many calls take about as long as goal. A long batch may have
+// been a stall, so it is believed only if twice the calls take clearly longer, or if it is far too long.
 func Calibrate(goal time.Duration, run func(calls int) (Batch, error)) (int, error) {
-	for calls, earlier := 1, 0; ; {
+	for calls, earlier := 1, 0.0; ; {
 		b, err := run(calls)
 		if err != nil {
 			return 0, err
 		}
-		switch fit := max(1, int(float64(calls)*float64(goal)/float64(max(b.Wall, 1)))); {
+		switch fit := float64(calls) * float64(goal) / float64(max(b.Wall, 1)); {
 		case b.Wall < goal/4:
-			calls, earlier = max(calls+1, min(fit/2, 100*calls)), 0
-		case earlier > 0 || b.Wall >= goal+longestStall:
-			return max(fit, earlier), nil
+			calls, earlier = max(calls+1, min(int(fit/2), 100*calls)), 0
+		case fit < 1.5*earlier || b.Wall >= 20*goal:
+			return int(max(1, fit, earlier)), nil
 		default:
-			earlier = fit
+			calls, earlier = 2*calls, fit
 		}
 	}
 }
