@@ -114,7 +114,7 @@ func (c *Comm) express(ctx context.Context, s *shape, args *Args) int {
 	for i := range steps {
 		switch q := &steps[i]; q.kind {
 		case plan.Send:
-			if q.peer.collective = true; !q.peer.give(&h, at(&q.src)) {
+			if q.peer.collective = true; !q.peer.give(&h, at(&q.src), false) {
 				return i
 			}
 		case plan.Recv:
@@ -156,8 +156,8 @@ func (h *expected) header(size int) (full header) {
 	return full
 }
 
-// give sends an eager message if that can be done at once.
-func (k *contact) give(h *expected, body []byte) bool {
+// give sends an eager message if that can be done at once. It is alone if it is all of its call.
+func (k *contact) give(h *expected, body []byte, alone bool) bool {
 	p, price := k.peer, cost(len(body))
 	if p.credit < price || k.bye || k.left || p.express == nil || p.queue.first != nil {
 		return false
@@ -166,7 +166,7 @@ func (k *contact) give(h *expected, body []byte) bool {
 	w[wordCount], w[wordForm], w[wordComm], w[wordKey], w[wordSize] = h.count, h.form, h.comm, h.key, uint64(len(body))
 	w[wordTail] = h.tail | uint64(p.owed)<<creditShift
 	raceRelease()
-	if !p.express.Post(w, body) {
+	if alone && !p.express.Pass(w, body) || !alone && !p.express.Post(w, body) {
 		return false
 	}
 	p.credit, p.owed = p.credit-price, 0

@@ -23,7 +23,7 @@ func (c *Comm) TrySend(ctx context.Context, buf buffer.View, to, tag int) (fit b
 	switch k := c.quickContact(to); {
 	case k == nil:
 	case len(src) <= maxWhole:
-		fit = k.give(&h, src)
+		fit = k.give(&h, src, true)
 	default:
 		fit, err = c.sendMedium(ctx, k, &h, src, to)
 	}
@@ -59,7 +59,7 @@ func (c *Comm) expressExchange(ctx context.Context, recvs, sends []Message) (_, 
 	var h expected
 	for ; len(sends) > 0; sends = sends[1:] {
 		m := &sends[0]
-		if k := c.shortMessage(&h, m); k == nil || !k.give(&h, m.Buf.Bytes()) {
+		if k := c.shortMessage(&h, m); k == nil || !k.give(&h, m.Buf.Bytes(), false) {
 			return recvs, sends
 		}
 	}

@@ -16,17 +16,19 @@ import (
 	"github.com/tutti/tutti/internal/transport"
 )
 
-// side is what one end writes into the link's memory. Two of them, the dialer's first, are followed
-// by the two rings of bodies and the two shuttles.
-type side struct {
-	ring
-	ledger
+// A link's memory begins with a front, which is followed by the two rings of bodies and the two shuttles.
+type front struct {
+	sides [2]struct { // what each end writes, the dialer first
+		ring
+		ledger
+	}
+	baton cell
 }
 
-// sidesSize is the bytes before the first ring of bodies: a whole number of pages of any size.
-const sidesSize = (2*int(unsafe.Sizeof(side{})) + minRing - 1) / minRing * minRing
+// frontSize is the bytes before the first ring of bodies: a whole number of pages of any size.
+const frontSize = (int(unsafe.Sizeof(front{})) + minRing - 1) / minRing * minRing
 
-func linkSize(ringSize int) int { return sidesSize + 2*ringSize + 2*shuttleSize(ringSize) }
+func linkSize(ringSize int) int { return frontSize + 2*ringSize + 2*shuttleSize(ringSize) }
 
 // maxHugePeers is how many peers a rank may have for each link to get a huge page, part of which it
 // uses. That spares it a fault for each page of the rings, and TLB misses after each task switch.
@@ -99,7 +101,8 @@ func takeRings(conn *net.UnixConn) (mem []byte, ringSize int, err error) {
 }
 
 func newLink(mem []byte, size int, dialer bool) *link {
-	sides, bodies := buffer.As[side](mem), mem[sidesSize:]
+	front, bodies := &buffer.As[front](mem)[0], mem[frontSize:]
+	sides := &front.sides
 	halves := [2][]byte{bodies[:size], bodies[size:][:size]}
 	mine, theirs := 0, 1
 	if !dialer {
@@ -107,7 +110,7 @@ func newLink(mem []byte, size int, dialer bool) *link {
 	}
 	l := &link{
 		writer: writer{ring: &sides[mine].ring, bodies: halves[mine]},
-		reader: reader{ring: &sides[theirs].ring, bodies: halves[theirs]},
+		reader: reader{ring: &sides[theirs].ring, bodies: halves[theirs], baton: newBaton(&front.baton, dialer)},
 		mem:    mem,
 	}
 	spare, n := bodies[2*size:], shuttleSize(size)
@@ -178,6 +181,12 @@ func (l *link) Post(head *transport.Head, body []byte) bool {
 // Skip also claims the cell for an answer, from the peer that is watching it. That takes as long as the
 // caller needs to get there; any earlier, and the peer would have it back by then.
 func (l *link) Skip() {
+	if l.baton.take() {
+		if l.reader.pauses { // reading it has made it an EPYC's own, but a Xeon may only share it
+			claim(&l.baton.inline[0], 1)
+		}
+		return
+	}
 	l.writer.claimNext()
 	if l.reader.at = l.reader.awaited; l.reader.finish() {
 		l.wake(&l.reader.writerAsleep)

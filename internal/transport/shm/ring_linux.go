@@ -264,6 +264,7 @@ type reader struct {
 	*ring
 	bodies       []byte
 	shuttles     *shuttles
+	baton        baton
 	at           cursor
 	told         position
 	awaited      cursor // after the cell that Await returned
@@ -275,7 +276,7 @@ var errCorrupt = errors.New("the shared-memory ring is corrupt")
 
 // ready reports whether peek has something to return.
 func (r *reader) ready() bool {
-	return len(r.inline)+len(r.body) > 0 || uint32(r.cells[r.at.cells%cellCount].stamp.Load()>>32) == r.at.cells+1
+	return len(r.inline)+len(r.body) > 0 || uint32(r.cells[r.at.cells%cellCount].stamp.Load()>>32) == r.at.cells+1 || r.batonBytes() > 0
 }
 
 // bodyOf returns the body of the cell with a stamp, which is next, and the cursor after it.
@@ -305,6 +306,10 @@ func (r *reader) peek() ([]byte, error) {
 	if len(r.inline)+len(r.body) == 0 {
 		c := &r.cells[r.at.cells%cellCount]
 		stamp := c.stamp.Load()
+		if n := r.batonBytes(); n > 0 {
+			r.inline, r.baton.reading = r.baton.inline[:n], true
+			return r.inline, nil
+		}
 		if uint32(stamp>>32) != r.at.cells+1 {
 			return nil, nil
 		}
@@ -327,18 +332,26 @@ const tightSpins = 512
 // Await implements transport.Express.
 func (r *reader) Await(spins int) (*transport.Head, []byte) {
 	c, number := &r.cells[r.at.cells%cellCount], r.at.cells+1
-	stamp := c.stamp.Load()
-	for i := 0; uint32(stamp>>32) != number; i++ {
+	var stamp uint64
+	for i := 0; ; i++ {
+		stamp = c.stamp.Load()
+		if n := r.batonBytes(); n > 0 {
+			r.baton.reading = true
+			return r.baton.head(), r.baton.inline[headSize:n]
+		}
+		if uint32(stamp>>32) == number {
+			break
+		}
 		if i >= spins {
 			return nil, nil
 		}
-		if i < tightSpins && !r.pauses {
+		if i < tightSpins && !r.pauses && !r.baton.passed {
 			atomic.LoadUint64((*uint64)(unsafe.Pointer(&c.inline[56]))) // so that both lines are on their way at once
 		} else {
 			reduce.Pause()
 		}
-		stamp = c.stamp.Load()
 	}
+	r.baton.passed = false
 	if inline := int(uint32(stamp)); inline >= headSize && inline <= len(c.inline) {
 		r.awaited = cursor{position: position{number, r.at.bytes}}
 		return c.head(), c.inline[headSize:inline]
@@ -358,7 +371,7 @@ func (r *reader) release(n int) bool {
 	} else {
 		r.body = r.body[n:]
 	}
-	return len(r.inline)+len(r.body) == 0 && r.finish()
+	return len(r.inline)+len(r.body) == 0 && !r.baton.take() && r.finish()
 }
 
 // finish ends the cell before at. It publishes the position if enough has been consumed since it last did, and
