@@ -61,7 +61,9 @@ func (t Transport) Open(conn net.Conn, dialer bool) (transport.Link, error) {
 		return nil, err
 	}
 	l := newLink(mem, size, dialer)
-	l.reader.pauses = t.Mesh
+	if t.Mesh {
+		l.reader.onMesh, l.shuttles.maxChunk = true, maxMeshChunk
+	}
 	if err := l.meet(unixConn); err != nil {
 		return nil, errors.Join(err, shared.Unmap(mem))
 	}
@@ -114,7 +116,7 @@ func newLink(mem []byte, size int, dialer bool) *link {
 		mem:    mem,
 	}
 	spare, n := bodies[2*size:], shuttleSize(size)
-	l.shuttles = shuttles{mem: [2][]byte{spare[:n], spare[n:][:n]}, held: [2]uint32{uint32(mine)}, count: 1, limit: n}
+	l.shuttles = shuttles{mem: [2][]byte{spare[:n], spare[n:][:n]}, held: [2]uint32{uint32(mine)}, count: 1, limit: n, maxChunk: maxShuttleChunk}
 	l.writer.shuttles, l.reader.shuttles = &l.shuttles, &l.shuttles
 	l.mine, l.theirs = &sides[mine].ledger, &sides[theirs].ledger
 	return l
@@ -182,7 +184,7 @@ func (l *link) Post(head *transport.Head, body []byte) bool {
 // caller needs to get there; any earlier, and the peer would have it back by then.
 func (l *link) Skip() {
 	if l.baton.take() {
-		if l.reader.pauses { // reading it has made it an EPYC's own, but a Xeon may only share it
+		if l.reader.onMesh { // reading it has made it an EPYC's own, but a Xeon may only share it
 			claim(&l.baton.inline[0], 1)
 		}
 		return

@@ -269,7 +269,7 @@ type reader struct {
 	told         position
 	awaited      cursor // after the cell that Await returned
 	inline, body []byte // what is left of the cell before at
-	pauses       bool   // between all looks
+	onMesh       bool
 }
 
 var errCorrupt = errors.New("the shared-memory ring is corrupt")
@@ -345,7 +345,7 @@ func (r *reader) Await(spins int) (*transport.Head, []byte) {
 		if i >= spins {
 			return nil, nil
 		}
-		if i < tightSpins && !r.pauses && !r.baton.passed {
+		if i < tightSpins && !r.onMesh && !r.baton.passed {
 			atomic.LoadUint64((*uint64)(unsafe.Pointer(&c.inline[56]))) // so that both lines are on their way at once
 		} else {
 			reduce.Pause()

@@ -9,20 +9,23 @@ import "github.com/tutti/tutti/internal/reduce"
 // That takes about a fifth off an exchange of 4 to 128 KiB, on an Ice Lake Xeon and on a Zen 4 EPYC.
 const maxShuttle = 256 << 10
 
-// A writer with no lines to wait for outruns the reader. So a shuttle's chunks double, between these lengths.
+// A writer with no lines to wait for outruns the reader, so a shuttle's chunks double. On a Xeon it does so by far. On
+// an EPYC the reader keeps up, and a round trip of 64 KiB takes 8% longer if it is left with a long last chunk.
 const (
 	firstShuttleChunk = 2 << 10
-	maxShuttleChunk   = 64 << 10
+	maxShuttleChunk   = 16 << 10
+	maxMeshChunk      = 64 << 10
 )
 
 func shuttleSize(ringSize int) int { return min(ringSize/2, maxShuttle) }
 
 // shuttles is one end's view of them.
 type shuttles struct {
-	mem   [2][]byte
-	held  [2]uint32 // the numbers of those that this end may write, the latest last
-	count int
-	limit int // the longest body that this end sends in one
+	mem      [2][]byte
+	held     [2]uint32 // the numbers of those that this end may write, the latest last
+	count    int
+	limit    int // the longest body that this end sends in one
+	maxChunk int
 }
 
 // arrive notes that a shuttle's body has been consumed.
@@ -48,7 +51,7 @@ func (w *writer) canShuttle(n int) bool {
 func (w *writer) shuttle(head, body []byte, chunk int) {
 	w.shuttles.count--
 	number := w.shuttles.held[w.shuttles.count]
-	for to := w.shuttles.mem[number]; len(body) > 0; head, chunk = nil, min(2*chunk, maxShuttleChunk) {
+	for to := w.shuttles.mem[number]; len(body) > 0; head, chunk = nil, min(2*chunk, w.shuttles.maxChunk) {
 		n, flags := min(len(body), chunk), shuttled|number*secondShuttle
 		reduce.Copy(to, body[:n], false)
 		if to, body = to[n:], body[n:]; len(body) == 0 {
