@@ -46,7 +46,9 @@ singleNaN:
 vectors:
 	VMOVD        R9, X7
 	VBROADCASTSS X7, Y7
-	CMPQ         CX, $MIN_PREFETCH
+	MOVQ         ·unfetched(SB), DX
+	ADDQ         $MIN_PREFETCH, DX
+	CMPQ         CX, DX
 	JBE          blocks
 	LEAQ         -AHEAD(CX), DX
 	PCALIGN      $32
@@ -154,6 +156,14 @@ blockNaN:
 // func Pause()
 TEXT ·Pause(SB), NOSPLIT, $0-0
 	PAUSE
+	RET
+
+// func isAMD() bool
+TEXT ·isAMD(SB), NOSPLIT, $0-1
+	XORL  AX, AX
+	CPUID
+	CMPL  BX, $0x68747541 // "Auth", of AuthenticAMD
+	SETEQ ret+0(FP)
 	RET
 
 // func hasF16C() bool

@@ -22,6 +22,7 @@ TEXT ·foldInt8AVX2(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
+	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -399,6 +400,7 @@ TEXT ·foldUint8AVX2(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
+	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -813,6 +815,7 @@ TEXT ·foldInt32AVX2(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
+	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -1130,6 +1133,7 @@ TEXT ·foldUint32AVX2(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
+	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -1485,6 +1489,7 @@ TEXT ·foldInt64AVX2(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
+	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -1799,6 +1804,7 @@ TEXT ·foldUint64AVX2(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
+	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -2147,6 +2153,7 @@ TEXT ·foldFloat16AVX2(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
+	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -2879,6 +2886,7 @@ TEXT ·foldBFloat16AVX2(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
+	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -3748,6 +3756,7 @@ TEXT ·foldFloat32AVX2(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
+	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -4189,6 +4198,7 @@ TEXT ·foldFloat64AVX2(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
+	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -4640,6 +4650,7 @@ TEXT ·foldInt8AVX512(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
+	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -4799,6 +4810,7 @@ TEXT ·foldUint8AVX512(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
+	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -4985,6 +4997,7 @@ TEXT ·foldInt32AVX512(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
+	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -5120,6 +5133,7 @@ TEXT ·foldUint32AVX512(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
+	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -5255,6 +5269,7 @@ TEXT ·foldInt64AVX512(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
+	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -5390,6 +5405,7 @@ TEXT ·foldUint64AVX512(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
+	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -5525,6 +5541,7 @@ TEXT ·foldFloat16AVX512(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
+	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -5938,6 +5955,7 @@ TEXT ·foldBFloat16AVX512(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
+	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -6492,6 +6510,7 @@ TEXT ·foldFloat32AVX512(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
+	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -6689,6 +6708,7 @@ TEXT ·foldFloat64AVX512(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
+	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
