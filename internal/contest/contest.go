@@ -43,7 +43,7 @@ func (c *Contest) Next(maxPatience int) int {
 	if leader != c.champion || c.patience == 0 {
 		c.champion, c.streak, c.patience, c.trying = leader, 0, minPatience, 0
 	}
-	if c.streak >= c.patience {
+	if c.streak >= min(c.patience, c.affordable()) {
 		c.streak, c.patience, c.trying = 0, min(2*c.patience, maxPatience), trial
 	}
 	if c.trying > 0 {
@@ -52,6 +52,16 @@ func (c *Contest) Next(maxPatience int) int {
 	}
 	c.streak++
 	return leader
+}
+
+// affordable returns after how many rounds a trial wastes a hundredth of the time. A close loser is thus tried often,
+// and soon found out when the cores have moved.
+func (c *Contest) affordable() int {
+	low, high := min(c.cost[0], c.cost[1]), max(c.cost[0], c.cost[1])
+	if low == 0 {
+		return c.patience
+	}
+	return max(int(100*trial*(high-low)/low), minPatience)
 }
 
 // Record notes how long a way took for some bytes. It believes good news the second time, since any round

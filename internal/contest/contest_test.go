@@ -26,3 +26,18 @@ func TestFollowsTheFasterWay(t *testing.T) {
 		t.Errorf("the second way took %d%%, %d%% and %d%% of the rounds; it was the faster only in the middle", near, far, again)
 	}
 }
+
+func TestACloseLoserIsTriedOften(t *testing.T) {
+	tries := func(loser time.Duration) (n int) {
+		var c Contest
+		for range 10_000 {
+			way := c.Next(1000)
+			c.Record(way, [2]time.Duration{100, loser}[way], 10)
+			n += way
+		}
+		return n
+	}
+	if near, far := tries(110), tries(400); near < 500 || far > 100 {
+		t.Errorf("of 10000 rounds, a close loser had %d and a clear one %d", near, far)
+	}
+}
