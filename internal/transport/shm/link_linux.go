@@ -41,6 +41,7 @@ type link struct {
 	shuttles shuttles
 	mem      []byte
 	eof      bool
+	written  uint32 // cells, as of the last Skip
 }
 
 // Open makes a link over a Unix socket.
@@ -181,7 +182,8 @@ func (l *link) Post(head *transport.Head, body []byte) bool {
 }
 
 // Skip also claims the cell for an answer, from the peer that is watching it. That takes as long as the
-// caller needs to get there; any earlier, and the peer would have it back by then.
+// caller needs to get there; any earlier, and the peer would have it back by then. Where no
+// answers go, it fetches the peer's next cell instead.
 func (l *link) Skip() {
 	if l.baton.take() {
 		if l.reader.onMesh { // reading it has made it an EPYC's own, but a Xeon may only share it
@@ -189,8 +191,13 @@ func (l *link) Skip() {
 		}
 		return
 	}
-	l.writer.claimNext()
-	if l.reader.at = l.reader.awaited; l.reader.finish() {
+	if l.reader.at = l.reader.awaited; l.written != l.writer.at.cells {
+		l.written = l.writer.at.cells
+		l.writer.claimNext()
+	} else {
+		fetch(&l.reader.cell(l.reader.at.cells).inline[0])
+	}
+	if l.reader.finish() {
 		l.wake(&l.reader.writerAsleep)
 	}
 }

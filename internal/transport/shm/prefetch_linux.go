@@ -3,3 +3,5 @@
 package shm
 
 func claim(*byte, int) {}
+
+func fetch(*byte) {}

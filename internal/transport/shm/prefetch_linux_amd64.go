@@ -4,3 +4,8 @@ package shm
 //
 //go:noescape
 func claim(p *byte, n int)
+
+// fetch starts to fetch a line for reading.
+//
+//go:noescape
+func fetch(p *byte)

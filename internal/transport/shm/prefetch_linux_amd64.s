@@ -11,3 +11,9 @@ loop:
 	SUBQ $64, CX
 	JGT  loop
 	RET
+
+// func fetch(p *byte)
+TEXT ·fetch(SB), NOSPLIT, $0-8
+	MOVQ       p+0(FP), AX
+	PREFETCHT0 (AX)
+	RET

@@ -84,6 +84,10 @@ type ring struct {
 	cells        [cellCount]cell
 }
 
+// cell returns the one that follows so many. They are shuffled, or else the reader's processor would fetch ahead, and take
+// the line that the writer has claimed. On an AMD EPYC that saves up to a quarter of an all-reduce of 8 B.
+func (r *ring) cell(count uint32) *cell { return &r.cells[count*(2*count+1)*167%cellCount] }
+
 // position counts cells and body bytes since the link opened, modulo 2^32.
 type position struct{ cells, bytes uint32 }
 
@@ -169,7 +173,7 @@ func (w *writer) post(head *transport.Head, body []byte) bool {
 	if w.at.cells-w.seen.cells == cellCount && w.free(0) < 0 {
 		return false
 	}
-	c := &w.cells[w.at.cells%cellCount]
+	c := w.cell(w.at.cells)
 	if len(body) == 8 {
 		*(*[8]byte)(c.inline[headSize:]) = [8]byte(body)
 	} else if len(body) > 0 {
@@ -187,7 +191,7 @@ func (w *writer) claimNext() {
 	if w.at.cells-w.wideAt < 4 {
 		bytes = maxInline
 	}
-	claim(&w.cells[w.at.cells%cellCount].inline[0], bytes)
+	claim(&w.cell(w.at.cells).inline[0], bytes)
 }
 
 // postBody is post for a body that goes into the ring.
@@ -207,7 +211,7 @@ func (w *writer) postBody(head *transport.Head, body []byte) bool {
 	}
 	w.at.bytes += uint32(skipped)
 	w.fill(to, body)
-	c := &w.cells[w.at.cells%cellCount]
+	c := w.cell(w.at.cells)
 	c.setHead(head)
 	if w.publish(c, inline, n); inline&paged != 0 {
 		claim(&w.bodies[(int(w.at.bytes)+w.at.toPage())&(len(w.bodies)-1)], min(n, maxClaimed))
@@ -221,7 +225,7 @@ func (w *writer) write(head, body []byte) int {
 		if n == 0 || w.free(0) < 0 {
 			return 0
 		}
-		c := &w.cells[w.at.cells%cellCount]
+		c := w.cell(w.at.cells)
 		copy(c.inline[copy(c.inline[:], head):], body)
 		w.publish(c, uint32(n), 0)
 		return n
@@ -239,7 +243,7 @@ func (w *writer) write(head, body []byte) int {
 			break
 		}
 		w.fill(to, body[:n])
-		c := &w.cells[w.at.cells%cellCount]
+		c := w.cell(w.at.cells)
 		w.publish(c, uint32(copy(c.inline[:], head)), n)
 		taken += len(head) + n
 		head, body = nil, body[n:]
@@ -276,7 +280,7 @@ var errCorrupt = errors.New("the shared-memory ring is corrupt")
 
 // ready reports whether peek has something to return.
 func (r *reader) ready() bool {
-	return len(r.inline)+len(r.body) > 0 || uint32(r.cells[r.at.cells%cellCount].stamp.Load()>>32) == r.at.cells+1 || r.batonBytes() > 0
+	return len(r.inline)+len(r.body) > 0 || uint32(r.cell(r.at.cells).stamp.Load()>>32) == r.at.cells+1 || r.batonBytes() > 0
 }
 
 // bodyOf returns the body of the cell with a stamp, which is next, and the cursor after it.
@@ -304,7 +308,7 @@ func (r *reader) bodyOf(stamp uint32) (body []byte, after cursor, ok bool) {
 
 func (r *reader) peek() ([]byte, error) {
 	if len(r.inline)+len(r.body) == 0 {
-		c := &r.cells[r.at.cells%cellCount]
+		c := r.cell(r.at.cells)
 		stamp := c.stamp.Load()
 		if n := r.batonBytes(); n > 0 {
 			r.inline, r.baton.reading = r.baton.inline[:n], true
@@ -331,7 +335,7 @@ const tightSpins = 512
 
 // Await implements transport.Express.
 func (r *reader) Await(spins int) (*transport.Head, []byte) {
-	c, number := &r.cells[r.at.cells%cellCount], r.at.cells+1
+	c, number := r.cell(r.at.cells), r.at.cells+1
 	var stamp uint64
 	for i := 0; ; i++ {
 		stamp = c.stamp.Load()

@@ -272,3 +272,16 @@ func TestNoMappingOutlivesAFullSocket(t *testing.T) {
 		t.Errorf("the peer still has %d of %d mappings", len(b.mapped), len(segments))
 	}
 }
+
+func TestATurnOfTheRingUsesEachCellOnce(t *testing.T) {
+	r := new(ring)
+	for _, start := range []uint32{0, 77, math.MaxUint32 - 100} {
+		used := map[*cell]bool{}
+		for i := range uint32(cellCount) {
+			used[r.cell(start+i)] = true
+		}
+		if len(used) != cellCount {
+			t.Errorf("from %d on, a turn uses %d cells", start, len(used))
+		}
+	}
+}

@@ -57,7 +57,7 @@ func (w *writer) shuttle(head, body []byte, chunk int) {
 		if to, body = to[n:], body[n:]; len(body) == 0 {
 			flags |= lastChunk
 		}
-		c := &w.cells[w.at.cells%cellCount]
+		c := w.cell(w.at.cells)
 		w.publish(c, uint32(copy(c.inline[:], head)|n<<8)|flags, 0) // it takes none of the ring
 	}
 }
