@@ -18,7 +18,7 @@ func TestARankWhoseGroupWasSeenEmptyStillEnds(t *testing.T) {
 	f := &family{conn: NewConn(silence, io.Discard), ranks: map[int]int{cmd.Process.Pid: 0}, servers: new(serverPool)}
 	f.gone.Store(cmd.Process.Pid, true)
 	ended := make(chan struct{})
-	f.reap(ended)
+	f.reap(f.ranks, ended)
 	select {
 	case <-ended:
 	default:
