@@ -14,6 +14,7 @@ type cachedPlan struct {
 	busy    bool        // it does more than send to, or receive from, one peer
 	fusible bool        // it may be done in one pass, if all buffers are mapped
 	trayed  bool        // or else by way of a tray
+	share   int         // and each rank then reduces so many bytes
 	quick   []quickStep // nil unless it can run express
 	longest int         // its longest message, in bytes
 }
@@ -68,6 +69,7 @@ func (c *Comm) build(r *plan.Request) *cachedPlan {
 	})
 	p.fusible = c.isFusible(p)
 	p.trayed = p.fusible && c.suitsTray(p)
+	p.share = shareOf(r.Count*r.Type.Size(), c.Size())
 	p.quick, p.longest = c.compile(p)
 	if len(c.scratch) < p.Scratch {
 		c.scratch = make([]byte, p.Scratch)

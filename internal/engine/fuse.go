@@ -83,8 +83,7 @@ func (c *Comm) suitsTray(p *cachedPlan) bool {
 // start reports whether this rank has the memory for a fusion, and begins one if so.
 func (f *fusion) start(c *Comm, p *cachedPlan, dst, src []byte, large bool) bool {
 	r := &p.request
-	f.share = shareOf(len(dst), c.Size())
-	f.piece = f.share
+	f.share, f.piece = p.share, p.share
 	if shared.Find(dst) == nil || shared.Find(src) == nil {
 		if p.trayed {
 			f.tray = c.engine.trays.get(c.engine.log)
@@ -95,22 +94,33 @@ func (f *fusion) start(c *Comm, p *cachedPlan, dst, src []byte, large bool) bool
 		f.piece = slotSize(c.Size())
 	}
 	f.comm, f.dst, f.src, f.phase, f.parts, f.from, f.folded = c, dst, src, fusionLinking, 0, 0, 0
-	f.spec = reduce.Spec{Type: r.Type, Op: r.Op, Divide: divisor(r.Op, c.Size()), Stream: large && !r.InPlace}
-	f.head = c.header()
-	f.head.size = c.rounds
-	sig := f.head.sig.words()
-	f.words.count, f.words.form, f.words.comm, f.words.key = sig[wordCount], sig[wordForm], c.id, c.history.calls
-	f.peers = f.peers[:0]
-	for rank := range c.Size() {
-		if rank != c.Rank() {
-			k := c.contact(rank)
-			if k.collective = true; k.closed() {
-				c.failClosed(k)
-			}
-			f.peers = append(f.peers, fusedPeer{contact: k, rank: rank})
+	f.spec.Type, f.spec.Op, f.spec.Divide = r.Type, r.Op, divisor(r.Op, c.Size())
+	f.spec.Stream, f.spec.Reread = large && !r.InPlace, false
+	call, w := c.history.latest(), f.head.words()
+	f.head.sig, f.head.comm, f.head.key, f.head.size, f.head.history = call.sig, c.id, c.history.calls, c.rounds, call.digest
+	f.words.count, f.words.form, f.words.comm, f.words.key = w[wordCount], w[wordForm], c.id, c.history.calls
+	if f.peers == nil {
+		f.gather()
+	}
+	for i := range f.peers {
+		if k := f.peers[i].contact; k.closed() {
+			c.failClosed(k)
 		}
 	}
 	return true
+}
+
+// gather makes what all fusions of a communicator use.
+func (f *fusion) gather() {
+	c := f.comm
+	for rank := range c.Size() {
+		if rank != c.Rank() {
+			k := c.contact(rank)
+			k.collective = true
+			f.peers = append(f.peers, fusedPeer{contact: k, rank: rank})
+		}
+	}
+	f.sources, f.results = make([]reduce.Source, c.Size()), make([][]byte, c.Size())
 }
 
 const page = 4 << 10
@@ -314,20 +324,14 @@ func (f *fusion) fold() bool {
 	start, end := f.span(c.Rank())
 	from := start + f.folded
 	to := min(end, from+turn)
-	f.sources, f.results = f.sources[:0], append(f.results[:0], f.dst[from:to])
+	f.sources[c.Rank()].Data, f.results[0] = f.src[from:to], f.dst[from:to]
 	for i := range f.peers {
 		k := &f.peers[i]
 		src, dst, ok := k.mapBuffers(c, start, to)
 		if !ok {
 			return false
 		}
-		if i == c.Rank() {
-			f.sources = append(f.sources, reduce.Source{Data: f.src[from:to]})
-		}
-		f.sources, f.results = append(f.sources, reduce.Source{Data: src[f.folded:]}), append(f.results, dst[f.folded:])
-	}
-	if c.Rank() == len(f.peers) {
-		f.sources = append(f.sources, reduce.Source{Data: f.src[from:to]})
+		f.sources[k.rank].Data, f.results[1+i] = src[f.folded:], dst[f.folded:]
 	}
 	reduce.Fold(f.spec, f.results, f.sources, (to-from)/f.spec.Type.Size())
 	for i := range f.peers {
@@ -389,6 +393,7 @@ func (f *fusion) release(early bool) {
 	for i := range f.peers {
 		k := &f.peers[i]
 		if k.awaited {
+			k.awaited = false
 			k.peer.replies--
 		}
 		if early {
@@ -400,7 +405,8 @@ func (f *fusion) release(early bool) {
 	if f.tray != nil {
 		f.comm.engine.trays.put(f.tray, early)
 	}
-	f.peers, f.dst, f.src, f.tray = f.peers[:0], nil, nil, nil
+	f.dst, f.src, f.tray = nil, nil, nil
+	f.sources[f.comm.Rank()].Data, f.results[0] = nil, nil
 }
 
 func (f *fusion) awaited(ranks []int) []int {

@@ -76,9 +76,9 @@ type attachment struct {
 }
 
 // number returns the number of an offer, or the offset in its answer.
-func (a *attachment) number() uint64 { return a.second[0] }
+func (a *attachment) number() uint64 { return a.second.Serial }
 
-func (a *attachment) set(w transport.Window, number uint64) { a.window, a.second[0] = w, number }
+func (a *attachment) set(w transport.Window, number uint64) { a.window, a.second.Serial = w, number }
 
 const (
 	headerSize = int(unsafe.Sizeof(header{}))

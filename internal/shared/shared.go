@@ -37,13 +37,19 @@ type Watcher interface {
 	Drop(id uint64)
 }
 
+// An entry repeats where a segment starts, so that a search stays within the list.
+type entry struct {
+	start uintptr
+	*Segment
+}
+
 // locked is the value of Segment.holds while the segment is renewed, and after it is freed.
 const locked = -1
 
 var (
 	lastID   atomic.Uint64
-	registry sync.Mutex                 // orders changes to segments, and is held while one is renewed
-	segments atomic.Pointer[[]*Segment] // by address; replaced, never changed
+	registry sync.Mutex              // orders changes to segments, and is held while one is renewed
+	segments atomic.Pointer[[]entry] // by address; replaced, never changed
 )
 
 // Alloc returns size bytes of zeroed memory that peers can map.
@@ -62,7 +68,7 @@ func Alloc(size int) ([]byte, error) {
 	registry.Lock()
 	defer registry.Unlock()
 	list := all()
-	list = slices.Insert(slices.Clone(list), after(list, s.start), s)
+	list = slices.Insert(slices.Clone(list), after(list, s.start), entry{s.start, s})
 	segments.Store(&list)
 	return file.Mem[:size:size], nil
 }
@@ -73,7 +79,7 @@ func Free(p []byte) error {
 	defer registry.Unlock()
 	var s *Segment
 	if list := all(); after(list, buffer.Address(p)) > 0 {
-		if s = list[after(list, buffer.Address(p))-1]; s.Offset(p) >= s.size {
+		if s = list[after(list, buffer.Address(p))-1].Segment; s.Offset(p) >= s.size {
 			s = nil
 		}
 	}
@@ -87,13 +93,13 @@ func Free(p []byte) error {
 	case !s.holds.CompareAndSwap(0, locked):
 		return errors.New("a call is still using the buffer")
 	}
-	list := slices.DeleteFunc(slices.Clone(all()), func(other *Segment) bool { return other == s })
+	list := slices.DeleteFunc(slices.Clone(all()), func(e entry) bool { return e.Segment == s })
 	segments.Store(&list)
 	s.dropWatchers()
 	return s.file.destroy()
 }
 
-func all() []*Segment {
+func all() []entry {
 	if list := segments.Load(); list != nil {
 		return *list
 	}
@@ -101,7 +107,7 @@ func all() []*Segment {
 }
 
 // after returns the index of the first segment that starts after addr.
-func after(list []*Segment, addr uintptr) int {
+func after(list []entry, addr uintptr) int {
 	low, high := 0, len(list) // sort.Search would cost a call for each probe
 	for low < high {
 		if middle := int(uint(low+high) / 2); list[middle].start > addr {
@@ -123,7 +129,7 @@ func Find(p []byte) *Segment {
 	if i == 0 || list[i-1].Offset(p) > list[i-1].size-len(p) {
 		return nil
 	}
-	return list[i-1]
+	return list[i-1].Segment
 }
 
 // Hold keeps the segment that contains p as it is until Release. It returns nil for other memory.

@@ -100,8 +100,13 @@ type Express interface {
 }
 
 // A Window names memory that one end of a link has exposed to the other. Only the link that made it
-// knows what the words mean. The zero Window is none.
-type Window [4]uint64
+// may read the fields. The zero Window is none. It is a struct, since the compiler keeps no array in registers.
+type Window struct {
+	Serial uint64 // counts the windows of an end, from 1
+	Key    uint64 // names a region of memory
+	Place  uint64 // where the window begins
+	Bound  uint64 // what limits its use
+}
 
 // A Direct is a Link that can move bytes between the two ranks' own memory, with no staging.
 type Direct interface {

@@ -9,14 +9,6 @@ import (
 	"github.com/tutti/tutti/internal/transport/rdma/verbs"
 )
 
-// The words of a window.
-const (
-	wordSerial = iota // counts the windows of this end, from 1
-	wordAddr
-	wordSize
-	wordKey
-)
-
 // A Get keeps readDepth reads of maxRead bytes in flight: enough to hide a round trip on any network.
 const (
 	maxRead   = 1 << 20
@@ -24,6 +16,7 @@ const (
 )
 
 // direct is the part of a link that moves bytes with no copy. The receiver's card always does it.
+// A window's Key is the card's, its Place an address, and its Bound a length.
 type direct struct {
 	// Exposing.
 	loop    verbs.Path
@@ -63,7 +56,7 @@ func (l *link) Expose(p []byte, write bool) transport.Window {
 	}
 	d.serial++
 	d.grants[d.serial] = g
-	return transport.Window{wordSerial: d.serial, wordAddr: uint64(buffer.Address(p)), wordSize: uint64(len(p)), wordKey: uint64(g.key)}
+	return transport.Window{Serial: d.serial, Place: uint64(buffer.Address(p)), Bound: uint64(len(p)), Key: uint64(g.key)}
 }
 
 func (d *direct) cannotRegister(p []byte, err error) {
@@ -74,11 +67,11 @@ func (d *direct) cannotRegister(p []byte, err error) {
 
 func (l *link) Withdraw(w transport.Window, early bool) {
 	d := &l.direct
-	g, ok := d.grants[w[wordSerial]]
+	g, ok := d.grants[w.Serial]
 	if !ok {
 		return
 	}
-	delete(d.grants, w[wordSerial])
+	delete(d.grants, w.Serial)
 	switch window := l.card.revoke(g); {
 	case window == nil:
 	case early:
@@ -90,7 +83,7 @@ func (l *link) Withdraw(w transport.Window, early bool) {
 
 func (l *link) Get(p []byte, w transport.Window, off int, _ bool) (n int, err error) {
 	d := &l.direct
-	if uint64(off+len(p)) > w[wordSize] {
+	if uint64(off+len(p)) > w.Bound {
 		return 0, errors.New("the peer exposed less than it offered")
 	}
 	l.poll()
@@ -125,7 +118,7 @@ func (l *link) read(p []byte, w transport.Window, off int) {
 		n := min(d.chunk, len(p)-d.posted)
 		d.request = verbs.Request{
 			ID: requestID(kindRead, d.generation, n), Opcode: verbs.Read, Signaled: true,
-			Local: p[d.posted:][:n], LocalKey: d.target.LocalKey, Remote: w[wordAddr] + uint64(off+d.posted), RemoteKey: uint32(w[wordKey]),
+			Local: p[d.posted:][:n], LocalKey: d.target.LocalKey, Remote: w.Place + uint64(off+d.posted), RemoteKey: uint32(w.Key),
 		}
 		l.fail(d.reader.Post(&d.request))
 		d.posted += n
@@ -176,7 +169,7 @@ func (l *link) closeDirect() error {
 	err := d.reader.Close()
 	d.target.end()
 	for serial := range d.grants {
-		l.Withdraw(transport.Window{wordSerial: serial}, true)
+		l.Withdraw(transport.Window{Serial: serial}, true)
 	}
 	for _, w := range d.retired {
 		err = errors.Join(err, w.Close())

@@ -20,15 +20,6 @@ import (
 	"github.com/tutti/tutti/internal/transport"
 )
 
-// The words of a window. A segment is mapped by the peer. Other memory has segment 0, and the peer may
-// only read it, through the kernel.
-const (
-	wordSerial  = iota // counts the windows of this end, from 1
-	wordSegment        // the segment's id
-	wordPlace          // the offset in the segment, or the address
-	wordEpoch          // ledger.withdrawals when the window was made
-)
-
 // The most bytes that one Get or Put moves. The kernel's copy has a fixed cost of about a microsecond.
 const (
 	mappedStep = 256 << 10
@@ -49,6 +40,10 @@ type ledger struct {
 }
 
 // direct implements transport.Mapper.
+//
+// A window's Key is the id of a segment, which the peer maps, and its Place an offset in that. Other memory has the Key 0
+// and its address as the Place, and the peer may only read it, through the kernel. Bound is ledger.withdrawals when the
+// window was made.
 type direct struct {
 	socket       socket
 	mine, theirs *ledger
@@ -129,14 +124,14 @@ func (d *direct) readProcess(p []byte, addr uint64) bool {
 func (d *direct) Expose(p []byte, write bool) (w transport.Window) {
 	switch s := shared.Find(p); {
 	case s != nil && d.lend(s):
-		w[wordSegment], w[wordPlace] = s.ID(), uint64(s.Offset(p))
+		w.Key, w.Place = s.ID(), uint64(s.Offset(p))
 	case !write && d.theirs.canRead.Load() != 0:
-		w[wordPlace] = uint64(buffer.Address(p))
+		w.Place = uint64(buffer.Address(p))
 	default:
 		return w
 	}
 	d.serial++
-	w[wordSerial], w[wordEpoch] = d.serial, d.mine.withdrawals.Load()
+	w.Serial, w.Bound = d.serial, d.mine.withdrawals.Load()
 	return w
 }
 
@@ -186,7 +181,7 @@ func (d *direct) tellDrops() {
 func (d *direct) Withdraw(w transport.Window, early bool) {
 	if early {
 		n := d.mine.withdrawals.Load()
-		d.mine.withdrawn[n%uint64(len(d.mine.withdrawn))].Store(w[wordSerial])
+		d.mine.withdrawn[n%uint64(len(d.mine.withdrawn))].Store(w.Serial)
 		d.mine.withdrawals.Store(n + 1)
 	}
 }
@@ -198,18 +193,18 @@ func (d *direct) Exposed(w transport.Window) bool {
 		fence.Add(1)
 	}
 	kept := uint64(len(d.theirs.withdrawn))
-	for i := w[wordEpoch]; i < d.theirs.withdrawals.Load(); i++ {
-		if d.theirs.withdrawn[i%kept].Load() == w[wordSerial] || d.theirs.withdrawals.Load()-i >= kept {
+	for i := w.Bound; i < d.theirs.withdrawals.Load(); i++ {
+		if d.theirs.withdrawn[i%kept].Load() == w.Serial || d.theirs.withdrawals.Load()-i >= kept {
 			return false
 		}
 	}
 	return true
 }
 
-func (d *direct) Mappable(w transport.Window) bool { return w[wordSegment] != 0 }
+func (d *direct) Mappable(w transport.Window) bool { return w.Key != 0 }
 
 func (d *direct) Map(w transport.Window, n int) ([]byte, error) {
-	id := w[wordSegment]
+	id := w.Key
 	recent := &d.recent[id%uint64(len(d.recent))]
 	if recent.mapped != id || recent.mem == nil {
 		if d.mapped[id] == nil {
@@ -217,7 +212,7 @@ func (d *direct) Map(w transport.Window, n int) ([]byte, error) {
 		}
 		recent.mapped, recent.mem = id, d.mapped[id]
 	}
-	switch mem, place := recent.mem, w[wordPlace]; {
+	switch mem, place := recent.mem, w.Place; {
 	case mem != nil && place <= uint64(len(mem)) && n <= len(mem)-int(place):
 		return mem[place:][:n], nil
 	case !d.Exposed(w):
@@ -239,7 +234,7 @@ func (d *direct) Get(p []byte, w transport.Window, off int, stream bool) (int, e
 		reduce.Copy(p, mem[off:], stream)
 	} else {
 		p = p[:min(len(p), kernelStep)]
-		read = d.readPeer(p, w[wordPlace]+uint64(off))
+		read = d.readPeer(p, w.Place+uint64(off))
 	}
 	if !d.Exposed(w) {
 		return 0, transport.ErrWithdrawn

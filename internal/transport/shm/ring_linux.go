@@ -61,6 +61,18 @@ func (c *cell) setHead(head *transport.Head) {
 	to[0], to[1], to[2], to[3], to[4], to[5] = head[0], head[1], head[2], head[3], head[4], head[5]
 }
 
+// setBody does the same, if the body is whole words.
+func (c *cell) setBody(body []byte) {
+	to := c.inline[headSize:][:len(body)]
+	if len(body)%8 != 0 {
+		copy(to, body)
+		return
+	}
+	for ; len(body) >= 8 && len(to) >= 8; to, body = to[8:], body[8:] {
+		*(*[8]byte)(to) = [8]byte(body)
+	}
+}
+
 // storeRelease makes earlier stores visible before this one. On amd64 any store does.
 func storeRelease(to *atomic.Uint64, value uint64) {
 	if runtime.GOARCH == "amd64" {
@@ -177,7 +189,7 @@ func (w *writer) post(head *transport.Head, body []byte) bool {
 	if len(body) == 8 {
 		*(*[8]byte)(c.inline[headSize:]) = [8]byte(body)
 	} else if len(body) > 0 {
-		copy(c.inline[headSize:], body)
+		c.setBody(body)
 		w.wideAt = w.at.cells
 	}
 	c.setHead(head)

@@ -195,7 +195,7 @@ func TestAProcessIDIsProvedAgain(t *testing.T) {
 	w := a.Expose(data, false)
 
 	// A nonce that is somewhere else stands in for another process with the peer's id.
-	a.mine.nonceAt = w[wordPlace]
+	a.mine.nonceAt = w.Place
 	time.Sleep(2 * proofLasts)
 	if _, err := b.Get(make([]byte, 100), w, 0, false); !errors.Is(err, transport.ErrRefused) {
 		t.Errorf("Get gave the error %v", err)
