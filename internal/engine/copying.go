@@ -101,7 +101,8 @@ func (p *peer) sourceWindow(src []byte, use usage) (w transport.Window, offer bo
 			return w, false
 		}
 	}
-	return p.direct.Expose(src, false), true
+	w = p.direct.Expose(src, false)
+	return w, w != (transport.Window{}) || forced != routeAny // the kernel may refuse
 }
 
 // repaysOffer reports whether a message from ordinary memory may be quicker if its receiver reads it there.

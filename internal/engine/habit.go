@@ -109,13 +109,16 @@ func (p *peer) relieve() (moved bool) {
 	if p.engine.copying.route != routeAny {
 		return false
 	}
-	room := p.window / 2 * creditUnit
-	for in := p.early.first; in != nil && p.mapper != nil; in = in.next {
-		size := int(min(in.head.size, uint64(room+1)))
+	room := p.window * creditUnit // as much as could have come at once
+	for in := p.early.first; in != nil; in = in.next {
 		if in.head.kind != frameOffer {
-			room = max(room-size, 0)
-		} else if size <= room && in.head.sig.kind == callMessage && p.setAside(in, size) {
-			room, moved = room-size, true
+			room -= int(in.head.size)
+		}
+	}
+	for in := p.early.first; in != nil && p.mapper != nil && room > 0; in = in.next {
+		h := &in.head
+		if h.kind == frameOffer && h.sig.kind == callMessage && h.size <= uint64(min(room, p.window/2*creditUnit)) && p.setAside(in, int(h.size)) {
+			room, moved = room-int(h.size), true
 		}
 	}
 	return moved
@@ -132,12 +135,12 @@ func (p *peer) setAside(in *inbound, size int) bool {
 		return false
 	}
 	in.head.kind, in.window, in.stash, in.got = frameEager, transport.Window{}, stash, size
-	p.signal(&header{kind: frameTaken, comm: in.head.comm, key: in.id}, nil)
 	if h := p.habit(size); !in.head.busy {
 		h.contest.Record(int(routeKernel-routeStaged), yieldTime, size) // about what the sender has waited
 		h.kernel = false
 		p.advise(size, false)
 	}
+	p.signal(&header{kind: frameTaken, comm: in.head.comm, key: in.id}, nil) // last, so that the next message has the advice
 	return true
 }
 

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/tutti/tutti/internal/contest"
+	"github.com/tutti/tutti/internal/transport"
 )
 
 // both runs fn on each of two ranks.
@@ -65,14 +66,49 @@ func TestASenderFollowsTheFasterRoute(t *testing.T) {
 	}
 }
 
+// roomyPair returns two linked ranks that offer messages as if each had a core.
+func roomyPair(t *testing.T) (a, b *Comm) {
+	a, b = pair(t, slog.New(slog.DiscardHandler))
+	both(t, a, b, func(c *Comm) error {
+		err := c.Collective(t.Context(), sum(1))
+		c.engine.lock()
+		defer c.engine.unlock()
+		c.engine.crowding.here = false
+		return err
+	})
+	return a, b
+}
+
+// unreadable is a link whose peer the kernel does not let read ordinary memory.
+type unreadable struct{ transport.Mapper }
+
+func (unreadable) Expose([]byte, bool) transport.Window { return transport.Window{} }
+
+func TestWhatFitsTheCreditNeedsNoReceiver(t *testing.T) {
+	for _, refused := range []bool{false, true} {
+		a, _ := roomyPair(t)
+		a.engine.lock()
+		if p := a.engine.peer(1); refused {
+			p.direct, p.mapper = unreadable{p.mapper}, unreadable{p.mapper}
+		}
+		a.engine.unlock()
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		for _, kib := range []int{900, 450, 128} {
+			buf := floats(kib << 8)
+			fit, err := a.TrySend(ctx, buf, 1, 0)
+			if !fit {
+				err = a.Exchange(ctx, nil, []Message{{Buf: buf, Peer: 1}})
+			}
+			if err != nil {
+				t.Errorf("sending %d KiB, where the kernel refuses (%t): %v", kib, refused, err)
+			}
+		}
+		cancel()
+	}
+}
+
 func TestTimingsNeverDecideWhetherASendReturns(t *testing.T) {
-	a, b := pair(t, slog.New(slog.DiscardHandler))
-	a.engine.lock()
-	a.engine.crowding.here = false
-	a.engine.unlock()
-	b.engine.lock()
-	b.engine.crowding.here = false
-	b.engine.unlock()
+	a, b := roomyPair(t)
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	defer cancel()
 	both(t, a, b, func(c *Comm) error {

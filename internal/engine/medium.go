@@ -24,7 +24,9 @@ func (c *Comm) sendMedium(ctx context.Context, k *contact, h *expected, src []by
 	segment := shared.Hold(src)
 	defer segment.Release()
 	if segment != nil && len(src) >= minMapped || k.peer.repaysOffer(len(src), usage{}) {
-		return c.sendOffer(ctx, k.peer, h, src, to, segment != nil)
+		if fit, err := c.sendOffer(ctx, k.peer, h, src, to, segment != nil); fit {
+			return true, err
+		}
 	}
 	head := h.header(len(src))
 	out := c.send(to, &head, src, usage{})

@@ -33,6 +33,9 @@ func (m *stealMeter) recent(root fs.FS, now time.Time) bool {
 	defer m.mu.Unlock()
 	if !now.Before(m.due) {
 		used, stolen := processorTimes(root)
+		if used < m.used || stolen < m.stolen { // it could not be read
+			used, stolen = m.used, m.stolen
+		}
 		if more := stolen - m.stolen; more > 1 && more*stealShare > used-m.used { // a single tick may be rounding
 			m.until = now.Add(stealMemory)
 		}

@@ -16,10 +16,11 @@ func TestStolenTimeIsRememberedForAWhile(t *testing.T) {
 	}{
 		{0, 10000, 100, false},
 		{1, 10000, 101, false}, // rounding
-		{2, 10200, 104, false},
-		{3, 10400, 124, true},
+		{2, 0, 0, false},       // a failed reading
+		{3, 10200, 104, false},
+		{4, 10400, 124, true},
 		{32, 16000, 125, true},
-		{34, 16400, 125, false},
+		{35, 16400, 125, false},
 	} {
 		stat := fmt.Sprintf("cpu  %d 0 0 99999 5 0 7 %d 0 0\ncpu0 1 1 1 1 1 1 1 99999 0 0\n", step.user, step.stolen)
 		root := fstest.MapFS{"proc/stat": {Data: []byte(stat)}}
