@@ -50,10 +50,17 @@ func run(t *testing.T, script string) (string, error) {
 	return string(out), err
 }
 
+// mpirunCrashed is what bash says when Open MPI's own launcher faults, as it rarely does after its ranks have ended.
+var mpirunCrashed = regexp.MustCompile(`Segmentation fault +(\(core dumped\) +)?\S*/mpirun `)
+
 // expect runs script, and requires that exactly these ranks report success.
 func expect(t *testing.T, script string, ranks ...[]string) {
 	t.Helper()
 	out, err := run(t, script)
+	if err != nil && mpirunCrashed.MatchString(out) {
+		t.Logf("trying once more, since mpirun crashed:\n%s", out)
+		out, err = run(t, script)
+	}
 	var got []string
 	for _, match := range regexp.MustCompile(`ok: (\d+/\d+ on \w+ as \d+)`).FindAllStringSubmatch(out, -1) {
 		got = append(got, match[1])
@@ -82,7 +89,7 @@ func expectNames(t *testing.T, launch, rank string) {
 	t.Helper()
 	late := fmt.Sprintf(`%s sh -c 'while [ $%s = 2 -a ! -e /run/named ]; do sleep 0.05; done; exec %s'`, launch, rank, os.Getenv("SUM"))
 	watch := fmt.Sprintf(`until (($(%s status | grep -c 'waits for rank 2$') == 2)); do sleep 0.05; done; touch /run/named`, testenv.Build(t, "cmd/tutti"))
-	expect(t, together(late, watch), twoOnEach)
+	expect(t, "rm -f /run/named; "+together(late, watch), twoOnEach)
 	absent := fmt.Sprintf(`%s sh -c '[ $%s = 3 ] || exec sleep 600; PATIENCE=300ms %s >/run/said; kill -9 $$' || ! cat /run/said`, launch, rank, os.Getenv("SUM"))
 	expectFailure(t, absent, "rank 3 gave up waiting for rank 0 to give its address to mpi")
 }
