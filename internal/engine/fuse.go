@@ -94,6 +94,7 @@ func (f *fusion) start(c *Comm, p *cachedPlan, dst, src []byte, large bool) bool
 		f.piece = slotSize(c.Size())
 	}
 	f.comm, f.dst, f.src, f.phase, f.parts, f.from, f.folded = c, dst, src, fusionLinking, 0, 0, 0
+	// Field by field, and not by c.header: copying a struct that has just been built waits for those stores.
 	f.spec.Type, f.spec.Op, f.spec.Divide = r.Type, r.Op, divisor(r.Op, c.Size())
 	f.spec.Stream, f.spec.Reread = large && !r.InPlace, false
 	call, w := c.history.latest(), f.head.words()

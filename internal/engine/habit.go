@@ -106,7 +106,7 @@ func (p *peer) onUnoffered(dst []byte, large bool) timing {
 // relieve sets aside the messages that were offered only because that might be quicker, and that nobody has come for.
 // Otherwise whether two ranks can both send first would depend on the clock. It reports whether there were any.
 func (p *peer) relieve() (moved bool) {
-	if p.engine.copying.route != routeAny {
+	if p.mapper == nil || p.engine.copying.route != routeAny {
 		return false
 	}
 	room := p.window * creditUnit // as much as could have come at once
@@ -115,7 +115,7 @@ func (p *peer) relieve() (moved bool) {
 			room -= int(in.head.size)
 		}
 	}
-	for in := p.early.first; in != nil && p.mapper != nil && room > 0; in = in.next {
+	for in := p.early.first; in != nil && room > 0; in = in.next {
 		h := &in.head
 		if h.kind == frameOffer && h.sig.kind == callMessage && h.size <= uint64(min(room, p.window/2*creditUnit)) && p.setAside(in, int(h.size)) {
 			room, moved = room-int(h.size), true

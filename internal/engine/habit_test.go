@@ -39,9 +39,8 @@ func TestTheCutGoesToWhereBothEndsFinishTogether(t *testing.T) {
 }
 
 func TestASenderFollowsTheFasterRoute(t *testing.T) {
-	a, b := pair(t, slog.New(slog.DiscardHandler))
+	a, b := roomyPair(t)
 	barrier := func(c *Comm) error { return c.Collective(t.Context(), sum(1)) }
-	both(t, a, b, barrier)
 	for _, faster := range []route{routeStaged, routeKernel, routeStaged} {
 		b.engine.lock()
 		p := b.engine.peer(0)
@@ -58,7 +57,6 @@ func TestASenderFollowsTheFasterRoute(t *testing.T) {
 
 		a.engine.lock()
 		p = a.engine.peer(1)
-		a.engine.crowding.here = false
 		if offers, other := p.repaysOffer(minOrdinary, usage{}), p.repaysOffer(2*minOrdinary, usage{}); offers != (faster == routeKernel) || !other {
 			t.Errorf("where %s is faster, the sender offers that size: %t; and another: %t", routeNames[faster], offers, other)
 		}

@@ -36,11 +36,7 @@ func (l *link) Pass(head *transport.Head, body []byte) bool {
 		return l.Post(head, body)
 	}
 	b.held = false
-	if len(body) == 8 {
-		*(*[8]byte)(b.inline[headSize:]) = [8]byte(body)
-	} else {
-		copy(b.inline[headSize:], body)
-	}
+	b.setBody(body)
 	b.setHead(head)
 	storeRelease(&b.stamp, uint64(l.writer.at.cells)<<32|b.mine|uint64(headSize+len(body)))
 	l.wake(&l.writer.readerAsleep)
