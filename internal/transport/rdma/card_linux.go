@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -14,7 +15,7 @@ import (
 // A card is a device, and what its links share.
 //
 //   - A segment of Alloc memory is registered once, whole, and with no access for peers. The region is
-//     filed under the segment's id, never an address, and goes when the segment is freed or renewed.
+//     filed under the segment's id, never an address, and goes once the segment is freed or renewed and no transfer uses it.
 //   - Other memory is registered for one transfer, so nothing is left when its address is used again.
 //   - Peers get at either through a window that is bound to just the bytes in use.
 type card struct {
@@ -22,7 +23,7 @@ type card struct {
 	maxWindow int
 
 	mu       sync.Mutex // links and Drop come from any goroutine
-	segments map[uint64]cachedRegion
+	segments map[uint64]*cachedRegion
 	windows  []*verbs.Window // bound to nothing
 
 	// A connection to itself, on which windows are bound. No peer can delay it, so a key is valid, or
@@ -35,12 +36,20 @@ type card struct {
 type cachedRegion struct {
 	*verbs.Region
 	segment *shared.Segment
+	users   atomic.Int32 // its leases, and the card until the segment is dropped
+}
+
+func (r *cachedRegion) release() error {
+	if r.users.Add(-1) > 0 {
+		return nil
+	}
+	return r.Close()
 }
 
 var errNoWindows = errors.New("the device has no memory windows")
 
 func newCard(d *verbs.Device) *card {
-	c := &card{Device: d, maxWindow: verbs.MaxWindow, segments: map[uint64]cachedRegion{}}
+	c := &card{Device: d, maxWindow: verbs.MaxWindow, segments: map[uint64]*cachedRegion{}}
 	if !d.Windows {
 		c.bindErr = errNoWindows
 	}
@@ -55,11 +64,13 @@ func (c *card) cells() int {
 // A lease is registered memory for one transfer.
 type lease struct {
 	*verbs.Region
-	cached bool
+	cached *cachedRegion // nil if the region is its own
 }
 
 func (l lease) end() {
-	if !l.cached {
+	if l.cached != nil {
+		_ = l.cached.release()
+	} else {
 		_ = l.Close() // fails only while a window is bound to it
 	}
 }
@@ -74,37 +85,44 @@ func (c *card) lease(p []byte, access verbs.Access) (lease, error) {
 		return lease{}, errForkUnsafe
 	case s != nil && access&verbs.RemoteRead == 0:
 		if r, err := c.segment(s); err == nil { // if the whole is over the limit, a part may still fit
-			return lease{r, true}, nil
+			return lease{r.Region, r}, nil
 		}
 	}
 	r, err := c.Register(p, access)
-	return lease{r, false}, explain(err)
+	return lease{Region: r}, explain(err)
 }
 
-func (c *card) segment(s *shared.Segment) (*verbs.Region, error) {
+// segment returns the region of s, which the caller must release.
+func (c *card) segment(s *shared.Segment) (*cachedRegion, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if cached, ok := c.segments[s.ID()]; ok {
-		return cached.Region, nil
+		cached.users.Add(1)
+		return cached, nil
 	}
 	access := verbs.LocalWrite
 	if c.Windows {
 		access |= verbs.BindWindows
 	}
 	r, err := c.Register(s.File().Mem, access)
-	if err == nil {
-		c.segments[s.ID()] = cachedRegion{r, s}
-		s.Watch(c)
+	if err != nil {
+		return nil, err
 	}
-	return r, err
+	cached := &cachedRegion{Region: r, segment: s}
+	cached.users.Store(2)
+	c.segments[s.ID()] = cached
+	s.Watch(c)
+	return cached, nil
 }
 
-// Drop implements shared.Watcher. No call is using the segment, so no window is bound to it.
+// Drop implements shared.Watcher.
 func (c *card) Drop(id uint64) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	_ = c.segments[id].Close()
-	delete(c.segments, id)
+	if cached := c.segments[id]; cached != nil {
+		_ = cached.release()
+		delete(c.segments, id)
+	}
 }
 
 // explain adds the remedy to an error that comes of too low a limit on pinned memory.
@@ -126,7 +144,7 @@ func (c *card) close() error {
 	}
 	for _, cached := range c.segments {
 		cached.segment.Unwatch(c)
-		err = errors.Join(err, cached.Close())
+		err = errors.Join(err, cached.release())
 	}
 	c.windows, c.segments = nil, nil
 	return errors.Join(err, c.Close())

@@ -27,7 +27,8 @@ type control struct {
 	asked   atomic.Pointer[verbs.QP]
 	renewed atomic.Pointer[verbs.QP]
 	ended   atomic.Pointer[error]
-	bell    int // an eventfd, rung after renewed or ended is set
+	getting atomic.Uint64 // the serial of the latest window to be read, until the peer withdraws it
+	bell    int           // an eventfd, rung after any of those three changes
 	running sync.WaitGroup
 }
 
@@ -39,6 +40,7 @@ type note struct {
 	Ring      verbs.Address  `json:",omitzero"`
 	Reader    *verbs.Address `json:",omitempty"`
 	Lender    *verbs.Address `json:",omitempty"`
+	Withdrawn uint64         `json:",omitempty"`
 }
 
 const maxNote = 1 << 20
@@ -78,6 +80,12 @@ func (l *link) askForReader() error {
 	return writeNote(l.control.conn, note{Reader: &reader.Address})
 }
 
+// tellWithdrawn is for a window that the peer may be reading. A card refuses a read only once and then falls silent,
+// so if that packet is lost, the peer would take the card for dead.
+func (c *control) tellWithdrawn(serial uint64) {
+	c.running.Go(func() { _ = writeNote(c.conn, note{Withdrawn: serial}) }) // listen meets the same error
+}
+
 // listen serves conn until it closes.
 func (l *link) listen(conn net.Conn) {
 	c := &l.control
@@ -100,6 +108,9 @@ func (l *link) obey() error {
 		return io.EOF
 	case err != nil:
 		return err
+	case n.Withdrawn != 0:
+		c.getting.CompareAndSwap(n.Withdrawn, 0)
+		return nil
 	case n.Reader != nil:
 		return l.renewLender(*n.Reader)
 	case n.Lender != nil && c.asked.Load() != nil:

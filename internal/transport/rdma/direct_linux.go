@@ -79,6 +79,9 @@ func (l *link) Withdraw(w transport.Window, early bool) {
 	default:
 		l.card.recycle(window)
 	}
+	if early {
+		l.control.tellWithdrawn(w.Serial)
+	}
 }
 
 func (l *link) Get(p []byte, w transport.Window, off int, _ bool) (n int, err error) {
@@ -92,6 +95,7 @@ func (l *link) Get(p []byte, w transport.Window, off int, _ bool) (n int, err er
 			d.cannotRegister(p, err)
 			return 0, transport.ErrRefused
 		}
+		l.control.getting.Store(w.Serial)
 	}
 	n, d.posted, d.done = d.done, d.posted-d.done, 0
 	l.read(p[n:], w, off+n)
@@ -131,7 +135,7 @@ func (l *link) onRead(status verbs.Status, generation, bytes int) {
 	case generation != d.generation || d.refused:
 	case status == verbs.Success:
 		d.done += bytes
-	case status == verbs.AccessRefused:
+	case status == verbs.AccessRefused, l.control.getting.Load() == 0:
 		d.refused = true
 	default:
 		l.fail(l.statusError(status))
@@ -168,9 +172,12 @@ func (l *link) closeDirect() error {
 	d := &l.direct
 	err := d.reader.Close()
 	d.target.end()
-	for serial := range d.grants {
-		l.Withdraw(transport.Window{Serial: serial}, true)
+	for _, g := range d.grants {
+		if w := l.card.revoke(g); w != nil {
+			d.retired = append(d.retired, w)
+		}
 	}
+	clear(d.grants)
 	for _, w := range d.retired {
 		err = errors.Join(err, w.Close())
 	}

@@ -89,6 +89,9 @@ func (l *link) poll() {
 	if ended != nil {
 		l.fail(*ended)
 	}
+	if l.direct.target.Region != nil && l.control.getting.Load() == 0 {
+		l.direct.refused = true
+	}
 	l.repay()
 }
 

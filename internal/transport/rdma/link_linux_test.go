@@ -27,6 +27,8 @@ func RunLinkTests(t *testing.T) {
 	t.Run("OnlyExposedBytesCanBeRead", testBounds)
 	t.Run("MessageOverAWindow", testOverAWindow)
 	t.Run("WithdrawAndAbandonUnderWay", testInterruptions)
+	t.Run("WithdrawInsideARead", testWithdrawInsideARead)
+	t.Run("FreeWhileExposed", testFreeWhileExposed)
 	t.Run("Registrations", testRegistrations)
 	t.Run("NoAllocation", testNoAllocation)
 	t.Run("CompletionError", testCompletionError)
@@ -216,6 +218,51 @@ func testInterruptions(t *testing.T) {
 	fetch(t, a, b, make([]byte, maxRead), make([]byte, maxRead)) // time enough for the abandoned reads
 	if !bytes.Equal(dst, make([]byte, size)) {
 		t.Error("bytes arrived after Abandon")
+	}
+}
+
+// Software RoCE refuses the rest of a read in a packet that the reader takes for an old one, and then says no more.
+func testWithdrawInsideARead(t *testing.T) {
+	const size = (2*readDepth + 1) * maxRead // more than can have been posted by then
+	src, dst := alloc(t, size), alloc(t, size)
+	a, b := newLinks(t)
+	for i := range src {
+		src[i] = 1
+	}
+	for range 20 {
+		clear(dst)
+		w := a.Expose(src, false)
+		var n int
+		var err error
+		for dst[0] == 0 && err == nil {
+			n, err = b.Get(dst, w, 0, false)
+		}
+		a.Withdraw(w, true)
+		for more := 0; n < size && err == nil && sleep(b); n += more {
+			more, err = b.Get(dst[n:], w, n, false)
+		}
+		if !errors.Is(err, transport.ErrWithdrawn) {
+			t.Fatalf("a Get whose window went away gave %d bytes and the error %v", n, err)
+		}
+	}
+	fetch(t, a, b, dst[:4096], src[:4096])
+}
+
+// The cleanup of newLinks checks that the region has gone in the end.
+func testFreeWhileExposed(t *testing.T) {
+	a, b := newLinks(t)
+	mem, err := shared.Alloc(4096)
+	if err != nil {
+		t.Fatal(err)
+	}
+	first := a.Expose(mem, false)
+	a.Expose(mem, false) // left for Close
+	if err := shared.Free(mem); err != nil {
+		t.Fatal(err)
+	}
+	a.Withdraw(first, false)
+	if fetch(t, a, b, alloc(t, 4096), alloc(t, 4096)); a.card.bindErr != nil {
+		t.Errorf("windows are no longer used: %v", a.card.bindErr)
 	}
 }
 
