@@ -61,15 +61,17 @@ func (c *cell) setHead(head *transport.Head) {
 	to[0], to[1], to[2], to[3], to[4], to[5] = head[0], head[1], head[2], head[3], head[4], head[5]
 }
 
-// setBody does the same, if the body is whole words.
+// setBody does the same, if the body is whole words. It goes backward, so that the line with the stamp is written
+// in one go: the reader takes that line back whenever it can.
 func (c *cell) setBody(body []byte) {
 	to := c.inline[headSize:][:len(body)]
 	if len(body)%8 != 0 {
 		copy(to, body)
 		return
 	}
-	for ; len(body) >= 8 && len(to) >= 8; to, body = to[8:], body[8:] {
-		*(*[8]byte)(to) = [8]byte(body)
+	dst, src := unsafe.Pointer(unsafe.SliceData(to)), unsafe.Pointer(unsafe.SliceData(body))
+	for at := len(body) - 8; at >= 0; at -= 8 {
+		*(*[8]byte)(unsafe.Add(dst, at)) = *(*[8]byte)(unsafe.Add(src, at))
 	}
 }
 
