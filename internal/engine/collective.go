@@ -120,15 +120,30 @@ func (c *Comm) runPlan(ctx context.Context, p *cachedPlan, from int, dst, src []
 	c.rounds++
 	if c.algorithm = p.Algorithm; from == 0 && p.fusible && c.fusion.start(c, p, dst, src, large) {
 		if c.group.express && c.fusion.express(ctx) {
+			c.fusion.expectEncore(p, dst, src)
 			return nil
 		}
-		if err := c.engine.await(ctx, c.request.begin(c, &c.fusion)); err != nil || c.fusion.phase == fusionDone {
-			return err
-		}
-		if err := c.interruption(); err != nil {
-			return err
-		}
+		return c.finishFusion(ctx, p, dst, src, large)
 	}
+	return c.execute(ctx, p, from, dst, src, large)
+}
+
+// finishFusion waits for the fusion that has begun, and runs the plan if that is declined.
+func (c *Comm) finishFusion(ctx context.Context, p *cachedPlan, dst, src []byte, large bool) error {
+	if err := c.engine.await(ctx, c.request.begin(c, &c.fusion)); err != nil {
+		return err
+	}
+	if c.fusion.phase == fusionDone {
+		c.fusion.expectEncore(p, dst, src)
+		return nil
+	}
+	if err := c.interruption(); err != nil {
+		return err
+	}
+	return c.execute(ctx, p, 0, dst, src, large)
+}
+
+func (c *Comm) execute(ctx context.Context, p *cachedPlan, from int, dst, src []byte, large bool) error {
 	c.execution.start(c, p, from, dst, src, large)
 	return c.engine.await(ctx, c.request.begin(c, &c.execution))
 }

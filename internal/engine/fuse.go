@@ -34,6 +34,9 @@ type fusion struct {
 	peers    []fusedPeer
 	sources  []reduce.Source
 	results  [][]byte
+	trayed   bool   // any rank uses a tray
+	upsets   uint64 // of the engine, when it began
+	encore   encore
 }
 
 type fusionPhase uint8
@@ -51,6 +54,7 @@ type fusedPeer struct {
 	*contact
 	rank    int
 	own     attachment // the windows on this rank's source and destination, or only one on a slot
+	mapped  attachment // the invitation that sources and results are of
 	awaited bool       // its next frame is counted in its peer's replies
 }
 
@@ -83,7 +87,7 @@ func (c *Comm) suitsTray(p *cachedPlan) bool {
 // start reports whether this rank has the memory for a fusion, and begins one if so.
 func (f *fusion) start(c *Comm, p *cachedPlan, dst, src []byte, large bool) bool {
 	r := &p.request
-	f.share, f.piece = p.share, p.share
+	f.share, f.piece, f.encore.plan = p.share, p.share, nil
 	if shared.Find(dst) == nil || shared.Find(src) == nil {
 		if p.trayed {
 			f.tray = c.engine.trays.get(c.engine.log)
@@ -97,15 +101,31 @@ func (f *fusion) start(c *Comm, p *cachedPlan, dst, src []byte, large bool) bool
 	// Field by field, and not by c.header: copying a struct that has just been built waits for those stores.
 	f.spec.Type, f.spec.Op, f.spec.Divide = r.Type, r.Op, divisor(r.Op, c.Size())
 	f.spec.Stream, f.spec.Reread = large && !r.InPlace, false
-	call, w := c.history.latest(), f.head.words()
-	f.head.sig, f.head.comm, f.head.key, f.head.size, f.head.history = call.sig, c.id, c.history.calls, c.rounds, call.digest
-	f.words.count, f.words.form, f.words.comm, f.words.key = w[wordCount], w[wordForm], c.id, c.history.calls
-	if f.peers == nil {
+	f.trayed, f.upsets = f.tray != nil, c.engine.upsets
+	f.head.sig, f.head.comm = c.history.latest().sig, c.id
+	f.words.count, f.words.form, f.words.comm = f.head.words()[wordCount], f.head.words()[wordForm], c.id
+	if f.number(); f.peers == nil {
 		f.gather()
 	}
 	for i := range f.peers {
+		f.peers[i].own = attachment{}
+	}
+	f.reachable()
+	return true
+}
+
+// number makes the frames those of the current call and round.
+func (f *fusion) number() {
+	h := &f.comm.history
+	f.head.key, f.words.key, f.head.size, f.head.history = h.calls, h.calls, f.comm.rounds, h.latest().digest
+}
+
+// reachable reports whether no peer has closed, and fails the communicator if one has.
+func (f *fusion) reachable() bool {
+	for i := range f.peers {
 		if k := f.peers[i].contact; k.closed() {
-			c.failClosed(k)
+			f.comm.failClosed(k)
+			return false
 		}
 	}
 	return true
@@ -239,7 +259,7 @@ func (f *fusion) beginRound() {
 func (f *fusion) accept() {
 	for i := range f.peers {
 		if f.peers[i].invitation.toTray() {
-			f.piece, f.spec.Reread = slotSize(f.comm.Size()), true
+			f.piece, f.spec.Reread, f.trayed = slotSize(f.comm.Size()), true, true
 		}
 	}
 	f.phase = fusionFolding
@@ -333,17 +353,26 @@ func (f *fusion) fold() bool {
 			return false
 		}
 		f.sources[k.rank].Data, f.results[1+i] = src[f.folded:], dst[f.folded:]
+		k.mapped = k.invitation.attachment
 	}
 	reduce.Fold(f.spec, f.results, f.sources, (to-from)/f.spec.Type.Size())
-	for i := range f.peers {
-		if k := &f.peers[i]; !k.peer.mapper.Exposed(k.invitation.window) {
-			k.peer.directFailed(c, transport.ErrWithdrawn)
-			return false
-		}
+	if !f.stillInvited() {
+		return false
 	}
 	if f.folded = to - start; to == end {
 		f.tell(frameShare)
 		f.phase = fusionLeaving
+	}
+	return true
+}
+
+// stillInvited reports whether the sources that have just been read were valid, and fails the communicator if not.
+func (f *fusion) stillInvited() bool {
+	for i := range f.peers {
+		if k := &f.peers[i]; !k.peer.mapper.Exposed(k.invitation.window) {
+			k.peer.directFailed(f.comm, transport.ErrWithdrawn)
+			return false
+		}
 	}
 	return true
 }
@@ -399,15 +428,15 @@ func (f *fusion) release(early bool) {
 		}
 		if early {
 			f.comm.group.noteExposed(k.peer, f.dst, k.own.second)
+			k.peer.withdraw(&k.own.window, true)
+			k.peer.withdraw(&k.own.second, true)
 		}
-		k.peer.withdraw(&k.own.window, early)
-		k.peer.withdraw(&k.own.second, early)
 	}
 	if f.tray != nil {
 		f.comm.engine.trays.put(f.tray, early)
+		f.sources[f.comm.Rank()].Data, f.results[0] = nil, nil // they may be the garbage collector's
 	}
 	f.dst, f.src, f.tray = nil, nil, nil
-	f.sources[f.comm.Rank()].Data, f.results[0] = nil, nil
 }
 
 func (f *fusion) awaited(ranks []int) []int {

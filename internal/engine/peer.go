@@ -132,6 +132,7 @@ func (p *peer) hangUp() {
 		p.abandon()
 	}
 	if p.link != nil {
+		p.engine.upsets++
 		p.engine.poller.forget(p)
 		p.engine.job.Unguard(p.rank)
 		_ = p.link.Close() // nothing could be done about it
@@ -176,6 +177,9 @@ func (p *peer) purge(g *group) {
 func (p *peer) withdraw(w *transport.Window, early bool) {
 	if *w != (transport.Window{}) && p.direct != nil {
 		p.direct.Withdraw(*w, early)
+		if early {
+			p.engine.upsets++
+		}
 	}
 	*w = transport.Window{}
 }

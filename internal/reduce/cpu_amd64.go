@@ -37,7 +37,7 @@ var unfetched = func() int {
 // run does the task in one go. The AVX-512 kernels do only whole blocks, and divide no integers;
 // they advance t.from, and AVX2 does the rest.
 func (t *task) run() {
-	if (active == avx2 || unfetched > 0) && t.isPair() {
+	if prefersPair() && t.isPair() {
 		at := t.from
 		addPair(&t.dsts[0][at], &t.dsts[len(t.dsts)-1][at], &t.srcs[0].Data[at], &t.srcs[1].Data[at], t.to-at)
 		return
@@ -57,9 +57,13 @@ func (t *task) isPair() bool {
 		len(t.srcs) == 2 && len(t.dsts) <= 2 && t.from < t.to
 }
 
-// takesPair reports whether a sum of n float32 is so short that Fold should call addPair at once,
-// without making a task. That takes 8 bytes from 29 ns to 8 on an EPYC 7003.
-func takesPair(n int) bool { return uint(n-1) < 2048 && active != plainGo }
+// takesPair reports whether a sum of n float32 is short, or would be one call of addPair anyway, so that Fold should
+// make no task. That takes 8 bytes from 29 ns to 8 on an EPYC 7003.
+func takesPair(dst []byte, n int) bool {
+	return active != plainGo && (uint(n-1) < 2048 || uint(n-1) < maxStep/2/4 && prefersPair() && toLine(dst) == 0)
+}
+
+func prefersPair() bool { return active == avx2 || unfetched > 0 }
 
 // addPair adds size bytes, not 0, of float32 at a and b into two destinations, which may be one.
 //

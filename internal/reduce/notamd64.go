@@ -20,7 +20,7 @@ func fence() {}
 
 // Only amd64 has a shortcut for small sums.
 
-func takesPair(n int) bool { return false }
+func takesPair(dst []byte, n int) bool { return false }
 
 func addPair(dst, dst2, a, b *byte, size int) { panic("unreachable") }
 

@@ -161,6 +161,34 @@ func (s *Segment) Release() {
 	}
 }
 
+// A Mark is a place in a segment, by which a later call can hold that again without a search.
+type Mark struct {
+	*Segment
+	addr uintptr
+	id   uint64
+}
+
+// MarkOf marks the start of p, which lies in a held segment.
+func MarkOf(p []byte) Mark {
+	s := Find(p)
+	return Mark{s, buffer.Address(p), s.id}
+}
+
+// Hold holds the segment if addr is the marked place and the segment has the same file, and reports whether it does.
+func (m *Mark) Hold(addr uintptr) bool {
+	if addr != m.addr {
+		return false
+	}
+	if n := m.holds.Load(); n == locked || !m.holds.CompareAndSwap(n, n+1) {
+		return false
+	}
+	if m.id != m.Segment.id {
+		m.Release()
+		return false
+	}
+	return true
+}
+
 // Renew moves the segment's contents to fresh pages at the same address, so that a peer that still
 // maps the old ones can no longer change it. Nothing may write to it meanwhile, so it refuses a held one.
 func (s *Segment) Renew() error {

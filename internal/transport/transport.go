@@ -108,6 +108,9 @@ type Window struct {
 	Bound  uint64 // what limits its use
 }
 
+// Repeats reports whether w begins where an earlier window of its link did.
+func (w Window) Repeats(earlier Window) bool { return w.Key == earlier.Key && w.Place == earlier.Place }
+
 // A Direct is a Link that can move bytes between the two ranks' own memory, with no staging.
 type Direct interface {
 	// Expose lets the peer read p or, if write is set, also write it. It returns the zero Window if
@@ -131,7 +134,8 @@ type Direct interface {
 	Abandon()
 }
 
-// A Mapper is a Direct link whose windows may also be reached by loads and stores.
+// A Mapper is a Direct link whose windows may also be reached by loads and stores. Only an early withdrawal does
+// anything on it. So until there is one, a mappable window can be used again for as long as its memory lasts.
 type Mapper interface {
 	Direct
 
@@ -139,7 +143,7 @@ type Mapper interface {
 	Mappable(w Window) bool
 
 	// Map returns the first n bytes of the peer's window. They are valid until the next call on the
-	// link of a method other than Map and Exposed.
+	// link of a method other than Map and Exposed, and again whenever the peer sends a window that repeats w.
 	Map(w Window, n int) ([]byte, error)
 
 	// Exposed reports whether the peer has still not withdrawn w. Ask after reading from it.

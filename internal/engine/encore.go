@@ -1,0 +1,74 @@
+package engine
+
+import (
+	"context"
+
+	"github.com/tutti/tutti/internal/reduce"
+	"github.com/tutti/tutti/internal/shared"
+)
+
+// An encore is a fusion on the same mapped buffers as the one before, as when each layer of a model reduces the same
+// activations. What that one worked out still stands: the windows of both sides, and where they are mapped. The frames
+// are the usual ones, so a peer cannot tell, and one that has other buffers now only costs the short cut.
+type encore struct {
+	plan     *cachedPlan // nil if there can be none
+	dst, src shared.Mark
+	upsets   uint64 // of the engine, when the windows were made
+	count    int    // the elements of this rank's share
+}
+
+// expectEncore is for a fusion that has just ended well.
+func (f *fusion) expectEncore(p *cachedPlan, dst, src []byte) {
+	if f.share <= turn && !f.trayed {
+		f.encore = encore{p, shared.MarkOf(dst), shared.MarkOf(src), f.upsets, len(f.results[0]) / f.spec.Type.Size()}
+	}
+}
+
+// holdAgain holds the buffers of a call with the encore's plan, if they are the encore's too.
+func (f *fusion) holdAgain(args *Args) bool {
+	c, last := f.comm, &f.encore
+	if !c.group.express || last.upsets != c.engine.upsets || !last.dst.Hold(args.Dst.Addr()) {
+		return false
+	}
+	if !last.src.Hold(args.Src.Addr()) {
+		last.dst.Release()
+		return false
+	}
+	return true
+}
+
+// encore runs the current call after holdAgain.
+func (c *Comm) encore(ctx context.Context, s *shape, args *Args) (err error) {
+	f := &c.fusion
+	c.rounds++
+	if c.algorithm = s.plan.Algorithm; !f.again(ctx) {
+		f.dst, f.src, f.from, f.encore.plan = args.Dst.Prefix(s.dstSize), args.Src.Prefix(s.srcSize), 0, nil
+		err = c.finishFusion(ctx, s.plan, f.dst, f.src, s.large)
+	}
+	f.encore.dst.Release()
+	f.encore.src.Release()
+	return err
+}
+
+// again is express for an encore.
+func (f *fusion) again(ctx context.Context) bool {
+	f.number()
+	f.tell(frameInvite)
+	f.phase, f.folded = fusionInviting, 0
+	if !f.reachable() || !f.hear(ctx, frameInvite) {
+		return false
+	}
+	for i := range f.peers {
+		k := &f.peers[i]
+		if got := &k.invitation; !got.window.Repeats(k.mapped.window) || !got.second.Repeats(k.mapped.second) || !k.peer.mapper.Exposed(got.second) {
+			return false
+		}
+	}
+	reduce.Fold(f.spec, f.results, f.sources, f.encore.count)
+	if !f.stillInvited() {
+		return false
+	}
+	f.tell(frameShare)
+	f.phase = fusionLeaving
+	return f.hear(ctx, frameShare) && f.parts == 0
+}
