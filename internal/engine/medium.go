@@ -73,6 +73,7 @@ func (c *Comm) finishSend(ctx context.Context, out *outbound, to int) error {
 // putPart copies the sender's part of src if the receiver asks for it in a moment. Unless all of that
 // succeeds, the receiver's frame stays in the link.
 func (p *peer) putPart(ctx context.Context, reply *expected, src []byte) bool {
+	reduce.Prefetch(src[len(src)/2:])
 	reply.tail = tail(frameAccept, 0, false)
 	attached, ok := p.await(ctx, reply, 0, frameAccept.attachmentSize())
 	if !ok {
@@ -190,6 +191,7 @@ func (p *peer) recvAlone(ctx context.Context, h *expected, dst []byte, kernel bo
 func (c *Comm) recvShared(ctx context.Context, p *peer, h *expected, dst []byte, from int) (fit bool, err error) {
 	habit := p.habit(len(dst))
 	mine, exposed := habit.receiverPart(len(dst)), p.mapper.Expose(dst, true) // while the offer is on its way
+	reduce.Prefetch(dst[:mine])
 	reply := expected{tail: tail(frameAccept, 0, false)}
 	window := p.awaitOffer(ctx, h, &reply, len(dst))
 	p.outgoing.set(exposed, uint64(mine))

@@ -22,6 +22,10 @@ func CopyPart(dst, src []byte, stream bool) {
 	if at > 0 {
 		copy(dst[:at], src)
 	}
+	if third := thirdOf(len(src) - at); third > 0 && !stream && inStep(&dst[0], &src[0]) {
+		copyThirds(&dst[at], &src[at], third)
+		at += 3 * third
+	}
 	for len(src)-at >= copyBlock {
 		n := min(len(src)-at, maxStep) &^ (copyBlock - 1)
 		copyStep(&dst[at], &src[at], n, stream)

@@ -24,11 +24,13 @@ func supported() []instructionSet {
 	return []instructionSet{avx2, plainGo}
 }
 
-// unfetched is how many more bytes at the end of a fold get no software prefetch: none, or all. AMD's processors since
-// Zen 4, its first with AVX-512, do better by themselves. With addPair too, an all-reduce of 1 MiB then takes 8% less
-// time within a chiplet, and 30% less between two.
+// isZen4 is true of that and later processors of AMD's, which are those with AVX-512.
+var isZen4 = isAMD() && cpu.X86.HasAVX512F
+
+// unfetched is how many more bytes at the end of a fold get no software prefetch: none, or all. Zen 4 does better by
+// itself. With addPair too, an all-reduce of 1 MiB then takes 8% less time within a chiplet, and 30% less between two.
 var unfetched = func() int {
-	if isAMD() && cpu.X86.HasAVX512F {
+	if isZen4 {
 		return math.MaxInt32
 	}
 	return 0
@@ -69,6 +71,17 @@ func prefersPair() bool { return active == avx2 || unfetched > 0 }
 //
 //go:noescape
 func addPair(dst, dst2, a, b *byte, size int)
+
+// Prefetch brings the start of p into the core's first cache: a use for the time until a peer answers.
+func Prefetch(p []byte) {
+	const room = 16 << 10 // half of that cache, since as much again will be copied to or from
+	if len(p) > 0 {
+		prefetch(&p[0], min(len(p), room))
+	}
+}
+
+//go:noescape
+func prefetch(p *byte, n int)
 
 // Pause tells the processor that the caller is in a spin loop.
 func Pause()

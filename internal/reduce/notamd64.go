@@ -18,11 +18,14 @@ func copyStep(dst, src []byte) { copy(dst, src) }
 
 func fence() {}
 
+// Prefetch does nothing.
+func Prefetch([]byte) {}
+
 // Only amd64 has a shortcut for small sums.
 
 func takesPair(dst []byte, n int) bool { return false }
 
-func addPair(dst, dst2, a, b *byte, size int) { panic("unreachable") }
+func sumPair(dst, dst2, a, b *byte, size int) { panic("unreachable") }
 
 // CopyPart is Copy.
 func CopyPart(dst, src []byte, stream bool) { Copy(dst, src, stream) }

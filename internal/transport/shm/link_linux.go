@@ -63,7 +63,7 @@ func (t Transport) Open(conn net.Conn, dialer bool) (transport.Link, error) {
 	}
 	l := newLink(mem, size, dialer)
 	if t.Mesh {
-		l.reader.onMesh, l.shuttles.maxChunk = true, maxMeshChunk
+		l.reader.onMesh, l.shuttles.chunks = true, meshChunks
 	}
 	if err := l.meet(unixConn); err != nil {
 		return nil, errors.Join(err, shared.Unmap(mem))
@@ -117,7 +117,7 @@ func newLink(mem []byte, size int, dialer bool) *link {
 		mem:    mem,
 	}
 	spare, n := bodies[2*size:], shuttleSize(size)
-	l.shuttles = shuttles{mem: [2][]byte{spare[:n], spare[n:][:n]}, held: [2]uint32{uint32(mine)}, count: 1, limit: n, maxChunk: maxShuttleChunk}
+	l.shuttles = shuttles{mem: [2][]byte{spare[:n], spare[n:][:n]}, held: [2]uint32{uint32(mine)}, count: 1, limit: n, chunks: usualChunks}
 	l.writer.shuttles, l.reader.shuttles = &l.shuttles, &l.shuttles
 	l.mine, l.theirs = &sides[mine].ledger, &sides[theirs].ledger
 	return l

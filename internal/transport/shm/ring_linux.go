@@ -245,7 +245,7 @@ func (w *writer) write(head, body []byte) int {
 		return n
 	}
 	if len(head) > 0 && w.canShuttle(len(body)) {
-		w.shuttle(head, body, firstShuttleChunk)
+		w.shuttle(head, body, w.shuttles.chunks.firstOf(len(body)))
 		return len(head) + len(body)
 	}
 	chunk := min(max(len(body)/8&^(minChunk-1), minChunk), maxChunk)

@@ -10,22 +10,30 @@ import "github.com/tutti/tutti/internal/reduce"
 const maxShuttle = 256 << 10
 
 // A writer with no lines to wait for outruns the reader, so a shuttle's chunks double. On a Xeon it does so by far. On
-// an EPYC the reader keeps up, and a round trip of 64 KiB takes 8% longer if it is left with a long last chunk.
-const (
-	firstShuttleChunk = 2 << 10
-	maxShuttleChunk   = 16 << 10
-	maxMeshChunk      = 64 << 10
+// an EPYC the reader keeps up, and a round trip of 64 KiB takes 8% longer if it is left with a long last chunk, or
+// has to wait for many short ones.
+type chunking struct{ first, longest int } // the first is shorter for a short body
+
+var (
+	usualChunks = chunking{8 << 10, 16 << 10}
+	meshChunks  = chunking{minShuttleChunk, 64 << 10}
 )
+
+const minShuttleChunk = 2 << 10
+
+func (c chunking) firstOf(body int) int {
+	return min(max(body/8&^(minShuttleChunk-1), minShuttleChunk), c.first)
+}
 
 func shuttleSize(ringSize int) int { return min(ringSize/2, maxShuttle) }
 
 // shuttles is one end's view of them.
 type shuttles struct {
-	mem      [2][]byte
-	held     [2]uint32 // the numbers of those that this end may write, the latest last
-	count    int
-	limit    int // the longest body that this end sends in one
-	maxChunk int
+	mem    [2][]byte
+	held   [2]uint32 // the numbers of those that this end may write, the latest last
+	count  int
+	limit  int // the longest body that this end sends in one
+	chunks chunking
 }
 
 // arrive notes that a shuttle's body has been consumed.
@@ -51,7 +59,7 @@ func (w *writer) canShuttle(n int) bool {
 func (w *writer) shuttle(head, body []byte, chunk int) {
 	w.shuttles.count--
 	number := w.shuttles.held[w.shuttles.count]
-	for to := w.shuttles.mem[number]; len(body) > 0; head, chunk = nil, min(2*chunk, w.shuttles.maxChunk) {
+	for to := w.shuttles.mem[number]; len(body) > 0; head, chunk = nil, min(2*chunk, w.shuttles.chunks.longest) {
 		n, flags := min(len(body), chunk), shuttled|number*secondShuttle
 		reduce.Copy(to, body[:n], false)
 		if to, body = to[n:], body[n:]; len(body) == 0 {
