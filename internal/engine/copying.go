@@ -124,7 +124,7 @@ func (p *peer) writable(dst []byte) bool {
 func (p *peer) chooseRoute(in *inbound) route {
 	e := p.engine
 	readable := in.window != (transport.Window{}) && p.direct != nil
-	mapped := readable && p.mapper != nil && p.mapper.Mappable(in.window)
+	mapped := readable && p.mapper != nil && in.window.Mappable()
 	writable := p.writable(in.dst)
 	switch forced := e.copying.route; {
 	case in.use.fold && mapped:

@@ -20,7 +20,7 @@ type encore struct {
 // expectEncore is for a fusion that has just ended well.
 func (f *fusion) expectEncore(p *cachedPlan, dst, src []byte) {
 	if f.share <= turn && !f.trayed {
-		f.encore = encore{p, shared.MarkOf(dst), shared.MarkOf(src), f.upsets, len(f.results[0]) / f.spec.Type.Size()}
+		f.encore = encore{p, shared.Find(dst).Mark(dst), shared.Find(src).Mark(src), f.upsets, len(f.results[0]) / f.spec.Type.Size()}
 	}
 }
 

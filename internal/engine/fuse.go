@@ -240,10 +240,10 @@ func (f *fusion) expose(k *fusedPeer) bool {
 	m := k.peer.mapper
 	if f.tray != nil {
 		k.own.window = m.Expose(f.tray.slot(k.rank, f.piece), true)
-		return m.Mappable(k.own.window)
+		return k.own.window.Mappable()
 	}
 	k.own.window, k.own.second = m.Expose(f.src, false), m.Expose(f.dst, true)
-	return m.Mappable(k.own.window) && m.Mappable(k.own.second)
+	return k.own.window.Mappable() && k.own.second.Mappable()
 }
 
 func (f *fusion) beginRound() {

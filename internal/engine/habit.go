@@ -126,7 +126,7 @@ func (p *peer) relieve() (moved bool) {
 
 // setAside has the kernel read an offer, which from then on is like an eager message that came early.
 func (p *peer) setAside(in *inbound, size int) bool {
-	if in.window == (transport.Window{}) || p.mapper.Mappable(in.window) {
+	if in.window == (transport.Window{}) || in.window.Mappable() {
 		return false
 	}
 	stash := p.engine.stashes.get(size)

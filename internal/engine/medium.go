@@ -173,7 +173,7 @@ func (p *peer) recvAlone(ctx context.Context, h *expected, dst []byte, kernel bo
 	var reply expected
 	var began timing
 	window := p.awaitOffer(ctx, h, &reply, len(dst))
-	if !p.mapper.Mappable(window) {
+	if !window.Mappable() {
 		if !kernel || window == (transport.Window{}) || p.brought&busyBit != 0 {
 			return false
 		}
@@ -194,9 +194,9 @@ func (c *Comm) recvShared(ctx context.Context, p *peer, h *expected, dst []byte,
 	reply := expected{tail: tail(frameAccept, 0, false)}
 	window := p.awaitOffer(ctx, h, &reply, len(dst))
 	p.outgoing.set(exposed, uint64(mine))
-	if !p.mapper.Mappable(window) || !p.mapper.Mappable(exposed) || p.brought&busyBit != 0 || !p.say(&reply, 0, p.outgoing.bytes(frameAccept)) {
+	if !window.Mappable() || !exposed.Mappable() || p.brought&busyBit != 0 || !p.say(&reply, 0, p.outgoing.bytes(frameAccept)) {
 		p.withdraw(&exposed, false)
-		return p.mapper.Mappable(window) && p.recvAlone(ctx, h, dst, false), nil
+		return window.Mappable() && p.recvAlone(ctx, h, dst, false), nil
 	}
 	p.skip()
 	got := p.getPart(&reply, dst[:mine], window)

@@ -168,11 +168,8 @@ type Mark struct {
 	id   uint64
 }
 
-// MarkOf marks the start of p, which lies in a held segment.
-func MarkOf(p []byte) Mark {
-	s := Find(p)
-	return Mark{s, buffer.Address(p), s.id}
-}
+// Mark marks the start of p, which lies in a held segment.
+func (s *Segment) Mark(p []byte) Mark { return Mark{s, buffer.Address(p), s.id} }
 
 // Hold holds the segment if addr is the marked place and the segment has the same file, and reports whether it does.
 func (m *Mark) Hold(addr uintptr) bool {

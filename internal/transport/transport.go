@@ -108,6 +108,9 @@ type Window struct {
 	Bound  uint64 // what limits its use
 }
 
+// Mappable reports whether Map can reach a window of a Mapper.
+func (w Window) Mappable() bool { return w.Key != 0 }
+
 // Repeats reports whether w begins where an earlier window of its link did.
 func (w Window) Repeats(earlier Window) bool { return w.Key == earlier.Key && w.Place == earlier.Place }
 
@@ -138,9 +141,6 @@ type Direct interface {
 // anything on it. So until there is one, a mappable window can be used again for as long as its memory lasts.
 type Mapper interface {
 	Direct
-
-	// Mappable reports whether Map can reach w.
-	Mappable(w Window) bool
 
 	// Map returns the first n bytes of the peer's window. They are valid until the next call on the
 	// link of a method other than Map and Exposed, and again whenever the peer sends a window that repeats w.

@@ -201,8 +201,6 @@ func (d *direct) Exposed(w transport.Window) bool {
 	return true
 }
 
-func (d *direct) Mappable(w transport.Window) bool { return w.Key != 0 }
-
 func (d *direct) Map(w transport.Window, n int) ([]byte, error) {
 	id := w.Key
 	recent := &d.recent[id%uint64(len(d.recent))]
@@ -225,7 +223,7 @@ func (d *direct) Map(w transport.Window, n int) ([]byte, error) {
 
 func (d *direct) Get(p []byte, w transport.Window, off int, stream bool) (int, error) {
 	read := true
-	if d.Mappable(w) {
+	if w.Mappable() {
 		p = p[:min(len(p), mappedStep)]
 		mem, err := d.Map(w, off+len(p))
 		if err != nil {
