@@ -111,6 +111,9 @@ func (r *run) interleave(teams []*team, o order) (map[*peer][]float64, error) {
 				return nil, err
 			}
 			times[t.peer] = append(times[t.peer], b.Microseconds(o.calls))
+			if b.Wall < r.Batch*3/4 { // the machine was slower during calibration, and the warm-up would be too short
+				calls[t] = int(float64(o.calls) * float64(r.Batch) / float64(max(b.Wall, 1)))
+			}
 		}
 	}
 	return times, nil
