@@ -18,7 +18,7 @@ type habit struct {
 	untimed int  // messages until the clock is read again
 
 	// Between two mapped buffers, of which each end copies a part.
-	shift int8 // the sixteenths that the receiver has beyond a half
+	shift int8 // the sixteenths that the receiver has beyond a half: none, or fewer
 	lead  int8 // how much more often it was done first than last, since that changed
 }
 
@@ -150,7 +150,8 @@ func (h *habit) receiverPart(size int) int {
 }
 
 // balance moves the parts toward where both ends are done at once. It is slow to, since the lines between the
-// old cut and the new have to change caches.
+// old cut and the new have to change caches. The receiver's part never passes a half: it is often done first only
+// because it starts first, and each byte of fresh data costs it more than it costs the sender.
 func (h *habit) balance(receiverFirst bool) {
 	const patience, maxShift = 32, 5
 	step := int8(-1)
@@ -158,7 +159,7 @@ func (h *habit) balance(receiverFirst bool) {
 		step = 1
 	}
 	if h.lead += step; h.lead == step*patience {
-		h.shift, h.lead = min(max(h.shift+step, -maxShift), maxShift), 0
+		h.shift, h.lead = min(max(h.shift+step, -maxShift), 0), 0
 	}
 }
 

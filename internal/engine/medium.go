@@ -191,6 +191,7 @@ func (p *peer) recvAlone(ctx context.Context, h *expected, dst []byte, kernel bo
 func (c *Comm) recvShared(ctx context.Context, p *peer, h *expected, dst []byte, from int) (fit bool, err error) {
 	habit := p.habit(len(dst))
 	mine, exposed := habit.receiverPart(len(dst)), p.mapper.Expose(dst, true) // while the offer is on its way
+	reduce.Prefetch(dst[:8<<10]) // more would delay the answer
 	reply := expected{tail: tail(frameAccept, 0, false)}
 	window := p.awaitOffer(ctx, h, &reply, len(dst))
 	p.outgoing.set(exposed, uint64(mine))
