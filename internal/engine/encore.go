@@ -8,8 +8,8 @@ import (
 )
 
 // An encore is a fusion on the same mapped buffers as the one before, as when each layer of a model reduces the same
-// activations. What that one worked out still stands: the windows of both sides, and where they are mapped. The frames
-// are the usual ones, so a peer cannot tell, and one that has other buffers now only costs the short cut.
+// activations. What that one worked out still stands: the windows of both sides, and where they are mapped. Each rank
+// decides by itself, and a peer that has other buffers now only costs it the short cut.
 type encore struct {
 	plan     *cachedPlan // nil if there can be none
 	dst, src shared.Mark
@@ -41,7 +41,7 @@ func (f *fusion) holdAgain(args *Args) bool {
 func (c *Comm) encore(ctx context.Context, s *shape, args *Args) (err error) {
 	f := &c.fusion
 	c.rounds++
-	if c.algorithm = s.plan.Algorithm; !f.again(ctx) {
+	if c.algorithm = s.plan.Algorithm; !f.repeat(ctx) {
 		f.dst, f.src, f.from, f.encore.plan = args.Dst.Prefix(s.dstSize), args.Src.Prefix(s.srcSize), 0, nil
 		err = c.finishFusion(ctx, s.plan, f.dst, f.src, s.large)
 	}
@@ -50,10 +50,10 @@ func (c *Comm) encore(ctx context.Context, s *shape, args *Args) (err error) {
 	return err
 }
 
-// again is express for an encore.
-func (f *fusion) again(ctx context.Context) bool {
+// repeat is express for an encore.
+func (f *fusion) repeat(ctx context.Context) bool {
 	f.number()
-	f.tell(frameInvite)
+	f.tell(frameInvite | again)
 	f.phase, f.folded = fusionInviting, 0
 	if !f.reachable() || !f.hear(ctx, frameInvite) {
 		return false

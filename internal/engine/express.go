@@ -186,7 +186,7 @@ func (p *peer) say(h *expected, size int, attachment []byte) bool {
 	return true
 }
 
-// anyLength has await take the first chunk of a body.
+// anyLength has await take whatever has come with the header.
 const anyLength = -1
 
 // await waits briefly for the link's next frame, and returns what follows its header if it is the expected
@@ -211,7 +211,7 @@ func (p *peer) await(ctx context.Context, h *expected, size, length int) ([]byte
 				e.yield(quickYields - rounds)
 			}
 		case (w[wordCount]^h.count)|(w[wordForm]^h.form)|(w[wordComm]^h.comm)|(w[wordKey]^h.key)|
-			(w[wordSize]^uint64(size))|(w[wordTail]&tailMask^h.tail) == 0 && (len(body) == length || length == anyLength && len(body) <= size):
+			(w[wordSize]^uint64(size))|(w[wordTail]&tailMask^h.tail) == 0 && (len(body) == length || length == anyLength):
 			raceAcquire()
 			p.brought = w[wordTail]
 			return body, true
@@ -225,6 +225,12 @@ func (p *peer) await(ctx context.Context, h *expected, size, length int) ([]byte
 }
 
 func creditOf(tail uint64) int { return int(uint16(tail >> creditShift)) }
+
+// awaitSignal is await for a frame that has no body, and may have come with again.
+func (p *peer) awaitSignal(ctx context.Context, h *expected, size int) (attached []byte, ok bool) {
+	attached, ok = p.await(ctx, h, size, anyLength)
+	return attached, ok && len(attached) == kindOf(p.brought).attachmentSize()
+}
 
 // take consumes the message that await returned.
 func (p *peer) take(size int) {

@@ -185,14 +185,14 @@ func (f *fusion) hear(ctx context.Context, kind frameKind) bool {
 		if k.invitation.head.size == f.head.size { // the general path has been there first
 			return false
 		}
-		attached, ok := k.peer.await(ctx, &f.words, int(f.head.size), kind.attachmentSize())
+		attached, ok := k.peer.awaitSignal(ctx, &f.words, int(f.head.size))
 		if !ok {
 			return false
 		}
-		if kind == frameInvite {
-			k.invitation.attachment = *attachmentAt(attached)
-		} else {
+		if kind == frameShare {
 			k.shared = f.head.size
+		} else if len(attached) > 0 {
+			k.invitation.attachment = *attachmentAt(attached)
 		}
 		k.peer.skip()
 		k.awaited = false
@@ -303,10 +303,13 @@ func (p *peer) onFusion(h *header, a *attachment) {
 		}
 		p.fusing = c.contactOf(p)
 	}
-	if k := p.fusing; h.kind == frameShare {
+	switch k := p.fusing; h.kind {
+	case frameShare:
 		k.shared = h.size
-	} else {
+	case frameInvite:
 		k.invitation = invitation{*h, *a}
+	default:
+		k.invitation.head = *h
 	}
 }
 

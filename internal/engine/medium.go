@@ -4,7 +4,6 @@ import (
 	"context"
 
 	"github.com/tutti/tutti/internal/reduce"
-	"github.com/tutti/tutti/internal/shared"
 	"github.com/tutti/tutti/internal/transport"
 )
 
@@ -21,41 +20,49 @@ func (c *Comm) sendMedium(ctx context.Context, k *contact, h *expected, src []by
 	if !k.suitsMedium(len(src)) {
 		return false, nil
 	}
-	segment := shared.Hold(src)
-	defer segment.Release()
-	if segment != nil && len(src) >= minMapped || k.peer.repaysOffer(len(src), usage{}) {
-		if fit, err := c.sendOffer(ctx, k.peer, h, src, to, segment != nil); fit {
-			return true, err
-		}
+	p := k.peer
+	segment := p.source.hold(p, src, false)
+	if segment != nil && len(src) >= minMapped {
+		fit, err = c.sendOffer(ctx, p, h, src, to, p.source.window)
+	} else if p.repaysOffer(len(src), usage{}) {
+		fit, err = c.sendOffer(ctx, p, h, src, to, p.mapper.Expose(src, false))
 	}
+	if !fit {
+		err = c.sendPlain(ctx, h, src, to)
+	}
+	segment.Release()
+	return true, err
+}
+
+// sendPlain leaves the choice of a route to the general path.
+func (c *Comm) sendPlain(ctx context.Context, h *expected, src []byte, to int) error {
 	head := h.header(len(src))
 	out := c.send(to, &head, src, usage{})
 	if out.parts > 0 {
-		return true, c.finishSend(ctx, out, to)
+		return c.finishSend(ctx, out, to)
 	}
 	c.engine.releaseOutbound(out)
-	return true, nil
+	return nil
 }
 
 // sendOffer offers a message, and follows the receiver for as long as that takes the usual route.
-func (c *Comm) sendOffer(ctx context.Context, p *peer, h *expected, src []byte, to int, mapped bool) (fit bool, err error) {
-	window, id := p.mapper.Expose(src, false), p.offered+1
-	p.outgoing.set(window, id)
-	if h.tail = tail(frameOffer, 0, false); window == (transport.Window{}) || !p.say(h, len(src), p.outgoing.bytes(frameOffer)) {
-		p.withdraw(&window, false)
+func (c *Comm) sendOffer(ctx context.Context, p *peer, h *expected, src []byte, to int, window transport.Window) (fit bool, err error) {
+	id := p.offered + 1
+	if h.tail = tail(frameOffer, 0, false); window == (transport.Window{}) || !p.source.tell(p, h, len(src), window, id) {
+		p.source.forget()
 		return false, nil
 	}
 	p.offered = id
 
 	reply := expected{comm: c.id, key: id}
-	if !mapped || len(src) < minShared || p.putPart(ctx, &reply, src) {
+	if !window.Mappable() || len(src) < minShared || p.putPart(ctx, &reply, src) {
 		reply.tail = tail(frameTaken, 0, false)
 		if _, ok := p.await(ctx, &reply, 0, 0); ok {
 			p.skip()
-			p.mapper.Withdraw(window, false)
 			return true, nil
 		}
 	}
+	p.source.forget()
 	out := c.engine.outbounds.get()
 	out.head, out.src, out.parts, out.id, out.window = h.header(len(src)), src, 1, id, window
 	p.offers.push(out)
@@ -75,15 +82,12 @@ func (c *Comm) finishSend(ctx context.Context, out *outbound, to int) error {
 func (p *peer) putPart(ctx context.Context, reply *expected, src []byte) bool {
 	reduce.Prefetch(src[len(src)/2:])
 	reply.tail = tail(frameAccept, 0, false)
-	attached, ok := p.await(ctx, reply, 0, frameAccept.attachmentSize())
-	if !ok {
+	cut, ok := p.target.hear(ctx, p, reply, 0)
+	from := int(cut)
+	if !ok || from <= 0 || from >= len(src) {
 		return false
 	}
-	from := int(attachmentAt(attached).number())
-	if from <= 0 || from >= len(src) {
-		return false
-	}
-	n, _ := p.mapper.Put(attachmentAt(attached).window, from, src[from:], false)
+	n, _ := p.mapper.Put(p.target.heard, from, src[from:], false)
 	if reply.tail = tail(frameWritten, 0, false); from+n < len(src) || !p.say(reply, 0, nil) {
 		return false
 	}
@@ -95,7 +99,8 @@ func (c *Comm) recvMedium(ctx context.Context, k *contact, h *expected, dst []by
 	if !k.suitsMedium(len(dst)) {
 		return false, nil
 	}
-	p, segment := k.peer, shared.Hold(dst)
+	p := k.peer
+	segment := p.target.hold(p, dst, true)
 	switch {
 	case segment == nil && len(dst) >= minOrdinary && p.habit(len(dst)).kernel:
 		fit = p.recvAlone(ctx, h, dst, true)
@@ -113,7 +118,7 @@ func (c *Comm) recvMedium(ctx context.Context, k *contact, h *expected, dst []by
 // recvStaged receives the expected message if it is eager. It goes on by itself while the chunks keep coming.
 func (c *Comm) recvStaged(ctx context.Context, p *peer, h *expected, dst []byte, from int) (fit bool, err error) {
 	chunk, ok := p.await(ctx, h, len(dst), anyLength)
-	if !ok {
+	if !ok || len(chunk) > len(dst) {
 		return !p.quiet() && p.recvAlone(ctx, h, dst, false), nil // the sender's memory may be mapped
 	}
 	var began timing
@@ -160,12 +165,12 @@ func (c *Comm) finishRecv(ctx context.Context, in *inbound, from int) error {
 // awaitOffer returns the window of the expected offer, or none, and fills in the header of an answer.
 func (p *peer) awaitOffer(ctx context.Context, h, reply *expected, size int) transport.Window {
 	h.tail = tail(frameOffer, 0, false)
-	attached, ok := p.await(ctx, h, size, frameOffer.attachmentSize())
+	id, ok := p.source.hear(ctx, p, h, size)
 	if !ok {
 		return transport.Window{}
 	}
-	reply.comm, reply.key = h.comm, attachmentAt(attached).number()
-	return attachmentAt(attached).window
+	reply.comm, reply.key = h.comm, id
+	return p.source.heard
 }
 
 // recvAlone copies all of the expected offer, if its memory is mapped or the kernel is to read it.
@@ -190,25 +195,26 @@ func (p *peer) recvAlone(ctx context.Context, h *expected, dst []byte, kernel bo
 // recvShared has the sender of the expected offer copy a part of it, if its memory is mapped.
 func (c *Comm) recvShared(ctx context.Context, p *peer, h *expected, dst []byte, from int) (fit bool, err error) {
 	habit := p.habit(len(dst))
-	mine, exposed := habit.receiverPart(len(dst)), p.mapper.Expose(dst, true) // while the offer is on its way
+	mine, exposed := habit.receiverPart(len(dst)), p.target.window
 	reduce.Prefetch(dst[:8<<10]) // more would delay the answer
 	reply := expected{tail: tail(frameAccept, 0, false)}
 	window := p.awaitOffer(ctx, h, &reply, len(dst))
-	p.outgoing.set(exposed, uint64(mine))
-	if !window.Mappable() || !exposed.Mappable() || p.brought&busyBit != 0 || !p.say(&reply, 0, p.outgoing.bytes(frameAccept)) {
-		p.withdraw(&exposed, false)
+	if !window.Mappable() || !exposed.Mappable() || p.brought&busyBit != 0 || !p.target.tell(p, &reply, 0, exposed, uint64(mine)) {
+		p.target.forget()
 		return window.Mappable() && p.recvAlone(ctx, h, dst, false), nil
 	}
 	p.skip()
 	got := p.getPart(&reply, dst[:mine], window)
 	if reply.tail = tail(frameWritten, 0, false); got {
-		habit.balance(p.quiet())
+		if reply.key%5 == 0 { // a look costs a fiftieth of the message
+			habit.balance(p.quiet())
+		}
 		if _, ok := p.await(ctx, &reply, 0, 0); ok {
 			p.skip()
-			p.mapper.Withdraw(exposed, false)
 			return true, nil
 		}
 	}
+	p.target.forget()
 	in := c.arrived(p, h, dst)
 	in.id, in.window, in.exposed = reply.key, window, exposed
 	if p.accepted.push(in); !got {

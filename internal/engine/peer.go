@@ -52,6 +52,8 @@ type peer struct {
 	accepted list[inbound] // offers whose bytes the peer is to deliver
 	replies  int           // other frames that are awaited
 
+	source, target standing // of offers, and of acceptances
+
 	copies    list[copyJob]
 	habits    *[bits.UintSize]habit // by the bits of a message's size
 	stagedIn  sizeClasses           // of ordinary memory, that this rank has asked not to be offered

@@ -92,7 +92,7 @@ func (p *peer) readSignal() (there, handled bool) {
 	if w == nil {
 		return false, false
 	}
-	kind := frameKind(w[wordTail] >> kindShift)
+	kind := kindOf(w[wordTail])
 	if kind == frameEager || kind == frameData || len(rest) != kind.attachmentSize() {
 		return true, false
 	}
@@ -114,9 +114,13 @@ func (p *peer) handle() {
 
 func (p *peer) dispatch(h *header, a *attachment) error {
 	switch h.kind {
-	case frameEager, frameOffer:
+	case frameEager:
 		return p.onMessage(h, a)
-	case frameAccept:
+	case frameOffer, frameOffer | again:
+		p.source.recall(h, a)
+		return p.onMessage(h, a)
+	case frameAccept, frameAccept | again:
+		p.target.recall(h, a)
 		return p.onAccept(h, a.window, a.number())
 	case frameTaken:
 		if out := p.offer(h.key); out != nil {
@@ -130,7 +134,7 @@ func (p *peer) dispatch(h *header, a *attachment) error {
 			p.withdraw(&in.exposed, false)
 			p.complete(in)
 		}
-	case frameInvite, frameShare:
+	case frameInvite, frameInvite | again, frameShare:
 		p.onFusion(h, a)
 	case frameBye, frameAck, frameClosed:
 		p.onFarewell(h)

@@ -76,6 +76,7 @@ func (c *Comm) send(rank int, head *header, src []byte, use usage) *outbound {
 	out.head.kind, out.id = frameOffer, p.offered
 	p.offers.push(out)
 	p.outgoing.set(out.window, out.id)
+	p.source.told = transport.Window{}
 	p.signal(&out.head, nil)
 	p.activate()
 	return out

@@ -31,6 +31,10 @@ const (
 	frameBye    // I am closing the communicator after call number key
 	frameAck    // I have all that you sent before your frameBye, and have finished that call too
 	frameClosed // in answer to frameBye: I closed it before
+
+	// again may be added to an offer, an acceptance or an invitation. It then has the windows of the last such frame
+	// on the link or, for an invitation, on the communicator. They are left out, so that it fits one cache line.
+	again frameKind = 0x80
 )
 
 type header struct {
@@ -56,7 +60,7 @@ const (
 	creditShift = 32
 	kindShift   = 48
 	busyBit     = 1 << 56
-	tailMask    = 0x00ff_0000_ffff_ffff // its kind and history
+	tailMask    = 0x007f_0000_ffff_ffff // its history, and its kind but for again
 )
 
 func tail(kind frameKind, history uint32, busy bool) uint64 {
@@ -66,6 +70,8 @@ func tail(kind frameKind, history uint32, busy bool) uint64 {
 	}
 	return word
 }
+
+func kindOf(tail uint64) frameKind { return frameKind(tail >> kindShift) }
 
 func (h *header) words() *transport.Head { return (*transport.Head)(unsafe.Pointer(h)) }
 
@@ -95,6 +101,8 @@ func (k frameKind) attachmentSize() int {
 	switch k {
 	case frameOffer, frameAccept:
 		return windowSize + 8
+	case frameOffer | again, frameAccept | again:
+		return 8
 	case frameInvite:
 		return 2 * windowSize
 	}
@@ -104,7 +112,11 @@ func (k frameKind) attachmentSize() int {
 func (h *header) bytes() *[headerSize]byte { return (*[headerSize]byte)(unsafe.Pointer(h)) }
 
 func (a *attachment) bytes(k frameKind) []byte {
-	return unsafe.Slice((*byte)(unsafe.Pointer(a)), k.attachmentSize())
+	start := &a.window
+	if k&again != 0 {
+		start = &a.second
+	}
+	return unsafe.Slice((*byte)(unsafe.Pointer(start)), k.attachmentSize())
 }
 
 // attachmentAt returns the attachment that lies in a link. Only the fields that its kind uses may be read.
