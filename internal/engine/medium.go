@@ -21,7 +21,7 @@ func (c *Comm) sendMedium(ctx context.Context, k *contact, h *expected, src []by
 		return false, nil
 	}
 	p := k.peer
-	segment := p.source.hold(p, src, false)
+	segment := p.source.hold(p, src, minMapped, false)
 	if segment != nil && len(src) >= minMapped {
 		fit, err = c.sendOffer(ctx, p, h, src, to, p.source.window)
 	} else if p.repaysOffer(len(src), usage{}) {
@@ -100,7 +100,7 @@ func (c *Comm) recvMedium(ctx context.Context, k *contact, h *expected, dst []by
 		return false, nil
 	}
 	p := k.peer
-	segment := p.target.hold(p, dst, true)
+	segment := p.target.hold(p, dst, minShared, true)
 	switch {
 	case segment == nil && len(dst) >= minOrdinary && p.habit(len(dst)).kernel:
 		fit = p.recvAlone(ctx, h, dst, true)

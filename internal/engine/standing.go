@@ -21,13 +21,14 @@ type standing struct {
 	heard transport.Window // in the last frame from the peer
 }
 
-// hold is shared.Hold. If it returns a segment, and buf has minMapped bytes, s.window is what Expose gives for buf.
-func (s *standing) hold(p *peer, buf []byte, write bool) *shared.Segment {
+// hold is shared.Hold. If it returns a segment, and buf has least bytes, s.window is what Expose gives for buf. The caller
+// must then see the peer use that, or forget it.
+func (s *standing) hold(p *peer, buf []byte, least int, write bool) *shared.Segment {
 	if len(buf) <= s.size && s.upsets == p.engine.upsets && s.mark.Hold(buffer.Address(buf)) {
 		return s.mark.Segment
 	}
 	segment := shared.Hold(buf)
-	if segment != nil && len(buf) >= minMapped {
+	if segment != nil && len(buf) >= least {
 		s.window, s.mark, s.size, s.upsets = p.mapper.Expose(buf, write), segment.Mark(buf), len(buf), p.engine.upsets
 		if !s.window.Mappable() {
 			s.forget()
