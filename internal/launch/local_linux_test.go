@@ -171,6 +171,10 @@ func TestARankThatCannotStartIsTheCause(t *testing.T) {
 	}
 }
 
+func TestAnAgentThatCannotStartNamesTheLimit(t *testing.T) {
+	prepare(t, "sh", "-c", `ulimit -n 12 && exec "$0" run -n 1 -- true`, testenv.Build(t, "cmd/tutti")).exits(1, "too many open files; raise ulimit -n")
+}
+
 func TestBadOptionsAreRefused(t *testing.T) {
 	for flags, complaint := range map[string]string{
 		"-n 0":                           "at least 1",

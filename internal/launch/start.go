@@ -2,6 +2,7 @@ package launch
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os/exec"
 	"slices"
@@ -82,6 +83,9 @@ func (l *launcher) startNodes(ctx context.Context) (nodes []*node, err error) {
 		if n, err = startNode(ctx, p, commands[i], l.console.hostStream(p.host.Name)); err == nil {
 			n.proxied, nodes = proxied[i], append(nodes, n)
 		}
+	}
+	if errors.Is(err, syscall.EMFILE) {
+		err = fmt.Errorf("%w; raise ulimit -n", err)
 	}
 	return nodes, err
 }
