@@ -43,33 +43,6 @@ loop:
 	VZEROUPPER
 	RET
 
-// func copyThirds(dst, src *byte, third int)
-TEXT ·copyThirds(SB), NOSPLIT, $0-24
-	MOVQ dst+0(FP), DX
-	MOVQ src+8(FP), SI
-	MOVQ third+16(FP), CX
-	LEAQ (SI)(CX*1), BX
-
-loop:
-	VMOVUPS (SI), Y0
-	VMOVUPS 32(SI), Y1
-	VMOVUPS (SI)(CX*1), Y2
-	VMOVUPS 32(SI)(CX*1), Y3
-	VMOVUPS (SI)(CX*2), Y4
-	VMOVUPS 32(SI)(CX*2), Y5
-	VMOVAPS Y0, (DX)
-	VMOVAPS Y1, 32(DX)
-	VMOVAPS Y2, (DX)(CX*1)
-	VMOVAPS Y3, 32(DX)(CX*1)
-	VMOVAPS Y4, (DX)(CX*2)
-	VMOVAPS Y5, 32(DX)(CX*2)
-	ADDQ    $64, SI
-	ADDQ    $64, DX
-	CMPQ    SI, BX
-	JB      loop
-	VZEROUPPER
-	RET
-
 // func copyStreaming(dst, src *byte, n int)
 TEXT ·copyStreaming(SB), NOSPLIT, $0-24
 	MOVQ dst+0(FP), DX

@@ -4,8 +4,6 @@ import (
 	"math"
 
 	"golang.org/x/sys/cpu"
-
-	"github.com/tutti/tutti/internal/elem"
 )
 
 // minAVX512 is the length in bytes below which a second call, for the tail, costs more than the
@@ -51,26 +49,6 @@ func (t *task) run() {
 	}
 	foldAVX2(t)
 }
-
-// isPair reports whether addPair can do the task. With all addresses in registers, it is about 10%
-// faster than the general kernel on an EPYC 7003, and level with a bare C loop.
-func (t *task) isPair() bool {
-	return t.typ == elem.Float32 && t.op == elem.Sum && t.divisor == 0 && !t.stream &&
-		len(t.srcs) == 2 && len(t.dsts) <= 2 && t.from < t.to
-}
-
-// takesPair reports whether a sum of n float32 is short, or would be one call of addPair anyway, so that Fold should
-// make no task. That takes 8 bytes from 29 ns to 8 on an EPYC 7003.
-func takesPair(dst []byte, n int) bool {
-	return active != plainGo && (uint(n-1) < 2048 || uint(n-1) < maxStep/2/4 && prefersPair() && toLine(dst) == 0)
-}
-
-func prefersPair() bool { return active == avx2 || unfetched > 0 }
-
-// addPair adds size bytes, not 0, of float32 at a and b into two destinations, which may be one.
-//
-//go:noescape
-func addPair(dst, dst2, a, b *byte, size int)
 
 // Prefetch brings the start of p into the core's first cache: a use for the time until a peer answers.
 func Prefetch(p []byte) {

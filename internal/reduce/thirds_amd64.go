@@ -53,7 +53,7 @@ func sumPair(dst, dst2, a, b *byte, size int) {
 //go:noescape
 func addThirds(dst, dst2, a, b *byte, third int)
 
-// copyThirds is the same for copyCached.
+// copyThirds is the same for copyCached. As there, dst must begin a line.
 //
 //go:noescape
 func copyThirds(dst, src *byte, third int)
