@@ -82,6 +82,33 @@ func TestASlowRankIsNamedAndWaitedFor(t *testing.T) {
 	}
 }
 
+// The sender sees only its link close, and of two ranks with like news the lower one is believed.
+func TestAFrameThatMakesNoSenseIsNamedOnBothRanks(t *testing.T) {
+	for sender := range 2 {
+		var ranks [2]*Comm
+		ranks[0], ranks[1] = pair(t, slog.New(slog.DiscardHandler))
+		a, b := ranks[sender], ranks[1-sender]
+		result := make(chan error)
+		go func() { result <- b.Collective(t.Context(), sum(4)) }()
+		if mine, theirs := a.Collective(t.Context(), sum(4)), <-result; mine != nil || theirs != nil {
+			t.Fatal(mine, theirs)
+		}
+		a.engine.lock()
+		a.engine.peer(1-sender).signal(&header{kind: again - 1}, nil)
+		a.engine.unlock()
+		go func() { result <- b.Collective(t.Context(), sum(4)) }()
+		mine := a.Collective(t.Context(), sum(4))
+		if mine == nil { // the peer sends its operand before it reads
+			mine = a.Collective(t.Context(), sum(4))
+		}
+		for _, err := range []error{mine, <-result} {
+			if err == nil || !strings.Contains(err.Error(), errProtocol.Error()) {
+				t.Errorf("after rank %d has sent nonsense, a call gives the error %v", sender, err)
+			}
+		}
+	}
+}
+
 func TestACallWithoutArgumentsShowsNone(t *testing.T) {
 	a, b := pair(t, slog.New(slog.DiscardHandler))
 	barrier := Call{Request: plan.Request{Operation: plan.Barrier}}

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"errors"
 	"math/bits"
 
 	"github.com/tutti/tutti/internal/transport"
@@ -125,7 +126,11 @@ func (p *peer) progress(drain bool) bool {
 // broken gives the link up. The job decides what became of the peer: if it failed because of another
 // rank, that is the news that requests should end with.
 func (p *peer) broken(err error) {
-	p.engine.job.Broken(p.rank, err)
+	if errors.Is(err, errProtocol) {
+		p.engine.job.Accuse(p.rank, err)
+	} else {
+		p.engine.job.Broken(p.rank, err)
+	}
 	p.hangUp()
 }
 

@@ -121,6 +121,15 @@ func (j *Job) Broken(rank int, cause error) {
 	}
 }
 
+// Accuse is Broken for a fault that is surely the peer's. It does not wait, since all that the peer will
+// see is the link closing, and it would give that as the reason.
+func (j *Job) Accuse(rank int, cause error) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.watch(rank)
+	j.accuse(rank, cause.Error())
+}
+
 // accuse declares rank lost, unless more is known of it.
 func (j *Job) accuse(rank int, text string) {
 	if j.verdicts[rank] == nil {
