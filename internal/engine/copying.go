@@ -191,7 +191,6 @@ func (p *peer) accept(in *inbound, from int) {
 	}
 	p.accepted.push(in)
 	p.outgoing.set(in.exposed, uint64(from))
-	p.target.told = transport.Window{}
 	p.signal(&header{kind: frameAccept, comm: in.head.comm, key: in.id, busy: in.use.large}, nil)
 }
 

@@ -10,6 +10,9 @@ import (
 // An encore is a fusion on the same mapped buffers as the one before, as when each layer of a model reduces the same
 // activations. What that one worked out still stands: the windows of both sides, and where they are mapped. Each rank
 // decides by itself, and a peer that has other buffers now only costs it the short cut.
+//
+// So an encore takes all the fields of its fusion as the last call left them, and sets only those that say which call it
+// is and how far it has got. Whatever else changes one, as start does, must end the encore first.
 type encore struct {
 	plan     *cachedPlan // nil if there can be none
 	dst, src shared.Mark
@@ -37,11 +40,11 @@ func (f *fusion) holdAgain(args *Args) bool {
 	return true
 }
 
-// encore runs the current call after holdAgain.
-func (c *Comm) encore(ctx context.Context, s *shape, args *Args) (err error) {
+// runEncore runs the current call after holdAgain.
+func (c *Comm) runEncore(ctx context.Context, s *shape, args *Args) (err error) {
 	f := &c.fusion
 	c.rounds++
-	if c.algorithm = s.plan.Algorithm; !f.repeat(ctx) {
+	if c.algorithm = s.plan.Algorithm; !f.expressAgain(ctx) {
 		f.dst, f.src, f.from, f.encore.plan = args.Dst.Prefix(s.dstSize), args.Src.Prefix(s.srcSize), 0, nil
 		err = c.finishFusion(ctx, s.plan, f.dst, f.src, s.large)
 	}
@@ -50,8 +53,8 @@ func (c *Comm) encore(ctx context.Context, s *shape, args *Args) (err error) {
 	return err
 }
 
-// repeat is express for an encore.
-func (f *fusion) repeat(ctx context.Context) bool {
+// expressAgain is express for an encore.
+func (f *fusion) expressAgain(ctx context.Context) bool {
 	f.number()
 	f.tell(frameInvite | again)
 	f.phase, f.folded = fusionInviting, 0

@@ -9,7 +9,7 @@ import (
 )
 
 // The express path is a short cut for small calls: it does one step after another, straight on the links,
-// without a request or any record of a message. The frames are the usual ones, so a peer cannot tell.
+// without a request or any record of a message. Either path reads the other's frames, so each rank chooses by itself.
 // At the first thing that is out of the ordinary, be it a full link, another frame than the expected one,
 // or a peer that is late, it stops, with that step untouched, and the general path goes on from there.
 

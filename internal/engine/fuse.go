@@ -87,7 +87,8 @@ func (c *Comm) suitsTray(p *cachedPlan) bool {
 // start reports whether this rank has the memory for a fusion, and begins one if so.
 func (f *fusion) start(c *Comm, p *cachedPlan, dst, src []byte, large bool) bool {
 	r := &p.request
-	f.share, f.piece, f.encore.plan = p.share, p.share, nil
+	f.encore.plan = nil // it relies on what is overwritten here
+	f.share, f.piece = p.share, p.share
 	if shared.Find(dst) == nil || shared.Find(src) == nil {
 		if p.trayed {
 			f.tray = c.engine.trays.get(c.engine.log)

@@ -87,7 +87,7 @@ func (c *Comm) Repeat(ctx context.Context, args *Args) (known bool, err error) {
 	if err = c.beginHashed(ctx, &s.sig, s.hash); err == nil {
 		c.bytes = max(s.dstSize, s.srcSize)
 		if s.plan == c.fusion.encore.plan && c.fusion.holdAgain(args) {
-			err = c.encore(ctx, s, args)
+			err = c.runEncore(ctx, s, args)
 		} else if done := c.express(ctx, s, args); done < len(s.plan.Steps) || c.group.err() != nil {
 			err = c.finish(ctx, s, done, args.Dst.Prefix(s.dstSize), args.Src.Prefix(s.srcSize))
 		} else {

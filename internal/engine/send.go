@@ -76,7 +76,6 @@ func (c *Comm) send(rank int, head *header, src []byte, use usage) *outbound {
 	out.head.kind, out.id = frameOffer, p.offered
 	p.offers.push(out)
 	p.outgoing.set(out.window, out.id)
-	p.source.told = transport.Window{}
 	p.signal(&out.head, nil)
 	p.activate()
 	return out
@@ -139,6 +138,12 @@ func (p *peer) frame(h *header) *frame {
 // signal sends a frame without a body. If its kind has an attachment, that is in p.outgoing. parts, if not
 // nil, is decremented once the frame has left.
 func (p *peer) signal(h *header, parts *int) {
+	switch h.kind {
+	case frameOffer:
+		p.source.told = transport.Window{}
+	case frameAccept:
+		p.target.told = transport.Window{}
+	}
 	if p.post(h, p.outgoing.bytes(h.kind)) {
 		if parts != nil {
 			*parts--

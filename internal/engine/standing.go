@@ -17,7 +17,7 @@ type standing struct {
 	size   int              // its length, or 0 if the window must not be used again
 	upsets uint64           // of the engine, when it was made
 
-	told  transport.Window // in the last frame to the peer; none if that went by the queue, which may yet drop it
+	told  transport.Window // in the last frame to the peer; none if signal sent that, whose queue may yet drop it
 	heard transport.Window // in the last frame from the peer
 }
 

@@ -108,7 +108,7 @@ type Window struct {
 	Bound  uint64 // what limits its use
 }
 
-// Mappable reports whether Map can reach a window of a Mapper.
+// Mappable reports whether Map can reach a window. It means nothing unless the link is a Mapper.
 func (w Window) Mappable() bool { return w.Key != 0 }
 
 // Repeats reports whether w begins where an earlier window of its link did.

@@ -130,6 +130,39 @@ func TestMappingsFollowTheSegment(t *testing.T) {
 	}
 }
 
+func TestAWindowAndItsMappingCanBeUsedAgain(t *testing.T) {
+	a, b := open(t, Transport{})
+	defer a.Close()
+	defer b.Close()
+	mem, err := shared.Alloc(8192)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer shared.Free(mem)
+	w := a.Expose(mem[64:], true)
+	mapped, err := b.Map(w, 1)
+	if err != nil {
+		t.Fatal(err)
+	}
+	a.Withdraw(w, false)
+	if _, err := b.Put(w, 0, []byte{7}, false); err != nil || !b.Exposed(w) || mem[64] != 7 {
+		t.Errorf("a window that was done with gave the error %v, and left %d", err, mem[64])
+	}
+	if again := a.Expose(mem[64:], true); !again.Repeats(w) || mapped[0] != 7 {
+		t.Errorf("%v does not repeat %v, or its mapping reads %d", again, w, mapped[0])
+	}
+	if a.Expose(mem[65:], true).Repeats(w) {
+		t.Error("a window on other bytes repeats the first")
+	}
+	a.Withdraw(w, true)
+	if err := shared.Find(mem).Renew(); err != nil {
+		t.Fatal(err)
+	}
+	if a.Expose(mem[64:], true).Repeats(w) {
+		t.Error("a window on new pages repeats one on the old")
+	}
+}
+
 func TestALostSegmentIsLentAgain(t *testing.T) {
 	a, b := open(t, Transport{})
 	defer a.Close()
