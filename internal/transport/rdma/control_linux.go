@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -27,9 +28,11 @@ type control struct {
 	asked   atomic.Pointer[verbs.QP]
 	renewed atomic.Pointer[verbs.QP]
 	ended   atomic.Pointer[error]
-	getting atomic.Uint64 // the serial of the latest window to be read, until the peer withdraws it
-	bell    int           // an eventfd, rung after any of those three changes
+	bell    int // an eventfd, rung after any of those three changes
 	running sync.WaitGroup
+
+	mu        sync.Mutex
+	withdrawn []uint64 // in order, the serials of the windows that the peer took back early, which only failures do
 }
 
 // A note is a message on the connection. Each step of setting up fills in its own fields.
@@ -69,8 +72,8 @@ func readNote(conn net.Conn) (n note, err error) {
 	return n, json.Unmarshal(text, &n)
 }
 
-// askForReader starts to replace the connection that this end reads through. The socket is otherwise
-// idle, so writing does not block.
+// askForReader starts to replace the connection that this end reads through. The peer's goroutine
+// keeps the socket empty, so writing does not block.
 func (l *link) askForReader() error {
 	reader, err := l.newReader()
 	if err != nil {
@@ -84,6 +87,13 @@ func (l *link) askForReader() error {
 // so if that packet is lost, the peer would take the card for dead.
 func (c *control) tellWithdrawn(serial uint64) {
 	c.running.Go(func() { _ = writeNote(c.conn, note{Withdrawn: serial}) }) // listen meets the same error
+}
+
+func (c *control) wasWithdrawn(serial uint64) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	_, ok := slices.BinarySearch(c.withdrawn, serial)
+	return ok
 }
 
 // listen serves conn until it closes.
@@ -109,7 +119,10 @@ func (l *link) obey() error {
 	case err != nil:
 		return err
 	case n.Withdrawn != 0:
-		c.getting.CompareAndSwap(n.Withdrawn, 0)
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		at, _ := slices.BinarySearch(c.withdrawn, n.Withdrawn)
+		c.withdrawn = slices.Insert(c.withdrawn, at, n.Withdrawn)
 		return nil
 	case n.Reader != nil:
 		return l.renewLender(*n.Reader)

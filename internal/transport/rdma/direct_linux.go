@@ -30,10 +30,11 @@ type direct struct {
 	generation int       // of reader; completions of earlier ones may still be queued
 	chunk      int
 	request    verbs.Request
-	target     lease // of the Get under way, if there is one
-	posted     int   // bytes, from the start of the caller's next p
-	done       int   // of those
-	refused    bool  // the peer's card no longer knows the key
+	target     lease  // of the Get under way, if there is one
+	getting    uint64 // the serial of its window
+	posted     int    // bytes, from the start of the caller's next p
+	done       int    // of those
+	refused    bool   // the peer's card no longer knows the key
 }
 
 func (l *link) newReader() (*verbs.QP, error) {
@@ -95,7 +96,7 @@ func (l *link) Get(p []byte, w transport.Window, off int, _ bool) (n int, err er
 			d.cannotRegister(p, err)
 			return 0, transport.ErrRefused
 		}
-		l.control.getting.Store(w.Serial)
+		d.getting = w.Serial
 	}
 	n, d.posted, d.done = d.done, d.posted-d.done, 0
 	l.read(p[n:], w, off+n)
@@ -135,7 +136,7 @@ func (l *link) onRead(status verbs.Status, generation, bytes int) {
 	case generation != d.generation || d.refused:
 	case status == verbs.Success:
 		d.done += bytes
-	case status == verbs.AccessRefused, l.control.getting.Load() == 0:
+	case status == verbs.AccessRefused, l.control.wasWithdrawn(d.getting):
 		d.refused = true
 	default:
 		l.fail(l.statusError(status))

@@ -89,7 +89,7 @@ func (l *link) poll() {
 	if ended != nil {
 		l.fail(*ended)
 	}
-	if l.direct.target.Region != nil && l.control.getting.Load() == 0 {
+	if l.direct.target.Region != nil && l.control.wasWithdrawn(l.direct.getting) {
 		l.direct.refused = true
 	}
 	l.repay()

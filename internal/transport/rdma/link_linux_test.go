@@ -15,6 +15,7 @@ import (
 
 	"github.com/tutti/tutti/internal/shared"
 	"github.com/tutti/tutti/internal/transport"
+	"github.com/tutti/tutti/internal/transport/rdma/verbs"
 	"github.com/tutti/tutti/internal/transport/transporttest"
 )
 
@@ -28,6 +29,7 @@ func RunLinkTests(t *testing.T) {
 	t.Run("MessageOverAWindow", testOverAWindow)
 	t.Run("WithdrawAndAbandonUnderWay", testInterruptions)
 	t.Run("WithdrawInsideARead", testWithdrawInsideARead)
+	t.Run("WithdrawBeforeARead", testWithdrawBeforeARead)
 	t.Run("FreeWhileExposed", testFreeWhileExposed)
 	t.Run("Registrations", testRegistrations)
 	t.Run("NoAllocation", testNoAllocation)
@@ -246,6 +248,25 @@ func testWithdrawInsideARead(t *testing.T) {
 		}
 	}
 	fetch(t, a, b, dst[:4096], src[:4096])
+}
+
+// If the network loses the card's one refusal, a read ends as if the card were dead.
+func testWithdrawBeforeARead(t *testing.T) {
+	src, dst := alloc(t, 4096), alloc(t, 4096)
+	a, b := newLinks(t)
+	w := a.Expose(src, false)
+	a.Withdraw(w, true)
+	for !b.control.wasWithdrawn(w.Serial) {
+		time.Sleep(time.Millisecond)
+	}
+	if n, err := b.Get(dst, w, 0, false); n != 0 || err != nil {
+		t.Fatalf("the call that posts the read gave %d bytes and the error %v", n, err)
+	}
+	b.onRead(verbs.RetriesExceeded, b.direct.generation, len(dst))
+	if _, err := b.Get(dst, w, 0, false); !errors.Is(err, transport.ErrWithdrawn) {
+		t.Fatalf("Get gave the error %v", err)
+	}
+	fetch(t, a, b, dst, src)
 }
 
 // The cleanup of newLinks checks that the region has gone in the end.
