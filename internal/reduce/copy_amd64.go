@@ -3,6 +3,20 @@ package reduce
 // minVectorCopy is the length below which Go's own copy is as fast.
 const minVectorCopy = 1024
 
+// byString is whether REP MOVSB is this processor's best cached copy, from minString bytes. On Zen 5 it takes a sixth
+// off a round trip of 64 KiB, and a quarter off one of 1 MiB. Only tests change it.
+var byString = isZen5
+
+const minString = 8 << 10
+
+// FullSpeed returns the length from which a copy between two cores gains little by being longer.
+func FullSpeed() int {
+	if byString {
+		return 12 << 10
+	}
+	return minThirds
+}
+
 // Copy copies src to the start of dst, which it must not overlap partly. With stream set, it uses
 // non-temporal stores, and fences them.
 func Copy(dst, src []byte, stream bool) {
@@ -43,15 +57,21 @@ const copyBlock = 128
 //
 //go:noinline
 func copyStep(dst, src *byte, n int, stream bool) {
-	if stream {
+	switch {
+	case stream:
 		copyStreaming(dst, src, n)
-	} else {
+	case byString && n >= minString-copyBlock: // a line may have been cut off its start
+		copyString(dst, src, n)
+	default:
 		copyCached(dst, src, n)
 	}
 }
 
 //go:noescape
 func copyCached(dst, src *byte, n int)
+
+//go:noescape
+func copyString(dst, src *byte, n int)
 
 //go:noescape
 func copyStreaming(dst, src *byte, n int)

@@ -3,7 +3,7 @@
 #include "textflag.h"
 
 // Asking early for the lines to be written makes a copy into a ring that another core reads about
-// 15% faster from 32 KiB on, on an EPYC 7003. REP MOVSB and prefetching the source were slower.
+// 15% faster from 32 KiB on, on an EPYC 7003. There REP MOVSB and prefetching the source were slower.
 #define AHEAD 1024
 #define MIN_PREFETCH 8192
 
@@ -41,6 +41,14 @@ loop:
 	SUBQ $const_copyBlock, CX
 	JNE  loop
 	VZEROUPPER
+	RET
+
+// func copyString(dst, src *byte, n int)
+TEXT ·copyString(SB), NOSPLIT, $0-24
+	MOVQ dst+0(FP), DI
+	MOVQ src+8(FP), SI
+	MOVQ n+16(FP), CX
+	REP; MOVSB
 	RET
 
 // func copyStreaming(dst, src *byte, n int)

@@ -22,8 +22,16 @@ func supported() []instructionSet {
 	return []instructionSet{avx2, plainGo}
 }
 
-// isZen4 is true of that and later processors of AMD's, which are those with AVX-512.
-var isZen4 = isAMD() && cpu.X86.HasAVX512F
+// Each is true of that and later processors of AMD's.
+var (
+	isZen4 = isAMD() && cpu.X86.HasAVX512F
+	isZen5 = isZen4 && family() >= 0x1A
+)
+
+func family() int {
+	id := int(signature())
+	return id>>8&0xF + id>>20&0xFF
+}
 
 // unfetched is how many more bytes at the end of a fold get no software prefetch: none, or all. Zen 4 does better by
 // itself. With addPair too, an all-reduce of 1 MiB then takes 8% less time within a chiplet, and 30% less between two.
@@ -65,5 +73,7 @@ func prefetch(p *byte, n int)
 func Pause()
 
 func isAMD() bool
+
+func signature() uint32
 
 func hasF16C() bool

@@ -28,6 +28,13 @@ TEXT ·isAMD(SB), NOSPLIT, $0-1
 	SETEQ ret+0(FP)
 	RET
 
+// func signature() uint32
+TEXT ·signature(SB), NOSPLIT, $0-4
+	MOVL $1, AX
+	CPUID
+	MOVL AX, ret+0(FP)
+	RET
+
 // func hasF16C() bool
 TEXT ·hasF16C(SB), NOSPLIT, $0-1
 	MOVL  $1, AX

@@ -1,6 +1,7 @@
 package reduce
 
 import (
+	"fmt"
 	"math"
 	"os"
 	"strings"
@@ -10,10 +11,13 @@ import (
 	"github.com/tutti/tutti/internal/elem"
 )
 
-func TestTheVendorIsRecognised(t *testing.T) {
+func TestTheProcessorIsRecognised(t *testing.T) {
 	info, err := os.ReadFile("/proc/cpuinfo")
 	if want := strings.Contains(string(info), "AuthenticAMD"); err != nil || isAMD() != want {
 		t.Errorf("isAMD is %t, want %t; the error is %v", isAMD(), want, err)
+	}
+	if line := fmt.Sprintf("cpu family\t: %d\n", family()); !strings.Contains(string(info), line) {
+		t.Errorf("the kernel does not say %q", line)
 	}
 }
 

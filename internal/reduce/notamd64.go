@@ -18,6 +18,9 @@ func copyStep(dst, src []byte) { copy(dst, src) }
 
 func fence() {}
 
+// FullSpeed returns the length from which a copy between two cores gains little by being longer.
+func FullSpeed() int { return 16 << 10 }
+
 // Prefetch does nothing.
 func Prefetch([]byte) {}
 

@@ -238,7 +238,7 @@ func TestCopy(t *testing.T) {
 	random := rand.NewChaCha8([32]byte{})
 	src := make([]byte, 2*maxStep+1000)
 	random.Read(src)
-	sizes := []int{maxStep, 2*maxStep + 333}
+	sizes := []int{8 << 10, 8<<10 + 1, 20_001, maxStep, 2*maxStep + 333}
 	for size := 0; size < 6000; size += 37 {
 		sizes = append(sizes, size)
 	}

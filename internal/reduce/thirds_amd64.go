@@ -11,7 +11,7 @@ const (
 )
 
 // inThirds is whether this processor is known to gain by that. Only tests change it.
-var inThirds = isZen4
+var inThirds = isZen4 && !isZen5
 
 const page = 4 << 10
 
