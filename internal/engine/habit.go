@@ -50,8 +50,8 @@ type timing struct {
 // Reading the clock adds a twentieth to a message of 64 KiB, and a trial of the slower route costs as much as five
 // messages. So each comes only once in so many bytes.
 const (
-	timeEvery = 256 << 10
-	tryEvery  = 128 << 20
+	timeEvery = 1 << 20
+	tryEvery  = 256 << 20
 )
 
 // time starts the timing of a message, if one is due.

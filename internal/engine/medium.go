@@ -26,6 +26,8 @@ func (c *Comm) sendMedium(ctx context.Context, k *contact, h *expected, src []by
 		fit, err = c.sendOffer(ctx, p, h, src, to, p.source.window)
 	} else if p.repaysOffer(len(src), usage{}) {
 		fit, err = c.sendOffer(ctx, p, h, src, to, p.mapper.Expose(src, false))
+	} else {
+		fit = k.give(h, src, true)
 	}
 	if !fit {
 		err = c.sendPlain(ctx, h, src, to)

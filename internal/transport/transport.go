@@ -88,7 +88,8 @@ type Express interface {
 	// Post sends head and body if it can take both at once, and reports whether it has.
 	Post(head *Head, body []byte) bool
 
-	// Pass is Post for a message that the peer is likely to be waiting for, and to answer.
+	// Pass is Post for a message that the peer is likely to be waiting for, and to answer. A long body
+	// arrives in pieces, as after Send.
 	Pass(head *Head, body []byte) bool
 
 	// Await looks up to spins+1 times for the next message, all before which must have been consumed. It

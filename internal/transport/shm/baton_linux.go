@@ -33,6 +33,9 @@ func newBaton(c *cell, dialer bool) baton {
 func (l *link) Pass(head *transport.Head, body []byte) bool {
 	b := &l.baton
 	if b.passed = b.held && len(body) <= maxBaton-headSize && !l.eof; !b.passed {
+		if len(body) > minChunk {
+			return l.passShuttle(head, body)
+		}
 		return l.Post(head, body)
 	}
 	b.held = false

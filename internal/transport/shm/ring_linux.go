@@ -18,7 +18,7 @@ import (
 //     message costs the reader one wait for memory, and a stale cell is never taken for a new one.
 //   - A cell's body lies at the next free multiple of transport.Grain in the body ring or, if
 //     its stamp says so, at the next page or the start. It never wraps. Both ends work out that place.
-//     Or else the body lies in a shuttle, after the chunks that came before it.
+//     Or else the body lies in a shuttle, and the stamp is stored again as that fills.
 //   - The reader publishes how far it has come only now and then, and the writer looks only when it
 //     seems to be out of room.
 //   - Whoever sleeps sets a flag and then looks at the ring again. Whoever changes the ring then looks
@@ -47,11 +47,15 @@ const (
 // The flags of a stamp.
 const (
 	restart       = 1 << 7  // the body lies at the start of the ring
-	lastChunk     = 1 << 28 // the shuttle is the reader's after this
+	growing       = 1 << 28 // more of the shuttle's body is to come
 	secondShuttle = 1 << 29
 	shuttled      = 1 << 30
 	paged         = 1 << 31 // the body lies at the start of a page
 )
+
+func bodyBytes(stamp uint32) int { return int(stamp % growing >> 8) }
+
+func bytesOf(head *transport.Head) []byte { return (*[headSize]byte)(unsafe.Pointer(head))[:] }
 
 func (c *cell) head() *transport.Head { return (*transport.Head)(unsafe.Pointer(&c.inline)) }
 
@@ -211,7 +215,7 @@ func (w *writer) claimNext() {
 // postBody is post for a body that goes into the ring.
 func (w *writer) postBody(head *transport.Head, body []byte) bool {
 	if w.canShuttle(len(body)) {
-		w.shuttle((*[headSize]byte)(unsafe.Pointer(head))[:], body, len(body))
+		w.shuttle(bytesOf(head), body, len(body))
 		return true
 	}
 	to, skipped, inline, n := rest(w.bodies, w.at), 0, uint32(headSize), len(body)
@@ -274,8 +278,7 @@ func (w *writer) publish(c *cell, inline uint32, body int) {
 // A cursor is how far a reader has come.
 type cursor struct {
 	position
-	stamp    uint32 // of the cell before, but for its number
-	shuttled uint32 // the bytes of a shuttle that came in that cell and those before
+	stamp uint32 // of the cell before, as last seen, but for its number
 }
 
 type reader struct {
@@ -294,16 +297,19 @@ var errCorrupt = errors.New("the shared-memory ring is corrupt")
 
 // ready reports whether peek has something to return.
 func (r *reader) ready() bool {
+	if r.at.stamp&growing != 0 {
+		return len(r.inline)+len(r.body) > 0 || r.latestStamp() != r.at.stamp
+	}
 	return len(r.inline)+len(r.body) > 0 || uint32(r.cell(r.at.cells).stamp.Load()>>32) == r.at.cells+1 || r.batonBytes() > 0
 }
 
 // bodyOf returns the body of the cell with a stamp, which is next, and the cursor after it.
 func (r *reader) bodyOf(stamp uint32) (body []byte, after cursor, ok bool) {
-	n := int(stamp % lastChunk >> 8)
-	body, after = rest(r.bodies, r.at.position), cursor{r.at.position, stamp, 0}
+	n := bodyBytes(stamp)
+	body, after = rest(r.bodies, r.at.position), cursor{r.at.position, stamp}
 	switch gap := after.toPage(); {
 	case stamp&shuttled != 0:
-		body, after.shuttled = r.shuttles.mem[stamp/secondShuttle%2][r.at.shuttled:], r.at.shuttled+uint32(n)
+		body = r.shuttles.mem[shuttleOf(stamp)]
 	case stamp&restart != 0:
 		body, after.bytes = r.bodies, after.bytes+uint32(len(body))
 	case stamp&paged != 0:
@@ -322,6 +328,9 @@ func (r *reader) bodyOf(stamp uint32) (body []byte, after cursor, ok bool) {
 
 func (r *reader) peek() ([]byte, error) {
 	if len(r.inline)+len(r.body) == 0 {
+		if r.at.stamp&growing != 0 {
+			return r.peekGrowth()
+		}
 		c := r.cell(r.at.cells)
 		stamp := c.stamp.Load()
 		if n := r.batonBytes(); n > 0 {
@@ -395,9 +404,12 @@ func (r *reader) release(n int) bool {
 // finish ends the cell before at. It publishes the position if enough has been consumed since it last did, and
 // reports whether it has.
 func (r *reader) finish() bool {
-	if r.at.stamp&lastChunk != 0 {
-		r.shuttles.arrive(r.at.stamp / secondShuttle % 2)
-		r.at.stamp, r.at.shuttled = 0, 0
+	if r.at.stamp&shuttled != 0 {
+		if r.at.stamp&growing != 0 {
+			return false
+		}
+		r.shuttles.arrive(shuttleOf(r.at.stamp))
+		r.at.stamp = 0
 	}
 	if r.at.cells-r.told.cells < cellCount/8 && int(r.at.bytes-r.told.bytes) < len(r.bodies)/8 {
 		return false

@@ -1,6 +1,9 @@
 package shm
 
-import "github.com/tutti/tutti/internal/reduce"
+import (
+	"github.com/tutti/tutti/internal/reduce"
+	"github.com/tutti/tutti/internal/transport"
+)
 
 // A link has two shuttles besides its rings. Each carries one body, and then belongs to the end that has read
 // it. That end has the lines in its cache, so it writes its next body there without the wait that a ring's lines
@@ -15,7 +18,7 @@ const maxShuttle = 256 << 10
 type chunking struct{ first, longest int } // the first is shorter for a short body
 
 var (
-	usualChunks = chunking{8 << 10, 16 << 10}
+	usualChunks = chunking{8 << 10, reduce.FullSpeed()}
 	meshChunks  = chunking{minShuttleChunk, 64 << 10}
 )
 
@@ -44,28 +47,55 @@ func (s *shuttles) arrive(number uint32) {
 	}
 }
 
-// canShuttle reports whether there is a shuttle for a body of n bytes, and cells for all its chunks.
+func shuttleOf(stamp uint32) uint32 { return stamp / secondShuttle % 2 }
+
+// canShuttle reports whether there is a shuttle for a body of n bytes, and a cell.
 func (w *writer) canShuttle(n int) bool {
-	if w.shuttles.count == 0 || n > w.shuttles.limit {
-		return false
-	}
-	if w.at.cells-w.seen.cells > cellCount/2 {
-		w.refresh()
-	}
-	return w.at.cells-w.seen.cells <= cellCount/2
+	return w.shuttles.count > 0 && n <= w.shuttles.limit && w.free(0) >= 0
 }
 
-// shuttle sends a head and a body, which is not empty, in chunks from a length up.
+// shuttle sends a head and a body, which is not empty, in chunks from a length up. They all have one cell, so a reader
+// that has fallen behind learns of several with one cache miss, and copies them in one go.
 func (w *writer) shuttle(head, body []byte, chunk int) {
 	w.shuttles.count--
-	number := w.shuttles.held[w.shuttles.count]
-	for to := w.shuttles.mem[number]; len(body) > 0; head, chunk = nil, min(2*chunk, w.shuttles.chunks.longest) {
-		n, flags := min(len(body), chunk), shuttled|number*secondShuttle
-		reduce.Copy(to, body[:n], false)
-		if to, body = to[n:], body[n:]; len(body) == 0 {
-			flags |= lastChunk
-		}
-		c := w.cell(w.at.cells)
-		w.publish(c, uint32(copy(c.inline[:], head)|n<<8)|flags, 0) // it takes none of the ring
+	number, c := w.shuttles.held[w.shuttles.count], w.cell(w.at.cells)
+	w.at.advance(0) // it takes none of the ring
+	to, stamp := w.shuttles.mem[number], uint64(w.at.cells)<<32|uint64(shuttled|number*secondShuttle)|uint64(len(head))
+	n := min(len(body), chunk)
+	reduce.Copy(to, body[:n], false)
+	copy(c.inline[:], head)
+	for n < len(body) {
+		storeRelease(&c.stamp, stamp|uint64(n)<<8|growing)
+		chunk = min(2*chunk, w.shuttles.chunks.longest, len(body)-n)
+		reduce.Copy(to[n:], body[n:][:chunk], false)
+		n += chunk
 	}
+	storeRelease(&c.stamp, stamp|uint64(n)<<8)
+}
+
+// passShuttle is Pass for a body that is worth cutting.
+func (l *link) passShuttle(head *transport.Head, body []byte) bool {
+	if l.eof || !l.writer.canShuttle(len(body)) {
+		return false
+	}
+	l.writer.shuttle(bytesOf(head), body, l.shuttles.chunks.firstOf(len(body)))
+	l.wake(&l.writer.readerAsleep)
+	return true
+}
+
+// latestStamp reads that of the cell before at again.
+func (r *reader) latestStamp() uint32 { return uint32(r.cell(r.at.cells - 1).stamp.Load()) }
+
+// peekGrowth is peek when all has been consumed that a growing shuttle was known to have.
+func (r *reader) peekGrowth() ([]byte, error) {
+	stamp := r.latestStamp()
+	if stamp == r.at.stamp {
+		return nil, nil
+	}
+	mem, from, to := r.shuttles.mem[shuttleOf(r.at.stamp)], bodyBytes(r.at.stamp), bodyBytes(stamp)
+	if to <= from || to > len(mem) {
+		return nil, errCorrupt
+	}
+	r.body, r.at.stamp = mem[from:to], stamp
+	return r.body, nil
 }

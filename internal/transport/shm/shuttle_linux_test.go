@@ -25,11 +25,10 @@ func TestShuttlesChangeHands(t *testing.T) {
 		sender, receiver := [2]*link{a, b}[from], [2]*link{b, a}[from]
 		body, held := data[r.IntN(1000):][:1+r.IntN(maxShuttle+1000)>>r.IntN(12)], sender.shuttles.count
 		whole, taken := append(make([]byte, headSize), body...), 0
-		if r.IntN(2) == 0 && len(body) <= 64<<10 {
-			if sender.Post(&head, body) {
-				taken = len(whole)
-			}
-		} else {
+		switch way := r.IntN(3); {
+		case way == 0 && len(body) <= 64<<10 && sender.Post(&head, body), way == 1 && sender.Pass(&head, body):
+			taken = len(whole)
+		case way == 2:
 			taken, _ = sender.Send(whole[:headSize], body)
 		}
 		unread[from] = append(unread[from], whole[:taken]...)
