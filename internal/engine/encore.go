@@ -7,54 +7,84 @@ import (
 	"github.com/tutti/tutti/internal/shared"
 )
 
-// An encore is a fusion on the same mapped buffers as the one before, as when each layer of a model reduces the same
-// activations. What that one worked out still stands: the windows of both sides, and where they are mapped. Each rank
-// decides by itself, and a peer that has other buffers now only costs it the short cut.
+// An encore is a fusion of one round on the same mapped memory as the one before, as when each layer of a model reduces the
+// same activations. That memory is the rank's buffers, or its tray. What the last call worked out still stands: the windows
+// of both sides, and where they are mapped. Each rank decides by itself, and a peer that has other memory now only costs
+// it the short cut.
 //
 // So an encore takes all the fields of its fusion as the last call left them, and sets only those that say which call it
 // is and how far it has got. Whatever else changes one, as start does, must end the encore first.
 type encore struct {
 	plan     *cachedPlan // nil if there can be none
-	dst, src shared.Mark
-	upsets   uint64 // of the engine, when the windows were made
-	count    int    // the elements of this rank's share
+	tray     tray
+	dst, src shared.Mark // if there is no tray
+	upsets   uint64      // of the engine, when the windows were made
+	from, to int         // this rank's share
+	count    int         // its elements
 }
 
 // expectEncore is for a fusion that has just ended well.
 func (f *fusion) expectEncore(p *cachedPlan, dst, src []byte) {
-	if f.share <= turn && !f.trayed {
-		f.encore = encore{p, shared.Find(dst).Mark(dst), shared.Find(src).Mark(src), f.upsets, len(f.results[0]) / f.spec.Type.Size()}
+	if f.share > min(f.piece, turn) {
+		return
+	}
+	next, start := &f.encore, f.comm.Rank()*f.share
+	next.plan, next.from, next.to = p, min(start, len(dst)), min(start+f.share, len(dst))
+	next.count = (next.to - next.from) / f.spec.Type.Size()
+	if next.dst, next.src = (shared.Mark{}), (shared.Mark{}); next.tray == nil {
+		next.dst, next.src = shared.Find(dst).Mark(dst), shared.Find(src).Mark(src)
 	}
 }
 
-// holdAgain holds the buffers of a call with the encore's plan, if they are the encore's too.
-func (f *fusion) holdAgain(args *Args) bool {
+// holdAgain holds the memory for a call with the encore's plan, if that is the encore's too.
+func (f *fusion) holdAgain(s *shape, args *Args) bool {
 	c, last := f.comm, &f.encore
-	if !c.group.express || last.upsets != c.engine.upsets || !last.dst.Hold(args.Dst.Addr()) {
+	switch {
+	case !c.group.express || last.upsets != c.engine.upsets:
 		return false
-	}
-	if !last.src.Hold(args.Src.Addr()) {
+	case last.tray != nil:
+		return f.takeTrayAgain(args.Dst.Prefix(s.dstSize), args.Src.Prefix(s.srcSize))
+	case !last.dst.Hold(args.Dst.Addr()):
+		return false
+	case !last.src.Hold(args.Src.Addr()):
 		last.dst.Release()
 		return false
 	}
 	return true
 }
 
+// takeTrayAgain is holdAgain for ordinary buffers, which may be any.
+func (f *fusion) takeTrayAgain(dst, src []byte) bool {
+	last := &f.encore
+	if shared.Find(dst) != nil || shared.Find(src) != nil || !f.comm.engine.trays.getAgain(last.tray) {
+		return false
+	}
+	f.tray, f.dst, f.src = last.tray, dst, src
+	f.sources[f.comm.Rank()].Data, f.results[0] = src[last.from:last.to], dst[last.from:last.to]
+	return true
+}
+
 // runEncore runs the current call after holdAgain.
 func (c *Comm) runEncore(ctx context.Context, s *shape, args *Args) (err error) {
 	f := &c.fusion
+	dst, src := f.encore.dst.Segment, f.encore.src.Segment
 	c.rounds++
 	if c.algorithm = s.plan.Algorithm; !f.expressAgain(ctx) {
-		f.dst, f.src, f.from, f.encore.plan = args.Dst.Prefix(s.dstSize), args.Src.Prefix(s.srcSize), 0, nil
+		f.dst, f.src, f.encore.plan = args.Dst.Prefix(s.dstSize), args.Src.Prefix(s.srcSize), nil
 		err = c.finishFusion(ctx, s.plan, f.dst, f.src, s.large)
+	} else if f.tray != nil {
+		f.emptyTray()
+		f.release(false)
 	}
-	f.encore.dst.Release()
-	f.encore.src.Release()
+	dst.Release()
+	src.Release()
 	return err
 }
 
-// expressAgain is express for an encore.
+// expressAgain is express for an encore, up to where all shares are done.
 func (f *fusion) expressAgain(ctx context.Context) bool {
+	f.from = 0
+	f.fillTray()
 	f.number()
 	f.tell(frameInvite | again)
 	f.phase, f.folded = fusionInviting, 0
@@ -63,7 +93,7 @@ func (f *fusion) expressAgain(ctx context.Context) bool {
 	}
 	for i := range f.peers {
 		k := &f.peers[i]
-		if got := &k.invitation; !got.window.Repeats(k.mapped.window) || !got.second.Repeats(k.mapped.second) || !k.peer.mapper.Exposed(got.second) {
+		if got := &k.invitation; !got.window.Repeats(k.mapped.window) || !got.second.Repeats(k.mapped.second) || !k.peer.mapper.Exposed(got.result()) {
 			return false
 		}
 	}

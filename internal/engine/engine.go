@@ -47,7 +47,7 @@ type Engine struct {
 	gone     map[int]error // ranks that the job has lost
 	requests []*request
 	doomed   []*group // failed, and not yet reaped
-	upsets   uint64   // counts early withdrawals and lost links, after which no old window is used again
+	upsets   uint64   // counts early withdrawals, lost links and lost trays, after which no old window is used again
 
 	driver *request // whose caller is driving
 	asleep bool     // it is waiting in the poller, without the lock

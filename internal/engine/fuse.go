@@ -34,8 +34,6 @@ type fusion struct {
 	peers    []fusedPeer
 	sources  []reduce.Source
 	results  [][]byte
-	trayed   bool   // any rank uses a tray
-	upsets   uint64 // of the engine, when it began
 	encore   encore
 }
 
@@ -66,6 +64,14 @@ type invitation struct {
 }
 
 func (i *invitation) toTray() bool { return i.second == transport.Window{} }
+
+// result returns the window that the sum goes to.
+func (i *invitation) result() transport.Window {
+	if i.toTray() {
+		return i.window
+	}
+	return i.second
+}
 
 // The sizes from which one pass repays its frames.
 const (
@@ -102,7 +108,7 @@ func (f *fusion) start(c *Comm, p *cachedPlan, dst, src []byte, large bool) bool
 	// Field by field, and not by c.header: copying a struct that has just been built waits for those stores.
 	f.spec.Type, f.spec.Op, f.spec.Divide = r.Type, r.Op, divisor(r.Op, c.Size())
 	f.spec.Stream, f.spec.Reread = large && !r.InPlace, false
-	f.trayed, f.upsets = f.tray != nil, c.engine.upsets
+	f.encore.tray, f.encore.upsets = f.tray, c.engine.upsets
 	f.head.sig, f.head.comm = c.history.latest().sig, c.id
 	f.words.count, f.words.form, f.words.comm = f.head.words()[wordCount], f.head.words()[wordForm], c.id
 	if f.number(); f.peers == nil {
@@ -248,10 +254,7 @@ func (f *fusion) expose(k *fusedPeer) bool {
 }
 
 func (f *fusion) beginRound() {
-	for i := 0; f.tray != nil && i < len(f.peers); i++ {
-		from, to := f.span(f.peers[i].rank)
-		reduce.Copy(f.tray.slot(f.peers[i].rank, f.piece), f.src[from:to], false)
-	}
+	f.fillTray()
 	f.tell(frameInvite)
 	f.phase = fusionInviting
 }
@@ -260,7 +263,7 @@ func (f *fusion) beginRound() {
 func (f *fusion) accept() {
 	for i := range f.peers {
 		if f.peers[i].invitation.toTray() {
-			f.piece, f.spec.Reread, f.trayed = slotSize(f.comm.Size()), true, true
+			f.piece, f.spec.Reread = slotSize(f.comm.Size()), true
 		}
 	}
 	f.phase = fusionFolding
@@ -268,10 +271,7 @@ func (f *fusion) accept() {
 
 // endRound goes on when all peers have done their pieces.
 func (f *fusion) endRound() {
-	for i := 0; f.tray != nil && i < len(f.peers); i++ {
-		from, to := f.span(f.peers[i].rank)
-		reduce.Copy(f.dst[from:to], f.tray.slot(f.peers[i].rank, f.piece)[:to-from], f.spec.Stream)
-	}
+	f.emptyTray()
 	if f.from, f.folded = f.from+f.piece, 0; f.from >= f.share {
 		f.phase = fusionDone
 		return
@@ -387,9 +387,9 @@ func (k *fusedPeer) mapBuffers(c *Comm, from, to int) (src, dst []byte, ok bool)
 	if m == nil {
 		return nil, nil, false
 	}
-	result := k.invitation.second
+	result := k.invitation.result()
 	if k.invitation.toTray() {
-		result, from, to = k.invitation.window, 0, to-from
+		from, to = 0, to-from
 	}
 	src, err := m.Map(k.invitation.window, to)
 	if err == nil {
@@ -437,7 +437,9 @@ func (f *fusion) release(early bool) {
 		}
 	}
 	if f.tray != nil {
-		f.comm.engine.trays.put(f.tray, early)
+		if f.comm.engine.trays.put(f.tray, early); early {
+			f.comm.engine.upsets++ // the next one may have its address
+		}
 		f.sources[f.comm.Rank()].Data, f.results[0] = nil, nil // they may be the garbage collector's
 	}
 	f.dst, f.src, f.tray = nil, nil, nil

@@ -86,7 +86,7 @@ func (c *Comm) Repeat(ctx context.Context, args *Args) (known bool, err error) {
 	s := &c.shapes[slot]
 	if err = c.beginHashed(ctx, &s.sig, s.hash); err == nil {
 		c.bytes = max(s.dstSize, s.srcSize)
-		if s.plan == c.fusion.encore.plan && c.fusion.holdAgain(args) {
+		if s.plan == c.fusion.encore.plan && c.fusion.holdAgain(s, args) {
 			err = c.runEncore(ctx, s, args)
 		} else if done := c.express(ctx, s, args); done < len(s.plan.Steps) || c.group.err() != nil {
 			err = c.finish(ctx, s, done, args.Dst.Prefix(s.dstSize), args.Src.Prefix(s.srcSize))

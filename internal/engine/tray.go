@@ -5,6 +5,7 @@ import (
 	"log/slog"
 	"time"
 
+	"github.com/tutti/tutti/internal/reduce"
 	"github.com/tutti/tutti/internal/shared"
 )
 
@@ -27,6 +28,22 @@ func slotSize(ranks int) int { return min(traySize/min(ranks, maxTrayRanks)&^(pa
 
 func (t tray) slot(rank, size int) []byte { return t[rank*size:][:size] }
 
+// fillTray puts the current piece of each peer's share in the tray, if there is one.
+func (f *fusion) fillTray() {
+	for i := 0; f.tray != nil && i < len(f.peers); i++ {
+		from, to := f.span(f.peers[i].rank)
+		reduce.Copy(f.tray.slot(f.peers[i].rank, f.piece), f.src[from:to], false)
+	}
+}
+
+// emptyTray takes their results out.
+func (f *fusion) emptyTray() {
+	for i := 0; f.tray != nil && i < len(f.peers); i++ {
+		from, to := f.span(f.peers[i].rank)
+		reduce.Copy(f.dst[from:to], f.tray.slot(f.peers[i].rank, f.piece)[:to-from], f.spec.Stream)
+	}
+}
+
 // trays are those of one rank.
 type trays struct {
 	free    []tray
@@ -48,6 +65,17 @@ func (ts *trays) get(log *slog.Logger) (t tray) {
 	}
 	ts.taken++
 	return t
+}
+
+// getAgain takes t, if that is what get would return.
+func (ts *trays) getAgain(t tray) bool {
+	n := len(ts.free) - 1
+	if n < 0 || &ts.free[n][0] != &t[0] {
+		return false
+	}
+	ts.free = ts.free[:n]
+	ts.taken++
+	return true
 }
 
 func (ts *trays) create(log *slog.Logger) tray {
