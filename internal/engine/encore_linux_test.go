@@ -60,8 +60,10 @@ func (b *bench) change(random *rand.Rand) error {
 	case what == 5 && segment != nil:
 		defer func() { *buf = b.mapped() }() // most likely at the same address
 		return b.Free(segment.File().Mem)
-	case what < 12 && segment == nil:
+	case what < 8 && segment == nil:
 		*buf = b.mapped()
+	case what < 20 && segment == nil:
+		*buf = make([]float32, benchFloats)
 	}
 	return nil
 }
@@ -161,6 +163,42 @@ func TestAnEncoreMakesNoWindow(t *testing.T) {
 	e.unlock()
 	if third := own(); third == first {
 		t.Error("windows were used again after an early withdrawal")
+	}
+}
+
+func TestAnEncoreOnATrayTakesAnyOrdinaryBuffers(t *testing.T) {
+	ranks := benches(t)
+	a, round := ranks[0], 0
+	call := func(ctx context.Context, b *bench) error {
+		b.dst, b.src = make([]float32, benchFloats), make([]float32, benchFloats)
+		return b.allReduce(ctx, round)
+	}
+	own := func() attachment {
+		round++
+		both(t, a.Comm, ranks[1].Comm, func(c *Comm) error { return call(t.Context(), ranks[c.Rank()]) })
+		return a.fusion.peers[0].own
+	}
+	first := own()
+	if second := own(); second != first || a.fusion.results[0] != nil || a.engine.trays.taken != 0 {
+		t.Errorf("the windows were %v and then %v, and %d trays are still taken", first, second, a.engine.trays.taken)
+	}
+
+	a.engine.lock()
+	busy := a.engine.trays.get(a.engine.log) // as another communicator would
+	a.engine.unlock()
+	if third := own(); third.window.Repeats(first.window) {
+		t.Error("a tray that was taken has been used")
+	}
+	a.engine.lock()
+	a.engine.trays.put(busy, false)
+	a.engine.unlock()
+
+	own()
+	used := a.fusion.encore.tray
+	ctx, cancel := context.WithCancel(t.Context())
+	go whileWaiting(a.Comm, func(*request) { cancel() })
+	if err := call(ctx, a); !errors.Is(err, context.Canceled) || used == nil || shared.Find(used) != nil {
+		t.Errorf("a cancelled encore gave the error %v, and left its tray as %v", err, shared.Find(used))
 	}
 }
 

@@ -1,6 +1,10 @@
 package reduce
 
-import "github.com/tutti/tutti/internal/elem"
+import (
+	"unsafe"
+
+	"github.com/tutti/tutti/internal/elem"
+)
 
 // isPair reports whether addPair can do the task. With all addresses in registers, it is about 10%
 // faster than the general kernel on an EPYC 7003, and level with a bare C loop.
@@ -16,6 +20,22 @@ func takesPair(dst []byte, n int) bool {
 }
 
 func prefersPair() bool { return active == avx2 || unfetched > 0 }
+
+// sumPair is addPair, with as much as pays left to a kernel for two results.
+func sumPair(dst, dst2, a, b *byte, size int) {
+	done := 0
+	switch {
+	case size < minWide || dst == dst2:
+	case thirdOf(size) > 0 && inStep(dst, dst2) && inStep(dst, a) && inStep(dst, b):
+		addThirds(dst, dst2, a, b, thirdOf(size))
+		done = 3 * thirdOf(size)
+	case goesWide && active == avx512:
+		done = addWide(dst, dst2, a, b, size&^(wideBlock-1))
+	}
+	if rest := func(p *byte) *byte { return (*byte)(unsafe.Add(unsafe.Pointer(p), done)) }; done < size {
+		addPair(rest(dst), rest(dst2), rest(a), rest(b), size-done)
+	}
+}
 
 // addPair adds size bytes, not 0, of float32 at a and b into two destinations, which may be one.
 //

@@ -35,19 +35,6 @@ func inStep(a, b *byte) bool {
 	return (uintptr(unsafe.Pointer(a))-uintptr(unsafe.Pointer(b))+slack)%page <= 2*slack
 }
 
-// sumPair is addPair, in thirds where that pays.
-func sumPair(dst, dst2, a, b *byte, size int) {
-	if third := thirdOf(size); third > 0 && dst != dst2 && inStep(dst, dst2) && inStep(dst, a) && inStep(dst, b) {
-		addThirds(dst, dst2, a, b, third)
-		if size -= 3 * third; size == 0 {
-			return
-		}
-		rest := func(p *byte) *byte { return (*byte)(unsafe.Add(unsafe.Pointer(p), 3*third)) }
-		dst, dst2, a, b = rest(dst), rest(dst2), rest(a), rest(b)
-	}
-	addPair(dst, dst2, a, b, size)
-}
-
 // addThirds is addPair for three times third bytes, which are whole lines.
 //
 //go:noescape

@@ -48,3 +48,45 @@ func TestShuttlesChangeHands(t *testing.T) {
 		t.Errorf("only %d bodies went by shuttle", shuttled)
 	}
 }
+
+// The stamp is set back, to what a reader sees of a writer that has not finished.
+func TestAShuttleIsReadAsItFills(t *testing.T) {
+	a, b := open(t, Transport{})
+	defer a.Close()
+	defer b.Close()
+	body := make([]byte, 40_000)
+	rand.NewChaCha8([32]byte{}).Read(body)
+	if !a.Pass(new(transport.Head), body) || !a.Pass(&transport.Head{7}, nil) {
+		t.Fatal("the link took no shuttle and baton")
+	}
+	stamp := &a.writer.cell(0).stamp
+	final := stamp.Load()
+	show := func(n int) { stamp.Store(final&^uint64(len(body)<<8) | uint64(n)<<8 | growing) }
+
+	show(100)
+	if _, got := b.Await(0); !bytes.Equal(got, body[:100]) {
+		t.Fatalf("%d bytes came with the head", len(got))
+	}
+	b.Skip()
+	for _, step := range [][2]int{{100, 9000}, {9000, len(body)}} {
+		if got, err := b.Peek(1, 1); len(got) > 0 || err != nil || b.reader.ready() || b.shuttles.count != 1 {
+			t.Fatalf("after %d bytes the link has %d more, %d shuttles, and the error %v", step[0], len(got), b.shuttles.count, err)
+		}
+		show(step[0] - 1)
+		if _, err := b.Peek(1, 1); err != errCorrupt {
+			t.Errorf("a shuttle that shrinks gives the error %v", err)
+		}
+		if show(step[1]); step[1] == len(body) {
+			stamp.Store(final)
+		}
+		ready := b.reader.ready()
+		got, err := b.Peek(1, 1)
+		if !ready || !bytes.Equal(got, body[step[0]:step[1]]) {
+			t.Fatalf("for the bytes %v the link is ready: %t, and has %d, and the error %v", step, ready, len(got), err)
+		}
+		b.Release(len(got))
+	}
+	if number, _, _ := next(b, true); number != 7 || b.shuttles.count != 2 {
+		t.Errorf("the next message is %d, and the reader has %d shuttles", number, b.shuttles.count)
+	}
+}

@@ -20,13 +20,13 @@ func TestThirdsAreOutOfStepAndLeaveLittle(t *testing.T) {
 	}
 }
 
-func TestThirdsMatchReference(t *testing.T) {
-	defer func(was bool) { inThirds = was }(inThirds)
-	inThirds = true
+func TestKernelsForTwoResultsMatchReference(t *testing.T) {
+	defer func(thirds, wide bool) { inThirds, goesWide = thirds, wide }(inThirds, goesWide)
 	eachSet(t, func(t *testing.T) {
 		random := rand.New(rand.NewPCG(3, 0))
-		for i := range 120 {
-			size := []int{minThirds, 3 * thirdOf(64<<10), maxThirds, minThirds + 4*random.IntN(28<<10)}[i%4]
+		for i := range 300 {
+			inThirds, goesWide = i < 150, i >= 150
+			size := []int{minWide, minThirds, max(3*thirdOf(64<<10), minWide+4), maxThirds, minThirds + 4*random.IntN(28<<10)}[i%5]
 			stride := (size/page + 2) * page
 			place := func(operand, shift int) span {
 				return span{from: page + operand*stride + shift, to: page + operand*stride + shift + size}
@@ -44,6 +44,24 @@ func TestThirdsMatchReference(t *testing.T) {
 			copy(want[to.from:], tr.arena[from.from:from.to])
 			if Copy(got[to.from:], tr.arena[from.from:from.to], false); !bytes.Equal(got, want) {
 				t.Fatalf("a copy of %v to %v: %s", from, to, difference(got, want))
+			}
+		}
+	})
+}
+
+// They look at several lines at once, and must miss none.
+func TestKernelsForTwoResultsFindALoneNaN(t *testing.T) {
+	defer func(thirds, wide bool) { inThirds, goesWide = thirds, wide }(inThirds, goesWide)
+	const size, stride = minThirds, minThirds + page
+	place := func(operand int) span { return span{from: operand * stride, to: operand*stride + size} }
+	eachSet(t, func(t *testing.T) {
+		for _, inThirds = range []bool{false, true} {
+			goesWide = !inThirds
+			for at := 0; at < size; at += 9 * 4 {
+				tr := &trial{spec: Spec{Type: elem.Float32, Op: elem.Sum}, n: size / 4, arena: make([]byte, 4*stride)}
+				tr.srcs, tr.dsts = []span{place(0), place(1)}, []span{place(2), place(1)}
+				copy(tr.arena[at:], pack(elem.Float32, 0xFFC1_2345))
+				tr.check(t)
 			}
 		}
 	})
