@@ -12,8 +12,8 @@ import (
 // of both sides, and where they are mapped. Each rank decides by itself, and a peer that has other memory now only costs
 // it the short cut.
 //
-// So an encore takes all the fields of its fusion as the last call left them, and sets only those that say which call it
-// is and how far it has got. Whatever else changes one, as start does, must end the encore first.
+// So an encore takes all the fields of its fusion as the last call left them, and sets only those that number the call
+// and say how far it has got. Whatever else changes one, as start does, must end the encore first.
 type encore struct {
 	plan     *cachedPlan // nil if there can be none
 	tray     tray
@@ -36,11 +36,12 @@ func (f *fusion) expectEncore(p *cachedPlan, dst, src []byte) {
 	}
 }
 
-// holdAgain holds the memory for a call with the encore's plan, if that is the encore's too.
+// holdAgain holds the memory for a call with the encore's plan, if that is the encore's too. The signature has to
+// agree as well, since the plan may last have run as a part of another call.
 func (f *fusion) holdAgain(s *shape, args *Args) bool {
 	c, last := f.comm, &f.encore
 	switch {
-	case !c.group.express || last.upsets != c.engine.upsets:
+	case !c.group.express || last.upsets != c.engine.upsets || s.sig != f.head.sig:
 		return false
 	case last.tray != nil:
 		return f.takeTrayAgain(args.Dst.Prefix(s.dstSize), args.Src.Prefix(s.srcSize))

@@ -226,3 +226,19 @@ func TestACancelledEncoreTakesItsWindowsBack(t *testing.T) {
 		t.Errorf("%d segments are to be renewed, want the result's", len(a.group.exposed))
 	}
 }
+
+// The last slice of a long call has the plan of a short one, but its frames name the long one.
+func TestAPartOfAnotherCallLeadsToNoEncore(t *testing.T) {
+	ranks := benches(t)
+	both(t, ranks[0].Comm, ranks[1].Comm, func(c *Comm) error {
+		b := ranks[c.Rank()]
+		b.dst, b.src = make([]float32, benchFloats), make([]float32, benchFloats)
+		if err := cmp.Or(b.allReduce(t.Context(), 0), c.Collective(t.Context(), sum(plan.Slice/4+benchFloats))); err != nil {
+			return err
+		}
+		if c.Rank() == 1 { // so that it works its frames out anew
+			b.dst, b.src = b.mapped(), b.mapped()
+		}
+		return b.allReduce(t.Context(), 1)
+	})
+}
