@@ -19,6 +19,7 @@ import (
 	"github.com/tutti/tutti/internal/machine"
 	"github.com/tutti/tutti/internal/plan"
 	"github.com/tutti/tutti/internal/shared"
+	"github.com/tutti/tutti/internal/transport"
 )
 
 // A transcript collects a log. The engine writes to it with its lock held.
@@ -105,6 +106,19 @@ func TestAFrameThatMakesNoSenseIsNamedOnBothRanks(t *testing.T) {
 			if err == nil || !strings.Contains(err.Error(), errProtocol.Error()) {
 				t.Errorf("after rank %d has sent nonsense, a call gives the error %v", sender, err)
 			}
+		}
+	}
+}
+
+func TestACorruptRingIsNamedOnBothRanks(t *testing.T) {
+	a, b := pair(t, slog.New(slog.DiscardHandler))
+	both(t, a, b, func(c *Comm) error { return c.Collective(t.Context(), sum(4)) })
+	b.engine.lock()
+	b.engine.peer(0).broken(transport.ErrCorrupt)
+	b.engine.unlock()
+	for _, c := range []*Comm{a, b} {
+		if err := c.Collective(t.Context(), sum(4)); err == nil || !strings.Contains(err.Error(), transport.ErrCorrupt.Error()) {
+			t.Errorf("rank %d gets the error %v", c.Rank(), err)
 		}
 	}
 }

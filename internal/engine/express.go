@@ -6,6 +6,7 @@ import (
 	"github.com/tutti/tutti/internal/plan"
 	"github.com/tutti/tutti/internal/reduce"
 	"github.com/tutti/tutti/internal/shared"
+	"github.com/tutti/tutti/internal/transport"
 )
 
 // The express path is a short cut for small calls: it does one step after another, straight on the links,
@@ -16,7 +17,7 @@ import (
 const (
 	// The longest bodies that are sent in one piece. Longer ones are cut, so that the receiver starts
 	// before the sender is done; that gains nothing if the receiver is sending too.
-	maxWhole     = 8 << 10
+	maxWhole     = transport.MaxPassed
 	maxWholeBusy = 64 << 10
 
 	maxQuickSteps = 64

@@ -126,7 +126,7 @@ func (p *peer) progress(drain bool) bool {
 // broken gives the link up. The job decides what became of the peer: if it failed because of another
 // rank, that is the news that requests should end with.
 func (p *peer) broken(err error) {
-	if errors.Is(err, errProtocol) {
+	if errors.Is(err, errProtocol) || errors.Is(err, transport.ErrCorrupt) {
 		p.engine.job.Accuse(p.rank, err)
 	} else {
 		p.engine.job.Broken(p.rank, err)

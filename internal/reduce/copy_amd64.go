@@ -9,12 +9,13 @@ var byString = isZen5
 
 const minString = 8 << 10
 
-// FullSpeed returns the length from which a copy between two cores gains little by being longer.
+// FullSpeed returns the length from which a copy between two cores gains little by being longer. Both figures are
+// the best chunks for a round trip of 64 KiB: on Zen 5, and on Zen 4, where a copy then goes in thirds.
 func FullSpeed() int {
 	if byString {
 		return 12 << 10
 	}
-	return minThirds
+	return 16 << 10
 }
 
 // Copy copies src to the start of dst, which it must not overlap partly. With stream set, it uses

@@ -82,14 +82,17 @@ type Reader interface {
 // A Head is a head of the length that the engine uses.
 type Head [6]uint64
 
+// MaxPassed is the longest body that Pass keeps in one piece.
+const MaxPassed = 8 << 10
+
 // An Express is a Link with a shorter way for a head and a body that travel in one piece. The stream is
 // the same: either end may use these methods or those of Link, message by message.
 type Express interface {
 	// Post sends head and body if it can take both at once, and reports whether it has.
 	Post(head *Head, body []byte) bool
 
-	// Pass is Post for a message that the peer is likely to be waiting for, and to answer. A long body
-	// arrives in pieces, as after Send.
+	// Pass is Post for a message that the peer is likely to be waiting for, and to answer. A body of more
+	// than MaxPassed bytes may arrive in pieces, as after Send, or be refused although Post would take it.
 	Pass(head *Head, body []byte) bool
 
 	// Await looks up to spins+1 times for the next message, all before which must have been consumed. It
@@ -150,6 +153,9 @@ type Mapper interface {
 	// Exposed reports whether the peer has still not withdrawn w. Ask after reading from it.
 	Exposed(w Window) bool
 }
+
+// ErrCorrupt is the final error of a link whose peer is surely at fault.
+var ErrCorrupt = errors.New("the peer wrote outside the rules of the ring")
 
 // Errors of Get and Put that leave the link usable.
 var (

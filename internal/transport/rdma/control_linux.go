@@ -28,11 +28,12 @@ type control struct {
 	asked   atomic.Pointer[verbs.QP]
 	renewed atomic.Pointer[verbs.QP]
 	ended   atomic.Pointer[error]
-	bell    int // an eventfd, rung after any of those three changes
+	bell    int // an eventfd, rung after any of those three changes, or withdrawn
 	running sync.WaitGroup
 
+	// In order, the serials of the windows that the peer took back early. Only failures do, so they are kept as long as the link.
+	withdrawn []uint64
 	mu        sync.Mutex
-	withdrawn []uint64 // in order, the serials of the windows that the peer took back early, which only failures do
 }
 
 // A note is a message on the connection. Each step of setting up fills in its own fields.

@@ -147,7 +147,7 @@ func (l *link) Peek(least, _ int) ([]byte, error) {
 		}
 	}
 	if len(p) < least {
-		return nil, errCorrupt
+		return nil, transport.ErrCorrupt
 	}
 	return p, nil
 }

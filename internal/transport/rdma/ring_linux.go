@@ -169,14 +169,12 @@ func (r *ring) onWritten(writes, cells int) {
 	r.completed += cells
 }
 
-var errCorrupt = errors.New("the peer wrote outside the rules of the ring")
-
 func (r *ring) onReceived(c *verbs.Completion) error {
 	skip, size := int(c.Immediate%(1<<creditShift)), int(c.Bytes)
 	first, cells := r.arrived%r.cells, cellsOf(skip, size)
 	r.credited += int(c.Immediate >> creditShift)
 	if r.credited > r.sent || first+cells > r.cells || r.arrived+cells-r.released > r.cells {
-		return errCorrupt
+		return transport.ErrCorrupt
 	}
 	if size > 0 {
 		r.pieces[first] = piece{first*cellSize + skip, first*cellSize + skip + size, cells}

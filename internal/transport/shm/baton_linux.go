@@ -33,7 +33,7 @@ func newBaton(c *cell, dialer bool) baton {
 func (l *link) Pass(head *transport.Head, body []byte) bool {
 	b := &l.baton
 	if b.passed = b.held && len(body) <= maxBaton-headSize && !l.eof; !b.passed {
-		if len(body) > minChunk {
+		if len(body) > transport.MaxPassed {
 			return l.passShuttle(head, body)
 		}
 		return l.Post(head, body)

@@ -98,7 +98,7 @@ func takeRings(conn *net.UnixConn) (mem []byte, ringSize int, err error) {
 	}
 	ringSize = int(units[0]) * minRing
 	if bits.OnesCount8(units[0]) != 1 || len(mem) < linkSize(ringSize) {
-		return nil, 0, errors.Join(errCorrupt, shared.Unmap(mem))
+		return nil, 0, errors.Join(transport.ErrCorrupt, shared.Unmap(mem))
 	}
 	return mem, ringSize, nil
 }
@@ -159,7 +159,7 @@ func (l *link) Peek(least, _ int) ([]byte, error) {
 	case len(p) >= least || err != nil:
 		return p, err
 	case len(p) > 0:
-		return nil, errCorrupt
+		return nil, transport.ErrCorrupt
 	case l.eof:
 		return nil, io.EOF
 	}

@@ -1,7 +1,6 @@
 package shm
 
 import (
-	"errors"
 	"runtime"
 	"sync/atomic"
 	"time"
@@ -293,8 +292,6 @@ type reader struct {
 	onMesh       bool
 }
 
-var errCorrupt = errors.New("the shared-memory ring is corrupt")
-
 // ready reports whether peek has something to return.
 func (r *reader) ready() bool {
 	if r.at.stamp&growing != 0 {
@@ -342,7 +339,7 @@ func (r *reader) peek() ([]byte, error) {
 		}
 		body, after, ok := r.bodyOf(uint32(stamp))
 		if !ok {
-			return nil, errCorrupt
+			return nil, transport.ErrCorrupt
 		}
 		r.inline, r.body, r.at = c.inline[:stamp%restart], body, after
 	}

@@ -94,7 +94,7 @@ func (r *reader) peekGrowth() ([]byte, error) {
 	}
 	mem, from, to := r.shuttles.mem[shuttleOf(r.at.stamp)], bodyBytes(r.at.stamp), bodyBytes(stamp)
 	if to <= from || to > len(mem) {
-		return nil, errCorrupt
+		return nil, transport.ErrCorrupt
 	}
 	r.body, r.at.stamp = mem[from:to], stamp
 	return r.body, nil

@@ -73,7 +73,7 @@ func TestAShuttleIsReadAsItFills(t *testing.T) {
 			t.Fatalf("after %d bytes the link has %d more, %d shuttles, and the error %v", step[0], len(got), b.shuttles.count, err)
 		}
 		show(step[0] - 1)
-		if _, err := b.Peek(1, 1); err != errCorrupt {
+		if _, err := b.Peek(1, 1); err != transport.ErrCorrupt {
 			t.Errorf("a shuttle that shrinks gives the error %v", err)
 		}
 		if show(step[1]); step[1] == len(body) {
