@@ -24,7 +24,8 @@ func supported() []instructionSet {
 
 // Each is true of that and later processors of AMD's.
 var (
-	isZen4 = isAMD() && cpu.X86.HasAVX512F
+	isZen  = isAMD()
+	isZen4 = isZen && cpu.X86.HasAVX512F
 	isZen5 = isZen4 && family() >= 0x1A
 )
 

@@ -2,6 +2,8 @@
 
 package reduce
 
+const isZen, isZen4 = false, false
+
 // Copy copies src to the start of dst, which it must not overlap partly. Only amd64 has
 // non-temporal stores for stream to ask for.
 func Copy(dst, src []byte, stream bool) {

@@ -41,7 +41,7 @@ var (
 		mpichPeer("mpich-staged", "-genv", "MPIR_CVAR_CH4_CMA_ENABLE", "0"), // without process_vm_readv
 	}
 
-	barePrivate = barePeers("staged", "staged-deep", "staged-stream", "tray", "tray-stream", "kernel")
+	barePrivate = barePeers("staged", "staged-deep", "staged-stream", "staged-past", "staged-past-stream", "tray", "tray-stream", "kernel")
 	bareMapped  = slices.Concat(barePrivate[:2], barePeers("both", "both-stream", "sender", "sender-stream", "receiver"))
 	bareTCP     = barePeers("tcp")
 )

@@ -3,7 +3,6 @@ package shm
 import (
 	"runtime"
 	"sync/atomic"
-	"time"
 	"unsafe"
 
 	"github.com/tutti/tutti/internal/contest"
@@ -141,9 +140,7 @@ const (
 )
 
 // fill copies a body into the ring. A cached store has to take each line back from the reader, which is
-// quick if the two share a cache. If not, the way through memory is faster, though the reader pays for it
-// too: so non-temporal stores count threefold. On an AMD EPYC, filling 1 MiB through the cache takes 35 µs
-// within a chiplet and 240 µs between two; past the cache it takes 35 µs, and the reader 85 µs more.
+// quick if the two share a cache. If not, the way through memory is faster, though the reader pays for it too.
 func (w *writer) fill(to, body []byte) {
 	if len(body) < minStreamed {
 		copy(to, body)
@@ -155,8 +152,7 @@ func (w *writer) fill(to, body []byte) {
 	}
 	way, began := w.stores.Next(tryEvery/timeEvery), contest.Now()
 	reduce.Copy(to, body, way == 1)
-	took := contest.Now() - began
-	w.stores.Record(way, took*[2]time.Duration{1, 3}[way], len(body))
+	w.stores.Record(way, reduce.HandoverCost(contest.Now()-began, way == 1), len(body))
 	w.untimed = timeEvery
 }
 

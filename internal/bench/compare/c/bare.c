@@ -5,8 +5,8 @@
 //
 // With private buffers, WAY is staged (through shared slots), tray (a slot comes back with the sum or
 // the answer in it), kernel (process_vm_readv) or tcp. With buffers that both processes map, it is both,
-// sender or receiver: who copies a message. The suffix -stream asks for non-temporal stores, and -deep
-// for many short slots that outgrow a core's cache.
+// sender or receiver: who copies a message. The suffix -stream asks for non-temporal stores of the result,
+// -past for those into the slots, and -deep for many short slots that outgrow a core's cache.
 
 #include "harness.h"
 
@@ -27,7 +27,7 @@
 
 static enum { STAGED, TRAY, KERNEL, TCP, BOTH, SENDER, RECEIVER, WAYS } way;
 static const char *const way_names[WAYS] = {"staged", "tray", "kernel", "tcp", "both", "sender", "receiver"};
-static bool stream;
+static bool stream, past;
 
 enum { PIECE = 16384, SLOTS = 256, BESIDE_FLAG = 12, SCRATCH = 65536 }; // in floats, but for SLOTS
 static size_t piece = PIECE, depth = 4;                                  // how much of those is in use
@@ -42,7 +42,7 @@ static struct side {
 		_Alignas(128) atomic_size_t number;
 		size_t taken; // a copy, which saves the reader a cache miss
 		float few[BESIDE_FLAG];
-		float many[PIECE];
+		_Alignas(64) float many[PIECE];
 	} slots[SLOTS];
 } *mine, *theirs;
 
@@ -108,10 +108,10 @@ static inline void add(float *restrict dst, float *restrict also, const float *a
 	}
 }
 
-static void copy(float *dst, const float *src, size_t n) {
+static void copy(float *dst, const float *src, size_t n, bool past_cache) {
 	size_t i = 0;
 #ifdef __AVX__
-	if (stream) {
+	if (past_cache) {
 		for (; i + 8 <= n; i += 8) _mm256_stream_ps(dst + i, _mm256_loadu_ps(src + i));
 		_mm_sfence();
 	}
@@ -125,7 +125,8 @@ static void give(size_t at) {
 	if (given - they_took == depth) await(&theirs->taken, ++they_took);
 	struct slot *s = &mine->slots[given & (depth - 1)];
 	size_t n = least(piece, work.count - at);
-	memcpy(n <= BESIDE_FLAG ? s->few : s->many, work.src + at, n * sizeof(float));
+	if (n <= BESIDE_FLAG) memcpy(s->few, work.src + at, n * sizeof(float));
+	else copy(s->many, work.src + at, n, past);
 	s->taken = taken;
 	publish(&s->number, ++given);
 }
@@ -137,7 +138,7 @@ static void take(size_t at) {
 	if (s->taken > they_took) they_took = s->taken;
 	float *data = n <= BESIDE_FLAG ? s->few : s->many;
 	if (work.op == ALL_REDUCE) add(work.dst + at, NULL, work.src + at, data, n);
-	else copy(work.dst + at, data, n);
+	else copy(work.dst + at, data, n, stream);
 	publish(&mine->taken, ++taken);
 }
 
@@ -210,7 +211,7 @@ static void tray_all_reduce(void) {
 		if (k >= 2) {
 			n = piece_of(1 - rank, k - 2, &at);
 			await(&theirs->taken, given + k - 1);
-			copy(work.dst + at, mine->slots[(k - 2) % 3].many, n);
+			copy(work.dst + at, mine->slots[(k - 2) % 3].many, n, stream);
 		}
 	}
 	given += pieces;
@@ -257,7 +258,7 @@ static void tray_message(bool sending) {
 			publish(&mine->slots[0].number, ++given);
 		} else {
 			await(&theirs->slots[0].number, given + 1);
-			copy(work.dst + at, slots[k % DEPTH].many, n);
+			copy(work.dst + at, slots[k % DEPTH].many, n, stream);
 			publish(&mine->taken, ++given);
 		}
 	}
@@ -275,9 +276,9 @@ static void message(bool sending) {
 	}
 	size_t cut = way == SENDER ? n : way == BOTH ? half() : 0; // the sender copies what is before it
 	barrier();
-	if (sending) copy(theirs->dst, work.src, cut);
+	if (sending) copy(theirs->dst, work.src, cut, stream);
 	else if (way == KERNEL) fetch(work.dst, theirs->src, n);
-	else copy(work.dst + cut, theirs->src + cut, n - cut);
+	else copy(work.dst + cut, theirs->src + cut, n - cut, stream);
 	barrier();
 }
 
@@ -335,6 +336,7 @@ int main(int argc, char **argv) {
 		return 2;
 	}
 	stream = strstr(argv[1], "-stream");
+	past = strstr(argv[1], "-past");
 	if (strstr(argv[1], "-deep")) {
 		piece = PIECE / 8;
 		depth = SLOTS;
