@@ -3,15 +3,15 @@ package reduce
 import "unsafe"
 
 // A core fetches only so far ahead in one stream, which is not far enough for lines that lie in another core's cache.
-// So a run of middling length is walked in three places at once. On a Zen 4 EPYC that takes 5% off a round trip of
-// 64 KiB, and up to a fifth off an all-reduce of fresh data. Longer runs gain nothing.
+// So a run of middling length is walked in three places at once. On Zen 3 and Zen 4 that takes up to an eighth off a round
+// trip of 64 KiB, and up to a quarter off an all-reduce of fresh data. Longer runs gain nothing.
 const (
 	minThirds = 16 << 10
 	maxThirds = 128 << 10
 )
 
 // inThirds is whether this processor is known to gain by that. Only tests change it.
-var inThirds = isZen4 && !isZen5
+var inThirds = isZen && !isZen5
 
 const page = 4 << 10
 
