@@ -1,6 +1,9 @@
 package shm
 
-import "github.com/tutti/tutti/internal/transport"
+import (
+	"github.com/tutti/tutti/internal/reduce"
+	"github.com/tutti/tutti/internal/transport"
+)
 
 // A link has one baton: a cell that, like a shuttle, belongs to the end that last read it. So an answer goes back in the
 // cache line of its question, which crosses once each way. A ring's cell crosses twice, since its writer first has to take
@@ -44,6 +47,13 @@ func (l *link) Pass(head *transport.Head, body []byte) bool {
 	storeRelease(&b.stamp, uint64(l.writer.at.cells)<<32|b.mine|uint64(headSize+len(body)))
 	l.wake(&l.writer.readerAsleep)
 	return true
+}
+
+// letBatonGo waits for less time than any answer takes, before the first look for one. Within a chiplet of Zen 3 that
+// takes a round trip of 8 B from 0.196 µs to 0.142; with one pause it takes 0.192, and with three 0.166.
+func letBatonGo() {
+	reduce.Pause()
+	reduce.Pause()
 }
 
 // batonBytes returns the length of the baton's message if that is the next, and otherwise 0.

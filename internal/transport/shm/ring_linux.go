@@ -353,6 +353,9 @@ const tightSpins = 512
 func (r *reader) Await(spins int) (*transport.Head, []byte) {
 	c, number := r.cell(r.at.cells), r.at.cells+1
 	var stamp uint64
+	if r.baton.passed && spins > 0 && !r.onMesh {
+		letBatonGo()
+	}
 	for i := 0; ; i++ {
 		stamp = c.stamp.Load()
 		if n := r.batonBytes(); n > 0 {
