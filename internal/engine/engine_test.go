@@ -114,10 +114,11 @@ func TestACorruptRingIsNamedOnBothRanks(t *testing.T) {
 	a, b := pair(t, slog.New(slog.DiscardHandler))
 	both(t, a, b, func(c *Comm) error { return c.Collective(t.Context(), sum(4)) })
 	b.engine.lock()
-	b.engine.peer(0).broken(transport.ErrCorrupt)
+	b.engine.peer(0).broken(linkError(transport.ErrCorrupt))
 	b.engine.unlock()
 	for _, c := range []*Comm{a, b} {
-		if err := c.Collective(t.Context(), sum(4)); err == nil || !strings.Contains(err.Error(), transport.ErrCorrupt.Error()) {
+		err := c.Collective(t.Context(), sum(4))
+		if err == nil || !strings.Contains(err.Error(), transport.ErrCorrupt.Error()) || c == b && !strings.Contains(err.Error(), "rank 0 (host") {
 			t.Errorf("rank %d gets the error %v", c.Rank(), err)
 		}
 	}

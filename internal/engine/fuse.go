@@ -107,7 +107,7 @@ func (f *fusion) start(c *Comm, p *cachedPlan, dst, src []byte, large bool) bool
 	f.comm, f.dst, f.src, f.phase, f.parts, f.from, f.folded = c, dst, src, fusionLinking, 0, 0, 0
 	// Field by field, and not by c.header: copying a struct that has just been built waits for those stores.
 	f.spec.Type, f.spec.Op, f.spec.Divide = r.Type, r.Op, divisor(r.Op, c.Size())
-	f.spec.Stream, f.spec.Reread = large && !r.InPlace, false
+	f.spec.Stream = large && !r.InPlace
 	f.encore.tray, f.encore.upsets = f.tray, c.engine.upsets
 	f.head.sig, f.head.comm = c.history.latest().sig, c.id
 	f.words.count, f.words.form, f.words.comm = f.head.words()[wordCount], f.head.words()[wordForm], c.id
@@ -261,6 +261,7 @@ func (f *fusion) beginRound() {
 
 // accept goes on when all peers have invited this rank.
 func (f *fusion) accept() {
+	f.spec.Reread = false
 	for i := range f.peers {
 		if f.peers[i].invitation.toTray() {
 			f.piece, f.spec.Reread = slotSize(f.comm.Size()), true

@@ -2,6 +2,7 @@ package reduce
 
 import (
 	"math"
+	"slices"
 
 	"golang.org/x/sys/cpu"
 )
@@ -24,10 +25,12 @@ func supported() []instructionSet {
 
 // Each is true of that and later processors of AMD's.
 var (
-	isZen  = isAMD()
-	isZen4 = isZen && cpu.X86.HasAVX512F
+	isZen4 = isAMD() && cpu.X86.HasAVX512F
 	isZen5 = isZen4 && family() >= 0x1A
 )
+
+// onlyZen3 goes by the model, since Zen 4 has the same family and a virtual machine may hide its AVX-512.
+var onlyZen3 = isAMD() && family() == 0x19 && slices.Contains([]uint32{0, 2, 4, 5}, signature()>>16&0xF)
 
 func family() int {
 	id := int(signature())

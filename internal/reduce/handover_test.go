@@ -12,7 +12,7 @@ func TestNonTemporalStoresWinOnlyBetweenChiplets(t *testing.T) {
 		apart          bool
 		cached, stream time.Duration
 	}{{3, false, 35, 56}, {3, true, 140, 85}, {4, false, 35, 35}, {4, true, 240, 35}} {
-		if wins := c.stream*streamWeight(c.zen < 4) < c.cached; wins != c.apart {
+		if wins := handoverCost(c.stream, true, c.zen == 3) < handoverCost(c.cached, false, c.zen == 3); wins != c.apart {
 			t.Errorf("%+v: that non-temporal stores win is %v", c, wins)
 		}
 	}

@@ -2,7 +2,7 @@
 
 package reduce
 
-const isZen, isZen4 = false, false
+const onlyZen3 = false
 
 // Copy copies src to the start of dst, which it must not overlap partly. Only amd64 has
 // non-temporal stores for stream to ask for.

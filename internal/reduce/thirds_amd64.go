@@ -11,7 +11,7 @@ const (
 )
 
 // inThirds is whether this processor is known to gain by that. Only tests change it.
-var inThirds = isZen && !isZen5
+var inThirds = onlyZen3 || isZen4 && !isZen5
 
 const page = 4 << 10
 

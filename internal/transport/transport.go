@@ -155,7 +155,7 @@ type Mapper interface {
 }
 
 // ErrCorrupt is the final error of a link whose peer is surely at fault.
-var ErrCorrupt = errors.New("the peer wrote outside the rules of the ring")
+var ErrCorrupt = errors.New("it wrote outside the rules of the ring")
 
 // Errors of Get and Put that leave the link usable.
 var (

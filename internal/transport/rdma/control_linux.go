@@ -28,12 +28,12 @@ type control struct {
 	asked   atomic.Pointer[verbs.QP]
 	renewed atomic.Pointer[verbs.QP]
 	ended   atomic.Pointer[error]
-	bell    int // an eventfd, rung after any of those three changes, or withdrawn
+	bell    int // an eventfd, rung after a change to those three or to withdrawn
 	running sync.WaitGroup
 
-	// In order, the serials of the windows that the peer took back early. Only failures do, so they are kept as long as the link.
-	withdrawn []uint64
+	// Only failures take a window back early, so its serial is kept as long as the link.
 	mu        sync.Mutex
+	withdrawn []uint64 // in order
 }
 
 // A note is a message on the connection. Each step of setting up fills in its own fields.

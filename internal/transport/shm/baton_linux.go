@@ -49,7 +49,7 @@ func (l *link) Pass(head *transport.Head, body []byte) bool {
 	return true
 }
 
-// letBatonGo waits for less time than any answer takes, before the first look for one. Within a chiplet of Zen 3 that
+// letBatonGo waits for less time than any answer takes, before Await looks for one. Within a chiplet of Zen 3 that
 // takes a round trip of 8 B from 0.196 µs to 0.142; with one pause it takes 0.192, and with three 0.166.
 func letBatonGo() {
 	reduce.Pause()
