@@ -19,8 +19,7 @@ type encore struct {
 	tray     tray
 	dst, src shared.Mark // if there is no tray
 	upsets   uint64      // of the engine, when the windows were made
-	from, to int         // this rank's share
-	count    int         // its elements
+	count    int         // the elements of this rank's share
 }
 
 // expectEncore is for a fusion that has just ended well.
@@ -29,8 +28,8 @@ func (f *fusion) expectEncore(p *cachedPlan, dst, src []byte) {
 		return
 	}
 	next, start := &f.encore, f.comm.Rank()*f.share
-	next.plan, next.from, next.to = p, min(start, len(dst)), min(start+f.share, len(dst))
-	next.count = (next.to - next.from) / f.spec.Type.Size()
+	next.plan, f.from = p, 0
+	next.count = min(max(len(dst)-start, 0), f.share) / f.spec.Type.Size()
 	if next.dst, next.src = (shared.Mark{}), (shared.Mark{}); next.tray == nil {
 		next.dst, next.src = shared.Find(dst).Mark(dst), shared.Find(src).Mark(src)
 	}
@@ -56,12 +55,13 @@ func (f *fusion) holdAgain(s *shape, args *Args) bool {
 
 // takeTrayAgain is holdAgain for ordinary buffers, which may be any.
 func (f *fusion) takeTrayAgain(dst, src []byte) bool {
-	last := &f.encore
-	if shared.Find(dst) != nil || shared.Find(src) != nil || !f.comm.engine.trays.getAgain(last.tray) {
+	e, rank := f.comm.engine, f.comm.Rank()
+	if shared.Find(dst) != nil || shared.Find(src) != nil || !e.trays.isNext(f.encore.tray) {
 		return false
 	}
-	f.tray, f.dst, f.src = last.tray, dst, src
-	f.sources[f.comm.Rank()].Data, f.results[0] = src[last.from:last.to], dst[last.from:last.to]
+	f.tray, f.dst, f.src = e.trays.get(e.log), dst, src
+	from, to := f.span(rank)
+	f.sources[rank].Data, f.results[0] = src[from:to], dst[from:to]
 	return true
 }
 
@@ -84,7 +84,6 @@ func (c *Comm) runEncore(ctx context.Context, s *shape, args *Args) (err error) 
 
 // expressAgain is express for an encore, up to where all shares are done.
 func (f *fusion) expressAgain(ctx context.Context) bool {
-	f.from = 0
 	f.fillTray()
 	f.number()
 	f.tell(frameInvite | again)

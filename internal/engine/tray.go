@@ -67,15 +67,10 @@ func (ts *trays) get(log *slog.Logger) (t tray) {
 	return t
 }
 
-// getAgain takes t, if that is what get would return.
-func (ts *trays) getAgain(t tray) bool {
+// isNext reports whether get would return t.
+func (ts *trays) isNext(t tray) bool {
 	n := len(ts.free) - 1
-	if n < 0 || &ts.free[n][0] != &t[0] {
-		return false
-	}
-	ts.free = ts.free[:n]
-	ts.taken++
-	return true
+	return n >= 0 && &ts.free[n][0] == &t[0]
 }
 
 func (ts *trays) create(log *slog.Logger) tray {

@@ -30,12 +30,17 @@ var (
 )
 
 // onlyZen3 goes by the model, since Zen 4 has the same family and a virtual machine may hide its AVX-512.
-var onlyZen3 = isAMD() && family() == 0x19 && slices.Contains([]uint32{0, 2, 4, 5}, signature()>>16&0xF)
+var onlyZen3 = isAMD() && family() == 0x19 && slices.Contains([]uint32{0, 2, 4, 5}, signature>>16&0xF)
 
-func family() int {
-	id := int(signature())
-	return id>>8&0xF + id>>20&0xFF
-}
+// Each leaf is read once, since CPUID traps in a virtual machine.
+var (
+	_, vendor, _           = cpuid(0)
+	signature, _, features = cpuid(1)
+)
+
+func isAMD() bool   { return vendor == 0x68747541 } // "Auth", of AuthenticAMD
+func hasF16C() bool { return features&(1<<29) != 0 }
+func family() int   { return int(signature>>8&0xF + signature>>20&0xFF) }
 
 // unfetched is how many more bytes at the end of a fold get no software prefetch: none, or all. Zen 4 does better by
 // itself. With addPair too, an all-reduce of 1 MiB then takes 8% less time within a chiplet, and 30% less between two.
@@ -76,8 +81,4 @@ func prefetch(p *byte, n int)
 // Pause tells the processor that the caller is in a spin loop.
 func Pause()
 
-func isAMD() bool
-
-func signature() uint32
-
-func hasF16C() bool
+func cpuid(leaf uint32) (a, b, c uint32)

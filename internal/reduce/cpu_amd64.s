@@ -20,25 +20,11 @@ TEXT ·Pause(SB), NOSPLIT, $0-0
 	PAUSE
 	RET
 
-// func isAMD() bool
-TEXT ·isAMD(SB), NOSPLIT, $0-1
-	XORL  AX, AX
+// func cpuid(leaf uint32) (a, b, c uint32)
+TEXT ·cpuid(SB), NOSPLIT, $0-20
+	MOVL leaf+0(FP), AX
 	CPUID
-	CMPL  BX, $0x68747541 // "Auth", of AuthenticAMD
-	SETEQ ret+0(FP)
-	RET
-
-// func signature() uint32
-TEXT ·signature(SB), NOSPLIT, $0-4
-	MOVL $1, AX
-	CPUID
-	MOVL AX, ret+0(FP)
-	RET
-
-// func hasF16C() bool
-TEXT ·hasF16C(SB), NOSPLIT, $0-1
-	MOVL  $1, AX
-	CPUID
-	BTL   $29, CX
-	SETCS ret+0(FP)
+	MOVL AX, a+8(FP)
+	MOVL BX, b+12(FP)
+	MOVL CX, c+16(FP)
 	RET

@@ -24,11 +24,11 @@ func prefersPair() bool { return active == avx2 || unfetched > 0 }
 // sumPair is addPair, with as much as pays left to a kernel for two results.
 func sumPair(dst, dst2, a, b *byte, size int) {
 	done := 0
-	switch {
+	switch third := thirdOf(size); {
 	case size < minWide || dst == dst2:
-	case thirdOf(size) > 0 && inStep(dst, dst2) && inStep(dst, a) && inStep(dst, b):
-		addThirds(dst, dst2, a, b, thirdOf(size))
-		done = 3 * thirdOf(size)
+	case third > 0 && inStep(dst, dst2) && inStep(dst, a) && inStep(dst, b):
+		addThirds(dst, dst2, a, b, third)
+		done = 3 * third
 	case goesWide && active == avx512:
 		done = addWide(dst, dst2, a, b, size&^(wideBlock-1))
 	}

@@ -290,10 +290,13 @@ type reader struct {
 
 // ready reports whether peek has something to return.
 func (r *reader) ready() bool {
-	if r.at.stamp&growing != 0 {
-		return len(r.inline)+len(r.body) > 0 || r.latestStamp() != r.at.stamp
+	if len(r.inline)+len(r.body) > 0 {
+		return true
 	}
-	return len(r.inline)+len(r.body) > 0 || uint32(r.cell(r.at.cells).stamp.Load()>>32) == r.at.cells+1 || r.batonBytes() > 0
+	if r.at.stamp&growing != 0 {
+		return r.latestStamp() != r.at.stamp
+	}
+	return uint32(r.cell(r.at.cells).stamp.Load()>>32) == r.at.cells+1 || r.batonBytes() > 0
 }
 
 // bodyOf returns the body of the cell with a stamp, which is next, and the cursor after it.
