@@ -64,6 +64,7 @@ func (t *task) run() {
 			return
 		}
 	}
+	t.streamPair()
 	foldAVX2(t)
 }
 

@@ -2868,25 +2868,135 @@ DATA nan32<>+48(SB)/8, $0x7fc000007fc00000
 DATA nan32<>+56(SB)/8, $0x7fc000007fc00000
 GLOBL nan32<>(SB), RODATA|NOPTR, $64
 
+// func streamPairFloat16(dst *byte, dst2 *byte, a *byte, b *byte, size int)
+// Requires: AVX, F16C, MMX+
+TEXT ·streamPairFloat16(SB), NOSPLIT, $0-40
+	MOVQ dst+0(FP), R11
+	MOVQ dst2+8(FP), R12
+	MOVQ a+16(FP), R9
+	MOVQ b+24(FP), R10
+	MOVQ size+32(FP), R8
+	LEAQ -1024(R8), R13
+	XORL CX, CX
+
+pair_loop:
+	LEAQ       (R9)(CX*1), DX
+	CMPQ       CX, R13
+	JGT        pair_first_prefetched
+	PREFETCHT0 1024(DX)
+	PREFETCHT0 1088(DX)
+
+pair_first_prefetched:
+	VCVTPH2PS  (DX), Y0
+	VCVTPH2PS  16(DX), Y1
+	VCVTPH2PS  32(DX), Y2
+	VCVTPH2PS  48(DX), Y3
+	VCVTPH2PS  64(DX), Y4
+	VCVTPH2PS  80(DX), Y5
+	VCVTPH2PS  96(DX), Y6
+	VCVTPH2PS  112(DX), Y7
+	LEAQ       (R10)(CX*1), DX
+	CMPQ       CX, R13
+	JGT        pair_other_prefetched
+	PREFETCHT0 1024(DX)
+	PREFETCHT0 1088(DX)
+
+pair_other_prefetched:
+	VCVTPH2PS (DX), Y8
+	VCVTPH2PS 16(DX), Y9
+	VADDPS    Y8, Y0, Y0
+	VADDPS    Y9, Y1, Y1
+	VCVTPH2PS 32(DX), Y8
+	VCVTPH2PS 48(DX), Y9
+	VADDPS    Y8, Y2, Y2
+	VADDPS    Y9, Y3, Y3
+	VCVTPH2PS 64(DX), Y8
+	VCVTPH2PS 80(DX), Y9
+	VADDPS    Y8, Y4, Y4
+	VADDPS    Y9, Y5, Y5
+	VCVTPH2PS 96(DX), Y8
+	VCVTPH2PS 112(DX), Y9
+	VADDPS    Y8, Y6, Y6
+	VADDPS    Y9, Y7, Y7
+	VCMPPS    $0x03, Y0, Y1, Y8
+	VCMPPS    $0x03, Y2, Y3, Y9
+	VORPS     Y9, Y8, Y8
+	VCMPPS    $0x03, Y4, Y5, Y9
+	VORPS     Y9, Y8, Y8
+	VCMPPS    $0x03, Y6, Y7, Y9
+	VORPS     Y9, Y8, Y8
+	VTESTPS   Y8, Y8
+	JNE       pair_nan
+
+pair_canonical:
+	VCVTPS2PH   $0x00, Y0, X0
+	VCVTPS2PH   $0x00, Y1, X1
+	VINSERTF128 $0x01, X1, Y0, Y0
+	VCVTPS2PH   $0x00, Y2, X2
+	VCVTPS2PH   $0x00, Y3, X3
+	VINSERTF128 $0x01, X3, Y2, Y2
+	VCVTPS2PH   $0x00, Y4, X4
+	VCVTPS2PH   $0x00, Y5, X5
+	VINSERTF128 $0x01, X5, Y4, Y4
+	VCVTPS2PH   $0x00, Y6, X6
+	VCVTPS2PH   $0x00, Y7, X7
+	VINSERTF128 $0x01, X7, Y6, Y6
+	LEAQ        (R11)(CX*1), DX
+	VMOVNTPS    Y0, (DX)
+	VMOVNTPS    Y2, 32(DX)
+	VMOVNTPS    Y4, 64(DX)
+	VMOVNTPS    Y6, 96(DX)
+	LEAQ        (R12)(CX*1), DX
+	VMOVNTPS    Y0, (DX)
+	VMOVNTPS    Y2, 32(DX)
+	VMOVNTPS    Y4, 64(DX)
+	VMOVNTPS    Y6, 96(DX)
+	ADDQ        $0x00000080, CX
+	CMPQ        CX, R8
+	JLT         pair_loop
+	VZEROUPPER
+	RET
+
+pair_nan:
+	VCMPPS    $0x03, Y0, Y0, Y8
+	VBLENDVPS Y8, nan32<>+0(SB), Y0, Y0
+	VCMPPS    $0x03, Y1, Y1, Y8
+	VBLENDVPS Y8, nan32<>+0(SB), Y1, Y1
+	VCMPPS    $0x03, Y2, Y2, Y8
+	VBLENDVPS Y8, nan32<>+0(SB), Y2, Y2
+	VCMPPS    $0x03, Y3, Y3, Y8
+	VBLENDVPS Y8, nan32<>+0(SB), Y3, Y3
+	VCMPPS    $0x03, Y4, Y4, Y8
+	VBLENDVPS Y8, nan32<>+0(SB), Y4, Y4
+	VCMPPS    $0x03, Y5, Y5, Y8
+	VBLENDVPS Y8, nan32<>+0(SB), Y5, Y5
+	VCMPPS    $0x03, Y6, Y6, Y8
+	VBLENDVPS Y8, nan32<>+0(SB), Y6, Y6
+	VCMPPS    $0x03, Y7, Y7, Y8
+	VBLENDVPS Y8, nan32<>+0(SB), Y7, Y7
+	JMP       pair_canonical
+
 // func foldBFloat16AVX2(t *task)
 // Requires: AVX, AVX2, MMX+
 TEXT ·foldBFloat16AVX2(SB), NOSPLIT, $0-8
-	MOVQ   t+0(FP), DI
-	MOVQ   task_from+0(DI), CX
-	MOVQ   task_srcs+0(DI), R9
-	MOVQ   task_srcs+8(DI), R10
-	SHLQ   $0x05, R10
-	ADDQ   R9, R10
-	MOVQ   task_dsts+0(DI), R11
-	IMUL3Q $0x18, task_dsts+8(DI), R12
-	ADDQ   R11, R12
-	MOVB   task_op+0(DI), BL
-	MOVQ   task_to+0(DI), R8
-	SUBQ   $0x00000080, R8
-	CMPQ   CX, R8
-	JGT    block_done
-	LEAQ   -1024(R8), R13
-	SUBQ   ·unfetched+0(SB), R13
+	MOVQ    t+0(FP), DI
+	MOVQ    task_from+0(DI), CX
+	MOVQ    task_srcs+0(DI), R9
+	MOVQ    task_srcs+8(DI), R10
+	SHLQ    $0x05, R10
+	ADDQ    R9, R10
+	MOVQ    task_dsts+0(DI), R11
+	IMUL3Q  $0x18, task_dsts+8(DI), R12
+	ADDQ    R11, R12
+	MOVB    task_op+0(DI), BL
+	VMOVUPS highWords<>+0(SB), Y12
+	VMOVUPS wordOnes<>+0(SB), Y13
+	MOVQ    task_to+0(DI), R8
+	SUBQ    $0x00000080, R8
+	CMPQ    CX, R8
+	JGT     block_done
+	LEAQ    -1024(R8), R13
+	SUBQ    ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -2902,16 +3012,16 @@ block_first_prefetched:
 	JNE     block_first_wide
 	VMOVUPS (DX), Y1
 	VPSLLD  $0x10, Y1, Y0
-	VANDPS  highWords<>+0(SB), Y1, Y1
+	VANDPS  Y12, Y1, Y1
 	VMOVUPS 32(DX), Y3
 	VPSLLD  $0x10, Y3, Y2
-	VANDPS  highWords<>+0(SB), Y3, Y3
+	VANDPS  Y12, Y3, Y3
 	VMOVUPS 64(DX), Y5
 	VPSLLD  $0x10, Y5, Y4
-	VANDPS  highWords<>+0(SB), Y5, Y5
+	VANDPS  Y12, Y5, Y5
 	VMOVUPS 96(DX), Y7
 	VPSLLD  $0x10, Y7, Y6
-	VANDPS  highWords<>+0(SB), Y7, Y7
+	VANDPS  Y12, Y7, Y7
 
 block_loaded:
 	LEAQ Source__size+0(R9), SI
@@ -2934,22 +3044,22 @@ block_other_prefetched:
 	JNE     block_sum_wide
 	VMOVUPS (DX), Y9
 	VPSLLD  $0x10, Y9, Y8
-	VANDPS  highWords<>+0(SB), Y9, Y9
+	VANDPS  Y12, Y9, Y9
 	VADDPS  Y8, Y0, Y0
 	VADDPS  Y9, Y1, Y1
 	VMOVUPS 32(DX), Y9
 	VPSLLD  $0x10, Y9, Y8
-	VANDPS  highWords<>+0(SB), Y9, Y9
+	VANDPS  Y12, Y9, Y9
 	VADDPS  Y8, Y2, Y2
 	VADDPS  Y9, Y3, Y3
 	VMOVUPS 64(DX), Y9
 	VPSLLD  $0x10, Y9, Y8
-	VANDPS  highWords<>+0(SB), Y9, Y9
+	VANDPS  Y12, Y9, Y9
 	VADDPS  Y8, Y4, Y4
 	VADDPS  Y9, Y5, Y5
 	VMOVUPS 96(DX), Y9
 	VPSLLD  $0x10, Y9, Y8
-	VANDPS  highWords<>+0(SB), Y9, Y9
+	VANDPS  Y12, Y9, Y9
 	VADDPS  Y8, Y6, Y6
 	VADDPS  Y9, Y7, Y7
 
@@ -2981,7 +3091,7 @@ block_canonical:
 	VPBLENDW $0xaa, Y1, Y8, Y8
 	VPSLLD   $0x10, Y1, Y1
 	VPBLENDW $0xaa, Y1, Y0, Y0
-	VANDNPS  wordOnes<>+0(SB), Y8, Y1
+	VANDNPS  Y13, Y8, Y1
 	VPSUBUSW Y1, Y0, Y0
 	VPSRLW   $0x0f, Y0, Y0
 	VPADDW   Y8, Y0, Y0
@@ -2989,7 +3099,7 @@ block_canonical:
 	VPBLENDW $0xaa, Y3, Y8, Y8
 	VPSLLD   $0x10, Y3, Y3
 	VPBLENDW $0xaa, Y3, Y2, Y2
-	VANDNPS  wordOnes<>+0(SB), Y8, Y3
+	VANDNPS  Y13, Y8, Y3
 	VPSUBUSW Y3, Y2, Y2
 	VPSRLW   $0x0f, Y2, Y2
 	VPADDW   Y8, Y2, Y2
@@ -2997,7 +3107,7 @@ block_canonical:
 	VPBLENDW $0xaa, Y5, Y8, Y8
 	VPSLLD   $0x10, Y5, Y5
 	VPBLENDW $0xaa, Y5, Y4, Y4
-	VANDNPS  wordOnes<>+0(SB), Y8, Y5
+	VANDNPS  Y13, Y8, Y5
 	VPSUBUSW Y5, Y4, Y4
 	VPSRLW   $0x0f, Y4, Y4
 	VPADDW   Y8, Y4, Y4
@@ -3005,7 +3115,7 @@ block_canonical:
 	VPBLENDW $0xaa, Y7, Y8, Y8
 	VPSLLD   $0x10, Y7, Y7
 	VPBLENDW $0xaa, Y7, Y6, Y6
-	VANDNPS  wordOnes<>+0(SB), Y8, Y7
+	VANDNPS  Y13, Y8, Y7
 	VPSUBUSW Y7, Y6, Y6
 	VPSRLW   $0x0f, Y6, Y6
 	VPADDW   Y8, Y6, Y6
@@ -3052,7 +3162,7 @@ vector_loop:
 	JNE     vector_first_wide
 	VMOVUPS (DX), Y1
 	VPSLLD  $0x10, Y1, Y0
-	VANDPS  highWords<>+0(SB), Y1, Y1
+	VANDPS  Y12, Y1, Y1
 
 vector_loaded:
 	LEAQ Source__size+0(R9), SI
@@ -3069,7 +3179,7 @@ vector_source:
 	JNE     vector_sum_wide
 	VMOVUPS (DX), Y9
 	VPSLLD  $0x10, Y9, Y8
-	VANDPS  highWords<>+0(SB), Y9, Y9
+	VANDPS  Y12, Y9, Y9
 	VADDPS  Y8, Y0, Y0
 	VADDPS  Y9, Y1, Y1
 
@@ -3095,7 +3205,7 @@ vector_canonical:
 	VPBLENDW $0xaa, Y1, Y8, Y8
 	VPSLLD   $0x10, Y1, Y1
 	VPBLENDW $0xaa, Y1, Y0, Y0
-	VANDNPS  wordOnes<>+0(SB), Y8, Y1
+	VANDNPS  Y13, Y8, Y1
 	VPSUBUSW Y1, Y0, Y0
 	VPSRLW   $0x0f, Y0, Y0
 	VPADDW   Y8, Y0, Y0
@@ -3172,7 +3282,7 @@ single_canonical:
 	VPBLENDW $0xaa, Y1, Y8, Y8
 	VPSLLD   $0x10, Y1, Y1
 	VPBLENDW $0xaa, Y1, Y0, Y0
-	VANDNPS  wordOnes<>+0(SB), Y8, Y1
+	VANDNPS  Y13, Y8, Y1
 	VPSUBUSW Y1, Y0, Y0
 	VPSRLW   $0x0f, Y0, Y0
 	VPADDW   Y8, Y0, Y0
@@ -3259,22 +3369,22 @@ block_prod:
 	JNE     block_prod_wide
 	VMOVUPS (DX), Y9
 	VPSLLD  $0x10, Y9, Y8
-	VANDPS  highWords<>+0(SB), Y9, Y9
+	VANDPS  Y12, Y9, Y9
 	VMULPS  Y8, Y0, Y0
 	VMULPS  Y9, Y1, Y1
 	VMOVUPS 32(DX), Y9
 	VPSLLD  $0x10, Y9, Y8
-	VANDPS  highWords<>+0(SB), Y9, Y9
+	VANDPS  Y12, Y9, Y9
 	VMULPS  Y8, Y2, Y2
 	VMULPS  Y9, Y3, Y3
 	VMOVUPS 64(DX), Y9
 	VPSLLD  $0x10, Y9, Y8
-	VANDPS  highWords<>+0(SB), Y9, Y9
+	VANDPS  Y12, Y9, Y9
 	VMULPS  Y8, Y4, Y4
 	VMULPS  Y9, Y5, Y5
 	VMOVUPS 96(DX), Y9
 	VPSLLD  $0x10, Y9, Y8
-	VANDPS  highWords<>+0(SB), Y9, Y9
+	VANDPS  Y12, Y9, Y9
 	VMULPS  Y8, Y6, Y6
 	VMULPS  Y9, Y7, Y7
 	JMP     block_next_source
@@ -3284,7 +3394,7 @@ block_min:
 	JNE     block_max
 	VMOVUPS (DX), Y9
 	VPSLLD  $0x10, Y9, Y8
-	VANDPS  highWords<>+0(SB), Y9, Y9
+	VANDPS  Y12, Y9, Y9
 	VMINPS  Y8, Y0, Y10
 	VMINPS  Y0, Y8, Y8
 	VORPS   Y10, Y8, Y0
@@ -3293,7 +3403,7 @@ block_min:
 	VORPS   Y10, Y9, Y1
 	VMOVUPS 32(DX), Y9
 	VPSLLD  $0x10, Y9, Y8
-	VANDPS  highWords<>+0(SB), Y9, Y9
+	VANDPS  Y12, Y9, Y9
 	VMINPS  Y8, Y2, Y10
 	VMINPS  Y2, Y8, Y8
 	VORPS   Y10, Y8, Y2
@@ -3302,7 +3412,7 @@ block_min:
 	VORPS   Y10, Y9, Y3
 	VMOVUPS 64(DX), Y9
 	VPSLLD  $0x10, Y9, Y8
-	VANDPS  highWords<>+0(SB), Y9, Y9
+	VANDPS  Y12, Y9, Y9
 	VMINPS  Y8, Y4, Y10
 	VMINPS  Y4, Y8, Y8
 	VORPS   Y10, Y8, Y4
@@ -3311,7 +3421,7 @@ block_min:
 	VORPS   Y10, Y9, Y5
 	VMOVUPS 96(DX), Y9
 	VPSLLD  $0x10, Y9, Y8
-	VANDPS  highWords<>+0(SB), Y9, Y9
+	VANDPS  Y12, Y9, Y9
 	VMINPS  Y8, Y6, Y10
 	VMINPS  Y6, Y8, Y8
 	VORPS   Y10, Y8, Y6
@@ -3323,7 +3433,7 @@ block_min:
 block_max:
 	VMOVUPS (DX), Y9
 	VPSLLD  $0x10, Y9, Y8
-	VANDPS  highWords<>+0(SB), Y9, Y9
+	VANDPS  Y12, Y9, Y9
 	VMAXPS  Y8, Y0, Y10
 	VMAXPS  Y0, Y8, Y8
 	VORPS   Y10, Y8, Y0
@@ -3336,7 +3446,7 @@ block_max:
 	VSUBPS  Y10, Y1, Y1
 	VMOVUPS 32(DX), Y9
 	VPSLLD  $0x10, Y9, Y8
-	VANDPS  highWords<>+0(SB), Y9, Y9
+	VANDPS  Y12, Y9, Y9
 	VMAXPS  Y8, Y2, Y10
 	VMAXPS  Y2, Y8, Y8
 	VORPS   Y10, Y8, Y2
@@ -3349,7 +3459,7 @@ block_max:
 	VSUBPS  Y10, Y3, Y3
 	VMOVUPS 64(DX), Y9
 	VPSLLD  $0x10, Y9, Y8
-	VANDPS  highWords<>+0(SB), Y9, Y9
+	VANDPS  Y12, Y9, Y9
 	VMAXPS  Y8, Y4, Y10
 	VMAXPS  Y4, Y8, Y8
 	VORPS   Y10, Y8, Y4
@@ -3362,7 +3472,7 @@ block_max:
 	VSUBPS  Y10, Y5, Y5
 	VMOVUPS 96(DX), Y9
 	VPSLLD  $0x10, Y9, Y8
-	VANDPS  highWords<>+0(SB), Y9, Y9
+	VANDPS  Y12, Y9, Y9
 	VMAXPS  Y8, Y6, Y10
 	VMAXPS  Y6, Y8, Y8
 	VORPS   Y10, Y8, Y6
@@ -3496,7 +3606,7 @@ vector_prod:
 	JNE     vector_prod_wide
 	VMOVUPS (DX), Y9
 	VPSLLD  $0x10, Y9, Y8
-	VANDPS  highWords<>+0(SB), Y9, Y9
+	VANDPS  Y12, Y9, Y9
 	VMULPS  Y8, Y0, Y0
 	VMULPS  Y9, Y1, Y1
 	JMP     vector_next_source
@@ -3506,7 +3616,7 @@ vector_min:
 	JNE     vector_max
 	VMOVUPS (DX), Y9
 	VPSLLD  $0x10, Y9, Y8
-	VANDPS  highWords<>+0(SB), Y9, Y9
+	VANDPS  Y12, Y9, Y9
 	VMINPS  Y8, Y0, Y10
 	VMINPS  Y0, Y8, Y8
 	VORPS   Y10, Y8, Y0
@@ -3518,7 +3628,7 @@ vector_min:
 vector_max:
 	VMOVUPS (DX), Y9
 	VPSLLD  $0x10, Y9, Y8
-	VANDPS  highWords<>+0(SB), Y9, Y9
+	VANDPS  Y12, Y9, Y9
 	VMAXPS  Y8, Y0, Y10
 	VMAXPS  Y0, Y8, Y8
 	VORPS   Y10, Y8, Y0
@@ -3737,6 +3847,144 @@ DATA wordOnes<>+40(SB)/8, $0x0001000100010001
 DATA wordOnes<>+48(SB)/8, $0x0001000100010001
 DATA wordOnes<>+56(SB)/8, $0x0001000100010001
 GLOBL wordOnes<>(SB), RODATA|NOPTR, $64
+
+// func streamPairBFloat16(dst *byte, dst2 *byte, a *byte, b *byte, size int)
+// Requires: AVX, AVX2, MMX+
+TEXT ·streamPairBFloat16(SB), NOSPLIT, $0-40
+	MOVQ    dst+0(FP), R11
+	MOVQ    dst2+8(FP), R12
+	MOVQ    a+16(FP), R9
+	MOVQ    b+24(FP), R10
+	MOVQ    size+32(FP), R8
+	LEAQ    -1024(R8), R13
+	XORL    CX, CX
+	VMOVUPS highWords<>+0(SB), Y12
+	VMOVUPS wordOnes<>+0(SB), Y13
+
+pair_loop:
+	LEAQ       (R9)(CX*1), DX
+	CMPQ       CX, R13
+	JGT        pair_first_prefetched
+	PREFETCHT0 1024(DX)
+	PREFETCHT0 1088(DX)
+
+pair_first_prefetched:
+	VMOVUPS    (DX), Y1
+	VPSLLD     $0x10, Y1, Y0
+	VANDPS     Y12, Y1, Y1
+	VMOVUPS    32(DX), Y3
+	VPSLLD     $0x10, Y3, Y2
+	VANDPS     Y12, Y3, Y3
+	VMOVUPS    64(DX), Y5
+	VPSLLD     $0x10, Y5, Y4
+	VANDPS     Y12, Y5, Y5
+	VMOVUPS    96(DX), Y7
+	VPSLLD     $0x10, Y7, Y6
+	VANDPS     Y12, Y7, Y7
+	LEAQ       (R10)(CX*1), DX
+	CMPQ       CX, R13
+	JGT        pair_other_prefetched
+	PREFETCHT0 1024(DX)
+	PREFETCHT0 1088(DX)
+
+pair_other_prefetched:
+	VMOVUPS (DX), Y9
+	VPSLLD  $0x10, Y9, Y8
+	VANDPS  Y12, Y9, Y9
+	VADDPS  Y8, Y0, Y0
+	VADDPS  Y9, Y1, Y1
+	VMOVUPS 32(DX), Y9
+	VPSLLD  $0x10, Y9, Y8
+	VANDPS  Y12, Y9, Y9
+	VADDPS  Y8, Y2, Y2
+	VADDPS  Y9, Y3, Y3
+	VMOVUPS 64(DX), Y9
+	VPSLLD  $0x10, Y9, Y8
+	VANDPS  Y12, Y9, Y9
+	VADDPS  Y8, Y4, Y4
+	VADDPS  Y9, Y5, Y5
+	VMOVUPS 96(DX), Y9
+	VPSLLD  $0x10, Y9, Y8
+	VANDPS  Y12, Y9, Y9
+	VADDPS  Y8, Y6, Y6
+	VADDPS  Y9, Y7, Y7
+	VCMPPS  $0x03, Y0, Y1, Y8
+	VCMPPS  $0x03, Y2, Y3, Y9
+	VORPS   Y9, Y8, Y8
+	VCMPPS  $0x03, Y4, Y5, Y9
+	VORPS   Y9, Y8, Y8
+	VCMPPS  $0x03, Y6, Y7, Y9
+	VORPS   Y9, Y8, Y8
+	VTESTPS Y8, Y8
+	JNE     pair_nan
+
+pair_canonical:
+	VPSRLD   $0x10, Y0, Y8
+	VPBLENDW $0xaa, Y1, Y8, Y8
+	VPSLLD   $0x10, Y1, Y1
+	VPBLENDW $0xaa, Y1, Y0, Y0
+	VANDNPS  Y13, Y8, Y1
+	VPSUBUSW Y1, Y0, Y0
+	VPSRLW   $0x0f, Y0, Y0
+	VPADDW   Y8, Y0, Y0
+	VPSRLD   $0x10, Y2, Y8
+	VPBLENDW $0xaa, Y3, Y8, Y8
+	VPSLLD   $0x10, Y3, Y3
+	VPBLENDW $0xaa, Y3, Y2, Y2
+	VANDNPS  Y13, Y8, Y3
+	VPSUBUSW Y3, Y2, Y2
+	VPSRLW   $0x0f, Y2, Y2
+	VPADDW   Y8, Y2, Y2
+	VPSRLD   $0x10, Y4, Y8
+	VPBLENDW $0xaa, Y5, Y8, Y8
+	VPSLLD   $0x10, Y5, Y5
+	VPBLENDW $0xaa, Y5, Y4, Y4
+	VANDNPS  Y13, Y8, Y5
+	VPSUBUSW Y5, Y4, Y4
+	VPSRLW   $0x0f, Y4, Y4
+	VPADDW   Y8, Y4, Y4
+	VPSRLD   $0x10, Y6, Y8
+	VPBLENDW $0xaa, Y7, Y8, Y8
+	VPSLLD   $0x10, Y7, Y7
+	VPBLENDW $0xaa, Y7, Y6, Y6
+	VANDNPS  Y13, Y8, Y7
+	VPSUBUSW Y7, Y6, Y6
+	VPSRLW   $0x0f, Y6, Y6
+	VPADDW   Y8, Y6, Y6
+	LEAQ     (R11)(CX*1), DX
+	VMOVNTPS Y0, (DX)
+	VMOVNTPS Y2, 32(DX)
+	VMOVNTPS Y4, 64(DX)
+	VMOVNTPS Y6, 96(DX)
+	LEAQ     (R12)(CX*1), DX
+	VMOVNTPS Y0, (DX)
+	VMOVNTPS Y2, 32(DX)
+	VMOVNTPS Y4, 64(DX)
+	VMOVNTPS Y6, 96(DX)
+	ADDQ     $0x00000080, CX
+	CMPQ     CX, R8
+	JLT      pair_loop
+	VZEROUPPER
+	RET
+
+pair_nan:
+	VCMPPS    $0x03, Y0, Y0, Y8
+	VBLENDVPS Y8, nan32<>+0(SB), Y0, Y0
+	VCMPPS    $0x03, Y1, Y1, Y8
+	VBLENDVPS Y8, nan32<>+0(SB), Y1, Y1
+	VCMPPS    $0x03, Y2, Y2, Y8
+	VBLENDVPS Y8, nan32<>+0(SB), Y2, Y2
+	VCMPPS    $0x03, Y3, Y3, Y8
+	VBLENDVPS Y8, nan32<>+0(SB), Y3, Y3
+	VCMPPS    $0x03, Y4, Y4, Y8
+	VBLENDVPS Y8, nan32<>+0(SB), Y4, Y4
+	VCMPPS    $0x03, Y5, Y5, Y8
+	VBLENDVPS Y8, nan32<>+0(SB), Y5, Y5
+	VCMPPS    $0x03, Y6, Y6, Y8
+	VBLENDVPS Y8, nan32<>+0(SB), Y6, Y6
+	VCMPPS    $0x03, Y7, Y7, Y8
+	VBLENDVPS Y8, nan32<>+0(SB), Y7, Y7
+	JMP       pair_canonical
 
 // func foldFloat32AVX2(t *task)
 // Requires: AVX, MMX+
@@ -4179,6 +4427,74 @@ single_nan:
 	VCMPPS    $0x03, Y0, Y0, Y8
 	VBLENDVPS Y8, nan32<>+0(SB), Y0, Y0
 	JMP       single_canonical
+
+// func streamPairFloat32(dst *byte, dst2 *byte, a *byte, b *byte, size int)
+// Requires: AVX, MMX+
+TEXT ·streamPairFloat32(SB), NOSPLIT, $0-40
+	MOVQ dst+0(FP), R11
+	MOVQ dst2+8(FP), R12
+	MOVQ a+16(FP), R9
+	MOVQ b+24(FP), R10
+	MOVQ size+32(FP), R8
+	LEAQ -1024(R8), R13
+	XORL CX, CX
+
+pair_loop:
+	LEAQ       (R9)(CX*1), DX
+	CMPQ       CX, R13
+	JGT        pair_first_prefetched
+	PREFETCHT0 1024(DX)
+	PREFETCHT0 1088(DX)
+
+pair_first_prefetched:
+	VMOVUPS    (DX), Y0
+	VMOVUPS    32(DX), Y1
+	VMOVUPS    64(DX), Y2
+	VMOVUPS    96(DX), Y3
+	LEAQ       (R10)(CX*1), DX
+	CMPQ       CX, R13
+	JGT        pair_other_prefetched
+	PREFETCHT0 1024(DX)
+	PREFETCHT0 1088(DX)
+
+pair_other_prefetched:
+	VADDPS  (DX), Y0, Y0
+	VADDPS  32(DX), Y1, Y1
+	VADDPS  64(DX), Y2, Y2
+	VADDPS  96(DX), Y3, Y3
+	VCMPPS  $0x03, Y0, Y1, Y8
+	VCMPPS  $0x03, Y2, Y3, Y9
+	VORPS   Y9, Y8, Y8
+	VTESTPS Y8, Y8
+	JNE     pair_nan
+
+pair_canonical:
+	LEAQ     (R11)(CX*1), DX
+	VMOVNTPS Y0, (DX)
+	VMOVNTPS Y1, 32(DX)
+	VMOVNTPS Y2, 64(DX)
+	VMOVNTPS Y3, 96(DX)
+	LEAQ     (R12)(CX*1), DX
+	VMOVNTPS Y0, (DX)
+	VMOVNTPS Y1, 32(DX)
+	VMOVNTPS Y2, 64(DX)
+	VMOVNTPS Y3, 96(DX)
+	ADDQ     $0x00000080, CX
+	CMPQ     CX, R8
+	JLT      pair_loop
+	VZEROUPPER
+	RET
+
+pair_nan:
+	VCMPPS    $0x03, Y0, Y0, Y8
+	VBLENDVPS Y8, nan32<>+0(SB), Y0, Y0
+	VCMPPS    $0x03, Y1, Y1, Y8
+	VBLENDVPS Y8, nan32<>+0(SB), Y1, Y1
+	VCMPPS    $0x03, Y2, Y2, Y8
+	VBLENDVPS Y8, nan32<>+0(SB), Y2, Y2
+	VCMPPS    $0x03, Y3, Y3, Y8
+	VBLENDVPS Y8, nan32<>+0(SB), Y3, Y3
+	JMP       pair_canonical
 
 // func foldFloat64AVX2(t *task)
 // Requires: AVX, MMX+
@@ -5940,22 +6256,24 @@ block_wide_stream:
 // func foldBFloat16AVX512(t *task)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
 TEXT ·foldBFloat16AVX512(SB), NOSPLIT, $0-8
-	MOVQ   t+0(FP), DI
-	MOVQ   task_from+0(DI), CX
-	MOVQ   task_srcs+0(DI), R9
-	MOVQ   task_srcs+8(DI), R10
-	SHLQ   $0x05, R10
-	ADDQ   R9, R10
-	MOVQ   task_dsts+0(DI), R11
-	IMUL3Q $0x18, task_dsts+8(DI), R12
-	ADDQ   R11, R12
-	MOVB   task_op+0(DI), BL
-	MOVQ   task_to+0(DI), R8
-	SUBQ   $0x00000100, R8
-	CMPQ   CX, R8
-	JGT    block_done
-	LEAQ   -1024(R8), R13
-	SUBQ   ·unfetched+0(SB), R13
+	MOVQ    t+0(FP), DI
+	MOVQ    task_from+0(DI), CX
+	MOVQ    task_srcs+0(DI), R9
+	MOVQ    task_srcs+8(DI), R10
+	SHLQ    $0x05, R10
+	ADDQ    R9, R10
+	MOVQ    task_dsts+0(DI), R11
+	IMUL3Q  $0x18, task_dsts+8(DI), R12
+	ADDQ    R11, R12
+	MOVB    task_op+0(DI), BL
+	VMOVUPS highWords<>+0(SB), Z12
+	VMOVUPS wordOnes<>+0(SB), Z13
+	MOVQ    task_to+0(DI), R8
+	SUBQ    $0x00000100, R8
+	CMPQ    CX, R8
+	JGT     block_done
+	LEAQ    -1024(R8), R13
+	SUBQ    ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -5973,16 +6291,16 @@ block_first_prefetched:
 	JNE     block_first_wide
 	VMOVUPS (DX), Z1
 	VPSLLD  $0x10, Z1, Z0
-	VANDPS  highWords<>+0(SB), Z1, Z1
+	VANDPS  Z12, Z1, Z1
 	VMOVUPS 64(DX), Z3
 	VPSLLD  $0x10, Z3, Z2
-	VANDPS  highWords<>+0(SB), Z3, Z3
+	VANDPS  Z12, Z3, Z3
 	VMOVUPS 128(DX), Z5
 	VPSLLD  $0x10, Z5, Z4
-	VANDPS  highWords<>+0(SB), Z5, Z5
+	VANDPS  Z12, Z5, Z5
 	VMOVUPS 192(DX), Z7
 	VPSLLD  $0x10, Z7, Z6
-	VANDPS  highWords<>+0(SB), Z7, Z7
+	VANDPS  Z12, Z7, Z7
 
 block_loaded:
 	LEAQ Source__size+0(R9), SI
@@ -6007,22 +6325,22 @@ block_other_prefetched:
 	JNE     block_sum_wide
 	VMOVUPS (DX), Z9
 	VPSLLD  $0x10, Z9, Z8
-	VANDPS  highWords<>+0(SB), Z9, Z9
+	VANDPS  Z12, Z9, Z9
 	VADDPS  Z8, Z0, Z0
 	VADDPS  Z9, Z1, Z1
 	VMOVUPS 64(DX), Z9
 	VPSLLD  $0x10, Z9, Z8
-	VANDPS  highWords<>+0(SB), Z9, Z9
+	VANDPS  Z12, Z9, Z9
 	VADDPS  Z8, Z2, Z2
 	VADDPS  Z9, Z3, Z3
 	VMOVUPS 128(DX), Z9
 	VPSLLD  $0x10, Z9, Z8
-	VANDPS  highWords<>+0(SB), Z9, Z9
+	VANDPS  Z12, Z9, Z9
 	VADDPS  Z8, Z4, Z4
 	VADDPS  Z9, Z5, Z5
 	VMOVUPS 192(DX), Z9
 	VPSLLD  $0x10, Z9, Z8
-	VANDPS  highWords<>+0(SB), Z9, Z9
+	VANDPS  Z12, Z9, Z9
 	VADDPS  Z8, Z6, Z6
 	VADDPS  Z9, Z7, Z7
 
@@ -6051,34 +6369,34 @@ block_canonical:
 	CMPB       task_wide+0(DI), $0x00
 	JNE        block_store_wide
 	VPSRLD     $0x10, Z0, Z8
-	VPTERNLOGD $0xd8, highWords<>+0(SB), Z1, Z8
+	VPTERNLOGD $0xd8, Z12, Z1, Z8
 	VPSLLD     $0x10, Z1, Z1
-	VPTERNLOGD $0xd8, highWords<>+0(SB), Z1, Z0
-	VANDNPS    wordOnes<>+0(SB), Z8, Z1
+	VPTERNLOGD $0xd8, Z12, Z1, Z0
+	VANDNPS    Z13, Z8, Z1
 	VPSUBUSW   Z1, Z0, Z0
 	VPSRLW     $0x0f, Z0, Z0
 	VPADDW     Z8, Z0, Z0
 	VPSRLD     $0x10, Z2, Z8
-	VPTERNLOGD $0xd8, highWords<>+0(SB), Z3, Z8
+	VPTERNLOGD $0xd8, Z12, Z3, Z8
 	VPSLLD     $0x10, Z3, Z3
-	VPTERNLOGD $0xd8, highWords<>+0(SB), Z3, Z2
-	VANDNPS    wordOnes<>+0(SB), Z8, Z3
+	VPTERNLOGD $0xd8, Z12, Z3, Z2
+	VANDNPS    Z13, Z8, Z3
 	VPSUBUSW   Z3, Z2, Z2
 	VPSRLW     $0x0f, Z2, Z2
 	VPADDW     Z8, Z2, Z2
 	VPSRLD     $0x10, Z4, Z8
-	VPTERNLOGD $0xd8, highWords<>+0(SB), Z5, Z8
+	VPTERNLOGD $0xd8, Z12, Z5, Z8
 	VPSLLD     $0x10, Z5, Z5
-	VPTERNLOGD $0xd8, highWords<>+0(SB), Z5, Z4
-	VANDNPS    wordOnes<>+0(SB), Z8, Z5
+	VPTERNLOGD $0xd8, Z12, Z5, Z4
+	VANDNPS    Z13, Z8, Z5
 	VPSUBUSW   Z5, Z4, Z4
 	VPSRLW     $0x0f, Z4, Z4
 	VPADDW     Z8, Z4, Z4
 	VPSRLD     $0x10, Z6, Z8
-	VPTERNLOGD $0xd8, highWords<>+0(SB), Z7, Z8
+	VPTERNLOGD $0xd8, Z12, Z7, Z8
 	VPSLLD     $0x10, Z7, Z7
-	VPTERNLOGD $0xd8, highWords<>+0(SB), Z7, Z6
-	VANDNPS    wordOnes<>+0(SB), Z8, Z7
+	VPTERNLOGD $0xd8, Z12, Z7, Z6
+	VANDNPS    Z13, Z8, Z7
 	VPSUBUSW   Z7, Z6, Z6
 	VPSRLW     $0x0f, Z6, Z6
 	VPADDW     Z8, Z6, Z6
@@ -6182,22 +6500,22 @@ block_prod:
 	JNE     block_prod_wide
 	VMOVUPS (DX), Z9
 	VPSLLD  $0x10, Z9, Z8
-	VANDPS  highWords<>+0(SB), Z9, Z9
+	VANDPS  Z12, Z9, Z9
 	VMULPS  Z8, Z0, Z0
 	VMULPS  Z9, Z1, Z1
 	VMOVUPS 64(DX), Z9
 	VPSLLD  $0x10, Z9, Z8
-	VANDPS  highWords<>+0(SB), Z9, Z9
+	VANDPS  Z12, Z9, Z9
 	VMULPS  Z8, Z2, Z2
 	VMULPS  Z9, Z3, Z3
 	VMOVUPS 128(DX), Z9
 	VPSLLD  $0x10, Z9, Z8
-	VANDPS  highWords<>+0(SB), Z9, Z9
+	VANDPS  Z12, Z9, Z9
 	VMULPS  Z8, Z4, Z4
 	VMULPS  Z9, Z5, Z5
 	VMOVUPS 192(DX), Z9
 	VPSLLD  $0x10, Z9, Z8
-	VANDPS  highWords<>+0(SB), Z9, Z9
+	VANDPS  Z12, Z9, Z9
 	VMULPS  Z8, Z6, Z6
 	VMULPS  Z9, Z7, Z7
 	JMP     block_next_source
@@ -6207,7 +6525,7 @@ block_min:
 	JNE     block_max
 	VMOVUPS (DX), Z9
 	VPSLLD  $0x10, Z9, Z8
-	VANDPS  highWords<>+0(SB), Z9, Z9
+	VANDPS  Z12, Z9, Z9
 	VMINPS  Z8, Z0, Z10
 	VMINPS  Z0, Z8, Z8
 	VORPS   Z10, Z8, Z0
@@ -6216,7 +6534,7 @@ block_min:
 	VORPS   Z10, Z9, Z1
 	VMOVUPS 64(DX), Z9
 	VPSLLD  $0x10, Z9, Z8
-	VANDPS  highWords<>+0(SB), Z9, Z9
+	VANDPS  Z12, Z9, Z9
 	VMINPS  Z8, Z2, Z10
 	VMINPS  Z2, Z8, Z8
 	VORPS   Z10, Z8, Z2
@@ -6225,7 +6543,7 @@ block_min:
 	VORPS   Z10, Z9, Z3
 	VMOVUPS 128(DX), Z9
 	VPSLLD  $0x10, Z9, Z8
-	VANDPS  highWords<>+0(SB), Z9, Z9
+	VANDPS  Z12, Z9, Z9
 	VMINPS  Z8, Z4, Z10
 	VMINPS  Z4, Z8, Z8
 	VORPS   Z10, Z8, Z4
@@ -6234,7 +6552,7 @@ block_min:
 	VORPS   Z10, Z9, Z5
 	VMOVUPS 192(DX), Z9
 	VPSLLD  $0x10, Z9, Z8
-	VANDPS  highWords<>+0(SB), Z9, Z9
+	VANDPS  Z12, Z9, Z9
 	VMINPS  Z8, Z6, Z10
 	VMINPS  Z6, Z8, Z8
 	VORPS   Z10, Z8, Z6
@@ -6246,7 +6564,7 @@ block_min:
 block_max:
 	VMOVUPS (DX), Z9
 	VPSLLD  $0x10, Z9, Z8
-	VANDPS  highWords<>+0(SB), Z9, Z9
+	VANDPS  Z12, Z9, Z9
 	VMAXPS  Z8, Z0, Z10
 	VMAXPS  Z0, Z8, Z8
 	VORPS   Z10, Z8, Z0
@@ -6259,7 +6577,7 @@ block_max:
 	VSUBPS  Z10, Z1, Z1
 	VMOVUPS 64(DX), Z9
 	VPSLLD  $0x10, Z9, Z8
-	VANDPS  highWords<>+0(SB), Z9, Z9
+	VANDPS  Z12, Z9, Z9
 	VMAXPS  Z8, Z2, Z10
 	VMAXPS  Z2, Z8, Z8
 	VORPS   Z10, Z8, Z2
@@ -6272,7 +6590,7 @@ block_max:
 	VSUBPS  Z10, Z3, Z3
 	VMOVUPS 128(DX), Z9
 	VPSLLD  $0x10, Z9, Z8
-	VANDPS  highWords<>+0(SB), Z9, Z9
+	VANDPS  Z12, Z9, Z9
 	VMAXPS  Z8, Z4, Z10
 	VMAXPS  Z4, Z8, Z8
 	VORPS   Z10, Z8, Z4
@@ -6285,7 +6603,7 @@ block_max:
 	VSUBPS  Z10, Z5, Z5
 	VMOVUPS 192(DX), Z9
 	VPSLLD  $0x10, Z9, Z8
-	VANDPS  highWords<>+0(SB), Z9, Z9
+	VANDPS  Z12, Z9, Z9
 	VMAXPS  Z8, Z6, Z10
 	VMAXPS  Z6, Z8, Z8
 	VORPS   Z10, Z8, Z6

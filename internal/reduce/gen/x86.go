@@ -28,7 +28,7 @@ var (
 	avx512 = set{"AVX512", 64, reg.S512}
 )
 
-// The general registers of every kernel. Vector registers 0 to 7 accumulate; the rest are scratch.
+// The general registers of every kernel. Vector registers 0 to 7 accumulate, 8 to 11 are scratch, and 12 and 13 hold masks.
 var (
 	task    = reg.RDI
 	offset  = reg.RCX // in bytes, into an operand that is not wide
@@ -59,7 +59,9 @@ func x86Assembly() []byte {
 	g := &x86{Context: build.NewContext(), constants: map[string]operand.Mem{}}
 	for _, g.set = range []set{avx2, avx512} {
 		for _, g.element = range elements {
-			g.kernel()
+			if g.kernel(); g.set == avx2 && g.float && g.size <= 4 {
+				g.streamPair()
+			}
 		}
 	}
 	file, err := g.Result()
@@ -100,6 +102,7 @@ func (g *x86) kernel() {
 	g.IMUL3Q(operand.U8(24), field(task, "task_dsts").Offset(8), dstsEnd)
 	g.ADDQ(dsts, dstsEnd)
 	g.MOVB(field(task, "task_op"), opcode)
+	g.loadMasks()
 
 	// Eight accumulators hide the cost of walking the lists; AVX-512 and integers need only four.
 	unroll := 4
@@ -112,6 +115,11 @@ func (g *x86) kernel() {
 		g.loop("single", g.size)
 	}
 	g.MOVQ(offset, field(task, "task_from"))
+	g.end()
+}
+
+// end returns from a kernel, and emits what has been put aside.
+func (g *x86) end() {
 	g.VZEROUPPER()
 	g.RET()
 	for i := 0; i < len(g.cold); i++ { // the list grows meanwhile
@@ -247,11 +255,15 @@ func (g *x86) finish() {
 		g.label("divided")
 	}
 	if g.float {
-		g.findNaN()
-		g.JNE(g.to("nan"))
-		g.aside("nan", "canonical", g.replaceNaN)
-		g.label("canonical")
+		g.canonicalise()
 	}
+}
+
+func (g *x86) canonicalise() {
+	g.findNaN()
+	g.JNE(g.to("nan"))
+	g.aside("nan", "canonical", g.replaceNaN)
+	g.label("canonical")
 }
 
 func (g *x86) destinations() {
@@ -270,10 +282,7 @@ func (g *x86) destinations() {
 // storeAll writes the accumulators to every destination. Whole blocks are streamed, if that is
 // asked for, to each destination that is aligned for it.
 func (g *x86) storeAll(prefix string, wide bool) {
-	var results []reg.Register
-	for unit := range g.units() {
-		results = append(results, g.encode(wide, g.accumulators(unit))...)
-	}
+	results := g.encodeAll(wide)
 	g.label(prefix + "destination")
 	g.point(item)
 	if wide {
@@ -303,8 +312,6 @@ func (g *x86) streamAside(prefix string, results []reg.Register) {
 		g.SETNE(reg.AL)
 		g.TESTB(reg.AL, field(task, "task_reread"))
 		g.JNE(g.to(prefix + "cached"))
-		for i, r := range results {
-			g.VMOVNTPS(r, g.memory(i))
-		}
+		g.stream(results)
 	})
 }

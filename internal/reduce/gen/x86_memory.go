@@ -63,7 +63,18 @@ func (g *x86) constant(name string, words ...uint64) operand.Mem {
 	return g.constants[name]
 }
 
-func (g *x86) highWords() operand.Mem { return g.constant("highWords", 0xFFFF0000_FFFF0000) }
+func (g *x86) highWords() reg.Register { return g.vec(12) }
+func (g *x86) wordOnes() reg.Register  { return g.vec(13) }
+
+// loadMasks fills those two, for bfloat16. A load in the loop would wait, once in each page, for the non-temporal
+// stores that have its place in theirs.
+func (g *x86) loadMasks() {
+	if g.element.name != "BFloat16" {
+		return
+	}
+	g.VMOVUPS(g.constant("highWords", 0xFFFF0000_FFFF0000), g.highWords())
+	g.VMOVUPS(g.constant("wordOnes", 0x0001_0001_0001_0001), g.wordOnes())
+}
 
 // indexes returns a constant of 16 doublewords.
 func (g *x86) indexes(name string, at func(i uint64) uint64) operand.Mem {
@@ -148,6 +159,13 @@ func (g *x86) loadSingle(wide bool, to []reg.Register) {
 	}
 }
 
+func (g *x86) encodeAll(wide bool) (results []reg.Register) {
+	for unit := range g.units() {
+		results = append(results, g.encode(wide, g.accumulators(unit))...)
+	}
+	return results
+}
+
 // encode turns the accumulators of a unit into what is stored, and returns its registers.
 func (g *x86) encode(wide bool, accs []reg.Register) []reg.Register {
 	switch {
@@ -179,7 +197,7 @@ func (g *x86) roundBFloat16(even, odd reg.Register) {
 	g.takeHighWords(odd, upper)
 	g.VPSLLD(operand.U8(16), odd, odd)
 	g.takeHighWords(odd, lower)
-	g.VANDNPS(g.constant("wordOnes", 0x0001_0001_0001_0001), upper, odd)
+	g.VANDNPS(g.wordOnes(), upper, odd)
 	g.VPSUBUSW(odd, lower, lower)
 	g.VPSRLW(operand.U8(15), lower, lower)
 	g.VPADDW(upper, lower, even)
@@ -227,6 +245,13 @@ func (g *x86) interleave(even, odd reg.Register) {
 	g.VUNPCKHPS(odd, even, high)
 	g.VPERM2F128(operand.U8(0x20), high, low, even)
 	g.VPERM2F128(operand.U8(0x31), high, low, odd)
+}
+
+// stream writes results to the current destination, past the cache.
+func (g *x86) stream(results []reg.Register) {
+	for i, r := range results {
+		g.VMOVNTPS(r, g.memory(i))
+	}
 }
 
 // store writes results to the current destination, through the cache.
