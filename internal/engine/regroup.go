@@ -72,7 +72,7 @@ func (c *Comm) Shrink(ctx context.Context) (*Comm, error) {
 	next := e.reserve(g.successorID())
 	e.unlock()
 
-	survivors, err := e.job.Agree(ctx, g.id, g.members)
+	survivors, err := e.job.Agree(ctx, "Shrink", g.id, g.members)
 
 	e.lock()
 	if g.shrinking = false; err == nil && g.closing {

@@ -23,7 +23,7 @@ func (c *Comm) Subset(ctx context.Context, key uint64, ranks []int) (*Comm, erro
 	e.unlock()
 
 	// Once they have agreed, all have reserved the id. If one is lost, open fails the group.
-	_, err := e.job.Agree(ctx, child.id+1, members)
+	_, err := e.job.Agree(ctx, "Subset", child.id+1, members)
 
 	e.lock()
 	if err != nil {

@@ -13,23 +13,21 @@ import (
 )
 
 const (
-	// keptAgreements is how many agreements are remembered that no call waits for: those that are over,
-	// to answer stragglers, and those that this rank has yet to call.
-	keptAgreements = 128
-
 	// firstCandidates is how many possible coordinators a rank watches from the start. While none of them
 	// answers, it doubles their number.
 	firstCandidates = 16
 	candidatePause  = 100 * time.Millisecond
 )
 
+// An agreement is kept from the first word of it until a call has returned its decision and no peer can
+// ask for that any more. One that found no quorum is kept for good, for the calls that may yet come.
 type agreement struct {
-	id      uint64
-	core    *consensus.Agreement // nil until this rank calls
-	ranks   []int
-	members map[int]int // by rank: its place in ranks
-	early   []vote      // what came before the call
-	callers int
+	id       uint64
+	core     *consensus.Agreement // nil until this rank calls
+	ranks    []int
+	members  map[int]int // by rank: its place in ranks
+	early    []vote      // what came before the call
+	returned bool        // a call has returned the decision
 }
 
 type vote struct {
@@ -40,26 +38,24 @@ type vote struct {
 // Agree returns the survivors among ranks, in their order, and the same on all of them. All that live
 // must call it with the same id and ranks; one that has not is waited for. It needs more than half of
 // those not known to have exited, or half with the first among them. After ctx has ended, the agreement
-// goes on, and another call with its id picks it up.
-func (j *Job) Agree(ctx context.Context, id uint64, ranks []int) ([]int, error) {
+// goes on, and another call with its id picks it up. Once a call has succeeded, the id is used up.
+// The log names call as what waits.
+func (j *Job) Agree(ctx context.Context, call string, id uint64, ranks []int) ([]int, error) {
 	if !slices.Contains(ranks, j.Rank()) {
 		return nil, fmt.Errorf("rank %d is not among those that are to agree", j.Rank())
 	}
 	var a *agreement
-	defer j.cfg.remind("Shrink", func() string {
+	defer j.cfg.remind(call, func() string {
 		j.mu.Lock()
 		defer j.mu.Unlock()
 		return a.awaited()
 	})()
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	a = j.agreement(id)
 	if err := j.unusable(j.Rank()); err != nil {
 		return nil, err
 	}
-	a.callers++
-	defer func() { a.callers-- }()
-	if a.core == nil {
+	if a = j.agreement(id); a.core == nil {
 		j.begin(a, ranks)
 	}
 	j.await(ctx, func() bool { return !j.active() || a.over() })
@@ -75,17 +71,18 @@ func (j *Job) Agree(ctx context.Context, id uint64, ranks []int) ([]int, error) 
 	case !members.Has(a.members[j.Rank()]):
 		return nil, errors.New("the other ranks have excluded this one")
 	}
+	a.returned = true
+	j.prune(a)
 	return slices.DeleteFunc(slices.Clone(a.ranks), func(rank int) bool { return !members.Has(a.members[rank]) }), nil
 }
 
 // Agreeing returns whether this rank has called Agree with an id, and the ranks that it still waits for.
+// It forgets the call once all survivors have the result.
 func (j *Job) Agreeing(id uint64) (called bool, awaited []int) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	for _, a := range j.agreements {
-		if a.id == id && a.core != nil {
-			return true, a.awaitedRanks()
-		}
+	if a := j.agreements[id]; a != nil && a.core != nil {
+		return true, a.awaitedRanks()
 	}
 	return false, nil
 }
@@ -94,9 +91,10 @@ func (j *Job) Agreeing(id uint64) (called bool, awaited []int) {
 func (j *Job) Absent(id uint64, rank int) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	for _, a := range j.agreements {
-		if member, ok := a.members[rank]; ok && a.id == id {
+	if a := j.agreements[id]; a != nil {
+		if member, ok := a.members[rank]; ok {
 			a.core.Gone(member, consensus.Exited)
+			j.prune(a)
 			j.signal()
 		}
 	}
@@ -108,13 +106,16 @@ func (a *agreement) over() bool {
 }
 
 func (a *agreement) awaited() string {
-	if a == nil || a.core == nil {
+	if a == nil || a.core == nil || a.over() {
 		return "the other ranks"
 	}
 	return fault.NameRanks(a.awaitedRanks())
 }
 
 func (a *agreement) awaitedRanks() []int {
+	if a.over() {
+		return nil
+	}
 	ranks := a.core.Awaited()
 	for i, member := range ranks {
 		ranks[i] = a.ranks[member]
@@ -124,15 +125,17 @@ func (a *agreement) awaitedRanks() []int {
 
 // agreement returns the agreement with that id, which it adds if it is new.
 func (j *Job) agreement(id uint64) *agreement {
-	if i := slices.IndexFunc(j.agreements, func(a *agreement) bool { return a.id == id }); i >= 0 {
-		return j.agreements[i]
+	if j.agreements[id] == nil {
+		j.agreements[id] = &agreement{id: id}
 	}
-	if i := slices.IndexFunc(j.agreements, func(a *agreement) bool { return a.callers == 0 }); i >= 0 && len(j.agreements) >= keptAgreements {
-		j.agreements = slices.Delete(j.agreements, i, i+1)
+	return j.agreements[id]
+}
+
+// prune drops a if nobody needs it.
+func (j *Job) prune(a *agreement) {
+	if a.core == nil && len(a.early) == 0 || a.returned && a.core.Settled() {
+		delete(j.agreements, a.id)
 	}
-	a := &agreement{id: id}
-	j.agreements = append(j.agreements, a)
-	return a
 }
 
 func (j *Job) begin(a *agreement, ranks []int) {
@@ -142,7 +145,7 @@ func (j *Job) begin(a *agreement, ranks []int) {
 		a.members[rank], status[member] = member, j.statusOf(rank)
 	}
 	a.core = consensus.Start(a.members[j.Rank()], status, func(to int, m consensus.Message) {
-		j.send(a.ranks[to], wire.Message{msgAgree}.Uint64(a.id).Int(int(m.Kind)).Uint64(m.Ballot).Bytes(m.Members))
+		j.sendVote(a.ranks[to], a.id, m)
 	})
 	for _, v := range a.early {
 		a.receive(v)
@@ -193,6 +196,8 @@ func (j *Job) reconsider(rank int) {
 		if member, ok := a.members[rank]; ok {
 			a.core.Gone(member, j.statusOf(rank))
 		}
+		a.early = slices.DeleteFunc(a.early, func(v vote) bool { return v.from == rank })
+		j.prune(a)
 	}
 }
 
@@ -202,9 +207,13 @@ func (a *agreement) receive(v vote) {
 	}
 }
 
+func (j *Job) sendVote(to int, id uint64, m consensus.Message) {
+	j.send(to, wire.Message{msgAgree}.Uint64(id).Int(int(m.Kind)).Uint64(m.Ballot).Bytes(m.Members))
+}
+
 func (j *Job) receiveVote(from int, msg []byte) error {
 	r := wire.NewReader(msg[1:])
-	id, kind := r.Uint64(), consensus.Kind(r.Int(int(consensus.NoQuorum)))
+	id, kind := r.Uint64(), consensus.Kind(r.Int(int(consensus.Forget)))
 	v := vote{from, consensus.Message{Kind: kind, Proposal: consensus.Proposal{Ballot: r.Uint64(), Members: r.Bytes(MaxSize / 8)}}}
 	if (kind == consensus.Propose || kind == consensus.Decided) && v.Members == nil {
 		r.Fail()
@@ -212,11 +221,16 @@ func (j *Job) receiveVote(from int, msg []byte) error {
 	if err := r.End(); err != nil {
 		return err
 	}
-	if a := j.agreement(id); a.core != nil {
+	if a := j.agreements[id]; a != nil && a.core != nil {
 		a.receive(v)
+		j.prune(a)
 		j.signal()
-	} else if len(a.early) < 3*j.Size() { // a request, a promise and an outcome from each
-		a.early = append(a.early, v)
+	} else if reply, keep := consensus.Answer(v.Message); reply != nil {
+		j.sendVote(from, id, *reply)
+	} else if keep {
+		if a = j.agreement(id); len(a.early) < 3*j.Size() { // a request, a promise and an outcome from each
+			a.early = append(a.early, v)
+		}
 	}
 	return nil
 }

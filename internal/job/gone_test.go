@@ -148,7 +148,7 @@ func TestRanksThatLeaveTogetherHaveNotExited(t *testing.T) {
 func agreeOn(t *testing.T, id uint64, ranks []int, callers []*Job, want ...int) {
 	t.Helper()
 	each(callers, func(j *Job) {
-		if got, err := j.Agree(testContext(t), id, ranks); !slices.Equal(got, want) {
+		if got, err := j.Agree(testContext(t), "Subset", id, ranks); !slices.Equal(got, want) {
 			t.Errorf("rank %d got %v, %v; want %v", j.Rank(), got, err, want)
 		}
 	})
@@ -166,7 +166,7 @@ func TestAgreeWaitsForALateRankAndLeavesOutOneThatDies(t *testing.T) {
 		defer close(done)
 		agreeOn(t, 7, order, jobs[3:5], 4, 3, 1)
 	}()
-	for !strings.Contains(log.next(t), "Shrink is waiting for ranks 2, 1") {
+	for !strings.Contains(log.next(t), "Subset is waiting for ranks 2, 1") {
 	}
 	crash(jobs[2])
 	agreeOn(t, 7, order, jobs[1:2], 4, 3, 1)
@@ -177,7 +177,7 @@ func TestAgreeGoesOnAfterItsContext(t *testing.T) {
 	jobs, _ := local(t, 2, testConfig())
 	ended, cancel := context.WithCancel(t.Context())
 	cancel()
-	_, err := jobs[0].Agree(ended, 1, upTo(2))
+	_, err := jobs[0].Agree(ended, "Shrink", 1, upTo(2))
 	requireParts(t, err, "gave up waiting for rank 1")
 	agreeOn(t, 1, upTo(2), jobs[1:], 0, 1)
 	agreeOn(t, 1, upTo(2), jobs[:1], 0, 1)
@@ -191,7 +191,7 @@ func TestAgreeNeedsAQuorum(t *testing.T) {
 	jobs[1].mu.Unlock()
 	agreeOn(t, 1, []int{1, 0, 2, 3}, jobs[1:3], 1, 2) // half, with the first
 	each(jobs[1:3], func(j *Job) {
-		_, err := j.Agree(testContext(t), 2, upTo(4))
+		_, err := j.Agree(testContext(t), "Shrink", 2, upTo(4))
 		if e, ok := errors.AsType[*consensus.QuorumError](err); !ok || e.Live != 2 || e.Lost != 2 {
 			t.Errorf("half of the ranks, without the first, got %v", err)
 		}
@@ -204,12 +204,73 @@ func TestAgreeAmongManyAndOften(t *testing.T) {
 		crash(j)
 	}
 	agreeOn(t, 0, upTo(40), jobs[20:], upTo(40)[20:]...)
-	for id := range uint64(2 * keptAgreements) {
+	for id := range uint64(256) {
 		agreeOn(t, id+1, []int{38, 39}, jobs[38:], 38, 39)
 	}
-	jobs[39].mu.Lock()
-	defer jobs[39].mu.Unlock()
-	if n := len(jobs[39].agreements); n > keptAgreements {
-		t.Errorf("a rank remembers %d agreements", n)
+	for _, j := range jobs[20:] {
+		expectAgreements(t, j, 0)
+	}
+}
+
+// expectAgreements waits until j remembers n agreements.
+func expectAgreements(t *testing.T, j *Job, n int) {
+	t.Helper()
+	for ctx := testContext(t); ; time.Sleep(time.Millisecond) {
+		j.mu.Lock()
+		got := len(j.agreements)
+		j.mu.Unlock()
+		if got == n {
+			return
+		}
+		if ctx.Err() != nil {
+			t.Fatalf("rank %d remembers %d agreements, want %d", j.Rank(), got, n)
+		}
+	}
+}
+
+// startAgreeing begins an agreement, and does not wait for it.
+func startAgreeing(j *Job, id uint64, ranks []int) {
+	ended, cancel := context.WithCancel(context.Background())
+	cancel()
+	j.Agree(ended, "Subset", id, ranks)
+}
+
+func TestALateRankFindsAllItsAgreementsPending(t *testing.T) {
+	const pending = 300
+	jobs, _ := local(t, 3, testConfig())
+	for id := range uint64(pending) {
+		startAgreeing(jobs[1], id, []int{0, 1})
+		startAgreeing(jobs[2], pending+id, []int{0, 2})
+	}
+	expectAgreements(t, jobs[0], 2*pending)
+	crash(jobs[2])
+	expectAgreements(t, jobs[0], pending)
+	for _, j := range jobs[:2] { // rank 1 picks its decisions up long after they fell
+		for id := range uint64(pending) {
+			agreeOn(t, id, []int{0, 1}, []*Job{j}, 0, 1)
+		}
+	}
+	expectAgreements(t, jobs[0], 0)
+	expectAgreements(t, jobs[1], 0)
+}
+
+func TestAStragglerGetsADecisionThatFellLongAgo(t *testing.T) {
+	jobs, _ := local(t, 4, testConfig())
+	// Rank 0 is held up by a rank that never comes. The test decides for it, tells only rank 1, and kills it.
+	startAgreeing(jobs[0], 0, upTo(4))
+	startAgreeing(jobs[1], 0, upTo(3))
+	startAgreeing(jobs[2], 0, upTo(3))
+	jobs[0].mu.Lock()
+	jobs[0].sendVote(1, 0, consensus.Message{Kind: consensus.Decided, Proposal: consensus.Proposal{Ballot: 1, Members: consensus.Set{0b111}}})
+	jobs[0].mu.Unlock()
+	agreeOn(t, 0, upTo(3), jobs[1:2], 0, 1, 2)
+	for id := range uint64(300) {
+		agreeOn(t, id+1, []int{1, 3}, []*Job{jobs[1], jobs[3]}, 1, 3)
+	}
+	expectAgreements(t, jobs[1], 1)
+	crash(jobs[0])
+	agreeOn(t, 0, upTo(3), jobs[2:3], 0, 1, 2)
+	for _, j := range jobs[1:] {
+		expectAgreements(t, j, 0)
 	}
 }

@@ -66,9 +66,9 @@ type Job struct {
 	mu         sync.Mutex
 	changed    chan struct{} // closed at the next change of connections or of who is gone
 	peers      map[int]*peer
-	routes     map[int]netip.Addr // by machine: the address that worked last
-	events     []func()           // calls of the Handler that are due
-	agreements []*agreement       // oldest first
+	routes     map[int]netip.Addr    // by machine: the address that worked last
+	events     []func()              // calls of the Handler that are due
+	agreements map[uint64]*agreement // by id
 	delivering bool
 	leaving    bool // Close has begun
 	closed     bool
@@ -86,6 +86,7 @@ func newJob(cfg Config) *Job {
 		peers:   map[int]*peer{},
 		routes:  map[int]netip.Addr{},
 	}
+	j.agreements = map[uint64]*agreement{}
 	j.asked = map[int]question{}
 	j.ctx, j.stop = context.WithCancel(context.Background())
 	return j

@@ -294,7 +294,7 @@ func TestAJobOfOneNeedsNothing(t *testing.T) {
 	if j.Rank() != 0 || j.Size() != 1 || len(j.gates) > 0 || j.desk != nil {
 		t.Errorf("rank %d of %d has %d listeners", j.Rank(), j.Size(), len(j.gates))
 	}
-	if survivors, err := j.Agree(t.Context(), 1, []int{0}); !slices.Equal(survivors, []int{0}) {
+	if survivors, err := j.Agree(t.Context(), "Shrink", 1, []int{0}); !slices.Equal(survivors, []int{0}) {
 		t.Errorf("Agree returned %v, %v", survivors, err)
 	}
 }

@@ -57,7 +57,7 @@ func playRank() {
 		fmt.Sscan(lines.Text(), &verb, &n)
 		switch verb {
 		case "agree":
-			survivors, err := j.Agree(ctx, uint64(n), upTo(j.Size()))
+			survivors, err := j.Agree(ctx, "Shrink", uint64(n), upTo(j.Size()))
 			fmt.Println("agreed:", survivors, err)
 		case "dial":
 			if data, err := j.Dial(ctx, n); err != nil {

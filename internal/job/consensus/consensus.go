@@ -9,6 +9,9 @@
 // This is Paxos, with "all that are not gone" as the quorum. That is only allowed while they are more
 // than half of the members not known to have exited, or half with the lowest among them. So two sides
 // of a partition never both decide, unless on the same value.
+//
+// A member that has the decision may be the only one left to tell a straggler. So each reports to the
+// first survivor that it has finished, and when all have, that one tells them to forget the agreement.
 package consensus
 
 import (
@@ -38,6 +41,8 @@ const (
 	Accepted             // with its ballot
 	Decided              // with the members
 	NoQuorum
+	Finished // to the first survivor: the member has the decision
+	Forget   // from it: all have
 )
 
 // A Set has one bit for each member.
@@ -82,17 +87,23 @@ type Agreement struct {
 	latest   Proposal     // among the promises
 	awaited  map[int]bool // whose promise or acceptance is missing
 	proposed bool
+
+	// After the decision:
+	finished   map[int]bool // members that have said so
+	unfinished int          // no member before this one still needs the decision
+	settled    bool
 }
 
 // Start begins self's part. It keeps status. send must not call the Agreement.
 func Start(self int, status []Status, send func(to int, m Message)) *Agreement {
 	a := &Agreement{self: self, status: status, send: send, coordinator: -1, askers: map[int]bool{}, promised: map[int]bool{}}
+	a.finished = map[int]bool{}
 	a.review()
 	return a
 }
 
 // Outcome returns the survivors or a *QuorumError, once there is either. An Agreement that has one
-// must still be given messages, which it answers.
+// must still be given messages and losses, until it is [Agreement.Settled].
 func (a *Agreement) Outcome() (Set, error) {
 	switch {
 	case a.outcome == nil:
@@ -101,6 +112,19 @@ func (a *Agreement) Outcome() (Set, error) {
 		return a.outcome.Members, nil
 	}
 	return nil, &QuorumError{a.count(Live), a.count(Lost)}
+}
+
+// Settled reports whether all survivors have the decision, so that none will ask for it. From then on
+// [Answer] can take the Agreement's place. One without a quorum never settles, as some may have yet to start.
+func (a *Agreement) Settled() bool { return a.settled }
+
+// Answer takes a message for a member that has no Agreement, be it that it has not started or has
+// dropped a settled one. It returns the reply, if any, and whether to keep m for an Agreement to come.
+func Answer(m Message) (reply *Message, keep bool) {
+	if m.Kind == Finished { // only members that have started are in a decision
+		return &Message{Kind: Forget}, false
+	}
+	return nil, m.Kind == Prepare || m.Kind == Promise || m.Kind == NoQuorum
 }
 
 // Awaited returns the members that this one waits for.
@@ -113,10 +137,18 @@ func (a *Agreement) Awaited() []int {
 
 // Gone says that another member has exited or is lost.
 func (a *Agreement) Gone(member int, status Status) {
-	if a.outcome == nil && a.status[member] == Live {
+	switch {
+	case a.status[member] != Live:
+	case a.outcome == nil:
 		a.status[member] = status
 		delete(a.awaited, member)
 		a.review()
+	case a.decided():
+		a.status[member] = status
+		if member == a.coordinator {
+			a.report()
+		}
+		a.settle()
 	}
 }
 
@@ -124,6 +156,13 @@ func (a *Agreement) Gone(member int, status Status) {
 func (a *Agreement) Receive(from int, m Message) {
 	switch {
 	case a.status[from] != Live:
+	case m.Kind == Finished && a.settled:
+		a.send(from, Message{Kind: Forget})
+	case m.Kind == Finished:
+		a.finished[from] = true
+		a.settle()
+	case m.Kind == Forget:
+		a.settled = a.decided()
 	case m.Kind == Decided || m.Kind == NoQuorum:
 		if a.outcome == nil {
 			a.finish(m)
@@ -250,4 +289,43 @@ func (a *Agreement) finish(outcome Message) {
 		}
 	}
 	a.askers, a.promised, a.awaited = nil, nil, nil
+	if a.decided() {
+		a.report()
+		a.settle()
+	}
+}
+
+func (a *Agreement) decided() bool { return a.outcome != nil && a.outcome.Kind == Decided }
+
+// survives reports whether another member is in the decision, and not gone since.
+func (a *Agreement) survives(member int) bool {
+	return member != a.self && a.status[member] == Live && a.outcome.Members.Has(member)
+}
+
+// report makes the first survivor the coordinator, and tells it that this member has the decision.
+func (a *Agreement) report() {
+	for a.coordinator = 0; a.coordinator < a.self; a.coordinator++ {
+		if a.survives(a.coordinator) {
+			a.send(a.coordinator, Message{Kind: Finished})
+			return
+		}
+	}
+}
+
+// settle has the coordinator end the agreement, if all survivors have finished.
+func (a *Agreement) settle() {
+	if a.settled || !a.decided() || a.coordinator != a.self {
+		return
+	}
+	for ; a.unfinished < len(a.status); a.unfinished++ {
+		if a.survives(a.unfinished) && !a.finished[a.unfinished] {
+			return
+		}
+	}
+	a.settled = true
+	for _, member := range a.others() {
+		if a.finished[member] {
+			a.send(member, Message{Kind: Forget})
+		}
+	}
 }

@@ -62,7 +62,7 @@ func (w *world) steps() (steps []func()) {
 		}
 		for other := range w.members {
 			if queue := w.queues[other][self]; len(queue) > 0 && m.Agreement != nil {
-				steps = append(steps, func() { w.queues[other][self] = queue[1:]; m.Receive(other, queue[0]) })
+				steps = append(steps, func() { w.queues[other][self] = queue[1:]; w.receive(self, other, queue[0]) })
 			}
 			if status := w.truth(self, other); status != Live && m.known[other] == Live {
 				steps = append(steps, func() {
@@ -74,6 +74,15 @@ func (w *world) steps() (steps []func()) {
 		}
 	}
 	return steps
+}
+
+// receive delivers a message. A member whose agreement has settled acts as if it had dropped it.
+func (w *world) receive(self, from int, msg Message) {
+	if m := w.members[self]; !m.Settled() {
+		m.Receive(from, msg)
+	} else if reply, _ := Answer(msg); reply != nil {
+		m.send(from, *reply)
+	}
 }
 
 // fault crashes a member or, once, splits the network. Some of what is under way is lost.
@@ -146,6 +155,8 @@ func TestSimulation(t *testing.T) {
 				t.Fatalf("seed %d: member %d still waits for %v", seed, self, m.Awaited())
 			case w.hasQuorum(self) && !members.Has(self):
 				t.Fatalf("seed %d: member %d is in a quorum, and got %08b, %v", seed, self, members, err)
+			case !w.split && !m.Settled():
+				t.Fatalf("seed %d: member %d can never drop the agreement", seed, self)
 			case err != nil:
 				refusals++
 			case m.coordinator > 0 && m.latest.Ballot != 0:
