@@ -64,7 +64,7 @@ func Estimates(r Request, l *Layout, p Policy) []Estimate {
 	var estimates []Estimate
 	for i := range methods[r.Operation] {
 		if m := &methods[r.Operation][i]; c.allows(m, p) {
-			estimates = append(estimates, Estimate{m.name, c.predict(m, p.Crowded).Duration()})
+			estimates = append(estimates, Estimate{m.name, c.predict(m, conditions{l.network, p.Crowded}).Duration()})
 		}
 	}
 	return estimates
@@ -80,28 +80,29 @@ func (c *call) choose(p Policy) *method {
 	if c.n == 1 {
 		return single
 	}
-	if forced := c.cheapest(p, false, func(m *method) bool { return m.name == p.Force }); forced != nil {
+	if forced := c.cheapest(p, reference, func(m *method) bool { return m.name == p.Force }); forced != nil {
 		return forced
 	}
+	actual := conditions{c.layout.network, p.Crowded}
 	if c.Op != 0 && c.layout.Hosts() == 1 && c.n <= fusedRanks {
-		return c.cheapest(p, p.Crowded, func(m *method) bool { return m.name == OneShot || m.name == TwoShot })
+		return c.cheapest(p, actual, func(m *method) bool { return m.name == OneShot || m.name == TwoShot })
 	}
 	anyMethod := func(*method) bool { return true }
-	if !p.Crowded || !c.orderMatters() {
-		return c.cheapest(p, p.Crowded, anyMethod)
+	if actual == reference || !c.orderMatters() {
+		return c.cheapest(p, actual, anyMethod)
 	}
-	// The bits must not depend on the number of cores.
-	usual := c.cheapest(p, false, anyMethod)
-	return c.cheapest(p, true, func(m *method) bool { return m == usual || m.ordered && usual.ordered })
+	// The bits must not depend on the number of cores, nor on which network works.
+	usual := c.cheapest(p, reference, anyMethod)
+	return c.cheapest(p, actual, func(m *method) bool { return m == usual || m.ordered && usual.ordered })
 }
 
 // cheapest returns the fastest of the wanted methods that p allows, or nil.
-func (c *call) cheapest(p Policy, crowded bool, wanted func(*method) bool) *method {
+func (c *call) cheapest(p Policy, under conditions, wanted func(*method) bool) *method {
 	var best *method
 	var least Picoseconds
 	for i := range methods[c.Operation] {
 		if m := &methods[c.Operation][i]; wanted(m) && c.allows(m, p) {
-			if cost := c.predict(m, crowded); best == nil || cost < least {
+			if cost := c.predict(m, under); best == nil || cost < least {
 				best, least = m, cost
 			}
 		}
@@ -123,7 +124,7 @@ func (c *call) allows(m *method, p Policy) bool {
 
 func (c *call) shape(m *method) shape { return shape{c, &c.layout.teams[m.teams]} }
 
-func (c *call) predict(m *method, crowded bool) Picoseconds {
+func (c *call) predict(m *method, under conditions) Picoseconds {
 	s := c.shape(m)
-	return s.predict(m.load(s), crowded)
+	return s.predict(m.load(s), under)
 }

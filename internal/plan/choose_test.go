@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math/bits"
 	"math/rand/v2"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -91,9 +92,44 @@ func TestChoiceKeepsThePromises(t *testing.T) {
 		if err := verify.Plans(requests, buildAll(requests, l, plan.Policy{Reproducible: true, Force: force}), true); err != nil {
 			t.Fatalf("reproducible, with %s forced, on %d ranks, %+v: %v", force, n, r, err)
 		}
-		usual, crowded := buildAll(requests, l, plan.Policy{}), buildAll(requests, l, plan.Policy{Crowded: true})
-		if usual[0].Algorithm != crowded[0].Algorithm && (verify.Plans(requests, usual, true) != nil || verify.Plans(requests, crowded, true) != nil) {
-			t.Fatalf("%d ranks, %+v: a lack of cores changes the order from %s to %s", n, r, usual[0].Algorithm, crowded[0].Algorithm)
+	}
+}
+
+func TestTheOrderOfASumDependsOnNeitherNetworkNorCores(t *testing.T) {
+	random := rand.New(rand.NewPCG(7, 8))
+	check := func(hosts []int, requests []plan.Request) {
+		usual := buildAll(requests, plan.NewLayout(hosts, plan.TCP), plan.Policy{})
+		for _, c := range []struct {
+			network plan.Network
+			crowded bool
+		}{{plan.RDMA, false}, {plan.RDMA, true}, {plan.TCP, true}} {
+			other := buildAll(requests, plan.NewLayout(hosts, c.network), plan.Policy{Crowded: c.crowded})
+			if reflect.DeepEqual(usual, other) {
+				continue
+			}
+			if err := verify.SameOrder(requests, usual, other); err != nil {
+				t.Fatalf("%+v on hosts %v, over %v, crowded %t: %v", requests[0], hosts, c.network, c.crowded, err)
+			}
+		}
+	}
+	check([]int{0, 1, 2, 3, 4, 5, 6, 7}, slices.Repeat([]plan.Request{request(plan.AllReduce, elem.Float32, 8, 1<<20)}, 8))
+	sizes := []int{2, 3, 5, 8, 13, 16, 24, 40}
+	if testing.Short() {
+		sizes = sizes[:4]
+	}
+	for _, n := range sizes {
+		for _, placement := range placements {
+			hosts := make([]int, n)
+			for rank := range hosts {
+				hosts[rank] = placement.host(rank, n)
+			}
+			for _, op := range []plan.Operation{plan.AllReduce, plan.Reduce, plan.ReduceScatter} {
+				for bytes := 16; bytes <= 4<<20; bytes *= 4 {
+					if requests := randomCall(random, op, n, bytes+random.IntN(bytes)); requests[0].Type.Float() {
+						check(hosts, requests)
+					}
+				}
+			}
 		}
 	}
 }

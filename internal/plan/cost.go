@@ -43,19 +43,32 @@ var (
 	}
 )
 
-// Links returns the costs within a host and between hosts.
-func (l *Layout) Links(crowded bool) (near, far Link) {
-	near, far = sharedMemory, networks[l.network]
-	if crowded {
+// conditions are what the costs depend on besides the call and the layout of ranks. They may differ
+// between two runs of a job, so they must not change the bits of a result.
+type conditions struct {
+	network Network
+	crowded bool
+}
+
+// reference are the conditions under which everything is decided that fixes the order of a sum. A wrong
+// choice costs most on the slower network.
+var reference = conditions{network: TCP}
+
+func (c conditions) links() (near, far Link) {
+	near, far = sharedMemory, networks[c.network]
+	if c.crowded {
 		near.Latency += turnOnCore
 		far.Latency += turnOnCore
 	}
 	return near, far
 }
 
+// Links returns the costs within a host and between hosts.
+func (l *Layout) Links(crowded bool) (near, far Link) { return conditions{l.network, crowded}.links() }
+
 // slowest returns the link that sets the pace between teams.
-func (l *Layout) slowest(crowded bool) Link {
-	near, far := l.Links(crowded)
+func (l *Layout) slowest(under conditions) Link {
+	near, far := under.links()
 	if l.Hosts() == 1 {
 		return near
 	}
@@ -92,11 +105,11 @@ func (l load) then(next load) load {
 
 // predict returns how long l takes. Cores and wires move bytes side by side. Latency and arithmetic
 // come on top.
-func (s shape) predict(l load, crowded bool) Picoseconds {
-	link := s.layout.slowest(crowded)
-	near, _ := s.layout.Links(crowded)
+func (s shape) predict(l load, under conditions) Picoseconds {
+	link := s.layout.slowest(under)
+	near, _ := under.links()
 	rails := max(l.rails, 1)
-	if crowded && s.layout.Hosts() == 1 { // a rank that is busy shares its core with another such
+	if under.crowded && s.layout.Hosts() == 1 { // a rank that is busy shares its core with another such
 		l.moved, l.copied = 2*l.moved, 2*l.copied
 	}
 	waiting := Picoseconds(l.hops-l.inner)*link.hop() + Picoseconds(l.inner)*near.hop() +

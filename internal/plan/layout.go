@@ -1,6 +1,6 @@
 package plan
 
-// Network is the transport between hosts.
+// Network is the transport between hosts. It never changes the bits of a result.
 type Network uint8
 
 // The networks.

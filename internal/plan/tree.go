@@ -110,7 +110,7 @@ const mostPieces = 16384
 // pipelinePiece returns the bytes of a piece in a pipeline of so many hops. Small pieces fill it
 // sooner, and large ones need fewer messages; the sum of the two costs is least at a square root.
 func (s shape) pipelinePiece(hops int) int {
-	link := s.layout.slowest(false)
+	link := s.layout.slowest(reference) // in a tree, the order of an element's sum depends on its piece
 	messageBytes := 2 * link.Message / link.perByte()
 	best := int(math.Sqrt(float64(s.wideBytes() / hops * int(messageBytes))))
 	return min(max(best, leastPieceBytes, s.wideBytes()/mostPieces), s.pieceBytes)

@@ -10,7 +10,6 @@ import (
 
 // checkResults compares each rank's Dst with the definition of the operation.
 func (j *job) checkResults(ordered bool) error {
-	var first []run
 	for _, r := range j.ranks {
 		_, count := r.lengths()
 		got, err := r.read(plan.Place{Space: plan.Dst}, count)
@@ -26,10 +25,8 @@ func (j *job) checkResults(ordered bool) error {
 		case !slices.Equal(got, j.wanted(r)):
 			err = errors.New("its result has the wrong elements")
 		}
-		if r.id == 0 {
-			first = got
-		}
-		if err == nil && r.Operation == plan.AllReduce && !slices.Equal(got, first) {
+		r.result = got
+		if err == nil && r.Operation == plan.AllReduce && !slices.Equal(got, j.ranks[0].result) {
 			err = errors.New("it reduces in another order than rank 0, so their bits may differ")
 		}
 		if err != nil {

@@ -7,7 +7,9 @@
 package verify
 
 import (
+	"cmp"
 	"fmt"
+	"slices"
 
 	"github.com/tutti/tutti/internal/plan"
 )
@@ -16,6 +18,26 @@ import (
 // a reduction must be the left-to-right chain from rank 0 to the last.
 func Plans(requests []plan.Request, plans []*plan.Plan, ordered bool) error {
 	j := &job{terms: newTerms(len(plans))}
+	return j.verify(requests, plans, ordered)
+}
+
+// SameOrder verifies two sets of plans for the same requests, and that they combine the operands of each
+// element in the same order, so that their results have the same bits.
+func SameOrder(requests []plan.Request, first, second []*plan.Plan) error {
+	terms := newTerms(len(requests))
+	a, b := &job{terms: terms}, &job{terms: terms}
+	if err := cmp.Or(a.verify(requests, first, false), b.verify(requests, second, false)); err != nil {
+		return err
+	}
+	for id, r := range a.ranks {
+		if !slices.Equal(r.result, b.ranks[id].result) {
+			return fmt.Errorf("rank %d: %s and %s reduce in different orders", id, first[0].Algorithm, second[0].Algorithm)
+		}
+	}
+	return nil
+}
+
+func (j *job) verify(requests []plan.Request, plans []*plan.Plan, ordered bool) error {
 	for id, p := range plans {
 		r := newRank(id, len(plans), requests[id], p)
 		j.ranks = append(j.ranks, r)
@@ -49,6 +71,7 @@ type rank struct {
 
 	buffers [plan.Scratch + 1]extent // where each space lies in memory
 	memory  memory
+	result  []run // what Dst holds in the end
 
 	states            []state // for each step
 	started, complete int     // lengths of prefixes of the list
