@@ -1,6 +1,6 @@
 # Timings against other software. docs/performance.md has the method.
 
-# Times tutti against Open MPI and MPICH. ARGS narrows it: make compare ARGS='allreduce --sizes 64K'.
+# Times tutti against Open MPI and MPICH. ARGS narrows it: make compare ARGS='training --ops all_reduce --sizes 64K'.
 .PHONY: compare
 compare:
 	@case " $(ARGS) " in "  " | " -"* | *" torch "*) $(MAKE) -s python-site >&2 ;; esac

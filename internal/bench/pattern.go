@@ -14,13 +14,20 @@ import (
 // checking as fast as a copy. It is prime, so that a piece which lands in the wrong place shows.
 const period = 1021
 
+// piece is the most bytes that fill copies at once. From 2 KiB, Go's copy and glibc's memcpy may each turn from
+// vector stores to string instructions, which treat the cache differently.
+const piece = 1024
+
 // A pattern is one period of an endless run of elements.
 type pattern []byte
 
 // fill writes the elements from index first on into b.
 func (p pattern) fill(b []byte, first int) {
-	for part := p.from(first); len(b) > 0; part = p {
-		b = b[copy(b, part):]
+	for part := p.from(first); len(b) > 0; {
+		n := copy(b, part[:min(piece, len(part))])
+		if b, part = b[n:], part[n:]; len(part) == 0 {
+			part = p
+		}
 	}
 }
 

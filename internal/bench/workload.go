@@ -27,12 +27,26 @@ type Workload struct {
 
 	phase    int // how far the data is shifted; each writing differs from the last
 	input    pattern
-	expected map[int]pattern // by origin
-	fill     func([]byte)    // made once, so that writing between calls allocates nothing
+	expected []expectation
+	wrong    int // what inspect last found
+
+	fill, inspect func([]byte) // made once, so that writing and reading between calls allocate nothing
+}
+
+// An expectation says that some bytes of the result hold a pattern, from index first on at phase 0.
+type expectation struct {
+	from, to int
+	pattern  pattern
+	first    int
 }
 
 // NewWorkload prepares calls of cfg.Operation whose larger buffer has about size bytes.
 func NewWorkload(c *tutti.Comm, memory Memory, cfg Config, size Size, inPlace bool) (*Workload, error) {
+	return newWorkload(c, memory, cfg, size, inPlace, func(count int) int { return count })
+}
+
+// newWorkload lets vary change the elements in a block, if size gives any.
+func newWorkload(c *tutti.Comm, memory Memory, cfg Config, size Size, inPlace bool, vary func(count int) int) (*Workload, error) {
 	operation, err := findOperation(cfg.Operation)
 	if err != nil {
 		return nil, err
@@ -44,11 +58,14 @@ func NewWorkload(c *tutti.Comm, memory Memory, cfg Config, size Size, inPlace bo
 	w := &Workload{
 		comm: c, memory: memory, operation: operation, oracle: oracle{t, op}, op: tutti.Op(op),
 		rank: c.Rank(), ranks: c.Size(), root: cfg.Root, fresh: cfg.Fresh, inPlace: inPlace,
-		expected: map[int]pattern{},
 	}
 	w.input = w.oracle.input(w.rank)
 	w.fill = func(b []byte) { w.input.fill(b, w.phase) }
-	w.count = operation.count(size, t.Size(), w.ranks)
+	w.inspect = w.countWrong
+	if count := operation.count(size, t.Size(), w.ranks); count > 0 {
+		w.count = vary(count)
+		w.expected = w.expectations()
+	}
 	if err := w.allocate(); err != nil {
 		return nil, errors.Join(err, w.Close())
 	}
@@ -200,29 +217,38 @@ func (w *Workload) write() error {
 
 // check counts the wrong elements of the result.
 func (w *Workload) check() (wrong int, err error) {
-	if w.count == 0 || w.operation.onlyRoot && w.rank != w.root {
+	if len(w.expected) == 0 {
 		return 0, nil
 	}
-	err = w.memory.Read(w.dst, func(b []byte) {
-		size := w.count * w.oracle.typ.Size()
-		for block := range len(b) / size {
-			if rank, srcBlock := w.operation.origin(w, block); rank != noRank {
-				wrong += w.expect(rank).differences(b[block*size:][:size], srcBlock*w.count+w.phase)
-			}
-		}
-	})
-	return wrong, err
+	err = w.memory.Read(w.dst, w.inspect)
+	return w.wrong, err
 }
 
-func (w *Workload) expect(rank int) pattern {
-	p, ok := w.expected[rank]
-	if !ok {
-		if rank == allRanks {
+func (w *Workload) countWrong(result []byte) {
+	w.wrong = 0
+	for _, e := range w.expected {
+		w.wrong += e.pattern.differences(result[e.from:e.to], e.first+w.phase)
+	}
+}
+
+// expectations lists the blocks of this rank's result.
+func (w *Workload) expectations() (list []expectation) {
+	if w.operation.onlyRoot && w.rank != w.root {
+		return nil
+	}
+	size := w.count * w.oracle.typ.Size()
+	for block := range blocks(w.operation.dstWide, w.ranks) {
+		var p pattern
+		rank, srcBlock := w.operation.origin(w, block)
+		switch rank {
+		case noRank:
+			continue
+		case allRanks:
 			p = w.oracle.reduced(0, w.ranks)
-		} else {
+		default:
 			p = w.oracle.input(rank)
 		}
-		w.expected[rank] = p
+		list = append(list, expectation{block * size, (block + 1) * size, p, srcBlock * w.count})
 	}
-	return p
+	return list
 }

@@ -3,8 +3,10 @@
 package main
 
 import (
+	"fmt"
+	"os"
 	"os/exec"
-	"regexp"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -12,53 +14,70 @@ import (
 	"github.com/tutti/tutti/internal/testenv"
 )
 
-// Every program checks its own results, so a run that succeeds shows them right.
-func TestEveryPeerRuns(t *testing.T) {
+// build returns the program, or skips a test that cannot run it.
+func build(t *testing.T) string {
 	if testing.Short() {
 		t.Skip("starts many jobs")
 	}
 	if cpus, err := usableCores(); err != nil || len(cpus) < 2 {
 		t.Skip("needs two cores")
 	}
-	testenv.Program(t, "cc")
-	out, err := exec.CommandContext(t.Context(), testenv.Build(t, "internal/bench/compare"),
-		"allreduce", "roundtrip", "tcp", "collectives", "memory", "--ranks=2", "--sizes=300K", "--data=fresh", "--runs=1", "--batch=0",
-		"--openmpi", testenv.Conda(t, "openmpi"), "--mpich", testenv.Conda(t, "mpich")).CombinedOutput()
+	return testenv.Build(t, "internal/bench/compare")
+}
+
+// compare runs the shortest batches, and returns the output, in which so many figures must have been judged.
+// Every program checks its own results, so a run that succeeds shows them right.
+func compare(t *testing.T, program string, figures int, args ...string) string {
+	t.Helper()
+	out, err := exec.CommandContext(t.Context(), program, append(args, "--runs=1", "--batch=0")...).CombinedOutput()
 	if err != nil {
 		t.Fatalf("%v\n%s", err, out)
 	}
-	const want = 2 + 2 + 1 + 10 + 1
-	if rows := regexp.MustCompile(`(met|near bare C|missed\*\*) \|\n`).FindAll(out, -1); len(rows) != want {
-		t.Errorf("got %d verdicts, want %d:\n%s", len(rows), want, out)
+	var met, missed int
+	_, summary, _ := strings.Cut(string(out), "Aims: ")
+	if _, err := fmt.Sscanf(summary, "%d met, %d missed", &met, &missed); err != nil || met+missed != figures {
+		t.Errorf("got %d figures, want %d:\n%s", met+missed, figures, out)
+	}
+	return string(out)
+}
+
+func TestEveryPeerRuns(t *testing.T) {
+	program := build(t)
+	testenv.Program(t, "cc")
+	compare(t, program, 2*11+2+2+1+10+1,
+		"training", "allreduce", "roundtrip", "tcp", "collectives", "memory", "--ranks=2", "--sizes=300K", "--data=fresh",
+		"--openmpi", testenv.Conda(t, "openmpi"), "--mpich", testenv.Conda(t, "mpich"))
+}
+
+func TestBaselineGetsAColumnAndEachRankAProfile(t *testing.T) {
+	program, dir := build(t), t.TempDir()
+	out := compare(t, program, 0, "training", "--ops=all_reduce", "--sizes=8", "--peers=tutti,tutti-baseline", "--baseline", program, "--profile", dir)
+	if rows := readTable(out, suites()[0].tables[0].title); len(rows) != 1 || rows[0]["baseline"] == "" || rows[0]["tutti"] == "" {
+		t.Errorf("want one row with both times:\n%s", out)
+	}
+	for _, name := range []string{"tutti.0.pprof", "tutti.1.pprof", "tutti-baseline.0.pprof"} {
+		if profile, err := os.ReadFile(filepath.Join(dir, name)); len(profile) == 0 {
+			t.Errorf("%s is empty: %v", name, err)
+		}
 	}
 }
 
 func TestRatiosAreAgainstTheBestRival(t *testing.T) {
 	var out strings.Builder
-	r := &run{options: &options{}, out: &out, verdicts: map[verdict]int{}}
+	r := &run{options: &options{}, out: &out}
 	s := suites()[0]
 	s.tables = s.tables[:1]
-	times := func(tutti, bare float64) map[*peer][]float64 {
-		return map[*peer][]float64{
-			openMPIShared[0]: {90, 90, 90}, openMPIShared[1]: {30, 60, 120}, mpich[0]: {70, 70, 70},
-			barePrivate[0]: {bare, bare, bare}, tuttiGo: {tutti, tutti, tutti},
-		}
+	times := map[*peer][]float64{
+		openMPIShared[0]: {90, 90, 90}, openMPIShared[1]: {30, 60, 120}, mpich[0]: {70, 70, 70}, tuttiGo: {40, 40, 40},
 	}
-	r.printSuite(s, 2, []result{
-		{order{size: 8}, times(40, 10)},
-		{order{size: bench.MiB}, times(40, 29)},
-		{order{size: bench.MiB, fresh: 1}, times(40, 35)},
-		{order{size: bench.MiB, fresh: 1}, times(40, 34)},
-	})
+	r.printSuite(s, 2, []result{{order{size: 8, data: training}, times}, {order{size: bench.MiB, data: training}, times}})
 	want := `
-### All-reduce, Go slices (2 ranks on 2 cores)
+### All-reduce in training, Go slices (2 ranks on 2 cores)
 
-|  size |      data | Open MPI | MPICH | bare C | tutti | ratio |     range | target |             |
-| ----: | --------: | -------: | ----: | -----: | ----: | ----: | --------: | -----: | ----------: |
-|   8 B | unchanged |     60.0 |  70.0 |   10.0 |  40.0 |  1.50 | 0.75–3.00 |    1.2 |         met |
-| 1 MiB | unchanged |     60.0 |  70.0 |   29.0 |  40.0 |  1.50 | 0.75–3.00 |      2 |  **missed** |
-| 1 MiB |     fresh |     60.0 |  70.0 |   35.0 |  40.0 |  1.50 | 0.75–3.00 |      2 | near bare C |
-| 1 MiB |     fresh |     60.0 |  70.0 |   34.0 |  40.0 |  1.50 | 0.75–3.00 |      2 |  **missed** |
+|  size | best MPI | tutti |    ratio |     range | aim |
+| ----: | -------: | ----: | -------: | --------: | --: |
+|   8 B |     60.0 |  40.0 |     1.50 | 0.75–3.00 | 1.1 |
+| 1 MiB |     60.0 |  40.0 | **1.50** | 0.75–3.00 |   2 |
 `
 	if out.String() != want {
 		t.Errorf("got%s\nwant%s", &out, want)

@@ -26,14 +26,14 @@ func (r *run) once(p *peer, ranks int, o order) (bench.Batch, error) {
 
 func (r *run) idle() error {
 	const limit = 2 // percent
-	rows := [][]string{{"transport", "share of a core", "limit", ""}}
+	rows := [][]string{{"transport", "share of a core", "limit"}}
 	for _, c := range []column{{"shared memory", []*peer{tuttiGo}}, {"TCP", []*peer{tuttiTCP}}} {
 		b, err := r.once(c.peers[0], 2, order{operation: orderIdle})
 		if err != nil {
 			return err
 		}
 		percent := 100 * b.Timed.Seconds() / b.Wall.Seconds()
-		rows = append(rows, []string{c.name, fmt.Sprintf("%.2f%%", percent), fmt.Sprintf("%d%%", limit), r.count(metIf(percent < limit))})
+		rows = append(rows, []string{c.name, r.judge(fmt.Sprintf("%.2f%%", percent), percent < limit), fmt.Sprintf("%d%%", limit)})
 	}
 	r.printTable(fmt.Sprintf("A rank that waits %v for a late peer", lateness), rows)
 	return nil
@@ -45,14 +45,14 @@ func (r *run) memory() error {
 	if len(sizes) == 0 {
 		sizes = []bench.Size{64 * bench.MiB, 640 * bench.MiB}
 	}
-	rows := [][]string{{"all-reduce in place", "peak beyond the buffer", "limit", ""}}
+	rows := [][]string{{"all-reduce in place", "peak beyond the buffer", "limit"}}
 	for _, size := range sizes {
 		b, err := r.once(tuttiGo, 8, order{operation: orderMemory, size: size, calls: 1})
 		if err != nil {
 			return err
 		}
 		held := bench.Size(b.Timed)
-		rows = append(rows, []string{size.String(), fmt.Sprintf("%.1f MiB", float64(held)/float64(bench.MiB)), limit.String(), r.count(metIf(held < limit))})
+		rows = append(rows, []string{size.String(), r.judge(fmt.Sprintf("%.1f MiB", float64(held)/float64(bench.MiB)), held < limit), limit.String()})
 	}
 	r.printTable("Resident memory of the largest of 8 ranks", rows)
 	return nil

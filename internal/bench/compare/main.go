@@ -1,6 +1,6 @@
 //go:build linux
 
-// Command compare times tutti, Open MPI, MPICH and bare C loops in one run and by one method, and
+// Command compare times tutti, Open MPI and MPICH in one run and by one method, and
 // prints the ratios as Markdown tables. `make compare` runs it; docs/performance.md gives the method.
 package main
 
@@ -22,14 +22,17 @@ import (
 type options struct {
 	Suites []string      `arg:"" optional:"" help:"Any of ${suites}. Without one, all run."`
 	Sizes  []bench.Size  `help:"Sizes in place of a suite's own, such as 8,64K."`
-	Ops    []string      `help:"Only these operations."`
+	Ops    []string      `help:"Only these operations, such as all_reduce,pingpong."`
 	Ranks  []int         `help:"Only these numbers of ranks."`
-	Data   []string      `default:"unchanged,fresh" enum:"unchanged,fresh" help:"Whether the source is written before each call."`
+	Data   []string      `default:"unchanged,fresh" enum:"unchanged,fresh" help:"Whether the loops on one buffer write it before each call."`
 	Peers  []string      `help:"Only the programs that match one of these patterns, such as 'tutti*,mpich'."`
 	Runs   int           `default:"7" help:"Batches of each program at each size."`
 	Batch  time.Duration `default:"10ms" help:"How long a batch should last."`
 	Each   bool          `help:"Also list each program's time, where a column shows the best of several."`
 	CPUs   []int         `name:"cpus" help:"Processors to pin ranks to, in turn. The default is one of each usable core."`
+
+	Baseline string `type:"existingfile" placeholder:"FILE" help:"Another build of this program. Its tutti takes turns too, and gets a column."`
+	Profile  string `type:"existingdir" placeholder:"DIR" help:"Where each of tutti's ranks in Go leaves a CPU profile, as PROGRAM.RANK.pprof."`
 
 	OpenMPI string `name:"openmpi" placeholder:"DIR" help:"Where Open MPI is installed."`
 	MPICH   string `name:"mpich" placeholder:"DIR" help:"Where MPICH is installed."`
@@ -74,7 +77,7 @@ func (o *options) Run() (err error) {
 	if len(o.CPUs) < 2 {
 		return errors.New("a comparison needs two cores")
 	}
-	r := &run{options: o, out: os.Stdout, built: map[string]bool{}, verdicts: map[verdict]int{}}
+	r := &run{options: o, out: os.Stdout, built: map[string]bool{}}
 	if r.self, err = os.Executable(); err != nil {
 		return err
 	}
@@ -88,12 +91,13 @@ func (o *options) Run() (err error) {
 // A run is one comparison.
 type run struct {
 	*options
-	out      io.Writer
-	self     string          // this program, which is also tutti's timing program
-	dir      string          // for sockets and compiled programs
-	built    map[string]bool // by path
-	tables   int
-	verdicts map[verdict]int
+	out    io.Writer
+	self   string          // this program, which is also tutti's timing program
+	dir    string          // for sockets and compiled programs
+	built  map[string]bool // by path
+	tables int
+
+	met, missed int // aims
 }
 
 func (r *run) all() error {
@@ -115,8 +119,7 @@ func (r *run) all() error {
 	if r.tables == 0 {
 		return errors.New("the flags leave nothing to measure")
 	}
-	fmt.Fprintf(r.out, "\nTargets: %d met, %d within 15%% of a bare loop that misses too, %d missed.\n",
-		r.verdicts[met], r.verdicts[nearBare], r.verdicts[missed])
+	fmt.Fprintf(r.out, "\nAims: %d met, %d missed.\n", r.met, r.missed)
 	return nil
 }
 

@@ -20,31 +20,38 @@ func (r *run) suite(s suite) error {
 		return nil
 	}
 	cpus := r.cpusFor(s.ranks, s.cores)
+	results, err := r.measure(r.peers(s), s.ranks, cpus, orders)
+	if err == nil {
+		r.printSuite(s, len(cpus), results)
+	}
+	return err
+}
+
+// measure starts those of the peers that the flags let through, and times them at each order.
+func (r *run) measure(peers []*peer, ranks int, cpus []int, orders []order) (results []result, err error) {
 	var teams []*team
 	defer func() {
 		for _, t := range teams {
 			t.stop()
 		}
 	}()
-	for _, p := range s.peers() {
+	for _, p := range peers {
 		if r.wants(p) && slices.ContainsFunc(orders, p.takes) {
-			t, err := r.start(p, s.ranks, cpus)
+			t, err := r.start(p, ranks, cpus)
 			if err != nil {
-				return err
+				return nil, err
 			}
 			teams = append(teams, t)
 		}
 	}
-	var results []result
 	for _, o := range orders {
 		times, err := r.interleave(slices.DeleteFunc(slices.Clone(teams), func(t *team) bool { return !t.takes(o) }), o)
 		if err != nil {
-			return err
+			return nil, err
 		}
 		results = append(results, result{o, times})
 	}
-	r.printSuite(s, len(cpus), results)
-	return nil
+	return results, nil
 }
 
 func (p *peer) takes(o order) bool { return p.only == nil || p.only(o) }
@@ -66,27 +73,24 @@ func (r *run) orders(s suite) (orders []order) {
 		if !selected(r.Ops, operation) {
 			continue
 		}
-		if operation == "barrier" {
-			orders = append(orders, order{operation: operation})
-			continue
+		sizes, kinds := sizes, slices.DeleteFunc([]data{unchanged, fresh}, func(d data) bool { return !selected(r.Data, dataNames[d]) })
+		switch operation {
+		case "barrier":
+			sizes, kinds = []bench.Size{0}, []data{unchanged}
+		case orderStep:
+			kinds = []data{fresh}
+		}
+		if s.training {
+			kinds = []data{training}
 		}
 		for _, size := range sizes {
-			if operation == orderStep {
-				orders = append(orders, order{operation: operation, size: size, fresh: 1})
-				continue
-			}
-			for fresh, data := range dataNames {
-				if selected(r.Data, data) {
-					orders = append(orders, order{operation: operation, size: size, fresh: fresh})
-				}
+			for _, kind := range kinds {
+				orders = append(orders, order{operation: operation, size: size, data: kind})
 			}
 		}
 	}
 	return orders
 }
-
-// dataNames is indexed by order.fresh.
-var dataNames = []string{"unchanged", "fresh"}
 
 // interleave lets the teams take turns, so that a machine whose speed drifts treats them alike.
 func (r *run) interleave(teams []*team, o order) (map[*peer][]float64, error) {

@@ -26,12 +26,14 @@ type peer struct {
 	commands func(r *run, ranks int, cpus []int, socket string) ([]*exec.Cmd, error)
 
 	only func(o order) bool // the orders that it is for; nil for all
+
+	baseline *peer // the same in the build that --baseline names, if it can be
 }
 
 var (
-	tuttiGo    = tuttiPeer("tutti", "go", "float32")
-	tuttiAlloc = tuttiPeer("tutti-alloc", "alloc", "float32")
-	tuttiTCP   = tuttiPeer("tutti-tcp", "go", "float32", "TUTTI_TRANSPORT=tcp")
+	tuttiGo    = tuttiPeer("tutti", nil)
+	tuttiAlloc = tuttiPeer("tutti-alloc", []string{"--memory", "alloc"})
+	tuttiTCP   = tuttiPeer("tutti-tcp", nil, "TUTTI_TRANSPORT=tcp")
 
 	openMPIShared = openMPIPeers("openmpi", "--mca pml ob1 --mca btl self,sm")
 	openMPIUCX    = openMPIPeers("openmpi-ucx", "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=sm,self")
@@ -40,35 +42,43 @@ var (
 		mpichPeer("mpich"),
 		mpichPeer("mpich-staged", "-genv", "MPIR_CVAR_CH4_CMA_ENABLE", "0"), // without process_vm_readv
 	}
-
-	barePrivate = barePeers("staged", "staged-deep", "staged-stream", "staged-past", "staged-past-stream", "tray", "tray-stream", "kernel")
-	bareMapped  = slices.Concat(barePrivate[:2], barePeers("both", "both-stream", "sender", "sender-stream", "receiver"))
-	bareTCP     = barePeers("tcp")
 )
 
-func tuttiPeer(name, memory, typ string, env ...string) *peer {
-	return &peer{name: name, commands: func(r *run, ranks int, cpus []int, socket string) ([]*exec.Cmd, error) {
-		listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
-		if err != nil {
-			return nil, err
-		}
-		defer listener.Close()
-		rendezvous, err := listener.File()
-		if err != nil {
-			return nil, err
-		}
-		shared := append([]string{
-			"WORLD_SIZE=" + strconv.Itoa(ranks), "TUTTI_ADDR=" + listener.Addr().String(), "TUTTI_TOKEN=" + rand.Text(),
-		}, env...)
-		var cmds []*exec.Cmd
-		for rank := range ranks {
-			cmd := command(r.pinned(cpus, r.self, "worker", "--memory", memory, "--type", typ, socket))
-			cmd.Env = slices.Concat(os.Environ(), shared, []string{"RANK=" + strconv.Itoa(rank)})
-			cmds = append(cmds, cmd)
-		}
-		cmds[0].ExtraFiles = []*os.File{rendezvous}
-		return cmds, nil
-	}}
+// tuttiPeer returns this program's worker, with some flags and variables.
+func tuttiPeer(name string, flags []string, env ...string) *peer {
+	of := func(name string, program func(*run) string) *peer {
+		return &peer{name: name, commands: func(r *run, ranks int, cpus []int, socket string) ([]*exec.Cmd, error) {
+			worker := slices.Concat([]string{program(r), "worker", socket}, flags)
+			if r.Profile != "" {
+				worker = append(worker, "--profile", filepath.Join(r.Profile, name))
+			}
+			return tuttiJob(r.pinned(cpus, worker...), ranks, env)
+		}}
+	}
+	p := of(name, func(r *run) string { return r.self })
+	p.baseline = of(name+"-baseline", func(r *run) string { return r.Baseline })
+	return p
+}
+
+// tuttiJob returns the ranks of a program that joins as its environment says.
+func tuttiJob(program []string, ranks int, env []string) (cmds []*exec.Cmd, err error) {
+	addr, err := freeAddress()
+	shared := []string{"WORLD_SIZE=" + strconv.Itoa(ranks), "TUTTI_ADDR=" + addr, "TUTTI_TOKEN=" + rand.Text()}
+	for rank := range ranks {
+		cmd := command(program)
+		cmd.Env = slices.Concat(os.Environ(), shared, env, []string{"RANK=" + strconv.Itoa(rank)})
+		cmds = append(cmds, cmd)
+	}
+	return cmds, err
+}
+
+// freeAddress returns a port on loopback that nobody listens on.
+func freeAddress() (string, error) {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		return "", err
+	}
+	return listener.Addr().String(), listener.Close()
 }
 
 // openMPIPeers returns Open MPI with its own choice of algorithms, and with its ring, which can be
@@ -103,21 +113,6 @@ func mpichPeer(name string, settings ...string) *peer {
 	}}
 }
 
-func barePeers(ways ...string) (peers []*peer) {
-	for _, way := range ways {
-		p := &peer{name: "bare-" + way}
-		p.commands = func(r *run, _ int, cpus []int, socket string) ([]*exec.Cmd, error) {
-			program, err := r.build("bare", "bare.c")
-			return []*exec.Cmd{exec.Command(program, way, strconv.Itoa(cpus[0]), strconv.Itoa(cpus[1]), socket)}, err
-		}
-		if strings.HasPrefix(way, "sender") || way == "receiver" { // in an all-reduce, both always work
-			p.only = func(o order) bool { return o.operation == "pingpong" }
-		}
-		peers = append(peers, p)
-	}
-	return peers
-}
-
 func command(parts ...[]string) *exec.Cmd {
 	argv := slices.Concat(parts...)
 	return exec.Command(argv[0], argv[1:]...)
@@ -145,7 +140,7 @@ func (r *run) build(name, source string, flags ...string) (string, error) {
 			return "", err
 		}
 	}
-	cc := command([]string{cmp.Or(os.Getenv("CC"), "cc"), "-O3", "-march=native", "-Wall", "-o", program, filepath.Join(r.dir, "c", source)}, flags)
+	cc := command([]string{cmp.Or(os.Getenv("CC"), "cc"), "-O3", "-march=native", "-Wall", "-Wextra", "-o", program, filepath.Join(r.dir, "c", source)}, flags)
 	if out, err := cc.CombinedOutput(); err != nil {
 		return "", fmt.Errorf("cannot compile %s: %w\n%s", source, err, out)
 	}

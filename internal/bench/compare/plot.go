@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math"
 	"os"
 	"slices"
 	"strconv"
@@ -19,7 +18,7 @@ import (
 // plotCommand makes the README's picture and ratios from what a comparison has printed, so that both are of one run.
 type plotCommand struct {
 	Picture string `arg:"" help:"The .svg, .png or .pdf file to draw."`
-	Data    string `default:"unchanged" enum:"unchanged,fresh" help:"Which rows to take."`
+	Data    string `default:"unchanged" enum:"training,unchanged,fresh" help:"Which rows to take: those of the suite training, or one kind of those of allreduce."`
 }
 
 func (p *plotCommand) Run() error {
@@ -38,20 +37,22 @@ func (p *plotCommand) Run() error {
 	return chart.Draw(p.Picture, fmt.Sprintf("All-reduce of float32 between %d processes of one host", rows[0].Ranks), rows)
 }
 
-// headline reads the tables of the first suite. It returns the times of tutti and of its best rival, and their ratios.
+// headline reads the all-reduce tables. It returns the times of tutti and of its best rival, and their ratios.
 func headline(output, data string) (rows []bench.Row, ratios [][]string, err error) {
-	s := suites()[0]
+	all := suites()
+	s := all[slices.IndexFunc(all, func(s suite) bool { return s.training == (data == dataNames[training]) })]
 	ratios = [][]string{nil}
 	for i, t := range s.tables {
 		_, memory, _ := strings.Cut(t.title, ", ")
 		sizes, ratio := []string{"buffers"}, []string{memory}
 		for _, cells := range readTable(output, t.title) {
-			if cells["data"] != data {
+			if !s.training && cells["data"] != data {
 				continue
 			}
 			var size bench.Size
-			ours, theirs := least(cells, t.subject), least(cells, t.rivals...)
-			if size.UnmarshalText([]byte(cells["size"])) != nil || math.IsInf(ours+theirs, 0) {
+			ours, ourErr := strconv.ParseFloat(cells[t.subject.name], 64)
+			theirs, theirErr := strconv.ParseFloat(cells[t.rivals.name], 64)
+			if errors.Join(size.UnmarshalText([]byte(cells["size"])), ourErr, theirErr) != nil {
 				return nil, nil, fmt.Errorf("a row of %q lacks its size, tutti's time or a rival's: %v", t.title, cells)
 			}
 			add := func(name string, us float64) {
@@ -62,7 +63,7 @@ func headline(output, data string) (rows []bench.Row, ratios [][]string, err err
 				add("the best MPI", theirs)
 			}
 			add("tutti, "+strings.Trim(memory, "`"), ours)
-			sizes, ratio = append(sizes, cells["size"]), append(ratio, cells["ratio"])
+			sizes, ratio = append(sizes, cells["size"]), append(ratio, strings.Trim(cells["ratio"], "*"))
 		}
 		if len(ratio) == 1 {
 			return nil, nil, fmt.Errorf("the input has no table %q with %s data; give it the output of make compare ARGS=%s", t.title, data, s.name)
@@ -73,17 +74,6 @@ func headline(output, data string) (rows []bench.Row, ratios [][]string, err err
 		ratios = append(ratios, ratio)
 	}
 	return rows, ratios, nil
-}
-
-// least returns the lowest time in some columns of a row, or infinity.
-func least(cells map[string]string, columns ...column) float64 {
-	best := math.Inf(1)
-	for _, c := range columns {
-		if us, err := strconv.ParseFloat(cells[c.name], 64); err == nil {
-			best = min(best, us)
-		}
-	}
-	return best
 }
 
 // readTable undoes printTable. It returns each row's cells, by the names of their columns.

@@ -15,7 +15,8 @@ import (
 type suite struct {
 	name       string
 	ranks      int
-	cores      int // at most; 0 gives each rank its own where there are enough
+	cores      int  // at most; 0 gives each rank its own where there are enough
+	training   bool // the loop is shaped like training, and not on one buffer
 	operations []string
 	sizes      []bench.Size
 	tables     []table
@@ -23,11 +24,9 @@ type suite struct {
 
 // A table sets one of tutti's peers against the best of its rivals.
 type table struct {
-	title   string
-	subject column
-	rivals  []column
-	bare    []*peer    // loops that show what the machine allows
-	targets [3]float64 // the least ratios for small, middle and large messages
+	title           string
+	subject, rivals column
+	aims            aims
 }
 
 // A column shows the fastest of some peers.
@@ -36,57 +35,72 @@ type column struct {
 	peers []*peer
 }
 
-func (t table) target(size bench.Size) float64 {
+// aims are the least ratios for small, middle and large messages.
+type aims [3]float64
+
+func (a aims) at(size bench.Size) float64 {
 	switch {
 	case size < 64*bench.KiB:
-		return t.targets[0]
+		return a[0]
 	case size < 16*bench.MiB:
-		return t.targets[1]
+		return a[1]
 	default:
-		return t.targets[2]
+		return a[2]
 	}
 }
 
 func suites() []suite {
 	var (
 		sixSizes   = []bench.Size{8, bench.KiB, 64 * bench.KiB, bench.MiB, 16 * bench.MiB, 64 * bench.MiB}
+		fiveSizes  = sixSizes[:5]
 		threeSizes = []bench.Size{bench.KiB, bench.MiB, 16 * bench.MiB}
 
 		allReduce   = []string{"all_reduce"}
-		collectives = []string{"all_reduce", "all_gather", "reduce_scatter", "alltoall", "broadcast", "reduce", "gather", "scatter"}
+		others      = []string{"all_gather", "reduce_scatter", "alltoall", "broadcast", "reduce", "gather", "scatter"}
+		collectives = slices.Concat(allReduce, others)
 
 		goSlices = column{"tutti", []*peer{tuttiGo}}
 		alloc    = column{"tutti", []*peer{tuttiAlloc}}
-		openMPI  = []column{{"Open MPI", openMPIShared}, {"with UCX", openMPIUCX}}
-		everyMPI = append(slices.Clip(openMPI), column{"MPICH", mpich})
+		openMPI  = column{"Open MPI", slices.Concat(openMPIShared, openMPIUCX)}
+		everyMPI = column{"best MPI", slices.Concat(openMPI.peers, mpich)}
+
+		even = aims{1, 1, 1}
 	)
-	all := []suite{
-		{"allreduce", 2, 0, allReduce, sixSizes, []table{
-			{"All-reduce, Go slices", goSlices, everyMPI, barePrivate, [3]float64{1.2, 2, 1.2}},
-			{"All-reduce, `Alloc`", alloc, everyMPI, bareMapped, [3]float64{1.2, 4, 1.7}},
-		}},
-		{"roundtrip", 2, 0, []string{"pingpong"}, sixSizes, []table{
-			{"Round trip, Go slices", goSlices, everyMPI, barePrivate, [3]float64{1.1, 1.3, 1.1}},
-			{"Round trip, `Alloc`", alloc, everyMPI, bareMapped, [3]float64{1.1, 3, 2}},
-		}},
-		{"tcp", 2, 0, allReduce, sixSizes, []table{
-			{"All-reduce over TCP", column{"tutti", []*peer{tuttiTCP}}, []column{{"Open MPI", openMPITCP}}, bareTCP, [3]float64{1, 1.1, 1.2}},
-		}},
-		{"crowded", 8, 2, allReduce, sixSizes, []table{
-			{"All-reduce with more ranks than cores", goSlices, openMPI, nil, [3]float64{1, 1.5, 1.5}},
-		}},
+	bothMemories := func(title string, onGoSlices, onAlloc aims) []table {
+		return []table{{title + ", Go slices", goSlices, everyMPI, onGoSlices}, {title + ", `Alloc`", alloc, everyMPI, onAlloc}}
 	}
+	all := []suite{{
+		name: "training", ranks: 2, training: true, operations: allReduce, sizes: fiveSizes,
+		tables: bothMemories("All-reduce in training", aims{1.1, 2, 2}, aims{1, 3, 3}),
+	}, {
+		name: "training", ranks: 2, training: true, operations: slices.Concat(others, []string{"barrier", "sendrecv", "pingpong"}), sizes: fiveSizes,
+		tables: bothMemories("Other calls in training", even, even),
+	}, {
+		name: "allreduce", ranks: 2, operations: allReduce, sizes: sixSizes,
+		tables: bothMemories("All-reduce on one buffer", aims{1, 2, 1}, aims{1, 2, 1}),
+	}, {
+		name: "roundtrip", ranks: 2, operations: []string{"pingpong"}, sizes: sixSizes,
+		tables: bothMemories("Round trip on one buffer", even, even),
+	}, {
+		name: "tcp", ranks: 2, operations: allReduce, sizes: sixSizes,
+		tables: []table{{"All-reduce over TCP", column{"tutti", []*peer{tuttiTCP}}, column{"Open MPI", openMPITCP}, even}},
+	}, {
+		name: "crowded", ranks: 8, cores: 2, operations: allReduce, sizes: sixSizes,
+		tables: []table{{"All-reduce with more ranks than cores", goSlices, openMPI, aims{1, 1.5, 1.5}}},
+	}}
 	for _, ranks := range []int{2, 4} {
-		all = append(all, suite{"collectives", ranks, 0, append(slices.Clip(collectives), "sendrecv", "barrier"), threeSizes, []table{
-			{"Each collective", goSlices, openMPI, nil, [3]float64{1, 1, 1}},
-		}})
+		all = append(all, suite{
+			name: "collectives", ranks: ranks, operations: slices.Concat(collectives, []string{"sendrecv", "barrier"}), sizes: threeSizes,
+			tables: []table{{"Each collective", goSlices, openMPI, even}},
+		})
 	}
-	all = append(all, suite{"half", 2, 0, allReduce, []bench.Size{16 * bench.MiB}, halfTables()})
+	all = append(all, suite{name: "half", ranks: 2, operations: allReduce, sizes: []bench.Size{16 * bench.MiB}, tables: halfTables()})
 	for _, ranks := range []int{2, 4} {
 		const least = 1 / 1.15
-		all = append(all, suite{"algorithms", ranks, 0, collectives, threeSizes, []table{
-			{"The chosen algorithm", column{"chosen", goSlices.peers}, []column{{"best forced", forcedPeers(ranks)}}, nil, [3]float64{least, least, least}},
-		}})
+		all = append(all, suite{
+			name: "algorithms", ranks: ranks, operations: collectives, sizes: threeSizes,
+			tables: []table{{"The chosen algorithm", column{"chosen", goSlices.peers}, column{"best forced", forcedPeers(ranks)}, aims{least, least, least}}},
+		})
 	}
 	return append(all, torchSuites()...)
 }
@@ -95,9 +109,9 @@ func suites() []suite {
 func halfTables() (tables []table) {
 	for _, typ := range []string{"bfloat16", "float16"} {
 		add := func(title, memory string, wide *peer) {
-			narrow := column{typ, []*peer{tuttiPeer(wide.name+"-"+typ, memory, typ)}}
+			narrow := column{typ, []*peer{tuttiPeer(wide.name+"-"+typ, []string{"--memory", memory, "--type", typ})}}
 			tables = append(tables, table{
-				fmt.Sprintf("All-reduce of %s, %s", typ, title), narrow, []column{{"float32", []*peer{wide}}}, nil, [3]float64{0.7, 0.7, 0.7},
+				fmt.Sprintf("All-reduce of %s, %s", typ, title), narrow, column{"float32", []*peer{wide}}, aims{0.7, 0.7, 0.7},
 			})
 		}
 		add("Go slices", "go", tuttiGo)
@@ -110,7 +124,7 @@ func halfTables() (tables []table) {
 // it would run the chosen one again, and the best of many such runs beats the chosen one by luck alone.
 func forcedPeers(ranks int) (peers []*peer) {
 	for _, a := range plan.Algorithms() {
-		p := tuttiPeer("forced-"+string(a), "go", "float32", "TUTTI_ALGORITHM="+string(a))
+		p := tuttiPeer("forced-"+string(a), nil, "TUTTI_ALGORITHM="+string(a))
 		p.only = func(o order) bool {
 			_, err := explain.Question{
 				Operation: o.operation, Ranks: ranks, Hosts: 1, Bytes: int(o.size),
@@ -134,9 +148,9 @@ func suiteNames() (names []string) {
 }
 
 // peers returns everybody in the suite's tables, once.
-func (s suite) peers() (peers []*peer) {
+func (r *run) peers(s suite) (peers []*peer) {
 	for _, t := range s.tables {
-		for _, c := range t.columns() {
+		for _, c := range r.columns(t) {
 			for _, p := range c.peers {
 				if !slices.Contains(peers, p) {
 					peers = append(peers, p)
@@ -147,6 +161,13 @@ func (s suite) peers() (peers []*peer) {
 	return peers
 }
 
-func (t table) columns() []column {
-	return append(slices.Clip(t.rivals), column{"bare C", t.bare}, t.subject)
+// columns lists the times that a table shows.
+func (r *run) columns(t table) []column {
+	baseline := column{name: "baseline"}
+	for _, p := range t.subject.peers {
+		if r.Baseline != "" && p.baseline != nil {
+			baseline.peers = append(baseline.peers, p.baseline)
+		}
+	}
+	return []column{t.rivals, baseline, t.subject}
 }

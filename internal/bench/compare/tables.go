@@ -17,33 +17,14 @@ import (
 	"github.com/tutti/tutti/internal/bench"
 )
 
-// A verdict says how a figure stands to its target.
-type verdict string
-
-const (
-	met      verdict = "met"
-	nearBare verdict = "near bare C" // a bare loop misses the target too, and tutti is within 15% of it
-	missed   verdict = "**missed**"
-)
-
-func metIf(ok bool) verdict {
-	if ok {
-		return met
+// judge counts a figure that has an aim, and returns it in bold if it misses that.
+func (r *run) judge(figure string, met bool) string {
+	if met {
+		r.met++
+		return figure
 	}
-	return missed
-}
-
-// judge compares median times. bare is 0 where there is no bare loop.
-func judge(tutti, rival, bare, target float64) verdict {
-	if rival/tutti < target && bare > 0 && rival/bare < target && tutti <= 1.15*bare {
-		return nearBare
-	}
-	return metIf(rival/tutti >= target)
-}
-
-func (r *run) count(v verdict) string {
-	r.verdicts[v]++
-	return string(v)
+	r.missed++
+	return "**" + figure + "**"
 }
 
 // fastest returns the runs of the peer with the lowest median, or nil if none of them was timed.
@@ -63,10 +44,10 @@ func (r *run) printSuite(s suite, cores int, results []result) {
 			continue
 		}
 		head := []string{"operation", "size", "data"}
-		for _, c := range t.columns() {
+		for _, c := range r.columns(t) {
 			head = append(head, c.name)
 		}
-		rows := [][]string{append(head, "ratio", "range", "target", "")}
+		rows := [][]string{append(head, "ratio", "range", "aim")}
 		for _, res := range results {
 			rows = append(rows, slices.Concat(res.labels(len(s.operations) > 1), r.cells(t, res)))
 		}
@@ -78,7 +59,10 @@ func (r *run) printSuite(s suite, cores int, results []result) {
 }
 
 func (res result) labels(withOperation bool) []string {
-	labels := []string{"", res.order.size.String(), dataNames[res.order.fresh]}
+	labels := []string{"", res.order.size.String(), ""}
+	if res.order.data != training {
+		labels[2] = dataNames[res.order.data]
+	}
 	if withOperation {
 		labels[0] = res.order.operation
 	}
@@ -87,33 +71,25 @@ func (res result) labels(withOperation bool) []string {
 
 // cells returns a table's times for one order and, if a rival was timed, how tutti compares.
 func (r *run) cells(t table, res result) (cells []string) {
-	for _, c := range t.columns() {
+	for _, c := range r.columns(t) {
 		cells = append(cells, microseconds(res.fastest(c.peers)))
 	}
-	var rivals []*peer
-	for _, c := range t.rivals {
-		rivals = append(rivals, c.peers...)
-	}
-	ours, theirs := res.fastest(t.subject.peers), res.fastest(rivals)
+	ours, theirs := res.fastest(t.subject.peers), res.fastest(t.rivals.peers)
 	if theirs == nil {
-		return append(cells, "", "", "", "")
+		return append(cells, "", "", "")
 	}
 	var ratios []float64
 	for i := range ours {
 		ratios = append(ratios, theirs[i]/ours[i])
 	}
-	var bare float64
-	if times := res.fastest(t.bare); times != nil {
-		bare = bench.Median(times)
-	}
-	tutti, rival, target := bench.Median(ours), bench.Median(theirs), t.target(res.order.size)
-	return append(cells, fmt.Sprintf("%.2f", rival/tutti), fmt.Sprintf("%.2f–%.2f", slices.Min(ratios), slices.Max(ratios)),
-		fmt.Sprintf("%.2g", target), r.count(judge(tutti, rival, bare, target)))
+	ratio, aim := bench.Median(theirs)/bench.Median(ours), t.aims.at(res.order.size)
+	return append(cells, r.judge(fmt.Sprintf("%.2f", ratio), ratio >= aim),
+		fmt.Sprintf("%.2f–%.2f", slices.Min(ratios), slices.Max(ratios)), fmt.Sprintf("%.2g", aim))
 }
 
 func (r *run) printEach(s suite, setting string, results []result) {
 	head := []string{"operation", "size", "data"}
-	peers := s.peers()
+	peers := r.peers(s)
 	for _, p := range peers {
 		head = append(head, p.name)
 	}
@@ -170,7 +146,7 @@ func (r *run) printMachine() {
 	}
 	fmt.Fprintf(r.out, "%s.\n", strings.Join(slices.DeleteFunc(facts, func(s string) bool { return s == "" }), ", "))
 	fmt.Fprintf(r.out, "Microseconds on the slowest rank, median of %d runs. The ratio is the best rival's time over tutti's,\n"+
-		"and its range is that of the single runs.\n", r.Runs)
+		"and its range is that of the single runs. A figure that misses its aim is bold.\n", r.Runs)
 	for _, setting := range os.Environ() {
 		if strings.HasPrefix(setting, "TUTTI_") && !strings.Contains(setting, "TOKEN=") {
 			fmt.Fprintf(r.out, "**Not tutti's defaults:** `%s`.\n", setting)

@@ -66,11 +66,7 @@ func (r *run) start(p *peer, ranks int, cpus []int) (t *team, err error) {
 // launch starts a process, and calls ended when it has exited or could not start.
 func (t *team) launch(cmd *exec.Cmd, ended func(error)) {
 	cmd.Stdout, cmd.Stderr = os.Stderr, os.Stderr
-	err := cmd.Start()
-	for _, file := range cmd.ExtraFiles {
-		file.Close()
-	}
-	if err != nil {
+	if err := cmd.Start(); err != nil {
 		ended(err)
 		return
 	}
@@ -94,7 +90,7 @@ func (t *team) stop() {
 // ask gives every rank an order, and returns their answers in no particular order.
 func (t *team) ask(o order) (answers []bench.Batch, err error) {
 	for _, conn := range t.ranks {
-		if _, err := fmt.Fprintf(conn, "%s %d %d %d\n", o.operation, o.size, o.calls, o.fresh); err != nil {
+		if _, err := fmt.Fprintf(conn, "%s %d %d %d\n", o.operation, o.size, o.calls, o.data); err != nil {
 			return nil, fmt.Errorf("%s has stopped: %w", t.name, err)
 		}
 	}

@@ -23,15 +23,16 @@ const orderStep = "ddp_step"
 // without pinning.
 func torchSuites() []suite {
 	tutti, gloo := []*peer{torchPeer("tutti-torch", "tutti", true)}, []*peer{torchPeer("gloo", "gloo", true), torchPeer("gloo-unpinned", "gloo", false)}
-	of := func(title, operation string, targets [3]float64, sizes ...bench.Size) suite {
-		return suite{"torch", 2, 0, []string{operation}, sizes, []table{
-			{title, column{"tutti", tutti}, []column{{"Gloo", gloo}}, nil, targets},
-		}}
+	of := func(title, operation string, least aims, sizes ...bench.Size) suite {
+		return suite{
+			name: "torch", ranks: 2, operations: []string{operation}, sizes: sizes,
+			tables: []table{{title, column{"tutti", tutti}, column{"Gloo", gloo}, least}},
+		}
 	}
 	return []suite{
-		of("PyTorch's `all_reduce`, small", "all_reduce", [3]float64{10, 10, 1.5}, 8, bench.KiB, 64*bench.KiB),
-		of("PyTorch's `all_reduce`, large", "all_reduce", [3]float64{10, 5, 1.5}, bench.MiB, 16*bench.MiB, 64*bench.MiB),
-		of("A DDP step", orderStep, [3]float64{1, 1, 1}, 96*bench.MiB),
+		of("PyTorch's `all_reduce`, small", "all_reduce", aims{10, 10, 1.5}, 8, bench.KiB, 64*bench.KiB),
+		of("PyTorch's `all_reduce`, large", "all_reduce", aims{10, 5, 1.5}, bench.MiB, 16*bench.MiB, 64*bench.MiB),
+		of("A DDP step", orderStep, aims{1, 1, 1}, 96*bench.MiB),
 	}
 }
 

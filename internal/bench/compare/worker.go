@@ -10,22 +10,33 @@ import (
 	"io"
 	"net"
 	"os"
+	"runtime/pprof"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/internal/bench"
-	"github.com/tutti/tutti/internal/job"
 )
 
 // An order is one line that every rank of a peer reads. Each answers with a line of three numbers.
 type order struct {
 	operation string
 	size      bench.Size
-	calls     int
-	fresh     int // 0 or 1
+	calls     int // in training, rounds through the buffers
+	data      data
 }
+
+// data says what a program does with its buffers between calls. c/harness.h has the same numbers.
+type data int
+
+const (
+	unchanged data = iota
+	fresh
+	training
+)
+
+var dataNames = [...]string{unchanged: "unchanged", fresh: "fresh", training: "training"}
 
 // Orders that only tutti's ranks take.
 const (
@@ -37,25 +48,15 @@ const lateness = 5 * time.Second
 
 // workerCommand is one of tutti's ranks.
 type workerCommand struct {
-	Memory string `default:"go"`
-	Type   string `default:"float32"`
-	Socket string `arg:""`
+	Memory  string `default:"go"`
+	Type    string `default:"float32"`
+	Profile string
+	Socket  string `arg:""`
 }
 
-// rendezvousFD is the listening socket that rank 0 inherits.
-const rendezvousFD = 3
-
 func (cmd *workerCommand) Run() (err error) {
-	var listener net.Listener
-	if os.Getenv("RANK") == "0" {
-		file := os.NewFile(rendezvousFD, "rendezvous")
-		if listener, err = net.FileListener(file); err != nil {
-			return err
-		}
-		file.Close()
-	}
 	ctx := context.Background()
-	c, err := bench.JoinWith(ctx, func(cfg *job.Config) { cfg.Listener = listener })
+	c, err := tutti.Join(ctx)
 	if err != nil {
 		return err
 	}
@@ -69,21 +70,38 @@ func (cmd *workerCommand) Run() (err error) {
 		return err
 	}
 	defer conn.Close()
+	if cmd.Profile != "" {
+		file, err := os.Create(fmt.Sprintf("%s.%d.pprof", cmd.Profile, c.Rank()))
+		if err != nil {
+			return err
+		}
+		defer file.Close()
+		if err := pprof.StartCPUProfile(file); err != nil {
+			return err
+		}
+		defer pprof.StopCPUProfile()
+	}
 	return w.serve(ctx, conn)
+}
+
+// A workload is the buffers of an order, with the loop over them.
+type workload interface {
+	Batch(ctx context.Context, calls int) (bench.Batch, error)
+	Close() error
 }
 
 type worker struct {
 	comm     *tutti.Comm
 	cfg      bench.Config
 	memory   bench.Memory
-	workload *bench.Workload
+	workload workload
 	prepared order // what workload is for
 }
 
 func (w *worker) serve(ctx context.Context, conn net.Conn) error {
 	for orders := bufio.NewReader(conn); ; {
 		var o order
-		if _, err := fmt.Fscanln(orders, &o.operation, &o.size, &o.calls, &o.fresh); err == io.EOF {
+		if _, err := fmt.Fscanln(orders, &o.operation, &o.size, &o.calls, &o.data); err == io.EOF {
 			return nil
 		} else if err != nil {
 			return err
@@ -126,8 +144,12 @@ func (w *worker) prepare(o order) (err error) {
 	if o.operation != orderMemory {
 		cfg.Operation = o.operation
 	}
-	cfg.Fresh = o.fresh == 1
+	cfg.Fresh = o.data == fresh
 	w.prepared = o
+	if o.data == training {
+		w.workload, err = bench.NewTraining(w.comm, w.memory, cfg, o.size)
+		return err
+	}
 	w.workload, err = bench.NewWorkload(w.comm, w.memory, cfg, o.size, o.operation == orderMemory)
 	return err
 }

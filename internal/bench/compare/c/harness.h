@@ -1,7 +1,7 @@
-// The part of a timing program that is the same for every C peer. It mirrors bench.Workload step by
-// step: the same buffers, data, warm-up, barriers, clock readings and check.
+// The part of a timing program that is the same for every library in C. It mirrors bench.Workload and
+// bench.Training step by step: the same buffers, data, warm-up, barriers, clock readings and check.
 //
-// The program that includes it defines the four functions declared below, and calls serve.
+// The program that includes it sets rank and ranks, defines barrier and call, and calls serve.
 
 #define _GNU_SOURCE
 #include <stdbool.h>
@@ -27,19 +27,28 @@ static const struct {
 
 static int rank, ranks;
 
-static struct {
-	enum operation op;
-	size_t bytes;                // as asked for
+enum data { UNCHANGED, FRESH, TRAINING };
+
+// The buffers of one call.
+struct buffers {
 	size_t count;                // floats in a block
 	size_t dst_count, src_count; // floats in a buffer
 	float *dst, *src;
-	size_t phase;
+	size_t phase; // how far the data is shifted
+};
+
+enum { LENGTHS = 7 };
+static const int length_order[LENGTHS] = {3, 0, 5, 1, 6, 2, 4};
+
+static struct {
+	enum operation op;
+	enum data data;
+	size_t bytes;                    // as asked for
+	struct buffers buffers[LENGTHS]; // only TRAINING has more than the first
 } work = {.op = OPERATIONS};
 
-static void allocate(void); // sets work.dst and work.src
-static void release(void);
 static void barrier(void);
-static void call(void);
+static void call(const struct buffers *b);
 
 static _Noreturn void fail(const char *what) {
 	perror(what);
@@ -60,10 +69,12 @@ static int64_t now(void) {
 }
 
 static size_t least(size_t a, size_t b) { return a < b ? a : b; }
+static size_t most(size_t a, size_t b) { return a > b ? a : b; }
 
-enum { PERIOD = 1021, ALL_RANKS = -1, NO_RANK = -2 };
+enum { PERIOD = 1021, PIECE = 1024 / sizeof(float), ALL_RANKS = -1, NO_RANK = -2 };
 
 static float input[PERIOD];
+static float (*expected)[PERIOD]; // for each block of the result
 
 // pattern sets one period of a rank's data, or of the sum over all ranks.
 static void pattern(float *p, int of) {
@@ -76,12 +87,15 @@ static void pattern(float *p, int of) {
 	}
 }
 
-static void write_source(void) {
-	work.phase++;
-	for (size_t done = 0, at = work.phase % PERIOD; done < work.src_count; at = 0) {
-		size_t n = least(PERIOD - at, work.src_count - done);
-		memcpy(work.src + done, input + at, n * sizeof(float));
+// The compiler would put a string instruction in place of a short memcpy; Go's copy uses vector stores.
+static void *(*volatile const copy)(void *, const void *, size_t) = memcpy;
+
+static void write_source(const struct buffers *b) {
+	for (size_t done = 0, at = b->phase % PERIOD; done < b->src_count;) {
+		size_t n = least(least(PIECE, PERIOD - at), b->src_count - done);
+		copy(b->src + done, input + at, n * sizeof(float));
 		done += n;
+		at = at + n == PERIOD ? 0 : at + n;
 	}
 }
 
@@ -99,70 +113,123 @@ static int origin(int block) {
 	}
 }
 
-static int64_t count_wrong(void) {
+static int64_t count_wrong(const struct buffers *b) {
 	int64_t wrong = 0;
-	for (size_t block = 0; block * work.count < work.dst_count; block++) {
+	for (size_t block = 0; block * b->count < b->dst_count; block++) {
 		if (origin(block) == NO_RANK) continue;
-		float want[PERIOD], *got = work.dst + block * work.count;
-		pattern(want, origin(block));
-		size_t at = ((shapes[work.op].src_wide ? rank * work.count : 0) + work.phase) % PERIOD;
-		for (size_t done = 0; done < work.count; at = 0) {
-			size_t n = least(PERIOD - at, work.count - done);
-			for (size_t i = 0; i < n; i++) wrong += got[done + i] != want[at + i];
+		const float *want = expected[block], *got = b->dst + block * b->count;
+		size_t at = ((shapes[work.op].src_wide ? rank * b->count : 0) + b->phase) % PERIOD;
+		for (size_t done = 0; done < b->count; at = 0) {
+			size_t n = least(PERIOD - at, b->count - done);
+			if (memcmp(got + done, want + at, n * sizeof(float)))
+				for (size_t i = 0; i < n; i++) wrong += got[done + i] != want[at + i];
 			done += n;
 		}
 	}
 	return wrong;
 }
 
+static struct buffers allocate(size_t count) {
+	struct buffers b = {
+		.count = count,
+		.dst_count = count * (shapes[work.op].dst_wide ? ranks : 1),
+		.src_count = count * (shapes[work.op].src_wide ? ranks : 1),
+	};
+	b.dst = private_floats(b.dst_count);
+	b.src = private_floats(b.src_count);
+	memset(b.dst, 0, b.dst_count * sizeof(float));
+	return b;
+}
+
+// varied returns the length of a block in a round's ith call.
+static size_t varied(size_t count, int i) {
+	if (count == 0) return 0;
+	size_t step = most(1, count / 16), below = LENGTHS / 2 * step;
+	return (count > below ? count - below : 1) + length_order[i] * step;
+}
+
 // prepare makes the buffers for an operation, unless they are the last one's.
-static void prepare(const char *name, size_t bytes) {
+static void prepare(const char *name, size_t bytes, enum data data) {
 	enum operation op = 0;
 	while (op < OPERATIONS && strcmp(shapes[op].name, name)) op++;
 	if (op == OPERATIONS) {
 		fprintf(stderr, "unknown operation %s\n", name);
 		exit(2);
 	}
-	if (op == work.op && bytes == work.bytes) return;
-	release();
+	if (op == work.op && bytes == work.bytes && data == work.data) return;
 	work.op = op;
 	work.bytes = bytes;
-	work.count = bytes / sizeof(float) / (shapes[op].dst_wide || shapes[op].src_wide ? ranks : 1);
-	if (work.count == 0 && bytes > 0) work.count = 1;
-	if (op == BARRIER) work.count = 0;
-	work.dst_count = work.count * (shapes[op].dst_wide ? ranks : 1);
-	work.src_count = work.count * (shapes[op].src_wide ? ranks : 1);
-	allocate();
-	pattern(input, rank);
-}
+	work.data = data;
 
-static int64_t together(long calls) {
-	barrier();
-	int64_t start = now();
-	while (calls--) call();
-	return now() - start;
-}
-
-static int64_t run(long calls, bool fresh) {
-	if (!fresh) return together(calls);
-	int64_t total = 0;
-	while (calls--) {
-		write_source();
-		total += together(1);
+	for (int i = 0; i < LENGTHS; i++) {
+		free(work.buffers[i].dst);
+		free(work.buffers[i].src);
 	}
-	return total;
+	memset(work.buffers, 0, sizeof work.buffers);
+	size_t count = most(1, bytes / sizeof(float) / (shapes[op].dst_wide || shapes[op].src_wide ? ranks : 1));
+	if (bytes == 0 || op == BARRIER) count = 0;
+	if (data != TRAINING) work.buffers[0] = allocate(count);
+	else for (int i = 0; i < LENGTHS; i++) work.buffers[i] = allocate(varied(count, i));
+
+	pattern(input, rank);
+	if (!(expected = realloc(expected, ranks * sizeof *expected))) fail("realloc");
+	for (int block = 0; block < ranks; block++) pattern(expected[block], origin(block));
 }
 
 struct batch {
 	int64_t timed, wall, wrong;
 };
 
-static struct batch batch(long calls, bool fresh) {
-	memset(work.dst, 0xFF, work.dst_count * sizeof(float));
-	write_source();
-	run(calls, fresh);
-	int64_t start = now(), timed = run(calls, fresh), wall = now() - start;
-	return (struct batch){timed, wall, count_wrong()};
+static int64_t together(const struct buffers *b, long calls) {
+	barrier();
+	int64_t start = now();
+	while (calls--) call(b);
+	return now() - start;
+}
+
+static int64_t run(struct buffers *b, long calls) {
+	if (work.data == UNCHANGED) return together(b, calls);
+	int64_t total = 0;
+	while (calls--) {
+		b->phase++;
+		write_source(b);
+		total += together(b, 1);
+	}
+	return total;
+}
+
+static struct batch one_buffer_batch(long calls) {
+	struct buffers *b = work.buffers;
+	memset(b->dst, 0xFF, b->dst_count * sizeof(float));
+	b->phase++;
+	write_source(b);
+	run(b, calls);
+	int64_t start = now(), timed = run(b, calls), wall = now() - start;
+	return (struct batch){timed, wall, count_wrong(b)};
+}
+
+static int64_t training_loop(long rounds, bool communicate, int64_t *wrong) {
+	barrier();
+	int64_t start = now();
+	while (rounds--) {
+		for (struct buffers *b = work.buffers; b < work.buffers + LENGTHS; b++) {
+			b->phase += communicate;
+			write_source(b);
+			if (communicate) call(b);
+			*wrong += count_wrong(b);
+		}
+	}
+	barrier();
+	return now() - start;
+}
+
+static struct batch training_batch(long rounds) {
+	int64_t wrong = 0;
+	training_loop(rounds, true, &wrong);
+	int64_t with = training_loop(rounds, true, &wrong);
+	training_loop(1, false, &wrong);
+	int64_t added = (with - training_loop(rounds, false, &wrong)) / LENGTHS;
+	return (struct batch){added > 0 ? added : 1, with, wrong};
 }
 
 // serve sleeps on a Unix socket, and runs the batches that it is asked for until that closes.
@@ -175,10 +242,10 @@ static void serve(const char *path) {
 	char name[32];
 	size_t bytes;
 	long calls;
-	int fresh;
-	while (fscanf(orders, "%31s %zu %ld %d", name, &bytes, &calls, &fresh) == 4) {
-		prepare(name, bytes);
-		struct batch b = batch(calls, fresh);
+	int data;
+	while (fscanf(orders, "%31s %zu %ld %d", name, &bytes, &calls, &data) == 4) {
+		prepare(name, bytes, data);
+		struct batch b = data == TRAINING ? training_batch(calls) : one_buffer_batch(calls);
 		dprintf(fd, "%lld %lld %lld\n", (long long)b.timed, (long long)b.wall, (long long)b.wrong);
 	}
 }

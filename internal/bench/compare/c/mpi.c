@@ -7,24 +7,14 @@
 
 #include <mpi.h>
 
-static void allocate(void) {
-	work.dst = private_floats(work.dst_count);
-	work.src = private_floats(work.src_count);
-}
-
-static void release(void) {
-	free(work.dst);
-	free(work.src);
-}
-
 static void barrier(void) { MPI_Barrier(MPI_COMM_WORLD); }
 
 // MPI's default error handler ends the job, so no result needs testing.
-static void call(void) {
+static void call(const struct buffers *b) {
 	MPI_Comm all = MPI_COMM_WORLD;
 	MPI_Datatype t = MPI_FLOAT;
-	float *dst = work.dst, *src = work.src;
-	int n = work.count;
+	float *dst = b->dst, *src = b->src;
+	int n = b->count;
 	switch (work.op) {
 	case ALL_REDUCE: MPI_Allreduce(src, dst, n, t, MPI_SUM, all); break;
 	case ALL_GATHER: MPI_Allgather(src, n, t, dst, n, t, all); break;
@@ -47,8 +37,8 @@ static void call(void) {
 }
 
 static int report(const char *operation, size_t bytes, long calls) {
-	prepare(operation, bytes);
-	struct batch b = batch(calls, false);
+	prepare(operation, bytes, UNCHANGED);
+	struct batch b = one_buffer_batch(calls);
 	MPI_Allreduce(MPI_IN_PLACE, &b.timed, 1, MPI_INT64_T, MPI_MAX, MPI_COMM_WORLD);
 	MPI_Allreduce(MPI_IN_PLACE, &b.wrong, 1, MPI_INT64_T, MPI_SUM, MPI_COMM_WORLD);
 	if (rank == 0) printf("%.3f\n", b.timed / 1e3 / calls);
