@@ -22,7 +22,6 @@ func (b *builder) bruckGather(parts blocks) {
 	b.share(b.dst(parts.whole), parts.whole)
 }
 
-// bruckAllGather is also the dissemination barrier, whose blocks are empty.
 func bruckAllGather(b *builder) {
 	b.collect()
 	b.bruckGather(b.teamBlocks())

@@ -58,6 +58,25 @@ func TestAllReduceNeedsLogarithmicallyManyConnections(t *testing.T) {
 	}
 }
 
+func TestBarrierNeedsLogarithmicallyManyConnections(t *testing.T) {
+	for _, n := range []int{2, 3, 4, 5, 8, 12, 16, 33, 64, 128, 300} {
+		for _, placement := range placements {
+			l := layout(n, placement.host)
+			for _, p := range []plan.Policy{{}, {Crowded: true}, {Force: plan.OneShot}, {Force: plan.Dissemination.TwoLevel()}} {
+				for rank, built := range buildAll(slices.Repeat([]plan.Request{{Operation: plan.Barrier}}, n), l, p) {
+					peers := map[int]bool{}
+					for _, step := range built.Steps {
+						peers[step.Peer] = true
+					}
+					if len(peers) > 2*bits.Len(uint(n-1)) {
+						t.Fatalf("%d ranks, %s, %+v: in %s rank %d has %d peers", n, placement.name, p, built.Algorithm, rank, len(peers))
+					}
+				}
+			}
+		}
+	}
+}
+
 func TestLongAllReduceKeepsEachLinkBusyWithTheLeastBytes(t *testing.T) {
 	const hosts, bytes = 4, 16 << 20
 	const least = 2 * bytes * (hosts - 1) / hosts

@@ -16,8 +16,8 @@ type method struct {
 // Each operation has one that takes any call, and one such is ordered if it reduces.
 var methods = withTwoLevelForms([Scatter + 1][]method{
 	Barrier: {
-		{name: OneShot, build: oneShotAllGather, load: oneShotAllGatherLoad, fits: few},
-		{name: Dissemination, build: bruckAllGather, load: bruckAllGatherLoad, twoLevel: byHost},
+		{name: OneShot, build: oneShotAllGather, load: oneShotAllGatherLoad, fits: handful},
+		{name: Dissemination, build: disseminationBarrier, load: disseminationBarrierLoad, twoLevel: byHost},
 	},
 	Broadcast: {
 		{name: OneShot, build: oneShotBroadcast, load: oneShotBroadcastLoad, fits: few},
