@@ -33,20 +33,28 @@ type builder struct {
 	temps   []int     // the bytes of each temporary
 	arena   []Operand // where the next folds keep their operands
 	draft   []Operand // of the fold being written
+
+	ownCall        call      // what shape points to
+	reads, writes  []access  // the scheduler's
+	expected, held []arrival // a swapper's: those of this moment, and of the last
 }
 
-// builders keeps the lists of past builds, which for many ranks take longer to grow than to fill.
+// builders keeps the lists of past builds, so that a short plan allocates only what it keeps. For many
+// ranks the lists take longer to grow than to fill.
 var builders = sync.Pool{New: func() any { return new(builder) }}
 
-func newBuilder(s shape, rank int) *builder {
-	b := builders.Get().(*builder)
-	b.shape, b.rank, b.team = s, rank, s.of[rank]
-	return b
+func (b *builder) begin(s shape, rank int) {
+	b.shape, b.rank, b.seat = s, rank, seat{team: s.of[rank]}
+	b.stage, b.piece = 0, moment{}
+	b.batches, b.temps, b.reads, b.writes = b.batches[:0], b.temps[:0], b.reads[:0], b.writes[:0]
+	b.expected, b.held = b.expected[:0], b.held[:0]
 }
 
+// recycle lets go of all that belongs to the caller or the plan.
 func (b *builder) recycle() {
 	clear(b.steps)
-	*b = builder{steps: b.steps[:0], batches: b.batches[:0], temps: b.temps[:0], draft: b.draft}
+	b.steps, b.arena, b.shape = b.steps[:0], nil, shape{}
+	b.ownCall.Counts, b.ownCall.RecvCounts, b.ownCall.layout = nil, nil, nil
 	builders.Put(b)
 }
 

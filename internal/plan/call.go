@@ -34,10 +34,13 @@ type call struct {
 	// blocks are the ranks' blocks in the longer buffer. An operation that has none has one block.
 	blocks  blocks
 	longest int // elements of the longest block
+
+	sendStarts, recvStarts []int // room for the offsets of Counts and RecvCounts
 }
 
-func newCall(r Request, l *Layout) *call {
-	c := &call{Request: r, layout: l, n: l.Ranks(), size: max(r.Type.Size(), 1)}
+// set makes c the call of r on l. It reuses c's lists.
+func (c *call) set(r Request, l *Layout) {
+	c.Request, c.layout, c.n, c.size = r, l, l.Ranks(), max(r.Type.Size(), 1)
 	c.wideSize, c.pieceBytes = c.size, nearPieceBytes
 	if l.Hosts() > 1 {
 		c.pieceBytes = farPieceBytes
@@ -51,12 +54,11 @@ func newCall(r Request, l *Layout) *call {
 	case r.Operation == Broadcast || r.Operation == AllReduce || r.Operation == Reduce:
 		c.blocks = evenBlocks(span{0, r.Count}, 1, 1)
 	case r.Uneven && len(r.Counts) > 0:
-		c.blocks = listedBlocks(r.Counts)
+		c.blocks = listedBlocks(r.Counts, &c.sendStarts)
 	default:
 		c.blocks = evenBlocks(span{0, c.n * r.Count}, c.n, 1)
 	}
 	c.longest = c.blocks.longest()
-	return c
 }
 
 // bytes and wideBytes return the size of the longer buffer, and of its partial results.

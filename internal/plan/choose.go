@@ -41,10 +41,12 @@ func ParseAlgorithm(s string) (Algorithm, error) {
 
 // Build returns rank's part of r. All ranks choose the same algorithm.
 func Build(r Request, l *Layout, rank int, p Policy) *Plan {
-	c := newCall(r, l)
-	m := c.choose(p)
-	b := newBuilder(c.shape(m), rank)
+	b := builders.Get().(*builder)
 	defer b.recycle()
+	c := &b.ownCall
+	c.set(r, l)
+	m := c.choose(p)
+	b.begin(c.shape(m), rank)
 	m.build(b)
 	return b.finish(m.name)
 }
@@ -57,7 +59,8 @@ type Estimate struct {
 
 // Estimates returns the algorithms that p could force for r.
 func Estimates(r Request, l *Layout, p Policy) []Estimate {
-	c := newCall(r, l)
+	c := new(call)
+	c.set(r, l)
 	if c.n == 1 {
 		return []Estimate{{Algorithm: single.name}}
 	}
@@ -98,13 +101,21 @@ func (c *call) choose(p Policy) *method {
 
 // cheapest returns the fastest of the wanted methods that p allows, or nil.
 func (c *call) cheapest(p Policy, under conditions, wanted func(*method) bool) *method {
-	var best *method
-	var least Picoseconds
+	var room [16]*method
+	candidates := room[:0]
 	for i := range methods[c.Operation] {
 		if m := &methods[c.Operation][i]; wanted(m) && c.allows(m, p) {
-			if cost := c.predict(m, under); best == nil || cost < least {
-				best, least = m, cost
-			}
+			candidates = append(candidates, m)
+		}
+	}
+	if len(candidates) == 1 {
+		return candidates[0]
+	}
+	var best *method
+	var least Picoseconds
+	for _, m := range candidates {
+		if cost := c.predict(m, under); best == nil || cost < least {
+			best, least = m, cost
 		}
 	}
 	return best

@@ -2,6 +2,7 @@ package plan_test
 
 import (
 	"fmt"
+	"math"
 	"math/bits"
 	"math/rand/v2"
 	"reflect"
@@ -269,6 +270,48 @@ func BenchmarkBuild(b *testing.B) {
 					})
 				}
 			}
+		}
+	}
+}
+
+// unevenCall returns a rank's part in a short call with a count for each of n ranks.
+func unevenCall(op plan.Operation, n int) plan.Request {
+	r := request(op, elem.Float32, n, 0)
+	r.Uneven = true
+	for rank := range n {
+		r.Counts = append(r.Counts, 100+rank)
+	}
+	if op == plan.AllToAll {
+		r.RecvCounts = r.Counts
+	}
+	return r
+}
+
+func TestAShortPlanAllocatesOnlyWhatItKeeps(t *testing.T) {
+	l := layout(8, perHost(8))
+	for op := plan.ReduceScatter; op <= plan.Scatter; op++ {
+		r, fewest := unevenCall(op, 8), math.Inf(1)
+		for range 20 { // the race detector empties pools at random
+			fewest = min(fewest, testing.AllocsPerRun(1, func() { plan.Build(r, l, 0, plan.Policy{}) }))
+		}
+		if fewest > 3 { // the plan, its steps and their operands
+			t.Errorf("%v takes %v allocations", op, fewest)
+		}
+	}
+}
+
+// BenchmarkBuildUneven plans calls whose counts change too often for a cache.
+func BenchmarkBuildUneven(b *testing.B) {
+	for _, n := range []int{2, 8} {
+		l := layout(n, perHost(n))
+		for op := plan.ReduceScatter; op <= plan.Scatter; op++ {
+			r := unevenCall(op, n)
+			b.Run(fmt.Sprintf("%v/%d", op, n), func(b *testing.B) {
+				b.ReportAllocs()
+				for b.Loop() {
+					plan.Build(r, l, 0, plan.Policy{})
+				}
+			})
 		}
 	}
 }

@@ -8,7 +8,7 @@ type split struct{ from, middle, to int }
 
 // splits returns the splits that lead from n teams down to team alone.
 func splits(n, team int) []split {
-	var path []split
+	path := make([]split, 0, rounds(n))
 	for from, to := 0, n; to-from > 1; {
 		s := split{from, (from + to + 1) / 2, to}
 		path = append(path, s)
@@ -31,17 +31,17 @@ func (s split) halves(team int) (own, other span) {
 
 // partners returns the team that takes over the other half's blocks from team, and those from which
 // team takes over its own half's. A team with no opposite leans on the last of the other half.
-func (s split) partners(team int) (taker int, givers []int) {
+func (s split) partners(team int) (taker int, givers span) {
 	distance := s.middle - s.from
-	switch {
+	switch opposite := team - distance; {
 	case team < s.middle && team+distance < s.to:
-		return team + distance, []int{team + distance}
+		return team + distance, span{team + distance, team + distance + 1}
 	case team < s.middle:
-		return s.to - 1, nil
-	case team == s.to-1 && team-distance < s.middle-1:
-		return team - distance, []int{team - distance, s.middle - 1}
+		return s.to - 1, span{}
+	case team == s.to-1: // the first half may have one more
+		return opposite, span{opposite, s.middle}
 	default:
-		return team - distance, []int{team - distance}
+		return opposite, span{opposite, opposite + 1}
 	}
 }
 
@@ -59,7 +59,7 @@ func (b *builder) halve(parts blocks, result region) {
 		kept := parts.between(own.from, own.to)
 		sum, held = sum.part(kept.within(held)), kept
 		operands := []Operand{sum.operand()}
-		for _, giver := range givers {
+		for giver := givers.from; giver < givers.to; giver++ {
 			operands = append(operands, b.fromTeam(giver, round == 0))
 		}
 		last := round == len(path)-1
@@ -81,7 +81,7 @@ func (b *builder) double(parts blocks) {
 		b.stage = end - 1 - round
 		own, other := path[round].halves(b.team)
 		taker, givers := path[round].partners(b.team)
-		for _, giver := range givers {
+		for giver := givers.from; giver < givers.to; giver++ {
 			b.sendTo(giver, b.dst(parts.between(own.from, own.to)))
 		}
 		b.recvFrom(taker, b.dst(parts.between(other.from, other.to)))

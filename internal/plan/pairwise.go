@@ -23,7 +23,7 @@ func partner(rank, round, n int) int {
 func pairwiseAllToAll(b *builder) {
 	out, in := b.blocks, b.blocks
 	if b.Uneven {
-		in = listedBlocks(b.RecvCounts)
+		in = listedBlocks(b.RecvCounts, &b.recvStarts)
 	}
 	s := swapper{builder: b}
 	for round := range b.n {
@@ -66,9 +66,7 @@ func (b *builder) swapPiece(block span, k int) (piece span, ok bool) {
 // A swapper is the state of a pairwise all-to-all.
 type swapper struct {
 	*builder
-	swaps, moved int       // in this moment; moved is in bytes
-	expected     []arrival // in this moment
-	held         []arrival // from the last one
+	swaps, moved int // in this moment; moved is in bytes
 }
 
 // An arrival is a piece from peer. In place it waits in a temporary until dst has been sent.

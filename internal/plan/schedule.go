@@ -27,10 +27,9 @@ type scheduler struct {
 	opened int // the first step of its moment
 	done   int // the steps that are complete when it starts
 
-	reads, writes []access
-	lastUse       []int // for each temporary, a step
-	offsets       []int // for each temporary, its place or -1
-	slots         []slot
+	lastUse []int // for each temporary, a step
+	offsets []int // for each temporary, its place or -1
+	slots   []slot
 }
 
 // An access is the addresses [from, to), touched by a step.

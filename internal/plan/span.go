@@ -1,5 +1,7 @@
 package plan
 
+import "slices"
+
 // A span is the elements [from, to) of a buffer.
 type span struct{ from, to int }
 
@@ -27,11 +29,13 @@ func evenBlocks(whole span, n, grain int) blocks {
 	return blocks{whole: whole, n: n, each: grains / n * grain, spare: grains % n, grain: grain}
 }
 
-func listedBlocks(counts []int) blocks {
-	starts := make([]int, len(counts)+1)
+// listedBlocks returns parts with these counts. It keeps their offsets in room, which it grows if need be.
+func listedBlocks(counts []int, room *[]int) blocks {
+	starts := append(slices.Grow((*room)[:0], len(counts)+1), 0)
 	for i, count := range counts {
-		starts[i+1] = starts[i] + count
+		starts = append(starts, starts[i]+count)
 	}
+	*room = starts
 	return blocks{whole: span{0, starts[len(counts)]}, n: len(counts), starts: starts}
 }
 
