@@ -140,7 +140,7 @@ func (g *group) open(members []int) {
 		if id == e.job.Rank() {
 			g.rank, g.localRank = rank, g.localSize
 		}
-		if m.Node == me.Node || m.Host == me.Host && decodeCard(m.Card).kernel == e.crowding.kernel {
+		if m.Node == me.Node || m.Host == me.Host && decodeCard(m.Card).SameKernel(decodeCard(me.Card).Profile) {
 			g.localSize++
 		}
 	}

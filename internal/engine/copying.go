@@ -49,11 +49,15 @@ type thresholds struct {
 // core's own counts: a call of 1 MiB takes a sixth less time past the cache. A sendrecv of 256 KiB and more is a fifth
 // quicker by the kernel. On an EPYC the kernel's copy costs more.
 func thresholdsFor(info machine.Info, c crowding) thresholds {
-	share := info.Cache / c.ranks
+	share := c.cacheShare
 	if !info.Mesh {
 		return thresholds{largeCall: share, largeMessage: share, minKernel: math.MaxInt}
 	}
-	share = min(share, info.CoreCache*3/2*min(c.cpus, c.ranks)/c.ranks)
+	own := info.CoreCache * 3 / 2
+	if c.here {
+		own = own * min(len(info.CPUs), c.ranks) / c.ranks
+	}
+	share = min(share, own)
 	return thresholds{largeCall: share, largeMessage: share / 2, minKernel: 256 << 10}
 }
 

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"log/slog"
 	"math"
-	"math/big"
 	"slices"
 	"strings"
 	"sync"
@@ -150,25 +149,6 @@ func TestHeaderWords(t *testing.T) {
 	}
 }
 
-func TestCrowding(t *testing.T) {
-	on := func(kernel uint64, cpus int64, quota uint32) card {
-		return decodeCard(card{kernel: kernel, quota: quota, cpus: big.NewInt(cpus)}.encode())
-	}
-	for name, test := range map[string]struct {
-		cards []card
-		want  crowding
-	}{
-		"a core each":       {[]card{on(1, 0b01, 0), on(1, 0b10, 0)}, crowding{kernel: 1, ranks: 2, cpus: 2}},
-		"one core":          {[]card{on(1, 0b01, 0), on(1, 0b01, 0)}, crowding{anywhere: true, here: true, kernel: 1, ranks: 2, cpus: 1}},
-		"quota":             {[]card{on(1, 0xff, 1500), on(1, 0xff, 1500)}, crowding{true, true, true, 1, 2, 8}},
-		"crowded elsewhere": {[]card{on(1, 1, 0), on(2, 1, 0), on(2, 1, 0)}, crowding{anywhere: true, kernel: 1, ranks: 1, cpus: 1}},
-	} {
-		if got := crowdingOf(test.cards, 0); got != test.want {
-			t.Errorf("%s: got %+v, want %+v", name, got, test.want)
-		}
-	}
-}
-
 func TestThresholds(t *testing.T) {
 	epyc, xeon := machine.Info{Cache: 32 << 20, CoreCache: 1 << 20}, machine.Info{Cache: 48 << 20, CoreCache: 2 << 20, Mesh: true}
 	for name, test := range map[string]struct {
@@ -181,7 +161,9 @@ func TestThresholds(t *testing.T) {
 		"four ranks to a core": {xeon, 8, 2, thresholds{3 << 18, 3 << 17, 256 << 10}},
 		"all of the cache":     {xeon, 24, 32, thresholds{2 << 20, 1 << 20, 256 << 10}},
 	} {
-		if got := thresholdsFor(test.info, crowding{ranks: test.ranks, cpus: test.cpus}); got != test.want {
+		test.info.CPUs = make([]int, test.cpus)
+		c := crowding{here: test.ranks > test.cpus, ranks: test.ranks, cacheShare: test.info.Cache / test.ranks}
+		if got := thresholdsFor(test.info, c); got != test.want {
 			t.Errorf("%s: got %+v, want %+v", name, got, test.want)
 		}
 	}

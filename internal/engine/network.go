@@ -58,7 +58,7 @@ func newNetwork(j *job.Job, s networkSettings, log *slog.Logger) (*network, erro
 		copied.Do(func() { log.Warn("tutti: large RDMA messages are being copied", "cause", cause) })
 	}
 	me := j.Member(j.Rank())
-	kernel := decodeCard(me.Card).kernel
+	own := decodeCard(me.Card).Profile
 	oneHost, without := true, -1
 	for rank := j.Size() - 1; rank >= 0; rank-- {
 		m := j.Member(rank)
@@ -67,7 +67,7 @@ func newNetwork(j *job.Job, s networkSettings, log *slog.Logger) (*network, erro
 		if !card.rdma {
 			without = rank
 		}
-		if rank < j.Rank() && card.kernel == kernel {
+		if rank < j.Rank() && card.SameKernel(own) {
 			n.transport.LocalRank++
 		}
 	}

@@ -31,7 +31,7 @@ func (e *Engine) watch() {
 		case <-e.life.Done():
 			return
 		case <-ticker.C:
-			overbooked := machine.Overbooked()
+			overbooked := machine.HighStealTime()
 			e.lock()
 			e.overbooked = overbooked
 			e.inspect()

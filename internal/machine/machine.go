@@ -1,4 +1,5 @@
-// Package machine reports what this process has to run on: cores, their quota, and caches.
+// Package machine reports what this process has to run on: cores, their quota, and caches; and what is
+// left of them for one rank, given those of the other ranks.
 package machine
 
 import (
@@ -11,10 +12,13 @@ type Info struct {
 	Boot      string  // the same for all processes under one kernel; empty if unknown
 	CPUs      []int   // the processors that this process may run on
 	Quota     float64 // the cores' worth of time that its cgroup allows; 0 if unlimited
-	Cache     int     // bytes of one last-level cache
+	Cache     int     // bytes of the last-level cache that most of CPUs use
 	CoreCache int     // bytes of a core's second-level cache; 0 if unknown
 	Mesh      bool    // dozens of cores share the last cache, which is then hardly quicker than memory
 	Memory    int     // bytes of memory; 0 if unknown
+
+	quotas    []quota // the tightest first
+	cacheCPUs cpuSet  // the processors that share Cache
 }
 
 // defaultCache stands in where the system does not tell.

@@ -29,7 +29,7 @@ func TestQuota(t *testing.T) {
 		"version 1, unlimited": {tree("proc/self/cgroup", "4:cpu:/",
 			"sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1", "sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000"), 0},
 	} {
-		if got := quota(test.root); got != test.want {
+		if got := describeFrom(test.root, []int{0}).Quota; got != test.want {
 			t.Errorf("%s: quota is %v, want %v", name, got, test.want)
 		}
 	}
@@ -37,7 +37,7 @@ func TestQuota(t *testing.T) {
 
 func TestCaches(t *testing.T) {
 	const dir = "sys/devices/system/cpu/cpu3/cache/"
-	if got := lastCache(tree(dir+"index0/size", "32K", dir+"index3/size", "8192K"), 3); got != 8<<20 {
+	if got := lastCache(tree(dir+"index0/size", "32K", dir+"index3/size", "8192K"), 3).bytes; got != 8<<20 {
 		t.Errorf("got %d bytes, want 8 MiB", got)
 	}
 	if got := coreCache(tree(dir+"index0/size", "32K", dir+"index0/level", "1", dir+"index2/size", "1024K", dir+"index2/level", "2"), 3); got != 1<<20 {

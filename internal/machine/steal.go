@@ -10,11 +10,11 @@ import (
 	"time"
 )
 
-// Overbooked reports whether this is a virtual machine whose host has lately kept its processors waiting. One that
+// HighStealTime reports whether this is a virtual machine whose host has lately kept its processors waiting. One that
 // goes idle there may then take milliseconds to come back. It is cheap enough to be asked several times a second.
-func Overbooked() bool { return theft.recent(os.DirFS("/"), time.Now()) }
+func HighStealTime() bool { return stealTime.recent(os.DirFS("/"), time.Now()) }
 
-var theft stealMeter
+var stealTime stealMeter
 
 // A stealMeter follows the kernel's count of the time that a hypervisor has stolen.
 type stealMeter struct {

@@ -25,10 +25,10 @@ func TestStolenTimeIsRememberedForAWhile(t *testing.T) {
 		stat := fmt.Sprintf("cpu  %d 0 0 99999 5 0 7 %d 0 0\ncpu0 1 1 1 1 1 1 1 99999 0 0\n", step.user, step.stolen)
 		root := fstest.MapFS{"proc/stat": {Data: []byte(stat)}}
 		if got := m.recent(root, start.Add(time.Duration(step.second)*time.Second)); got != step.want {
-			t.Errorf("after %+v, overbooked is %t", step, got)
+			t.Errorf("after %+v, high steal time is %t", step, got)
 		}
 	}
 	if new(stealMeter).recent(fstest.MapFS{}, start) {
-		t.Error("a system that does not tell is overbooked")
+		t.Error("a system that does not tell has high steal time")
 	}
 }
