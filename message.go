@@ -9,14 +9,12 @@ import (
 // Send sends buf to a rank, which may be this one. It may wait for the matching Recv. Messages to one
 // rank with one tag arrive in order. A tag is any number that is not negative.
 func (c *Comm) Send(ctx context.Context, buf Buffer, to, tag int) error {
-	if c != nil && ctx != nil {
-		if fit, err := c.inner().TrySend(ctx, buf.view, to, tag); fit {
-			return err
-		}
-	}
 	m := [1]engine.Message{{Buf: buf.view, Peer: to, Tag: tag}}
 	if err := c.checkMessage(ctx, &m[0], "to"); err != nil {
 		return inCall("Send", err)
+	}
+	if fit, err := c.inner().TrySend(ctx, buf.view, to, tag); fit {
+		return err
 	}
 	return c.inner().Exchange(ctx, nil, m[:])
 }
@@ -24,14 +22,12 @@ func (c *Comm) Send(ctx context.Context, buf Buffer, to, tag int) error {
 // Recv receives the next message with a tag from a rank. One of another length or type than buf is a
 // [*MismatchError]. If ctx ends before the message has begun to arrive, the communicator stays usable.
 func (c *Comm) Recv(ctx context.Context, buf Buffer, from, tag int) error {
-	if c != nil && ctx != nil {
-		if fit, err := c.inner().TryRecv(ctx, buf.view, from, tag); fit {
-			return err
-		}
-	}
 	m := [1]engine.Message{{Buf: buf.view, Peer: from, Tag: tag}}
 	if err := c.checkMessage(ctx, &m[0], "from"); err != nil {
 		return inCall("Recv", err)
+	}
+	if fit, err := c.inner().TryRecv(ctx, buf.view, from, tag); fit {
+		return err
 	}
 	return c.inner().Exchange(ctx, m[:], nil)
 }

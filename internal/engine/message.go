@@ -8,7 +8,8 @@ import (
 
 // The express path for Send and Recv.
 
-// TrySend sends a message if it is fit for the express path, and reports whether it was. It takes any arguments.
+// TrySend sends a message if it is fit for the express path, and reports whether it was. Its arguments
+// have been checked.
 func (c *Comm) TrySend(ctx context.Context, buf buffer.View, to, tag int) (fit bool, err error) {
 	if !suitsExpress(buf, tag) {
 		return false, nil
