@@ -36,7 +36,7 @@ func (c *Comm) Free(b Buffer) error {
 	if !v.OnHost() {
 		return inCall("Free", fmt.Errorf("the buffer is on %v, and did not come from Alloc", v.Device()))
 	}
-	if err := c.inner().Free(v.Bytes()); err != nil {
+	if err := shared.Free(v.Bytes()); err != nil {
 		return inCall("Free", err)
 	}
 	return nil

@@ -57,7 +57,7 @@ func TestC(t *testing.T) {
 	lib := libraries(t)
 	flags := run(t, []string{"PKG_CONFIG_PATH=" + lib + "/pkgconfig"}, testenv.Program(t, "pkg-config"), "--cflags", "--libs", "tutti")
 	program := compile(t, "testdata/library.c", strings.Fields(flags)...)
-	for _, name := range []string{"collectives", "started", "refusals", "regroup", "signals", "handlers", "threads", "forks"} {
+	for _, name := range []string{"collectives", "started", "refusals", "regroup", "signals", "handlers", "threads", "frees", "forks"} {
 		t.Run(name, func(t *testing.T) { run(t, nil, lib+"/../tutti", "run", "-n", "3", "--", program, name) })
 	}
 }

@@ -170,6 +170,7 @@ void tutti_set_interrupt(int (*interrupted)(void));
 
 /* Zeroed memory. On the host, the other ranks there can map it, so calls on it copy less. */
 tutti_status tutti_alloc(size_t bytes, const tutti_place *place, void **memory);
+/* Refuses host memory that a call is using, or has been started on. */
 tutti_status tutti_free(void *memory);
 
 #ifdef __cplusplus

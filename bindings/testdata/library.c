@@ -271,6 +271,33 @@ static void threads(void) {
 	OK(tutti_close(comm));
 }
 
+/* Memory is in use from the moment that a call on it is started, also while the call waits for its turn. */
+static void frees(void) {
+	join();
+	for (int count = 1; count <= 1000000; count *= 100) {
+		int *memory[4];
+		tutti_pending pending[4];
+		EACH(i, 4) {
+			OK(tutti_alloc(count * sizeof(int), NULL, (void **)&memory[i]));
+			memory[i][count - 1] = rank == 1 ? i + 1 : 0;
+		}
+		if (rank != 0) OK(tutti_recv(comm, NULL, 0, TUTTI_INT32, 0, 1, NULL));
+		EACH(i, 4) {
+			tutti_message m = {memory[i], count, TUTTI_INT32, 1 - rank, 0, rank == 1};
+			tutti_call call = {.operation = TUTTI_ALL_REDUCE, .dst = memory[i], .src = memory[i], .count = count, .type = TUTTI_INT32, .op = TUTTI_SUM};
+			OK(i < 2 ? tutti_exchange(comm, &m, rank < 2, NULL, &pending[i]) : tutti_collective(comm, &call, &pending[i]));
+			if (rank == 0) FAILS(tutti_free(memory[i]), TUTTI_REFUSED, "still using");
+		}
+		if (rank == 0) EACH(i, 2) OK(tutti_send(comm, NULL, 0, TUTTI_INT32, i + 1, 1, NULL));
+		EACH(i, 4) {
+			OK(tutti_wait(pending[i], -1) || tutti_release(pending[i]));
+			CHECK(rank == 2 || memory[i][count - 1] == i + 1);
+			OK(tutti_free(memory[i]));
+		}
+	}
+	OK(tutti_close(comm));
+}
+
 static void forks(void) {
 	int status;
 	if (fork() == 0) { /* before the first call, so the child is the rank */
@@ -293,6 +320,7 @@ int main(int argc, char **argv) {
 	CASE(signals);
 	CASE(handlers);
 	CASE(threads);
+	CASE(frees);
 	CASE(forks);
 	return 2;
 }

@@ -56,10 +56,10 @@ func (b *bench) change(random *rand.Rand) error {
 		*buf = buffer.As[float32](segment.File().Mem)[random.IntN(benchFloats):][:benchFloats]
 	case what == 4 && segment != nil:
 		*buf = make([]float32, benchFloats)
-		return b.Free(segment.File().Mem)
+		return shared.Free(segment.File().Mem)
 	case what == 5 && segment != nil:
 		defer func() { *buf = b.mapped() }() // most likely at the same address
-		return b.Free(segment.File().Mem)
+		return shared.Free(segment.File().Mem)
 	case what < 8 && segment == nil:
 		*buf = b.mapped()
 	case what < 20 && segment == nil:

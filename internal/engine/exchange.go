@@ -24,7 +24,6 @@ type exchange struct {
 	to       []int // the peer of each of outs
 	received int   // ins before this are complete
 	sent     int
-	held     []*shared.Segment
 	begun    bool // other parts were done before
 }
 
@@ -65,6 +64,13 @@ func recvError(from, tag int, err error) error {
 }
 
 func (c *Comm) exchange(ctx context.Context, recvs, sends []Message) error {
+	var few [4]*shared.Segment
+	held := hold(hold(few[:0], recvs), sends)
+	defer func() {
+		for _, s := range held {
+			s.Release()
+		}
+	}()
 	e := c.engine
 	e.lock()
 	defer e.unlock()
@@ -125,12 +131,20 @@ func deviceOfMessages(recvs, sends []Message) Device {
 	return nil
 }
 
-func (x *exchange) prepare(c *Comm, m Message) (header, []byte) {
-	bytes := m.Buf.Bytes()
-	if s := shared.Hold(bytes); s != nil {
-		x.held = append(x.held, s)
+// hold holds the segments that messages lie in, and appends them to held.
+func hold(held []*shared.Segment, messages []Message) []*shared.Segment {
+	for i := range messages {
+		if buf := messages[i].Buf; buf.OnHost() {
+			if s := shared.Hold(buf.Bytes()); s != nil {
+				held = append(held, s)
+			}
+		}
 	}
-	return header{sig: signature{kind: callMessage}.sized(m.Buf.Len(), m.Buf.Type()), comm: c.id, key: uint64(m.Tag)}, bytes
+	return held
+}
+
+func (x *exchange) prepare(c *Comm, m Message) (header, []byte) {
+	return header{sig: signature{kind: callMessage}.sized(m.Buf.Len(), m.Buf.Type()), comm: c.id, key: uint64(m.Tag)}, m.Buf.Bytes()
 }
 
 // recycle returns x to its pool. The messages of one that failed are left to the garbage collector.
@@ -143,13 +157,9 @@ func (x *exchange) recycle(e *Engine, complete bool) {
 			e.releaseOutbound(out)
 		}
 	}
-	for _, s := range x.held {
-		s.Release()
-	}
 	clear(x.ins)
 	clear(x.outs)
-	clear(x.held)
-	x.ins, x.outs, x.to, x.held, x.received, x.sent = x.ins[:0], x.outs[:0], x.to[:0], x.held[:0], 0, 0
+	x.ins, x.outs, x.to, x.received, x.sent = x.ins[:0], x.outs[:0], x.to[:0], 0, 0
 	x.comm, x.begun = nil, false
 	e.exchanges.put(x)
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/shared"
 )
 
 // The express path for Send and Recv.
@@ -17,6 +18,7 @@ func (c *Comm) TrySend(ctx context.Context, buf buffer.View, to, tag int) (fit b
 	var h expected
 	c.expectMessage(&h, buf, tag)
 	src := buf.Bytes()
+	defer shared.Hold(src).Release()
 	if ctx.Err() != nil {
 		return false, nil
 	}
@@ -40,6 +42,7 @@ func (c *Comm) TryRecv(ctx context.Context, buf buffer.View, from, tag int) (fit
 	var h expected
 	c.expectMessage(&h, buf, tag)
 	dst := buf.Bytes()
+	defer shared.Hold(dst).Release()
 	if ctx.Err() != nil {
 		return false, nil
 	}

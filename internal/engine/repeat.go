@@ -76,10 +76,15 @@ func (c *Comm) remember(args *Args, call *Call, sig signature) {
 
 // Repeat runs a call if it has the shape of an earlier one, and reports whether it has.
 func (c *Comm) Repeat(ctx context.Context, args *Args) (known bool, err error) {
+	if !args.Dst.OnHost() || !args.Src.OnHost() {
+		return false, nil
+	}
+	defer shared.Hold(args.Dst.Bytes()).Release()
+	defer shared.Hold(args.Src.Bytes()).Release()
 	e := c.engine
 	e.lock()
 	key, slot := args.shape()
-	if c.shapes == nil || c.shapes[slot].key != key || c.shapes[slot].overlap != c.shapes[slot].overlapOf(args) || !args.Dst.OnHost() || !args.Src.OnHost() {
+	if c.shapes == nil || c.shapes[slot].key != key || c.shapes[slot].overlap != c.shapes[slot].overlapOf(args) {
 		e.unlock()
 		return false, nil
 	}
@@ -89,7 +94,7 @@ func (c *Comm) Repeat(ctx context.Context, args *Args) (known bool, err error) {
 		if s.plan == c.fusion.encore.plan && c.fusion.holdAgain(s, args) {
 			err = c.runEncore(ctx, s, args)
 		} else if done := c.express(ctx, s, args); done < len(s.plan.Steps) || c.group.err() != nil {
-			err = c.finish(ctx, s, done, args.Dst.Prefix(s.dstSize), args.Src.Prefix(s.srcSize))
+			err = c.runPlan(ctx, s.plan, done, args.Dst.Prefix(s.dstSize), args.Src.Prefix(s.srcSize), s.large)
 		} else {
 			c.rounds++
 		}
@@ -97,21 +102,4 @@ func (c *Comm) Repeat(ctx context.Context, args *Args) (known bool, err error) {
 	}
 	e.unlock()
 	return true, err
-}
-
-// finish runs the steps that are left. They may release the lock, so the buffers have to be held.
-func (c *Comm) finish(ctx context.Context, s *shape, done int, dst, src []byte) error {
-	defer shared.Hold(dst).Release()
-	defer shared.Hold(src).Release()
-	return c.runPlan(ctx, s.plan, done, dst, src, s.large)
-}
-
-// Free releases memory from shared.Alloc. An express call holds the lock in place of its memory, so Free
-// waits for that first.
-func (c *Comm) Free(p []byte) error {
-	if c != nil {
-		c.engine.lock()
-		c.engine.unlock()
-	}
-	return shared.Free(p)
 }

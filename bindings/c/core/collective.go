@@ -47,8 +47,11 @@ func core_collective(self *C.caller, handle C.tutti_comm, call *C.tutti_call, st
 		if c.holder.Load() == self {
 			return errNested
 		}
-		own := k
-		r := c.enqueue(func() error { return c.run(nil, &own) })
+		own, release := k, hold(k.dst, k.src, k.factor)
+		r := c.enqueue(func() error {
+			defer release()
+			return c.run(nil, &own)
+		})
 		if started == nil {
 			return r.finish(self, c.Abort)
 		}

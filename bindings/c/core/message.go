@@ -15,6 +15,7 @@ import (
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/internal/bridge"
+	"github.com/tutti/tutti/internal/buffer"
 )
 
 // A route is a sequence of messages that are matched in order.
@@ -143,7 +144,13 @@ func (c *comm) startPart(x exchange) *request {
 		c.latest[way] = r
 	}
 	c.mu.Unlock()
+	var views []buffer.View
+	for _, m := range slices.Concat(x.recvs, x.sends) {
+		views = append(views, bridge.View(m.Buf))
+	}
+	release := hold(views...)
 	go r.run(func() error {
+		defer release()
 		defer c.leave(r, routes)
 		for _, last := range earlier {
 			<-last.done

@@ -156,6 +156,21 @@ func (s *scratch) multiply(src, factor buffer.View) (buffer.View, error) {
 // allocations has, for the address of each of tutti_alloc's blocks, the function that frees it.
 var allocations sync.Map
 
+// hold keeps tutti_free from the host memory of a call that has to wait for its turn, until release.
+func hold(views ...buffer.View) (release func()) {
+	var held []*shared.Segment
+	for _, v := range views {
+		if v.OnHost() {
+			held = append(held, shared.Hold(v.Bytes()))
+		}
+	}
+	return func() {
+		for _, s := range held {
+			s.Release()
+		}
+	}
+}
+
 // alloc returns new memory, and the function that frees it.
 func (p place) alloc(size int) (addr uintptr, free func() error, err error) {
 	if !p.onGPU() {
