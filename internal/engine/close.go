@@ -109,10 +109,11 @@ func (f *farewell) start() {
 
 func (f *farewell) advance() (moved, done bool) {
 	f.waiting = slices.DeleteFunc(f.waiting, func(k *contact) bool {
-		if k.acked || k.left {
+		over := k.acked || k.left || f.comm.engine.exited(k.peer.rank)
+		if over {
 			k.peer.replies--
 		}
-		return k.acked || k.left
+		return over
 	})
 	if len(f.waiting) > 0 {
 		return false, false

@@ -34,8 +34,9 @@ type group struct {
 
 	cause     atomic.Pointer[error]
 	failed    chan struct{}
-	reported  bool // a call has returned the cause
-	express   bool // that path is open
+	watched   atomic.Bool // somebody has asked for failed
+	reported  bool        // a call has returned the cause
+	express   bool        // that path is open
 	closing   bool
 	shrinking bool
 	suspicion error // the cause to fail with if no better one comes

@@ -45,6 +45,7 @@ type Engine struct {
 	known    []*peer       // those that are not nil
 	active   []*peer       // those that a request is waiting for
 	gone     map[int]error // ranks that the job has lost
+	exits    int           // how many of them exited without Close
 	requests []*request
 	doomed   []*group // failed, and not yet reaped
 	upsets   uint64   // counts early withdrawals, lost links and lost trays, after which no old window is used again

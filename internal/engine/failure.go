@@ -111,6 +111,10 @@ func (g *group) lose(jobRank int, cause error) {
 	case g.rankOf(jobRank) < 0:
 	case errors.Is(cause, job.ErrLeft) || g.lanes[0].contactOf(e.peer(jobRank)).bye: // it was done with g
 		g.noteLeft(e.peer(jobRank))
+	case e.exited(jobRank):
+		if g.watched.Load() {
+			g.need(jobRank)
+		}
 	default:
 		g.fail(g.peerError(jobRank, lostError{cause}))
 	}
@@ -184,9 +188,6 @@ func (c *Comm) Usable() error {
 	defer c.engine.unlock()
 	return c.usable()
 }
-
-// Failed returns a channel that is closed when c fails.
-func (c *Comm) Failed() <-chan struct{} { return c.group.failed }
 
 // Fail fails c on all ranks, unless it has failed or closed before. They see a *fault.MismatchError as it
 // is, and anything else as a *fault.PeerError for this rank.

@@ -448,7 +448,7 @@ func (f *fusion) release(early bool) {
 
 func (f *fusion) awaited(ranks []int) []int {
 	for _, k := range f.peers {
-		if k.awaited || k.peer.link == nil {
+		if k.awaited || k.peer.link == nil && (f.phase < fusionLeaving || f.parts > 0 && k.peer.queue.first != nil) {
 			ranks = append(ranks, k.rank)
 		}
 	}

@@ -104,10 +104,14 @@ func (e handler) Message(from int, text []byte) {
 func (e handler) Gone(rank int, cause error) {
 	e.lock()
 	defer e.unlock()
-	e.gone[rank] = cause
+	if e.gone[rank] = cause; cause == job.ErrExited {
+		e.exits++
+	}
 	if p := e.peers[rank]; p != nil {
 		if errors.Is(cause, job.ErrLeft) {
 			p.drain()
+		} else if e.exited(rank) {
+			p.onExit()
 		}
 		p.hangUp()
 	}

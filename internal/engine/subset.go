@@ -51,5 +51,9 @@ func (c *Comm) Probe(tag int) (int, error) {
 			}
 		}
 	}
+	c.group.needAll() // the message may be one that an exited rank was to send
+	if err := c.usable(); err != nil {
+		return -1, callError("Probe", 0, err)
+	}
 	return -1, nil
 }

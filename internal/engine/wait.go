@@ -311,6 +311,9 @@ func (e *Engine) sleep() (moved bool) {
 	if moved {
 		return true
 	}
+	if e.failForExits(); e.driver.done {
+		return true
+	}
 	if f, ok := e.driver.task.(*farewell); ok {
 		f.nudge()
 	}

@@ -53,6 +53,10 @@ func (e *Engine) inspect() {
 		p.considerStriping()
 		e.findStrays(p)
 	}
+	if e.exits > 0 { // a driver that is kept busy does not look
+		e.progress(false)
+		e.failForExits()
+	}
 	for _, g := range e.groups {
 		if g.suspicion != nil && time.Since(g.suspected) > explainTime {
 			g.announce(g.suspicion)

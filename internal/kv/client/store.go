@@ -134,9 +134,9 @@ func (s *Store) connect(ctx context.Context) error {
 
 // watch fails a synchronous store with its workers, and any store that outlives its job.
 func (s *Store) watch(parent *engine.Comm) {
-	own, program := s.comm.Failed(), parent.Failed()
-	if s.config.Mode != Sync {
-		own, program = nil, nil
+	var own, program <-chan struct{}
+	if s.config.Mode == Sync {
+		own, program = s.comm.Failed(), parent.Failed()
 	}
 	select {
 	case <-own:

@@ -34,6 +34,7 @@ func joinPair(ctx context.Context, config job.Config) (*Pair, error) {
 		return nil, err
 	}
 	comm.Doze()
+	comm.Failed() // so that the other end's exit fails it at once
 	return &Pair{comm: comm, peer: 1 - config.Rank}, nil
 }
 
