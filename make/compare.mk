@@ -4,9 +4,11 @@
 .PHONY: compare
 compare:
 	@case " $(ARGS) " in "  " | " -"* | *" torch "*) $(MAKE) -s python-site >&2 ;; esac
+	@case " $(ARGS) " in "  " | " -"* | *" callers "*) $(MAKE) -s lib >&2 ;; esac
 	@CGO_ENABLED=0 go build -o build/compare ./internal/bench/compare
 	@openmpi=$$(scripts/install openmpi) && mpich=$$(scripts/install mpich) && pytorch=$$(scripts/install pytorch) && \
-		PYTHONPATH=$$PWD/build/python build/compare run --openmpi "$$openmpi" --mpich "$$mpich" --pytorch "$$pytorch" $(ARGS)
+		PYTHONPATH=$$PWD/build/python build/compare run --tutti "$(abspath $(BUILD))" \
+		--openmpi "$$openmpi" --mpich "$$mpich" --pytorch "$$pytorch" $(ARGS)
 
 # Times start-up against mpirun, and an all-reduce on 1 Gbit/s links against one TCP stream and Open MPI.
 .PHONY: compare-launch

@@ -149,8 +149,7 @@ func TestBrokenCallsShow(t *testing.T) {
 			if err != nil {
 				return err
 			}
-			broken := *w.operation
-			broken.call, w.operation = call, &broken
+			w.replaceCall(call)
 			b, err := w.Batch(ctx, 1)
 			if b.Wrong < count*9/10 {
 				t.Errorf("%s: only %d of %d values count as wrong", name, b.Wrong, count)

@@ -56,14 +56,13 @@ func TestTrainingPassesItsCheck(t *testing.T) {
 func TestTrainingChecksEveryResult(t *testing.T) {
 	train(t, "all_reduce", KiB, func(ctx context.Context, training *Training) error {
 		w := training.workloads[2]
-		broken, call := *w.operation, w.operation.call
-		broken.call = func(ctx context.Context, w *Workload) error {
+		call := w.operation.call
+		w.replaceCall(func(ctx context.Context, w *Workload) error {
 			if w.phase == 3 { // neither the first call on this buffer nor the last
 				return nil
 			}
 			return call(ctx, w)
-		}
-		w.operation = &broken
+		})
 		b, err := training.Batch(ctx, 2)
 		if b.Wrong < w.count*9/10 {
 			t.Errorf("a call that did nothing left only %d of %d values wrong", b.Wrong, w.count)

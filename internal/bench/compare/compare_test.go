@@ -3,6 +3,7 @@
 package main
 
 import (
+	"context"
 	"fmt"
 	"os"
 	"os/exec"
@@ -10,6 +11,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/internal/bench"
 	"github.com/tutti/tutti/internal/testenv"
 )
@@ -59,6 +61,50 @@ func TestBaselineGetsAColumnAndEachRankAProfile(t *testing.T) {
 		if profile, err := os.ReadFile(filepath.Join(dir, name)); len(profile) == 0 {
 			t.Errorf("%s is empty: %v", name, err)
 		}
+	}
+}
+
+func TestEveryCallerRuns(t *testing.T) {
+	program, dir := build(t), t.TempDir()
+	testenv.Program(t, "cc")
+	if out, err := exec.CommandContext(t.Context(), testenv.Program(t, "make"), "-C", testenv.Path(t, "."), "lib", "BUILD="+dir).CombinedOutput(); err != nil {
+		t.Fatalf("%v\n%s", err, out)
+	}
+	out := compare(t, program, 5, "callers", "--tutti", dir)
+	for _, table := range callerTables {
+		if rows := readTable(out, table.title+" of 8 B, by caller"); len(rows) != len(table.callers) {
+			t.Errorf("%s has %d rows, want %d:\n%s", table.title, len(rows), len(table.callers), out)
+		}
+	}
+}
+
+func TestEveryTaskRuns(t *testing.T) {
+	compare(t, build(t), len(tasks)+1, "scaling", "--count=10", "--limit=2m")
+}
+
+func TestScalingGoesOnPastARowThatTakesTooLong(t *testing.T) {
+	out := compare(t, build(t), 2, "scaling", "--ops=waiting,split", "--limit=1ns")
+	if strings.Count(out, "**over 1ns**") != 2 {
+		t.Errorf("want two rows that ran out of time:\n%s", out)
+	}
+}
+
+func TestTasksCountWrongMessages(t *testing.T) {
+	const n = 20
+	err := tutti.Local(t.Context(), 2, func(ctx context.Context, c *tutti.Comm) error {
+		if c.Rank() == 0 {
+			values := sequence(1, n)
+			values[3], values[4] = values[4], values[3]
+			return c.Exchange(ctx, nil, shuffled(values, 1))
+		}
+		wrong, err := exchangeShuffled(ctx, c, n)
+		if wrong != 2 {
+			t.Errorf("two swapped messages count as %d wrong values", wrong)
+		}
+		return err
+	})
+	if err != nil {
+		t.Fatal(err)
 	}
 }
 

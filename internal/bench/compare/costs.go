@@ -12,7 +12,7 @@ import (
 var costs = []struct {
 	name    string
 	measure func(*run) error
-}{{"idle", (*run).idle}, {"memory", (*run).memory}}
+}{{"callers", (*run).callers}, {"scaling", (*run).scaling}, {"idle", (*run).idle}, {"memory", (*run).memory}}
 
 // once starts a peer for one order.
 func (r *run) once(p *peer, ranks int, o order) (bench.Batch, error) {
@@ -41,12 +41,8 @@ func (r *run) idle() error {
 
 func (r *run) memory() error {
 	const limit = 64 * bench.MiB
-	sizes := r.Sizes
-	if len(sizes) == 0 {
-		sizes = []bench.Size{64 * bench.MiB, 640 * bench.MiB}
-	}
 	rows := [][]string{{"all-reduce in place", "peak beyond the buffer", "limit"}}
-	for _, size := range sizes {
+	for _, size := range r.sizesOr(64*bench.MiB, 640*bench.MiB) {
 		b, err := r.once(tuttiGo, 8, order{operation: orderMemory, size: size, calls: 1})
 		if err != nil {
 			return err

@@ -31,9 +31,13 @@ type options struct {
 	Each   bool          `help:"Also list each program's time, where a column shows the best of several."`
 	CPUs   []int         `name:"cpus" help:"Processors to pin ranks to, in turn. The default is one of each usable core."`
 
+	Count int           `placeholder:"N" help:"The smaller amount of work in scaling, in place of each row's own."`
+	Limit time.Duration `default:"10s" help:"How long a run of scaling may take. A row starts no more runs after so long."`
+
 	Baseline string `type:"existingfile" placeholder:"FILE" help:"Another build of this program. Its tutti takes turns too, and gets a column."`
 	Profile  string `type:"existingdir" placeholder:"DIR" help:"Where each of tutti's ranks in Go leaves a CPU profile, as PROGRAM.RANK.pprof."`
 
+	Tutti   string `placeholder:"DIR" help:"Where make lib has put tutti's lib and include."`
 	OpenMPI string `name:"openmpi" placeholder:"DIR" help:"Where Open MPI is installed."`
 	MPICH   string `name:"mpich" placeholder:"DIR" help:"Where MPICH is installed."`
 	PyTorch string `name:"pytorch" placeholder:"DIR" help:"Where a Python with PyTorch is installed. It must find the package tutti."`
@@ -59,6 +63,9 @@ func (o *options) Validate() error {
 	}
 	if o.Runs < 1 {
 		return errors.New("--runs must be at least 1")
+	}
+	if o.Count < 0 || o.Limit <= 0 {
+		return errors.New("--count and --limit must be positive")
 	}
 	for _, size := range o.Sizes {
 		if size < 4 || size > bench.GiB {
@@ -126,6 +133,14 @@ func (r *run) all() error {
 // selected reports whether a flag's list lets a value through. An empty list lets all.
 func selected[T comparable](list []T, value T) bool {
 	return len(list) == 0 || slices.Contains(list, value)
+}
+
+// sizesOr returns the sizes that the flags name, or else a suite's own.
+func (r *run) sizesOr(own ...bench.Size) []bench.Size {
+	if len(r.Sizes) > 0 {
+		return r.Sizes
+	}
+	return own
 }
 
 func (r *run) wants(p *peer) bool {

@@ -65,15 +65,11 @@ func (r *run) cpusFor(ranks, cores int) []int {
 
 // orders lists what the flags leave of a suite.
 func (r *run) orders(s suite) (orders []order) {
-	sizes := s.sizes
-	if len(r.Sizes) > 0 {
-		sizes = r.Sizes
-	}
 	for _, operation := range s.operations {
 		if !selected(r.Ops, operation) {
 			continue
 		}
-		sizes, kinds := sizes, slices.DeleteFunc([]data{unchanged, fresh}, func(d data) bool { return !selected(r.Data, dataNames[d]) })
+		sizes, kinds := r.sizesOr(s.sizes...), slices.DeleteFunc([]data{unchanged, fresh}, func(d data) bool { return !selected(r.Data, dataNames[d]) })
 		switch operation {
 		case "barrier":
 			sizes, kinds = []bench.Size{0}, []data{unchanged}

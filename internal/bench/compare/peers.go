@@ -35,6 +35,9 @@ var (
 	tuttiAlloc = tuttiPeer("tutti-alloc", []string{"--memory", "alloc"})
 	tuttiTCP   = tuttiPeer("tutti-tcp", nil, "TUTTI_TRANSPORT=tcp")
 
+	tuttiC        = cPeer("tutti-c", "blocking")
+	tuttiCStarted = cPeer("tutti-c-started", "started")
+
 	openMPIShared = openMPIPeers("openmpi", "--mca pml ob1 --mca btl self,sm")
 	openMPIUCX    = openMPIPeers("openmpi-ucx", "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=sm,self")
 	openMPITCP    = openMPIPeers("openmpi-tcp", "--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo")
@@ -60,10 +63,21 @@ func tuttiPeer(name string, flags []string, env ...string) *peer {
 	return p
 }
 
+// cPeer returns a program that calls tutti's C interface in one of the ways that c/tutti.c lists.
+func cPeer(name, way string) *peer {
+	return &peer{name: name, commands: func(r *run, ranks int, cpus []int, socket string) ([]*exec.Cmd, error) {
+		program, err := r.build("tutti", r.Tutti, "tutti")
+		if err != nil {
+			return nil, err
+		}
+		return tuttiJob(r.pinned(cpus, program, way, socket), ranks, nil)
+	}}
+}
+
 // tuttiJob returns the ranks of a program that joins as its environment says.
 func tuttiJob(program []string, ranks int, env []string) (cmds []*exec.Cmd, err error) {
-	addr, err := freeAddress()
-	shared := []string{"WORLD_SIZE=" + strconv.Itoa(ranks), "TUTTI_ADDR=" + addr, "TUTTI_TOKEN=" + rand.Text()}
+	port, err := freePort()
+	shared := []string{"WORLD_SIZE=" + strconv.Itoa(ranks), "TUTTI_ADDR=" + loopback(port), "TUTTI_TOKEN=" + rand.Text()}
 	for rank := range ranks {
 		cmd := command(program)
 		cmd.Env = slices.Concat(os.Environ(), shared, env, []string{"RANK=" + strconv.Itoa(rank)})
@@ -72,13 +86,15 @@ func tuttiJob(program []string, ranks int, env []string) (cmds []*exec.Cmd, err 
 	return cmds, err
 }
 
-// freeAddress returns a port on loopback that nobody listens on.
-func freeAddress() (string, error) {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
+func loopback(port int) string { return "127.0.0.1:" + strconv.Itoa(port) }
+
+// freePort returns a port on loopback that nobody listens on.
+func freePort() (int, error) {
+	listener, err := net.Listen("tcp", loopback(0))
 	if err != nil {
-		return "", err
+		return 0, err
 	}
-	return listener.Addr().String(), listener.Close()
+	return listener.Addr().(*net.TCPAddr).Port, listener.Close()
 }
 
 // openMPIPeers returns Open MPI with its own choice of algorithms, and with its ring, which can be
@@ -86,7 +102,7 @@ func freeAddress() (string, error) {
 func openMPIPeers(name, settings string) []*peer {
 	with := func(settings string) func(*run, int, []int, string) ([]*exec.Cmd, error) {
 		return func(r *run, ranks int, cpus []int, socket string) ([]*exec.Cmd, error) {
-			program, err := r.buildMPI("openmpi", r.OpenMPI)
+			program, err := r.build("openmpi", r.OpenMPI, "mpi")
 			yield := "0"
 			if ranks > len(cpus) {
 				yield = "1"
@@ -107,7 +123,7 @@ func openMPIPeers(name, settings string) []*peer {
 
 func mpichPeer(name string, settings ...string) *peer {
 	return &peer{name: name, commands: func(r *run, ranks int, cpus []int, socket string) ([]*exec.Cmd, error) {
-		program, err := r.buildMPI("mpich", r.MPICH)
+		program, err := r.build("mpich", r.MPICH, "mpi")
 		launcher := []string{filepath.Join(r.MPICH, "bin", "mpiexec"), "-n", strconv.Itoa(ranks), "-bind-to", "none"}
 		return []*exec.Cmd{command(launcher, settings, r.pinned(cpus, program, socket))}, err
 	}}
@@ -121,16 +137,11 @@ func command(parts ...[]string) *exec.Cmd {
 //go:embed c
 var sources embed.FS
 
-func (r *run) buildMPI(name, prefix string) (string, error) {
+// build compiles the timing program of a library, once, and returns its path. The flag --name gives the prefix.
+func (r *run) build(name, prefix, library string) (string, error) {
 	if prefix == "" {
 		return "", fmt.Errorf("say where it is installed with --%s, or use make compare", name)
 	}
-	lib := filepath.Join(prefix, "lib")
-	return r.build(name, "mpi.c", "-I", filepath.Join(prefix, "include"), "-L", lib, "-Xlinker", "-rpath", "-Xlinker", lib, "-lmpi")
-}
-
-// build compiles a timing program, once, and returns its path.
-func (r *run) build(name, source string, flags ...string) (string, error) {
 	program := filepath.Join(r.dir, name)
 	if r.built[program] {
 		return program, nil
@@ -140,7 +151,9 @@ func (r *run) build(name, source string, flags ...string) (string, error) {
 			return "", err
 		}
 	}
-	cc := command([]string{cmp.Or(os.Getenv("CC"), "cc"), "-O3", "-march=native", "-Wall", "-Wextra", "-o", program, filepath.Join(r.dir, "c", source)}, flags)
+	source, lib := library+".c", filepath.Join(prefix, "lib")
+	cc := exec.Command(cmp.Or(os.Getenv("CC"), "cc"), "-O3", "-march=native", "-Wall", "-Wextra", "-o", program, filepath.Join(r.dir, "c", source),
+		"-I", filepath.Join(prefix, "include"), "-L", lib, "-Xlinker", "-rpath", "-Xlinker", lib, "-l"+library)
 	if out, err := cc.CombinedOutput(); err != nil {
 		return "", fmt.Errorf("cannot compile %s: %w\n%s", source, err, out)
 	}

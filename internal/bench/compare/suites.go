@@ -162,12 +162,15 @@ func (r *run) peers(s suite) (peers []*peer) {
 }
 
 // columns lists the times that a table shows.
-func (r *run) columns(t table) []column {
+func (r *run) columns(t table) []column { return []column{t.rivals, r.baseline(t.subject), t.subject} }
+
+// baseline returns c's peers in the build that --baseline names. Without that flag it has none.
+func (r *run) baseline(c column) column {
 	baseline := column{name: "baseline"}
-	for _, p := range t.subject.peers {
+	for _, p := range c.peers {
 		if r.Baseline != "" && p.baseline != nil {
 			baseline.peers = append(baseline.peers, p.baseline)
 		}
 	}
-	return []column{t.rivals, baseline, t.subject}
+	return baseline
 }

@@ -72,7 +72,7 @@ func (res result) labels(withOperation bool) []string {
 // cells returns a table's times for one order and, if a rival was timed, how tutti compares.
 func (r *run) cells(t table, res result) (cells []string) {
 	for _, c := range r.columns(t) {
-		cells = append(cells, microseconds(res.fastest(c.peers)))
+		cells = append(cells, median(res.fastest(c.peers)))
 	}
 	ours, theirs := res.fastest(t.subject.peers), res.fastest(t.rivals.peers)
 	if theirs == nil {
@@ -97,20 +97,20 @@ func (r *run) printEach(s suite, setting string, results []result) {
 	for _, res := range results {
 		row := res.labels(true)
 		for _, p := range peers {
-			row = append(row, microseconds(res.times[p]))
+			row = append(row, median(res.times[p]))
 		}
 		rows = append(rows, row)
 	}
 	r.printTable("Each program of "+s.name+" ("+setting+")", rows)
 }
 
-// microseconds gives the median of times to three digits, or all that are before the point.
-func microseconds(times []float64) string {
+// median gives the middle of some times to three digits, or all that are before the point.
+func median(times []float64) string {
 	if times == nil {
 		return ""
 	}
-	us := bench.Median(times)
-	return fmt.Sprintf("%.*f", max(0, min(3, 2-int(math.Floor(math.Log10(us))))), us)
+	middle := bench.Median(times)
+	return fmt.Sprintf("%.*f", max(0, min(3, 2-int(math.Floor(math.Log10(middle))))), middle)
 }
 
 // printTable prints rows under the first, aligned, and without the columns that are empty.

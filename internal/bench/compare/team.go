@@ -29,6 +29,7 @@ type team struct {
 	processes []*os.Process
 	running   sync.WaitGroup
 	ranks     []net.Conn
+	patience  time.Duration // for the answers to an order
 }
 
 // start returns once each rank has joined its job.
@@ -48,7 +49,7 @@ func (r *run) start(p *peer, ranks int, cpus []int) (t *team, err error) {
 	context.AfterFunc(ctx, func() { listener.Close() })
 	defer time.AfterFunc(patience, func() { giveUp(errors.New("timed out")) }).Stop()
 
-	t = &team{peer: p}
+	t = &team{peer: p, patience: patience}
 	for _, cmd := range cmds {
 		t.launch(cmd, giveUp)
 	}
@@ -79,12 +80,14 @@ func (t *team) stop() {
 	for _, conn := range t.ranks {
 		conn.Close()
 	}
-	defer time.AfterFunc(grace, func() {
-		for _, p := range t.processes {
-			_ = p.Signal(syscall.SIGTERM) // it may have exited
-		}
-	}).Stop()
+	defer time.AfterFunc(grace, t.terminate).Stop()
 	t.running.Wait()
+}
+
+func (t *team) terminate() {
+	for _, p := range t.processes {
+		_ = p.Signal(syscall.SIGTERM) // it may have exited
+	}
 }
 
 // ask gives every rank an order, and returns their answers in no particular order.
@@ -94,9 +97,10 @@ func (t *team) ask(o order) (answers []bench.Batch, err error) {
 			return nil, fmt.Errorf("%s has stopped: %w", t.name, err)
 		}
 	}
+	deadline := time.Now().Add(t.patience)
 	for _, conn := range t.ranks {
 		var b bench.Batch
-		err := conn.SetReadDeadline(time.Now().Add(patience))
+		err := conn.SetReadDeadline(deadline)
 		if err == nil {
 			_, err = fmt.Fscanln(conn, &b.Timed, &b.Wall, &b.Wrong)
 		}

@@ -11,6 +11,7 @@ import (
 	"net"
 	"os"
 	"runtime/pprof"
+	"strconv"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -38,7 +39,7 @@ const (
 
 var dataNames = [...]string{unchanged: "unchanged", fresh: "fresh", training: "training"}
 
-// Orders that only tutti's ranks take.
+// Orders that only tutti's ranks take, besides the names of tasks.
 const (
 	orderIdle   = "idle"   // rank 0 comes late; the others answer with their processor time and their wait
 	orderMemory = "memory" // all-reduce in place; each answers with its peak memory beyond the buffer
@@ -52,16 +53,26 @@ type workerCommand struct {
 	Type    string `default:"float32"`
 	Profile string
 	Socket  string `arg:""`
+
+	BesideRecv  bool // another goroutine waits in Recv during each batch
+	UseGo       bool
+	UseExchange bool
+	Metrics     bool
 }
 
 func (cmd *workerCommand) Run() (err error) {
+	if cmd.Metrics {
+		if err := turnOnMetrics(); err != nil {
+			return err
+		}
+	}
 	ctx := context.Background()
 	c, err := tutti.Join(ctx)
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, c.Close()) }()
-	w := worker{comm: c, cfg: bench.Config{Operation: "all_reduce", Type: cmd.Type, Op: "sum"}}
+	w := worker{workerCommand: cmd, comm: c, cfg: bench.Config{Operation: "all_reduce", Type: cmd.Type, Op: "sum"}}
 	if w.memory, err = bench.OpenMemory(c, cmd.Memory); err != nil {
 		return err
 	}
@@ -84,6 +95,13 @@ func (cmd *workerCommand) Run() (err error) {
 	return w.serve(ctx, conn)
 }
 
+// turnOnMetrics makes this rank serve its counters on a free port.
+func turnOnMetrics() error {
+	rank, rankErr := strconv.Atoi(os.Getenv("RANK"))
+	port, err := freePort()
+	return errors.Join(rankErr, err, os.Setenv("TUTTI_METRICS", loopback(port-rank))) // a rank adds its number
+}
+
 // A workload is the buffers of an order, with the loop over them.
 type workload interface {
 	Batch(ctx context.Context, calls int) (bench.Batch, error)
@@ -91,6 +109,7 @@ type workload interface {
 }
 
 type worker struct {
+	*workerCommand
 	comm     *tutti.Comm
 	cfg      bench.Config
 	memory   bench.Memory
@@ -120,12 +139,34 @@ func (w *worker) obey(ctx context.Context, o order) (bench.Batch, error) {
 	if o.operation == orderIdle {
 		return w.idle(ctx)
 	}
+	for _, t := range tasks {
+		if t.name == o.operation {
+			return t.batch(ctx, w.comm, o.calls)
+		}
+	}
 	if err := w.prepare(o); err != nil {
 		return bench.Batch{}, err
+	}
+	if w.BesideRecv {
+		return w.batchBesideRecv(ctx, o.calls)
 	}
 	b, err := w.workload.Batch(ctx, o.calls)
 	if o.operation == orderMemory {
 		b.Timed = time.Duration(bench.Kilobytes("/proc/self/status", "VmHWM") - o.size)
+	}
+	return b, err
+}
+
+// batchBesideRecv runs a batch while each of two ranks waits for a message that the other sends afterwards.
+func (w *worker) batchBesideRecv(ctx context.Context, calls int) (bench.Batch, error) {
+	m := tutti.Message{Buf: tutti.Of(make([]int, 1)), Peer: 1 - w.comm.Rank(), Tag: 1}
+	wait := startRecvs(ctx, w.comm, []tutti.Message{m})
+	b, err := w.workload.Batch(ctx, calls)
+	if err == nil {
+		err = w.comm.Send(ctx, tutti.Of([]int{1}), m.Peer, m.Tag)
+	}
+	if err == nil {
+		err = wait()
 	}
 	return b, err
 }
@@ -150,8 +191,18 @@ func (w *worker) prepare(o order) (err error) {
 		w.workload, err = bench.NewTraining(w.comm, w.memory, cfg, o.size)
 		return err
 	}
-	w.workload, err = bench.NewWorkload(w.comm, w.memory, cfg, o.size, o.operation == orderMemory)
-	return err
+	one, err := bench.NewWorkload(w.comm, w.memory, cfg, o.size, o.operation == orderMemory)
+	if err != nil {
+		return err
+	}
+	if w.UseExchange {
+		one.UseExchange()
+	}
+	if w.UseGo {
+		one.UseGo()
+	}
+	w.workload = one
+	return nil
 }
 
 func (w *worker) idle(ctx context.Context) (b bench.Batch, err error) {
