@@ -20,7 +20,8 @@ func (c *Comm) Send(ctx context.Context, buf Buffer, to, tag int) error {
 }
 
 // Recv receives the next message with a tag from a rank. One of another length or type than buf is a
-// [*MismatchError]. If ctx ends before the message has begun to arrive, the communicator stays usable.
+// [*MismatchError]. If ctx ends, nothing is lost and the communicator stays usable: either the message is left
+// to the next Recv and buf is undefined, or it was being copied straight into buf and Recv finishes that.
 func (c *Comm) Recv(ctx context.Context, buf Buffer, from, tag int) error {
 	m := [1]engine.Message{{Buf: buf.view, Peer: from, Tag: tag}}
 	if err := c.checkMessage(ctx, &m[0], "from"); err != nil {

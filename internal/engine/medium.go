@@ -153,6 +153,8 @@ func (c *Comm) recvStaged(ctx context.Context, p *peer, h *expected, dst []byte,
 func (c *Comm) arrived(p *peer, h *expected, dst []byte) *inbound {
 	in := c.engine.inbounds.get()
 	in.peer, in.head, in.comm, in.dst, in.parts, in.arrived = p, h.header(len(dst)), c, dst, 1, true
+	p.arrivals++
+	in.order = p.arrivals
 	p.activate()
 	return in
 }

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"math/bits"
@@ -48,6 +49,7 @@ type peer struct {
 	heldAt   int      // left, when the body last had to wait
 	owed     int      // credit to return
 	brought  uint64   // the last word of the header that await returned
+	arrivals uint64   // of messages
 	posted   list[inbound]
 	early    list[inbound]
 	accepted list[inbound] // offers whose bytes the peer is to deliver
@@ -164,7 +166,7 @@ func (p *peer) purge(g *group) {
 	p.posted.removeIf(func(in *inbound) bool { return mine(&in.head) })
 	p.early.removeIf(func(in *inbound) bool {
 		if mine(&in.head) {
-			p.repay(in)
+			p.repay(cmp.Or(in.proxyFor, in))
 		}
 		return mine(&in.head)
 	})

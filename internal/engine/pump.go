@@ -175,7 +175,7 @@ func (p *peer) readBody(drain bool) (n int) {
 		if n = len(p.peekBody(1)); n > 0 {
 			p.link.Release(n)
 		}
-	case in.comm != nil && !in.use.fold:
+	case in.comm != nil && !in.use.fold && !in.detached:
 		n = p.readInto(in.dst[in.got:][:p.left], in.use.large)
 	case in.stash != nil:
 		n = p.readInto(in.stash[in.got:][:p.left], false)
@@ -186,7 +186,7 @@ func (p *peer) readBody(drain bool) (n int) {
 	if n > 0 {
 		p.advanceBody(n)
 		if in != nil && in.comm != nil && !in.use.fold && in.got == len(in.dst) {
-			p.complete(in)
+			p.deliver(in)
 		}
 	}
 	return n

@@ -32,6 +32,10 @@ type inbound struct {
 	unpaid    bool // the sender's credit has not been returned
 	copy      copyJob
 	timing    timing
+	order     uint64 // counts its peer's messages
+
+	detached bool     // a receive has given it up, and all of it goes to the stash
+	proxyFor *inbound // if it only keeps the place of such a one
 }
 
 // receive posts a receive of size bytes into dst or, for an operand, to be taken by available and
@@ -43,6 +47,11 @@ func (c *Comm) receive(rank int, want *header, dst []byte, size int, use usage) 
 	in := p.early.first
 	for in != nil && !in.head.sameChannel(want) {
 		in = in.next
+	}
+	if in != nil && in.proxyFor != nil {
+		p.early.remove(in)
+		p.attach(in.proxyFor, c, want, dst)
+		return in.proxyFor
 	}
 	if in == nil {
 		in = c.engine.inbounds.get()
@@ -88,7 +97,8 @@ func (p *peer) onMessage(h *header, a *attachment) error {
 	} else {
 		in = p.engine.inbounds.get()
 	}
-	in.peer, in.head, in.arrived = p, *h, true
+	p.arrivals++
+	in.peer, in.head, in.arrived, in.order = p, *h, true, p.arrivals
 	if h.kind == frameOffer {
 		in.window, in.id = a.window, a.number()
 	} else if in.unpaid = true; p.left > 0 {

@@ -77,8 +77,8 @@ func (e *Engine) await(ctx context.Context, r *request) error {
 		if !r.done && r.due {
 			e.consult(supervisor, r)
 		}
-		if !r.done && ctx.Err() != nil {
-			e.cancel(r, cancellation(ctx, r.awaited()))
+		if !r.done && ctx.Err() != nil && e.giveUp(r, cancellation(ctx, r.awaited())) {
+			ctx, r.supervised = context.Background(), false
 		}
 	}
 	if e.driver == nil && len(e.requests) > 0 {
