@@ -45,7 +45,7 @@ func (j *Job) Agree(ctx context.Context, call string, id uint64, ranks []int) ([
 		return nil, fmt.Errorf("rank %d is not among those that are to agree", j.Rank())
 	}
 	var a *agreement
-	defer j.cfg.remind(call, func() string {
+	defer j.cfg.logWait(call, func() string {
 		j.mu.Lock()
 		defer j.mu.Unlock()
 		return a.awaited()
@@ -184,7 +184,7 @@ func (j *Job) statusOf(rank int) consensus.Status {
 	if !j.isGone(rank) {
 		return consensus.Live
 	}
-	if fate := j.verdicts[rank].fate; fate == left || fate == exited {
+	if reason := j.states[rank].reason; reason == left || reason == exited {
 		return consensus.Exited
 	}
 	return consensus.Lost

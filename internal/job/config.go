@@ -43,10 +43,10 @@ type Config struct {
 	Log  *slog.Logger
 	Card []byte // what the engine tells all ranks about this one
 
-	iface         address.Filter
-	ports         address.Ports
-	remoteGPU     bool
-	firstReminder time.Duration // 0 is the default
+	iface        address.Filter
+	ports        address.Ports
+	remoteGPU    bool
+	firstWaitLog time.Duration // 0 is the default
 }
 
 // A variable is a name that tutti knows, with the way to read it if it belongs in a Config.

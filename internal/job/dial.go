@@ -84,7 +84,7 @@ func (j *Job) dialControl(d *dial) {
 }
 
 func (j *Job) newDial(ctx context.Context, p *peer, why purpose) *dial {
-	d := &dial{peer: p, purpose: why, search: j.searchFor(p.rank, j.seats[p.rank], j.seats[j.Rank()], why)}
+	d := &dial{peer: p, purpose: why, search: j.searchFor(p.rank, j.entries[p.rank], j.entries[j.Rank()], why)}
 	d.ctx, d.stop = context.WithCancelCause(ctx)
 	p.dials = append(p.dials, d)
 	return d
@@ -107,7 +107,7 @@ func (j *Job) connect(d *dial) (address.Found, error) {
 	if p.rank < j.Rank() && !j.sameMachine(p.rank) {
 		grace *= 2 // a firewall refuses both, and only one is to be excluded
 	}
-	d.search.GiveUp = onRefusal(grace, j.deserted())
+	d.search.GiveUp = onRefusal(grace, j.othersLeft())
 	j.mu.Unlock()
 	found, err := d.search.Run(d.ctx)
 	j.mu.Lock()
@@ -118,14 +118,14 @@ func (j *Job) connect(d *dial) (address.Found, error) {
 	case err != nil:
 		return found, err
 	case answer.purpose == iHaveLeft:
-		j.declare(notice{rank: p.rank, fate: left})
+		j.declare(departure{rank: p.rank, reason: left})
 	case answer.purpose == youAreGone:
-		if !j.shuns(p.rank) {
-			j.declare(notice{j.Rank(), lost, fmt.Sprintf("was given up by rank %d", p.rank)})
+		if !j.ignores(p.rank) {
+			j.declare(departure{j.Rank(), lost, fmt.Sprintf("was given up by rank %d", p.rank)})
 		}
 	case j.unusable(p.rank) == nil:
 		if target, err := netip.ParseAddrPort(found.Target); err == nil {
-			j.routes[j.seats[p.rank].machine] = target.Addr()
+			j.routes[j.entries[p.rank].machine] = target.Addr()
 		}
 		return found, nil
 	}
@@ -162,30 +162,32 @@ func onRefusal(grace time.Duration, oneIsEnough bool) func([]error) error {
 	}
 }
 
-// deserted reports whether ranks have gone, and all of them in good order.
-func (j *Job) deserted() bool {
-	return len(j.news) > 0 && !slices.ContainsFunc(j.news, func(n notice) bool { return n.cause() != ErrLeft })
+// othersLeft reports whether ranks have gone, and all of them in good order.
+func (j *Job) othersLeft() bool {
+	return len(j.departures) > 0 && !slices.ContainsFunc(j.departures, func(n departure) bool { return n.cause() != ErrLeft })
 }
 
 // explainRefusal judges a rank that no longer listens, and of which nobody has brought news. On another
 // host, a firewall looks the same, so it is never known to have exited.
 func (j *Job) explainRefusal(rank int, search *address.Search) {
 	switch local := j.sameMachine(rank); {
-	case j.verdicts[rank] != nil:
+	case j.states[rank] != nil:
 	case len(j.peer(rank).links) > 0:
-		j.accuse(rank, j.unreachable(search))
-	case j.deserted() && local:
-		j.declare(notice{rank: rank, fate: left})
-	case j.deserted():
-		j.declare(notice{rank: rank, fate: vanished})
+		j.exclude(rank, j.unreachable(search))
+	case j.othersLeft() && local:
+		j.declare(departure{rank: rank, reason: left})
+	case j.othersLeft():
+		j.declare(departure{rank: rank, reason: vanished})
 	case local:
-		j.declare(notice{rank: rank, fate: exited})
+		j.declare(departure{rank: rank, reason: exited})
 	default:
-		j.accuse(rank, j.unreachable(search))
+		j.exclude(rank, j.unreachable(search))
 	}
 }
 
-func (j *Job) sameMachine(rank int) bool { return j.seats[rank].machine == j.seats[j.Rank()].machine }
+func (j *Job) sameMachine(rank int) bool {
+	return j.entries[rank].machine == j.entries[j.Rank()].machine
+}
 
 func (j *Job) unreachable(search *address.Search) string {
 	if search.Met(address.ErrSilent) {
@@ -195,8 +197,8 @@ func (j *Job) unreachable(search *address.Search) string {
 		"name it in TUTTI_PORTS, or name a network that they share in TUTTI_IFACE", j.Rank(), hostname(), search.Tried())
 }
 
-// searchFor prepares to reach rank, which has the seat to, from this rank's seat.
-func (j *Job) searchFor(rank int, to, from seat, why purpose) *address.Search {
+// searchFor prepares to reach rank, which has the entry to, from this rank's entry.
+func (j *Job) searchFor(rank int, to, from entry, why purpose) *address.Search {
 	greeting := hello{wireVersion, j.Rank(), rank, why, j.session}.encode()
 	return &address.Search{
 		Targets: j.targets(rank, to, from),
@@ -212,7 +214,7 @@ func (j *Job) searchFor(rank int, to, from seat, why purpose) *address.Search {
 
 // targets orders the addresses of a rank. One that has worked for its host comes first. One that this
 // host has too, as with container bridges, leads back here and comes last.
-func (j *Job) targets(rank int, to, from seat) []string {
+func (j *Job) targets(rank int, to, from entry) []string {
 	if to.Node == from.Node {
 		return []string{j.socketName(fmt.Sprint(rank))}
 	}

@@ -48,15 +48,15 @@ type Handler interface {
 //   - Nothing that can block happens under mu, and the Handler is never called under it.
 //   - No goroutine starts once closed is set.
 type Job struct {
-	cfg     Config
-	key     *handshake.Key
-	session session
-	ctx     context.Context // ends when Close stops waiting for goodbyes
-	stop    context.CancelFunc
-	running sync.WaitGroup
-	gates   []*handshake.Gate
+	cfg       Config
+	key       *handshake.Key
+	session   session
+	ctx       context.Context // ends when Close stops waiting for close messages
+	stop      context.CancelFunc
+	running   sync.WaitGroup
+	listeners []*handshake.Listener
 
-	seated chan struct{} // closed once table and tableBytes are set
+	haveTable chan struct{} // closed once table and tableBytes are set
 	table
 	tableBytes []byte // for other ranks to fetch during Join
 
@@ -73,21 +73,21 @@ type Job struct {
 	leaving    bool // Close has begun
 	closed     bool
 	losses
-	floods
-	pulse
-	surveys
+	broadcasts
+	heartbeats
+	statusQueries
 }
 
 func newJob(cfg Config) *Job {
 	j := &Job{
-		cfg:     cfg,
-		seated:  make(chan struct{}),
-		started: make(chan struct{}),
-		peers:   map[int]*peer{},
-		routes:  map[int]netip.Addr{},
+		cfg:       cfg,
+		haveTable: make(chan struct{}),
+		started:   make(chan struct{}),
+		peers:     map[int]*peer{},
+		routes:    map[int]netip.Addr{},
 	}
 	j.agreements = map[uint64]*agreement{}
-	j.asked = map[int]question{}
+	j.asked = map[int]query{}
 	j.ctx, j.stop = context.WithCancel(context.Background())
 	return j
 }
@@ -99,7 +99,7 @@ func (j *Job) Rank() int { return j.cfg.Rank }
 func (j *Job) Size() int { return j.cfg.Size }
 
 // Member describes a rank.
-func (j *Job) Member(rank int) Member { return j.seats[rank].Member }
+func (j *Job) Member(rank int) Member { return j.entries[rank].Member }
 
 // Config returns the settings, with what Join found out filled in.
 func (j *Job) Config() Config { return j.cfg }
@@ -197,7 +197,7 @@ func (j *Job) signal() {
 // How long Close waits for peers that do not respond.
 const (
 	deliveryTime = 250 * time.Millisecond // for messages that have not reached the kernel
-	goodbyeTime  = 50 * time.Millisecond  // for the peers to hang up
+	closeTime    = 50 * time.Millisecond  // for the peers to hang up
 )
 
 // Close tells the other ranks that this one leaves, and frees everything.
@@ -210,23 +210,23 @@ func (j *Job) Close() error {
 		for _, p := range j.peers {
 			p.stopDialing(errClosed)
 			for _, l := range p.links {
-				j.sayGoodbye(l)
+				j.sendClose(l)
 			}
 		}
 	}
-	j.awaitPeers(goodbyeTime, (*peer).disconnected)
+	j.awaitPeers(closeTime, (*peer).disconnected)
 	j.closed = true
 	j.mu.Unlock()
 
 	j.stop()
-	if j.desk != nil {
-		j.desk.Close()
+	if j.statusServer != nil {
+		j.statusServer.Close()
 	}
-	for _, gate := range j.gates {
-		gate.Close()
+	for _, listener := range j.listeners {
+		listener.Close()
 	}
-	for _, gate := range j.gates {
-		gate.Wait()
+	for _, listener := range j.listeners {
+		listener.Wait()
 	}
 	j.running.Wait()
 	return nil

@@ -88,7 +88,7 @@ func local(t *testing.T, n int, cfg Config) ([]*Job, []*recorder) {
 	return jobs, recorders
 }
 
-// crash closes j's sockets without a goodbye.
+// crash closes j's sockets without a close message.
 func crash(j *Job) {
 	j.mu.Lock()
 	j.leaving, j.closed = true, true
@@ -97,8 +97,8 @@ func crash(j *Job) {
 	}
 	j.mu.Unlock()
 	j.stop()
-	for _, gate := range j.gates {
-		gate.Close()
+	for _, listener := range j.listeners {
+		listener.Close()
 	}
 }
 
@@ -132,7 +132,7 @@ func TestDial(t *testing.T) {
 	})
 }
 
-func TestMessagesComeInOrderBeforeTheGoodbye(t *testing.T) {
+func TestMessagesComeInOrderBeforeTheClose(t *testing.T) {
 	overEachSocket(t, func(t *testing.T, cfg Config, _ string) {
 		jobs, recorders := local(t, 8, cfg)
 		var want []string
@@ -149,7 +149,7 @@ func TestMessagesComeInOrderBeforeTheGoodbye(t *testing.T) {
 	})
 }
 
-func TestFloodReachesAllOnceBeforeTheExit(t *testing.T) {
+func TestBroadcastReachesAllOnceBeforeTheExit(t *testing.T) {
 	overEachSocket(t, func(t *testing.T, cfg Config, _ string) {
 		jobs, recorders := local(t, 13, cfg)
 		jobs[4].Flood([]byte("one"))

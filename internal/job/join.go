@@ -38,33 +38,33 @@ func Join(ctx context.Context, cfg Config) (*Job, error) {
 		ctx, cancel = context.WithTimeout(ctx, joinTime)
 		defer cancel()
 	}
-	place, err := cfg.locate(ctx)
+	boot, err := cfg.locate(ctx)
 	if err != nil {
 		return nil, err
 	}
 	j := newJob(cfg)
 	if cfg.Size == 1 {
-		j.seats = []seat{j.ownSeat(0)}
+		j.entries = []entry{j.ownEntry(0)}
 		return j, nil
 	}
-	j.key = place.key
-	j.offerStatus()
+	j.key = boot.key
+	j.serveStatus()
 	if cfg.Rank == 0 {
-		err = j.joinFirst(ctx, place)
+		err = j.joinFirst(ctx, boot)
 	} else {
-		err = j.joinOther(ctx, place)
+		err = j.joinOther(ctx, boot)
 	}
 	if err != nil {
 		j.Close()
 		return nil, err
 	}
-	cfg.Log.Debug("tutti: joined", "rank", cfg.Rank, "size", cfg.Size, "addresses", j.seats[cfg.Rank].addrs)
+	cfg.Log.Debug("tutti: joined", "rank", cfg.Rank, "size", cfg.Size, "addresses", j.entries[cfg.Rank].addrs)
 	return j, nil
 }
 
-// ownSeat describes this rank, which shares its host with the rank machine.
-func (j *Job) ownSeat(machine int) seat {
-	s := seat{Member: Member{Host: hostname(), Pid: os.Getpid(), Node: j.Rank(), Card: j.cfg.Card, RemoteGPU: j.cfg.remoteGPU}, machine: machine}
+// ownEntry describes this rank, which shares its host with the rank machine.
+func (j *Job) ownEntry(machine int) entry {
+	s := entry{Member: Member{Host: hostname(), Pid: os.Getpid(), Node: j.Rank(), Card: j.cfg.Card, RemoteGPU: j.cfg.remoteGPU}, machine: machine}
 	if abstractSockets && j.cfg.allows("shm") {
 		s.Node = machine
 	}
@@ -72,36 +72,36 @@ func (j *Job) ownSeat(machine int) seat {
 }
 
 func (j *Job) registration(machine int) registration {
-	g := registration{seat: j.ownSeat(machine), timeout: j.cfg.Timeout}
+	g := registration{entry: j.ownEntry(machine), timeout: j.cfg.Timeout}
 	for _, s := range j.cfg.settings() {
 		g.settings = append(g.settings, s.value)
 	}
 	return g
 }
 
-// joinFirst serves the rendezvous, and attends it like any other rank.
-func (j *Job) joinFirst(ctx context.Context, place place) error {
+// joinFirst serves the rendezvous, and joins through it like any other rank.
+func (j *Job) joinFirst(ctx context.Context, boot bootstrap) error {
 	rand.Read(j.session[:])
 	listener := j.cfg.Listener
 	if listener == nil {
 		var err error
-		if listener, err = j.occupy(ctx, place); err != nil {
+		if listener, err = j.listenAsRoot(ctx, boot); err != nil {
 			return err
 		}
 	}
 	near, far := net.Pipe()
 	r := openRendezvous(ctx, j, listener, far)
 
-	attending, stop := context.WithCancel(ctx)
+	joining, stop := context.WithCancel(ctx)
 	var looking sync.WaitGroup
-	if j.cfg.Listener == nil && (len(place.ports) > 1 || !place.bind.IsValid()) {
+	if j.cfg.Listener == nil && (len(boot.ports) > 1 || !boot.bind.IsValid()) {
 		looking.Go(func() {
-			if err := j.meetTwin(attending, place); err != nil {
+			if err := j.findOtherRoot(joining, boot); err != nil {
 				r.fail(err)
 			}
 		})
 	}
-	err := j.attend(attending, near)
+	err := j.runClient(joining, near)
 	stop()
 	looking.Wait()
 	r.close(err)

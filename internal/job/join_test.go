@@ -33,7 +33,7 @@ func (g *joining) Write(line []byte) (int, error) {
 
 func startJoin(ctx context.Context, t *testing.T, addr string, rank, size int, changes ...func(*Config)) *joining {
 	g := &joining{recorder: recorder{make(chan string, 4096)}, done: make(chan struct{})}
-	cfg := Config{Rank: rank, Size: size, Addr: addr, Token: "secret", Timeout: patience, firstReminder: 10 * time.Millisecond}
+	cfg := Config{Rank: rank, Size: size, Addr: addr, Token: "secret", Timeout: patience, firstWaitLog: 10 * time.Millisecond}
 	cfg.Log = slog.New(slog.NewTextHandler(g, nil))
 	for _, change := range changes {
 		change(&cfg)
@@ -203,7 +203,7 @@ func TestJoinAgainAndAgain(t *testing.T) {
 func pester(t *testing.T, addr string) {
 	t.Helper()
 	lines := []string{"GET /healthz HTTP/1.1\r\n\r\n", "\x16\x03\x01\x02\x00", "\x00tutti\r\n", "\x00tutti\r\n" + strings.Repeat("\xff", 4000)}
-	for _, line := range append(lines, make([]string, 300)...) { // more idle ones than a gate holds
+	for _, line := range append(lines, make([]string, 300)...) { // more idle ones than a listener holds
 		conn, err := net.Dial("tcp", addr)
 		if err != nil {
 			t.Fatal(err)
@@ -238,9 +238,9 @@ func TestStrangersDisturbNothing(t *testing.T) {
 	requireJoined(t, first, second)
 	events := record(first.job)
 
-	own := first.job.seats[0].addrs[0]
+	own := first.job.entries[0].addrs[0]
 	pester(t, own.String())
-	stale := earlier[1].job.searchFor(0, seat{addrs: first.job.seats[0].addrs}, earlier[1].job.seats[1], forControl)
+	stale := earlier[1].job.searchFor(0, entry{addrs: first.job.entries[0].addrs}, earlier[1].job.entries[1], forControl)
 	stale.GiveUp = onRefusal(refusalGrace, true)
 	if _, err := stale.Run(ctx); err != errRefused || !stale.Met(errNotIt) {
 		t.Errorf("a rank of an earlier job, with the same token, got %v", err)
@@ -274,7 +274,7 @@ func TestTakenPorts(t *testing.T) {
 func TestOneHostListensOnLoopbackAtMost(t *testing.T) {
 	for _, transport := range []string{"shm", "tcp"} {
 		jobs, _ := local(t, 3, testConfig(transport))
-		for rank, s := range jobs[0].seats {
+		for rank, s := range jobs[0].entries {
 			if shared := transport == "shm" && abstractSockets; shared && (s.Node != 0 || len(s.addrs) > 0) {
 				t.Errorf("with shm, rank %d is on node %d and listens at %v", rank, s.Node, s.addrs)
 			} else if !shared && (s.Node != rank || len(s.addrs) != 1 || !s.addrs[0].Addr().IsLoopback()) {
@@ -291,8 +291,8 @@ func TestAJobOfOneNeedsNothing(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer j.Close()
-	if j.Rank() != 0 || j.Size() != 1 || len(j.gates) > 0 || j.desk != nil {
-		t.Errorf("rank %d of %d has %d listeners", j.Rank(), j.Size(), len(j.gates))
+	if j.Rank() != 0 || j.Size() != 1 || len(j.listeners) > 0 || j.statusServer != nil {
+		t.Errorf("rank %d of %d has %d listeners", j.Rank(), j.Size(), len(j.listeners))
 	}
 	if survivors, err := j.Agree(t.Context(), "Shrink", 1, []int{0}); !slices.Equal(survivors, []int{0}) {
 		t.Errorf("Agree returned %v, %v", survivors, err)

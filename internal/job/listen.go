@@ -20,7 +20,7 @@ func (j *Job) socketName(role string) string {
 }
 
 func (j *Job) serve(listener net.Listener) {
-	j.gates = append(j.gates, handshake.NewGate(listener, j.key, j.admit))
+	j.listeners = append(j.listeners, handshake.NewListener(listener, j.key, j.admit))
 }
 
 // withTimeout limits ctx to the job's timeout, if there is one.
@@ -41,7 +41,7 @@ func (j *Job) findMachine(ctx context.Context) int {
 	}
 	ctx, cancel := j.withTimeout(ctx)
 	defer cancel()
-	search := j.searchFor(j.Rank(), seat{}, seat{}, forNode)
+	search := j.searchFor(j.Rank(), entry{}, entry{}, forNode)
 	search.Targets, search.GiveUp = []string{name}, onRefusal(refusalGrace, true)
 	found, err := search.Run(ctx)
 	if err != nil {
@@ -102,10 +102,10 @@ func (j *Job) listenAt(ips []netip.Addr, everywhere bool) ([]netip.AddrPort, err
 }
 
 // admit serves a connection to one of this rank's sockets.
-func (j *Job) admit(v *handshake.Visitor) {
+func (j *Job) admit(v *handshake.Incoming) {
 	caller := hello{purpose: notMe}
 	conn, err := v.Shake(func(greeting []byte) []byte {
-		caller = j.judge(greeting)
+		caller = j.checkHello(greeting)
 		return hello{wireVersion, j.Rank(), caller.from, caller.purpose, j.session}.encode()
 	})
 	switch {
@@ -122,8 +122,8 @@ func (j *Job) admit(v *handshake.Visitor) {
 	}
 }
 
-// judge returns the hello in greeting, with its purpose replaced if it is to be turned away.
-func (j *Job) judge(greeting []byte) hello {
+// checkHello returns the hello in greeting, with its purpose replaced if it is to be turned away.
+func (j *Job) checkHello(greeting []byte) hello {
 	h, err := parseHello(greeting)
 	j.mu.Lock()
 	defer j.mu.Unlock()
@@ -133,7 +133,7 @@ func (j *Job) judge(greeting []byte) hello {
 	case h.purpose == forNode:
 	case h.to != j.Rank() || h.from == j.Rank() || h.from >= j.Size() || h.purpose < forTable || h.purpose > forData:
 		h.purpose = notMe
-	case j.shuns(h.from):
+	case j.ignores(h.from):
 		h.purpose = youAreGone
 	case j.leaving && j.excluded == nil:
 		h.purpose = iHaveLeft
@@ -158,9 +158,9 @@ func (j *Job) confirmed(conn net.Conn, ready <-chan struct{}) bool {
 	}
 }
 
-// acceptControl ends an arrival that judge has counted. conn is nil if the handshake failed after that.
+// acceptControl ends an arrival that checkHello has counted. conn is nil if the handshake failed after that.
 func (j *Job) acceptControl(rank int, raw, conn net.Conn) {
-	ok := conn != nil && j.confirmed(conn, j.seated)
+	ok := conn != nil && j.confirmed(conn, j.haveTable)
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	p := j.peers[rank]
@@ -189,7 +189,7 @@ func (j *Job) acceptData(rank int, raw, conn net.Conn) {
 
 // shareTable sends the table, once this rank has it, to a rank below it in the tree.
 func (j *Job) shareTable(conn net.Conn) {
-	ok := j.confirmed(conn, j.seated)
+	ok := j.confirmed(conn, j.haveTable)
 	frames := wire.NewConn(conn)
 	defer frames.Close()
 	if ok {

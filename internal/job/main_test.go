@@ -65,7 +65,7 @@ func playRank() {
 			} else {
 				fmt.Println("dialled", data.RemoteAddr())
 			}
-		case "flood":
+		case "broadcast":
 			j.Flood([]byte("hello"))
 		case "spin":
 			var turns atomic.Int64

@@ -12,20 +12,20 @@ import (
 
 // The first byte of each message on a control connection.
 const (
-	msgBeat    byte = iota + 32
-	msgDirect       // from Send
-	msgFlood        // from Flood
-	msgNews         // of ranks that are gone
-	msgAgree        // from Agree
-	msgSurvey       // a question for all ranks
-	msgState        // one rank's answer to it
-	msgGoodbye      // from Close
+	msgHeartbeat   byte = iota + 32
+	msgDirect           // from Send
+	msgBroadcast        // from Flood
+	msgDepartures       // of ranks that are gone
+	msgAgree            // from Agree
+	msgStatusQuery      // a query for all ranks
+	msgStatusReply      // one rank's answer to it
+	msgClose            // from Close
 )
 
 // A peer is a rank that this one has had to do with.
 //
 // Two ranks that dial each other at once keep both connections. Each sends its messages on the first
-// that it got, which keeps them in order. A connection is closed on purpose only after a goodbye, so
+// that it got, which keeps them in order. A connection is closed on purpose only after a close message, so
 // the end of any other means that the peer has exited.
 type peer struct {
 	rank     int
@@ -68,7 +68,7 @@ func (j *Job) Watch(rank int) {
 }
 
 func (j *Job) watch(rank int) {
-	if rank == j.Rank() || !j.active() || j.verdicts[rank] != nil {
+	if rank == j.Rank() || !j.active() || j.states[rank] != nil {
 		return
 	}
 	if p := j.peer(rank); !p.watched {
@@ -99,7 +99,7 @@ func checkLength(msg []byte) {
 }
 
 func (j *Job) send(rank int, frame []byte) {
-	if !j.active() || j.verdicts[rank] != nil {
+	if !j.active() || j.states[rank] != nil {
 		return
 	}
 	j.watch(rank)
@@ -118,7 +118,7 @@ func (j *Job) attach(p *peer, conn net.Conn, dialled bool) {
 	}
 	l := &link{Conn: wire.NewConn(conn), heard: !dialled}
 	if !dialled {
-		l.Send([]byte{msgBeat})
+		l.Send([]byte{msgHeartbeat})
 	}
 	p.links, p.watched, p.silence = append(p.links, l), true, 0
 	for _, d := range p.dials {
@@ -127,20 +127,20 @@ func (j *Job) attach(p *peer, conn net.Conn, dialled bool) {
 		}
 	}
 	j.tell(l)
-	for _, frame := range slices.Concat(j.recentFloods, p.unsent) {
+	for _, frame := range slices.Concat(j.recentBroadcasts, p.unsent) {
 		l.Send(frame)
 	}
 	p.unsent = nil
 	if j.leaving {
-		j.sayGoodbye(l)
+		j.sendClose(l)
 	}
 	j.spawn(func() { j.listenTo(p, l) })
 	j.signal()
 }
 
-func (j *Job) sayGoodbye(l *link) {
+func (j *Job) sendClose(l *link) {
 	j.tell(l)
-	l.Send([]byte{msgGoodbye})
+	l.Send([]byte{msgClose})
 }
 
 // listenTo reads l until it ends.
@@ -165,26 +165,26 @@ func (j *Job) listenTo(p *peer, l *link) {
 
 // receive acts on a message from p. An error ends the link.
 func (j *Job) receive(p *peer, msg []byte) error {
-	if msg[0] == msgGoodbye {
+	if msg[0] == msgClose {
 		return ErrLeft
 	}
-	if !j.active() || j.shuns(p.rank) {
+	if !j.active() || j.ignores(p.rank) {
 		return nil
 	}
 	switch msg[0] {
-	case msgBeat:
+	case msgHeartbeat:
 		return nil
 	case msgDirect:
 		j.deliver(func() { j.handler.Message(p.rank, msg[1:]) })
 		return nil
-	case msgFlood:
-		return j.receiveFlood(p, msg)
-	case msgNews:
-		return j.receiveNews(msg)
-	case msgSurvey:
-		return j.receiveSurvey(p, msg)
-	case msgState:
-		return j.receiveState(msg)
+	case msgBroadcast:
+		return j.receiveBroadcast(p, msg)
+	case msgDepartures:
+		return j.receiveDepartures(msg)
+	case msgStatusQuery:
+		return j.receiveStatusQuery(p, msg)
+	case msgStatusReply:
+		return j.receiveStatusReply(msg)
 	case msgAgree:
 		return j.receiveVote(p.rank, msg)
 	}
@@ -194,7 +194,7 @@ func (j *Job) receive(p *peer, msg []byte) error {
 // eachLink calls fn for the links to ranks that are still heard.
 func (j *Job) eachLink(fn func(*peer, *link)) {
 	for _, p := range j.peers {
-		if !j.shuns(p.rank) {
+		if !j.ignores(p.rank) {
 			for _, l := range p.links {
 				fn(p, l)
 			}

@@ -21,7 +21,7 @@ const (
 	maxName  = 255                 // a host's name, or a setting
 	maxText  = 2 << 10             // the cause of a failure
 	maxFrame = MaxMessage + 64     // a control message, and any but the table during Join
-	maxSeat  = MaxCard + (1 << 10) // one rank's entry in the table
+	maxEntry = MaxCard + (1 << 10) // one rank's entry in the table
 )
 
 // A session tells a job from earlier ones that had the same token. Rank 0 draws it.
@@ -75,32 +75,32 @@ const (
 	msgListen                   // from rank 0: all are here; whether they are on one host
 	msgAddrs                    // to rank 0: where the rank listens
 	msgTable                    // from rank 0: the table, or
-	msgParent                   // from rank 0: the seat of a rank to fetch it from
+	msgParent                   // from rank 0: the entry of a rank to fetch it from
 	msgReady                    // to rank 0: the rank has reached its neighbours
 	msgGo                       // from rank 0: all have
 	msgFailed                   // both ways: a failure
 )
 
-// A seat is a rank's entry in the table.
-type seat struct {
+// An entry is a rank's row of the table.
+type entry struct {
 	Member
 	machine int // the same for ranks that share a loopback interface, and one of those ranks
 	addrs   []netip.AddrPort
 }
 
-func (s seat) String() string { return fmt.Sprintf("pid %d on %s", s.Pid, s.Host) }
+func (s entry) String() string { return fmt.Sprintf("pid %d on %s", s.Pid, s.Host) }
 
-func (s seat) lost(rank int, cause error) *fault.PeerError {
+func (s entry) lost(rank int, cause error) *fault.PeerError {
 	return &fault.PeerError{Rank: rank, Host: s.Host, Pid: s.Pid, Err: cause}
 }
 
-func appendSeat(m wire.Message, s seat) wire.Message {
+func appendEntry(m wire.Message, s entry) wire.Message {
 	return appendAddrs(m.Text(s.Host, maxName).Int(s.Pid).Int(s.Node).Bytes(s.Card).Bool(s.RemoteGPU).Int(s.machine), s.addrs)
 }
 
-func readSeat(r *wire.Reader, size int) seat {
+func readEntry(r *wire.Reader, size int) entry {
 	member := Member{Host: r.Text(maxName), Pid: r.Int(math.MaxInt32), Node: r.Int(size - 1), Card: r.Bytes(MaxCard), RemoteGPU: r.Bool()}
-	return seat{member, r.Int(size - 1), readAddrs(r)}
+	return entry{member, r.Int(size - 1), readAddrs(r)}
 }
 
 func appendAddrs(m wire.Message, addrs []netip.AddrPort) wire.Message {
@@ -126,13 +126,13 @@ func readAddrs(r *wire.Reader) []netip.AddrPort {
 // A table is what all ranks know after Join.
 type table struct {
 	shortest time.Duration // the shortest timeout of any rank, or 0 if none has one
-	seats    []seat
+	entries  []entry
 }
 
 func (t table) encode() []byte {
 	m := wire.Message{msgTable}.Int(int(t.shortest))
-	for _, s := range t.seats {
-		m = appendSeat(m, s)
+	for _, s := range t.entries {
+		m = appendEntry(m, s)
 	}
 	return m
 }
@@ -140,8 +140,8 @@ func (t table) encode() []byte {
 func parseTable(msg []byte, size int) (table, error) {
 	r := wire.NewReader(msg[1:])
 	t := table{shortest: readTimeout(r)}
-	for len(t.seats) < size && r.Err() == nil {
-		t.seats = append(t.seats, readSeat(r, size))
+	for len(t.entries) < size && r.Err() == nil {
+		t.entries = append(t.entries, readEntry(r, size))
 	}
 	return t, r.End()
 }
@@ -156,13 +156,13 @@ func readTimeout(r *wire.Reader) time.Duration {
 
 // A registration is what a rank says about itself at the rendezvous.
 type registration struct {
-	seat
+	entry
 	timeout  time.Duration
 	settings []string // the values of Config.settings
 }
 
 func (g registration) encode() []byte {
-	m := appendSeat(wire.Message{msgRegister}, g.seat).Int(int(g.timeout)).Int(len(g.settings))
+	m := appendEntry(wire.Message{msgRegister}, g.entry).Int(int(g.timeout)).Int(len(g.settings))
 	for _, value := range g.settings {
 		m = m.Text(value, maxName)
 	}
@@ -171,7 +171,7 @@ func (g registration) encode() []byte {
 
 func parseRegistration(msg []byte, settings int) (registration, error) {
 	r := wire.NewReader(msg[1:])
-	g := registration{seat: readSeat(r, MaxSize), timeout: readTimeout(r)}
+	g := registration{entry: readEntry(r, MaxSize), timeout: readTimeout(r)}
 	for range r.Count(settings) {
 		g.settings = append(g.settings, r.Text(maxName))
 	}

@@ -16,7 +16,7 @@ import (
 	"github.com/tutti/tutti/internal/job/wire"
 )
 
-var sampleSeat = seat{Member{"b07", 4411, 1, []byte("card"), true}, 1, []netip.AddrPort{netip.MustParseAddrPort("[fd00::1]:9")}}
+var sampleEntry = entry{Member{"b07", 4411, 1, []byte("card"), true}, 1, []netip.AddrPort{netip.MustParseAddrPort("[fd00::1]:9")}}
 
 // checkRoundTrip requires that what parse accepts reads the same after it has been encoded again.
 func checkRoundTrip[T interface{ encode() []byte }](t *testing.T, msg []byte, parse func([]byte) (T, error)) {
@@ -29,9 +29,9 @@ func checkRoundTrip[T interface{ encode() []byte }](t *testing.T, msg []byte, pa
 
 func FuzzJoinMessages(f *testing.F) {
 	f.Add(hello{wireVersion, 3, 4, forData, session{1}}.encode())
-	f.Add(table{time.Second, []seat{sampleSeat, sampleSeat}}.encode())
-	f.Add(registration{sampleSeat, 0, []string{"2", "tcp"}}.encode())
-	f.Add(encodeFailure(sampleSeat.lost(1, ErrExited)))
+	f.Add(table{time.Second, []entry{sampleEntry, sampleEntry}}.encode())
+	f.Add(registration{sampleEntry, 0, []string{"2", "tcp"}}.encode())
+	f.Add(encodeFailure(sampleEntry.lost(1, ErrExited)))
 	f.Add(encodeFailure(fault.Mismatch("the size", 0, "1", 1, "2")))
 	f.Add([]byte{msgTable, 0, 0xff, 0xff, 0xff, 0xff, 0x0f})
 	f.Fuzz(func(t *testing.T, msg []byte) {
@@ -51,7 +51,7 @@ func TestFailuresKeepTheirKind(t *testing.T) {
 	for _, kind := range []error{context.DeadlineExceeded, ErrExited} {
 		sent := fmt.Errorf("gave up: %w", kind)
 		if kind == ErrExited {
-			sent = sampleSeat.lost(1, kind)
+			sent = sampleEntry.lost(1, kind)
 		}
 		if got := parseFailure(encodeFailure(sent)); !errors.Is(got, kind) || got.Error() != sent.Error() {
 			t.Errorf("%q arrives as %#v", sent, got)
@@ -61,12 +61,12 @@ func TestFailuresKeepTheirKind(t *testing.T) {
 
 // FuzzControlMessages gives a message to rank 0 of 4, which is in an agreement and has no sockets.
 func FuzzControlMessages(f *testing.F) {
-	f.Add([]byte(wire.Message{msgFlood}.Int(2).Int(1).Bytes([]byte("x"))))
-	f.Add([]byte(wire.Message{msgNews}.Int(2).Int(3).Int(int(lost)).Text("x", 1).Int(0).Int(int(left)).Int(0)))
-	f.Add([]byte(wire.Message{msgNews}.Int(1).Int(4).Int(0).Int(0)))
+	f.Add([]byte(wire.Message{msgBroadcast}.Int(2).Int(1).Bytes([]byte("x"))))
+	f.Add([]byte(wire.Message{msgDepartures}.Int(2).Int(3).Int(int(lost)).Text("x", 1).Int(0).Int(int(left)).Int(0)))
+	f.Add([]byte(wire.Message{msgDepartures}.Int(1).Int(4).Int(0).Int(0)))
 	f.Add([]byte(wire.Message{msgAgree}.Int(1).Int(int(consensus.Decided)).Int(1).Bytes([]byte{0xff, 0xff})))
-	f.Add([]byte(wire.Message{msgSurvey}.Int(0).Int(5)))
-	f.Add([]byte(wire.Message{msgState}.Int(0).Int(0).Int(3).Bytes([]byte("{}"))))
+	f.Add([]byte(wire.Message{msgStatusQuery}.Int(0).Int(5)))
+	f.Add([]byte(wire.Message{msgStatusReply}.Int(0).Int(0).Int(3).Bytes([]byte("{}"))))
 	f.Add([]byte{msgDirect})
 	key, _ := handshake.NewKey("secret", "fuzz", false)
 	f.Fuzz(func(t *testing.T, msg []byte) {
@@ -76,15 +76,15 @@ func FuzzControlMessages(f *testing.F) {
 		cfg := testConfig()
 		cfg.Size = 4
 		j := newJob(cfg)
-		j.key, j.seats, j.closed = key, make([]seat, 4), true // closed, it starts no goroutine
+		j.key, j.entries, j.closed = key, make([]entry, 4), true // closed, it starts no goroutine
 		defer j.stop()
 		j.mu.Lock()
 		defer j.mu.Unlock()
 		j.begin(j.agreement(1), upTo(4))
-		if err := j.receive(j.peer(1), msg); err != nil && (len(j.news) > 0 || len(j.events) > 0) {
+		if err := j.receive(j.peer(1), msg); err != nil && (len(j.departures) > 0 || len(j.events) > 0) {
 			t.Errorf("%q was refused, but had an effect", msg)
 		}
-		if slices.ContainsFunc(j.news, func(n notice) bool { return n.rank >= 4 }) {
+		if slices.ContainsFunc(j.departures, func(n departure) bool { return n.rank >= 4 }) {
 			t.Errorf("%q brought news of a rank that is not in the job", msg)
 		}
 	})

@@ -37,22 +37,22 @@ func (j *Job) silentInJoin(ticks int64, frames *wire.Conn) bool {
 // events. Each connection has a reader that turns what comes into events.
 type rendezvous struct {
 	*Job
-	gate    *handshake.Gate
-	over    context.Context // ends when all connections are to be closed
-	running sync.WaitGroup
-	refused atomic.Pointer[string] // whence a wrong token last came
-	events  chan event
+	listener *handshake.Listener
+	over     context.Context // ends when all connections are to be closed
+	running  sync.WaitGroup
+	refused  atomic.Pointer[string] // whence a wrong token last came
+	events   chan event
 
-	attendees []*attendee // by rank
-	step      byte        // the message that is awaited from each
-	awaited   int         // how many have not sent it
+	clients   []*clientConn // by rank
+	step      byte          // the message that is awaited from each
+	awaited   int           // how many have not sent it
 	connected int
 	expected  int          // the largest size that anybody named
 	told      map[int]bool // ranks that have had the failure
 	failure   error
 }
 
-type attendee struct {
+type clientConn struct {
 	registration
 	rank    int
 	frames  *wire.Conn
@@ -61,9 +61,9 @@ type attendee struct {
 	silence int64
 }
 
-// An event is a message from an attendee or, with neither msg nor err, the end of its connection.
+// An event is a message from a client or, with neither msg nor err, the end of its connection.
 type event struct {
-	from *attendee
+	from *clientConn
 	msg  []byte
 	err  error
 }
@@ -71,12 +71,12 @@ type event struct {
 // openRendezvous serves listener, and rank 0's own connection.
 func openRendezvous(ctx context.Context, j *Job, listener net.Listener, own net.Conn) *rendezvous {
 	over, end := context.WithCancel(context.Background())
-	r := &rendezvous{Job: j, over: over, events: make(chan event), attendees: make([]*attendee, j.Size()), expected: j.Size(), told: map[int]bool{}}
-	r.gate = handshake.NewGate(listener, j.key, r.admit)
+	r := &rendezvous{Job: j, over: over, events: make(chan event), clients: make([]*clientConn, j.Size()), expected: j.Size(), told: map[int]bool{}}
+	r.listener = handshake.NewListener(listener, j.key, r.admit)
 	r.running.Go(func() { r.read(0, own) })
 	r.running.Go(func() {
 		defer end()
-		defer r.gate.Close()
+		defer r.listener.Close()
 		r.run()
 		r.linger(ctx)
 	})
@@ -92,7 +92,7 @@ func (r *rendezvous) close(err error) {
 		r.fail(err)
 	}
 	r.running.Wait()
-	r.gate.Wait()
+	r.listener.Wait()
 }
 
 func (r *rendezvous) post(e event) {
@@ -102,7 +102,7 @@ func (r *rendezvous) post(e event) {
 	}
 }
 
-func (r *rendezvous) admit(v *handshake.Visitor) {
+func (r *rendezvous) admit(v *handshake.Incoming) {
 	var caller hello
 	welcome := false
 	conn, err := v.Shake(func(greeting []byte) []byte {
@@ -119,7 +119,7 @@ func (r *rendezvous) admit(v *handshake.Visitor) {
 		}
 	}
 	if mismatch := r.disagreement(caller, err); welcome && mismatch != nil {
-		r.post(event{from: &attendee{rank: caller.from}, err: mismatch})
+		r.post(event{from: &clientConn{rank: caller.from}, err: mismatch})
 	} else if welcome && err == nil {
 		r.read(caller.from, conn)
 	}
@@ -128,7 +128,7 @@ func (r *rendezvous) admit(v *handshake.Visitor) {
 
 // read reads a rank's connection. One that ends before its registration was only a try.
 func (r *rendezvous) read(rank int, conn net.Conn) {
-	a := &attendee{rank: rank, frames: wire.NewConn(conn), seenAt: address.Of(conn.LocalAddr())}
+	a := &clientConn{rank: rank, frames: wire.NewConn(conn), seenAt: address.Of(conn.LocalAddr())}
 	defer a.frames.Close()
 	defer after.Done(r.over, a.frames.Close)()
 	for registered := false; ; {
@@ -157,7 +157,7 @@ func (r *rendezvous) run() {
 			case e := <-r.events:
 				r.handle(e)
 			case <-ticker.C:
-				r.beat()
+				r.heartbeat()
 			}
 		}
 		if r.failure != nil {
@@ -172,12 +172,12 @@ func (r *rendezvous) run() {
 func (r *rendezvous) linger(ctx context.Context) {
 	_, mismatch := errors.AsType[*fault.MismatchError](r.failure)
 	if !mismatch {
-		r.gate.Close()
+		r.listener.Close()
 	}
 	r.step = msgGo
 	limit := time.After(lingerTime)
 	if r.failure != nil && !mismatch {
-		limit = time.After(goodbyeTime) // one of them may be frozen
+		limit = time.After(closeTime) // one of them may be frozen
 	}
 	for r.connected > 0 || mismatch && len(r.told) < r.expected {
 		select {
@@ -201,7 +201,7 @@ func (r *rendezvous) handle(e event) {
 		r.abort(e.err)
 	case e.msg == nil:
 		r.connected--
-		if a != r.attendees[0] { // rank 0 gives its reason to close
+		if a != r.clients[0] { // rank 0 gives its reason to close
 			r.abort(a.lost(a.rank, ErrExited))
 		}
 	case e.msg[0] == msgWaiting:
@@ -211,7 +211,7 @@ func (r *rendezvous) handle(e event) {
 	case a.last == 0:
 		r.connected++
 		a.last = msgRegister
-		err := r.enrol(a, e.msg)
+		err := r.register(a, e.msg)
 		if r.abort(err); err != nil || r.failure != nil { // it may be too late to stop the others
 			r.tellFailure(a, cmp.Or(r.failure, err))
 		}
@@ -228,8 +228,8 @@ func (r *rendezvous) handle(e event) {
 	}
 }
 
-// enrol gives a its place, if it agrees with rank 0 and the place is free.
-func (r *rendezvous) enrol(a *attendee, msg []byte) (err error) {
+// register admits a, if it agrees with rank 0 and its rank is free.
+func (r *rendezvous) register(a *clientConn, msg []byte) (err error) {
 	own := r.cfg.settings()
 	if a.registration, err = parseRegistration(msg, len(own)); err != nil {
 		return fmt.Errorf("rank %d sent rank 0 a %w", a.rank, err)
@@ -244,10 +244,10 @@ func (r *rendezvous) enrol(a *attendee, msg []byte) (err error) {
 	if a.rank >= r.Size() {
 		return fmt.Errorf("rank %d is not in a job of size %d", a.rank, r.Size())
 	}
-	if twin := r.attendees[a.rank]; twin != nil {
-		return fault.Mismatch(fault.Process, a.rank, twin.String(), a.rank, a.String())
+	if duplicate := r.clients[a.rank]; duplicate != nil {
+		return fault.Mismatch(fault.Process, a.rank, duplicate.String(), a.rank, a.String())
 	}
-	r.attendees[a.rank] = a
+	r.clients[a.rank] = a
 	if r.awaited--; r.awaited > 0 && r.Size() <= fanOut {
 		r.broadcast(r.waiting()) // a larger job makes do with the heartbeats
 	}
@@ -260,20 +260,20 @@ func (r *rendezvous) abort(err error) {
 		return
 	}
 	r.failure = err
-	for _, a := range r.attendees {
+	for _, a := range r.clients {
 		if a != nil {
 			r.tellFailure(a, err)
 		}
 	}
 }
 
-func (r *rendezvous) tellFailure(a *attendee, err error) {
+func (r *rendezvous) tellFailure(a *clientConn, err error) {
 	r.told[a.rank] = true
 	a.frames.Send(encodeFailure(err))
 }
 
 func (r *rendezvous) broadcast(msg []byte) {
-	for _, a := range r.attendees {
+	for _, a := range r.clients {
 		if a != nil {
 			a.frames.Send(msg)
 		}
@@ -283,7 +283,7 @@ func (r *rendezvous) broadcast(msg []byte) {
 // waiting returns the message that names the ranks that hold the others up.
 func (r *rendezvous) waiting() []byte {
 	var missing []int
-	for rank, a := range r.attendees {
+	for rank, a := range r.clients {
 		if a == nil || a.last != r.step {
 			missing = append(missing, rank)
 		}
@@ -292,13 +292,13 @@ func (r *rendezvous) waiting() []byte {
 	if host := r.refused.Load(); host != nil && r.step == msgRegister {
 		text += fmt.Sprintf(" (a process at %s was refused, as its TUTTI_TOKEN differs)", *host)
 	}
-	own := r.ownSeat(0)
+	own := r.ownEntry(0)
 	return wire.Message{msgWaiting}.Text(text, maxText).Text(own.Host, maxName).Int(own.Pid)
 }
 
-func (r *rendezvous) beat() {
+func (r *rendezvous) heartbeat() {
 	r.broadcast(r.waiting())
-	for _, a := range r.attendees[1:] {
+	for _, a := range r.clients[1:] {
 		if a == nil {
 			continue
 		}

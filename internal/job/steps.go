@@ -22,7 +22,7 @@ func (r *rendezvous) sendListen() {
 		}
 		return seen[id]
 	}
-	for rank, a := range r.attendees {
+	for rank, a := range r.clients {
 		a.machine, a.Node = lowest(machines, a.machine, rank), lowest(nodes, a.Node, rank)
 		if a.Node != 0 && slices.Equal(r.cfg.Transports, []string{"shm"}) {
 			r.abort(fmt.Errorf("TUTTI_TRANSPORT allows only shm, but rank 0 (host %s) and rank %d (host %s) cannot share memory; allow tcp too", hostname(), rank, a.Host))
@@ -31,10 +31,10 @@ func (r *rendezvous) sendListen() {
 	}
 	// The ranks of this host learn from the others which of its addresses is of use.
 	var seenAt []netip.AddrPort
-	if i := slices.IndexFunc(r.attendees, func(a *attendee) bool { return a.machine != 0 }); i >= 0 && r.attendees[i].seenAt.IsValid() {
-		seenAt = append(seenAt, r.attendees[i].seenAt)
+	if i := slices.IndexFunc(r.clients, func(a *clientConn) bool { return a.machine != 0 }); i >= 0 && r.clients[i].seenAt.IsValid() {
+		seenAt = append(seenAt, r.clients[i].seenAt)
 	}
-	for _, a := range r.attendees {
+	for _, a := range r.clients {
 		m := wire.Message{msgListen}.Bool(len(machines) == 1)
 		if a.machine == 0 {
 			a.frames.Send(appendAddrs(m, seenAt))
@@ -46,24 +46,24 @@ func (r *rendezvous) sendListen() {
 
 func (r *rendezvous) sendTable() {
 	var t table
-	for _, a := range r.attendees {
-		t.seats = append(t.seats, a.seat)
+	for _, a := range r.clients {
+		t.entries = append(t.entries, a.entry)
 		if t.shortest == 0 || a.timeout != 0 && a.timeout < t.shortest {
 			t.shortest = a.timeout
 		}
 	}
 	msg := t.encode()
-	for rank, a := range r.attendees {
+	for rank, a := range r.clients {
 		if rank <= fanOut {
 			a.frames.Send(msg)
 		} else {
-			a.frames.Send(appendSeat(appendSeat(wire.Message{msgParent}, t.seats[(rank-1)/fanOut]), a.seat))
+			a.frames.Send(appendEntry(appendEntry(wire.Message{msgParent}, t.entries[(rank-1)/fanOut]), a.entry))
 		}
 	}
 }
 
 // sendGo closes the listener first, so that a rank that joins again at once cannot find this rendezvous.
 func (r *rendezvous) sendGo() {
-	r.gate.Close()
+	r.listener.Close()
 	r.broadcast([]byte{msgGo})
 }

@@ -20,7 +20,7 @@ import (
 	"github.com/tutti/tutti/internal/bridge"
 	"github.com/tutti/tutti/internal/engine"
 	"github.com/tutti/tutti/internal/job"
-	"github.com/tutti/tutti/internal/job/ticket"
+	"github.com/tutti/tutti/internal/job/uniqueid"
 )
 
 // A comm is a communicator, and what keeps the calls that C starts on it in order.
@@ -101,7 +101,7 @@ func core_new_id(self *C.caller, id *C.tutti_id) C.int {
 			return errNull("id")
 		}
 		adoptEnvironment()
-		*(*ticket.Ticket)(unsafe.Pointer(id)), err = ticket.New()
+		*(*uniqueid.ID)(unsafe.Pointer(id)), err = uniqueid.New()
 		return err
 	})
 }
@@ -125,7 +125,7 @@ func core_join_id(self *C.caller, id *C.tutti_id, rank, size C.int, seconds C.do
 			limit = 30 * time.Minute
 		}
 		return create(self, out, limit, 0, func(ctx context.Context) (*tutti.Comm, error) {
-			if err := (*ticket.Ticket)(unsafe.Pointer(id)).Redeem(ctx, &config); errors.Is(err, ticket.ErrInvalid) {
+			if err := (*uniqueid.ID)(unsafe.Pointer(id)).Resolve(ctx, &config); errors.Is(err, uniqueid.ErrInvalid) {
 				return nil, refusal{err}
 			} else if err != nil {
 				return nil, err

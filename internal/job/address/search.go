@@ -63,7 +63,7 @@ func (s *Search) Run(ctx context.Context) (Found, error) {
 	var running sync.WaitGroup
 	for i := 0; i < len(s.Targets) && ctx.Err() == nil; i++ {
 		failed := make(chan struct{}, 1)
-		running.Go(func() { s.pursue(ctx, stop, i, found, failed) })
+		running.Go(func() { s.keepTrying(ctx, stop, i, found, failed) })
 		select {
 		case <-ctx.Done():
 		case <-failed:
@@ -80,7 +80,7 @@ func (s *Search) Run(ctx context.Context) (Found, error) {
 	}
 }
 
-func (s *Search) pursue(ctx context.Context, stop func(error), i int, found chan<- Found, failed chan<- struct{}) {
+func (s *Search) keepTrying(ctx context.Context, stop func(error), i int, found chan<- Found, failed chan<- struct{}) {
 	for start := time.Now(); ; {
 		f, err := s.try(ctx, i)
 		if err == nil {

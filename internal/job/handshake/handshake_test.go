@@ -131,13 +131,13 @@ func TestTLSNeedsTheKeyThatWasVouchedFor(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	gate := NewGate(listener, server, func(v *Visitor) {
+	owner := NewListener(listener, server, func(v *Incoming) {
 		if conn, err := v.Shake(func([]byte) []byte { return nil }); err == nil {
 			conn.Close()
 		}
 	})
-	defer gate.Wait()
-	defer gate.Close()
+	defer owner.Wait()
+	defer owner.Close()
 	conn, err := net.Dial("tcp", listener.Addr().String())
 	if err != nil {
 		t.Fatal(err)

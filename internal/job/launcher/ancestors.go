@@ -8,8 +8,8 @@ import (
 	"strings"
 )
 
-// forebears yields this process's parent, grandparent and so on, as far as /proc shows them.
-func forebears() iter.Seq[int] {
+// ancestorPids yields this process's parent, grandparent and so on, as far as /proc shows them.
+func ancestorPids() iter.Seq[int] {
 	const most = 64
 	return func(yield func(int) bool) {
 		for pid, n := os.Getppid(), 0; pid > 0 && n < most && yield(pid); n++ {
@@ -36,18 +36,18 @@ func environmentOf(pid int) environment {
 	return func(name string) string { return variables[name] }
 }
 
-// ancestors returns the environments of the forebears.
+// ancestors returns the environments of this process's ancestors.
 func ancestors() []environment {
 	var line []environment
-	for pid := range forebears() {
+	for pid := range ancestorPids() {
 		line = append(line, environmentOf(pid))
 	}
 	return line
 }
 
-// firstWithout returns the nearest forebear that lacks a variable, or 0.
+// firstWithout returns the nearest ancestor that lacks a variable, or 0.
 func firstWithout(name string) int {
-	for pid := range forebears() {
+	for pid := range ancestorPids() {
 		if environmentOf(pid)(name) == "" {
 			return pid
 		}

@@ -139,7 +139,7 @@ func loadPMIx() (*pmix, error) {
 // the system's.
 func pmixPaths() []string {
 	const name = "libpmix.so.2"
-	for pid := range forebears() {
+	for pid := range ancestorPids() {
 		for line := range strings.Lines(procFile(pid, "maps")) {
 			if _, path, _ := strings.Cut(strings.TrimSpace(line), " /"); strings.HasPrefix(filepath.Base(path), name) {
 				return []string{"/" + path, name}

@@ -17,7 +17,7 @@ import (
 // maxAnswer is room for the largest job.
 const maxAnswer = 256 << 20
 
-// A source is a desk, and what it has said.
+// A source is a server, and what it has said.
 type source struct {
 	name     string
 	uid, pid int
@@ -33,16 +33,16 @@ func Ask(pid int) (jobs []Job, silent []int, err error) {
 	if err != nil {
 		return nil, nil, fmt.Errorf("finding jobs needs Linux and /proc: %w", err)
 	}
-	sources := slices.DeleteFunc(findDesks(string(sockets)), func(s *source) bool {
+	sources := slices.DeleteFunc(findServers(string(sockets)), func(s *source) bool {
 		return s.uid != os.Geteuid() && os.Geteuid() != 0 || pid != 0 && s.pid != pid
 	})
-	askEach(sources, askName, Patience)
-	speakers := chooseSpeakers(sources)
-	askEach(slices.DeleteFunc(slices.Clone(speakers), func(s *source) bool { return s.job.Joining }), askAll, 5*Patience)
+	askEach(sources, askName, Timeout)
+	representatives := chooseRepresentatives(sources)
+	askEach(slices.DeleteFunc(slices.Clone(representatives), func(s *source) bool { return s.job.Joining }), askAll, 5*Timeout)
 
 	listed := map[int]bool{}
 	host, _ := os.Hostname()
-	for _, s := range speakers {
+	for _, s := range representatives {
 		if s.err == nil {
 			s.job.markStragglers()
 			jobs = append(jobs, s.job)
@@ -59,10 +59,10 @@ func Ask(pid int) (jobs []Job, silent []int, err error) {
 	return jobs, silent, nil
 }
 
-// findDesks reads the kernel's list of Unix sockets.
-func findDesks(sockets string) []*source {
+// findServers reads the kernel's list of Unix sockets.
+func findServers(sockets string) []*source {
 	var sources []*source
-	seen := map[string]bool{} // a desk's connections are listed too
+	seen := map[string]bool{} // a server's connections are listed too
 	for line := range strings.Lines(sockets) {
 		_, rest, _ := strings.Cut(strings.TrimSpace(line), " "+prefix)
 		s := &source{name: prefix + rest}
@@ -74,24 +74,24 @@ func findDesks(sockets string) []*source {
 	return sources
 }
 
-// chooseSpeakers returns one source for each job. That of a job that is joining gets all its rows.
-func chooseSpeakers(sources []*source) []*source {
-	var speakers []*source
+// chooseRepresentatives returns one source for each job. That of a job that is joining gets all its rows.
+func chooseRepresentatives(sources []*source) []*source {
+	var representatives []*source
 	for _, s := range sources {
-		i := slices.IndexFunc(speakers, func(other *source) bool { return other.job.ID == s.job.ID && other.uid == s.uid })
+		i := slices.IndexFunc(representatives, func(other *source) bool { return other.job.ID == s.job.ID && other.uid == s.uid })
 		switch {
 		case s.err != nil:
 		case i < 0:
-			speakers = append(speakers, s)
+			representatives = append(representatives, s)
 		case s.job.Joining:
-			job := &speakers[i].job
+			job := &representatives[i].job
 			job.Ranks = append(job.Ranks, s.job.Ranks...)
 			slices.SortFunc(job.Ranks, func(a, b Rank) int { return cmp.Compare(a.Rank, b.Rank) })
-		case speakers[i].job.Apart:
-			speakers[i] = s
+		case representatives[i].job.Apart:
+			representatives[i] = s
 		}
 	}
-	return speakers
+	return representatives
 }
 
 func askEach(sources []*source, request byte, limit time.Duration) {

@@ -11,7 +11,7 @@ import (
 )
 
 // Patience is how long a rank has to answer.
-const Patience = time.Second
+const Timeout = time.Second
 
 // noticeable is the shortest wait that makes a straggler. In a busy job somebody always waits a little.
 const noticeable = 100 * time.Millisecond

@@ -39,12 +39,12 @@ func TestStragglers(t *testing.T) {
 	}
 }
 
-func FuzzFindDesks(f *testing.F) {
+func FuzzFindServers(f *testing.F) {
 	f.Add("0: 2 0 10000 0001 01 77 @tutti-status/0/12/AB\n0: 3 0 0 0001 03 78 @tutti-status/0/12/AB\n0: 2 0 0 0001 01 9 /run/x\n")
 	f.Add(" @tutti-status/-1/x/")
 	f.Fuzz(func(t *testing.T, sockets string) {
 		seen := map[string]bool{}
-		for _, s := range findDesks(sockets) {
+		for _, s := range findServers(sockets) {
 			if seen[s.name] || !strings.HasPrefix(s.name, prefix) || !strings.Contains(sockets, s.name) {
 				t.Errorf("found %q in %q", s.name, sockets)
 			}

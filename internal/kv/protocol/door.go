@@ -84,7 +84,7 @@ type Guest struct {
 }
 
 // Admit runs the server's end of the handshake. config has the server's own settings.
-func Admit(v *handshake.Visitor, key *handshake.Key, config job.Config, ports address.Ports) (*Guest, error) {
+func Admit(v *handshake.Incoming, key *handshake.Key, config job.Config, ports address.Ports) (*Guest, error) {
 	var refusal error
 	door, err := v.Shake(func(greeting []byte) []byte {
 		var k knock

@@ -57,7 +57,7 @@ func Serve(ctx context.Context, listener net.Listener, config Config) (err error
 	if config.Wait > 0 {
 		defer time.AfterFunc(config.Wait, s.giveUp).Stop()
 	}
-	gate := handshake.NewGate(listener, s.key, s.receive)
+	gate := handshake.NewListener(listener, s.key, s.receive)
 	<-s.ctx.Done()
 	gate.Close()
 	gate.Wait()
@@ -79,7 +79,7 @@ func (s *server) giveUp() {
 }
 
 // receive serves one visitor, from its handshake until it has left its job.
-func (s *server) receive(v *handshake.Visitor) {
+func (s *server) receive(v *handshake.Incoming) {
 	from := v.Socket.RemoteAddr()
 	guest, err := protocol.Admit(v, s.key, s.Job, s.ports)
 	if errors.Is(err, handshake.ErrToken) {

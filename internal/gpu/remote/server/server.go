@@ -35,7 +35,7 @@ const maxClients = 256
 type Server struct {
 	config  Config
 	key     *handshake.Key
-	gate    *handshake.Gate
+	gate    *handshake.Listener
 	running sync.WaitGroup
 
 	mu     sync.Mutex
@@ -53,7 +53,7 @@ func Serve(listener net.Listener, config Config) (*Server, error) {
 		return nil, err
 	}
 	s := &Server{config: config, key: key, jobs: map[string]*process{}, ending: map[*process]bool{}}
-	s.gate = handshake.NewGate(listener, key, func(v *handshake.Visitor) {
+	s.gate = handshake.NewListener(listener, key, func(v *handshake.Incoming) {
 		defer v.Socket.Close()
 		if err := s.visit(v); err != nil {
 			config.Log.Info("turned a client away", "from", v.Socket.RemoteAddr(), "why", err)
@@ -75,11 +75,11 @@ func (s *Server) Close() {
 	s.running.Wait()
 }
 
-func (s *Server) visit(v *handshake.Visitor) error {
+func (s *Server) visit(v *handshake.Incoming) error {
 	var version string
 	stream, err := v.Shake(func(greeting []byte) []byte {
 		version = string(greeting)
-		v.Socket.SetDeadline(time.Now().Add(handshake.Patience))
+		v.Socket.SetDeadline(time.Now().Add(handshake.Timeout))
 		return []byte(protocol.Version)
 	})
 	if err != nil {

@@ -143,7 +143,7 @@ func (w *worker) greet(conn net.Conn, key *handshake.Key) {
 		return
 	}
 	var timeout time.Duration
-	impatient := time.AfterFunc(handshake.Patience, func() { socket.Close() })
+	impatient := time.AfterFunc(handshake.Timeout, func() { socket.Close() })
 	stream, err := key.Server(socket, func(greeting []byte) []byte {
 		timeout = protocol.TimeoutOf(greeting)
 		return nil

@@ -15,7 +15,7 @@ import (
 	"github.com/tutti/tutti/internal/after"
 )
 
-// prefix starts the name of a desk's abstract Unix socket. The user, the process and some noise follow.
+// prefix starts the name of a server's abstract Unix socket. The user, the process and some noise follow.
 const prefix = "@tutti-status/"
 
 // A client sends one of these bytes, and gets a Job as JSON.
@@ -24,23 +24,23 @@ const (
 	askAll  = 'a'
 )
 
-// A Desk answers for one rank. It needs no token: the kernel vouches that the asker is the rank's own
+// A Server answers for one rank. It needs no token: the kernel vouches that the asker is the rank's own
 // user or root, either of whom could read the token from the process anyway.
-type Desk struct {
+type Server struct {
 	listener net.Listener
 	stop     context.CancelFunc
 	running  sync.WaitGroup
 }
 
-// Open opens a desk that answers with what report returns.
-func Open(report func(all bool) Job) (*Desk, error) {
+// Open opens a server that answers with what report returns.
+func Open(report func(all bool) Job) (*Server, error) {
 	listener, err := net.Listen("unix", fmt.Sprintf("%s%d/%d/%s", prefix, os.Geteuid(), os.Getpid(), rand.Text()))
 	if err != nil {
 		return nil, err
 	}
 	ctx, stop := context.WithCancel(context.Background())
-	d := &Desk{listener: listener, stop: stop}
-	d.running.Go(func() {
+	s := &Server{listener: listener, stop: stop}
+	s.running.Go(func() {
 		for {
 			conn, err := listener.Accept()
 			switch {
@@ -51,26 +51,26 @@ func Open(report func(all bool) Job) (*Desk, error) {
 			case userOf(conn) != os.Geteuid() && userOf(conn) != 0:
 				conn.Close()
 			default:
-				d.running.Go(func() { answer(ctx, conn, report) })
+				s.running.Go(func() { answer(ctx, conn, report) })
 			}
 		}
 	})
-	return d, nil
+	return s, nil
 }
 
 func answer(ctx context.Context, conn net.Conn, report func(all bool) Job) {
 	defer conn.Close()
 	defer after.Done(ctx, func() { conn.Close() })()
-	conn.SetDeadline(time.Now().Add(10 * Patience))
+	conn.SetDeadline(time.Now().Add(10 * Timeout))
 	var request [1]byte
 	if _, err := io.ReadFull(conn, request[:]); err == nil && (request[0] == askName || request[0] == askAll) {
 		json.NewEncoder(conn).Encode(report(request[0] == askAll))
 	}
 }
 
-// Close closes the desk, and waits for calls of report.
-func (d *Desk) Close() {
-	d.stop()
-	d.listener.Close()
-	d.running.Wait()
+// Close closes the server, and waits for calls of report.
+func (s *Server) Close() {
+	s.stop()
+	s.listener.Close()
+	s.running.Wait()
 }

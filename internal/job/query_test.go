@@ -25,7 +25,7 @@ func (r *reporter) Status() []byte {
 }
 
 // awaitStatus asks the process pid until what it prints has all of parts. On a loaded machine, any rank
-// may be too late for one survey.
+// may be too late for one query.
 func awaitStatus(t *testing.T, pid int, parts ...string) {
 	t.Helper()
 	if !abstractSockets {
@@ -76,7 +76,7 @@ func TestStatusMarksTheStraggler(t *testing.T) {
 	for _, j := range jobs {
 		j.mu.Lock()
 		if len(j.peers) > 8 {
-			t.Errorf("after a survey, rank %d has %d peers", j.Rank(), len(j.peers))
+			t.Errorf("after a query, rank %d has %d peers", j.Rank(), len(j.peers))
 		}
 		j.mu.Unlock()
 	}

@@ -7,16 +7,16 @@ import (
 	"time"
 )
 
-// Silence is counted in ticks that this process has lived through, so that one that was frozen accuses
+// Silence is counted in ticks that this process has lived through, so that one that was frozen excludes
 // nobody when it wakes. Each tick sends a heartbeat. The lower rank of a pair gives up first, by more
 // than the two ticks that their counts can differ, so that a cut link excludes only one end.
 const (
 	ticksPerTimeout = 25
-	lowerPatience   = 0.78 // of the timeout
-	higherPatience  = 0.92
+	lowerRankLimit  = 0.78 // of the timeout
+	higherRankLimit = 0.92
 )
 
-type pulse struct {
+type heartbeats struct {
 	tick      time.Duration // 0 if no rank has a timeout
 	lastTick  time.Time
 	lastStall time.Time // when this process last woke from a long stop
@@ -28,7 +28,7 @@ type dataSocket struct {
 	ticks int // for which it has been sending the same data again
 }
 
-func (j *Job) startPulse() {
+func (j *Job) startHeartbeats() {
 	if j.shortest == 0 {
 		return
 	}
@@ -41,13 +41,13 @@ func (j *Job) startPulse() {
 			case <-j.ctx.Done():
 				return
 			case <-ticker.C:
-				j.beat()
+				j.heartbeat()
 			}
 		}
 	})
 }
 
-func (j *Job) beat() {
+func (j *Job) heartbeat() {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	if !j.active() {
@@ -60,11 +60,11 @@ func (j *Job) beat() {
 	j.lastTick = now
 	j.eachLink(func(_ *peer, l *link) {
 		if !l.Backlogged() {
-			l.Send([]byte{msgBeat})
+			l.Send([]byte{msgHeartbeat})
 		}
 	})
 	for _, p := range j.peers {
-		if j.verdicts[p.rank] == nil {
+		if j.states[p.rank] == nil {
 			j.examine(p)
 		}
 	}
@@ -76,11 +76,11 @@ func (j *Job) examine(p *peer) {
 	}
 	// With all cores busy, the goroutine that reads may run much later than this one.
 	if j.overdue(p.silence, p.rank) && !slices.ContainsFunc(p.links, (*link).Unread) {
-		j.accuse(p.rank, j.silent())
+		j.exclude(p.rank, j.silent())
 	}
 	for _, d := range p.dials {
 		if d.ticks++; !d.spare && j.overdue(d.ticks, p.rank) {
-			j.accuse(p.rank, j.unreachable(d.search))
+			j.exclude(p.rank, j.unreachable(d.search))
 		}
 	}
 	for i := range p.data {
@@ -90,16 +90,16 @@ func (j *Job) examine(p *peer) {
 
 func (j *Job) silent() string { return fmt.Sprintf("gave no sign of life for %v", j.cfg.Timeout) }
 
-func (j *Job) patience(rank int) time.Duration {
+func (j *Job) silenceLimit(rank int) time.Duration {
 	if rank < j.Rank() {
-		return time.Duration(higherPatience * float64(j.cfg.Timeout))
+		return time.Duration(higherRankLimit * float64(j.cfg.Timeout))
 	}
-	return time.Duration(lowerPatience * float64(j.cfg.Timeout))
+	return time.Duration(lowerRankLimit * float64(j.cfg.Timeout))
 }
 
 // overdue reports whether that many ticks are too long to wait for rank.
 func (j *Job) overdue(ticks, rank int) bool {
-	return j.cfg.Timeout != 0 && time.Duration(ticks+1)*j.tick > j.patience(rank)
+	return j.cfg.Timeout != 0 && time.Duration(ticks+1)*j.tick > j.silenceLimit(rank)
 }
 
 // stalledLately reports whether this process has just been stopped for long enough to be excluded.
@@ -139,7 +139,7 @@ func (j *Job) examineData(p *peer, s *dataSocket) {
 		s.ticks = 0
 	}
 	if j.overdue(s.ticks, p.rank) && !j.overdue(p.silence*2, p.rank) {
-		j.accuse(p.rank, fmt.Sprintf("has acknowledged no data from rank %d for %v, though its heartbeats arrive; "+
+		j.exclude(p.rank, fmt.Sprintf("has acknowledged no data from rank %d for %v, though its heartbeats arrive; "+
 			"check firewalls and the MTU between their hosts", j.Rank(), j.cfg.Timeout))
 	}
 }

@@ -1,4 +1,4 @@
-package ticket
+package uniqueid
 
 import (
 	"context"
@@ -15,31 +15,31 @@ import (
 	"github.com/tutti/tutti/internal/testenv"
 )
 
-func mustMake(t *testing.T) Ticket {
-	ticket, err := New()
+func mustMake(t *testing.T) ID {
+	id, err := New()
 	if err != nil {
 		t.Fatal(err)
 	}
-	return ticket
+	return id
 }
 
 // The maker, rank 0 and rank 1 each have a host of their own.
 func TestAcrossHosts(t *testing.T) {
-	if given := os.Getenv("TEST_TICKET"); given != "" {
+	if given := os.Getenv("TEST_UNIQUE_ID"); given != "" {
 		join(t, given)
 		return
 	}
 	if !(testenv.Cluster{Hosts: 3, SeparateHomes: true}).Enter(t) {
 		return
 	}
-	ticket := mustMake(t)
+	id := mustMake(t)
 	var ranks sync.WaitGroup
 	for rank := range 2 {
-		given := fmt.Sprintf("TEST_TICKET=%d %x", rank, ticket)
+		given := fmt.Sprintf("TEST_UNIQUE_ID=%d %x", rank, id)
 		cmd := testenv.On(t, rank+1, "env", given, os.Args[0], "-test.run=^TestAcrossHosts$")
 		ranks.Go(func() {
 			if out, err := cmd.CombinedOutput(); err != nil || !strings.Contains(string(out), "met host1 and host2") {
-				t.Errorf("rank %d: %v\n%s", rank, err, out)
+				t.Errorf("rank %d: %h\n%s", rank, err, out)
 			}
 		})
 	}
@@ -49,7 +49,7 @@ func TestAcrossHosts(t *testing.T) {
 func join(t *testing.T, given string) {
 	raw, _ := hex.DecodeString(given[2:])
 	config := job.Config{Rank: int(given[0] - '0'), Size: 2}
-	if err := (*Ticket)(raw).Redeem(t.Context(), &config); err != nil {
+	if err := (*ID)(raw).Resolve(t.Context(), &config); err != nil {
 		t.Fatal(err)
 	}
 	j, err := job.Join(t.Context(), config)
@@ -62,37 +62,37 @@ func join(t *testing.T, given string) {
 
 func TestRefusals(t *testing.T) {
 	t.Setenv("TUTTI_IFACE", "lo")
-	redeem := func(ctx context.Context, ticket Ticket, rank int) error {
+	resolve := func(ctx context.Context, id ID, rank int) error {
 		config := job.Config{Rank: rank, Size: 2}
-		err := ticket.Redeem(ctx, &config)
+		err := id.Resolve(ctx, &config)
 		if config.Listener != nil {
 			t.Cleanup(func() { config.Listener.Close() })
 		}
 		return err
 	}
-	ticket := mustMake(t)
+	id := mustMake(t)
 
 	soon, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
 	defer cancel()
-	if err := redeem(soon, ticket, 1); !errors.Is(err, context.DeadlineExceeded) {
-		t.Errorf("before rank 0: got %v", err)
+	if err := resolve(soon, id, 1); !errors.Is(err, context.DeadlineExceeded) {
+		t.Errorf("before rank 0: got %h", err)
 	}
-	if err := redeem(t.Context(), ticket, 0); err != nil {
+	if err := resolve(t.Context(), id, 0); err != nil {
 		t.Fatal(err)
 	}
-	cut, damaged := ticket, ticket
+	cut, damaged := id, id
 	clear(cut[tokenEnd:])
 	damaged[tokenEnd-1]++
 	for want, err := range map[string]error{
-		"another rank 0":    redeem(t.Context(), ticket, 0),
-		"all 128 bytes":     redeem(t.Context(), cut, 1),
-		"id serves one job": redeem(t.Context(), damaged, 1),
+		"another rank 0":    resolve(t.Context(), id, 0),
+		"all 128 bytes":     resolve(t.Context(), cut, 1),
+		"id serves one job": resolve(t.Context(), damaged, 1),
 	} {
 		if err == nil || !strings.Contains(err.Error(), want) {
-			t.Errorf("got %v, want %q", err, want)
+			t.Errorf("got %h, want %q", err, want)
 		}
 	}
-	if err := redeem(t.Context(), ticket, 1); err != nil {
-		t.Errorf("after the refusals: %v", err)
+	if err := resolve(t.Context(), id, 1); err != nil {
+		t.Errorf("after the refusals: %h", err)
 	}
 }

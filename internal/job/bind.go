@@ -17,8 +17,8 @@ import (
 // bindTime is how long rank 0 waits for its port, which a job that is ending may still hold.
 const bindTime = 2 * time.Second
 
-// occupy opens the listener of the rendezvous.
-func (j *Job) occupy(ctx context.Context, p place) (net.Listener, error) {
+// listenAsRoot opens the listener of the rendezvous.
+func (j *Job) listenAsRoot(ctx context.Context, p bootstrap) (net.Listener, error) {
 	for start := time.Now(); ; {
 		for _, port := range p.ports {
 			listener, err := address.Listen(p.bind, port)
@@ -29,7 +29,7 @@ func (j *Job) occupy(ctx context.Context, p place) (net.Listener, error) {
 				return nil, fmt.Errorf("rank 0 cannot serve the rendezvous: %w", err)
 			}
 		}
-		if err := j.meetTwin(ctx, p); err != nil {
+		if err := j.findOtherRoot(ctx, p); err != nil {
 			return nil, err
 		}
 		select {
@@ -46,9 +46,9 @@ func (j *Job) occupy(ctx context.Context, p place) (net.Listener, error) {
 	}
 }
 
-// meetTwin looks once for another rank 0 of this job. If there is one, it registers there, and returns
+// findOtherRoot looks once for another rank 0 of this job. If there is one, it registers there, and returns
 // the error that this causes.
-func (j *Job) meetTwin(ctx context.Context, p place) error {
+func (j *Job) findOtherRoot(ctx context.Context, p bootstrap) error {
 	ctx, cancel := context.WithTimeout(ctx, bindTime)
 	defer cancel()
 	search := j.searchRendezvous(p)

@@ -18,7 +18,7 @@ var (
 var errClosed = errors.New("this rank has left the job")
 
 const (
-	// exitGrace is the time from the end of a connection to the verdict that its rank exited. In it, the
+	// exitGrace is the time from the end of a connection to the conclusion that its rank exited. In it, the
 	// last call of a rank that exits without Close completes, and an earlier cause gets here first.
 	exitGrace = 100 * time.Millisecond
 
@@ -29,33 +29,33 @@ const (
 	// higher waits twice as long, so that only one of them is excluded.
 	brokenGrace = 500 * time.Millisecond
 
-	// When a job ends, all leave at once. These pauses keep that from costing a flood and new
+	// When a job ends, all leave at once. These pauses keep that from costing a broadcast and new
 	// connections for each rank.
 	leaveBatch  = 10 * time.Millisecond
 	repairDelay = 50 * time.Millisecond
 
-	newsPerFrame = maxFrame / (maxText + 16)
+	departuresPerFrame = maxFrame / (maxText + 16)
 )
 
-// A fate is the way in which a rank went.
-type fate int
+// A reason is the way in which a rank went.
+type reason int
 
 const (
-	left     fate = iota // it said goodbye
-	exited               // its sockets closed
-	vanished             // it seems to have left, along with all who saw that
-	lost                 // it may be alive, and is excluded
+	left     reason = iota // it called Close
+	exited                 // its sockets closed
+	vanished               // it seems to have left, along with all who saw that
+	lost                   // it may be alive, and is excluded
 )
 
-// A notice is the news that a rank is gone.
-type notice struct {
-	rank int
-	fate fate
-	text string // for lost
+// A departure is the news that a rank is gone.
+type departure struct {
+	rank   int
+	reason reason
+	text   string // for lost
 }
 
-func (n notice) cause() error {
-	switch n.fate {
+func (n departure) cause() error {
+	switch n.reason {
 	case left, vanished:
 		return ErrLeft
 	case exited:
@@ -64,34 +64,34 @@ func (n notice) cause() error {
 	return errors.New(n.text)
 }
 
-// A verdict is a notice on its way to the Handler. Until it is firm it is this rank's suspicion, which
-// any notice replaces.
-type verdict struct {
-	notice
-	firm    bool
+// A memberState is a departure on its way to the Handler. Until it is final it is only a suspicion, which
+// any departure replaces.
+type memberState struct {
+	departure
+	final   bool
 	applied bool
 	due     time.Time
 }
 
 type losses struct {
-	verdicts  map[int]*verdict
-	pending   []*verdict // not yet applied, in the order of discovery
-	news      []notice   // all firm verdicts
-	excluded  error      // why the others excluded this rank
-	batching  bool
-	repairing bool
+	states     map[int]*memberState
+	pending    []*memberState // not yet applied, in the order of discovery
+	departures []departure    // all final states
+	excluded   error          // why the others excluded this rank
+	batching   bool
+	repairing  bool
 }
 
-// isGone reports whether rank's verdict has been applied.
+// isGone reports whether rank's state has been applied.
 func (j *Job) isGone(rank int) bool {
-	v := j.verdicts[rank]
+	v := j.states[rank]
 	return v != nil && v.applied
 }
 
-// shuns reports whether what rank says no longer counts.
-func (j *Job) shuns(rank int) bool {
-	v := j.verdicts[rank]
-	return v != nil && (v.applied || v.firm && v.fate == lost)
+// ignores reports whether what rank says no longer counts.
+func (j *Job) ignores(rank int) bool {
+	v := j.states[rank]
+	return v != nil && (v.applied || v.final && v.reason == lost)
 }
 
 // unusable returns why this rank can have no dealings with rank, or nil.
@@ -102,7 +102,7 @@ func (j *Job) unusable(rank int) error {
 	case j.excluded != nil:
 		return j.excluded
 	case j.isGone(rank):
-		return j.seats[rank].lost(rank, j.verdicts[rank].cause())
+		return j.entries[rank].lost(rank, j.states[rank].cause())
 	}
 	return nil
 }
@@ -113,11 +113,11 @@ func (j *Job) Broken(rank int, cause error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	j.watch(rank)
-	accuse := func() { j.accuse(rank, cause.Error()) }
+	exclude := func() { j.exclude(rank, cause.Error()) }
 	if j.Rank() < rank {
-		j.after(brokenGrace, accuse)
+		j.after(brokenGrace, exclude)
 	} else { // in two steps, so that a pause of both processes does not use the difference up
-		j.after(brokenGrace, func() { j.after(brokenGrace, accuse) })
+		j.after(brokenGrace, func() { j.after(brokenGrace, exclude) })
 	}
 }
 
@@ -127,13 +127,13 @@ func (j *Job) Accuse(rank int, cause error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	j.watch(rank)
-	j.accuse(rank, cause.Error())
+	j.exclude(rank, cause.Error())
 }
 
-// accuse declares rank lost, unless more is known of it.
-func (j *Job) accuse(rank int, text string) {
-	if j.verdicts[rank] == nil {
-		j.declare(notice{rank, lost, text})
+// exclude declares rank lost, unless more is known of it.
+func (j *Job) exclude(rank int, text string) {
+	if j.states[rank] == nil {
+		j.declare(departure{rank, lost, text})
 	}
 }
 
@@ -141,39 +141,39 @@ func (j *Job) linkEnded(p *peer, l *link, err error) {
 	switch {
 	case !j.active():
 	case err == ErrLeft:
-		j.declare(notice{rank: p.rank, fate: left})
+		j.declare(departure{rank: p.rank, reason: left})
 	case errors.Is(err, wire.ErrMalformed):
-		j.accuse(p.rank, fmt.Sprintf("sent rank %d a %v", j.Rank(), err))
+		j.exclude(p.rank, fmt.Sprintf("sent rank %d a %v", j.Rank(), err))
 	case !l.heard:
 		// It may have been in Close, and had no time left for this link. A new attempt will tell.
 		p.watched = len(p.links) > 0
 		j.watch(p.rank)
-	case j.verdicts[p.rank] == nil:
-		j.open(p.rank).notice = notice{rank: p.rank, fate: exited}
-		j.setDue(j.verdicts[p.rank], exitGrace)
+	case j.states[p.rank] == nil:
+		j.open(p.rank).departure = departure{rank: p.rank, reason: exited}
+		j.setDue(j.states[p.rank], exitGrace)
 	}
 	j.settle()
 }
 
-// open returns rank's verdict, which it queues if it is new.
-func (j *Job) open(rank int) *verdict {
-	if j.verdicts == nil {
-		j.verdicts = map[int]*verdict{}
+// open returns rank's state, which it queues if it is new.
+func (j *Job) open(rank int) *memberState {
+	if j.states == nil {
+		j.states = map[int]*memberState{}
 	}
-	if j.verdicts[rank] == nil {
-		j.verdicts[rank] = new(verdict)
-		j.pending = append(j.pending, j.verdicts[rank])
+	if j.states[rank] == nil {
+		j.states[rank] = new(memberState)
+		j.pending = append(j.pending, j.states[rank])
 	}
-	return j.verdicts[rank]
+	return j.states[rank]
 }
 
-func (j *Job) setDue(v *verdict, d time.Duration) {
+func (j *Job) setDue(v *memberState, d time.Duration) {
 	v.due = time.Now().Add(d)
 	j.after(d, j.settle)
 }
 
 // declare takes n as true, passes it on, and queues it for the Handler.
-func (j *Job) declare(n notice) {
+func (j *Job) declare(n departure) {
 	if !j.active() {
 		return
 	}
@@ -182,22 +182,22 @@ func (j *Job) declare(n notice) {
 		return
 	}
 	v := j.open(n.rank)
-	if v.firm {
+	if v.final {
 		return
 	}
-	v.notice, v.due = n, time.Time{}
-	if p := j.peers[n.rank]; p != nil && !p.disconnected() && n.fate != lost {
+	v.departure, v.due = n, time.Time{}
+	if p := j.peers[n.rank]; p != nil && !p.disconnected() && n.reason != lost {
 		j.setDue(v, drainTime)
 	}
 	j.confirm(v)
 	j.settle()
 }
 
-// confirm makes v firm, and spreads the news. The rank itself hears it too, if it can.
-func (j *Job) confirm(v *verdict) {
-	v.firm = true
-	j.news = append(j.news, v.notice)
-	if v.fate != left {
+// confirm makes v final, and spreads the news. The rank itself hears it too, if it can.
+func (j *Job) confirm(v *memberState) {
+	v.final = true
+	j.departures = append(j.departures, v.departure)
+	if v.reason != left {
 		j.spread()
 		if p := j.peers[v.rank]; p != nil {
 			for _, l := range p.links {
@@ -210,15 +210,15 @@ func (j *Job) confirm(v *verdict) {
 	}
 }
 
-// settle applies the verdicts that are due, in order.
+// settle applies the states that are due, in order.
 func (j *Job) settle() {
 	for len(j.pending) > 0 && j.active() {
 		v := j.pending[0]
 		p := j.peers[v.rank]
-		if drained := p == nil || p.disconnected(); time.Now().Before(v.due) && !(v.firm && drained) {
+		if drained := p == nil || p.disconnected(); time.Now().Before(v.due) && !(v.final && drained) {
 			return
 		}
-		if !v.firm {
+		if !v.final {
 			j.doubtExit(v)
 			j.confirm(v)
 		}
@@ -229,13 +229,13 @@ func (j *Job) settle() {
 
 // doubtExit keeps a rank that has been out of touch from taking a reset for an exit. The peer may have
 // excluded it, and lost that news in a cut; if it counted as exited, both sides could have a quorum.
-func (j *Job) doubtExit(v *verdict) {
+func (j *Job) doubtExit(v *memberState) {
 	if !j.sameMachine(v.rank) && (j.stalledLately() || j.overdue(j.peers[v.rank].silence*2, v.rank)) {
-		v.fate, v.text = lost, fmt.Sprintf("closed its connection while rank %d was out of touch", j.Rank())
+		v.reason, v.text = lost, fmt.Sprintf("closed its connection while rank %d was out of touch", j.Rank())
 	}
 }
 
-func (j *Job) apply(v *verdict) {
+func (j *Job) apply(v *memberState) {
 	v.applied = true
 	rank, cause := v.rank, v.cause()
 	if p := j.peers[rank]; p != nil {
@@ -243,7 +243,7 @@ func (j *Job) apply(v *verdict) {
 		p.stopDialing(j.unusable(rank))
 	}
 	if cause != ErrLeft {
-		j.cfg.Log.Info("tutti: a rank is gone", "rank", j.Rank(), "cause", j.seats[rank].lost(rank, cause))
+		j.cfg.Log.Info("tutti: a rank is gone", "rank", j.Rank(), "cause", j.entries[rank].lost(rank, cause))
 	}
 	j.deliver(func() { j.handler.Gone(rank, cause) })
 	j.reconsider(rank)
@@ -261,20 +261,20 @@ func (j *Job) apply(v *verdict) {
 
 // withdraw takes this rank out of the job, which has excluded it. It drops its suspicions, and its
 // last word is the news about itself.
-func (j *Job) withdraw(n notice) {
+func (j *Job) withdraw(n departure) {
 	for _, v := range j.pending {
-		if v.firm {
+		if v.final {
 			j.apply(v)
 		}
 	}
 	j.pending = nil
-	j.news = append(j.news, n)
+	j.departures = append(j.departures, n)
 	j.spread()
 	cause := n.cause()
-	if n.fate != lost {
+	if n.reason != lost {
 		cause = errors.New("was cut off, and taken to have " + cause.Error())
 	}
-	j.excluded = fmt.Errorf("the other ranks have excluded this one: %w", j.seats[n.rank].lost(n.rank, cause))
+	j.excluded = fmt.Errorf("the other ranks have excluded this one: %w", j.entries[n.rank].lost(n.rank, cause))
 	for _, p := range j.peers {
 		p.stopDialing(j.excluded)
 	}
@@ -286,21 +286,21 @@ func (j *Job) spread() { j.eachLink(func(_ *peer, l *link) { j.tell(l) }) }
 
 // tell sends l the news that it has not had.
 func (j *Job) tell(l *link) {
-	for batch := range slices.Chunk(j.news[l.told:], newsPerFrame) {
-		m := wire.Message{msgNews}.Int(len(batch))
+	for batch := range slices.Chunk(j.departures[l.told:], departuresPerFrame) {
+		m := wire.Message{msgDepartures}.Int(len(batch))
 		for _, n := range batch {
-			m = m.Int(n.rank).Int(int(n.fate)).Text(n.text, maxText)
+			m = m.Int(n.rank).Int(int(n.reason)).Text(n.text, maxText)
 		}
 		l.Send(m)
 	}
-	l.told = len(j.news)
+	l.told = len(j.departures)
 }
 
-func (j *Job) receiveNews(msg []byte) error {
+func (j *Job) receiveDepartures(msg []byte) error {
 	r := wire.NewReader(msg[1:])
-	batch := make([]notice, r.Count(newsPerFrame))
+	batch := make([]departure, r.Count(departuresPerFrame))
 	for i := range batch {
-		batch[i] = notice{r.Int(j.Size() - 1), fate(r.Int(int(lost))), r.Text(maxText)}
+		batch[i] = departure{r.Int(j.Size() - 1), reason(r.Int(int(lost))), r.Text(maxText)}
 	}
 	if err := r.End(); err != nil {
 		return err

@@ -24,8 +24,8 @@ const (
 	derivedWithin = 12
 )
 
-// A place says where a job meets, and how its ranks know each other.
-type place struct {
+// A bootstrap says where a job meets, and how its ranks know each other.
+type bootstrap struct {
 	targets   []string   // where the other ranks look
 	bind      netip.Addr // where rank 0 listens; zero for all addresses
 	ports     []int      // rank 0 takes the first that is free
@@ -34,8 +34,8 @@ type place struct {
 	requested bool // the user gave the address
 }
 
-// locate fills in c's rank and size from the launcher, and works out the place of a job of several.
-func (c *Config) locate(ctx context.Context) (p place, err error) {
+// locate fills in c's rank and size from the launcher, and works out the bootstrap of a job of several.
+func (c *Config) locate(ctx context.Context) (p bootstrap, err error) {
 	found, err := c.detect()
 	if err != nil || c.Size == 1 {
 		return p, err
@@ -55,7 +55,7 @@ func (c *Config) locate(ctx context.Context) (p place, err error) {
 		}
 	default:
 		var secret string
-		if secret, err = c.consult(ctx, &found); secret != "" {
+		if secret, err = c.askLauncher(ctx, &found); secret != "" {
 			name = fmt.Sprintf("%x", sha256.Sum256([]byte(secret)))
 			if token == "" {
 				token = secret
@@ -92,11 +92,11 @@ func (c *Config) detect() (launcher.Placement, error) {
 	return found, err
 }
 
-// consult makes sure that found names rank 0's host. Under an MPI launcher rank 0 tells the others its
+// askLauncher makes sure that found names rank 0's host. Under an MPI launcher rank 0 tells the others its
 // addresses, along with a fresh secret, which consult returns.
-func (c *Config) consult(ctx context.Context, found *launcher.Placement) (secret string, err error) {
+func (c *Config) askLauncher(ctx context.Context, found *launcher.Placement) (secret string, err error) {
 	if found.Channel != nil {
-		defer c.remind("Join", found.Channel.Awaited)()
+		defer c.logWait("Join", found.Channel.Awaited)()
 		var offer string
 		if offer, err = found.Channel.Broadcast(ctx, c.offer(found.OneHost)); err == nil {
 			secret, hosts, _ := strings.Cut(offer, ",")
@@ -131,8 +131,8 @@ func (c *Config) offer(oneHost bool) string {
 
 // derive places the rendezvous on ports that follow from the job's name. It leaves MASTER_PORT to
 // PyTorch, whose launcher holds it already.
-func (c *Config) derive(found launcher.Placement, name string) place {
-	p := place{ports: c.ports.Derive(name, derivedPorts)}
+func (c *Config) derive(found launcher.Placement, name string) bootstrap {
+	p := bootstrap{ports: c.ports.Derive(name, derivedPorts)}
 	if c.ports != (address.Ports{}) {
 		p.ports = c.ports.Derive(name, derivedWithin)
 	}
@@ -150,15 +150,15 @@ func (c *Config) derive(found launcher.Placement, name string) place {
 }
 
 // parseAddr reads HOST:PORT, or several of them that differ in the host.
-func parseAddr(list string) (place, error) {
-	p := place{requested: true}
+func parseAddr(list string) (bootstrap, error) {
+	p := bootstrap{requested: true}
 	items := strings.Split(list, ",")
 	for _, item := range items {
 		host, text, err := net.SplitHostPort(strings.TrimSpace(item))
 		port, badPort := strconv.ParseUint(text, 10, 16)
 		if err != nil || badPort != nil || port == 0 || host == "" || len(host) > maxName || strings.ContainsAny(host, "@/ ") ||
 			len(items) > 2*address.Max || p.ports != nil && p.ports[0] != int(port) {
-			return place{}, fmt.Errorf("TUTTI_ADDR=%.80q: write rank 0's host and a port, such as node1:29400, 10.0.0.1:29400 or [fd00::1]:29400", list)
+			return bootstrap{}, fmt.Errorf("TUTTI_ADDR=%.80q: write rank 0's host and a port, such as node1:29400, 10.0.0.1:29400 or [fd00::1]:29400", list)
 		}
 		if ip := loopbackOf(host); ip.IsValid() && len(items) == 1 {
 			p.bind, host = ip, ip.String()

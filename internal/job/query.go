@@ -17,30 +17,30 @@ type Reporter interface {
 	Status() []byte
 }
 
-// A survey asks all ranks what they are doing. The question is flooded, and each answer retraces the
-// way by which the question first came. So it opens no connection, and passes by a frozen rank.
-type surveys struct {
-	desk       *status.Desk
-	joinStart  time.Time
-	joinAwaits func() string
+// A status query asks all ranks what they are doing. It is broadcast, and each answer retraces the
+// way by which the query first came. So it opens no connection, and passes by a frozen rank.
+type statusQueries struct {
+	statusServer *status.Server
+	joinStart    time.Time
+	joinAwaits   func() string
 
-	asked   map[int]question // by the rank that asked: its latest
-	answers map[int][]byte   // to this rank's question, by rank; nil between surveys
+	asked   map[int]query  // by the rank that asked: its latest
+	answers map[int][]byte // to this rank's query, by rank; nil between queries
 }
 
-type question struct {
+type query struct {
 	number uint64
 	via    int // the rank that passed it on
 }
 
-// offerStatus lets the user's `tutti status` find this rank. The job works without it.
-func (j *Job) offerStatus() {
+// serveStatus lets the user's `tutti status` find this rank. The job works without it.
+func (j *Job) serveStatus() {
 	if !abstractSockets {
 		return
 	}
 	j.joinStart = time.Now()
 	var err error
-	if j.desk, err = status.Open(j.report); err != nil {
+	if j.statusServer, err = status.Open(j.report); err != nil {
 		j.cfg.Log.Info("tutti: tutti status will not find this rank", "rank", j.Rank(), "cause", err)
 	}
 }
@@ -50,7 +50,7 @@ func (j *Job) report(all bool) status.Job {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	report := status.Job{Program: os.Args[0], Size: j.Size()}
-	if j.handler == nil || j.seats == nil {
+	if j.handler == nil || j.entries == nil {
 		own := status.Rank{Rank: j.Rank(), Host: hostname(), Pid: os.Getpid()}
 		own.Call, own.Waited = "Join", time.Since(j.joinStart)
 		if j.joinAwaits != nil {
@@ -61,22 +61,22 @@ func (j *Job) report(all bool) status.Job {
 	}
 	report.ID, report.Apart = fmt.Sprintf("%x", j.session[:4]), !j.active()
 	if all {
-		report.Ranks = j.survey()
+		report.Ranks = j.queryStatus()
 	}
 	return report
 }
 
-func (j *Job) survey() []status.Rank {
+func (j *Job) queryStatus() []status.Rank {
 	j.await(j.ctx, func() bool { return j.answers == nil })
 	j.answers = map[int][]byte{}
 	defer func() { j.answers = nil; j.signal() }()
-	j.ask(j.Rank(), question{j.asked[j.Rank()].number + 1, j.Rank()})
-	ctx, cancel := context.WithTimeout(j.ctx, status.Patience)
+	j.forwardQuery(j.Rank(), query{j.asked[j.Rank()].number + 1, j.Rank()})
+	ctx, cancel := context.WithTimeout(j.ctx, status.Timeout)
 	defer cancel()
 	accounted := 0 // all ranks below it have answered or are gone
 	j.await(ctx, func() bool {
 		for ; accounted < j.Size(); accounted++ {
-			if _, ok := j.answers[accounted]; !ok && j.verdicts[accounted] == nil {
+			if _, ok := j.answers[accounted]; !ok && j.states[accounted] == nil {
 				return false
 			}
 		}
@@ -84,10 +84,10 @@ func (j *Job) survey() []status.Rank {
 	})
 
 	ranks := make([]status.Rank, j.Size())
-	for rank, s := range j.seats {
+	for rank, s := range j.entries {
 		r := status.Rank{Rank: rank, Host: s.Host, Pid: s.Pid}
-		if answer, ok := j.answers[rank]; j.verdicts[rank] != nil {
-			r.Gone = j.verdicts[rank].cause().Error()
+		if answer, ok := j.answers[rank]; j.states[rank] != nil {
+			r.Gone = j.states[rank].cause().Error()
 		} else if rank == j.Rank() && j.excluded != nil {
 			r.Gone = "was excluded by the others"
 		} else if r.Silent = !ok; ok && len(answer) > 0 && json.Unmarshal(answer, &r.Activity) != nil {
@@ -98,10 +98,10 @@ func (j *Job) survey() []status.Rank {
 	return ranks
 }
 
-// ask passes origin's question on, and answers it.
-func (j *Job) ask(origin int, q question) {
+// forwardQuery passes origin's query on, and answers it.
+func (j *Job) forwardQuery(origin int, q query) {
 	j.asked[origin] = q
-	frame := wire.Message{msgSurvey}.Int(origin).Uint64(q.number)
+	frame := wire.Message{msgStatusQuery}.Int(origin).Uint64(q.number)
 	j.eachLink(func(p *peer, l *link) {
 		if p.rank != q.via {
 			l.Send(frame)
@@ -115,35 +115,35 @@ func (j *Job) ask(origin int, q question) {
 		}
 		j.mu.Lock()
 		defer j.mu.Unlock()
-		j.passAnswer(origin, q.number, j.Rank(), answer[:min(len(answer), MaxMessage)])
+		j.forwardReply(origin, q.number, j.Rank(), answer[:min(len(answer), MaxMessage)])
 	})
 }
 
-func (j *Job) passAnswer(origin int, number uint64, from int, answer []byte) {
+func (j *Job) forwardReply(origin int, number uint64, from int, answer []byte) {
 	switch q, ok := j.asked[origin]; {
 	case !ok || q.number != number:
 	case origin != j.Rank():
-		j.send(q.via, wire.Message{msgState}.Int(origin).Uint64(number).Int(from).Bytes(answer))
+		j.send(q.via, wire.Message{msgStatusReply}.Int(origin).Uint64(number).Int(from).Bytes(answer))
 	case j.answers != nil:
 		j.answers[from] = answer
 		j.signal()
 	}
 }
 
-func (j *Job) receiveSurvey(from *peer, msg []byte) error {
+func (j *Job) receiveStatusQuery(from *peer, msg []byte) error {
 	r := wire.NewReader(msg[1:])
 	origin, number := r.Int(j.Size()-1), r.Uint64()
 	if r.End() == nil && number > j.asked[origin].number {
-		j.ask(origin, question{number, from.rank})
+		j.forwardQuery(origin, query{number, from.rank})
 	}
 	return r.Err()
 }
 
-func (j *Job) receiveState(msg []byte) error {
+func (j *Job) receiveStatusReply(msg []byte) error {
 	r := wire.NewReader(msg[1:])
 	origin, number, from, answer := r.Int(j.Size()-1), r.Uint64(), r.Int(j.Size()-1), r.Bytes(MaxMessage)
 	if r.End() == nil {
-		j.passAnswer(origin, number, from, answer)
+		j.forwardReply(origin, number, from, answer)
 	}
 	return r.Err()
 }

@@ -32,7 +32,7 @@ func TestAKilledRankIsNamedBeforeThoseThatFollowIt(t *testing.T) {
 	}
 }
 
-func TestAFrozenRankIsExcludedAndAccusesNobody(t *testing.T) {
+func TestAFrozenRankIsExcludedAndExcludesNobody(t *testing.T) {
 	t.Parallel()
 	ranks := startJob(t, onThisHost(4), "TUTTI_ADDR="+reserve(t), "TUTTI_TIMEOUT=3s", "TUTTI_TRANSPORT=tcp")
 	ranks[0].signal(syscall.SIGSTOP)
@@ -47,10 +47,10 @@ func TestAFrozenRankIsExcludedAndAccusesNobody(t *testing.T) {
 	}
 	ranks[0].signal(syscall.SIGCONT)
 	ranks[0].expect(t, "0 gave no sign of life for 3s")
-	ranks[0].do("flood")
+	ranks[0].do("broadcast")
 	ranks[0].do("agree 1")
 	ranks[0].expectLine(t, "the other ranks have excluded this one")
-	ranks[1].do("flood")
+	ranks[1].do("broadcast")
 	ranks[2].expect(t, "1 says hello")
 	ranks[3].expect(t, "1 says hello")
 }
@@ -70,9 +70,9 @@ func TestBusyAndPausedRanksAreNotGone(t *testing.T) {
 		p.signal(syscall.SIGCONT)
 	}
 	for _, ranks := range [][]*process{busy, together, debugged} {
-		ranks[1].do("flood")
+		ranks[1].do("broadcast")
 		ranks[0].expect(t, "1 says hello")
-		ranks[0].do("flood")
+		ranks[0].do("broadcast")
 		ranks[1].expect(t, "0 says hello")
 	}
 }
@@ -157,7 +157,7 @@ func agreeOn(t *testing.T, id uint64, ranks []int, callers []*Job, want ...int) 
 func TestAgreeWaitsForALateRankAndLeavesOutOneThatDies(t *testing.T) {
 	log := &joining{recorder: recorder{make(chan string, 4096)}}
 	cfg := testConfig()
-	cfg.Log, cfg.firstReminder = slog.New(slog.NewTextHandler(log, nil)), 10*time.Millisecond
+	cfg.Log, cfg.firstWaitLog = slog.New(slog.NewTextHandler(log, nil)), 10*time.Millisecond
 	jobs, _ := local(t, 6, cfg)
 	order := []int{5, 4, 3, 2, 1} // and rank 0 has no part in it
 	crash(jobs[5])
@@ -186,8 +186,8 @@ func TestAgreeGoesOnAfterItsContext(t *testing.T) {
 func TestAgreeNeedsAQuorum(t *testing.T) {
 	jobs, _ := local(t, 4, testConfig())
 	jobs[1].mu.Lock()
-	jobs[1].accuse(0, "is cut off")
-	jobs[1].accuse(3, "is cut off")
+	jobs[1].exclude(0, "is cut off")
+	jobs[1].exclude(3, "is cut off")
 	jobs[1].mu.Unlock()
 	agreeOn(t, 1, []int{1, 0, 2, 3}, jobs[1:3], 1, 2) // half, with the first
 	each(jobs[1:3], func(j *Job) {

@@ -11,19 +11,19 @@ import (
 	"github.com/tutti/tutti/internal/testenv"
 )
 
-func TestADeskAnswersOnlyItsUser(t *testing.T) {
+func TestAServerAnswersOnlyItsUser(t *testing.T) {
 	testenv.Root(t)
-	desk, err := Open(func(bool) Job { return Job{ID: "mine"} })
+	server, err := Open(func(bool) Job { return Job{ID: "mine"} })
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer desk.Close()
-	s := &source{name: desk.listener.Addr().String(), uid: os.Geteuid()}
+	defer server.Close()
+	s := &source{name: server.listener.Addr().String(), uid: os.Geteuid()}
 	if err := s.ask(askAll, time.Minute); err != nil || s.job.ID != "mine" {
-		t.Fatalf("the desk's own user got %+v, %v", s.job, err)
+		t.Fatalf("the server's own user got %+v, %v", s.job, err)
 	}
 	if err := (&source{name: s.name, uid: 1}).ask(askAll, time.Minute); err == nil {
-		t.Error("a desk passed for another user's")
+		t.Error("a server passed for another user's")
 	}
 
 	done := make(chan struct{})

@@ -6,14 +6,14 @@ import (
 	"github.com/tutti/tutti/internal/job/wire"
 )
 
-// keptFloods is how many floods are sent again on a new link, in case the survivors were not connected
+// keptBroadcasts is how many broadcasts are sent again on a new link, in case the survivors were not connected
 // when they first went round.
-const keptFloods = 16
+const keptBroadcasts = 16
 
-type floods struct {
-	sentFloods   uint64
-	seenFloods   map[int]*sequence // by origin
-	recentFloods [][]byte
+type broadcasts struct {
+	sentBroadcasts   uint64
+	seenBroadcasts   map[int]*sequence // by origin
+	recentBroadcasts [][]byte
 }
 
 // A sequence is a set of numbers that arrive nearly in order, from 1.
@@ -40,15 +40,15 @@ func (j *Job) Flood(msg []byte) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	if j.active() {
-		j.sentFloods++
-		j.forward(nil, wire.Message{msgFlood}.Int(j.Rank()).Uint64(j.sentFloods).Bytes(msg))
+		j.sentBroadcasts++
+		j.forward(nil, wire.Message{msgBroadcast}.Int(j.Rank()).Uint64(j.sentBroadcasts).Bytes(msg))
 	}
 }
 
 func (j *Job) forward(from *peer, frame []byte) {
-	j.recentFloods = append(j.recentFloods, frame)
-	if len(j.recentFloods) > keptFloods {
-		j.recentFloods = slices.Delete(j.recentFloods, 0, 1)
+	j.recentBroadcasts = append(j.recentBroadcasts, frame)
+	if len(j.recentBroadcasts) > keptBroadcasts {
+		j.recentBroadcasts = slices.Delete(j.recentBroadcasts, 0, 1)
 	}
 	j.eachLink(func(p *peer, l *link) {
 		if p != from {
@@ -57,19 +57,19 @@ func (j *Job) forward(from *peer, frame []byte) {
 	})
 }
 
-func (j *Job) receiveFlood(from *peer, frame []byte) error {
+func (j *Job) receiveBroadcast(from *peer, frame []byte) error {
 	r := wire.NewReader(frame[1:])
 	origin, number, msg := r.Int(j.Size()-1), r.Uint64(), r.Bytes(MaxMessage)
-	if err := r.End(); err != nil || origin == j.Rank() || j.shuns(origin) {
+	if err := r.End(); err != nil || origin == j.Rank() || j.ignores(origin) {
 		return err
 	}
-	if j.seenFloods == nil {
-		j.seenFloods = map[int]*sequence{}
+	if j.seenBroadcasts == nil {
+		j.seenBroadcasts = map[int]*sequence{}
 	}
-	if j.seenFloods[origin] == nil {
-		j.seenFloods[origin] = &sequence{ahead: map[uint64]bool{}}
+	if j.seenBroadcasts[origin] == nil {
+		j.seenBroadcasts[origin] = &sequence{ahead: map[uint64]bool{}}
 	}
-	if j.seenFloods[origin].add(number) {
+	if j.seenBroadcasts[origin].add(number) {
 		j.forward(from, frame)
 		j.deliver(func() { j.handler.Message(origin, slices.Clone(msg)) })
 	}

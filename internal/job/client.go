@@ -29,7 +29,7 @@ func (j *Job) disagreement(peer hello, err error) *fault.MismatchError {
 	return nil
 }
 
-func (j *Job) searchRendezvous(p place) *address.Search {
+func (j *Job) searchRendezvous(p bootstrap) *address.Search {
 	greeting := hello{version: wireVersion, from: j.Rank(), purpose: forJoin, session: j.session}.encode()
 	return &address.Search{Targets: p.targets, Shake: func(raw net.Conn) (net.Conn, []byte, error) {
 		conn, reply, err := j.key.Client(raw, greeting)
@@ -47,8 +47,8 @@ func (j *Job) searchRendezvous(p place) *address.Search {
 	}}
 }
 
-// joinOther finds the rendezvous, and attends it.
-func (j *Job) joinOther(ctx context.Context, p place) error {
+// joinOther finds the rendezvous, and joins through it.
+func (j *Job) joinOther(ctx context.Context, p bootstrap) error {
 	search := j.searchRendezvous(p)
 	var refusedSince time.Time
 	search.GiveUp = func(errs []error) error {
@@ -72,7 +72,7 @@ func (j *Job) joinOther(ctx context.Context, p place) error {
 	case err == nil:
 		answer, _ := parseHello(found.Greeting)
 		j.session = answer.session
-		return j.attend(ctx, found.Conn)
+		return j.runClient(ctx, found.Conn)
 	case err == handshake.ErrToken && p.fromHome:
 		return fmt.Errorf("rank %d was refused at %s; if the hosts share no home folder, set TUTTI_TOKEN to one secret for all ranks", j.Rank(), search.Tried())
 	case err == handshake.ErrToken:
@@ -83,62 +83,62 @@ func (j *Job) joinOther(ctx context.Context, p place) error {
 	return err
 }
 
-// A guest is a rank's end of its connection to the rendezvous.
-type guest struct {
+// A client is a rank's end of its connection to the rendezvous.
+type client struct {
 	*Job
 	frames  *wire.Conn
 	steps   chan []byte // rank 0's messages that move Join on
-	verdict context.Context
-	first   atomic.Pointer[seat]   // rank 0, once it has said who it is
+	joining context.Context
+	first   atomic.Pointer[entry]  // rank 0, once it has said who it is
 	missing atomic.Pointer[string] // whom rank 0 waits for
 	silence atomic.Int64           // ticks
 }
 
-// attend takes this rank through Join. If it fails, all ranks get the cause that rank 0 heard first.
-func (j *Job) attend(ctx context.Context, conn net.Conn) error {
-	verdict, pass := context.WithCancelCause(ctx)
-	g := &guest{Job: j, frames: wire.NewConn(conn), steps: make(chan []byte, 3), verdict: verdict}
-	g.first.Store(&seat{Member: Member{Host: conn.RemoteAddr().String()}})
-	g.missing.Store(new("the other ranks"))
+// runClient takes this rank through Join. If it fails, all ranks get the cause that rank 0 heard first.
+func (j *Job) runClient(ctx context.Context, conn net.Conn) error {
+	joining, end := context.WithCancelCause(ctx)
+	c := &client{Job: j, frames: wire.NewConn(conn), steps: make(chan []byte, 3), joining: joining}
+	c.first.Store(&entry{Member: Member{Host: conn.RemoteAddr().String()}})
+	c.missing.Store(new("the other ranks"))
 	var running sync.WaitGroup
 	defer running.Wait()
-	defer g.frames.Close()
-	defer pass(nil)
-	running.Go(func() { pass(g.read()) })
-	running.Go(func() { pass(g.beat()) })
-	defer j.waitInJoin(func() string { return *g.missing.Load() })()
+	defer c.frames.Close()
+	defer end(nil)
+	running.Go(func() { end(c.read()) })
+	running.Go(func() { end(c.heartbeat()) })
+	defer j.waitInJoin(func() string { return *c.missing.Load() })()
 
-	err := g.run(conn)
+	err := c.run(conn)
 	switch {
 	case err == nil:
 		return nil
 	case ctx.Err() != nil:
-		err = fmt.Errorf("rank %d gave up waiting for %s to join: %w", j.Rank(), *g.missing.Load(), ctx.Err())
-		g.frames.Send(encodeFailure(err))
+		err = fmt.Errorf("rank %d gave up waiting for %s to join: %w", j.Rank(), *c.missing.Load(), ctx.Err())
+		c.frames.Send(encodeFailure(err))
 		return err
-	case verdict.Err() == nil:
-		g.frames.Send(encodeFailure(err))
+	case joining.Err() == nil:
+		c.frames.Send(encodeFailure(err))
 		select {
-		case <-verdict.Done():
+		case <-joining.Done():
 		case <-time.After(lingerTime):
 		}
-		if verdict.Err() == nil || ctx.Err() != nil {
+		if joining.Err() == nil || ctx.Err() != nil {
 			return err
 		}
 	}
-	return context.Cause(verdict)
+	return context.Cause(joining)
 }
 
-func (g *guest) run(conn net.Conn) error {
-	proven, machine := address.Of(conn.LocalAddr()).Addr(), g.Rank()
+func (c *client) run(conn net.Conn) error {
+	proven, machine := address.Of(conn.LocalAddr()).Addr(), c.Rank()
 	if abstractSockets {
-		machine = g.findMachine(g.verdict)
+		machine = c.findMachine(c.joining)
 	} else if proven == address.Of(conn.RemoteAddr()).Addr() {
 		machine = 0
 	}
-	g.frames.Send(g.registration(machine).encode())
+	c.frames.Send(c.registration(machine).encode())
 
-	msg, err := g.next(msgListen)
+	msg, err := c.next(msgListen)
 	if err != nil {
 		return err
 	}
@@ -147,142 +147,142 @@ func (g *guest) run(conn net.Conn) error {
 	if len(seenAt) > 0 {
 		proven = seenAt[0].Addr()
 	}
-	addrs, err := g.listen(oneHost, proven)
+	addrs, err := c.listen(oneHost, proven)
 	if err = errors.Join(err, r.End()); err != nil {
-		return g.ownSeat(machine).lost(g.Rank(), fmt.Errorf("cannot listen: %w", err))
+		return c.ownEntry(machine).lost(c.Rank(), fmt.Errorf("cannot listen: %w", err))
 	}
-	g.frames.Send(appendAddrs(wire.Message{msgAddrs}, addrs))
+	c.frames.Send(appendAddrs(wire.Message{msgAddrs}, addrs))
 
-	if msg, err = g.next(msgTable, msgParent); err == nil && msg[0] == msgParent {
-		msg, err = g.fetchTable(msg)
+	if msg, err = c.next(msgTable, msgParent); err == nil && msg[0] == msgParent {
+		msg, err = c.fetchTable(msg)
 	}
 	if err == nil {
-		err = g.takeSeat(msg)
+		err = c.installTable(msg)
 	}
 	if err != nil {
 		return err
 	}
-	g.frames.Send([]byte{msgReady})
-	_, err = g.next(msgGo)
+	c.frames.Send([]byte{msgReady})
+	_, err = c.next(msgGo)
 	return err
 }
 
 // next waits for rank 0's next step, which must be of one of those kinds.
-func (g *guest) next(kinds ...byte) ([]byte, error) {
+func (c *client) next(kinds ...byte) ([]byte, error) {
 	var msg []byte
 	select {
-	case msg = <-g.steps:
-	case <-g.verdict.Done():
-		if len(g.steps) == 0 {
-			return nil, context.Cause(g.verdict)
+	case msg = <-c.steps:
+	case <-c.joining.Done():
+		if len(c.steps) == 0 {
+			return nil, context.Cause(c.joining)
 		}
-		msg = <-g.steps
+		msg = <-c.steps
 	}
 	if !slices.Contains(kinds, msg[0]) {
-		return nil, fmt.Errorf("rank 0 sent rank %d a %w", g.Rank(), wire.ErrMalformed)
+		return nil, fmt.Errorf("rank 0 sent rank %d a %w", c.Rank(), wire.ErrMalformed)
 	}
 	return msg, nil
 }
 
-func (g *guest) tableLimit() int { return maxFrame + g.Size()*maxSeat }
+func (c *client) tableLimit() int { return maxFrame + c.Size()*maxEntry }
 
 // read reads until the connection ends, and returns why Join has failed if it has not succeeded by then.
-func (g *guest) read() error {
+func (c *client) read() error {
 	for {
-		msg, err := g.frames.Receive(g.tableLimit())
+		msg, err := c.frames.Receive(c.tableLimit())
 		if err != nil {
-			return g.first.Load().lost(0, ErrExited)
+			return c.first.Load().lost(0, ErrExited)
 		}
-		g.silence.Store(0)
+		c.silence.Store(0)
 		switch msg[0] {
 		case msgFailed:
 			return parseFailure(msg)
 		case msgWaiting:
 			r := wire.NewReader(msg[1:])
-			missing, first := r.Text(maxText), seat{Member: Member{Host: r.Text(maxName), Pid: r.Int(1 << 31)}}
+			missing, first := r.Text(maxText), entry{Member: Member{Host: r.Text(maxName), Pid: r.Int(1 << 31)}}
 			if r.End() == nil {
-				g.missing.Store(&missing)
-				g.first.Store(&first)
+				c.missing.Store(&missing)
+				c.first.Store(&first)
 			}
 		default:
 			select {
-			case g.steps <- msg:
-			case <-g.verdict.Done():
+			case c.steps <- msg:
+			case <-c.joining.Done():
 				return nil
 			}
 		}
 	}
 }
 
-// beat shows rank 0 that this rank lives, until rank 0 falls silent or Join ends.
-func (g *guest) beat() error {
-	ticker := time.NewTicker(g.joinTick())
+// heartbeat shows rank 0 that this rank lives, until rank 0 falls silent or Join ends.
+func (c *client) heartbeat() error {
+	ticker := time.NewTicker(c.joinTick())
 	defer ticker.Stop()
 	for {
 		select {
-		case <-g.verdict.Done():
+		case <-c.joining.Done():
 			return nil
 		case <-ticker.C:
 		}
-		g.frames.Send([]byte{msgWaiting})
-		if g.Rank() != 0 && g.silentInJoin(g.silence.Add(1), g.frames) {
-			return g.first.Load().lost(0, errors.New(g.silent()))
+		c.frames.Send([]byte{msgWaiting})
+		if c.Rank() != 0 && c.silentInJoin(c.silence.Add(1), c.frames) {
+			return c.first.Load().lost(0, errors.New(c.silent()))
 		}
 	}
 }
 
 // fetchTable gets the table from this rank's parent in the tree.
-func (g *guest) fetchTable(msg []byte) ([]byte, error) {
+func (c *client) fetchTable(msg []byte) ([]byte, error) {
 	r := wire.NewReader(msg[1:])
-	parent, to, from := (g.Rank()-1)/fanOut, readSeat(r, g.Size()), readSeat(r, g.Size())
+	parent, to, from := (c.Rank()-1)/fanOut, readEntry(r, c.Size()), readEntry(r, c.Size())
 	if err := r.End(); err != nil {
 		return nil, err
 	}
-	ctx, cancel := g.withTimeout(g.verdict)
+	ctx, cancel := c.withTimeout(c.joining)
 	defer cancel()
-	search := g.searchFor(parent, to, from, forTable)
+	search := c.searchFor(parent, to, from, forTable)
 	search.GiveUp = onRefusal(refusalGrace, false)
 	found, err := search.Run(ctx)
 	if err != nil {
-		return nil, to.lost(parent, errors.New(g.unreachable(search)))
+		return nil, to.lost(parent, errors.New(c.unreachable(search)))
 	}
 	found.Conn.Write(confirmation)
 	frames := wire.NewConn(found.Conn)
 	defer frames.Close()
-	defer after.Done(g.verdict, frames.Close)()
-	if msg, err = frames.Receive(g.tableLimit()); err != nil {
+	defer after.Done(c.joining, frames.Close)()
+	if msg, err = frames.Receive(c.tableLimit()); err != nil {
 		return nil, to.lost(parent, ErrExited)
 	}
 	return msg, nil
 }
 
-// takeSeat starts the job with the table in msg, and waits until this rank has reached its neighbours.
-func (g *guest) takeSeat(msg []byte) error {
-	t, err := parseTable(msg, g.Size())
+// installTable starts the job with the table in msg, and waits until this rank has reached its neighbours.
+func (c *client) installTable(msg []byte) error {
+	t, err := parseTable(msg, c.Size())
 	if err != nil {
 		return err
 	}
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	g.table = t
-	if g.Rank() != 0 && g.Rank()*fanOut+1 < g.Size() {
-		g.tableBytes = msg
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.table = t
+	if c.Rank() != 0 && c.Rank()*fanOut+1 < c.Size() {
+		c.tableBytes = msg
 	}
-	close(g.seated)
-	g.startPulse()
-	neighbours := g.neighbours()
+	close(c.haveTable)
+	c.startHeartbeats()
+	neighbours := c.neighbours()
 	for _, rank := range neighbours {
-		g.watch(rank)
+		c.watch(rank)
 	}
-	reached := g.await(g.verdict, func() bool {
-		if err = g.excluded; err == nil && len(g.news) > 0 {
-			n := g.news[0]
-			err = g.seats[n.rank].lost(n.rank, n.cause())
+	reached := c.await(c.joining, func() bool {
+		if err = c.excluded; err == nil && len(c.departures) > 0 {
+			n := c.departures[0]
+			err = c.entries[n.rank].lost(n.rank, n.cause())
 		}
-		return err != nil || !slices.ContainsFunc(neighbours, func(rank int) bool { return len(g.peer(rank).links) == 0 })
+		return err != nil || !slices.ContainsFunc(neighbours, func(rank int) bool { return len(c.peer(rank).links) == 0 })
 	})
 	if !reached {
-		return context.Cause(g.verdict)
+		return context.Cause(c.joining)
 	}
 	return err
 }

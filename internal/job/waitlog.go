@@ -1,0 +1,38 @@
+package job
+
+import (
+	"cmp"
+	"sync"
+	"time"
+)
+
+// firstWaitLog is how long a rank waits before it says so. The pauses then double, up to longestWaitLog.
+const (
+	firstWaitLog   = 10 * time.Second
+	longestWaitLog = 5 * time.Minute
+)
+
+// logWait logs, until stop is called, that this rank waits in call, and for whom.
+func (c *Config) logWait(call string, whom func() string) (stop func()) {
+	done, start := make(chan struct{}), time.Now()
+	var running sync.WaitGroup
+	running.Go(func() {
+		for pause := cmp.Or(c.firstWaitLog, firstWaitLog); ; pause = min(2*pause, longestWaitLog) {
+			select {
+			case <-done:
+				return
+			case <-time.After(pause):
+				c.Log.Warn("tutti: "+call+" is waiting for "+whom(), "rank", c.Rank, "waited", time.Since(start).Round(time.Second))
+			}
+		}
+	})
+	return func() { close(done); running.Wait() }
+}
+
+// waitInJoin is logWait for Join, and also shows the wait in the status.
+func (j *Job) waitInJoin(whom func() string) (stop func()) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.joinAwaits = whom
+	return j.cfg.logWait("Join", whom)
+}
