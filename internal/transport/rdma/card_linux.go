@@ -36,7 +36,7 @@ type card struct {
 type cachedRegion struct {
 	*verbs.Region
 	segment *shared.Segment
-	users   atomic.Int32 // its leases, and the card until the segment is dropped
+	users   atomic.Int32 // its registrations, and the card until the segment is dropped
 }
 
 func (r *cachedRegion) release() error {
@@ -61,13 +61,13 @@ func (c *card) cells() int {
 	return min(maxCells, c.MaxQueue-spareRequests, (c.MaxCQ-2*readDepth)/2-spareRequests)
 }
 
-// A lease is registered memory for one transfer.
-type lease struct {
+// A registration is registered memory for one transfer.
+type registration struct {
 	*verbs.Region
 	cached *cachedRegion // nil if the region is its own
 }
 
-func (l lease) end() {
+func (l registration) end() {
 	if l.cached != nil {
 		_ = l.cached.release()
 	} else {
@@ -78,18 +78,18 @@ func (l lease) end() {
 var errForkUnsafe = errors.New("this kernel or libibverbs cannot keep ordinary memory right across fork while it is " +
 	"registered; use Alloc, or Linux 5.12 with rdma-core 35")
 
-// lease registers p, or finds it registered.
-func (c *card) lease(p []byte, access verbs.Access) (lease, error) {
+// acquire registers p, or finds it registered.
+func (c *card) acquire(p []byte, access verbs.Access) (registration, error) {
 	switch s := shared.Find(p); {
 	case s == nil && !verbs.ForkSafe():
-		return lease{}, errForkUnsafe
+		return registration{}, errForkUnsafe
 	case s != nil && access&verbs.RemoteRead == 0:
 		if r, err := c.segment(s); err == nil { // if the whole is over the limit, a part may still fit
-			return lease{r.Region, r}, nil
+			return registration{r.Region, r}, nil
 		}
 	}
 	r, err := c.Register(p, access)
-	return lease{Region: r}, explain(err)
+	return registration{Region: r}, explain(err)
 }
 
 // segment returns the region of s, which the caller must release.

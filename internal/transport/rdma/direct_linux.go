@@ -21,7 +21,7 @@ type direct struct {
 	// Exposing.
 	loop    verbs.Path
 	serial  uint64
-	grants  map[uint64]grant
+	exports map[uint64]export
 	retired []*verbs.Window // never bound again, since the peer may yet use their last key
 	warn    func(error)
 
@@ -30,18 +30,18 @@ type direct struct {
 	generation int       // of reader; completions of earlier ones may still be queued
 	chunk      int
 	request    verbs.Request
-	target     lease  // of the Get under way, if there is one
-	getting    uint64 // the serial of its window
-	posted     int    // bytes, from the start of the caller's next p
-	done       int    // of those
-	refused    bool   // the peer's card no longer knows the key
+	target     registration // of the Get under way, if there is one
+	getting    uint64       // the serial of its window
+	posted     int          // bytes, from the start of the caller's next p
+	done       int          // of those
+	refused    bool         // the peer's card no longer knows the key
 }
 
 func (l *link) newReader() (*verbs.QP, error) {
 	return l.card.NewQP(l.cq, l.control.path, verbs.Shape{Sends: readDepth})
 }
 
-func (l *link) newLender() (*verbs.QP, error) {
+func (l *link) newResponder() (*verbs.QP, error) {
 	return l.card.NewQP(l.cq, l.control.path, verbs.Shape{Access: verbs.RemoteRead})
 }
 
@@ -50,14 +50,14 @@ func (l *link) Expose(p []byte, write bool) transport.Window {
 	if write || len(p) == 0 {
 		return transport.Window{}
 	}
-	g, err := l.card.grant(p, d.loop)
+	e, err := l.card.export(p, d.loop)
 	if err != nil {
 		d.cannotRegister(p, err)
 		return transport.Window{}
 	}
 	d.serial++
-	d.grants[d.serial] = g
-	return transport.Window{Serial: d.serial, Place: uint64(buffer.Address(p)), Bound: uint64(len(p)), Key: uint64(g.key)}
+	d.exports[d.serial] = e
+	return transport.Window{Serial: d.serial, Place: uint64(buffer.Address(p)), Bound: uint64(len(p)), Key: uint64(e.key)}
 }
 
 func (d *direct) cannotRegister(p []byte, err error) {
@@ -68,12 +68,12 @@ func (d *direct) cannotRegister(p []byte, err error) {
 
 func (l *link) Withdraw(w transport.Window, early bool) {
 	d := &l.direct
-	g, ok := d.grants[w.Serial]
+	e, ok := d.exports[w.Serial]
 	if !ok {
 		return
 	}
-	delete(d.grants, w.Serial)
-	switch window := l.card.revoke(g); {
+	delete(d.exports, w.Serial)
+	switch window := l.card.revoke(e); {
 	case window == nil:
 	case early:
 		d.retired = append(d.retired, window)
@@ -92,7 +92,7 @@ func (l *link) Get(p []byte, w transport.Window, off int, _ bool) (n int, err er
 	}
 	l.poll()
 	if d.target.Region == nil && len(p) > 0 {
-		if d.target, err = l.card.lease(p, verbs.LocalWrite); err != nil {
+		if d.target, err = l.card.acquire(p, verbs.LocalWrite); err != nil {
 			d.cannotRegister(p, err)
 			return 0, transport.ErrRefused
 		}
@@ -161,7 +161,7 @@ func (l *link) Abandon() {
 		}
 	}
 	d.target.end()
-	d.target, d.posted, d.done, d.refused = lease{}, 0, 0, false
+	d.target, d.posted, d.done, d.refused = registration{}, 0, 0, false
 }
 
 // Put is never called, since Expose gives no window for writing.
@@ -173,12 +173,12 @@ func (l *link) closeDirect() error {
 	d := &l.direct
 	err := d.reader.Close()
 	d.target.end()
-	for _, g := range d.grants {
-		if w := l.card.revoke(g); w != nil {
+	for _, e := range d.exports {
+		if w := l.card.revoke(e); w != nil {
 			d.retired = append(d.retired, w)
 		}
 	}
-	clear(d.grants)
+	clear(d.exports)
 	for _, w := range d.retired {
 		err = errors.Join(err, w.Close())
 	}

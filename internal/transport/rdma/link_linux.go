@@ -18,7 +18,7 @@ type link struct {
 	ring    ring
 	direct  direct
 	control control
-	wakeup  int   // an epoll set of the queue's events and control's bell
+	wakeup  int   // an epoll set of the queue's events and control's eventFD
 	err     error // final
 }
 
@@ -29,8 +29,8 @@ func newLink(t *Transport, here, there endpoint) (_ *link, err error) {
 	l.ring.cells = min(here.Cells, there.Cells)
 	maxMessage := min(here.MaxMessage, there.MaxMessage) / cellSize * cellSize
 	l.ring.maxPiece = min(l.ring.cells/4*cellSize, maxMessage)
-	l.direct = direct{chunk: min(maxRead, maxMessage), loop: here.path(here, 0), grants: map[uint64]grant{}, warn: t.Warn}
-	l.control.path, l.control.bell = here.path(there, t.TrafficClass), -1
+	l.direct = direct{chunk: min(maxRead, maxMessage), loop: here.path(here, 0), exports: map[uint64]export{}, warn: t.Warn}
+	l.control.path, l.control.eventFD = here.path(there, t.TrafficClass), -1
 	if l.ring.cells < minCells || maxMessage <= 0 || l.control.path.Reads < 1 {
 		return nil, fmt.Errorf("the queues or messages of %v or %v are too small; name other devices in TUTTI_RDMA_DEVICE", here, there)
 	}
@@ -52,7 +52,7 @@ func (l *link) allocate() (err error) {
 	if l.direct.reader, err = l.newReader(); err != nil {
 		return err
 	}
-	if l.control.lender, err = l.newLender(); err != nil {
+	if l.control.responder, err = l.newResponder(); err != nil {
 		return err
 	}
 	if err := r.qp.PostReceives(r.depth()); err != nil {
@@ -63,13 +63,13 @@ func (l *link) allocate() (err error) {
 }
 
 func (l *link) openWakeup() (err error) {
-	if l.control.bell, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK); err != nil {
+	if l.control.eventFD, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK); err != nil {
 		return err
 	}
 	if l.wakeup, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
 		return err
 	}
-	for _, fd := range []int{l.cq.FD(), l.control.bell} {
+	for _, fd := range []int{l.cq.FD(), l.control.eventFD} {
 		err = errors.Join(err, unix.EpollCtl(l.wakeup, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLIN}))
 	}
 	return err
@@ -92,7 +92,7 @@ func (l *link) poll() {
 	if l.direct.target.Region != nil && l.control.wasWithdrawn(l.direct.getting) {
 		l.direct.refused = true
 	}
-	l.repay()
+	l.returnCredit()
 }
 
 func (l *link) complete(c *verbs.Completion) {
@@ -119,9 +119,9 @@ func (l *link) statusError(s verbs.Status) error {
 // fail records the link's first error, if err is one.
 func (l *link) fail(err error) { l.err = cmp.Or(l.err, err) }
 
-func (l *link) repay() {
+func (l *link) returnCredit() {
 	if l.err == nil {
-		l.fail(l.ring.repay())
+		l.fail(l.ring.returnCredit())
 	}
 }
 
@@ -154,7 +154,7 @@ func (l *link) Peek(least, _ int) ([]byte, error) {
 
 func (l *link) Release(n int) {
 	l.ring.release(n)
-	l.repay()
+	l.returnCredit()
 }
 
 func (l *link) Arm(room bool) (transport.Wakeup, bool) {
@@ -170,7 +170,7 @@ func (l *link) Disarm(fired bool) {
 	for l.cq.TakeEvent() {
 	}
 	var count [8]byte
-	_, _ = unix.Read(l.control.bell, count[:]) // it may not have rung
+	_, _ = unix.Read(l.control.eventFD, count[:]) // it may not have been signalled
 }
 
 // Close stops the connections before it gives back any memory.

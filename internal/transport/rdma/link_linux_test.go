@@ -166,7 +166,7 @@ func testBounds(t *testing.T) {
 			t.Errorf("%+v: memory was exposed for writing", c)
 		}
 		w := a.Expose(part, false)
-		if used := a.direct.grants[w.Serial].window != nil; used != c.windows {
+		if used := a.direct.exports[w.Serial].window != nil; used != c.windows {
 			t.Errorf("%+v: a window was used: %v (%v)", c, used, a.card.bindErr)
 		}
 		if !c.windows || !c.alloc { // Linux's software RoCE checks the bounds of a window's region, not its own
@@ -185,7 +185,7 @@ func testOverAWindow(t *testing.T) {
 	for _, size := range []int{4097, 4096} {
 		src := alloc(t, size)
 		w := a.Expose(src, false)
-		if used := a.direct.grants[w.Serial].window != nil; used != (size == 4096) {
+		if used := a.direct.exports[w.Serial].window != nil; used != (size == 4096) {
 			t.Errorf("%d bytes use a window: %v", size, used)
 		}
 		a.Withdraw(w, false)

@@ -15,7 +15,7 @@ import (
 // If RDMA cannot be used, the error is an [*UnusableError].
 func (t *Transport) Open(conn net.Conn, dialer bool) (transport.Link, error) {
 	problem := t.open()
-	theirs, err := step(conn, note{Endpoints: t.endpoints}, problem)
+	theirs, err := step(conn, controlMessage{Endpoints: t.endpoints}, problem)
 	if err != nil {
 		return nil, err
 	}
@@ -43,16 +43,16 @@ func (t *Transport) Open(conn net.Conn, dialer bool) (transport.Link, error) {
 		t.endpoints, theirs.Endpoints)}
 }
 
-// step exchanges a note with the peer. If either end has a problem, both get an *UnusableError.
-func step(conn net.Conn, mine note, problem error) (note, error) {
+// step exchanges a control message with the peer. If either end has a problem, both get an *UnusableError.
+func step(conn net.Conn, mine controlMessage, problem error) (controlMessage, error) {
 	if problem != nil {
 		host, _ := os.Hostname() // the message can do without
-		mine = note{Problem: fmt.Sprintf("on host %s, %v", host, problem)}
+		mine = controlMessage{Problem: fmt.Sprintf("on host %s, %v", host, problem)}
 	}
-	if err := writeNote(conn, mine); err != nil {
-		return note{}, err
+	if err := writeControl(conn, mine); err != nil {
+		return controlMessage{}, err
 	}
-	theirs, err := readNote(conn)
+	theirs, err := readControl(conn)
 	switch {
 	case err != nil:
 	case problem != nil:
@@ -67,7 +67,7 @@ func step(conn net.Conn, mine note, problem error) (note, error) {
 func (t *Transport) attempt(conn net.Conn, here, there endpoint) (_ *link, err error) {
 	l, problem := newLink(t, here, there)
 	if problem != nil {
-		_, err := step(conn, note{}, problem)
+		_, err := step(conn, controlMessage{}, problem)
 		return nil, err
 	}
 	defer func() {
@@ -76,7 +76,7 @@ func (t *Transport) attempt(conn net.Conn, here, there endpoint) (_ *link, err e
 		}
 	}()
 	l.ring.ringMemory, problem = newRingMemory(l.card, l.ring.cells)
-	mine := note{Ring: l.ring.qp.Address, Reader: &l.direct.reader.Address, Lender: &l.control.lender.Address}
+	mine := controlMessage{Ring: l.ring.qp.Address, Reader: &l.direct.reader.Address, Responder: &l.control.responder.Address}
 	if problem == nil {
 		mine.Place = l.ring.place()
 	}
@@ -90,15 +90,15 @@ func (t *Transport) attempt(conn net.Conn, here, there endpoint) (_ *link, err e
 		}
 		return fmt.Errorf("%v cannot reach %v (%w); check the network with ib_write_bw, or name other ports in TUTTI_RDMA_DEVICE", here, there, err)
 	}
-	if _, err := step(conn, note{}, unreachable(l.connect(theirs))); err != nil {
+	if _, err := step(conn, controlMessage{}, unreachable(l.connect(theirs))); err != nil {
 		return nil, err
 	}
-	_, err = step(conn, note{}, unreachable(l.prove()))
+	_, err = step(conn, controlMessage{}, unreachable(l.verifyPath()))
 	return l, err
 }
 
-func (l *link) connect(theirs note) error {
-	if theirs.Reader == nil || theirs.Lender == nil {
+func (l *link) connect(theirs controlMessage) error {
+	if theirs.Reader == nil || theirs.Responder == nil {
 		return errors.New("the peer named too few connections")
 	}
 	l.ring.peer = theirs.Place
@@ -106,22 +106,22 @@ func (l *link) connect(theirs note) error {
 	if err := l.ring.qp.Connect(path, theirs.Ring); err != nil {
 		return err
 	}
-	return cmp.Or(l.direct.reader.Connect(path, *theirs.Lender), l.control.lender.Connect(path, *theirs.Reader))
+	return cmp.Or(l.direct.reader.Connect(path, *theirs.Responder), l.control.responder.Connect(path, *theirs.Reader))
 }
 
-// proofLimit lets the card send a write three times.
-const proofLimit = 3 * time.Second
+// verifyLimit lets the card send a write three times.
+const verifyLimit = 3 * time.Second
 
-// prove waits until the peer's card has acknowledged a write. It fills a packet, since a network with
+// verifyPath waits until the peer's card has acknowledged a write. It fills a packet, since a network with
 // a smaller MTU than its ports have passes short ones.
-func (l *link) prove() error {
+func (l *link) verifyPath() error {
 	l.fail(l.ring.probe(l.control.path.MTU))
 	for start := time.Now(); l.err == nil; time.Sleep(100 * time.Microsecond) {
-		late := time.Since(start) > proofLimit
+		late := time.Since(start) > verifyLimit
 		if l.poll(); l.err == nil && l.ring.writes == 0 {
 			break
 		} else if late {
-			l.fail(fmt.Errorf("no answer in %v", proofLimit))
+			l.fail(fmt.Errorf("no answer in %v", verifyLimit))
 		}
 	}
 	return l.err

@@ -28,9 +28,9 @@ type ring struct {
 	request  verbs.Request
 
 	// Sending. These count cells, from the link's start.
-	sent, credited, completed int
-	writes                    int // in the send queue
-	quietCells, quietWrites   int // since the last write that reports success
+	sent, credited, completed         int
+	writes                            int // in the send queue
+	unsignaledCells, unsignaledWrites int // since the last write that reports success
 
 	// Receiving.
 	pieces            []piece // by their first cell
@@ -139,15 +139,15 @@ func (r *ring) post(offset, size int) error {
 	cells := cellsOf(skip, size)
 	r.sent += cells
 	r.writes++
-	r.quietCells += cells
-	r.quietWrites++
+	r.unsignaledCells += cells
+	r.unsignaledWrites++
 	r.request = verbs.Request{
-		ID: requestID(kindWrite, r.quietWrites, r.quietCells), Opcode: verbs.WriteWithImmediate,
+		ID: requestID(kindWrite, r.unsignaledWrites, r.unsignaledCells), Opcode: verbs.WriteWithImmediate,
 		Local: r.out[offset:][:size], LocalKey: r.outRegion.LocalKey, Remote: r.peer.Addr + uint64(offset), RemoteKey: r.peer.Key,
-		Immediate: uint32(r.owed<<creditShift | skip), Signaled: size == 0 || r.quietCells >= r.cells/4,
+		Immediate: uint32(r.owed<<creditShift | skip), Signaled: size == 0 || r.unsignaledCells >= r.cells/4,
 	}
 	if r.owed = 0; r.request.Signaled {
-		r.quietCells, r.quietWrites = 0, 0
+		r.unsignaledCells, r.unsignaledWrites = 0, 0
 	}
 	return r.qp.Post(&r.request)
 }
@@ -204,8 +204,8 @@ func (r *ring) release(n int) {
 	}
 }
 
-// repay sends credit by itself, if much is owed and no piece has taken it along.
-func (r *ring) repay() error {
+// returnCredit sends credit by itself, if much is owed and no piece has taken it along.
+func (r *ring) returnCredit() error {
 	if r.owed < r.cells/4 || r.writes == r.depth() {
 		return nil
 	}

@@ -15,8 +15,8 @@ const (
 	firstStripe = maxBuffer
 )
 
-// A bundle is the connections of a link, as one stream.
-type bundle struct {
+// A stripedStream is the connections of a link, as one stream.
+type stripedStream struct {
 	streams []stream
 	in, out cursor
 }
@@ -44,7 +44,7 @@ func (c *cursor) advance(n int) bool {
 	return true
 }
 
-func (b *bundle) Send(head, body []byte) (taken int, err error) {
+func (b *stripedStream) Send(head, body []byte) (taken int, err error) {
 	for {
 		h := b.out.cut(head, 0)
 		n, err := b.streams[b.out.at].Send(h, b.out.cut(body, len(h)))
@@ -55,7 +55,7 @@ func (b *bundle) Send(head, body []byte) (taken int, err error) {
 	}
 }
 
-func (b *bundle) receive(p []byte) (got int, err error) {
+func (b *stripedStream) receive(p []byte) (got int, err error) {
 	for {
 		n, err := b.streams[b.in.at].receive(b.in.cut(p[got:], 0))
 		if err != nil && got == 0 { // otherwise the next call meets it again
@@ -67,7 +67,7 @@ func (b *bundle) receive(p []byte) (got int, err error) {
 	}
 }
 
-func (b *bundle) Close() (err error) {
+func (b *stripedStream) Close() (err error) {
 	for _, s := range b.streams {
 		err = errors.Join(err, s.Close())
 	}

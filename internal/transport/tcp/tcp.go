@@ -48,9 +48,9 @@ const (
 	maxBuffer = 256 << 10
 )
 
-// link adds a receive buffer to a bundle of streams.
+// link adds a receive buffer to a stripedStream.
 type link struct {
-	bundle
+	stripedStream
 	buf      []byte
 	from, to int  // the unconsumed part of buf
 	starved  bool // the last attempt to receive came up short

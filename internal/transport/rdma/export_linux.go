@@ -7,47 +7,47 @@ import (
 	"github.com/tutti/tutti/internal/transport/rdma/verbs"
 )
 
-// A grant lets peers read some bytes.
-type grant struct {
+// An export lets peers read some bytes.
+type export struct {
 	key    uint32
-	memory lease
+	memory registration
 	window *verbs.Window // nil if the key is the region's own
 }
 
-// grant exposes p. loop is a path from the card to itself.
-func (c *card) grant(p []byte, loop verbs.Path) (g grant, err error) {
+// export exposes p. loop is a path from the card to itself.
+func (c *card) export(p []byte, loop verbs.Path) (e export, err error) {
 	if len(p) <= c.maxWindow { // a bind that is refused would end the use of windows
-		g.window = c.window(loop)
+		e.window = c.window(loop)
 	}
-	if g.window == nil {
-		if g.memory, err = c.lease(p, verbs.RemoteRead); err == nil {
-			g.key = g.memory.RemoteKey
+	if e.window == nil {
+		if e.memory, err = c.acquire(p, verbs.RemoteRead); err == nil {
+			e.key = e.memory.RemoteKey
 		}
-		return g, err
+		return e, err
 	}
-	if g.memory, err = c.lease(p, verbs.BindWindows); err != nil {
-		c.recycle(g.window)
-		return g, err
+	if e.memory, err = c.acquire(p, verbs.BindWindows); err != nil {
+		c.recycle(e.window)
+		return e, err
 	}
-	if g.key, err = c.bind(g.window, g.memory.Region, p); err != nil {
-		_ = g.window.Close()
-		g.memory.end()
-		return c.grant(p, loop) // now without windows
+	if e.key, err = c.bind(e.window, e.memory.Region, p); err != nil {
+		_ = e.window.Close()
+		e.memory.end()
+		return c.export(p, loop) // now without windows
 	}
-	return g, nil
+	return e, nil
 }
 
-// revoke ends a grant at once. It returns the grant's window, if that can be used again.
-func (c *card) revoke(g grant) *verbs.Window {
-	defer g.memory.end()
-	if g.window == nil {
+// revoke ends an export at once. It returns the export's window, if that can be used again.
+func (c *card) revoke(e export) *verbs.Window {
+	defer e.memory.end()
+	if e.window == nil {
 		return nil
 	}
-	if _, err := c.bind(g.window, g.memory.Region, nil); err != nil {
-		_ = g.window.Close()
+	if _, err := c.bind(e.window, e.memory.Region, nil); err != nil {
+		_ = e.window.Close()
 		return nil
 	}
-	return g.window
+	return e.window
 }
 
 // window returns one that is bound to nothing, or nil if none can be had.
