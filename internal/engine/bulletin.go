@@ -28,7 +28,7 @@ func (c *Comm) Post(note []byte) {
 	c.engine.lock()
 	defer c.engine.unlock()
 	c.group.bulletin.add(note)
-	c.engine.job.Flood(notice{Comm: c.id, Note: note}.encode())
+	c.engine.job.Broadcast(notice{Comm: c.id, Note: note}.encode())
 }
 
 // Tell is Post for one other rank.

@@ -141,7 +141,7 @@ func (g *group) open(members []int) {
 		if id == e.job.Rank() {
 			g.rank, g.localRank = rank, g.localSize
 		}
-		if m.Node == me.Node || m.Host == me.Host && decodeCard(m.Card).SameKernel(decodeCard(me.Card).Profile) {
+		if m.Node == me.Node || m.Host == me.Host && decodeCard(m.Metadata).SameKernel(decodeCard(me.Metadata).Profile) {
 			g.localSize++
 		}
 	}

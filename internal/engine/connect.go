@@ -143,7 +143,7 @@ func (p *peer) establish(ctx context.Context, conn net.Conn, dialer bool) {
 			p.striping = &striping{Striper: striper, dials: dialer && e.job.Config().Streams > 1}
 			socket, _ := link.Arm(false)
 			link.Disarm(false)
-			e.job.Guard(p.rank, socket.FD)
+			e.job.WatchSocket(p.rank, socket.FD)
 		}
 		e.log.Debug("link opened", "peer", p.rank, "transport", name)
 	}

@@ -45,7 +45,7 @@ var enginesInProcess atomic.Int32
 func measureCrowding(j *job.Job) crowding {
 	profiles := make([]machine.Profile, j.Size())
 	for rank := range profiles {
-		profiles[rank] = decodeCard(j.Member(rank).Card).Profile
+		profiles[rank] = decodeCard(j.Member(rank).Metadata).Profile
 	}
 	l := machine.LoadOf(profiles, j.Rank())
 	return crowding{l.AnyOversubscribed, l.Oversubscribed, l.Throttled, l.Ranks, l.CacheShare}

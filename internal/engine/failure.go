@@ -84,7 +84,7 @@ func (g *group) fail(cause error) bool {
 // announce fails g on all ranks, with a *fault.PeerError or a *fault.MismatchError.
 func (g *group) announce(cause error) {
 	if g.fail(cause) {
-		g.engine.job.Flood(g.failureNotice().encode())
+		g.engine.job.Broadcast(g.failureNotice().encode())
 	}
 }
 

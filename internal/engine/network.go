@@ -58,11 +58,11 @@ func newNetwork(j *job.Job, s networkSettings, log *slog.Logger) (*network, erro
 		copied.Do(func() { log.Warn("tutti: large RDMA messages are being copied", "cause", cause) })
 	}
 	me := j.Member(j.Rank())
-	own := decodeCard(me.Card).Profile
+	own := decodeCard(me.Metadata).Profile
 	oneHost, without := true, -1
 	for rank := j.Size() - 1; rank >= 0; rank-- {
 		m := j.Member(rank)
-		card := decodeCard(m.Card)
+		card := decodeCard(m.Metadata)
 		oneHost = oneHost && m.Node == me.Node
 		if !card.rdma {
 			without = rank
@@ -89,7 +89,7 @@ func (n *network) warn(args ...any) {
 }
 
 func (n *network) hasRDMA(ranks ...int) bool {
-	return !slices.ContainsFunc(ranks, func(rank int) bool { return !decodeCard(n.job.Member(rank).Card).rdma })
+	return !slices.ContainsFunc(ranks, func(rank int) bool { return !decodeCard(n.job.Member(rank).Metadata).rdma })
 }
 
 // kind returns what plans should expect between these ranks' hosts. It is the same on all of them.

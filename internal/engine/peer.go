@@ -129,7 +129,7 @@ func (p *peer) progress(drain bool) bool {
 // rank, that is the news that requests should end with.
 func (p *peer) broken(err error) {
 	if errors.Is(err, errProtocol) || errors.Is(err, transport.ErrCorrupt) {
-		p.engine.job.Accuse(p.rank, err)
+		p.engine.job.Exclude(p.rank, err)
 	} else {
 		p.engine.job.Broken(p.rank, err)
 	}
@@ -143,7 +143,7 @@ func (p *peer) hangUp() {
 	if p.link != nil {
 		p.engine.upsets++
 		p.engine.poller.forget(p)
-		p.engine.job.Unguard(p.rank)
+		p.engine.job.UnwatchSocket(p.rank)
 		_ = p.link.Close() // nothing could be done about it
 	}
 	p.state, p.link, p.reader, p.express, p.direct, p.mapper, p.striping = closed, nil, nil, nil, nil, nil, nil

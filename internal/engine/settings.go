@@ -34,6 +34,6 @@ func prepare(config *job.Config) (settings, error) {
 	}
 	card := ownCard()
 	card.rdma = s.reach.noRDMA == nil
-	config.Card = card.encode()
+	config.Metadata = card.encode()
 	return s, nil
 }

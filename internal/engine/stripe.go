@@ -114,7 +114,7 @@ func (p *peer) addStripe(conn net.Conn) error {
 func (p *peer) sendStripe(over int) {
 	p.striping.out = true
 	for _, fd := range p.striping.added[:over-1] {
-		p.engine.job.Guard(p.rank, fd)
+		p.engine.job.WatchSocket(p.rank, fd)
 	}
 	p.engine.log.Debug("link striped", "peer", p.rank, "connections", over)
 	p.signal(&header{kind: frameStripe, size: uint64(over)}, nil)

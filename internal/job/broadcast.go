@@ -33,9 +33,9 @@ func (s *sequence) add(n uint64) bool {
 	return true
 }
 
-// Flood sends msg, of up to MaxMessage bytes, once to the Handler of every other live rank. It never
+// Broadcast sends msg, of up to MaxMessage bytes, once to the Handler of every other live rank. It never
 // blocks. Unless the sockets are full, msg is on its way even if the process exits at once.
-func (j *Job) Flood(msg []byte) {
+func (j *Job) Broadcast(msg []byte) {
 	checkLength(msg)
 	j.mu.Lock()
 	defer j.mu.Unlock()

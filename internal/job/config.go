@@ -16,10 +16,10 @@ import (
 
 // Limits on a job.
 const (
-	MaxSize    = 1 << 18  // ranks
-	MaxCard    = 1 << 10  // bytes of Config.Card
-	MaxStreams = 16       // TCP connections of one link
-	MaxMessage = 64 << 10 // bytes given to Send or Flood
+	MaxSize     = 1 << 18  // ranks
+	MaxMetadata = 1 << 10  // bytes of Config.Metadata
+	MaxStreams  = 16       // TCP connections of one link
+	MaxMessage  = 64 << 10 // bytes given to Send or Broadcast
 
 	defaultTimeout = 30 * time.Second
 	minTimeout     = 100 * time.Millisecond
@@ -40,8 +40,8 @@ type Config struct {
 
 	Algorithm, Copy, Trace, Metrics string // as the user wrote them; the engine checks them
 
-	Log  *slog.Logger
-	Card []byte // what the engine tells all ranks about this one
+	Log      *slog.Logger
+	Metadata []byte // what the engine tells all ranks about this one
 
 	iface        address.Filter
 	ports        address.Ports
@@ -129,8 +129,8 @@ func (c *Config) complete() error {
 		return fmt.Errorf("rank %d is not in a job of size %d", c.Rank, c.Size)
 	case c.Timeout != 0 && c.Timeout < minTimeout:
 		return fmt.Errorf("a timeout of %v is too short; the least is %v", c.Timeout, minTimeout)
-	case len(c.Card) > MaxCard:
-		return fmt.Errorf("a card of %d bytes is over the limit of %d", len(c.Card), MaxCard)
+	case len(c.Metadata) > MaxMetadata:
+		return fmt.Errorf("metadata of %d bytes is over the limit of %d", len(c.Metadata), MaxMetadata)
 	case c.Addr != "":
 		_, err := parseAddr(c.Addr)
 		return err

@@ -115,18 +115,18 @@ func (j *Job) keepAlive(socket net.Conn) {
 	}
 }
 
-// Guard has rank declared gone if what is sent on fd, a TCP socket of its data link, goes unacknowledged
+// WatchSocket has rank declared gone if what is sent on fd, a TCP socket of its data link, goes unacknowledged
 // while its heartbeats still come. TCP_USER_TIMEOUT would do that too, but also drops a peer that is merely
-// slow to read. Call Unguard before closing fd.
-func (j *Job) Guard(rank, fd int) {
+// slow to read. Call UnwatchSocket before closing fd.
+func (j *Job) WatchSocket(rank, fd int) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	p := j.peer(rank)
 	p.data = append(p.data, dataSocket{fd: fd})
 }
 
-// Unguard ends what Guard began, if anything.
-func (j *Job) Unguard(rank int) {
+// UnwatchSocket ends what WatchSocket began, if anything.
+func (j *Job) UnwatchSocket(rank int) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	if p := j.peers[rank]; p != nil {

@@ -18,10 +18,10 @@ import (
 
 // A Member is what all ranks know about one.
 type Member struct {
-	Host string
-	Pid  int
-	Node int // the lowest rank whose Unix sockets this one reaches; without shm, its own rank
-	Card []byte
+	Host     string
+	Pid      int
+	Node     int // the lowest rank whose Unix sockets this one reaches; without shm, its own rank
+	Metadata []byte
 
 	RemoteGPU bool // its GPUs are a server's
 }
@@ -32,7 +32,7 @@ type Handler interface {
 	// Accept takes over a data connection that rank dialled. It may block.
 	Accept(rank int, conn net.Conn)
 
-	// Message takes what from gave to Send or Flood.
+	// Message takes what from gave to Send or Broadcast.
 	Message(from int, msg []byte)
 
 	// Gone is called once for each rank that is lost or has left. If that is this rank itself, the

@@ -152,8 +152,8 @@ func TestMessagesComeInOrderBeforeTheClose(t *testing.T) {
 func TestBroadcastReachesAllOnceBeforeTheExit(t *testing.T) {
 	overEachSocket(t, func(t *testing.T, cfg Config, _ string) {
 		jobs, recorders := local(t, 13, cfg)
-		jobs[4].Flood([]byte("one"))
-		jobs[4].Flood([]byte("two"))
+		jobs[4].Broadcast([]byte("one"))
+		jobs[4].Broadcast([]byte("two"))
 		crash(jobs[4])
 		for rank, r := range recorders {
 			if rank != 4 {
@@ -172,10 +172,10 @@ func TestManyRanks(t *testing.T) {
 		n = 40
 	}
 	cfg := testConfig("tcp")
-	cfg.Card = []byte("card")
+	cfg.Metadata = []byte("data")
 	jobs, _ := local(t, n, cfg)
 	for _, j := range jobs {
-		if m := j.Member(n - 1); m.Node != n-1 || string(m.Card) != "card" || m.Host != hostname() {
+		if m := j.Member(n - 1); m.Node != n-1 || string(m.Metadata) != "data" || m.Host != hostname() {
 			t.Fatalf("rank %d knows the last rank as %+v", j.Rank(), m)
 		}
 		j.mu.Lock()

@@ -64,7 +64,7 @@ func Join(ctx context.Context, cfg Config) (*Job, error) {
 
 // ownEntry describes this rank, which shares its host with the rank machine.
 func (j *Job) ownEntry(machine int) entry {
-	s := entry{Member: Member{Host: hostname(), Pid: os.Getpid(), Node: j.Rank(), Card: j.cfg.Card, RemoteGPU: j.cfg.remoteGPU}, machine: machine}
+	s := entry{Member: Member{Host: hostname(), Pid: os.Getpid(), Node: j.Rank(), Metadata: j.cfg.Metadata, RemoteGPU: j.cfg.remoteGPU}, machine: machine}
 	if abstractSockets && j.cfg.allows("shm") {
 		s.Node = machine
 	}

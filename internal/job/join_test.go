@@ -180,11 +180,11 @@ func TestJoinAgainAndAgain(t *testing.T) {
 			var err error
 			for i := 0; i < rounds && err == nil; i++ {
 				cfg := testConfig()
-				cfg.Rank, cfg.Size, cfg.Addr, cfg.Token, cfg.Card = rank, size, addr, "secret", []byte{byte(i)}
+				cfg.Rank, cfg.Size, cfg.Addr, cfg.Token, cfg.Metadata = rank, size, addr, "secret", []byte{byte(i)}
 				var j *Job
 				if j, err = Join(ctx, cfg); err == nil {
-					if card := j.Member((rank + 1) % size).Card; card[0] != byte(i) {
-						err = fmt.Errorf("Join %d of rank %d met Join %d of another", i, rank, card[0])
+					if metadata := j.Member((rank + 1) % size).Metadata; metadata[0] != byte(i) {
+						err = fmt.Errorf("Join %d of rank %d met Join %d of another", i, rank, metadata[0])
 					}
 					j.Close()
 				}

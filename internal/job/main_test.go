@@ -66,7 +66,7 @@ func playRank() {
 				fmt.Println("dialled", data.RemoteAddr())
 			}
 		case "broadcast":
-			j.Flood([]byte("hello"))
+			j.Broadcast([]byte("hello"))
 		case "spin":
 			var turns atomic.Int64
 			for range n {

@@ -121,9 +121,9 @@ func (j *Job) Broken(rank int, cause error) {
 	}
 }
 
-// Accuse is Broken for a fault that is surely the peer's. It does not wait, since all that the peer will
+// Exclude is Broken for a fault that is surely the peer's. It does not wait, since all that the peer will
 // see is the link closing, and it would give that as the reason.
-func (j *Job) Accuse(rank int, cause error) {
+func (j *Job) Exclude(rank int, cause error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	j.watch(rank)

@@ -88,8 +88,8 @@ func TestASlowReaderIsNotGone(t *testing.T) {
 	}
 	defer conn.Close()
 	raw, _ := conn.(*net.TCPConn).SyscallConn()
-	raw.Control(func(fd uintptr) { jobs[0].Guard(1, int(fd)) })
-	defer jobs[0].Unguard(1)
+	raw.Control(func(fd uintptr) { jobs[0].WatchSocket(1, int(fd)) })
+	defer jobs[0].UnwatchSocket(1)
 
 	// Nobody reads the echo, so the peer soon stops reading too.
 	conn.SetWriteDeadline(time.Now().Add(cfg.Timeout + time.Second))
@@ -132,7 +132,7 @@ func TestSurvivorsStayConnected(t *testing.T) {
 			recorders[rank].expectLine(t, "exited")
 		}
 	}
-	jobs[5].Flood([]byte("hello"))
+	jobs[5].Broadcast([]byte("hello"))
 	recorders[0].expect(t, "5 says hello")
 }
 

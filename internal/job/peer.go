@@ -14,7 +14,7 @@ import (
 const (
 	msgHeartbeat   byte = iota + 32
 	msgDirect           // from Send
-	msgBroadcast        // from Flood
+	msgBroadcast        // from Broadcast
 	msgDepartures       // of ranks that are gone
 	msgAgree            // from Agree
 	msgStatusQuery      // a query for all ranks

@@ -18,10 +18,10 @@ const wireVersion = 4
 
 // Limits on what is read from the network.
 const (
-	maxName  = 255                 // a host's name, or a setting
-	maxText  = 2 << 10             // the cause of a failure
-	maxFrame = MaxMessage + 64     // a control message, and any but the table during Join
-	maxEntry = MaxCard + (1 << 10) // one rank's entry in the table
+	maxName  = 255                     // a host's name, or a setting
+	maxText  = 2 << 10                 // the cause of a failure
+	maxFrame = MaxMessage + 64         // a control message, and any but the table during Join
+	maxEntry = MaxMetadata + (1 << 10) // one rank's entry in the table
 )
 
 // A session tells a job from earlier ones that had the same token. Rank 0 draws it.
@@ -95,11 +95,11 @@ func (s entry) lost(rank int, cause error) *fault.PeerError {
 }
 
 func appendEntry(m wire.Message, s entry) wire.Message {
-	return appendAddrs(m.Text(s.Host, maxName).Int(s.Pid).Int(s.Node).Bytes(s.Card).Bool(s.RemoteGPU).Int(s.machine), s.addrs)
+	return appendAddrs(m.Text(s.Host, maxName).Int(s.Pid).Int(s.Node).Bytes(s.Metadata).Bool(s.RemoteGPU).Int(s.machine), s.addrs)
 }
 
 func readEntry(r *wire.Reader, size int) entry {
-	member := Member{Host: r.Text(maxName), Pid: r.Int(math.MaxInt32), Node: r.Int(size - 1), Card: r.Bytes(MaxCard), RemoteGPU: r.Bool()}
+	member := Member{Host: r.Text(maxName), Pid: r.Int(math.MaxInt32), Node: r.Int(size - 1), Metadata: r.Bytes(MaxMetadata), RemoteGPU: r.Bool()}
 	return entry{member, r.Int(size - 1), readAddrs(r)}
 }
 

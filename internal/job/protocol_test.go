@@ -16,7 +16,7 @@ import (
 	"github.com/tutti/tutti/internal/job/wire"
 )
 
-var sampleEntry = entry{Member{"b07", 4411, 1, []byte("card"), true}, 1, []netip.AddrPort{netip.MustParseAddrPort("[fd00::1]:9")}}
+var sampleEntry = entry{Member{"b07", 4411, 1, []byte("data"), true}, 1, []netip.AddrPort{netip.MustParseAddrPort("[fd00::1]:9")}}
 
 // checkRoundTrip requires that what parse accepts reads the same after it has been encoded again.
 func checkRoundTrip[T interface{ encode() []byte }](t *testing.T, msg []byte, parse func([]byte) (T, error)) {
