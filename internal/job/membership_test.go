@@ -256,16 +256,19 @@ func TestALateRankFindsAllItsAgreementsPending(t *testing.T) {
 
 func TestAStragglerGetsADecisionThatFellLongAgo(t *testing.T) {
 	jobs, _ := local(t, 4, testConfig())
-	// Rank 0 is held up by a rank that never comes. The test decides for it, tells only rank 1, and kills it.
-	startAgreeing(jobs[0], 0, upTo(4))
+	// The test decides for rank 0, which tells only rank 1, hears nothing more, and dies much later.
 	startAgreeing(jobs[1], 0, upTo(3))
 	startAgreeing(jobs[2], 0, upTo(3))
 	jobs[0].mu.Lock()
 	jobs[0].sendVote(1, 0, consensus.Message{Kind: consensus.Decided, Proposal: consensus.Proposal{Ballot: 1, Members: consensus.Set{0b111}}})
+	jobs[0].excluded = errors.New("is deaf")
 	jobs[0].mu.Unlock()
 	agreeOn(t, 0, upTo(3), jobs[1:2], 0, 1, 2)
 	for id := range uint64(300) {
 		agreeOn(t, id+1, []int{1, 3}, []*Job{jobs[1], jobs[3]}, 1, 3)
+	}
+	if _, awaited := jobs[2].Agreeing(0); !slices.Equal(awaited, []int{0}) {
+		t.Fatalf("the straggler waits for %v", awaited)
 	}
 	expectAgreements(t, jobs[1], 1)
 	crash(jobs[0])
