@@ -193,6 +193,9 @@ func (p *peer) accept(in *inbound, from int) {
 	if from == 0 {
 		in.window = transport.Window{}
 	}
+	if in.exposed != (transport.Window{}) {
+		in.pin, in.from = shared.PinOf(in.dst), from
+	}
 	p.accepted.push(in)
 	p.outgoing.set(in.exposed, uint64(from))
 	p.signal(&header{kind: frameAccept, comm: in.head.comm, key: in.id, busy: in.use.large}, nil)

@@ -72,6 +72,7 @@ func (c *Comm) runEncore(ctx context.Context, s *shape, args *Args) (err error) 
 	c.rounds++
 	if c.algorithm = s.plan.Algorithm; !f.expressAgain(ctx) {
 		f.dst, f.src, f.encore.plan = args.Dst.Prefix(s.dstSize), args.Src.Prefix(s.srcSize), nil
+		f.pin()
 		err = c.finishFusion(ctx, s.plan, f.dst, f.src, s.large)
 	} else if f.tray != nil {
 		f.emptyTray()

@@ -26,6 +26,7 @@ import (
 	"github.com/tutti/tutti/internal/job"
 	"github.com/tutti/tutti/internal/machine"
 	"github.com/tutti/tutti/internal/observe"
+	"github.com/tutti/tutti/internal/shared"
 )
 
 // An Engine is one rank's end of a job.
@@ -139,6 +140,7 @@ func start(j *job.Job, s settings) (*Comm, error) {
 	}
 	first := world.lanes[0] // a peer's message may add lanes from here on
 	enginesInProcess.Add(1)
+	shared.AddUser(handler{e})
 	e.background.Go(e.watch)
 	j.Start(handler{e})
 	return first, nil
@@ -185,6 +187,7 @@ func (e *Engine) forget(g *group) error {
 	if !last {
 		return nil
 	}
+	shared.RemoveUser(handler{e})
 	err := e.job.Close()
 	e.background.Wait()
 	if e.recorder != nil {

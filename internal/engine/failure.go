@@ -174,6 +174,21 @@ func (g *group) atRisk() (segments []*shared.Segment) {
 	return segments
 }
 
+// Pause is part of shared.User.
+func (e handler) Pause(s *shared.Segment) {
+	e.lock()
+	e.upsets++
+	for _, p := range e.known {
+		// A network card writes to the pages that it was given. The copy goes on from the bytes that have been counted.
+		if job := p.copies.first; job != nil && job.in != nil && p.direct != nil && shared.Find(job.in.dst) == s {
+			p.direct.Abandon()
+		}
+	}
+}
+
+// Resume is part of shared.User.
+func (e handler) Resume() { e.unlock() }
+
 // Err returns why c failed, or nil.
 func (c *Comm) Err() error {
 	if err := c.group.err(); err != nil {

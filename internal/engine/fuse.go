@@ -35,6 +35,8 @@ type fusion struct {
 	sources  []reduce.Source
 	results  [][]byte
 	encore   encore
+
+	dstPin, srcPin shared.Pin
 }
 
 type fusionPhase uint8
@@ -240,7 +242,15 @@ func (f *fusion) invite() {
 			return
 		}
 	}
+	f.pin()
 	f.beginRound()
+}
+
+// pin keeps the files that the peers have been given windows on. A tray is never renewed.
+func (f *fusion) pin() {
+	if f.tray == nil {
+		f.dstPin, f.srcPin = shared.PinOf(f.dst), shared.PinOf(f.src)
+	}
 }
 
 func (f *fusion) expose(k *fusedPeer) bool {
@@ -437,6 +447,12 @@ func (f *fusion) release(early bool) {
 			k.peer.withdraw(&k.own.second, true)
 		}
 	}
+	if own := f.comm.Rank() * f.share; !early && f.phase == fusionDone {
+		f.dstPin.Collect(f.dst[:min(own, len(f.dst))])
+		f.dstPin.Collect(f.dst[min(own+f.share, len(f.dst)):])
+	}
+	f.dstPin.Release()
+	f.srcPin.Release()
 	if f.tray != nil {
 		if f.comm.engine.trays.put(f.tray, early); early {
 			f.comm.engine.upsets++ // the next one may have its address

@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/tutti/tutti/internal/reduce"
+	"github.com/tutti/tutti/internal/shared"
 	"github.com/tutti/tutti/internal/transport"
 )
 
@@ -68,6 +69,7 @@ func (c *Comm) sendOffer(ctx context.Context, p *peer, h *expected, src []byte, 
 	out := c.engine.outbounds.get()
 	out.head, out.src, out.parts, out.id, out.window = h.header(len(src)), src, 1, id, window
 	p.offers.push(out)
+	out.pin = shared.PinOf(src)
 	p.activate()
 	return true, c.finishSend(ctx, out, to)
 }
@@ -221,6 +223,7 @@ func (c *Comm) recvShared(ctx context.Context, p *peer, h *expected, dst []byte,
 	p.target.forget()
 	in := c.arrived(p, h, dst)
 	in.id, in.window, in.exposed = reply.key, window, exposed
+	in.pin, in.from = shared.PinOf(dst), mine
 	if p.accepted.push(in); !got {
 		in.parts++
 		p.copyPart(in, mine)

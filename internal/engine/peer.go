@@ -160,6 +160,7 @@ func (p *peer) purge(g *group) {
 	p.offers.removeIf(func(out *outbound) bool {
 		if mine(&out.head) {
 			p.withdraw(&out.window, true)
+			out.pin.Release()
 		}
 		return mine(&out.head)
 	})
@@ -174,6 +175,7 @@ func (p *peer) purge(g *group) {
 		if mine(&in.head) {
 			g.noteExposed(p, in.dst, in.exposed)
 			p.withdraw(&in.exposed, true)
+			in.pin.Release()
 		}
 		return mine(&in.head)
 	})

@@ -132,6 +132,8 @@ func (p *peer) dispatch(h *header, a *attachment) error {
 		if in := p.acceptance(h.key); in != nil {
 			p.accepted.remove(in)
 			p.withdraw(&in.exposed, false)
+			in.pin.Collect(in.dst[in.from:])
+			in.pin.Release()
 			p.complete(in)
 		}
 	case frameInvite, frameInvite | again, frameShare:

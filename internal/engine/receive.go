@@ -5,6 +5,7 @@ import (
 
 	"github.com/tutti/tutti/internal/fault"
 	"github.com/tutti/tutti/internal/reduce"
+	"github.com/tutti/tutti/internal/shared"
 	"github.com/tutti/tutti/internal/transport"
 )
 
@@ -27,6 +28,8 @@ type inbound struct {
 	id        uint64           // of its offer
 	window    transport.Window // on the sender's bytes
 	exposed   transport.Window // on dst
+	pin       shared.Pin       // of exposed
+	from      int              // the sender writes dst from here on
 	stash     []byte           // bytes used to got, where they had to leave the link before they were needed
 	got, used int
 	unpaid    bool // the sender's credit has not been returned

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"slices"
 
+	"github.com/tutti/tutti/internal/shared"
 	"github.com/tutti/tutti/internal/transport"
 )
 
@@ -27,6 +28,7 @@ type outbound struct {
 	parts  int              // what still has to happen before src is free
 	id     uint64           // of its offer
 	window transport.Window // on src
+	pin    shared.Pin       // of window
 	pos    int              // how far src has been queued
 	copy   copyJob
 }
@@ -75,6 +77,7 @@ func (c *Comm) send(rank int, head *header, src []byte, use usage) *outbound {
 	p.offered++
 	out.head.kind, out.id = frameOffer, p.offered
 	p.offers.push(out)
+	out.pin = shared.PinOf(src)
 	p.outgoing.set(out.window, out.id)
 	p.signal(&out.head, nil)
 	p.activate()
@@ -113,6 +116,7 @@ func (p *peer) onAccept(h *header, dst transport.Window, from uint64) error {
 func (p *peer) answered(out *outbound) {
 	p.offers.remove(out)
 	p.withdraw(&out.window, false)
+	out.pin.Release()
 	out.parts--
 }
 

@@ -144,18 +144,23 @@ func Unmap(mem []byte) error {
 	return unix.MunmapPtr(unsafe.Pointer(unsafe.SliceData(mem)), withGap(uintptr(len(mem))))
 }
 
-// renew puts a copy of the file in its place.
-func (f *File) renew() error {
+// renew returns a copy of the file, which has taken over its address. f is then mapped elsewhere.
+func (f *File) renew() (*File, error) {
 	fresh, err := Create(len(f.Mem), true)
 	if err != nil {
-		return err
+		return nil, err
+	}
+	aside, err := Map(f.FD)
+	if err != nil {
+		return nil, errors.Join(err, fresh.destroy())
 	}
 	copy(fresh.Mem, f.Mem)
 	if err := mapOver(f.Mem, fresh.FD); err != nil {
-		return errors.Join(err, fresh.destroy())
+		return nil, errors.Join(err, Unmap(aside), fresh.destroy())
 	}
-	f.FD, fresh.FD = fresh.FD, f.FD
-	return fresh.destroy()
+	_ = Unmap(fresh.Mem) // it cannot fail on a whole mapping
+	fresh.Mem, f.Mem = f.Mem, aside
+	return fresh, nil
 }
 
 // destroy gives the pages back at once, even while peers still map them.

@@ -15,6 +15,6 @@ func Create(size int, _ bool) (*File, error) {
 	return &File{Mem: mem}, err
 }
 
-func (f *File) leavesRoom() error { return nil }
-func (f *File) renew() error      { return nil } // no peer maps it
-func (f *File) destroy() error    { return unix.Munmap(f.Mem) }
+func (f *File) leavesRoom() error     { return nil }
+func (f *File) renew() (*File, error) { return nil, nil } // no peer maps it, so it can stay
+func (f *File) destroy() error        { return unix.Munmap(f.Mem) }

@@ -1,7 +1,7 @@
 // Package shared keeps the memory that the ranks of a host can map from each other.
 //
 // Each allocation is a [Segment]: one nameless file, mapped once. Calls hold the segments that they
-// use, and a held segment neither goes away nor changes its file. Looking one up takes no lock.
+// use, and a held segment cannot be freed. Looking one up takes no lock.
 package shared
 
 import (
@@ -20,19 +20,14 @@ type Segment struct {
 	start uintptr
 	size  int          // what was asked for; the mapping may be longer
 	_     [128]byte    // every rank of the process reads those two, and one writes the rest
-	holds atomic.Int64 // calls that use it, or locked
+	holds atomic.Int64 // calls that use it, or freed
 
-	// These change only while holds is locked.
-	id   uint64
-	file *File
-
-	mu       sync.Mutex
-	watchers map[Watcher]struct{}
+	current atomic.Pointer[backing] // changes only while all users are paused
 }
 
 // A Watcher keeps something that refers to a segment's file, such as a peer's mapping of it.
 type Watcher interface {
-	// Drop says that the file with this id is no longer the segment's. It may be called from any
+	// Drop says that the file with this id is gone. It may be called from any
 	// goroutine, and must not wait for a call to end.
 	Drop(id uint64)
 }
@@ -43,8 +38,8 @@ type entry struct {
 	*Segment
 }
 
-// locked is the value of Segment.holds while the segment is renewed, and after it is freed.
-const locked = -1
+// freed is the value of Segment.holds after Free.
+const freed = -1
 
 var (
 	lastID   atomic.Uint64
@@ -64,7 +59,8 @@ func Alloc(size int) ([]byte, error) {
 	if err := file.leavesRoom(); err != nil {
 		return nil, errors.Join(err, file.destroy())
 	}
-	s := &Segment{start: buffer.Address(file.Mem), size: size, id: lastID.Add(1), file: file}
+	s := &Segment{start: buffer.Address(file.Mem), size: size}
+	s.current.Store(newBacking(file))
 	registry.Lock()
 	defer registry.Unlock()
 	list := all()
@@ -90,13 +86,12 @@ func Free(p []byte) error {
 		return errors.New("the buffer did not come from Alloc, or has been freed already")
 	case len(p) != s.size:
 		return fmt.Errorf("the buffer is %d of the %d bytes that Alloc returned; pass all of them", len(p), s.size)
-	case !s.holds.CompareAndSwap(0, locked):
+	case !s.holds.CompareAndSwap(0, freed):
 		return errors.New("a call is still using the buffer")
 	}
 	list := slices.DeleteFunc(slices.Clone(all()), func(e entry) bool { return e.Segment == s })
 	segments.Store(&list)
-	s.dropWatchers()
-	return s.file.destroy()
+	return s.current.Load().destroy()
 }
 
 func all() []entry {
@@ -132,26 +127,17 @@ func Find(p []byte) *Segment {
 	return list[i-1].Segment
 }
 
-// Hold keeps the segment that contains p as it is until Release. It returns nil for other memory.
+// Hold keeps the segment that contains p from being freed until Release. It returns nil for other memory.
 func Hold(p []byte) *Segment {
-	for {
-		s := Find(p)
-		if s == nil {
-			return nil
-		}
+	for s := Find(p); s != nil; {
 		switch n := s.holds.Load(); {
-		case n == locked:
-			registry.Lock() // waits for whoever locked it
-			s = Find(p)
-			if s != nil {
-				s.holds.Add(1)
-			}
-			registry.Unlock()
-			return s
+		case n == freed:
+			return nil
 		case s.holds.CompareAndSwap(n, n+1):
 			return s
 		}
 	}
+	return nil
 }
 
 // Release ends a Hold. It does nothing on nil.
@@ -169,75 +155,48 @@ type Mark struct {
 }
 
 // Mark marks the start of p, which lies in a held segment.
-func (s *Segment) Mark(p []byte) Mark { return Mark{s, buffer.Address(p), s.id} }
+func (s *Segment) Mark(p []byte) Mark { return Mark{s, buffer.Address(p), s.ID()} }
 
 // Hold holds the segment if addr is the marked place and the segment has the same file, and reports whether it does.
 func (m *Mark) Hold(addr uintptr) bool {
 	if addr != m.addr {
 		return false
 	}
-	if n := m.holds.Load(); n == locked || !m.holds.CompareAndSwap(n, n+1) {
+	if n := m.holds.Load(); n == freed || !m.holds.CompareAndSwap(n, n+1) {
 		return false
 	}
-	if m.id != m.Segment.id {
+	if m.id != m.ID() {
 		m.Release()
 		return false
 	}
 	return true
 }
 
-// Renew moves the segment's contents to fresh pages at the same address, so that a peer that still
-// maps the old ones can no longer change it. Nothing may write to it meanwhile, so it refuses a held one.
-func (s *Segment) Renew() error {
-	registry.Lock()
-	defer registry.Unlock()
-	if !s.holds.CompareAndSwap(0, locked) {
-		if s.holds.Load() == locked {
-			return nil // it has been freed
-		}
-		return errors.New("another call is using the same allocation")
-	}
-	defer s.holds.Store(0)
-	if err := s.file.renew(); err != nil {
-		return err
-	}
-	s.dropWatchers()
-	s.id = lastID.Add(1)
-	return nil
-}
-
-// ID returns a number that names the file of a held segment, and no other in this process.
-func (s *Segment) ID() uint64 { return s.id }
+// ID returns a number that names the file of a held segment, and no other in this process. Like File and Watch, it
+// needs the lock of a User.
+func (s *Segment) ID() uint64 { return s.current.Load().id }
 
 // File returns the file of a held segment.
-func (s *Segment) File() *File { return s.file }
+func (s *Segment) File() *File { return s.current.Load().file }
 
 // Offset returns where p starts in the segment.
 func (s *Segment) Offset(p []byte) int { return int(buffer.Address(p) - s.start) }
 
-// Watch has w told, once, when the segment is freed or renewed.
+// Watch has w told, once, when the segment's present file goes.
 func (s *Segment) Watch(w Watcher) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.watchers == nil {
-		s.watchers = map[Watcher]struct{}{}
+	b := s.current.Load()
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.watchers == nil {
+		b.watchers = map[Watcher]struct{}{}
 	}
-	s.watchers[w] = struct{}{}
+	b.watchers[w] = struct{}{}
 }
 
-// Unwatch undoes Watch.
+// Unwatch undoes Watch. A file that the segment had before, and that is still pinned, may tell w all the same.
 func (s *Segment) Unwatch(w Watcher) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	delete(s.watchers, w)
-}
-
-func (s *Segment) dropWatchers() {
-	s.mu.Lock()
-	watchers := s.watchers
-	s.watchers = nil
-	s.mu.Unlock()
-	for w := range watchers {
-		w.Drop(s.id)
-	}
+	b := s.current.Load()
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	delete(b.watchers, w)
 }

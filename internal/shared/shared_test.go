@@ -44,29 +44,6 @@ func TestFindAndFree(t *testing.T) {
 	}
 }
 
-type dropLog []uint64
-
-func (d *dropLog) Drop(id uint64) { *d = append(*d, id) }
-
-func TestRenewRefusesHeldMemory(t *testing.T) {
-	mem := alloc(t, 10)
-	copy(mem, "0123456789")
-	var drops dropLog
-	s := Hold(mem)
-	old := s.ID()
-	s.Watch(&drops)
-	if err := s.Renew(); err == nil || s.ID() != old || len(drops) != 0 {
-		t.Fatalf("a held segment was renewed, with the error %v", err)
-	}
-	s.Release()
-	if s.ID() != old || s.Renew() != nil || s.ID() == old || len(drops) != 1 || drops[0] != old || string(mem) != "0123456789" {
-		t.Errorf("after renewal the segment has id %d and holds %q; dropped: %v", s.ID(), mem, drops)
-	}
-	if err := Free(mem); err != nil {
-		t.Error(err)
-	}
-}
-
 func TestAMarkHoldsOnlyTheSameFileAtTheSamePlace(t *testing.T) {
 	mem := alloc(t, 10)
 	s, addr := Find(mem), buffer.Address(mem[1:])
