@@ -7,7 +7,6 @@ package shared
 import (
 	"errors"
 	"fmt"
-	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -32,19 +31,13 @@ type Watcher interface {
 	Drop(id uint64)
 }
 
-// An entry repeats where a segment starts, so that a search stays within the list.
-type entry struct {
-	start uintptr
-	*Segment
-}
-
 // freed is the value of Segment.holds after Free.
 const freed = -1
 
 var (
 	lastID   atomic.Uint64
-	registry sync.Mutex              // orders changes to segments, and is held while one is renewed
-	segments atomic.Pointer[[]entry] // by address; replaced, never changed
+	registry sync.Mutex // orders changes to segments, and is held while one is renewed
+	segments atomic.Pointer[index]
 )
 
 // Alloc returns size bytes of zeroed memory that peers can map.
@@ -63,9 +56,7 @@ func Alloc(size int) ([]byte, error) {
 	s.current.Store(newBacking(file))
 	registry.Lock()
 	defer registry.Unlock()
-	list := all()
-	list = slices.Insert(slices.Clone(list), after(list, s.start), entry{s.start, s})
-	segments.Store(&list)
+	segments.Store(segments.Load().with(s))
 	return file.Mem[:size:size], nil
 }
 
@@ -73,11 +64,9 @@ func Alloc(size int) ([]byte, error) {
 func Free(p []byte) error {
 	registry.Lock()
 	defer registry.Unlock()
-	var s *Segment
-	if list := all(); after(list, buffer.Address(p)) > 0 {
-		if s = list[after(list, buffer.Address(p))-1].Segment; s.Offset(p) >= s.size {
-			s = nil
-		}
+	s := segments.Load().find(buffer.Address(p))
+	if s != nil && s.Offset(p) >= s.size {
+		s = nil
 	}
 	switch {
 	case s == nil && len(p) == 0:
@@ -89,42 +78,17 @@ func Free(p []byte) error {
 	case !s.holds.CompareAndSwap(0, freed):
 		return errors.New("a call is still using the buffer")
 	}
-	list := slices.DeleteFunc(slices.Clone(all()), func(e entry) bool { return e.Segment == s })
-	segments.Store(&list)
+	segments.Store(segments.Load().without(s))
 	return s.current.Load().destroy()
-}
-
-func all() []entry {
-	if list := segments.Load(); list != nil {
-		return *list
-	}
-	return nil
-}
-
-// after returns the index of the first segment that starts after addr.
-func after(list []entry, addr uintptr) int {
-	low, high := 0, len(list) // sort.Search would cost a call for each probe
-	for low < high {
-		if middle := int(uint(low+high) / 2); list[middle].start > addr {
-			high = middle
-		} else {
-			low = middle + 1
-		}
-	}
-	return low
 }
 
 // Find returns the segment that contains p, or nil.
 func Find(p []byte) *Segment {
-	list := all()
-	if len(list) == 0 || len(p) == 0 {
+	s := segments.Load().find(buffer.Address(p))
+	if s == nil || len(p) == 0 || s.Offset(p) > s.size-len(p) {
 		return nil
 	}
-	i := after(list, buffer.Address(p))
-	if i == 0 || list[i-1].Offset(p) > list[i-1].size-len(p) {
-		return nil
-	}
-	return list[i-1].Segment
+	return s
 }
 
 // Hold keeps the segment that contains p from being freed until Release. It returns nil for other memory.
