@@ -15,8 +15,13 @@ import (
 // All the while ranks 0 and 1 have a call on another part, and on a communicator of their own.
 func TestARankThatWasCutOffWritesNothingLate(t *testing.T) {
 	const n, struck = 1 << 20, 1 << 22
+	const (
+		late       = iota // rank 1 makes the other call only when all is over
+		throughout        // both repeat it
+		paused            // rank 1 stands still in it, with a window that it has yet to use
+	)
 	type otherCall struct {
-		late bool // rank 1 makes it only when all is over; else both repeat it throughout
+		when int
 		call func(ctx context.Context, c *tutti.Comm, dst, src []int32, round int) error
 	}
 	// Rank 0 only reads its allocation: a program must not write to it during Shrink.
@@ -46,16 +51,20 @@ func TestARankThatWasCutOffWritesNothingLate(t *testing.T) {
 		}
 	}
 	cases := map[string]otherCall{
-		"a waiting Recv":                      {true, recv(mapped)},
-		"a waiting Send":                      {true, send},
-		"a waiting AllReduce":                 {true, allReduce(n, mapped)},
-		"a short waiting AllReduce":           {true, allReduce(1<<14, mapped)},
-		"an AllReduce that waits for a slice": {true, allReduce(n, ordinary)},
-		"many Recvs":                          {false, recv(mapped)},
-		"many Recvs from a slice":             {false, recv(ordinary)},
-		"many Sends":                          {false, send},
-		"many AllReduces":                     {false, allReduce(n, mapped)},
-		"many short AllReduces":               {false, allReduce(1<<14, mapped)},
+		"a waiting Recv":                      {late, recv(mapped)},
+		"a waiting Send":                      {late, send},
+		"a waiting AllReduce":                 {late, allReduce(n, mapped)},
+		"a short waiting AllReduce":           {late, allReduce(1<<14, mapped)},
+		"an AllReduce that waits for a slice": {late, allReduce(n, ordinary)},
+		"many Recvs":                          {throughout, recv(mapped)},
+		"many Recvs from a slice":             {throughout, recv(ordinary)},
+		"a Recv under way":                    {paused, recv(mapped)},
+		"a Recv under way from a slice":       {paused, recv(ordinary)},
+		"a Recv that both copy":               {paused, recv(mapped)},
+		"an AllReduce under way":              {paused, allReduce(n, mapped)},
+		"many Sends":                          {throughout, send},
+		"many AllReduces":                     {throughout, allReduce(n, mapped)},
+		"many short AllReduces":               {throughout, allReduce(1<<14, mapped)},
 	}
 
 	// repeat makes the other call until stop says so on rank 0, and three times more.
@@ -87,9 +96,12 @@ func TestARankThatWasCutOffWritesNothingLate(t *testing.T) {
 		}
 		result := make(chan error, 1)
 		go func() {
-			if p.Rank() == 1 && other.late {
+			switch {
+			case other.when == late && p.Rank() == 1:
 				p.await("over")
-			} else if !other.late {
+			case other.when == paused && p.Rank() == 0:
+				p.await("paused")
+			case other.when != late:
 				p.await("failed")
 			}
 			result <- repeat(ctx, pair, other, dst, src, func() bool { return p.marked("over") })
@@ -102,15 +114,16 @@ func TestARankThatWasCutOffWritesNothingLate(t *testing.T) {
 				}
 			}
 			p.mark("failed", 0)
-			time.Sleep(50 * time.Millisecond)
+			if time.Sleep(100 * time.Millisecond); other.when == paused {
+				p.freeze(1)
+				p.mark("paused", 0)
+				time.Sleep(100 * time.Millisecond)
+			}
 		} else {
 			err = untilFailed(ctx, p.Comm)
 		}
 		if err := wantPeer(err, 2); err != nil {
 			return err
-		}
-		if p.Rank() == 1 && !other.late {
-			p.await("failed")
 		}
 		if err = nil; !shrink {
 			_ = p.Close() // it reports the failure if no call has
@@ -125,6 +138,7 @@ func TestARankThatWasCutOffWritesNothingLate(t *testing.T) {
 		for i := range target {
 			target[i] = canary
 		}
+		p.thaw(1)
 		p.thaw(2)
 		p.await("exit2")
 		p.mark("over", 0)
@@ -141,12 +155,13 @@ func TestARankThatWasCutOffWritesNothingLate(t *testing.T) {
 	}
 	for name, other := range cases {
 		for _, end := range []string{"Shrink", "Close"} {
-			if testing.Short() && (end == "Close") != (name == "a waiting Recv") {
-				continue
+			if other.when == paused && end == "Shrink" || testing.Short() && other.when != paused && end == "Close" {
+				continue // Shrink would wait for a paused rank
 			}
 			t.Run(end+" beside "+name, func(t *testing.T) {
 				t.Parallel()
-				onProcesses(t, 3, []string{"TUTTI_TIMEOUT=3s"}, func(ctx context.Context, p process) error {
+				route := pick(name == "a Recv that both copy", "", "both") // not the default where ranks share cores
+				onProcesses(t, 3, []string{"TUTTI_TIMEOUT=3s", "TUTTI_COPY=" + route}, func(ctx context.Context, p process) error {
 					return rank(ctx, p, other, end == "Shrink")
 				})
 			})
