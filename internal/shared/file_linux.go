@@ -24,11 +24,8 @@ type File struct {
 func Create(size int, huge bool) (*File, error) {
 	if huge && size >= HugePage {
 		size = roundUp(size, HugePage)
-		if f, err := create(size, unix.MFD_HUGETLB|21<<unix.MFD_HUGE_SHIFT); err == nil {
-			if f.commit() == nil {
-				return f, nil // the administrator has set huge pages aside
-			}
-			_ = f.destroy()
+		if f := createReserved(size); f != nil {
+			return f, nil
 		}
 		f, err := create(size, 0)
 		if err == nil {
@@ -37,6 +34,39 @@ func Create(size int, huge bool) (*File, error) {
 		return f, err
 	}
 	return create(roundUp(size, os.Getpagesize()), 0)
+}
+
+// createReserved makes a file of the huge pages that the administrator has set aside, or returns nil.
+func createReserved(size int) *File {
+	f, err := create(size, unix.MFD_HUGETLB|21<<unix.MFD_HUGE_SHIFT)
+	if err == nil && f.commit() != nil {
+		_ = f.destroy()
+		return nil
+	}
+	return f
+}
+
+// createWithinLimit is Create for memory that is committed at once, and refused if there is no room for it.
+func createWithinLimit(size int) (*File, error) {
+	if size < HugePage {
+		size = roundUp(size, os.Getpagesize())
+	} else {
+		size = roundUp(size, HugePage)
+		if f := createReserved(size); f != nil {
+			return f, nil // those pages do not count as free memory
+		}
+	}
+	if err := room.take(size); err != nil {
+		return nil, err
+	}
+	f, err := Create(size, true)
+	if err != nil {
+		return nil, err
+	}
+	if err := f.commit(); errors.Is(err, unix.ENOMEM) || errors.Is(err, unix.ENOSPC) {
+		return nil, errors.Join(fmt.Errorf("making %d bytes of shared memory: %w", size, err), f.destroy())
+	}
+	return f, nil
 }
 
 func create(size, flags int) (*File, error) {

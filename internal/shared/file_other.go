@@ -15,6 +15,13 @@ func Create(size int, _ bool) (*File, error) {
 	return &File{Mem: mem}, err
 }
 
+func createWithinLimit(size int) (*File, error) {
+	if err := room.take(size); err != nil {
+		return nil, err
+	}
+	return Create(size, true)
+}
+
 func (f *File) leavesRoom() error     { return nil }
 func (f *File) renew() (*File, error) { return nil, nil } // no peer maps it, so it can stay
 func (f *File) destroy() error        { return unix.Munmap(f.Mem) }

@@ -45,7 +45,7 @@ func Alloc(size int) ([]byte, error) {
 	if total := machine.Describe().Memory; total > 0 && size > total {
 		return nil, fmt.Errorf("%d bytes are more than this host's memory (%d bytes)", size, total)
 	}
-	file, err := Create(size, true)
+	file, err := createWithinLimit(size)
 	if err != nil {
 		return nil, err
 	}
