@@ -48,6 +48,7 @@ func TestFaults(t *testing.T) {
 	delays := map[string][]time.Duration{}
 	slots := make(chan struct{}, *atOnce)
 	var jobs sync.WaitGroup
+	stalls := watchForStalls(t)
 	for i := range *faults {
 		slots <- struct{}{}
 		jobs.Go(func() {
@@ -55,7 +56,7 @@ func TestFaults(t *testing.T) {
 			seed := *firstSeed + uint64(i)
 			kind := kinds[seed/3%3] // seed%3 chooses the memory
 			t.Run(fmt.Sprintf("%d/%s", seed, kind), func(t *testing.T) {
-				delay := (&trial{T: t, seed: seed, random: rand.New(rand.NewPCG(seed, 2)), port: 10000 + i%1000*portsEach}).run(kind)
+				delay := (&trial{T: t, seed: seed, random: rand.New(rand.NewPCG(seed, 2)), port: 10000 + i%1000*portsEach, stalls: stalls}).run(kind)
 				mu.Lock()
 				defer mu.Unlock()
 				delays[kind] = append(delays[kind], delay)
@@ -76,6 +77,7 @@ type trial struct {
 	random *rand.Rand
 	port   int // the first of its range
 	ranks  []*process
+	stalls *stalls
 }
 
 type process struct {
@@ -107,6 +109,11 @@ func (t *trial) run(kind string) time.Duration {
 		}
 		delay = max(delay, r.At.Sub(inEffect))
 	}
+	limit := *timeout
+	if kind == "kill" {
+		limit = time.Second
+	}
+	t.stalls.expectWithin(t.T, limit, inEffect, delay)
 	for _, rank := range survivors {
 		if r := t.next(t.ranks[rank]); !slices.Equal(r.Members, survivors) {
 			t.Fatalf("rank %d shrank to %v, want %v: %s", rank, r.Members, survivors, r.Error)
