@@ -1,6 +1,7 @@
 package shared
 
 import (
+	"errors"
 	"slices"
 	"testing"
 )
@@ -27,7 +28,7 @@ func TestRenewKeepsOnlyWhatPinnedWindowsBring(t *testing.T) {
 		s := Hold(mem)
 		s.Watch(&drops)
 		first, peer, reader, writer := s.ID(), mapAsPeer(t, s), PinOf(mem), PinOf(mem[2:4])
-		if s.Renew() != nil || s.Renew() != nil || s.ID() == first || string(peer[:10]) != "0123456789" {
+		if errors.Join(s.Renew(), s.Renew()) != nil || s.ID() == first || string(peer[:10]) != "0123456789" {
 			t.Fatalf("a held segment was not renewed, or its old file now holds %q", peer[:10])
 		}
 		if copy(peer, "abcdefghij"); string(mem[:10]) != "0123456789" {
