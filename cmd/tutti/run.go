@@ -25,6 +25,7 @@ type runCommand struct {
 	Env      []string `short:"x" sep:"none" placeholder:"NAME[=VALUE]" help:"Set a variable for all ranks, or carry it to other hosts. TUTTI_ variables always travel."`
 	Servers  int      `placeholder:"S" help:"Start S parameter servers too, dealt out to the hosts in turn."`
 	NCCL     bool     `name:"nccl" help:"Put tutti in the place of NCCL, and let ranks share GPUs if they outnumber them."`
+	Gloo     bool     `help:"Give tutti to a PyTorch script that names Gloo, or no backend."`
 	GPU      *string  `name:"gpu" placeholder:"HOST:PORT" help:"Use the GPUs of this server, with tutti in the place of NCCL and the CUDA runtime."`
 
 	KeepGoing bool           `help:"When a rank fails, let the others run."`
@@ -49,6 +50,9 @@ func (c *runCommand) Run() error {
 	job, err := c.job()
 	if err != nil {
 		return err
+	}
+	if c.Gloo {
+		job.Env = append(job.Env, "TUTTI_GLOO=1")
 	}
 	if c.GPU != nil {
 		err = withServer(&job, *c.GPU)

@@ -71,6 +71,7 @@ var variables = []variable{
 	{"TUTTI_METRICS", func(c *Config, v string) error { c.Metrics = v; return nil }},
 	{"TUTTI_LOG", func(c *Config, v string) (err error) { c.Log, err = parseLog(v); return }},
 	{"TUTTI_GPU", func(c *Config, _ string) error { c.remoteGPU = true; return nil }},
+	{"TUTTI_GLOO", nil},
 	{"TUTTI_GPU_JOB", nil},
 	{"TUTTI_GPU_TOKEN", nil},
 	{"TUTTI_RDMA_DEVICE", nil},

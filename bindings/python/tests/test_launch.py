@@ -63,6 +63,24 @@ def test_the_numpy_example_makes_each_call():
     assert run("tutti", "run", "-n", 2, "--unmarked", "--", sys.executable, example) == (0, printed)
 
 
+def test_in_the_place_of_gloo():
+    program = """
+import os, torch, torch.distributed as dist, tutti
+for backend in ("gloo", None, "cpu:gloo"):
+    store = dist.PrefixStore(str(backend), next(dist.rendezvous("env://"))[0])
+    dist.init_process_group(backend, store=store, rank=int(os.environ["RANK"]), world_size=2)
+    assert backend is None or dist.get_backend() == backend
+    try:
+        dist.all_reduce(torch.ones(1 + dist.get_rank()), group=dist.new_group())
+    except tutti.MismatchError:
+        print("tutti has noticed")
+    dist.barrier()
+    dist.destroy_process_group()
+"""
+    status, output = run("tutti", "run", "-n", 2, "--gloo", "--", sys.executable, "-Pc", program)
+    assert status == 0 and output.count("tutti has noticed") == 6, output
+
+
 def test_the_command_finds_its_nccl():
     program = "import ctypes; print(ctypes.CDLL(None).ncclGroupStart())"
     assert run("tutti", "run", "--nccl", "--", sys.executable, "-Pc", program) == (0, "0\n")

@@ -1,5 +1,6 @@
 """The entry point through which ``import torch`` learns of the backend. It loads nothing else."""
 
+import os
 from typing import Any
 
 
@@ -7,8 +8,13 @@ def register() -> None:
     """Tells PyTorch of the backend "tutti". ``import torch`` does that, unless TORCH_DEVICE_BACKEND_AUTOLOAD is 0."""
     import torch.distributed as dist
 
-    if dist.is_available():
-        dist.Backend.register_backend("tutti", _create, extended_api=True, devices=["cpu", "cuda"])
+    if not dist.is_available() or "TUTTI" in dist.Backend._plugins:
+        return
+    dist.Backend.register_backend("tutti", _create, extended_api=True, devices=["cpu", "cuda"])
+    if os.environ.get("TUTTI_GLOO") == "1":
+        from ._torch.gloo import replace_gloo
+
+        replace_gloo()
 
 
 def _create(options: Any, backend_options: object) -> Any:
