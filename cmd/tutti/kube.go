@@ -14,7 +14,7 @@ type kubeCommand struct {
 	Ranks     int               `short:"n" required:"" placeholder:"N" help:"The number of ranks."`
 	Image     string            `placeholder:"IMAGE" help:"The image that has the program. A template may name it instead."`
 	Name      string            `placeholder:"NAME" help:"The name of all three objects. Default: the program's."`
-	Namespace string            `placeholder:"NAME" help:"Their namespace. Default: kubectl's."`
+	Namespace string            `placeholder:"NAME" help:"Their namespace. Default: the template's, or kubectl's."`
 	Label     map[string]string `short:"l" mapsep:"," placeholder:"NAME=VALUE" help:"Label the objects and the pods."`
 	Env       []string          `short:"x" sep:"none" placeholder:"NAME[=VALUE]" help:"Set a variable in the pods."`
 	PerPod    int               `default:"1" placeholder:"K" help:"Run K ranks in each pod, under tutti run, which the image must then have."`
@@ -22,7 +22,7 @@ type kubeCommand struct {
 	RDMA      []string          `name:"rdma" placeholder:"RESOURCE[=K]" help:"Give each pod an RDMA device, such as rdma/hca."`
 	Servers   int               `placeholder:"S" help:"Add S pods of parameter servers. The image must then have tutti."`
 	Restarts  int               `placeholder:"K" help:"Restart servers that die, up to K times in all."`
-	Template  *string           `placeholder:"FILE" help:"Start from this pod template. Its first container runs the ranks."`
+	Template  *string           `placeholder:"FILE" help:"Start from the pod template or workload in this file. Its first container runs the ranks."`
 
 	Program program `arg:"" passthrough:"partial" help:"The program and its arguments."`
 }
@@ -60,8 +60,12 @@ func (c *kubeCommand) Run() (err error) {
 		}
 	}
 	manifest, err := kube.Manifest(job)
-	if err == nil {
-		_, err = os.Stdout.Write(manifest)
+	if err != nil {
+		return err
 	}
+	if job.Template != nil && job.Template.LeftOut != nil {
+		fmt.Fprintf(os.Stderr, "tutti: left out of %s: %s\n", *c.Template, strings.Join(job.Template.LeftOut, ", "))
+	}
+	_, err = os.Stdout.Write(manifest)
 	return err
 }

@@ -242,12 +242,13 @@ func TestKubernetes(t *testing.T) {
 	})
 	t.Run("a job as kubectl prints it is a template", func(t *testing.T) {
 		k.t = t
-		k.apply(`{apiVersion: batch/v1, kind: Job, metadata: {name: old}, spec: {suspend: true,
+		k.apply(`{apiVersion: batch/v1, kind: Job, metadata: {name: old, labels: {queue: team}}, spec: {activeDeadlineSeconds: 3600,
 			template: {spec: {restartPolicy: Never, securityContext: {runAsNonRoot: true, seccompProfile: {type: RuntimeDefault}},
 			containers: [{name: main, image: example, securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}}]}}}}`)
 		template := filepath.Join(t.TempDir(), "old.yaml")
 		write(t, template, k.kubectl("get", "-o", "yaml", "job/old").exits(0).stdout.String(), 0o644)
 		k.submit("new", 2, "-n", "2", "--name", "new", "--template", template, "--", "sum")
+		k.kubectl("get", "job/new", "-o", "jsonpath={.metadata.labels.queue} {.spec.activeDeadlineSeconds}").exits(0).prints("team 3600")
 	})
 	t.Run("template, devices and several ranks in a pod", func(t *testing.T) {
 		k.t = t

@@ -33,7 +33,7 @@ type Job struct {
 	Servers   int            // parameter servers
 	Restarts  int            // of those
 	Resources map[string]int // the devices of each pod
-	Template  map[string]any // from ReadTemplate; Manifest changes it
+	Template  *Template      // from ReadTemplate; Manifest changes it
 }
 
 // maxPods is Kubernetes' limit for an Indexed Job.
@@ -55,6 +55,12 @@ func Manifest(job Job) ([]byte, error) {
 	if job.Name == "" {
 		job.Name = nameAfter(job.Command[0])
 	}
+	if job.Template == nil {
+		job.Template = new(Template)
+	}
+	if own, ok := job.Template.metadata["namespace"]; ok && job.Namespace == "" {
+		job.Namespace = fmt.Sprint(own)
+	}
 	if err := job.check(); err != nil {
 		return nil, err
 	}
@@ -67,8 +73,9 @@ func Manifest(job Job) ([]byte, error) {
 		return nil, err
 	}
 	secret := object{"apiVersion": "v1", "kind": "Secret", "metadata": job.metadata(), "stringData": object{"token": rand.Text()}}
+	own := slices.Concat([]object{secret}, job.objects(template, 0), servers) // one failed pod ends the job
 	var documents [][]byte
-	for _, o := range slices.Concat([]object{secret}, job.objects(template, 0), servers) { // one failed pod ends the job
+	for _, o := range slices.Concat(job.others(own), own) {
 		document, err := yaml.Marshal(o)
 		if err != nil {
 			return nil, err
@@ -78,13 +85,33 @@ func Manifest(job Job) ([]byte, error) {
 	return bytes.Join(documents, []byte("---\n")), nil
 }
 
+// others returns the template's other objects, such as a ConfigMap, but for those whose place one of the job's own takes.
+func (j Job) others(own []object) []object {
+	identity := func(o object) string { return fmt.Sprint(o["kind"], " ", kept(o["metadata"], "name")["name"]) }
+	var others []object
+	for _, other := range j.Template.others {
+		if slices.ContainsFunc(own, func(o object) bool { return identity(o) == identity(other) }) {
+			j.Template.LeftOut = append(j.Template.LeftOut, "the "+identity(other))
+			continue
+		}
+		// What was beside the workload moves with it.
+		if namespace := kept(other["metadata"], "namespace")["namespace"]; j.Namespace != "" && other["kind"] != "Namespace" &&
+			(namespace == nil || namespace == j.Template.metadata["namespace"]) {
+			other = merge(other, object{"metadata": object{"namespace": j.Namespace}})
+		}
+		others = append(others, other)
+	}
+	return others
+}
+
+// metadata is that of all the job's objects.
 func (j Job) metadata() object {
-	metadata := object{"name": j.Name}
+	metadata := merge(kept(j.Template.metadata, "labels"), object{"name": j.Name})
 	if j.Namespace != "" {
 		metadata["namespace"] = j.Namespace
 	}
-	if len(j.Labels) > 0 {
-		metadata["labels"] = j.Labels
+	for name, value := range j.Labels {
+		metadata = merge(metadata, object{"labels": object{name: value}})
 	}
 	return metadata
 }
@@ -98,10 +125,10 @@ func (j Job) objects(template object, backoffLimit int) []object {
 			// Ranks need each other in order to become ready.
 			"publishNotReadyAddresses": true,
 		}},
-		{"apiVersion": "batch/v1", "kind": "Job", "metadata": j.metadata(), "spec": object{
+		{"apiVersion": "batch/v1", "kind": "Job", "metadata": merge(j.Template.metadata, j.metadata()), "spec": merge(j.Template.settings, object{
 			"completionMode": "Indexed", "completions": j.pods(), "parallelism": j.pods(),
 			"backoffLimit": backoffLimit, "template": template,
-		}},
+		})},
 	}
 }
 

@@ -31,6 +31,11 @@ var forms = map[string]string{
 	"Pod":         "{apiVersion: v1, kind: Pod, spec: {nodeName: a}}",
 	"PodTemplate": "{apiVersion: v1, kind: PodTemplate, metadata: {name: x}, template: {spec: {nodeName: a}}}",
 	"Job":         "{apiVersion: batch/v1, kind: Job, spec: {template: {spec: {nodeName: a, restartPolicy: Never}}}}",
+	"CronJob":     "{kind: CronJob, spec: {schedule: '@daily', jobTemplate: {spec: {template: {spec: {nodeName: a}}}}}}",
+	"MPIJob":      "{kind: MPIJob, spec: {mpiReplicaSpecs: {Launcher: {template: {spec: {}}}, Worker: {template: {spec: {nodeName: a}}}}}}",
+	"JobSet":      "{kind: JobSet, spec: {replicatedJobs: [{name: a, template: {spec: {template: {spec: {nodeName: a}}}}}]}}",
+	"List":        "{kind: List, items: [{kind: Deployment, spec: {replicas: 2, template: {spec: {nodeName: a}}}}]}",
+	"merge key":   "<<: {nodeName: b}\nnodeName: a",
 	"Windows":     "\ufeff# mine\r\n---\r\nspec:\r\n  nodeName: a\r\n---\r\n",
 }
 
@@ -48,7 +53,8 @@ func TestFormsOfOneTemplateGiveOneManifestAndFreshTokens(t *testing.T) {
 }
 
 func TestEscapesOfJSON(t *testing.T) {
-	top, err := parseTemplate([]byte(`{"metadata": {"annotations": {"a\/b": "caf\u00e9 \ud83d\ude00 \\ud83d \"\u0085"}}}`))
+	template, err := parseTemplate([]byte(`{"metadata": {"annotations": {"a\/b": "caf\u00e9 \ud83d\ude00 \\ud83d \"\u0085"}}}`))
+	top := template.pod
 	if want := "map[metadata:map[annotations:map[a/b:caf\u00e9 \U0001f600 \\ud83d \"\u0085]]]"; err != nil || fmt.Sprint(top) != want {
 		t.Errorf("got %q and the error %v, want %q", fmt.Sprint(top), err, want)
 	}
@@ -60,13 +66,44 @@ func TestTemplateOverridesDefaults(t *testing.T) {
 		{"securityContext: {runAsUser: 0}", "runAsNonRoot: false", "65532"},
 		{"containers: [{securityContext: {privileged: true}}]", "privileged: true", "allowPrivilegeEscalation"},
 		{"containers: [{securityContext: {capabilities: {add: [IPC_LOCK]}}}]", "- ALL", "privileged"},
-		{"containers: [{volumeMounts: [{name: mine, mountPath: /tmp}]}]", "name: mine", "emptyDir"},
+		{"containers: [{volumeMounts: [{name: mine, mountPath: /tmp}]}]", "name: mine", "tutti-tmp"},
+		{"{}", "medium: Memory", "sizeLimit"},
+		{"containers: [{volumeMounts: [{name: mine, mountPath: /dev/shm/}]}]", "name: mine", "tutti-shm"},
 		{"metadata:\n  annotations:\n    a: |\n      b\n\n      note:\u00a0kept", "kept", "no-break"},
 		{"hostNetwork: true", "dnsPolicy: ClusterFirstWithHostNet", "hostname"},
 	} {
 		if got, err := manifest(c.template, nil); err != nil || !strings.Contains(got, c.has) || strings.Contains(got, c.lacks) {
 			t.Errorf("%s: want %q and no %q, got %v\n%s", c.template, c.has, c.lacks, err, got)
 		}
+	}
+}
+
+func TestAWorkloadKeepsWhatAJobCanHave(t *testing.T) {
+	const file = `{kind: ConfigMap, metadata: {name: settings}, data: {a: "yes"}}
+---
+{kind: Service, metadata: {name: train-py}, spec: {type: NodePort}}
+---
+kind: CronJob
+metadata: {name: old, namespace: research, labels: {queue: team}, annotations: {owner: me}}
+spec:
+  schedule: '@daily'
+  jobTemplate:
+    metadata: {labels: {run: nightly}}
+    spec: {suspend: true, activeDeadlineSeconds: 36000000, backoffLimit: 6, template: {spec: {}}}
+`
+	var template *Template
+	text, err := manifest(file, func(j *Job) { template, j.Labels = j.Template, map[string]string{"run": "7"} })
+	documents := strings.Split(text, "---\n")
+	if err != nil || len(documents) != 4 || strings.Count(text, "namespace: research") != 4 || !strings.Contains(documents[0], `a: "yes"`) {
+		t.Fatalf("%v\n%s", err, text)
+	}
+	for _, want := range []string{"queue: team", `run: "7"`, "owner: me", "suspend: true", "activeDeadlineSeconds: 36000000", "backoffLimit: 0"} {
+		if !strings.Contains(documents[3], want) {
+			t.Errorf("the Job lacks %q:\n%s", want, documents[3])
+		}
+	}
+	if got, want := fmt.Sprint(template.LeftOut), "[CronJob.spec.schedule CronJob.spec.jobTemplate.spec.backoffLimit the Service train-py]"; got != want {
+		t.Errorf("%s is left out, want %s", got, want)
 	}
 }
 
@@ -82,14 +119,14 @@ var badTemplates = map[string]string{
 	"containers: {name: a}":                      "containers must be a list",
 	"securityContext: 7":                         "securityContext must be a mapping",
 	"spec: {}\nnodeName: a":                      `no "nodeName"`,
-	"{apiVersion: v1, kind: Service, spec: {}}":  "has metadata and spec",
-	"nodeName: a\n---\nnodeName: b":              "2 YAML documents",
+	"{apiVersion: v1, kind: Service, spec: {}}":  "no pod template, only: Service",
+	"nodeName: a\n---\nnodeName: b":              "2 pod templates",
 	"nodeName: a\nnodeName: b":                   "line 2",
 	"spec:\n\tnodeName: a":                       "line 2",
 	"// mine\n{}":                                "begins with a comment",
-	"{\"nodeName\": \"a\", \"nodeName\": \"b\"}": "already set",
+	"{\"nodeName\": \"a\", \"nodeName\": \"b\"}": "already defined",
 	"- a":       "not a mapping",
-	"# nothing": "0 YAML documents",
+	"# nothing": "no pod template",
 	strings.Repeat("# padding\n", maxTemplate/8): "larger than",
 }
 

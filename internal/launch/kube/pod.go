@@ -22,10 +22,7 @@ const (
 // template that contradicts it is refused. All else is a default, which the template overrides or, with null, removes.
 func (j Job) podTemplate() (object, error) {
 	var e editor
-	template := j.Template
-	if template == nil {
-		template = object{}
-	}
+	template := clone(j.Template.pod).(object)
 	j.label(&e, template)
 	spec := e.object(template, "spec")
 	e.require(spec, "subdomain", j.Name)
@@ -57,7 +54,8 @@ func isControllers(label string) bool {
 
 // label adds the job's labels to those of the template.
 func (j Job) label(e *editor, template object) {
-	if template["metadata"] == nil && len(j.Labels) == 0 {
+	if metadata, ok := template["metadata"].(object); (template["metadata"] == nil || ok && len(metadata) == 0) && len(j.Labels) == 0 {
+		delete(template, "metadata")
 		return
 	}
 	labels := e.object(e.object(template, "metadata"), "labels")
@@ -138,12 +136,19 @@ func literal(text string) string {
 	return escaped.String()
 }
 
-// addScratch gives the container a /tmp to write to, since its root is read-only.
+// addScratch gives the container a /tmp to write to, since its root is read-only, and more than the 64 MB of /dev/shm
+// that a pod gets, through which a data loader's workers pass their batches.
 func addScratch(e *editor, spec, container object) {
-	mounts := e.objects(container, "volumeMounts")
-	if !slices.ContainsFunc(mounts, has("mountPath", "/tmp")) {
-		container["volumeMounts"] = append(mounts, object{"name": "tutti-tmp", "mountPath": "/tmp"})
-		spec["volumes"] = append(e.objects(spec, "volumes"), object{"name": "tutti-tmp", "emptyDir": object{}})
+	mounts, volumes := e.objects(container, "volumeMounts"), e.objects(spec, "volumes")
+	add := func(name, path string, emptyDir object) {
+		if !slices.ContainsFunc(mounts, has("mountPath", path)) && !slices.ContainsFunc(mounts, has("mountPath", path+"/")) {
+			mounts = append(mounts, object{"name": name, "mountPath": path})
+			volumes = append(volumes, object{"name": name, "emptyDir": emptyDir})
+			container["volumeMounts"], spec["volumes"] = mounts, volumes
+		}
+	}
+	if add("tutti-tmp", "/tmp", object{}); spec["hostIPC"] != true { // that shares the node's
+		add("tutti-shm", "/dev/shm", object{"medium": "Memory"})
 	}
 }
 

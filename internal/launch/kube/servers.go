@@ -29,7 +29,8 @@ func (j *Job) addServers() ([]object, error) {
 	}
 	s := *j
 	s.Name, s.Command, s.Ranks, s.PerPod = j.Name+"-servers", []string{"tutti", "kv", "serve"}, j.Servers, 1
-	s.Resources, s.Template = maps.Clone(j.Resources), clone(j.Template).(object)
+	s.Resources, s.Template = maps.Clone(j.Resources), new(*j.Template)
+	s.Template.settings = kept(j.Template.settings, "suspend", "activeDeadlineSeconds", "ttlSecondsAfterFinished", "managedBy")
 	delete(s.Resources, gpuName)
 	if err := s.check(); err != nil {
 		return nil, err

@@ -2,16 +2,17 @@ package kube
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
-	"maps"
 	"os"
 	"regexp"
 	"strconv"
 
 	goyaml "go.yaml.in/yaml/v2"
+	yaml3 "go.yaml.in/yaml/v3"
 	"sigs.k8s.io/yaml"
 )
 
@@ -21,9 +22,17 @@ const maxTemplate = 2 << 20
 // object is a YAML mapping.
 type object = map[string]any
 
-// ReadTemplate reads a pod template from YAML or JSON: bare, or as a pod's spec, a Pod, a PodTemplate or a
-// workload such as a Job.
-func ReadTemplate(path string) (map[string]any, error) {
+// Template is what a user's file gives to a job.
+type Template struct {
+	pod      object   // a pod template
+	metadata object   // of the workload around it
+	settings object   // the spec of the Job around it
+	others   []object // the file's other objects
+	LeftOut  []string // what the job cannot take over
+}
+
+// ReadTemplate reads YAML or JSON that holds one pod template: bare, as a pod's spec, or in a Pod or any workload.
+func ReadTemplate(path string) (*Template, error) {
 	file, err := os.Open(path)
 	if err != nil {
 		return nil, fmt.Errorf("cannot read the template: %w", err)
@@ -40,7 +49,7 @@ func ReadTemplate(path string) (map[string]any, error) {
 	return template, nil
 }
 
-func parseTemplate(data []byte) (object, error) {
+func parseTemplate(data []byte) (*Template, error) {
 	if len(data) > maxTemplate {
 		return nil, fmt.Errorf("it is larger than the %d MiB that Kubernetes would take", maxTemplate>>20)
 	}
@@ -50,28 +59,11 @@ func parseTemplate(data []byte) (object, error) {
 	if line := falseSpace(data); line > 0 {
 		return nil, fmt.Errorf("line %d has a no-break space where YAML needs a plain one, as text from a web page often does; retype it", line)
 	}
-	top, err := onlyDocument(requote(data))
+	documents, err := decode(requote(data))
 	if err != nil {
 		return nil, err
 	}
-	spec, _ := top["spec"].(object)
-	if inner, ok := top["template"].(object); ok {
-		top = inner
-	} else if inner, ok := spec["template"].(object); ok {
-		top = inner
-	} else if top["kind"] == "Pod" {
-		metadata, _ := top["metadata"].(object)
-		maps.DeleteFunc(metadata, func(key string, _ any) bool { return key != "labels" && key != "annotations" })
-		maps.DeleteFunc(top, func(key string, _ any) bool { return key == "apiVersion" || key == "kind" || key == "status" })
-	} else if top["spec"] == nil && top["metadata"] == nil && top["kind"] == nil {
-		top = object{"spec": top}
-	}
-	for key := range top {
-		if key != "metadata" && key != "spec" {
-			return nil, fmt.Errorf("a pod template has metadata and spec, but no %q", key)
-		}
-	}
-	return top, nil
+	return findTemplate(documents)
 }
 
 var (
@@ -110,26 +102,38 @@ func requote(data []byte) []byte {
 	})
 }
 
-// onlyDocument decodes YAML as kubectl does, but refuses to pass over a second document or a repeated key.
-func onlyDocument(data []byte) (top object, err error) {
-	var documents []any
-	decoder := goyaml.NewDecoder(bytes.NewReader(data))
-	for {
-		var document any
-		if err := decoder.Decode(&document); err == io.EOF {
-			break
-		} else if err != nil {
-			return nil, fmt.Errorf("%w; YAML is indented with spaces, never tabs, and has no code fence around it", err)
-		} else if document != nil {
-			documents = append(documents, document)
+// decode returns the objects of a file as kubectl reads them, with those of a List one by one.
+func decode(data []byte) (documents []object, err error) {
+	// Version 2 of the library, which is Kubernetes', either passes over a repeated key or also refuses one that overrides a merge.
+	for decoder := yaml3.NewDecoder(bytes.NewReader(data)); err == nil; {
+		err = decoder.Decode(new(any))
+		if repeated, ok := errors.AsType[*yaml3.TypeError](err); ok {
+			return nil, errors.New(repeated.Errors[0])
 		}
 	}
-	if len(documents) != 1 {
-		return nil, fmt.Errorf("it holds %d YAML documents, and must hold one pod template", len(documents))
+	for decoder := goyaml.NewDecoder(bytes.NewReader(data)); ; {
+		var document any
+		if err := decoder.Decode(&document); err == io.EOF {
+			return documents, nil
+		} else if err != nil {
+			return nil, fmt.Errorf("%w; YAML is indented with spaces, never tabs, and has no code fence around it", err)
+		} else if document == nil {
+			continue
+		}
+		text, err := goyaml.Marshal(document)
+		if err == nil {
+			document = nil
+			err = yaml.Unmarshal(text, &document, func(d *json.Decoder) *json.Decoder { d.UseNumber(); return d })
+		}
+		top, ok := document.(object)
+		if err != nil || !ok {
+			return nil, cmp.Or(err, errors.New("it is not a mapping; a pod template has metadata and spec"))
+		}
+		var e editor
+		if top["kind"] != "List" {
+			documents = append(documents, top)
+		} else if documents = append(documents, e.objects(top, "items")...); e.err != nil {
+			return nil, e.err
+		}
 	}
-	err = yaml.UnmarshalStrict(data, &top, func(d *json.Decoder) *json.Decoder { d.UseNumber(); return d })
-	if _, ok := errors.AsType[*json.UnmarshalTypeError](err); ok || err == nil && top == nil {
-		err = errors.New("it is not a mapping; a pod template has metadata and spec")
-	}
-	return top, err
 }
