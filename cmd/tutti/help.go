@@ -3,6 +3,7 @@ package main
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/alecthomas/kong"
@@ -19,6 +20,43 @@ func withAliases(args []string) []string {
 		return append([]string{"version"}, args[1:]...)
 	}
 	return args
+}
+
+// habits gives the options of mpirun and torchrun that mean the same as one of tutti run's.
+var habits = map[string]string{
+	"-np": "-n", "--np": "-n", "-host": "--hosts", "--host": "--hosts", "-hosts": "--hosts",
+	"-hostfile": "--hostfile", "-machinefile": "--hostfile", "--machinefile": "--hostfile",
+	"--nnodes": "--nodes", "--node_rank": "--node-rank", "--max-restarts": "--restarts", "--max_restarts": "--restarts",
+}
+
+// remedies says what to do for those that do not.
+var remedies = map[string]string{
+	"--nproc-per-node": "write -n N, or give each host its ranks, as in --hosts a:8,b:8",
+	"--master-addr":    "write --addr HOST:PORT, which only --nodes needs",
+	"--master-port":    "write --addr HOST:PORT, which only --nodes needs",
+	"--rdzv-endpoint":  "write --addr HOST:PORT, which only --nodes needs",
+	"--standalone":     "leave it out",
+	"--no-python":      "leave it out",
+	"--oversubscribe":  "leave it out",
+	"-m":               "write -- python -m MODULE",
+}
+
+// parse parses a command line. Where tutti run refuses it, the first option of another launcher is translated or explained.
+func parse(args []string) (*kong.Context, error) {
+	command, err := newParser().Parse(args)
+	for i := 1; err != nil && args[0] == "run" && i < len(args) && args[i] != "--"; i++ {
+		name, value, joined := strings.Cut(args[i], "=")
+		if remedy, ok := remedies[strings.ReplaceAll(name, "_", "-")]; ok {
+			return nil, fmt.Errorf("%s is another launcher's option; %s", name, remedy)
+		} else if own, ok := habits[name]; ok {
+			option := []string{own}
+			if joined {
+				option = append(option, value)
+			}
+			return parse(slices.Concat(args[:i], option, args[i+1:]))
+		}
+	}
+	return command, err
 }
 
 // printHelp is kong's help, except that a program comes last in the usage. Flags after it are the program's own.

@@ -45,13 +45,15 @@ func verbatim(ctx *kong.DecodeContext, target reflect.Value) error {
 
 func main() { os.Exit(execute()) }
 
-func execute() int {
-	var cli commands
-	parser := kong.Must(&cli, kong.Name("tutti"),
+func newParser() *kong.Kong {
+	return kong.Must(new(commands), kong.Name("tutti"),
 		kong.Description("The communication layer for distributed training."),
 		kong.KindMapper(reflect.String, kong.MapperFunc(verbatim)),
 		kong.ConfigureHelp(kong.HelpOptions{Compact: true}), kong.Help(printHelp))
-	command, err := parser.Parse(withAliases(os.Args[1:]))
+}
+
+func execute() int {
+	command, err := parse(withAliases(os.Args[1:]))
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "tutti:", misuse(err))
 		return 2

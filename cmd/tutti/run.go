@@ -2,9 +2,11 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -12,6 +14,7 @@ import (
 
 	"github.com/alecthomas/kong"
 
+	"github.com/tutti/tutti/internal/job/launcher"
 	"github.com/tutti/tutti/internal/launch"
 	"github.com/tutti/tutti/internal/launch/agent"
 	"github.com/tutti/tutti/internal/launch/hostfile"
@@ -20,7 +23,7 @@ import (
 type runCommand struct {
 	Ranks    *int     `short:"n" placeholder:"N" help:"Start N ranks. With hosts, the default is one for each slot."`
 	Hosts    []string `short:"H" sep:"none" xor:"hosts" placeholder:"A:4,B:4" help:"Start ranks on these hosts, through ssh."`
-	Hostfile *string  `xor:"hosts" placeholder:"FILE" help:"Read the hosts from a file in Open MPI's, MPICH's, Horovod's or PBS's form."`
+	Hostfile *string  `xor:"hosts" placeholder:"FILE" help:"Read the hosts from a file in Open MPI's, MPICH's, Horovod's or a scheduler's form."`
 	Copy     copyFlag `help:"Ship the program to hosts that lack it. Each --copy=PATH ships a file or folder too."`
 	Env      []string `short:"x" sep:"none" placeholder:"NAME[=VALUE]" help:"Set a variable for all ranks, or carry it to other hosts. TUTTI_ variables always travel."`
 	Servers  int      `placeholder:"S" help:"Start S parameter servers too, dealt out to the hosts in turn."`
@@ -28,12 +31,12 @@ type runCommand struct {
 	Gloo     bool     `help:"Give tutti to a PyTorch script that names Gloo, or no backend."`
 	GPU      *string  `name:"gpu" placeholder:"HOST:PORT" help:"Use the GPUs of this server, with tutti in the place of NCCL and the CUDA runtime."`
 
-	KeepGoing bool           `help:"When a rank fails, let the others run."`
-	Restarts  int            `placeholder:"K" help:"When the job fails, restart all ranks, up to K times. A parameter server that dies is restarted alone, as often."`
-	Debug     *int           `placeholder:"RANK" help:"Give this rank the terminal, and suspend the liveness timeouts."`
-	Grace     *time.Duration `placeholder:"5s" help:"How long ranks have to end before they are killed."`
-	NoBind    bool           `help:"Do not give each rank its own share of the cores."`
-	Unmarked  bool           `help:"Do not mark lines of output with their rank."`
+	KeepGoing bool      `help:"When a rank fails, let the others run."`
+	Restarts  int       `placeholder:"K" help:"When the job fails, restart all ranks, up to K times. A parameter server that dies is restarted alone, as often."`
+	Debug     *int      `placeholder:"RANK" help:"Give this rank the terminal, and suspend the liveness timeouts."`
+	Grace     *duration `placeholder:"30s" help:"How long ranks have to end before they are killed."`
+	NoBind    bool      `help:"Do not give each rank its own share of the cores."`
+	Unmarked  bool      `help:"Do not mark lines of output with their rank."`
 
 	Nodes    *int   `group:"One node's share of a larger job" placeholder:"M" help:"The job has M nodes of N ranks each. Default: $$PET_NNODES."`
 	NodeRank *int   `group:"One node's share of a larger job" placeholder:"K" help:"This is node K, from 0. Default: $$PET_NODE_RANK."`
@@ -43,7 +46,8 @@ type runCommand struct {
 }
 
 func (runCommand) Help() string {
-	return "Without -n or hosts, the program takes the place of this process, as one rank of whatever launched it."
+	return "In an allocation of Slurm, PBS, LSF or SGE, the hosts are those of the allocation. " +
+		"Otherwise, without -n or hosts, the program takes the place of this process, as one rank of whatever launched it."
 }
 
 func (c *runCommand) Run() error {
@@ -87,17 +91,50 @@ func (c *runCommand) job() (job launch.Job, err error) {
 		}
 	}
 	if c.Grace != nil {
-		job.Grace = cmp.Or(*c.Grace, time.Nanosecond) // 0 would be the default
+		job.Grace = cmp.Or(time.Duration(*c.Grace), time.Nanosecond) // 0 would be the default
 	}
 	if c.Hostfile != nil {
 		job.Hosts, err = hostfile.Read(*c.Hostfile)
 	} else if c.Hosts != nil {
-		job.Hosts, err = hostfile.ParseList(c.Hosts...)
+		job.Hosts, err = c.listedHosts(job.Command)
 	}
 	if err == nil {
 		job.Share, err = c.share()
 	}
+	if err == nil && job.Hosts == nil && job.Share == nil {
+		err = c.allocate(&job)
+	}
+	withPython(&job)
 	return job, err
+}
+
+func (c *runCommand) listedHosts(command []string) ([]hostfile.Host, error) {
+	hosts, err := hostfile.ParseList(c.Hosts...)
+	if info, missing := os.Stat(c.Hosts[0]); err != nil && missing == nil && !info.IsDir() {
+		return nil, fmt.Errorf("%s is a file; write --hostfile %[1]s", c.Hosts[0])
+	}
+	if c.Program[0] != "--" && slices.Contains(command, "--") && !strings.Contains(command[0], "/") {
+		if _, missing := agent.Find(command[0]); missing != nil {
+			return nil, fmt.Errorf("%q is no program here; if it is a host, put commas between the hosts, and no spaces", command[0])
+		}
+	}
+	return hosts, err
+}
+
+// allocate gives the job the hosts of a scheduler's allocation, unless another launcher has started this process or
+// is about to be started by it.
+func (c *runCommand) allocate(job *launch.Job) error {
+	if place, err := launcher.Detect(); err != nil || place.Launcher != "" {
+		return nil
+	}
+	if c.Ranks == nil && slices.Contains([]string{"srun", "mpirun", "mpiexec", "torchrun"}, filepath.Base(job.Command[0])) {
+		return nil
+	}
+	hosts, err := hostfile.Allocation(context.Background())
+	if len(hosts) > 1 || len(hosts) == 1 && c.Ranks == nil && hosts[0].Slots > 1 {
+		job.Hosts, job.Allocated = hosts, true
+	}
+	return err
 }
 
 // share returns this node's place in a larger job, if the flags give it one or, as for torchrun, Kubeflow does.
@@ -172,6 +209,20 @@ func (p program) words() ([]string, error) {
 	return p, nil
 }
 
+// duration is a time, in seconds if it has no unit.
+type duration time.Duration
+
+func (d *duration) UnmarshalText(text []byte) error {
+	parsed, err := time.ParseDuration(string(text))
+	if err != nil {
+		parsed, err = time.ParseDuration(string(text) + "s")
+	}
+	if *d = duration(parsed); err != nil {
+		return fmt.Errorf("%q is no time such as 30s or 2m", text)
+	}
+	return nil
+}
+
 // copyFlag is --copy, which may have a path: after "=", or as the next word if "--" marks where the program begins.
 type copyFlag struct {
 	given bool
@@ -196,13 +247,17 @@ func (f *copyFlag) Decode(ctx *kong.DecodeContext) error {
 
 // agentCommand is what tutti run starts on each host.
 type agentCommand struct {
-	Speaks *int `help:"Only check that this build speaks the given protocol."`
+	Speaks  *int `help:"Only check that this build speaks the given protocol."`
+	Guarded bool `help:"Be the agent, and not its guard."`
 }
 
 func (c *agentCommand) Run() error {
-	if c.Speaks == nil {
+	switch {
+	case c.Guarded:
 		agent.Serve()
-	} else if *c.Speaks != agent.Protocol {
+	case c.Speaks == nil:
+		return agent.Guard("agent", "--guarded")
+	case *c.Speaks != agent.Protocol:
 		return fmt.Errorf("this agent speaks protocol %d", agent.Protocol)
 	}
 	return nil

@@ -9,12 +9,14 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/tutti/tutti/internal/job/address"
 	"github.com/tutti/tutti/internal/job/handshake"
 	"github.com/tutti/tutti/internal/job/launcher"
+	"github.com/tutti/tutti/internal/job/slurm"
 )
 
 const (
@@ -27,6 +29,8 @@ const (
 // A bootstrap says where a job meets, and how its ranks know each other.
 type bootstrap struct {
 	targets   []string   // where the other ranks look
+	unlikely  []string   // and where else, without haste
+	launcher  string     // what has given the rank and size, if anything
 	bind      netip.Addr // where rank 0 listens; zero for all addresses
 	ports     []int      // rank 0 takes the first that is free
 	key       *handshake.Key
@@ -66,6 +70,7 @@ func (c *Config) locate(ctx context.Context) (p bootstrap, err error) {
 	if err != nil {
 		return p, err
 	}
+	p.launcher = found.Launcher
 	if p.fromHome = token == ""; p.fromHome {
 		if token, err = handshake.UserToken(); err != nil {
 			return p, fmt.Errorf("%w; set TUTTI_TOKEN to one secret for all ranks", err)
@@ -93,7 +98,7 @@ func (c *Config) detect() (launcher.Placement, error) {
 }
 
 // askLauncher makes sure that found names rank 0's host. Under an MPI launcher rank 0 tells the others its
-// addresses, along with a fresh secret, which consult returns.
+// addresses, along with a fresh secret, which it returns.
 func (c *Config) askLauncher(ctx context.Context, found *launcher.Placement) (secret string, err error) {
 	if found.Channel != nil {
 		defer c.logWait("Join", found.Channel.Awaited)()
@@ -106,8 +111,13 @@ func (c *Config) askLauncher(ctx context.Context, found *launcher.Placement) (se
 			return secret, nil
 		}
 	}
+	if len(found.Nodes) > 0 && !found.OneHost {
+		if found.Nodes, err = slurm.Addresses(ctx, found.Nodes); err == nil {
+			found.Hosts, found.Nodes = slices.Compact(append([]string{found.Nodes[0]}, found.Hosts...)), found.Nodes[1:]
+		}
+	}
 	switch {
-	case ctx.Err() != nil && err != nil:
+	case found.Channel != nil && ctx.Err() != nil && err != nil:
 		return "", fmt.Errorf("rank %d gave up waiting for %s: %w", c.Rank, found.Channel.Awaited(), ctx.Err())
 	case found.JobID != "" && (found.OneHost || len(found.Hosts) > 0):
 		return "", nil
@@ -139,11 +149,14 @@ func (c *Config) derive(found launcher.Placement, name string) bootstrap {
 	hosts := found.Hosts
 	if found.OneHost || !found.ManyHosts && len(hosts) == 1 && loopbackOf(hosts[0]).IsValid() {
 		p.bind = address.Loopback()
-		hosts = []string{p.bind.String()}
+		hosts, found.Nodes = []string{p.bind.String()}, nil
 	}
 	for _, port := range p.ports {
 		for _, host := range hosts {
 			p.targets = append(p.targets, net.JoinHostPort(host, strconv.Itoa(port)))
+		}
+		for _, node := range found.Nodes {
+			p.unlikely = append(p.unlikely, net.JoinHostPort(node, strconv.Itoa(port)))
 		}
 	}
 	return p

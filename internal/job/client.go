@@ -50,6 +50,7 @@ func (j *Job) searchRendezvous(p bootstrap) *address.Search {
 // joinOther finds the rendezvous, and joins through it.
 func (j *Job) joinOther(ctx context.Context, p bootstrap) error {
 	search := j.searchRendezvous(p)
+	search.Unlikely = p.unlikely
 	var refusedSince time.Time
 	search.GiveUp = func(errs []error) error {
 		if mismatch, ok := errors.AsType[*fault.MismatchError](errors.Join(errs...)); ok {

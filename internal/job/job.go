@@ -49,6 +49,7 @@ type Handler interface {
 //   - No goroutine starts once closed is set.
 type Job struct {
 	cfg       Config
+	launcher  string
 	key       *handshake.Key
 	session   session
 	ctx       context.Context // ends when Close stops waiting for close messages

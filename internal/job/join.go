@@ -43,6 +43,7 @@ func Join(ctx context.Context, cfg Config) (*Job, error) {
 		return nil, err
 	}
 	j := newJob(cfg)
+	j.launcher = boot.launcher
 	if cfg.Size == 1 {
 		j.entries = []entry{j.ownEntry(0)}
 		return j, nil

@@ -13,7 +13,7 @@ const (
 )
 
 // logWait logs, until stop is called, that this rank waits in call, and for whom.
-func (c *Config) logWait(call string, whom func() string) (stop func()) {
+func (c *Config) logWait(call string, whom func() string, details ...any) (stop func()) {
 	done, start := make(chan struct{}), time.Now()
 	var running sync.WaitGroup
 	running.Go(func() {
@@ -22,7 +22,8 @@ func (c *Config) logWait(call string, whom func() string) (stop func()) {
 			case <-done:
 				return
 			case <-time.After(pause):
-				c.Log.Warn("tutti: "+call+" is waiting for "+whom(), "rank", c.Rank, "waited", time.Since(start).Round(time.Second))
+				c.Log.Warn("tutti: "+call+" is waiting for "+whom(),
+					append([]any{"rank", c.Rank, "waited", time.Since(start).Round(time.Second)}, details...)...)
 			}
 		}
 	})
@@ -34,5 +35,8 @@ func (j *Job) waitInJoin(whom func() string) (stop func()) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	j.joinAwaits = whom
-	return j.cfg.logWait("Join", whom)
+	if j.launcher == "" {
+		return j.cfg.logWait("Join", whom)
+	}
+	return j.cfg.logWait("Join", whom, "size", j.Size(), "launcher", j.launcher)
 }

@@ -24,7 +24,10 @@
 	trap exit HUP PIPE TERM
 	echo tutti-send
 	head -c "$size" >"$part" || no_room
-	[ "$(wc -c <"$part")" -eq "$size" ] && chmod 700 "$part" && mv -f "$part" "$dir/tutti" || exit
+	[ "$(wc -c <"$part")" -eq "$size" ] && chmod 700 "$part" || exit
+	# A host that shares this folder may run its own copy by now, which NFS would take from under it if it were replaced.
+	ln "$part" "$dir/tutti" 2>/dev/null || cmp -s "$part" "$dir/tutti" || mv -f "$part" "$dir/tutti" || exit
+	rm -f "$part"
 	become "$dir/tutti"
 	"$dir/tutti" agent --speaks "$protocol" </dev/null
 	echo "tutti was copied to $dir but does not run there; install it, or launch with a build that has -tags tutti_static" >&2

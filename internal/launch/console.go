@@ -28,10 +28,14 @@ type console struct {
 	breakOnce      sync.Once
 	failed         atomic.Bool // a write has failed for another reason
 	raw            atomic.Bool // the terminal does not return the carriage at a line feed
+
+	mu   sync.Mutex
+	last chan struct{} // closed when the latest notice is printed
 }
 
 func newConsole() *console {
-	c := &console{broken: make(chan struct{})}
+	c := &console{broken: make(chan struct{}), last: make(chan struct{})}
+	close(c.last)
 	c.stdout = &outlet{console: c, file: os.Stdout, terminal: term.IsTerminal(syscall.Stdout)}
 	c.stderr = &outlet{console: c, file: os.Stderr, terminal: term.IsTerminal(syscall.Stderr)}
 	out, err1 := os.Stdout.Stat()
@@ -42,10 +46,25 @@ func newConsole() *console {
 	return c
 }
 
-// say prints a message of the launcher's own.
+// say prints a notice of the launcher's own, after those before it. It does not wait for a reader that has paused.
 func (c *console) say(format string, args ...any) {
-	s := stream{outlet: c.stderr, tail: new(tail)}
-	fmt.Fprintf(&s, "tutti: "+format+"\n", args...)
+	text := fmt.Appendf(nil, "tutti: "+format+"\n", args...)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	before, printed := c.last, make(chan struct{})
+	c.last = printed
+	go func() {
+		defer close(printed)
+		<-before
+		_, _ = (&stream{outlet: c.stderr, tail: new(tail)}).Write(text)
+	}()
+}
+
+// said returns a channel that is closed when all notices so far are printed.
+func (c *console) said() <-chan struct{} {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.last
 }
 
 func (c *console) hostStream(name string) *stream {

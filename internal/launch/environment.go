@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/tutti/tutti/internal/job"
+	detect "github.com/tutti/tutti/internal/job/launcher"
 	"github.com/tutti/tutti/internal/launch/agent"
 )
 
@@ -36,6 +37,12 @@ func (l *launcher) environment() (env []string, timeout time.Duration, err error
 	config, err := job.FromEnv(func(c *job.Config) { c.Log = slog.New(slog.DiscardHandler) })
 	// Python holds back what it prints to a pipe, and loses it when it is killed.
 	env = append(env, "PYTHONUNBUFFERED="+cmp.Or(os.Getenv("PYTHONUNBUFFERED"), "1"))
+	for _, name := range []string{"VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "PYTHONPATH", "OMP_NUM_THREADS"} {
+		if value, ok := os.LookupEnv(name); ok {
+			env = append(env, name+"="+value)
+		}
+	}
+	env = append(env, "TORCH_NCCL_ASYNC_ERROR_HANDLING="+cmp.Or(os.Getenv("TORCH_NCCL_ASYNC_ERROR_HANDLING"), "1"))
 	return append(env, chosen...), config.Timeout, err
 }
 
@@ -56,12 +63,28 @@ func Variables(choices []string) (env []string, err error) {
 	return env, nil
 }
 
-// attemptVariables are the same for all ranks of one attempt.
+// newRunID returns an id that is the same in all attempts, and for all launchers of a job.
+func newRunID(job Job) string {
+	if job.Share != nil {
+		return detect.RunIDPrefix
+	}
+	return detect.RunIDPrefix + "-" + strings.ToLower(rand.Text()[:12])
+}
+
+// attemptVariables are the same for all ranks of one attempt. They include those of torchrun.
 func (l *launcher) attemptVariables(restart int) []string {
+	hosts, store := len(l.places), "False"
+	if l.Share != nil {
+		hosts = l.Share.Nodes
+	}
+	if l.Python != "" {
+		store = "True"
+	}
 	env := []string{
-		"WORLD_SIZE=" + strconv.Itoa(l.size), "TUTTI_RESTART=" + strconv.Itoa(restart),
-		// An enclosing torchrun's store is not at this job's MASTER_PORT.
-		"TORCHELASTIC_USE_AGENT_STORE",
+		"WORLD_SIZE=" + strconv.Itoa(l.size), "ROLE_WORLD_SIZE=" + strconv.Itoa(l.size), "ROLE_NAME=default",
+		"GROUP_WORLD_SIZE=" + strconv.Itoa(hosts), "TUTTI_RESTART=" + strconv.Itoa(restart),
+		"TORCHELASTIC_RESTART_COUNT=" + strconv.Itoa(restart), "TORCHELASTIC_MAX_RESTARTS=" + strconv.Itoa(l.Restarts),
+		"TORCHELASTIC_RUN_ID=" + l.runID, "TORCHELASTIC_USE_AGENT_STORE=" + store,
 	}
 	if l.Share == nil && !l.hasOutsideServers() { // the launchers of shares cannot agree on a token, so their ranks find one themselves
 		env = append(env, "TUTTI_TOKEN="+rand.Text())
@@ -72,10 +95,11 @@ func (l *launcher) attemptVariables(restart int) []string {
 	return env
 }
 
-func (p place) variables(rank int) []string {
+// variables are those of one of the place's ranks, given by its number there.
+func (p place) variables(local int) []string {
 	return []string{
-		"RANK=" + strconv.Itoa(rank), "GROUP_RANK=" + strconv.Itoa(p.index),
-		"LOCAL_RANK=" + strconv.Itoa(rank-p.first), "LOCAL_WORLD_SIZE=" + strconv.Itoa(p.count),
+		"RANK=" + strconv.Itoa(p.ranks[local]), "ROLE_RANK=" + strconv.Itoa(p.ranks[local]), "GROUP_RANK=" + strconv.Itoa(p.index),
+		"LOCAL_RANK=" + strconv.Itoa(local), "LOCAL_WORLD_SIZE=" + strconv.Itoa(len(p.ranks)),
 	}
 }
 

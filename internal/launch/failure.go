@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/tutti/tutti/internal/fault"
 	"github.com/tutti/tutti/internal/launch/agent"
 )
 
@@ -32,11 +33,7 @@ func rankFailure(exit agent.Exit, host string, tail *tail) failure {
 }
 
 func hostFailure(p place, err error) failure {
-	ranks := fmt.Sprintf("rank %d", p.first)
-	if p.count > 1 {
-		ranks = fmt.Sprintf("ranks %d to %d", p.first, p.end()-1)
-	}
-	return failure{what: fmt.Sprintf("lost host %s, with %s: %v", p.host.Name, ranks, err), status: 1, struck: true}
+	return failure{what: fmt.Sprintf("lost host %s, with %s: %v", p.host.Name, fault.NameRanks(p.ranks), err), status: 1, struck: true}
 }
 
 // peerError matches how the library names a rank that it has lost.

@@ -17,18 +17,20 @@ import (
 	"github.com/tutti/tutti/internal/launch/hostfile"
 )
 
-// DefaultGrace is how long ranks have to end once they are asked to.
-const DefaultGrace = 5 * time.Second
+// DefaultGrace is how long ranks have to end once they are asked to. It is what torchrun gives.
+const DefaultGrace = 30 * time.Second
 
 // Job describes what to run. The running program must be the tutti command, since that is also the agent.
 type Job struct {
-	Command []string
-	Ranks   int             // with Hosts, 0 fills all slots
-	Hosts   []hostfile.Host // empty for this host alone
-	Share   *Share          // set if the ranks are only a part of the job
-	Env     []string        // NAME=VALUE, or a NAME to carry over
+	Command   []string
+	Ranks     int             // with Hosts, 0 fills all slots
+	Hosts     []hostfile.Host // empty for this host alone
+	Allocated bool            // the hosts are a scheduler's
+	Share     *Share          // set if the ranks are only a part of the job
+	Env       []string        // NAME=VALUE, or a NAME to carry over
 
-	Servers int // parameter servers, to start beside the ranks
+	Python  string // the interpreter that the ranks end up in, if that is known
+	Servers int    // parameter servers, to start beside the ranks
 
 	Copy  bool     // ship the program to hosts that lack it
 	Files []string // and these files and folders
@@ -62,6 +64,7 @@ func Run(job Job) (status int, err error) {
 
 	for restart := 0; ; restart++ {
 		result := l.attempt(restart)
+		l.awaitNotices(result.hurried)
 		if result.status == 0 || !result.restartable || restart == job.Restarts {
 			if result.status == 0 && l.console.lostOutput() {
 				return 1, nil
@@ -69,6 +72,29 @@ func Run(job Job) (status int, err error) {
 			return result.status, nil
 		}
 		l.console.say("restarting all ranks (%d of %d)", restart+1, job.Restarts)
+		l.awaitNotices(false)
+	}
+}
+
+// awaitNotices waits until what the launcher has said is printed. A reader that has paused does not hold up a user who
+// has asked for the end.
+func (l *launcher) awaitNotices(hurried bool) {
+	var limit <-chan time.Time
+	if hurried {
+		limit = time.After(killTime)
+	}
+	for said := l.console.said(); ; {
+		select {
+		case <-said:
+			return
+		case <-limit:
+			return
+		case sig := <-l.signals:
+			if agent.Ends(sig) {
+				l.signals <- sig // the next attempt must see it too
+				return
+			}
+		}
 	}
 }
 
@@ -103,14 +129,15 @@ type launcher struct {
 	size    int         // of the whole job
 	setup   agent.Setup // what all hosts have in common
 	sources []string    // where the files of setup.Bundle are read from
-	shared  rendezvous  // with a Share
+	runID   string
+	shared  rendezvous // with a Share
 	console *console
 	input   *input
 	signals chan os.Signal
 }
 
 func newLauncher(job Job) (*launcher, error) {
-	l := &launcher{Job: job, input: newInput()}
+	l := &launcher{Job: job, input: newInput(), runID: newRunID(job)}
 	var err error
 	if l.places, l.size, err = arrange(job); err != nil {
 		return nil, err
@@ -121,7 +148,7 @@ func newLauncher(job Job) (*launcher, error) {
 	if l.Grace == 0 {
 		l.Grace = DefaultGrace
 	}
-	l.setup.Program = job.Command[0]
+	l.setup.Program, l.setup.Python = job.Command[0], job.Python
 	if l.setup.Dir, err = os.Getwd(); err != nil {
 		return nil, fmt.Errorf("cannot tell the current folder: %w", err)
 	}

@@ -21,6 +21,12 @@ func TestEnvironment(t *testing.T) {
 	r.with("KEPT=kept", "RANK=7").exits(0).prints("[0] 0 2 0 2 127.0.0.1 a=b kept", "[1] 1 2 1 2 127.0.0.1 a=b kept")
 }
 
+func TestVariablesOfTorchrun(t *testing.T) {
+	script(t, "-n 2 --restarts 1", `echo $ROLE_RANK/$ROLE_WORLD_SIZE $ROLE_NAME $GROUP_RANK/$GROUP_WORLD_SIZE `+
+		`$TORCHELASTIC_RESTART_COUNT/$TORCHELASTIC_MAX_RESTARTS ${TORCHELASTIC_RUN_ID:+id} ${OMP_NUM_THREADS:+threads}`).
+		exits(0).prints("[0] 0/2 default 0/1 0/1 id threads", "[1] 1/2 default 0/1 0/1 id threads")
+}
+
 func TestEachJobHasItsOwnTokenAndPorts(t *testing.T) {
 	seen := map[string]bool{"stale": true}
 	for range 2 {
@@ -221,7 +227,7 @@ func TestStubbornRanksAreKilled(t *testing.T) {
 	must(t, err)
 	gone := r.start().awaitBrood(1)
 	stdin.Close()
-	if r.exits(3, "tutti: rank 0 "); !gone() {
+	if r.exits(3, "tutti: rank 0 ", "killed rank 1, still running 50ms after the signal to end; --grace"); !gone() {
 		t.Error("processes are left")
 	}
 }
@@ -241,6 +247,82 @@ func TestKilledLauncherLeavesNothing(t *testing.T) {
 		eventually(t, "all processes are gone", gone)
 		if files, _ := os.ReadDir(r.exits(-1).Dir); len(files) > 0 {
 			t.Errorf("files are left: %v", files)
+		}
+	}
+}
+
+func TestKilledAgentLeavesNothing(t *testing.T) {
+	for _, victim := range []string{"$PPID", "$(cut -d' ' -f4 /proc/$PPID/stat)"} { // the agent, and its guard
+		r := script(t, "-n 1", "echo "+victim+"; "+brood).start()
+		pid, err := strconv.Atoi(r.read(1)[0])
+		must(t, err)
+		gone := r.awaitBrood(1)
+		must(t, syscall.Kill(pid, syscall.SIGKILL))
+		if r.exits(1, "was killed"); !gone() {
+			t.Errorf("processes are left after the death of %s", victim)
+		}
+	}
+}
+
+func TestAPausedReaderDoesNotKeepAFailedJobRunning(t *testing.T) {
+	for flags, ending := range map[string]string{"": "exec sleep 600", "--keep-going": "sleep 0.2"} {
+		r := script(t, "-n 3 "+flags, `case $RANK in 0) exec seq 2000000;; 2) echo $$ >pid; until [ -e failed ]; do sleep 0.01; done; `+ending+`;;
+			1) until [ -s pid ]; do sleep 0.01; done; sleep 0.3; touch failed; exit 3;; esac`)
+		pipe, output, err := os.Pipe()
+		must(t, err)
+		r.Stdout, r.Stderr = output, output
+		must(t, r.Start())
+		output.Close()
+		eventually(t, "rank 2 has ended", func() bool {
+			text, _ := os.ReadFile(filepath.Join(r.Dir, "pid"))
+			pid, err := strconv.Atoi(strings.TrimSpace(string(text)))
+			return err == nil && syscall.Kill(pid, 0) != nil
+		})
+		text, err := io.ReadAll(pipe)
+		if _ = r.Wait(); err != nil || !strings.Contains(string(text), "exited with status 3") || flags != "" && !strings.Contains(string(text), "[0] 2000000\n") {
+			t.Errorf("%v; the output ends in %q", err, text[max(0, len(text)-300):])
+		}
+	}
+}
+
+// trainer is a rank in Python that has a worker, as a data loader does, and needs that in order to save.
+const trainer = `import signal, subprocess, sys, time
+asked = []
+for sig in signal.SIGTERM, signal.SIGUSR1:
+    signal.signal(sig, lambda *_: asked.append(1))
+worker = subprocess.Popen(["sleep", "600"])
+print("ready")
+while not asked:
+    time.sleep(0.01)
+time.sleep(0.3)
+print("saved" if worker.poll() is None and len(asked) == 1 else "failed")
+worker.kill()
+`
+
+func TestSignalsSpareARanksWorkers(t *testing.T) {
+	testenv.Program(t, "python3")
+	for _, command := range [][]string{
+		{"train.py"},
+		{"./wrapper"},
+		{"sh", "-c", "python3 train.py | tee log"},
+		{"python3", "-c", "import subprocess; subprocess.run(['python3', 'train.py'])"},
+	} {
+		for _, sig := range []syscall.Signal{syscall.SIGTERM, syscall.SIGUSR1} {
+			if sig == syscall.SIGUSR1 && command[0] == "python3" { // that wrapper dies of it, and so fails the job
+				continue
+			}
+			t.Run("", func(t *testing.T) {
+				t.Parallel()
+				r := tutti(t, "-n 1", command...)
+				write(t, filepath.Join(r.Dir, "train.py"), trainer, 0o644)
+				write(t, filepath.Join(r.Dir, "wrapper"), "#!/bin/bash\npython3 train.py\ntrue\n", 0o755)
+				r.start().read(1)
+				must(t, r.Process.Signal(sig))
+				if got := r.read(1)[0]; got != "saved" {
+					t.Errorf("after %v, %q printed %q", sig, command, got)
+				}
+				_ = r.Wait() // a wrapper's status is that of the signal
+			})
 		}
 	}
 }
@@ -275,7 +357,7 @@ func TestRanksKeepTheirGraceWhenTheAgentIsSignalled(t *testing.T) {
 		return r
 	}
 	terminateAgent(script(t, "-n 1 --grace 1m", saver(syscall.SIGTERM))).exits(0).prints("saved")
-	terminateAgent(script(t, "-n 1 --grace 0s", `trap '' TERM; echo $PPID; exec sleep 600`)).exits(137, "SIGKILL")
+	terminateAgent(script(t, "-n 1 --grace 0s", `trap '' TERM; echo $PPID; exec sleep 600`)).exits(137, "SIGKILL", "killed rank 0")
 }
 
 func TestProgramBehindAScriptGetsItsGrace(t *testing.T) {

@@ -77,14 +77,20 @@ func localAgent(self string) *exec.Cmd {
 	return cmd
 }
 
-// connect waits for the agent, and returns its platform.
-func (n *node) connect(ctx context.Context, env []string) (platform string, err error) {
-	from := bufio.NewReader(n.from)
+// connect waits for the agent, and returns its platform. A remote login may be silent for limit at a time.
+func (n *node) connect(ctx context.Context, env []string, limit time.Duration) (platform string, err error) {
+	login := &impatientReader{file: n.from}
+	from := bufio.NewReader(login)
 	if n.proxied {
 		defer takeTurn(ctx, n.to)()
 	}
 	if n.remote {
-		err = bootstrap(from, n.to, env)
+		login.limit = limit
+		if err = bootstrap(from, n.to, env); errors.Is(err, os.ErrDeadlineExceeded) {
+			n.abandon()
+			err = fmt.Errorf("its login has not finished in %v; see whether ssh %s true returns, and what the shell's start-up files do", limit, n.host.Name)
+		}
+		login.limit = 0
 	} else {
 		_, err = awaitLine(from, agent.Greeting)
 	}
@@ -95,6 +101,20 @@ func (n *node) connect(ctx context.Context, env []string) (platform string, err 
 	context.AfterFunc(ctx, func() { n.conn.Close(ctx.Err()) })
 	hello, err := agent.Expect[agent.Hello](n.conn)
 	return hello.Platform, err
+}
+
+// impatientReader gives each read a time limit, if it has one.
+type impatientReader struct {
+	file  *os.File
+	limit time.Duration
+}
+
+func (r *impatientReader) Read(p []byte) (int, error) {
+	if r.limit > 0 {
+		_ = r.file.SetReadDeadline(time.Now().Add(r.limit))
+		defer r.file.SetReadDeadline(time.Time{})
+	}
+	return r.file.Read(p)
 }
 
 // awaitLine skips to a line that begins with one of the given words, and returns it.

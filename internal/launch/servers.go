@@ -92,9 +92,9 @@ func (s *supervisor) serverExited(n *node, exit agent.ServerExit) {
 	}
 }
 
-// dismissServers lets the servers go once all ranks have ended.
-func (s *supervisor) dismissServers() {
-	if s.Servers > 0 && !s.dismissed && s.running() == 0 {
+// dismiss lets the servers and the store go once all ranks have ended.
+func (s *supervisor) dismiss() {
+	if !s.dismissed && s.running() == 0 {
 		s.dismissed = true
 		s.tell(agent.Dismiss{})
 	}

@@ -55,6 +55,7 @@ func (s *supervisor) interrupt(cause, sig syscall.Signal) {
 		s.failures = nil
 		s.stop(sig)
 	} else if time.Since(s.stopped) > repeatTime && cause != syscall.SIGPIPE {
+		s.impatient = !s.killed || s.impatient
 		s.kill()
 	}
 }
@@ -69,6 +70,11 @@ func (s *supervisor) stop(sig syscall.Signal) {
 
 func (s *supervisor) kill() {
 	s.killed = true
+	for number, r := range s.ranks {
+		if !r.ended {
+			s.overdue = append(s.overdue, number)
+		}
+	}
 	s.signal(syscall.SIGKILL)
 	if s.interrupted != 0 {
 		s.after(killTime, func() { s.working = 0 })

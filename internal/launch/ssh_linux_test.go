@@ -73,6 +73,19 @@ func TestOverSSH(t *testing.T) {
 		r.with(`CHOSEN=it's  $x`, "TUTTI_LOG=info", "OTHER=1").exits(0).
 			prints("[0] host1 0/2"+rest, "[1] host1 1/2"+rest, "[2] host2 0/1"+rest)
 	})
+	t.Run("ranks follow the file of an allocation", func(t *testing.T) {
+		r := script(t, "", `echo $(hostname) $LOCAL_RANK/$LOCAL_WORLD_SIZE`)
+		write(t, filepath.Join(r.Dir, "nodes"), "host1\nhost0\nhost1\n", 0o644)
+		r.with("PBS_NODEFILE=nodes").exits(0).prints("[0] host1 0/2", "[1] host0 0/1", "[2] host1 1/2")
+	})
+	t.Run("virtual environment", func(t *testing.T) {
+		r := tutti(t, "--hosts host0,host1", "hostname")
+		write(t, filepath.Join(r.Dir, "bin/hostname"), "#!/bin/sh\necho $VIRTUAL_ENV\n", 0o755)
+		r.with("PATH="+r.Dir+"/bin:"+os.Getenv("PATH"), "VIRTUAL_ENV=venv").exits(0).prints("[0] venv", "[1] venv")
+		on(t, 1, "mount -t tmpfs none "+r.Dir+"/bin")
+		tutti(t, "--hosts host0,host1", "hostname").with("PATH="+r.Dir+"/bin:"+os.Getenv("PATH")).
+			exits(0, "hostname is "+r.Dir+"/bin/hostname on host0, but /")
+	})
 	t.Run("input", func(t *testing.T) {
 		data := make([]byte, 3<<20)
 		_, _ = rand.NewChaCha8([32]byte{}).Read(data)
@@ -115,12 +128,24 @@ func TestPyTorchScriptRunsUnchanged(t *testing.T) {
 	if !enter(t) {
 		return
 	}
-	tutti(t, "--hosts host1,host2", python, "-c", `import torch, torch.distributed as dist
+	// The store is there before the first process group, and after rank 0.
+	r := tutti(t, "--hosts host1,host2", "train.py").with("PATH=" + filepath.Dir(python) + ":" + os.Getenv("PATH"))
+	write(t, filepath.Join(r.Dir, "train.py"), `import os, time, torch, torch.distributed as dist
+store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False)
+store.add("came", 1)
 dist.init_process_group("gloo")
 x = torch.tensor([dist.get_rank() + 1])
 dist.all_reduce(x)
-print(x.item())
-dist.destroy_process_group()`).exits(0).prints("[0] 3", "[1] 3")
+dist.destroy_process_group()
+if os.environ["RANK"] == "0":
+    print(x.item())
+    store.set("leaving", "yes")
+    os._exit(0)
+store.get("leaving")
+time.sleep(1)
+print(x.item(), store.add("came", 0), dist.is_torchelastic_launched())
+`, 0o644)
+	r.exits(0).prints("[0] 3", "[1] 3 2 True")
 }
 
 func TestNoRankStartsUnlessAllHostsCan(t *testing.T) {
@@ -133,7 +158,14 @@ func TestNoRankStartsUnlessAllHostsCan(t *testing.T) {
 	}
 	refused(tutti(t, "--hosts host0,nowhere", "echo", "started"), 1, "cannot start on nowhere: ssh: Could not resolve hostname")
 
-	r := tutti(t, "--hosts host0,host1", "./job")
+	r := tutti(t, "--hosts nodes", "echo", "started")
+	write(t, filepath.Join(r.Dir, "nodes"), "host1\n", 0o644)
+	refused(r, 1, "write --hostfile nodes")
+
+	on(t, 2, "echo 'sleep 600' >~/.bashrc")
+	refused(tutti(t, "--hosts host0,host2", "echo", "started").with("TUTTI_TIMEOUT=2s"), 1, "cannot start on host2: its login has not finished")
+
+	r = tutti(t, "--hosts host0,host1", "./job")
 	write(t, filepath.Join(r.Dir, "job"), "#!/bin/sh\necho started\n", 0o755)
 	on(t, 1, "mount -t tmpfs none "+r.Dir)
 	refused(r, 127, `cannot start on host1: cannot find the program "./job"; --copy`)
@@ -179,7 +211,7 @@ func TestNothingIsLeftOnHosts(t *testing.T) {
 		r := script(t, "--hosts host0,host1:2 --grace 50ms", brood).with("TUTTI_TIMEOUT=5s").start()
 		gone := r.awaitBrood(3)
 		must(t, exec.Command("ip", "-n", "switch", "link", "set", "port1", "nomaster").Run())
-		r.exits(1, "lost host host1, with ranks 1 to 2: no sign of life for 5s")
+		r.exits(1, "lost host host1, with ranks 1, 2: no sign of life for 5s")
 		eventually(t, "all processes are gone", func() bool { return gone() && idle() })
 	})
 }

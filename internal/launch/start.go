@@ -4,18 +4,33 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"os/exec"
 	"slices"
 	"sync"
 	"syscall"
+	"time"
 
 	"github.com/tutti/tutti/internal/launch/agent"
 )
+
+// slowLogin is when the user is told which host holds the start up.
+const slowLogin = 10 * time.Second
+
+// loginLimit is how long a host may take over one step of getting ready. ssh's own limit comes first, and names a better
+// cause.
+func loginLimit(timeout time.Duration) time.Duration {
+	if timeout == 0 {
+		return 0
+	}
+	return 2*timeout + 3*time.Second
+}
 
 // outcome is how one attempt at a job ended.
 type outcome struct {
 	status      int
 	restartable bool // ranks ran and failed, and nobody asked for the end
+	hurried     bool // somebody did
 }
 
 // attempt runs the job once, with fresh agents, ports and token.
@@ -50,7 +65,7 @@ func (l *launcher) attempt(restart int) outcome {
 				for _, n := range nodes {
 					n.abandon()
 				}
-				return outcome{status: 128 + int(sig.(syscall.Signal))}
+				return outcome{status: 128 + int(sig.(syscall.Signal)), hurried: true}
 			}
 		case err := <-prepared:
 			if err != nil {
@@ -115,7 +130,9 @@ func (l *launcher) onHost(n *node, err error) error {
 		return err
 	}
 	if n.remote && statusOf(err) == agent.StatusNotFound {
-		err = fmt.Errorf("%w; --copy ships a program, and -x PATH carries your PATH", err)
+		err = fmt.Errorf("%w; --copy ships a program", err)
+	} else if info, missing := os.Stat(n.host.Name); n.conn == nil && missing == nil && !info.IsDir() {
+		err = fmt.Errorf("%w; to read the hosts from that file, write --hostfile %s", err, n.host.Name)
 	}
 	return fmt.Errorf("cannot start on %s: %w", n.host.Name, err)
 }
@@ -131,6 +148,10 @@ func (l *launcher) prepare(ctx context.Context, nodes []*node) ([]rendezvous, er
 	}
 	if err != nil {
 		return nil, err
+	}
+	if i := slices.IndexFunc(nodes, func(n *node) bool { return n.ready.Program != nodes[0].ready.Program }); i > 0 && !l.Copy && l.setup.Program != "tutti" {
+		l.console.say("%s is %s on %s, but %s on %s", l.setup.Program,
+			nodes[0].ready.Program, nodes[0].host.Name, nodes[i].ready.Program, nodes[i].host.Name)
 	}
 	offer := nodes[0].ready.Offer
 	if l.Share != nil {
@@ -155,7 +176,11 @@ func (l *launcher) prepare(ctx context.Context, nodes []*node) ([]rendezvous, er
 }
 
 func (l *launcher) setUp(ctx context.Context, n *node) (agent.Ready, error) {
-	platform, err := n.connect(ctx, l.setup.Env)
+	if !l.Copy { // which may well take long
+		defer time.AfterFunc(slowLogin, func() { l.console.say("still waiting for %s to get ready", n.host.Name) }).Stop()
+	}
+	limit := loginLimit(l.setup.Timeout)
+	platform, err := n.connect(ctx, l.setup.Env, limit)
 	if err == nil && l.Copy {
 		err = l.checkPlatform(platform)
 	}
@@ -165,6 +190,8 @@ func (l *launcher) setUp(ctx context.Context, n *node) (agent.Ready, error) {
 	setup := l.setup
 	if !n.remote {
 		setup.Timeout = 0 // a pipe cannot break in silence
+	} else if platform == agent.Platform {
+		setup.Path = os.Getenv("PATH")
 	}
 	switch setup.Servers = l.serversOn(n.place); {
 	case n.index > 0 && setup.Servers.Numbers == nil || l.Share != nil:
@@ -179,6 +206,10 @@ func (l *launcher) setUp(ctx context.Context, n *node) (agent.Ready, error) {
 		if err := l.ship(n.conn); err != nil {
 			return agent.Ready{}, err
 		}
+	} else if limit > 0 {
+		defer time.AfterFunc(limit, func() {
+			n.conn.Close(fmt.Errorf("it has not found %s in %s within %v; a file system may be stuck there", setup.Program, setup.Dir, limit))
+		}).Stop()
 	}
 	return agent.Expect[agent.Ready](n.conn)
 }
@@ -187,8 +218,11 @@ func (l *launcher) startRanks(nodes []*node, meeting []rendezvous, restart int) 
 	common := l.attemptVariables(restart)
 	for i, n := range nodes {
 		start := agent.Start{Args: l.Command, Bind: !l.NoBind, Grace: l.Grace}
-		for rank := n.first; rank < n.end(); rank++ {
-			r := agent.Rank{Rank: rank, Env: slices.Concat(common, meeting[i].variables(), n.servers, n.variables(rank))}
+		if n.index == 0 && l.Python != "" {
+			start.Store = &agent.Store{Port: meeting[i].masterPort, Private: l.Share == nil && len(nodes) == 1}
+		}
+		for local, rank := range n.ranks {
+			r := agent.Rank{Rank: rank, Env: slices.Concat(common, meeting[i].variables(), n.servers, n.variables(local))}
 			if rank == l.reader() {
 				r.Stdin, r.Window = l.stdinFor(n.place), windowSize()
 			}

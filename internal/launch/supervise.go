@@ -4,10 +4,13 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"slices"
 	"strconv"
+	"sync"
 	"syscall"
 	"time"
 
+	"github.com/tutti/tutti/internal/fault"
 	"github.com/tutti/tutti/internal/launch/agent"
 )
 
@@ -21,8 +24,8 @@ const (
 
 // supervisor follows the ranks of one attempt.
 //
-// One goroutine owns it. Output goes from each node's own goroutine straight to the console, so signals are
-// handled even when nobody reads that.
+// One goroutine owns it, and never waits for the console. Each node has one that listens and one that prints, so
+// exits and signals are handled even when nobody reads the output.
 type supervisor struct {
 	*launcher
 	nodes   []*node
@@ -42,7 +45,10 @@ type supervisor struct {
 	interrupted syscall.Signal // what asked the launcher to end
 	failedFirst bool           // the job was already being stopped by then
 	killed      bool
-	dismissed   bool // the servers have been let go
+	overdue     []int // ranks that were killed, or whose processes were, after they had been asked to end
+	impatient   bool  // that was at a second signal
+	frozenOut   bool  // only stopped ranks were left, and nobody asked them to end
+	dismissed   bool  // the servers and the store have been let go
 	timer       <-chan time.Time
 	onTimer     func()
 }
@@ -62,7 +68,7 @@ func (l *launcher) supervise(ctx context.Context, nodes []*node) outcome {
 	s := &supervisor{launcher: l, nodes: nodes, working: len(nodes),
 		ranks: map[int]*rank{}, servers: l.newServers(), events: make(chan event), taken: make(chan struct{}, 1)}
 	for _, n := range nodes {
-		for r := n.first; r < n.end(); r++ {
+		for _, r := range n.ranks {
 			s.ranks[r] = l.newRank(r)
 		}
 	}
@@ -104,17 +110,16 @@ func (l *launcher) newRank(r int) *rank {
 	}
 }
 
-// listen prints a node's output and passes its other messages on, the last being Done or an error.
+// listen passes a node's messages on, the last being Done or an error.
 func (s *supervisor) listen(ctx context.Context, n *node) {
+	output := make(chan agent.Output, agent.OutputWindow)
+	var printing sync.WaitGroup
+	printing.Go(func() { s.print(n, output) })
 	for last := false; !last; {
 		message, err := n.conn.Receive()
 		switch m := message.(type) {
 		case agent.Output:
-			if r := cmp.Or(s.ranks[m.Rank], s.servers[m.Rank]); r != nil && m.Stderr {
-				_, _ = r.stderr.Write(m.Data)
-			} else if r != nil {
-				_, _ = r.stdout.Write(m.Data)
-			}
+			output <- m
 			continue
 		case agent.Taken:
 			s.taken <- struct{}{}
@@ -124,15 +129,40 @@ func (s *supervisor) listen(ctx context.Context, n *node) {
 		case agent.Done:
 			last = true
 		}
-		for r := n.first; last && r < n.end(); r++ {
-			s.ranks[r].stdout.flush()
-			s.ranks[r].stderr.flush()
+		s.post(ctx, event{n, message})
+	}
+	close(output)
+	printing.Wait()
+	s.post(ctx, event{n, drained{}})
+}
+
+// drained is the event that follows a node's last output.
+type drained struct{}
+
+func (s *supervisor) post(ctx context.Context, e event) {
+	select {
+	case s.events <- e:
+	case <-ctx.Done():
+	}
+}
+
+// print writes a node's output to the console, and lets the node send more.
+func (s *supervisor) print(n *node, output <-chan agent.Output) {
+	printed := 0
+	for m := range output {
+		if r := cmp.Or(s.ranks[m.Rank], s.servers[m.Rank]); r != nil && m.Stderr {
+			_, _ = r.stderr.Write(m.Data)
+		} else if r != nil {
+			_, _ = r.stdout.Write(m.Data)
 		}
-		select {
-		case s.events <- event{n, message}:
-		case <-ctx.Done():
-			return
+		if printed++; printed == agent.OutputWindow/4 {
+			n.conn.Send(agent.Printed{Count: printed})
+			printed = 0
 		}
+	}
+	for _, r := range n.ranks {
+		s.ranks[r].stdout.flush()
+		s.ranks[r].stderr.flush()
 	}
 }
 
@@ -145,12 +175,13 @@ func (s *supervisor) handle(e event) {
 	case agent.Stopped:
 		s.ranks[m.Rank].frozen = !m.Resumed
 	case agent.Done:
-		s.working--
+		s.overdue = append(s.overdue, m.Killed...)
 	case error:
-		s.working--
 		s.lost(e.node, m)
+	case drained:
+		s.working--
 	}
-	s.dismissServers()
+	s.dismiss()
 	s.decide()
 }
 
@@ -172,7 +203,7 @@ func (s *supervisor) exited(n *node, exit agent.Exit) {
 func (s *supervisor) lost(n *node, err error) {
 	n.abandon()
 	running := false
-	for r := n.first; r < n.end(); r++ {
+	for _, r := range n.ranks {
 		running = running || !s.ranks[r].ended
 		s.ranks[r].ended = true
 	}
@@ -219,7 +250,7 @@ func (s *supervisor) decide() {
 		s.after(causeTime, func() {
 			if s.onlyFrozenLeft() {
 				s.console.say("killing the ranks that are still stopped, since all others have ended")
-				s.stopped = time.Now()
+				s.stopped, s.frozenOut = time.Now(), true
 				s.kill()
 			}
 		})
@@ -255,9 +286,15 @@ func (s *supervisor) after(delay time.Duration, action func()) {
 
 // conclude reports how the attempt ended.
 func (s *supervisor) conclude() outcome {
+	if slices.Sort(s.overdue); len(s.overdue) > 0 && s.impatient {
+		s.console.say("killed %s at the second signal", fault.NameRanks(slices.Compact(s.overdue)))
+	} else if len(s.overdue) > 0 && !s.frozenOut {
+		s.console.say("killed %s, still running %v after the signal to end; --grace gives ranks longer",
+			fault.NameRanks(slices.Compact(s.overdue)), s.Grace)
+	}
 	switch {
 	case s.interrupted != 0 && !s.failedFirst:
-		return outcome{status: s.interruptedStatus()}
+		return outcome{status: s.interruptedStatus(), hurried: true}
 	case len(s.failures) == 0:
 		return outcome{}
 	case s.KeepGoing && s.finished > 0 && !s.spoiled && !s.refused:
@@ -266,7 +303,7 @@ func (s *supervisor) conclude() outcome {
 	}
 	cause := firstCause(s.failures)
 	s.console.say("%s", cause.report())
-	return outcome{status: cause.status, restartable: !s.refused && s.interrupted == 0}
+	return outcome{status: cause.status, restartable: !s.refused && s.interrupted == 0, hurried: s.interrupted != 0}
 }
 
 // interruptedStatus is what the ranks made of the signal that they were sent, as if they had got it directly.

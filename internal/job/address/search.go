@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -19,6 +20,8 @@ const (
 	connectTime   = 5 * time.Second        // then a new attempt beats the kernel's growing pauses
 	handshakeTime = 10 * time.Second
 	longestPause  = 500 * time.Millisecond
+
+	scanners = 8 // each looks at one unlikely target in a headStart
 )
 
 // States of a target that has not failed in any plainer way.
@@ -31,6 +34,9 @@ var (
 type Search struct {
 	// Targets are HOST:PORT or, starting with @, abstract Unix sockets. The best comes first.
 	Targets []string
+
+	// Unlikely targets are looked at in turn, so that their number costs time and not load. One that listens joins Targets.
+	Unlikely []string
 
 	// Shake checks who has answered. It returns the connection to go on with and the peer's greeting.
 	Shake func(net.Conn) (net.Conn, []byte, error)
@@ -61,7 +67,7 @@ func (s *Search) Run(ctx context.Context) (Found, error) {
 
 	found := make(chan Found, 1)
 	var running sync.WaitGroup
-	for i := 0; i < len(s.Targets) && ctx.Err() == nil; i++ {
+	for i, n := 0, len(s.Targets); i < n && ctx.Err() == nil; i++ {
 		failed := make(chan struct{}, 1)
 		running.Go(func() { s.keepTrying(ctx, stop, i, found, failed) })
 		select {
@@ -70,6 +76,11 @@ func (s *Search) Run(ctx context.Context) (Found, error) {
 		case <-time.After(headStart):
 		}
 	}
+	for first := range min(scanners, len(s.Unlikely)) {
+		running.Go(func() {
+			s.scan(ctx, first, func(i int) { running.Go(func() { s.keepTrying(ctx, stop, i, found, nil) }) })
+		})
+	}
 	<-ctx.Done()
 	running.Wait()
 	select {
@@ -77,6 +88,32 @@ func (s *Search) Run(ctx context.Context) (Found, error) {
 		return f, nil
 	default:
 		return Found{}, context.Cause(ctx)
+	}
+}
+
+// scan goes round one scanner's share of the unlikely targets, and calls promoted with the new index of each that listens.
+func (s *Search) scan(ctx context.Context, first int, promoted func(int)) {
+	var share []string
+	for i := first; i < len(s.Unlikely); i += scanners {
+		share = append(share, s.Unlikely[i])
+	}
+	for dialer := (net.Dialer{Timeout: time.Second}); len(share) > 0; share = share[1:] {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(headStart):
+		}
+		conn, err := dialer.DialContext(ctx, "tcp", share[0])
+		if err != nil {
+			share = append(share, share[0])
+			continue
+		}
+		conn.Close()
+		s.mu.Lock()
+		s.Targets, s.errs = append(slices.Clip(s.Targets), share[0]), append(s.errs, nil)
+		i := len(s.Targets) - 1
+		s.mu.Unlock()
+		promoted(i)
 	}
 }
 
@@ -121,7 +158,9 @@ func (s *Search) note(i int, err error, giveUp func([]error) error) error {
 }
 
 func (s *Search) try(ctx context.Context, i int) (Found, error) {
+	s.mu.Lock()
 	network, target := "tcp", s.Targets[i]
+	s.mu.Unlock()
 	if strings.HasPrefix(target, "@") {
 		network = "unix"
 	}

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"iter"
 	"os"
+	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -36,13 +38,26 @@ func environmentOf(pid int) environment {
 	return func(name string) string { return variables[name] }
 }
 
-// ancestors returns the environments of this process's ancestors.
-func ancestors() []environment {
-	var line []environment
+// An ancestor is a process above this one.
+type ancestor struct {
+	env     environment
+	prompts bool // it is a shell that was given no command
+}
+
+// ancestors describes this process's ancestors, the nearest first.
+func ancestors() (line []ancestor) {
 	for pid := range ancestorPids() {
-		line = append(line, environmentOf(pid))
+		args := strings.Split(strings.TrimSuffix(procFile(pid, "cmdline"), "\x00"), "\x00")
+		commanded := slices.ContainsFunc(args[1:], func(arg string) bool { return !strings.HasPrefix(arg, "-") })
+		line = append(line, ancestor{environmentOf(pid), IsShell(args[0]) && !commanded})
 	}
 	return line
+}
+
+// IsShell reports whether a program's name is a shell's.
+func IsShell(program string) bool {
+	name := strings.TrimPrefix(filepath.Base(program), "-")
+	return slices.Contains([]string{"sh", "ash", "bash", "csh", "dash", "fish", "ksh", "tcsh", "zsh"}, name)
 }
 
 // firstWithout returns the nearest ancestor that lacks a variable, or 0.

@@ -18,6 +18,7 @@ const key = "tutti-rendezvous"
 type Channel struct {
 	rank     int
 	launcher string
+	second   bool // the value comes by way of this host's first rank
 	run      func(value string) (string, error)
 }
 
@@ -56,6 +57,8 @@ func (c *Channel) Awaited() string {
 	switch {
 	case exchange.inBarrier.Load():
 		return "all ranks to reach the barrier of " + c.launcher + " (with TUTTI_ADDR set, the missing ones are named)"
+	case c.second:
+		return "the first rank of this host to get rank 0's address from " + c.launcher
 	case c.rank == 0:
 		return "an answer from " + c.launcher
 	}

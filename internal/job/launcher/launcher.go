@@ -21,10 +21,14 @@ type Placement struct {
 	OneHost    bool     // all ranks are known to be on this host
 	ManyHosts  bool     // they are known not to be
 	Hosts      []string // names to try for rank 0's host, if there are any
+	Nodes      []string // of a Slurm step. Rank 0 is on the first, unless the step has several parts or the user has placed each task.
 	JobID      string   // tells this job from others on the same hosts; no secret
 	OuterAddr  bool     // TUTTI_ADDR is that of a tutti run around the launcher, and not this job's
 	Channel    *Channel // nil if the launcher has none
 }
+
+// RunIDPrefix begins the TORCHELASTIC_RUN_ID of tutti run, which sets the variables of torchrun.
+const RunIDPrefix = "tutti-run"
 
 // An environment looks a variable up.
 type environment func(name string) string
@@ -60,15 +64,15 @@ func ByHand() Placement {
 	return p
 }
 
-func detect(env environment, ancestors func() []environment) (Placement, error) {
+func detect(env environment, ancestors func() []ancestor) (Placement, error) {
+	line := sync.OnceValue(ancestors)
 	found := slices.DeleteFunc(slices.Clone(kinds), func(k kind) bool {
 		_, rank := first(env, k.rank...)
-		return rank == "" || k.present != nil && !k.present(env)
+		return rank == "" || k.present != nil && !k.present(env) || k.name == "srun" && isTyped(env, line)
 	})
 	if len(found) == 0 {
 		return Placement{Size: 1}, checkAlone(env)
 	}
-	line := sync.OnceValue(ancestors)
 	slices.SortStableFunc(found, func(a, b kind) int {
 		return depth(env, line(), slices.Concat(a.rank, a.size)...) - depth(env, line(), slices.Concat(b.rank, b.size)...)
 	})
@@ -103,9 +107,9 @@ func checkAlone(env environment) error {
 
 // depth counts the ancestors in which those variables were already as they are here. The innermost
 // launcher's have the fewest.
-func depth(env environment, line []environment, names ...string) int {
-	for n, ancestor := range line {
-		if slices.ContainsFunc(names, func(name string) bool { return ancestor(name) != env(name) }) {
+func depth(env environment, line []ancestor, names ...string) int {
+	for n, a := range line {
+		if slices.ContainsFunc(names, func(name string) bool { return a.env(name) != env(name) }) {
 			return n
 		}
 	}
@@ -176,7 +180,7 @@ func describeMaster(env environment, p *Placement) error {
 	if len(p.Hosts) > 0 {
 		p.JobID = strings.Join([]string{"master", env("MASTER_PORT"), env("TORCHELASTIC_RUN_ID")}, " ")
 	}
-	if p.Launcher == "RANK" && env("TORCHELASTIC_RUN_ID") != "" {
+	if id := env("TORCHELASTIC_RUN_ID"); p.Launcher == "RANK" && id != "" && !strings.HasPrefix(id, RunIDPrefix) {
 		p.Launcher = "torchrun"
 	}
 	return nil
@@ -202,7 +206,9 @@ func describeOpenMPI(env environment, p *Placement) error {
 	describeMaster(env, p)
 	if namespace := env("PMIX_NAMESPACE"); namespace != "" {
 		p.JobID = "mpirun " + namespace
-		p.Channel = &Channel{p.Rank, p.Launcher, func(value string) (string, error) { return broadcastPMIx(p.Rank, value) }}
+		// A server of version 3 crashes if it fetches a value before the first rank of its host has connected.
+		second := strings.HasPrefix(env("PMIX_VERSION"), "3.") && env("OMPI_COMM_WORLD_LOCAL_RANK") != "0"
+		p.Channel = &Channel{p.Rank, p.Launcher, second, func(value string) (string, error) { return broadcastPMIx(p.Rank, second, value) }}
 	}
 	return nil
 }
@@ -220,7 +226,7 @@ func describeHydra(env environment, p *Placement) error {
 		}
 		// Some other launchers that speak PMI leave a question to the name service unanswered.
 		names := env("MPI_LOCALNRANKS") != ""
-		p.Channel = &Channel{p.Rank, p.Launcher, func(value string) (string, error) { return broadcastPMI(fd, p.Rank, names, value) }}
+		p.Channel = &Channel{p.Rank, p.Launcher, false, func(value string) (string, error) { return broadcastPMI(fd, p.Rank, names, value) }}
 	}
 	return nil
 }

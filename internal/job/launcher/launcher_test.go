@@ -31,14 +31,16 @@ func TestDetect(t *testing.T) {
 		{"by hand", "RANK=1 WORLD_SIZE=2", "", "RANK 1 of 2 []"},
 		{"a batch script", batch, "", "0 of 1"},
 		{"salloc's shell", batch + "SLURM_STEP_ID=4294967290", "", "0 of 1"},
-		{"a step", step, "", "srun 1 of 2 [n3]"},
-		{"srun --mpi=pmi2", step + "PMI_FD=5 PMI_RANK=1 PMI_SIZE=2 PMI_JOBID=9.2", "", "srun 1 of 2 [n3]"},
+		{"a step", step, "", "srun 1 of 2 [n3 n4]"},
+		{"srun --mpi=pmi2", step + "PMI_FD=5 PMI_RANK=1 PMI_SIZE=2 PMI_JOBID=9.2", "", "srun 1 of 2 [n3 n4]"},
+		{"typed into srun --pty", step + "SLURM_PTY_PORT=1", step, "0 of 1"},
+		{"a step that is typed into srun --pty", step + "SLURM_PTY_PORT=1", step + "SLURM_STEP_ID=0", "srun 1 of 2"},
 		{"mpirun in a step", step + openMPI, step, "mpirun 3 of 4"},
 		{"mpiexec in a step", step + "PMI_RANK=1 PMI_SIZE=4 MPI_LOCALNRANKS=1", step, "mpiexec 1 of 4"},
 		{"torchrun in a step", step + torchrun, step, "torchrun 5 of 6 [m]"},
 		{"no ancestor to ask", step + openMPI + torchrun, "", "torchrun 5 of 6 [m]"},
 		{"mpirun in torchrun", torchrun + openMPI, torchrun, "mpirun 3 of 4"},
-		{"a script that copies the rank", step + "RANK=1 WORLD_SIZE=2", step, "srun 1 of 2 [n3]"},
+		{"a script that copies the rank", step + "RANK=1 WORLD_SIZE=2", step, "srun 1 of 2 [n3 n4]"},
 		{"Kubeflow", kubeflow, "", "Kubeflow 1 of 2 [pod]"},
 		{"Kubeflow's RANK for a pod", kubeflow + "RANK=1 WORLD_SIZE=6", "", "Kubeflow 1 of 2 [pod]"},
 		{"torchrun in Kubeflow", kubeflow + torchrun, kubeflow, "torchrun 5 of 6 [m]"},
@@ -58,8 +60,8 @@ func TestDetect(t *testing.T) {
 		{"an elastic size", "PET_NNODES=1:4 PET_NODE_RANK=0", "", `PET_NNODES="1:4"`},
 		{"a bad node list", step + "SLURM_STEP_NODELIST=n[1-", "", `SLURM_STEP_NODELIST="n[1-"`},
 	} {
-		p, err := detect(parse(c.env), func() []environment { return []environment{parse(c.parent)} })
-		got := fmt.Sprintf("%s %d of %d %v", p.Launcher, p.Rank, p.Size, p.Hosts)
+		p, err := detect(parse(c.env), func() []ancestor { return []ancestor{{parse(c.parent), true}} })
+		got := fmt.Sprintf("%s %d of %d %v", p.Launcher, p.Rank, p.Size, append(p.Nodes, p.Hosts...))
 		if err != nil {
 			got = err.Error()
 		}
@@ -70,12 +72,12 @@ func TestDetect(t *testing.T) {
 }
 
 func TestTheAddressOfAnOuterJobIsLeftAlone(t *testing.T) {
-	const run = "RANK=0 WORLD_SIZE=2 TUTTI_ADDR=a:1 TUTTI_RESTART=0 "
+	const run = "RANK=0 WORLD_SIZE=2 TUTTI_ADDR=a:1 TUTTI_RESTART=0 TORCHELASTIC_RUN_ID=" + RunIDPrefix + " "
 	for _, c := range []struct {
 		outer, inner string
 		want         bool
 	}{{"", run, false}, {step, run, false}, {torchrun, run, false}, {run, torchrun, true}, {run, openMPI, true}, {"TUTTI_ADDR=a:1 ", openMPI, false}} {
-		p, err := detect(parse(c.outer+c.inner), func() []environment { return []environment{parse(c.outer)} })
+		p, err := detect(parse(c.outer+c.inner), func() []ancestor { return []ancestor{{env: parse(c.outer)}} })
 		if err != nil || p.OuterAddr != c.want {
 			t.Errorf("with %q inside %q, OuterAddr is %v (%v)", c.inner, c.outer, p.OuterAddr, err)
 		}
@@ -96,28 +98,11 @@ func TestJobsHaveTheirOwnIDs(t *testing.T) {
 	}
 }
 
-var nodeLists = map[string]string{
-	"node7": "node7", "a,b": "a b", "gpu[08-11]": "gpu08 gpu09 gpu10", "gpu[3,5-7],login": "gpu3 gpu5 gpu6", "a1,b[2-3],c": "a1 b2 b3",
-	"rack[1-2]-n[007,20]": "rack1-n007 rack1-n20 rack2-n007", "n[9-10].example.org": "n9.example.org n10.example.org",
-	"x[1-2][3-4]-ib": "x13-ib x14-ib x23-ib", "10.0.0.[1-2]": "10.0.0.1 10.0.0.2", "n[1-99999999999999999999]": "n1 n2 n3",
-	"": "", "n[": "", "n[]": "", "n[1-]": "", "n[a-b]": "", "n[[1]]": "", ",a": "", "a b": "",
-}
-
-func TestFirstNodes(t *testing.T) {
-	for list, want := range nodeLists {
-		if got, err := firstNodes(list, 3); strings.Join(got, " ") != want || (err != nil) != (want == "") {
-			t.Errorf("%q starts with %q (%v), want %q", list, got, err, want)
-		}
-	}
-}
-
 func FuzzDetect(f *testing.F) {
-	for list := range nodeLists {
-		f.Add(step + "SLURM_DISTRIBUTION=arbitrary SLURM_STEP_NODELIST=" + list)
-	}
+	f.Add(step + "SLURM_STEP_NODELIST=rack[1-2]-n[007,20],login")
 	f.Add(step + openMPI + torchrun + kubeflow)
 	f.Fuzz(func(t *testing.T, env string) {
-		p, err := detect(parse(env), func() []environment { return nil })
+		p, err := detect(parse(env), func() []ancestor { return nil })
 		if err == nil && (p.Rank < 0 || p.Rank >= p.Size) {
 			t.Errorf("%q is rank %d of %d", env, p.Rank, p.Size)
 		}

@@ -53,8 +53,9 @@ type pmix struct {
 	finalize func(info, infos uintptr) int32
 }
 
-// broadcastPMIx goes through the PMIx server of Open MPI's launcher.
-func broadcastPMIx(rank int, value string) (string, error) {
+// broadcastPMIx goes through the PMIx server of Open MPI's launcher. With second set, this rank waits until another
+// of its host has fetched the value.
+func broadcastPMIx(rank int, second bool, value string) (string, error) {
 	lib, err := loadPMIx()
 	if err != nil {
 		return "", err
@@ -64,19 +65,22 @@ func broadcastPMIx(rank int, value string) (string, error) {
 		return "", err
 	}
 	defer lib.finalize(0, 0)
+	now := &pmixSwitch{kind: pmixBool, on: true}
+	copy(now.key[:], "pmix.immediate")
 	if rank != 0 {
+		if !second {
+			now = nil
+		}
 		// The server asks rank 0's, which answers once there is a value, or says after a while that there is none.
 		var status int32
 		self.rank = 0
 		poll(func() bool {
-			value, status = lib.read(self, nil)
+			value, status = lib.read(self, now)
 			return status != pmixTimeout && status != pmixNotFound
 		})
 		return value, pmixError("PMIx_Get", status)
 	}
 	// If an earlier program of this rank has left a value, the other hosts may have kept that.
-	now := &pmixSwitch{kind: pmixBool, on: true}
-	copy(now.key[:], "pmix.immediate")
 	if earlier, status := lib.read(self, now); status == 0 {
 		return earlier, nil
 	}
@@ -136,13 +140,16 @@ func loadPMIx() (*pmix, error) {
 }
 
 // pmixPaths lists the library that the launcher's own daemon has loaded, which is sure to match, and then
-// the system's.
+// the system's. Open MPI 4 may have built it into a plug-in.
 func pmixPaths() []string {
 	const name = "libpmix.so.2"
 	for pid := range ancestorPids() {
-		for line := range strings.Lines(procFile(pid, "maps")) {
-			if _, path, _ := strings.Cut(strings.TrimSpace(line), " /"); strings.HasPrefix(filepath.Base(path), name) {
-				return []string{"/" + path, name}
+		maps := procFile(pid, "maps")
+		for _, library := range []string{name, "mca_pmix_pmix3x.so"} {
+			for line := range strings.Lines(maps) {
+				if _, path, _ := strings.Cut(strings.TrimSpace(line), " /"); strings.HasPrefix(filepath.Base(path), library) {
+					return []string{"/" + path, name}
+				}
 			}
 		}
 	}

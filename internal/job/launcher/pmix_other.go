@@ -4,6 +4,6 @@ package launcher
 
 import "errors"
 
-func broadcastPMIx(int, string) (string, error) {
+func broadcastPMIx(int, bool, string) (string, error) {
 	return "", errors.New("this build of tutti cannot load libpmix")
 }

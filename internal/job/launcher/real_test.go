@@ -109,6 +109,15 @@ func TestOpenMPI(t *testing.T) {
 	})
 }
 
+func TestOpenMPIWithItsOwnPMIx(t *testing.T) {
+	onHosts(t, needConda("openmpi4"), func(t *testing.T, shared bool) {
+		prefix := testenv.Conda(t, "openmpi4")
+		mpirun := prefix + "/bin/mpirun --allow-run-as-root --bind-to none --prefix " + prefix + " -H host0:2,host1:2"
+		late := map[bool]string{true: "0", false: "2"}[shared] // the job's first rank, or a host's
+		expect(t, mpirun+` sh -c '[ $OMPI_COMM_WORLD_RANK != `+late+` ] || sleep 0.5; exec '$SUM`, twoOnEach)
+	})
+}
+
 func TestMPICH(t *testing.T) {
 	onHosts(t, needConda("mpich"), func(t *testing.T, shared bool) {
 		mpiexec := testenv.Conda(t, "mpich") + "/bin/mpiexec"
@@ -130,7 +139,7 @@ func TestMPICH(t *testing.T) {
 }
 
 const startSlurm = `
-mkdir -p /run/slurm/{state,host0,host1}
+mkdir -p /run/slurm/{state,${NODES}0,${NODES}1}
 cat >$SLURM_CONF <<-END
 	ClusterName=test
 	SlurmctldHost=host0
@@ -143,7 +152,7 @@ cat >$SLURM_CONF <<-END
 	StateSaveLocation=/run/slurm/state
 	SlurmdSpoolDir=/run/slurm/%n
 	SlurmdPidFile=/run/slurm/%n.pid
-	NodeName=host[0-1] CPUs=8
+	NodeName=$NODES[0-1] NodeHostname=host[0-1] NodeAddr=10.88.0.[1-2] CPUs=8
 	PartitionName=all Nodes=ALL Default=YES
 END
 echo CgroupPlugin=cgroup/v1 >/run/slurm/cgroup.conf
@@ -156,14 +165,24 @@ func TestSlurm(t *testing.T) {
 	need := func(t *testing.T) { testenv.Program(t, "slurmctld"); testenv.Program(t, "slurmd") }
 	onHosts(t, need, func(t *testing.T, shared bool) {
 		os.Setenv("SLURM_CONF", "/run/slurm/slurm.conf")
-		expect(t, startSlurm)
 		const srun = "srun -N2 --ntasks-per-node=2 "
 		if !shared {
+			expect(t, "NODES=unlisted"+startSlurm) // names that only Slurm knows
 			expectFailure(t, srun+"--kill-on-bad-exit $SUM", "if the hosts share no home folder, set TUTTI_TOKEN")
+			expectFailure(t, srun+"env PATH= $SUM", "node unlisted0 does not resolve")
 			os.Setenv("TUTTI_TOKEN", "secret")
+		} else {
+			expect(t, "NODES=host"+startSlurm)
 		}
 		expect(t, together(srun+"$SUM 1", srun+"$SUM 2"), twoOnEach, twoOnEach)
+		run := testenv.Build(t, "cmd/tutti") + " run "
+		expect(t, "salloc -N2 --ntasks-per-node=2 "+run+"$SUM", twoOnEach)
 		if !shared {
+			expect(t, "salloc -N2 -n2 srun -N1 -n1 -w unlisted1 $SUM : -N1 -n1 -w unlisted0 $SUM", host1First)
+			expect(t, "salloc -N2 "+run+"-n 4 $SUM", twoOnEach)
+			const terminal = `script -qec "srun -N1 -n2 -w unlisted0 --pty %s" /dev/null`
+			expect(t, `echo "$SUM; exit" | `+fmt.Sprintf(terminal, "bash --norc"), []string{"0/1 on host0 as 0"})
+			expect(t, fmt.Sprintf(terminal, "$SUM"), twoOnHost0[:1]) // the other task prints to nowhere
 			return
 		}
 		expect(t, srun+"-m cyclic --mpi=pmi2 $SUM", []string{"0/4 on host0 as 0", "1/4 on host1 as 0", "2/4 on host0 as 1", "3/4 on host1 as 1"})
@@ -173,8 +192,7 @@ func TestSlurm(t *testing.T) {
 
 		// In one batch job: a plain program, a step on the second node, and two launchers within the job.
 		script := fmt.Sprintf("$SUM; srun -N1 -n1 -w host1 $SUM; %s/bin/mpiexec -n 4 $SUM; "+
-			"srun -N2 -n2 --ntasks-per-node=1 %s run -n 2 -- $SUM",
-			testenv.Conda(t, "mpich"), testenv.Build(t, "cmd/tutti"))
+			"srun -N2 -n2 --ntasks-per-node=1 %s -n 2 -- $SUM", testenv.Conda(t, "mpich"), run)
 		batch := "sbatch -N2 --ntasks-per-node=2 -o /run/out --wrap '" + script + "; touch /run/done'"
 		expect(t, batch+"; until [[ -e /run/done ]]; do sleep 0.05; done; cat /run/out", alone, []string{"0/1 on host1 as 0"}, twoOnEach, twoOnHost0, []string{"0/2 on host1 as 0", "1/2 on host1 as 1"})
 	})

@@ -2,7 +2,7 @@
 // host, starts its ranks, relays what they do, and leaves none of their processes behind.
 //
 // The agent is a process of its own so that it outlives a launcher that is killed: when its standard input ends,
-// for whatever reason, it kills all its descendants.
+// for whatever reason, it kills all its descendants. A guard above it does that if the agent is killed.
 package agent
 
 import (
@@ -24,6 +24,9 @@ const inheritedInput = 3
 
 var endings = []os.Signal{syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTERM}
 
+// guardGone is the signal that tells an agent of its guard's death.
+const guardGone = syscall.SIGALRM
+
 // Ends reports whether a signal asks a job to end.
 func Ends(sig os.Signal) bool { return slices.Contains(endings, sig) }
 
@@ -35,10 +38,17 @@ func Serve() {
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 	early := make(chan os.Signal, 1) // until ranks run
 	signal.Notify(early, endings...)
+	unguarded := make(chan os.Signal, 1)
+	signal.Notify(unguarded, guardGone)
 
 	fmt.Printf("\n%s\n", Greeting)
 	conn := NewConn(os.Stdin, os.Stdout)
 	go func() { conn.Close(fmt.Errorf("%v", <-early)) }()
+	go func() {
+		<-unguarded
+		fmt.Fprintln(os.Stderr, "its agent's guard was killed")
+		conn.Close(errors.New("the guard is gone"))
+	}()
 	if err := serve(conn, early); err != nil {
 		failure := Failure{Text: err.Error(), Status: 1}
 		errors.As(err, &failure)
@@ -70,7 +80,7 @@ func serve(conn *Conn, early chan os.Signal) error {
 		return err
 	}
 	defer place.release()
-	conn.Send(Ready{Offer: place.offer, ServerPorts: ports})
+	conn.Send(Ready{Program: program, Offer: place.offer, ServerPorts: ports})
 	for {
 		message, err := conn.Receive()
 		if err != nil {
@@ -88,6 +98,11 @@ func serve(conn *Conn, early chan os.Signal) error {
 			signals := make(chan os.Signal, 1)
 			signal.Notify(signals, endings...)
 			signal.Stop(early)
+			if message.Store != nil {
+				if err := message.Store.start(setup.Python); err != nil {
+					return err
+				}
+			}
 			return runRanks(conn, program, message, servers, signals)
 		}
 	}
@@ -95,6 +110,9 @@ func serve(conn *Conn, early chan os.Signal) error {
 
 // prepare gives this process the ranks' environment and directory, and returns the path of their program.
 func prepare(conn *Conn, setup Setup) (string, error) {
+	if setup.Path != "" {
+		setup.Env = slices.Insert(setup.Env, 0, "PATH="+setup.Path+":"+os.Getenv("PATH"))
+	}
 	if err := Apply(setup.Env); err != nil {
 		return "", err
 	}

@@ -12,8 +12,8 @@ import (
 // Conn carries messages between a launcher and an agent.
 //
 // One goroutine owns each direction, so Send and Receive return when the connection ends even if the stream under
-// it is stuck. Send blocks while the other side does not receive; that is how a slow reader of the launcher's
-// output slows the ranks down. Such a wait never counts as silence: only time spent reading does.
+// it is stuck. Send blocks while the other side does not receive.
+// Such a wait never counts as silence: only time spent reading does.
 type Conn struct {
 	ctx     context.Context
 	cancel  context.CancelCauseFunc
@@ -27,7 +27,7 @@ type Conn struct {
 // NewConn starts a connection over a pair of streams.
 func NewConn(r io.Reader, w io.Writer) *Conn {
 	// The queue is longer than the number of orders that can be under way, so a launcher never waits to send one.
-	c := &Conn{in: make(chan any), out: make(chan any, 16)}
+	c := &Conn{in: make(chan any), out: make(chan any, 32)}
 	c.ctx, c.cancel = context.WithCancelCause(context.Background())
 	go c.read(gob.NewDecoder(watchedReader{r, c}))
 	go c.write(gob.NewEncoder(w))

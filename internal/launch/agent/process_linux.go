@@ -2,9 +2,13 @@ package agent
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"os"
+	"os/signal"
+	"runtime"
 	"strconv"
+	"strings"
 	"syscall"
 	"time"
 
@@ -23,9 +27,9 @@ const killLimit = 20 * time.Second
 func DieWithParent() *syscall.SysProcAttr { return &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL} }
 
 // adoptOrphans makes this process the parent of every descendant that loses its own.
-func adoptOrphans() error {
-	// Under another name the agent survives "killall -9 tutti", and cleans up after it.
-	_ = os.WriteFile("/proc/self/comm", []byte("rank-agent"), 0)
+// Under a name of its own it survives "killall -9 tutti", and cleans up after that.
+func adoptOrphans(name string) error {
+	_ = os.WriteFile("/proc/self/comm", []byte(name), 0)
 	if err := unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0); err != nil {
 		return fmt.Errorf("cannot become a subreaper: %w", err)
 	}
@@ -35,36 +39,76 @@ func adoptOrphans() error {
 // killDescendants kills children until there are none: each generation is adopted as the one above it dies.
 // Somebody else must be reaping them.
 func killDescendants() {
-	for deadline := time.Now().Add(killLimit); hasChild(unix.P_ALL, 0) && time.Now().Before(deadline); {
-		for _, pid := range children() {
-			// /proc may belong to another process namespace, so the kernel has the last word.
-			if hasChild(unix.P_PID, pid) {
-				_ = unix.Kill(pid, unix.SIGKILL)
+	for deadline := time.Now().Add(killLimit); hasChild() && time.Now().Before(deadline); {
+		for _, p := range processes() {
+			if p.parent == os.Getpid() {
+				_ = unix.Kill(p.pid, unix.SIGKILL)
 			}
 		}
 		time.Sleep(time.Millisecond)
 	}
 }
 
-func hasChild(kind, id int) bool {
-	return unix.Waitid(kind, id, new(unix.Siginfo), unix.WEXITED|unix.WNOHANG|unix.WNOWAIT, nil) != unix.ECHILD
+func hasChild() bool {
+	return unix.Waitid(unix.P_ALL, 0, new(unix.Siginfo), unix.WEXITED|unix.WNOHANG|unix.WNOWAIT, nil) != unix.ECHILD
 }
 
-func children() (pids []int) {
-	self := strconv.Itoa(os.Getpid())
+// processes returns the table of processes, or nil if /proc is missing or belongs to another process namespace.
+func processes() (table []process) {
+	if self, _ := os.Readlink("/proc/self"); self != strconv.Itoa(os.Getpid()) {
+		return nil
+	}
 	entries, _ := os.ReadDir("/proc")
 	for _, entry := range entries {
 		pid, err := strconv.Atoi(entry.Name())
 		if err != nil {
 			continue
 		}
-		// The line reads "PID (NAME) STATE PARENT ...", and NAME may hold anything.
+		// The line reads "PID (NAME) STATE PARENT GROUP ...", and NAME may hold anything.
 		stat, _ := os.ReadFile("/proc/" + entry.Name() + "/stat")
-		if fields := bytes.Fields(stat[bytes.LastIndexByte(stat, ')')+1:]); len(fields) > 1 && string(fields[1]) == self {
-			pids = append(pids, pid)
+		open, shut := bytes.IndexByte(stat, '('), bytes.LastIndexByte(stat, ')')
+		if fields := strings.Fields(string(stat[shut+1:])); len(fields) > 31 {
+			p := process{pid: pid, name: string(stat[open+1 : shut])}
+			p.parent, _ = strconv.Atoi(fields[1])
+			p.group, _ = strconv.Atoi(fields[2])
+			p.caught, _ = strconv.ParseUint(fields[31], 10, 64)
+			table = append(table, p)
 		}
 	}
-	return pids
+	return table
+}
+
+// Guard runs the agent as its child, with the given arguments, and kills whatever that leaves behind. Either of the
+// two cleans up if the other is killed.
+func Guard(args ...string) error {
+	runtime.LockOSThread() // for the death signal
+	signal.Notify(make(chan os.Signal, 1), endings...)
+	self, err := Self()
+	if err = errors.Join(err, adoptOrphans("rank-guard")); err != nil {
+		return err
+	}
+	// Descriptors that are not listed, such as inheritedInput, stay as they are.
+	attr := &syscall.ProcAttr{Env: os.Environ(), Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{Pdeathsig: guardGone}}
+	agent, err := syscall.ForkExec(self, append([]string{self}, args...), attr)
+	if err != nil {
+		return fmt.Errorf("cannot start an agent: %w", err)
+	}
+	ended := make(chan syscall.WaitStatus, 1)
+	go func() {
+		for {
+			var status syscall.WaitStatus
+			if pid, err := syscall.Wait4(-1, &status, 0, nil); pid == agent {
+				ended <- status
+			} else if err != nil && err != syscall.EINTR {
+				return
+			}
+		}
+	}()
+	exit := exitOf(0, agent, <-ended)
+	if killDescendants(); exit.Signal != "" {
+		return fmt.Errorf("its agent was killed by %s", exit.Signal)
+	}
+	return nil
 }
 
 // shareCores divides this thread's processors among n ranks. bind confines the thread, and so the process that it

@@ -11,7 +11,12 @@ const portsCanBeHeld = false
 // DieWithParent returns plain attributes.
 func DieWithParent() *syscall.SysProcAttr { return new(syscall.SysProcAttr) }
 
-func adoptOrphans() error { return nil }
+// Guard is the agent itself, since no guard could find what that leaves behind.
+func Guard(...string) error { Serve(); return nil }
+
+func processes() []process { return nil }
+
+func adoptOrphans(string) error { return nil }
 
 func killDescendants() {}
 

@@ -9,10 +9,14 @@ import (
 
 // Protocol numbers the messages below. A launcher only uses an agent with its own number, so raise it with any
 // change to them.
-const Protocol = 1
+const Protocol = 2
 
 // Greeting is the line with which an agent begins. What comes before it is a login script's chatter.
 const Greeting = "tutti-agent"
+
+// OutputWindow is how many Output messages may be unprinted. A slow reader holds the rest up at the agent, where they
+// are not in the way of other messages.
+const OutputWindow = 64
 
 // The messages, in the order of a job's life:
 //
@@ -25,7 +29,7 @@ const Greeting = "tutti-agent"
 //	         <- Offer       to all hosts but the first
 //	Reached  ->
 //	         <- Start
-//	Output, Exit, Stopped, Taken -> <- Signal, Input, Window
+//	Output, Exit, Stopped, Taken -> <- Printed, Signal, Input, Window
 //	Done     ->
 //
 // The agent may send a Failure in place of any of its own.
@@ -36,6 +40,8 @@ type (
 	// Setup says what is to run, and where.
 	Setup struct {
 		Program string
+		Python  string        // the interpreter that serves the Store
+		Path    string        // folders to search for programs before the host's own
 		Dir     string        // empty for the agent's own
 		Env     []string      // NAME=VALUE sets a variable, and NAME removes one
 		Bundle  *Bundle       // what to copy, if anything
@@ -52,6 +58,7 @@ type (
 
 	// Ready says that the ranks can start. The first host, and any with servers, adds where it is found.
 	Ready struct {
+		Program     string // where it was found
 		Offer       Offer
 		ServerPorts []int
 	}
@@ -71,6 +78,7 @@ type (
 		Args  []string
 		Ranks []Rank
 		Bind  bool
+		Store *Store        // on the first host of a job in Python
 		Grace time.Duration // from a signal to the agent itself until it kills the ranks
 	}
 
@@ -80,6 +88,9 @@ type (
 		Stderr bool
 		Data   []byte
 	}
+
+	// Printed makes room for so many more Output messages.
+	Printed struct{ Count int }
 
 	// Exit says that a rank has ended. Its last Output may follow.
 	Exit struct {
@@ -94,7 +105,7 @@ type (
 		Resumed bool
 	}
 
-	// Signal is sent on to the process group of each rank. It goes by name, since numbers differ between systems.
+	// Signal is sent on to each rank. It goes by name, since numbers differ between systems.
 	Signal struct{ Name string }
 
 	// Input is for the rank that reads it; an empty one is the end. The next is sent only after Taken.
@@ -107,7 +118,9 @@ type (
 	Window struct{ Rows, Columns uint16 }
 
 	// Done says that nothing of the job is left on the host, and that all output has been sent.
-	Done struct{}
+	Done struct {
+		Killed []int // ranks that had processes left when their grace ended
+	}
 
 	// Failure says why the ranks cannot run, and with which status the launcher should exit.
 	Failure struct {
@@ -173,7 +186,7 @@ type File struct {
 func init() {
 	for _, message := range []any{
 		Hello{}, Setup{}, Want{}, Chunk{}, Ready{}, Offer{}, Reached{}, Start{}, Output{}, Exit{}, Stopped{},
-		Signal{}, Input{}, Taken{}, Window{}, Done{}, Failure{}, ping{},
+		Printed{}, Signal{}, Input{}, Taken{}, Window{}, Done{}, Failure{}, ping{},
 	} {
 		gob.Register(message)
 	}

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"maps"
 	"os"
+	"runtime"
+	"strconv"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -31,18 +33,24 @@ type family struct {
 	input    *os.File // where Input goes
 	terminal bool     // input is a terminal
 
-	relays   sync.WaitGroup
-	gone     sync.Map    // process groups that were seen empty: their ids may be somebody else's by now
-	stopping atomic.Bool // the ranks were asked to end, so their groups have until the launcher's SIGKILL
-	killed   atomic.Bool
+	relays    sync.WaitGroup
+	unprinted chan struct{} // holds a value for each Output that the launcher has yet to print
+	dismissed chan struct{}
+	gone      sync.Map    // process groups that were seen empty: their ids may be somebody else's by now
+	stopping  atomic.Bool // the ranks were asked to end, so their groups have until the launcher's SIGKILL
+	killed    atomic.Bool
+
+	mu      sync.Mutex
+	overdue []int // ranks whose groups were still there at SIGKILL
 }
 
 // runRanks starts the ranks, and returns when they and their descendants are gone.
 func runRanks(conn *Conn, program string, start Start, servers *serverPool, signals <-chan os.Signal) error {
-	if err := adoptOrphans(); err != nil {
+	if err := adoptOrphans("rank-agent"); err != nil {
 		return err
 	}
-	f := &family{conn: conn, servers: servers, ranks: map[int]int{}}
+	f := &family{conn: conn, servers: servers, ranks: map[int]int{},
+		unprinted: make(chan struct{}, OutputWindow), dismissed: make(chan struct{})}
 	err := f.startAll(program, start)
 	if err == nil {
 		err = servers.start(f)
@@ -55,11 +63,11 @@ func runRanks(conn *Conn, program string, start Start, servers *serverPool, sign
 	if err == nil {
 		go f.obey()
 		go f.heed(signals, start.Grace)
-		select {
-		case <-ended:
+		if f.await(ended) {
 			f.awaitGroups()
-			servers.await(conn)
-		case <-conn.ctx.Done():
+		}
+		if len(servers.Numbers) > 0 || start.Store != nil {
+			f.await(f.dismissed)
 		}
 	}
 	servers.close()
@@ -69,8 +77,21 @@ func runRanks(conn *Conn, program string, start Start, servers *serverPool, sign
 		return err
 	}
 	f.drain()
-	conn.Send(Done{})
+	f.mu.Lock()
+	done := Done{Killed: f.overdue}
+	f.mu.Unlock()
+	conn.Send(done)
 	return nil
+}
+
+// await reports whether an event has come before the end of the connection.
+func (f *family) await(event <-chan struct{}) bool {
+	select {
+	case <-event:
+		return true
+	case <-f.conn.ctx.Done():
+		return false
+	}
 }
 
 func (f *family) startAll(program string, start Start) error {
@@ -79,6 +100,9 @@ func (f *family) startAll(program string, start Start) error {
 		bind, restore = shareCores(len(start.Ranks))
 	}
 	defer restore()
+	if _, chosen := os.LookupEnv("OMP_NUM_THREADS"); !chosen && len(start.Ranks) > 1 {
+		_ = os.Setenv("OMP_NUM_THREADS", strconv.Itoa(max(1, runtime.GOMAXPROCS(0)/len(start.Ranks))))
+	}
 	for i, rank := range start.Ranks {
 		bind(i)
 		if err := f.start(program, start.Args, rank); errors.Is(err, syscall.EMFILE) {
@@ -163,25 +187,6 @@ func (f *family) awaitGroups() {
 	}
 }
 
-// signal signals the process groups of all ranks, and reports whether any has a process left.
-func (f *family) signal(sig syscall.Signal) (alive bool) {
-	for pid := range f.ranks {
-		alive = f.signalGroup(pid, sig) || alive
-	}
-	return alive
-}
-
-func (f *family) signalGroup(id int, sig syscall.Signal) (alive bool) {
-	if _, gone := f.gone.Load(id); gone {
-		return false
-	}
-	if unix.Kill(-id, sig) == unix.ESRCH {
-		f.gone.Store(id, true)
-		return false
-	}
-	return true
-}
-
 // obey carries out the launcher's orders until the connection ends.
 func (f *family) obey() {
 	for {
@@ -192,38 +197,16 @@ func (f *family) obey() {
 		switch message := message.(type) {
 		case Signal:
 			f.forward(unix.SignalNum(message.Name))
+		case Printed:
+			for range min(message.Count, len(f.unprinted)) {
+				<-f.unprinted
+			}
 		case Dismiss:
-			close(f.servers.dismissed)
+			close(f.dismissed)
 		case Window:
 			f.resize(message)
 		case Input:
 			go f.feed(message.Data)
 		}
-	}
-}
-
-// heed ends the ranks in good order when the agent itself is asked to end. Slurm and systemd ask every process of a
-// job at once, and the ranks must not lose their grace by that.
-func (f *family) heed(signals <-chan os.Signal, grace time.Duration) {
-	f.forward((<-signals).(syscall.Signal))
-	time.Sleep(grace)
-	f.forward(unix.SIGKILL)
-}
-
-// forward passes a signal on. Ranks are asked to end only once, since a second request often means "do not save".
-func (f *family) forward(sig syscall.Signal) {
-	// The launcher suspends itself after it has the ranks stopped.
-	f.conn.patient.Store(sig == unix.SIGSTOP)
-	ending := Ends(sig)
-	if ending && f.stopping.Swap(true) {
-		return
-	}
-	f.signal(sig)
-	f.servers.suspend(sig)
-	if ending {
-		f.servers.suspend(unix.SIGCONT)
-		f.signal(unix.SIGCONT)
-	} else if sig == unix.SIGKILL {
-		f.killed.Store(true)
 	}
 }

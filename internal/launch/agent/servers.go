@@ -29,7 +29,7 @@ type (
 		Restart int // the number of the restart that follows; 0 if none does
 	}
 
-	// Dismiss says that the ranks of all hosts have ended, and need the servers no more.
+	// Dismiss says that the ranks of all hosts have ended, and need the servers and the store no more.
 	Dismiss struct{}
 )
 
@@ -48,8 +48,7 @@ func ServerRank(number int) int { return -1 - number }
 // ranks to end, since those may want a last checkpoint.
 type serverPool struct {
 	Servers
-	sockets   []*os.File
-	dismissed chan struct{}
+	sockets []*os.File
 
 	mu      sync.Mutex
 	servers map[int]*server // by process id; nil once they are not to be restarted
@@ -64,7 +63,7 @@ type server struct {
 
 // openServerPool listens for the servers, and returns their ports.
 func openServerPool(setup Setup) (p *serverPool, ports []int, err error) {
-	p = &serverPool{Servers: setup.Servers, dismissed: make(chan struct{}), servers: map[int]*server{}}
+	p = &serverPool{Servers: setup.Servers, servers: map[int]*server{}}
 	allowed, err := address.PortsFromEnv()
 	if err != nil {
 		return nil, nil, err
@@ -140,16 +139,6 @@ func (p *serverPool) suspend(sig syscall.Signal) {
 	for pid := range p.servers {
 		if sig == unix.SIGSTOP || sig == unix.SIGCONT {
 			_ = unix.Kill(pid, sig) // it may have just ended
-		}
-	}
-}
-
-// await waits until the servers are not needed.
-func (p *serverPool) await(conn *Conn) {
-	if len(p.Numbers) > 0 {
-		select {
-		case <-p.dismissed:
-		case <-conn.ctx.Done():
 		}
 	}
 }

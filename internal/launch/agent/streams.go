@@ -71,7 +71,13 @@ func (f *family) relay(file *os.File, output Output) {
 				continue
 			}
 			output.Data = bytes.Clone(buf[:n])
-			if err != nil || !f.conn.Send(output) {
+			if err != nil {
+				return
+			}
+			select {
+			case f.unprinted <- struct{}{}:
+				f.conn.Send(output)
+			case <-f.conn.ctx.Done():
 				return
 			}
 		}

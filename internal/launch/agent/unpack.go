@@ -208,5 +208,11 @@ func replace(path string, mode fs.FileMode, write func(io.Writer) error) error {
 	if err := errors.Join(write(part), part.Chmod(mode), part.Close()); err != nil {
 		return err
 	}
+	// Such a host may run its own copy by now, which NFS would take from under it if it were replaced.
+	if os.Link(part.Name(), path) == nil {
+		return nil
+	} else if written, err := Describe(part.Name()); err == nil && written.isAt(path) {
+		return nil
+	}
 	return os.Rename(part.Name(), path)
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -20,12 +21,12 @@ var (
 // maxName leaves room for the longest host name, with a user and a number of slots.
 const maxName = 512
 
-// keywords gives each spelling of a keyword its meaning. MPICH's own hints have none here.
+// keywords gives each spelling of a keyword its meaning. Others, such as gpus or binding, are another program's concern.
 var keywords = map[string]string{
 	"slots": "slots", "slot": "slots", "count": "slots", "cpu": "slots", "np": "slots", "ppn": "slots",
 	"max_slots": "max_slots", "slots_max": "max_slots", "max_count": "max_slots", "max_cpu": "max_slots",
+	"count_max": "max_slots", "cpu_max": "max_slots",
 	"user": "user", "username": "user", "user_name": "user", "port": "port",
-	"binding": "", "ifhn": "",
 }
 
 // settings holds an entry's values by the meaning of their keywords.
@@ -35,12 +36,16 @@ type settings map[string]string
 func parseEntry(entry string) (Host, error) {
 	fields := strings.Split(separator.ReplaceAllString(strings.Join(strings.Fields(entry), " "), "="), " ")
 	given := settings{}
+	torque := slices.ContainsFunc(fields, func(field string) bool { return strings.HasPrefix(field, "np=") })
 	for _, field := range fields[1:] {
+		if torque && !strings.Contains(field, "=") { // one of the node's properties
+			continue
+		}
 		if err := given.add(field); err != nil {
 			return Host{}, err
 		}
 	}
-	name := fields[0]
+	name := strings.TrimSuffix(fields[0], ":ts") // Torque's mark for a node that is time-shared
 	if len(name) > maxName {
 		return Host{}, fmt.Errorf("a name has at most %d characters", maxName)
 	}
@@ -65,15 +70,32 @@ func (s settings) add(field string) error {
 	} else if !ok {
 		return fmt.Errorf("%.40q is not a number of slots; write HOST:4 or HOST slots=4, one host a line", field)
 	}
-	meaning, known := keywords[strings.ReplaceAll(strings.ToLower(keyword), "-", "_")]
+	keyword = strings.ReplaceAll(strings.ToLower(keyword), "-", "_")
+	meaning, known := keywords[keyword]
 	if !known {
-		return fmt.Errorf("the keyword %.40q is unknown; use slots, max_slots, user or port", keyword)
+		for _, meant := range []string{"slots", "max_slots", "user", "port"} {
+			if isSlip(keyword, meant) {
+				return fmt.Errorf("the keyword %.40q is unknown; did you mean %s?", keyword, meant)
+			}
+		}
+		return nil
 	}
-	if earlier, ok := s[meaning]; ok && earlier != value && meaning != "" {
+	if earlier, ok := s[meaning]; ok && earlier != value {
 		return fmt.Errorf("%s is both %.40s and %.40s; keep one", meaning, earlier, value)
 	}
 	s[meaning] = value
 	return nil
+}
+
+// isSlip reports whether typed is meant, but for one letter that is wrong, missing, added or swapped with the next.
+func isSlip(typed, meant string) bool {
+	for typed != "" && meant != "" && typed[0] == meant[0] {
+		typed, meant = typed[1:], meant[1:]
+	}
+	for typed != "" && meant != "" && typed[len(typed)-1] == meant[len(meant)-1] {
+		typed, meant = typed[:len(typed)-1], meant[:len(meant)-1]
+	}
+	return len(typed) <= 1 && len(meant) <= 1 || len(meant) == 2 && typed == meant[1:]+meant[:1]
 }
 
 // splitName returns the host of "HOST[:SLOTS]", and adds the slots to s.

@@ -1,4 +1,4 @@
-// Package hostfile reads lists of hosts, in the forms that Open MPI, MPICH, Horovod and PBS use.
+// Package hostfile reads lists of hosts, in the forms that Open MPI, MPICH, Horovod and the schedulers use.
 package hostfile
 
 import (
@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"os"
 	"regexp"
 	"strings"
@@ -20,13 +21,18 @@ const (
 	maxBytes = 16 << 20
 )
 
-// Host is a place to run ranks.
+// Host is a place to run consecutive ranks. A list may name one several times.
 type Host struct {
 	Name    string // for ssh: a host name, an alias or an address
 	User    string // empty for ssh's choice
 	Port    int    // 0 for ssh's choice
 	Slots   int    // how many ranks it takes
 	Counted bool   // Slots was stated, by a number or by repeating the host
+}
+
+// Address is the same for all mentions of one host. Another port or user may lead to another machine or container.
+func (h Host) Address() string {
+	return fmt.Sprintf("%s@%s %d", h.User, strings.ToLower(h.Name), h.Port)
 }
 
 // ParseList reads lists such as "a:4,b:4".
@@ -58,7 +64,12 @@ func Read(path string) ([]Host, error) {
 	return hosts, nil
 }
 
-var lineEnd = regexp.MustCompile(`\r*\n|\r`)
+var (
+	lineEnd = regexp.MustCompile(`\r*\n|\r`)
+	comment = regexp.MustCompile(`(#|//)[^\n]*|(?s:/\*.*?\*/)`)
+	// gridEngine matches the line of SGE: a host, its slots, a queue and the cores to bind to.
+	gridEngine = regexp.MustCompile(`^\s*(([^\s.@]+)\S*\s+\d+)\s+[^\s@]+@([^\s.]+)\S*(\s+\S+)?\s*$`)
+)
 
 func parse(data []byte) ([]Host, error) {
 	if len(data) > maxBytes {
@@ -71,11 +82,15 @@ func parse(data []byte) ([]Host, error) {
 	var hosts list
 	// Files that were joined have byte-order marks in the middle, and DOS ends a file with Ctrl-Z.
 	text := strings.TrimSuffix(strings.ReplaceAll(string(data), "\ufeff", ""), "\x1a")
-	for i, line := range lineEnd.Split(text, -1) {
-		entries, _, _ := strings.Cut(line, "#")
-		items := []string{entries}
-		if !strings.Contains(entries, "=") { // the value of a keyword may hold commas
-			items = strings.Split(entries, ",")
+	text = comment.ReplaceAllStringFunc(lineEnd.ReplaceAllString(text, "\n"), func(comment string) string {
+		return " " + strings.Repeat("\n", strings.Count(comment, "\n"))
+	})
+	for i, line := range strings.Split(text, "\n") {
+		items := []string{line}
+		if m := gridEngine.FindStringSubmatch(line); m != nil && strings.EqualFold(m[2], m[3]) {
+			items = m[1:2]
+		} else if !strings.Contains(line, "=") { // the value of a keyword may hold commas
+			items = strings.Split(line, ",")
 		}
 		for _, item := range items {
 			if err := hosts.add(item); err != nil {
@@ -86,38 +101,52 @@ func parse(data []byte) ([]Host, error) {
 	return hosts.result()
 }
 
-// list gathers hosts in the order of their first mention. The slots of a repeated host add up.
+// list gathers hosts in their order.
 type list struct {
-	hosts []Host
-	index map[string]int // by name in lower case
+	hosts    []Host
+	mentions map[string]int // by address
+	slots    map[string]int // likewise
 }
 
-func (l *list) add(entry string) error {
-	if strings.TrimSpace(entry) == "" {
-		return nil
+// add takes one entry or, as LSF writes them, several names that may each be followed by a number of slots.
+func (l *list) add(text string) error {
+	fields := strings.Fields(text)
+	if len(fields) > 1 && net.ParseIP(fields[0]) != nil && net.ParseIP(fields[1]) == nil && !digits.MatchString(fields[1]) &&
+		!strings.Contains(text, "=") {
+		return errors.New("this looks like one host's address and name; keep one of them")
 	}
-	host, err := parseEntry(entry)
-	if err != nil {
-		return err
-	}
-	key := strings.ToLower(host.Name)
-	i, repeated := l.index[key]
-	if !repeated {
-		if l.index == nil {
-			l.index = map[string]int{}
+	for len(fields) > 0 {
+		n := 1
+		if strings.Contains(text, "=") {
+			n = len(fields)
+		} else if len(fields) > 1 && digits.MatchString(fields[1]) {
+			n = 2
 		}
-		l.index[key] = len(l.hosts)
+		host, err := parseEntry(strings.Join(fields[:n], " "))
+		if err == nil {
+			err = l.append(host)
+		}
+		if err != nil {
+			return err
+		}
+		fields = fields[n:]
+	}
+	return nil
+}
+
+func (l *list) append(host Host) error {
+	if l.slots == nil {
+		l.mentions, l.slots = map[string]int{}, map[string]int{}
+	}
+	address := host.Address()
+	l.mentions[address]++
+	if l.slots[address] += host.Slots; l.slots[address] > MaxSlots {
+		return fmt.Errorf("that makes %d slots on %s, and the limit is %d", l.slots[address], host.Name, MaxSlots)
+	}
+	if last := len(l.hosts) - 1; last >= 0 && l.hosts[last].Address() == address {
+		l.hosts[last].Slots += host.Slots
+	} else {
 		l.hosts = append(l.hosts, host)
-		return nil
-	}
-	first := &l.hosts[i]
-	if first.User != host.User || first.Port != host.Port {
-		return fmt.Errorf("%s came before with another user or port; give it the same each time", host.Name)
-	}
-	first.Slots += host.Slots
-	first.Counted = true
-	if first.Slots > MaxSlots {
-		return fmt.Errorf("that makes %d slots on %s, and the limit is %d", first.Slots, host.Name, MaxSlots)
 	}
 	return nil
 }
@@ -125,7 +154,7 @@ func (l *list) add(entry string) error {
 // result leaves out hosts of no slots, which is how Open MPI's files spare a head node.
 func (l *list) result() (hosts []Host, err error) {
 	for _, host := range l.hosts {
-		if host.Slots > 0 {
+		if host.Counted = host.Counted || l.mentions[host.Address()] > 1; host.Slots > 0 {
 			hosts = append(hosts, host)
 		}
 	}
