@@ -29,6 +29,7 @@ func TestBadArgumentsAreNamed(t *testing.T) {
 			"dst and src overlap in part":                        c.AllReduce(ctx, of(s[1:]), of(s[:11]), tutti.Sum),
 			"op is Op(0)":                                        c.AllReduce(ctx, of(s), of(s), 0),
 			"op is Op(99)":                                       c.Reduce(ctx, of(s), of(s), 99, 0),
+			"op is Op(6)":                                        c.AllReduce(ctx, tutti.Of([]int32{1}), tutti.Of([]int32{1}), tutti.Avg+1),
 			"src was made of 7 bytes":                            c.AllReduce(ctx, of(s), tutti.OfBytes(make([]byte, 7), tutti.TypeOf[float32]()), tutti.Sum),
 			"buf was made of 4 bytes":                            c.Broadcast(ctx, tutti.OfBytes(make([]byte, 4), 200), 0),
 			"Broadcast: root is 2, but the ranks are 0 to 1":     c.Broadcast(ctx, of(s), 2),

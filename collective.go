@@ -3,9 +3,10 @@ package tutti
 import (
 	"cmp"
 	"context"
+	"fmt"
 
+	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
-	"github.com/tutti/tutti/internal/engine"
 	"github.com/tutti/tutti/internal/plan"
 )
 
@@ -22,133 +23,125 @@ const (
 	Avg
 )
 
-func (op Op) String() string { return elem.Op(op).String() }
+func (op Op) String() string {
+	if op > Avg {
+		return fmt.Sprintf("Op(%d)", uint8(op))
+	}
+	return elem.Op(op).String()
+}
+
+// check refuses the numbers past Avg, to which other bindings give a meaning.
+func (op Op) check() error {
+	if op > Avg {
+		return fmt.Errorf("op is %v, which is no reduction; use Sum, Prod, Min, Max or Avg", op)
+	}
+	return nil
+}
 
 // Barrier returns once all ranks have called it.
 func (c *Comm) Barrier(ctx context.Context) error {
-	return c.even(ctx, &engine.Args{Operation: plan.Barrier})
+	return c.collective(ctx, plan.Request{Operation: plan.Barrier}, Buffer{}, Buffer{})
 }
 
 // Broadcast copies root's buf to that of every other rank.
 func (c *Comm) Broadcast(ctx context.Context, buf Buffer, root int) error {
-	return c.even(ctx, &engine.Args{Operation: plan.Broadcast, Dst: buf.view, Root: root})
+	return c.collective(ctx, plan.Request{Operation: plan.Broadcast, Root: root}, buf, Buffer{})
 }
 
 // AllReduce reduces the src of all ranks, element by element, into the dst of every rank.
 func (c *Comm) AllReduce(ctx context.Context, dst, src Buffer, op Op) error {
-	return c.even(ctx, &engine.Args{Operation: plan.AllReduce, Dst: dst.view, Src: src.view, Op: elem.Op(op)})
+	return c.collective(ctx, plan.Request{Operation: plan.AllReduce, Op: elem.Op(op)}, dst, src)
 }
 
 // Reduce is like AllReduce, but only root gets the result.
 func (c *Comm) Reduce(ctx context.Context, dst, src Buffer, op Op, root int) error {
-	return c.even(ctx, &engine.Args{Operation: plan.Reduce, Dst: dst.view, Src: src.view, Op: elem.Op(op), Root: root})
+	return c.collective(ctx, plan.Request{Operation: plan.Reduce, Op: elem.Op(op), Root: root}, dst, src)
 }
 
 // ReduceScatter reduces the src of all ranks, and gives rank i block i of the result. src is Size times
 // as long as dst.
 func (c *Comm) ReduceScatter(ctx context.Context, dst, src Buffer, op Op) error {
-	return c.even(ctx, &engine.Args{Operation: plan.ReduceScatter, Dst: dst.view, Src: src.view, Op: elem.Op(op)})
+	return c.collective(ctx, plan.Request{Operation: plan.ReduceScatter, Op: elem.Op(op)}, dst, src)
 }
 
 // AllGather copies the src of rank i to block i of every dst, which is Size times as long.
 func (c *Comm) AllGather(ctx context.Context, dst, src Buffer) error {
-	return c.even(ctx, &engine.Args{Operation: plan.AllGather, Dst: dst.view, Src: src.view})
+	return c.collective(ctx, plan.Request{Operation: plan.AllGather}, dst, src)
 }
 
 // AllToAll copies block j of rank i's src to block i of rank j's dst. Both have Size equal blocks.
 func (c *Comm) AllToAll(ctx context.Context, dst, src Buffer) error {
-	return c.even(ctx, &engine.Args{Operation: plan.AllToAll, Dst: dst.view, Src: src.view})
+	return c.collective(ctx, plan.Request{Operation: plan.AllToAll}, dst, src)
 }
 
 // Gather is like AllGather, but only root gets the result.
 func (c *Comm) Gather(ctx context.Context, dst, src Buffer, root int) error {
-	return c.even(ctx, &engine.Args{Operation: plan.Gather, Dst: dst.view, Src: src.view, Root: root})
+	return c.collective(ctx, plan.Request{Operation: plan.Gather, Root: root}, dst, src)
 }
 
 // Scatter copies block i of root's src, which is Size times as long as dst, to the dst of rank i.
 func (c *Comm) Scatter(ctx context.Context, dst, src Buffer, root int) error {
-	return c.even(ctx, &engine.Args{Operation: plan.Scatter, Dst: dst.view, Src: src.view, Root: root})
+	return c.collective(ctx, plan.Request{Operation: plan.Scatter, Root: root}, dst, src)
 }
 
 // ReduceScatterV is ReduceScatter where block i has counts[i] elements. All ranks give the same counts.
 func (c *Comm) ReduceScatterV(ctx context.Context, dst, src Buffer, op Op, counts []int) error {
-	return c.uneven(ctx, &engine.Args{Operation: plan.ReduceScatter, Dst: dst.view, Src: src.view, Op: elem.Op(op)}, counts, nil)
+	return c.collective(ctx, plan.Request{Operation: plan.ReduceScatter, Op: elem.Op(op), Uneven: true, Counts: counts}, dst, src)
 }
 
 // AllGatherV is AllGather where block i has counts[i] elements. All ranks give the same counts.
 func (c *Comm) AllGatherV(ctx context.Context, dst, src Buffer, counts []int) error {
-	return c.uneven(ctx, &engine.Args{Operation: plan.AllGather, Dst: dst.view, Src: src.view}, counts, nil)
+	return c.collective(ctx, plan.Request{Operation: plan.AllGather, Uneven: true, Counts: counts}, dst, src)
 }
 
 // AllToAllV is AllToAll where this rank sends srcCounts[i] elements to rank i, and receives dstCounts[i]
 // from it. In place, the two lists must be equal.
 func (c *Comm) AllToAllV(ctx context.Context, dst, src Buffer, dstCounts, srcCounts []int) error {
-	return c.uneven(ctx, &engine.Args{Operation: plan.AllToAll, Dst: dst.view, Src: src.view}, srcCounts, dstCounts)
+	return c.collective(ctx, plan.Request{Operation: plan.AllToAll, Uneven: true, Counts: srcCounts, RecvCounts: dstCounts}, dst, src)
 }
 
 // GatherV is Gather where block i has counts[i] elements. Only root's counts matter.
 func (c *Comm) GatherV(ctx context.Context, dst, src Buffer, counts []int, root int) error {
-	return c.uneven(ctx, &engine.Args{Operation: plan.Gather, Dst: dst.view, Src: src.view, Root: root}, counts, nil)
+	return c.collective(ctx, plan.Request{Operation: plan.Gather, Root: root, Uneven: true, Counts: counts}, dst, src)
 }
 
 // ScatterV is Scatter where block i has counts[i] elements. Only root's counts matter.
 func (c *Comm) ScatterV(ctx context.Context, dst, src Buffer, counts []int, root int) error {
-	return c.uneven(ctx, &engine.Args{Operation: plan.Scatter, Dst: dst.view, Src: src.view, Root: root}, counts, nil)
+	return c.collective(ctx, plan.Request{Operation: plan.Scatter, Root: root, Uneven: true, Counts: counts}, dst, src)
 }
 
-func (c *Comm) even(ctx context.Context, args *engine.Args) error {
-	if c != nil && ctx != nil {
-		if known, err := c.inner().Repeat(ctx, args); known {
-			return err
-		}
+func (c *Comm) collective(ctx context.Context, r plan.Request, dst, src Buffer) error {
+	call := comm.Call{Request: r, Dst: dst.view, Src: src.view}
+	if c == nil || ctx == nil || Op(r.Op) > Avg {
+		return inCall(call.Name(), cmp.Or(c.checkCall(ctx), Op(r.Op).check()))
 	}
-	return c.collective(ctx, argumentsOf(args), args)
-}
-
-func (c *Comm) uneven(ctx context.Context, args *engine.Args, counts, recvCounts []int) error {
-	a := argumentsOf(args)
-	a.Uneven, a.Counts, a.RecvCounts = true, counts, recvCounts
-	return c.collective(ctx, a, nil)
-}
-
-func (c *Comm) collective(ctx context.Context, a *arguments, repeatable *engine.Args) error {
-	err := c.checkCall(ctx)
-	if err == nil {
-		err = a.check(c.Rank(), c.Size())
+	if err := c.inner.Check(&call); err != nil {
+		return err
 	}
-	if err != nil {
-		return inCall(a.name(), err)
-	}
-	return c.inner().Run(ctx, &a.Call, repeatable)
+	return c.inner.Collective(ctx, &call)
 }
 
 // AllReduceMany reduces each src[i] into dst[i], as one call that sends small tensors together. All have
 // one type.
 func (c *Comm) AllReduceMany(ctx context.Context, dst, src []Buffer, op Op) error {
-	l := getLists()
-	defer l.put()
-	for _, b := range dst {
-		l.dst = append(l.dst, b.view)
-	}
-	for _, b := range src {
-		l.src = append(l.src, b.view)
-	}
-	t, err := l.checkMany(elem.Op(op))
-	if err = cmp.Or(c.checkCall(ctx), err); err != nil {
+	if err := cmp.Or(c.checkCall(ctx), op.check()); err != nil {
 		return inCall("AllReduceMany", err)
 	}
-	return c.inner().AllReduceMany(ctx, l.dst, l.src, t, elem.Op(op))
+	l := viewLists.get()
+	defer viewLists.put(l)
+	for _, side := range [2][]Buffer{dst, src} {
+		for _, b := range side {
+			*l = append(*l, b.view)
+		}
+	}
+	return c.inner.AllReduceMany(ctx, (*l)[:len(dst)], (*l)[len(dst):], elem.Op(op))
 }
 
 // BroadcastBytes returns root's data on every rank. Only root needs to know its length; the others' data
 // is ignored.
 func (c *Comm) BroadcastBytes(ctx context.Context, data []byte, root int) ([]byte, error) {
-	err := c.checkCall(ctx)
-	if err == nil {
-		err = checkRank("root", root, c.Size())
-	}
-	if err != nil {
+	if err := c.checkCall(ctx); err != nil {
 		return nil, inCall("BroadcastBytes", err)
 	}
-	return c.inner().BroadcastBytes(ctx, data, root)
+	return c.inner.BroadcastBytes(ctx, data, root)
 }

@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/internal/comm"
 )
 
 // memoryMixes say which ranks use memory from Alloc.
@@ -104,13 +105,22 @@ func TestCollectives(t *testing.T) {
 	}
 }
 
+// Otherwise ranks that outnumber this machine's cores would never spin, nor get the rings and plans of a large host.
+func TestCollectivesAsIfEachRankHadACore(t *testing.T) {
+	comm.Dedicated.Store(true)
+	defer comm.Dedicated.Store(false)
+	for _, ranks := range []int{3, 8} {
+		onRanks(t, ranks, collectivesOn(t, memoryMixes["mixed"], []int{0, 1, 1001, 70_001}))
+	}
+}
+
 func TestCollectivesOverTLS(t *testing.T) {
 	t.Setenv("TUTTI_TLS", "1")
 	onRanks(t, 3, collectivesOn(t, memoryMixes["ordinary"], blockLengths()), tutti.WithTransport("tcp"))
 }
 
 func TestEachWayOfCopying(t *testing.T) {
-	for _, route := range []string{"staged-stream", "kernel", "receiver-stream", "sender-cached", "sender-stream", "both", "auto-stream"} {
+	for _, route := range []string{"staged-stream", "kernel", "receiver-stream", "sender-cached", "sender-stream", "auto-stream"} {
 		for mix, mapped := range memoryMixes {
 			t.Run(route+"/"+mix, func(t *testing.T) {
 				t.Setenv("TUTTI_COPY", route)

@@ -4,41 +4,61 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"unsafe"
 
-	"github.com/tutti/tutti/internal/engine"
+	"github.com/tutti/tutti/internal/comm"
 )
 
 // A Comm is a communicator: a set of ranks that make collective calls together.
 //
 // One collective runs on it at a time; a second is an error. Sends, receives and the calls of other
 // communicators may run beside it, from any goroutine.
-type Comm struct {
-	_ engine.Comm // the only field, so that the pointers convert, here and in package bridge
+type Comm struct{ inner *comm.Comm }
+
+func commOf(inner *comm.Comm) *Comm {
+	if inner == nil {
+		return nil
+	}
+	return &Comm{inner}
 }
 
-func (c *Comm) inner() *engine.Comm { return (*engine.Comm)(unsafe.Pointer(c)) }
+func init() {
+	comm.Public.Wrap = func(inner *comm.Comm) any { return commOf(inner) }
+	comm.Public.Unwrap = func(c any) *comm.Comm { return c.(*Comm).inner }
+}
 
-func commOf(c *engine.Comm) *Comm { return (*Comm)(unsafe.Pointer(c)) }
+var (
+	errNilComm    = errors.New("the communicator is nil")
+	errNilContext = errors.New("ctx is nil")
+)
+
+func (c *Comm) checkCall(ctx context.Context) error {
+	switch {
+	case c == nil:
+		return errNilComm
+	case ctx == nil:
+		return errNilContext
+	}
+	return nil
+}
 
 // Rank returns this rank's number, from 0.
-func (c *Comm) Rank() int { return c.inner().Rank() }
+func (c *Comm) Rank() int { return c.inner.Rank() }
 
 // Size returns the number of ranks.
-func (c *Comm) Size() int { return c.inner().Size() }
+func (c *Comm) Size() int { return c.inner.Size() }
 
 // LocalRank returns this rank's number among the communicator's ranks on its host.
-func (c *Comm) LocalRank() int { return c.inner().LocalRank() }
+func (c *Comm) LocalRank() int { return c.inner.LocalRank() }
 
 // LocalSize returns how many of the communicator's ranks are on this host.
-func (c *Comm) LocalSize() int { return c.inner().LocalSize() }
+func (c *Comm) LocalSize() int { return c.inner.LocalSize() }
 
 // Err returns why the communicator failed, or nil.
 func (c *Comm) Err() error {
 	if c == nil {
 		return fmt.Errorf("tutti: %w", errNilComm)
 	}
-	return c.inner().Err()
+	return c.inner.Err()
 }
 
 // Close frees the communicator. It waits for the functions that [Comm.Go] has queued, and until the ranks
@@ -50,7 +70,7 @@ func (c *Comm) Close() error {
 	if c == nil {
 		return nil
 	}
-	return c.inner().Close()
+	return c.inner.Close()
 }
 
 // Abort fails the communicator on all ranks, at once and from any goroutine. This rank's calls return
@@ -60,7 +80,7 @@ func (c *Comm) Abort(cause error) {
 		cause = errors.New("aborted")
 	}
 	if c != nil {
-		c.inner().Abort(cause)
+		c.inner.Abort(cause)
 	}
 }
 
@@ -71,7 +91,7 @@ func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
 	if err := c.checkCall(ctx); err != nil {
 		return nil, inCall("Split", err)
 	}
-	child, err := c.inner().Split(ctx, color, key)
+	child, err := c.inner.Split(ctx, color, key)
 	return commOf(child), err
 }
 
@@ -85,6 +105,6 @@ func (c *Comm) Shrink(ctx context.Context) (*Comm, error) {
 	if err := c.checkCall(ctx); err != nil {
 		return nil, inCall("Shrink", err)
 	}
-	next, err := c.inner().Shrink(ctx)
+	next, err := c.inner.Shrink(ctx)
 	return commOf(next), err
 }

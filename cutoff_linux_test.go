@@ -60,7 +60,6 @@ func TestARankThatWasCutOffWritesNothingLate(t *testing.T) {
 		"many Recvs from a slice":             {throughout, recv(ordinary)},
 		"a Recv under way":                    {paused, recv(mapped)},
 		"a Recv under way from a slice":       {paused, recv(ordinary)},
-		"a Recv that both copy":               {paused, recv(mapped)},
 		"an AllReduce under way":              {paused, allReduce(n, mapped)},
 		"many Sends":                          {throughout, send},
 		"many AllReduces":                     {throughout, allReduce(n, mapped)},
@@ -160,8 +159,7 @@ func TestARankThatWasCutOffWritesNothingLate(t *testing.T) {
 			}
 			t.Run(end+" beside "+name, func(t *testing.T) {
 				t.Parallel()
-				route := pick(name == "a Recv that both copy", "", "both") // not the default where ranks share cores
-				onProcesses(t, 3, []string{"TUTTI_TIMEOUT=3s", "TUTTI_COPY=" + route}, func(ctx context.Context, p process) error {
+				onProcesses(t, 3, []string{"TUTTI_TIMEOUT=3s"}, func(ctx context.Context, p process) error {
 					return rank(ctx, p, other, end == "Shrink")
 				})
 			})

@@ -78,7 +78,7 @@ func TestPollingLosesNothing(t *testing.T) {
 			return cmp.Or(err, sumsRight(ctx, c, 1000))
 		}, tutti.WithTransport(transport))
 	}
-	for _, way := range [][2]string{{"tcp", ""}, {"shm", ""}, {"shm", "staged"}, {"shm", "staged-stream"}, {"shm", "kernel"}, {"shm", "receiver"}, {"shm", "sender"}, {"shm", "both"}} {
+	for _, way := range [][2]string{{"tcp", ""}, {"shm", ""}, {"shm", "staged"}, {"shm", "staged-stream"}, {"shm", "kernel"}, {"shm", "receiver"}, {"shm", "sender"}} {
 		for mix := range 4 {
 			source, target := mix&1 != 0, mix&2 != 0
 			t.Run(fmt.Sprintf("%s %s from %s to %s", way[0], way[1], pick(source, "Go", "Alloc"), pick(target, "Go", "Alloc")), func(t *testing.T) {
@@ -195,7 +195,7 @@ func TestAWaitingRecvInheritsAMessageThatWasGivenUp(t *testing.T) {
 		first, second := make([]int32, n), make([]int32, n)
 		if c.Rank() == 0 {
 			<-posted
-			return c.Send(ctx, tutti.Of(fill(first, 0)), 1, 0)
+			return cmp.Or(c.Send(ctx, tutti.Of(fill(first, 0)), 1, 0), c.Barrier(ctx))
 		}
 		patient, cancel := context.WithCancel(ctx)
 		defer cancel()
@@ -209,8 +209,8 @@ func TestAWaitingRecvInheritsAMessageThatWasGivenUp(t *testing.T) {
 		if arrived {
 			cancel()
 			<-result
-			return cmp.Or(err, expect(first, dataOf(0)))
+			return cmp.Or(err, expect(first, dataOf(0)), c.Barrier(ctx))
 		}
-		return cmp.Or(err, <-result, expect(second, dataOf(0)))
+		return cmp.Or(err, <-result, expect(second, dataOf(0)), c.Barrier(ctx))
 	})
 }

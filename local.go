@@ -8,7 +8,8 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/tutti/tutti/internal/engine"
+	"github.com/tutti/tutti/internal/comm"
+	"github.com/tutti/tutti/internal/progress"
 )
 
 // Local runs fn on each of n ranks, which are goroutines of this process, and closes their communicators.
@@ -23,7 +24,7 @@ func Local(ctx context.Context, n int, fn func(context.Context, *Comm) error, op
 	case fn == nil:
 		return inCall("Local", errors.New("fn is nil"))
 	}
-	comms, err := engine.Local(ctx, n, config)
+	comms, err := comm.Local(ctx, n, config)
 	if err != nil {
 		return inCall("Local", err)
 	}
@@ -47,8 +48,8 @@ func Local(ctx context.Context, n int, fn func(context.Context, *Comm) error, op
 }
 
 // runRank reports fn's error before the other ranks can fail because of it.
-func runRank(ctx context.Context, c *engine.Comm, fn func(context.Context, *Comm) error, report func(error)) {
-	err := errNoReturn
+func runRank(ctx context.Context, c *comm.Comm, fn func(context.Context, *Comm) error, report func(error)) {
+	err := progress.ErrNoReturn
 	defer func() {
 		if p := recover(); p != nil {
 			panic(p) // the engine may be in the middle of a call, and closing could hide the panic for ever
@@ -56,12 +57,12 @@ func runRank(ctx context.Context, c *engine.Comm, fn func(context.Context, *Comm
 		open := c.Siblings()
 		if err != nil {
 			report(err)
-			for _, comm := range open {
-				comm.Abort(err)
+			for _, sibling := range open {
+				sibling.Abort(err)
 			}
 		}
-		for _, comm := range open {
-			if err := comm.Close(); err != nil {
+		for _, sibling := range open {
+			if err := sibling.Close(); err != nil {
 				report(err)
 			}
 		}

@@ -28,7 +28,7 @@ package tutti
 import (
 	"context"
 
-	"github.com/tutti/tutti/internal/engine"
+	"github.com/tutti/tutti/internal/comm"
 )
 
 // Join makes this process a rank of the job that its launcher started, and returns the communicator of
@@ -41,7 +41,7 @@ func Join(ctx context.Context, opts ...Option) (*Comm, error) {
 	if err != nil {
 		return nil, inCall("Join", err)
 	}
-	c, err := engine.Join(ctx, config)
+	c, err := comm.Join(ctx, config)
 	if err != nil {
 		return nil, inCall("Join", err)
 	}

@@ -13,6 +13,8 @@ import (
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/cuda"
+	"github.com/tutti/tutti/internal/bridge"
+	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu/gputest"
 	"github.com/tutti/tutti/internal/plan"
@@ -131,6 +133,14 @@ func (c call) result(rank int, sources [][]byte) (want []byte) {
 }
 
 func (c call) make(r *rank, dst, src tutti.Buffer) error {
+	if c.op > elem.Avg { // only other bindings have those
+		request := plan.Request{Operation: c.operation, Op: c.op, Root: c.root}
+		own, inner := comm.Call{Request: request, Dst: bridge.View(dst), Src: bridge.View(src)}, bridge.Engine(r.Comm)
+		if err := inner.Check(&own); err != nil {
+			return err
+		}
+		return inner.Collective(r.ctx, &own)
+	}
 	op := tutti.Op(c.op)
 	dstParts, srcParts := c.parts(r.Rank(), r.Size())
 	calls := map[plan.Operation][2]func() error{

@@ -30,6 +30,7 @@ import (
 	"github.com/tutti/tutti/internal/kv/codec"
 	"github.com/tutti/tutti/internal/kv/optimizer"
 	"github.com/tutti/tutti/internal/kv/table"
+	"github.com/tutti/tutti/internal/progress"
 )
 
 // A Store is a worker's end of a store. Any goroutine may call it. Calls on one key take effect in the order
@@ -123,7 +124,7 @@ type Op struct {
 }
 
 // A Pending is a batch that [Store.Start] has begun.
-type Pending struct{ call *client.Call }
+type Pending struct{ call *progress.Request }
 
 // Start begins a batch of ops on different keys, and returns at once. Leave their buffers and ids alone until
 // it is done. If one op is wrong, or finds its table full, none is done.
@@ -132,7 +133,7 @@ func (s *Store) Start(ctx context.Context, ops ...Op) *Pending {
 	for i, o := range ops {
 		inner[i] = client.Op{Key: o.Key, IDs: o.IDs, Push: bridge.View(o.Push), Pull: bridge.View(o.Pull), Peek: o.Peek, Priority: o.Priority}
 	}
-	return &Pending{s.inner.Start(ctx, "Start", inner...)}
+	return &Pending{s.inner.Start(ctx, "Start", inner, func(err error) error { return err })}
 }
 
 // Done returns a channel that is closed when the batch is.

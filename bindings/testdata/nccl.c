@@ -221,6 +221,7 @@ static void one_process(ncclUniqueId *id, int rank) {
 		_exit(0);
 	}
 	ncclSend(&x, 1, ncclInt32, 0, comm, NULL);
+	ncclRecv(&x, 1, ncclInt32, 0, comm, NULL); /* the first call that needs more of it */
 	FAILS(settled(comm, ncclSuccess), ncclRemoteError, "rank 0");
 	CHECK(ncclCommShrink(comm, (int[]){0}, 1, &rest, NULL, NCCL_SHRINK_ABORT) == (rank == 2 ? ncclInProgress : 0));
 	OK(settled(comm, ncclInProgress) || settled(rest, ncclInProgress) || ncclCommDestroy(comm));

@@ -10,7 +10,7 @@ import (
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/internal/bridge"
-	"github.com/tutti/tutti/internal/engine"
+	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/job"
 )
 
@@ -19,7 +19,7 @@ var copyModes = []struct{ mode, memory string }{
 	{"staged", "go"}, {"kernel", "go"}, {"", "go"},
 	{"receiver-cached", "alloc"}, {"receiver-stream", "alloc"},
 	{"sender-cached", "alloc"}, {"sender-stream", "alloc"},
-	{"both-cached", "alloc"}, {"both-stream", "alloc"}, {"", "alloc"},
+	{"", "alloc"},
 }
 
 // runCopy times one message between two ranks of a host, for each way to copy it. The ways take
@@ -89,7 +89,7 @@ func JoinWith(ctx context.Context, set func(*job.Config)) (*tutti.Comm, error) {
 	if err != nil {
 		return nil, err
 	}
-	c, err := engine.Join(ctx, cfg)
+	c, err := comm.Join(ctx, cfg)
 	return bridge.Comm(c), err
 }
 

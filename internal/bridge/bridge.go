@@ -1,4 +1,4 @@
-// Package bridge converts between the public types and the internal ones that they hide, at no cost.
+// Package bridge converts between the public types and the internal ones that they hide.
 package bridge
 
 import (
@@ -6,14 +6,19 @@ import (
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/internal/buffer"
-	"github.com/tutti/tutti/internal/engine"
+	"github.com/tutti/tutti/internal/comm"
 )
 
 // Engine returns the communicator inside c, or nil for nil.
-func Engine(c *tutti.Comm) *engine.Comm { return (*engine.Comm)(unsafe.Pointer(c)) }
+func Engine(c *tutti.Comm) *comm.Comm {
+	if c == nil {
+		return nil
+	}
+	return comm.Public.Unwrap(c)
+}
 
-// Comm is the inverse of Engine.
-func Comm(c *engine.Comm) *tutti.Comm { return (*tutti.Comm)(unsafe.Pointer(c)) }
+// Comm returns a public communicator around c, or nil for nil.
+func Comm(c *comm.Comm) *tutti.Comm { return comm.Public.Wrap(c).(*tutti.Comm) }
 
 // View returns the view inside b.
 func View(b tutti.Buffer) buffer.View { return *(*buffer.View)(unsafe.Pointer(&b)) }

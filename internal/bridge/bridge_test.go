@@ -7,17 +7,11 @@ import (
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/elem"
-	"github.com/tutti/tutti/internal/engine"
 )
 
-func TestPublicTypesHoldOnlyTheInternalOnes(t *testing.T) {
-	for public, inner := range map[reflect.Type]reflect.Type{
-		reflect.TypeFor[tutti.Comm]():   reflect.TypeFor[engine.Comm](),
-		reflect.TypeFor[tutti.Buffer](): reflect.TypeFor[buffer.View](),
-	} {
-		if public.NumField() != 1 || public.Field(0).Type != inner {
-			t.Errorf("%v must have one field, of type %v", public, inner)
-		}
+func TestABufferHoldsOnlyAView(t *testing.T) {
+	if b := reflect.TypeFor[tutti.Buffer](); b.NumField() != 1 || b.Field(0).Type != reflect.TypeFor[buffer.View]() {
+		t.Errorf("%v must have one field, a view", b)
 	}
 }
 

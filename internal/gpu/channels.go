@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/tutti/tutti/internal/buffer"
-	"github.com/tutti/tutti/internal/engine"
+	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/plan"
 )
@@ -19,7 +19,7 @@ import (
 // Channels connect one window of GPU memory on each rank, for kernels to use through tutti.cuh.
 type Channels struct {
 	session *session
-	net     *engine.Comm // fails with the session's
+	net     *comm.Comm // fails with the session's
 	window  region
 	table   region // a tutti::detail::Peer for each rank
 	inbox   *pages // a mailbox for each rank
@@ -65,7 +65,7 @@ type channelOffer struct {
 }
 
 // Connect makes the channels between the windows of all ranks of c, once the work on s is done. It is collective.
-func (s *Stream) Connect(ctx context.Context, c *engine.Comm, window buffer.View) (*Channels, error) {
+func (s *Stream) Connect(ctx context.Context, c *comm.Comm, window buffer.View) (*Channels, error) {
 	if err := c.Usable(); err != nil {
 		return nil, err
 	}
@@ -139,13 +139,13 @@ func (ch *Channels) open(ctx context.Context) (err error) {
 func (ch *Channels) openPorts(ctx context.Context, offers []channelOffer) error {
 	d, me := ch.session.device, ch.net.Rank()
 	mapped, able, mutual := make([]*mappedPort, len(offers)), make([]bool, len(offers)), make([]bool, len(offers))
-	var recvs, sends []engine.Message
+	var recvs, sends []comm.Message
 	for rank := range offers {
 		if ch.session.near(rank) {
 			mapped[rank] = ch.tryMapping(rank, &offers[rank])
 			able[rank] = mapped[rank] != nil
-			recvs = append(recvs, engine.Message{Buf: raw(mutual[rank:][:1]), Peer: rank})
-			sends = append(sends, engine.Message{Buf: raw(able[rank:][:1]), Peer: rank})
+			recvs = append(recvs, comm.Message{Buf: raw(mutual[rank:][:1]), Peer: rank})
+			sends = append(sends, comm.Message{Buf: raw(able[rank:][:1]), Peer: rank})
 		}
 	}
 	err := ch.net.Exchange(ctx, recvs, sends)
@@ -192,7 +192,7 @@ func (ch *Channels) tryMapping(rank int, o *channelOffer) *mappedPort {
 }
 
 func (ch *Channels) barrier(ctx context.Context) error {
-	return ch.net.Collective(ctx, engine.Call{Request: plan.Request{Operation: plan.Barrier}})
+	return ch.net.Collective(ctx, &comm.Call{Request: plan.Request{Operation: plan.Barrier}})
 }
 
 // Proxy returns the proxy that a launch must wake.

@@ -3,9 +3,8 @@ package gpu
 import (
 	"context"
 
-	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
-	"github.com/tutti/tutti/internal/engine"
 	"github.com/tutti/tutti/internal/gpu/kernels"
 	"github.com/tutti/tutti/internal/plan"
 )
@@ -16,14 +15,17 @@ type collective struct {
 	dst, src region
 }
 
-// Collective queues a call on s. It is part of engine.Device.
-func (s *Stream) Collective(ctx context.Context, c *engine.Comm, call engine.Call) error {
+// Collective queues a call on s. It is part of comm.Device.
+func (s *Stream) Collective(ctx context.Context, c *comm.Comm, call comm.Call) error {
 	ss, err := s.sessionOf(c)
 	if err != nil {
 		return err
 	}
 	op := collective{Request: call.Request}
-	dst, src := buffersOf(&call, c.Rank())
+	dst, src := call.Dst, call.Src
+	if call.Operation == plan.Broadcast && c.Rank() == call.Root {
+		dst, src = src, dst
+	}
 	if op.dst, err = s.region("dst", dst); err != nil {
 		return err
 	}
@@ -44,36 +46,17 @@ func (s *Stream) Collective(ctx context.Context, c *engine.Comm, call engine.Cal
 	return err
 }
 
-// buffersOf returns what a rank writes and reads in a call.
-func buffersOf(call *engine.Call, rank int) (dst, src buffer.View) {
-	dst, src = call.Dst, call.Src
-	switch root := rank == call.Root; call.Operation {
-	case plan.Broadcast:
-		if src = (buffer.View{}); root {
-			dst, src = src, dst
-		}
-	case plan.Reduce, plan.Gather:
-		if !root {
-			dst = buffer.View{}
-		}
-	case plan.Scatter:
-		if !root {
-			src = buffer.View{}
-		}
+// shapeOf returns how an operation's blocks move.
+func shapeOf(o plan.Operation) shape {
+	switch dst, src := o.Extents(true); {
+	case dst == plan.AllBlocks && src == plan.AllBlocks:
+		return transpose
+	case dst == plan.AllBlocks:
+		return collect
+	case src == plan.AllBlocks:
+		return distribute
 	}
-	return dst, src
-}
-
-// pairwise reports whether only the two ends of each block know its length. Such a call is a set of messages.
-func pairwise(r *plan.Request) bool {
-	return r.Uneven && r.Operation != plan.AllGather && r.Operation != plan.ReduceScatter
-}
-
-var shapes = [...]shape{
-	plan.Broadcast: whole, plan.AllReduce: whole, plan.Reduce: whole,
-	plan.AllGather: collect, plan.Gather: collect,
-	plan.ReduceScatter: distribute, plan.Scatter: distribute,
-	plan.AllToAll: transpose,
+	return whole
 }
 
 func blocksOf(r *plan.Request) blocks {
@@ -91,7 +74,7 @@ func (t *team) collective(l *lane, op *collective) {
 		op.src = l.stage(op.src, false) // blocks would be overwritten before they are read
 	}
 	switch {
-	case pairwise(&op.Request):
+	case op.Pairwise():
 		if alone { // an empty call compares the signatures
 			t.run(l, sig, pass{spec: kernels.Spec{In: elem.Uint8, Out: elem.Uint8}}, region{}, region{})
 		} else {
@@ -102,7 +85,7 @@ func (t *team) collective(l *lane, op *collective) {
 			l.exchange(transfers)
 		}
 	case alone:
-		t.run(l, sig, pass{shapes[op.Operation], t.specOf(op), blocksOf(&op.Request)}, op.dst, op.src)
+		t.run(l, sig, pass{shapeOf(op.Operation), t.specOf(op), blocksOf(&op.Request)}, op.dst, op.src)
 	case t.combines(op):
 		t.combine(l, sig, op)
 	default:
@@ -126,7 +109,7 @@ func (t *team) combines(op *collective) bool {
 	case op.Operation == plan.AllGather || op.Operation == plan.ReduceScatter:
 		return t.contiguous
 	}
-	return shapes[op.Operation] == whole
+	return shapeOf(op.Operation) == whole
 }
 
 // combine runs a call in three steps: each team combines its sources in its leader's scratch memory, the leaders
@@ -138,7 +121,7 @@ func (t *team) combine(l *lane, sig signature, op *collective) {
 	}
 	all := blocksOf(&op.Request)
 	total := blocks{count: op.Count}
-	if shapes[op.Operation] != whole {
+	if shapeOf(op.Operation) != whole {
 		total.count = all.before(len(t.teamOf))
 	}
 	inward := pass{whole, kernels.Spec{In: op.Type, Out: finish.In, Op: op.Op}, total}
@@ -167,7 +150,7 @@ func (t *team) amongLeaders(op *collective, typ elem.Type, middle region) *colle
 	if r.Op == elem.Avg {
 		r.Op = elem.Sum
 	}
-	if shapes[op.Operation] == whole {
+	if shapeOf(op.Operation) == whole {
 		return &collective{r, middle, middle}
 	}
 	r.Uneven, r.Count, r.Counts = true, 0, make([]int, t.leaders.Size())

@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
-	"github.com/tutti/tutti/internal/engine"
 	"github.com/tutti/tutti/internal/gpu/remote/protocol"
 )
 
@@ -55,8 +55,8 @@ func (s *session) agreeOn(t *transfer, theirs payload) error {
 	return s.mismatch(s.comm.Rank(), end{t.payload, t.tag, t.send}, t.peer, end{theirs, t.tag, !t.send})
 }
 
-// Exchange queues receives and sends on s. It is part of engine.Device.
-func (s *Stream) Exchange(ctx context.Context, c *engine.Comm, recvs, sends []engine.Message) error {
+// Exchange queues receives and sends on s. It is part of comm.Device.
+func (s *Stream) Exchange(ctx context.Context, c *comm.Comm, recvs, sends []comm.Message) error {
 	ss, err := s.sessionOf(c)
 	if err != nil {
 		return err

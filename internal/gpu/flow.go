@@ -4,8 +4,8 @@ import (
 	"context"
 
 	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
-	"github.com/tutti/tutti/internal/engine"
 	"github.com/tutti/tutti/internal/gpu/driver"
 )
 
@@ -157,8 +157,8 @@ func (s *session) carry(ctx context.Context, f *flow) error {
 }
 
 // move sends or receives host memory.
-func move(ctx context.Context, net *engine.Comm, v buffer.View, r route) error {
-	message := []engine.Message{{Buf: v, Peer: r.peer, Tag: r.tag}}
+func move(ctx context.Context, net *comm.Comm, v buffer.View, r route) error {
+	message := []comm.Message{{Buf: v, Peer: r.peer, Tag: r.tag}}
 	if r.send {
 		return net.Exchange(ctx, nil, message)
 	}

@@ -5,13 +5,13 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/tutti/tutti/internal/engine"
+	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/fault"
 )
 
 // Limit fails c once its queued calls have all stood still for that long. Zero is no limit. A thread of the program
 // could not see to this, since the driver may be locked while a stream waits.
-func (s *Stream) Limit(c *engine.Comm, limit time.Duration) {
+func (s *Stream) Limit(c *comm.Comm, limit time.Duration) {
 	if ss, err := s.sessionOf(c); err == nil { // otherwise the next call says why
 		ss.limit.Store(int64(limit))
 	}

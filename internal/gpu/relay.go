@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/tutti/tutti/internal/buffer"
-	"github.com/tutti/tutti/internal/engine"
+	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/plan"
 )
@@ -78,7 +78,7 @@ func (l *lane) proxy() {
 // piece to pinned memory and pushes a trigger, and copies the result back once that trigger is done.
 type relay struct {
 	plan.Request
-	net      *engine.Comm
+	net      *comm.Comm
 	step     int // the elements that a piece takes from a block
 	dst, src side
 }
@@ -93,7 +93,7 @@ type side struct {
 }
 
 // relay queues a collective among the ranks of net.
-func (l *lane) relay(net *engine.Comm, sig signature, op *collective) {
+func (l *lane) relay(net *comm.Comm, sig signature, op *collective) {
 	r := newRelay(net, op)
 	longest := max(r.Count, 1)
 	for _, n := range r.Counts {
@@ -129,30 +129,24 @@ func (l *lane) relay(net *engine.Comm, sig signature, op *collective) {
 	}
 }
 
-func newRelay(net *engine.Comm, op *collective) *relay {
+func newRelay(net *comm.Comm, op *collective) *relay {
 	r := &relay{Request: op.Request, net: net, dst: side{addr: op.dst.addr}, src: side{addr: op.src.addr}}
 	r.InPlace = false
 	every, ranks := r.Counts, net.Size()
-	if shapes[r.Operation] == whole {
+	if !r.Operation.HasBlocks() {
 		ranks = 1
 	}
 	if !r.Uneven {
 		every = slices.Repeat([]int{r.Count}, ranks)
 	}
 	r.step = max(pieceBytes(net.Size())/r.Type.Size()/ranks, 1)
-	r.dst.counts, r.src.counts = every, every
-	switch shapes[r.Operation] {
-	case collect:
-		r.src.counts = every[net.Rank():][:1]
-	case distribute:
-		r.dst.counts = every[net.Rank():][:1]
+	dst, src := r.Operation.Extents(net.Rank() == r.Root)
+	if r.Operation == plan.Broadcast && src != plan.Unused {
+		dst = plan.Unused
 	}
-	switch root := net.Rank() == r.Root; {
-	case r.Operation == plan.Broadcast && root, !root && (r.Operation == plan.Reduce || r.Operation == plan.Gather):
-		r.dst.counts = nil
-	case !root && (r.Operation == plan.Broadcast || r.Operation == plan.Scatter):
-		r.src.counts = nil
-	}
+	own := every[net.Rank()%ranks:][:1]
+	counts := [...][]int{plan.Unused: nil, plan.OneBlock: own, plan.AllBlocks: every}
+	r.dst.counts, r.src.counts = counts[dst], counts[src]
 	return r
 }
 
@@ -182,7 +176,7 @@ func (r *relay) run(ctx context.Context, piece int) error {
 	view := func(s *side) buffer.View {
 		return buffer.FromBytes(s.pinned[piece%depth*s.room:][:r.bytes(s, piece)], r.Type)
 	}
-	call := engine.Call{Request: r.Request, Dst: view(&r.dst), Src: view(&r.src)}
+	call := comm.Call{Request: r.Request, Dst: view(&r.dst), Src: view(&r.src)}
 	call.Count, call.Counts = r.clip(r.Count, piece), nil
 	for _, n := range r.Counts {
 		call.Counts = append(call.Counts, r.clip(n, piece))
@@ -190,5 +184,5 @@ func (r *relay) run(ctx context.Context, piece int) error {
 	if r.Operation == plan.Broadcast && r.dst.counts == nil {
 		call.Dst, call.Src = call.Src, call.Dst
 	}
-	return r.net.Collective(ctx, call)
+	return r.net.Collective(ctx, &call)
 }

@@ -4,14 +4,14 @@ import (
 	"context"
 	"encoding/binary"
 
-	"github.com/tutti/tutti/internal/engine"
+	"github.com/tutti/tutti/internal/comm"
 )
 
 // ring asks a peer for something that it makes only on demand. It opens no link, and waits for nobody.
-func ring(c *engine.Comm, peer int) { c.Tell(peer, binary.AppendUvarint(nil, uint64(c.Rank()))) }
+func ring(c *comm.Comm, peer int) { c.Tell(peer, binary.AppendUvarint(nil, uint64(c.Rank()))) }
 
 // answerRings calls answer with each rank that has rung this one on c, until quit is closed.
-func answerRings(c *engine.Comm, quit <-chan struct{}, answer func(peer int)) {
+func answerRings(c *comm.Comm, quit <-chan struct{}, answer func(peer int)) {
 	for seen := 0; ; {
 		notes, more := c.Posted()
 		for ; seen < len(notes); seen++ {

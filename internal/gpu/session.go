@@ -11,23 +11,23 @@ import (
 	"sync/atomic"
 
 	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
-	"github.com/tutti/tutti/internal/engine"
 	"github.com/tutti/tutti/internal/gpu/kernels"
 	"github.com/tutti/tutti/internal/plan"
 )
 
 // A session is the GPU's side of one rank of one communicator. It is made by the first call, and ends with Close.
 type session struct {
-	comm    *engine.Comm
+	comm    *comm.Comm
 	device  *Device
 	gate    kernels.Gate
 	crowded bool // this process has other ranks of comm; see lane.wait
 
-	// Twins of comm. Callers' goroutines use control, and lanes' proxies the others.
-	control  *engine.Comm // cards
-	data     *engine.Comm // pieces of collectives, and the messages that stand for uneven ones
-	messages *engine.Comm // pieces of the program's messages, under its tags
+	// Other contexts of comm. Callers' goroutines use control, and lanes' proxies the others.
+	control  *comm.Comm // cards
+	data     *comm.Comm // pieces of collectives, and the messages that stand for uneven ones
+	messages *comm.Comm // pieces of the program's messages, under its tags
 
 	last     mark         // the latest collective; only collectives, which come one at a time, touch it
 	checking atomic.Bool  // a goroutine is asking the driver for faults
@@ -50,7 +50,7 @@ type session struct {
 }
 
 // sessionOf returns c's session, which must be on s's GPU.
-func (s *Stream) sessionOf(c *engine.Comm) (*session, error) {
+func (s *Stream) sessionOf(c *comm.Comm) (*session, error) {
 	if err := s.usable(); err != nil {
 		return nil, err
 	}
@@ -65,13 +65,13 @@ func (s *Stream) sessionOf(c *engine.Comm) (*session, error) {
 	return ss, nil
 }
 
-func newSession(c *engine.Comm, d *Device) *session {
+func newSession(c *comm.Comm, d *Device) *session {
 	s := &session{comm: c, device: d, pairings: map[int]*pairing{}, flows: map[route]*flow{}, quit: make(chan struct{})}
 	s.gate = gateAt(d.card.gates.addr, d.keys.Add(1))
 	s.gates = []kernels.Gate{s.gate}
-	s.control = c.Twin()
-	s.data = s.control.Twin()
-	s.messages = s.data.Twin()
+	s.control = c.NextContext()
+	s.data = s.control.NextContext()
+	s.messages = s.data.NextContext()
 	me := c.Member(c.Rank())
 	for rank := range c.Size() {
 		m := c.Member(rank)
@@ -128,16 +128,16 @@ func (s *session) abort(err error) error {
 }
 
 // allGather returns every rank's value of a type that holds no Go pointer.
-func allGather[T any](ctx context.Context, c *engine.Comm, mine T) ([]T, error) {
+func allGather[T any](ctx context.Context, c *comm.Comm, mine T) ([]T, error) {
 	all := make([]T, c.Size())
 	request := plan.Request{Operation: plan.AllGather, Type: elem.Uint8, Count: sizeOf[T]()}
-	return all, c.Collective(ctx, engine.Call{Request: request, Dst: raw(all), Src: raw([]T{mine})})
+	return all, c.Collective(ctx, &comm.Call{Request: request, Dst: raw(all), Src: raw([]T{mine})})
 }
 
 // swap trades a value that holds no Go pointer with one peer.
-func swap[T any](ctx context.Context, c *engine.Comm, peer int, mine T) (T, error) {
+func swap[T any](ctx context.Context, c *comm.Comm, peer int, mine T) (T, error) {
 	theirs := make([]T, 1)
-	err := c.Exchange(ctx, []engine.Message{{Buf: raw(theirs), Peer: peer}}, []engine.Message{{Buf: raw([]T{mine}), Peer: peer}})
+	err := c.Exchange(ctx, []comm.Message{{Buf: raw(theirs), Peer: peer}}, []comm.Message{{Buf: raw([]T{mine}), Peer: peer}})
 	return theirs[0], err
 }
 

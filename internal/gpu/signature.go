@@ -5,8 +5,8 @@ import (
 	"fmt"
 
 	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
-	"github.com/tutti/tutti/internal/engine"
 	"github.com/tutti/tutti/internal/plan"
 )
 
@@ -24,7 +24,7 @@ func signatureOf(r *plan.Request) signature {
 	sig := signature{r.Operation, r.Type, r.Op, r.Uneven, int32(r.Root), 0}
 	if !r.Uneven {
 		sig.count = uint64(r.Count)
-	} else if pairwise(r) {
+	} else if r.Pairwise() {
 		sig.typ = elem.Uint8 // a rank with no elements need not have a type
 	} else {
 		for _, n := range r.Counts {
@@ -45,8 +45,7 @@ func (s signature) String() string {
 	if s.op != 0 {
 		text += fmt.Sprintf(", %v", s.op)
 	}
-	switch s.operation {
-	case plan.Broadcast, plan.Reduce, plan.Gather, plan.Scatter:
+	if s.operation.Rooted() {
 		text += fmt.Sprintf(", root %d", s.root)
 	}
 	return text + ", on a GPU)"
@@ -59,14 +58,14 @@ func (s *session) mismatch(rankA int, a fmt.Stringer, rankB int, b fmt.Stringer)
 }
 
 // agree checks that all ranks of net have made the same call, which its pieces alone would not show.
-func (s *session) agree(ctx context.Context, net *engine.Comm, sig signature) error {
+func (s *session) agree(ctx context.Context, net *comm.Comm, sig signature) error {
 	s.agreeing.Add(1)
 	defer s.agreeing.Add(-1)
 	words := buffer.As[uint64](raw([]signature{sig}).Bytes())
 	bounds := []uint64{words[0], words[1], ^words[0], ^words[1]} // their maxima give each word's highest and lowest
 	view := buffer.Of(bounds, elem.Uint64)
 	request := plan.Request{Operation: plan.AllReduce, Type: elem.Uint64, Op: elem.Max, Count: len(bounds), InPlace: true}
-	if err := net.Collective(ctx, engine.Call{Request: request, Dst: view, Src: view}); err != nil {
+	if err := net.Collective(ctx, &comm.Call{Request: request, Dst: view, Src: view}); err != nil {
 		return err
 	}
 	if bounds[0] == ^bounds[2] && bounds[1] == ^bounds[3] {

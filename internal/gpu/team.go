@@ -5,7 +5,7 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/tutti/tutti/internal/engine"
+	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/gpu/driver"
 )
 
@@ -24,9 +24,9 @@ type team struct {
 	party       *party // on a server, where the board is not shared
 
 	// Only where there are several teams, and some have more than one rank.
-	leaders    *engine.Comm // of use on a leader only
-	teamOf     []int        // for each rank, the rank of its leader in leaders
-	contiguous bool         // each team's ranks are consecutive
+	leaders    *comm.Comm // of use on a leader only
+	teamOf     []int      // for each rank, the rank of its leader in leaders
+	contiguous bool       // each team's ranks are consecutive
 
 	passes uint64
 	missed bool // this mate was no worker in the last pass

@@ -14,7 +14,7 @@ import (
 )
 
 // wireVersion covers all that ranks send each other, on data links too. Raise it with any change.
-const wireVersion = 4
+const wireVersion = 5
 
 // Limits on what is read from the network.
 const (

@@ -14,7 +14,6 @@ type Info struct {
 	Quota     float64 // the cores' worth of time that its cgroup allows; 0 if unlimited
 	Cache     int     // bytes of the last-level cache that most of CPUs use
 	CoreCache int     // bytes of a core's second-level cache; 0 if unknown
-	Mesh      bool    // dozens of cores share the last cache, which is then hardly quicker than memory
 	Memory    int     // bytes of memory; 0 if unknown
 
 	quotas    []quota // the tightest first

@@ -34,7 +34,6 @@ func describeFrom(root fs.FS, cpus []int) Info {
 	if len(info.quotas) > 0 {
 		info.Quota = float64(info.quotas[0].millicores) / 1000
 	}
-	info.Mesh = onMesh(root, info.CoreCache)
 	return info
 }
 
@@ -158,18 +157,6 @@ func coreCache(root fs.FS, cpu int) int {
 		}
 	}
 	return 0
-}
-
-// onMesh recognises Intel's server processors since Skylake, by the larger cache that each core got with the mesh.
-func onMesh(root fs.FS, coreCache int) bool {
-	file, err := root.Open("proc/cpuinfo")
-	if err != nil {
-		return false
-	}
-	defer file.Close()
-	first := make([]byte, 512) // the rest is slow to come where there are many processors
-	n, _ := file.Read(first)
-	return coreCache >= 1<<20 && strings.Contains(strings.ToLower(string(first[:n])), "xeon")
 }
 
 func cacheFiles(cpu int, name string) string {

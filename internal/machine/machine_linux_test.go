@@ -45,24 +45,6 @@ func TestCaches(t *testing.T) {
 	}
 }
 
-func TestMesh(t *testing.T) {
-	for _, c := range []struct {
-		model     string
-		coreCache int
-		want      bool
-	}{
-		{"Intel(R) Xeon(R) Processor @ 2.60GHz", 1280 << 10, true},
-		{"INTEL(R) XEON(R) PLATINUM 8581C", 2 << 20, true},
-		{"Intel(R) Xeon(R) CPU E5-2686 v4", 256 << 10, false},
-		{"13th Gen Intel(R) Core(TM) i9-13900K", 2 << 20, false},
-		{"AMD EPYC 9R14", 1 << 20, false},
-	} {
-		if got := onMesh(tree("proc/cpuinfo", "processor\t: 0\nmodel name\t: "+c.model), c.coreCache); got != c.want {
-			t.Errorf("%s: got %v", c.model, got)
-		}
-	}
-}
-
 func TestCores(t *testing.T) {
 	if got := len(Describe().CPUs); got != runtime.NumCPU() {
 		t.Errorf("found %d processors, and the runtime %d", got, runtime.NumCPU())

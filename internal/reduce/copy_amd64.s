@@ -43,14 +43,6 @@ loop:
 	VZEROUPPER
 	RET
 
-// func copyString(dst, src *byte, n int)
-TEXT ·copyString(SB), NOSPLIT, $0-24
-	MOVQ dst+0(FP), DI
-	MOVQ src+8(FP), SI
-	MOVQ n+16(FP), CX
-	REP; MOVSB
-	RET
-
 // func copyStreaming(dst, src *byte, n int)
 TEXT ·copyStreaming(SB), NOSPLIT, $0-24
 	MOVQ dst+0(FP), DX

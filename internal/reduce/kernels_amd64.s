@@ -22,7 +22,6 @@ TEXT ·foldInt8AVX2(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
-	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -400,7 +399,6 @@ TEXT ·foldUint8AVX2(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
-	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -815,7 +813,6 @@ TEXT ·foldInt32AVX2(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
-	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -1133,7 +1130,6 @@ TEXT ·foldUint32AVX2(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
-	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -1489,7 +1485,6 @@ TEXT ·foldInt64AVX2(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
-	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -1804,7 +1799,6 @@ TEXT ·foldUint64AVX2(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
-	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -2153,7 +2147,6 @@ TEXT ·foldFloat16AVX2(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
-	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -2996,7 +2989,6 @@ TEXT ·foldBFloat16AVX2(SB), NOSPLIT, $0-8
 	CMPQ    CX, R8
 	JGT     block_done
 	LEAQ    -1024(R8), R13
-	SUBQ    ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -4004,7 +3996,6 @@ TEXT ·foldFloat32AVX2(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
-	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -4514,7 +4505,6 @@ TEXT ·foldFloat64AVX2(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
-	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -4966,7 +4956,6 @@ TEXT ·foldInt8AVX512(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
-	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -5126,7 +5115,6 @@ TEXT ·foldUint8AVX512(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
-	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -5313,7 +5301,6 @@ TEXT ·foldInt32AVX512(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
-	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -5449,7 +5436,6 @@ TEXT ·foldUint32AVX512(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
-	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -5585,7 +5571,6 @@ TEXT ·foldInt64AVX512(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
-	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -5721,7 +5706,6 @@ TEXT ·foldUint64AVX512(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
-	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -5857,7 +5841,6 @@ TEXT ·foldFloat16AVX512(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
-	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -6273,7 +6256,6 @@ TEXT ·foldBFloat16AVX512(SB), NOSPLIT, $0-8
 	CMPQ    CX, R8
 	JGT     block_done
 	LEAQ    -1024(R8), R13
-	SUBQ    ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -6828,7 +6810,6 @@ TEXT ·foldFloat32AVX512(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
-	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX
@@ -7026,7 +7007,6 @@ TEXT ·foldFloat64AVX512(SB), NOSPLIT, $0-8
 	CMPQ   CX, R8
 	JGT    block_done
 	LEAQ   -1024(R8), R13
-	SUBQ   ·unfetched+0(SB), R13
 
 block_loop:
 	MOVQ       (R9), DX

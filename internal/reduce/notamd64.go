@@ -2,8 +2,6 @@
 
 package reduce
 
-const onlyZen3 = false
-
 // Copy copies src to the start of dst, which it must not overlap partly. Only amd64 has
 // non-temporal stores for stream to ask for.
 func Copy(dst, src []byte, stream bool) {
@@ -20,17 +18,11 @@ func copyStep(dst, src []byte) { copy(dst, src) }
 
 func fence() {}
 
-// FullSpeed returns the length from which a copy between two cores gains little by being longer.
-func FullSpeed() int { return 16 << 10 }
-
-// Prefetch does nothing.
-func Prefetch([]byte) {}
-
 // Only amd64 has a shortcut for small sums.
 
-func takesPair(dst []byte, n int) bool { return false }
+func takesPair(n int) bool { return false }
 
-func sumPair(dst, dst2, a, b *byte, size int) { panic("unreachable") }
+func addPair(dst, dst2, a, b *byte, size int) { panic("unreachable") }
 
 // CopyPart is Copy.
 func CopyPart(dst, src []byte, stream bool) { Copy(dst, src, stream) }

@@ -1,13 +1,9 @@
-#include "canonical_amd64.h"
 #include "textflag.h"
 
-// Beyond MIN_PREFETCH bytes, addPair goes line by line and asks for the lines that lie AHEAD.
-#define AHEAD 1024
-#define MIN_PREFETCH 8192
-
-// PREFETCHW AHEAD(DI)(AX*1) and AHEAD(R8)(AX*1), which Go's assembler lacks.
-#define PREFETCHW_DI BYTE $0x0F; BYTE $0x0D; BYTE $0x8C; BYTE $0x07; LONG $AHEAD
-#define PREFETCHW_R8 BYTE $0x41; BYTE $0x0F; BYTE $0x0D; BYTE $0x8C; BYTE $0x00; LONG $AHEAD
+// CANONICAL replaces each NaN in the register by the one in Y7.
+#define CANONICAL(Y) \
+	VCMPPS    $3, Y, Y, Y6; \
+	VBLENDVPS Y6, Y7, Y, Y
 
 // func addPair(dst, dst2, a, b *byte, size int)
 TEXT ·addPair(SB), NOSPLIT, $0-40
@@ -42,42 +38,6 @@ singleNaN:
 vectors:
 	VMOVD        R9, X7
 	VBROADCASTSS X7, Y7
-	MOVQ         ·unfetched(SB), DX
-	ADDQ         $MIN_PREFETCH, DX
-	CMPQ         CX, DX
-	JBE          blocks
-	LEAQ         -AHEAD(CX), DX
-	PCALIGN      $32
-
-line:
-	VMOVUPS (SI)(AX*1), Y0
-	VMOVUPS 32(SI)(AX*1), Y1
-	VADDPS  (BX)(AX*1), Y0, Y0
-	VADDPS  32(BX)(AX*1), Y1, Y1
-	VCMPPS  $3, Y0, Y1, Y4
-	VTESTPS Y4, Y4
-	JNE     lineNaN
-
-lineStore:
-	PREFETCHW_DI
-	VMOVUPS Y0, (DI)(AX*1)
-	VMOVUPS Y1, 32(DI)(AX*1)
-	CMPQ    DI, R8
-	JNE     lineAgain
-	ADDQ    $64, AX
-	CMPQ    AX, DX
-	JLT     line
-	JMP     blocks
-
-lineAgain:
-	PREFETCHW_R8
-	VMOVUPS Y0, (R8)(AX*1)
-	VMOVUPS Y1, 32(R8)(AX*1)
-	ADDQ    $64, AX
-	CMPQ    AX, DX
-	JLT     line
-
-blocks:
 	LEAQ    -128(CX), DX
 	CMPQ    AX, DX
 	JGT     vector
@@ -136,11 +96,6 @@ done:
 	CMPQ AX, CX
 	JB   single
 	RET
-
-lineNaN:
-	CANONICAL(Y0)
-	CANONICAL(Y1)
-	JMP lineStore
 
 blockNaN:
 	CANONICAL(Y0)

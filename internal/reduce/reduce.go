@@ -59,8 +59,8 @@ func InstructionSet() string { return active.String() }
 // Non-temporal stores need whole cache lines, so they go to those destinations that lie in their
 // lines as the first one does; any other is written through the cache.
 func Fold(spec Spec, dsts [][]byte, srcs []Source, n int) {
-	if spec.Type == elem.Float32 && spec.Op == elem.Sum && len(srcs) == 2 && !spec.Stream && uint(len(dsts)-1) < 2 && takesPair(dsts[0], n) {
-		sumPair(start(dsts[0], 4*n), start(dsts[len(dsts)-1], 4*n), start(srcs[0].Data, 4*n), start(srcs[1].Data, 4*n), 4*n)
+	if spec.Type == elem.Float32 && spec.Op == elem.Sum && len(srcs) == 2 && !spec.Stream && uint(len(dsts)-1) < 2 && takesPair(n) {
+		addPair(start(dsts[0], 4*n), start(dsts[len(dsts)-1], 4*n), start(srcs[0].Data, 4*n), start(srcs[1].Data, 4*n), 4*n)
 		return
 	}
 	fold(&spec, dsts, srcs, n)

@@ -111,31 +111,6 @@ func (s *Segment) Release() {
 	}
 }
 
-// A Mark is a place in a segment, by which a later call can hold that again without a search.
-type Mark struct {
-	*Segment
-	addr uintptr
-	id   uint64
-}
-
-// Mark marks the start of p, which lies in a held segment.
-func (s *Segment) Mark(p []byte) Mark { return Mark{s, buffer.Address(p), s.ID()} }
-
-// Hold holds the segment if addr is the marked place and the segment has the same file, and reports whether it does.
-func (m *Mark) Hold(addr uintptr) bool {
-	if addr != m.addr {
-		return false
-	}
-	if n := m.holds.Load(); n == freed || !m.holds.CompareAndSwap(n, n+1) {
-		return false
-	}
-	if m.id != m.ID() {
-		m.Release()
-		return false
-	}
-	return true
-}
-
 // ID returns a number that names the file of a held segment, and no other in this process. Like File and Watch, it
 // needs the lock of a User.
 func (s *Segment) ID() uint64 { return s.current.Load().id }

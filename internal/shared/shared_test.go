@@ -5,8 +5,6 @@ import (
 	"math"
 	"strings"
 	"testing"
-
-	"github.com/tutti/tutti/internal/buffer"
 )
 
 func alloc(t *testing.T, size int) []byte {
@@ -41,21 +39,5 @@ func TestFindAndFree(t *testing.T) {
 	}
 	if _, err := Alloc(math.MaxInt / 2); err == nil {
 		t.Error("Alloc gave more memory than there is")
-	}
-}
-
-func TestAMarkHoldsOnlyTheSameFileAtTheSamePlace(t *testing.T) {
-	mem := alloc(t, 10)
-	s, addr := Find(mem), buffer.Address(mem[1:])
-	mark := s.Mark(mem[1:])
-	if mark.Hold(addr-1) || !mark.Hold(addr) || Free(mem) == nil {
-		t.Fatal("a mark did not hold just its own place")
-	}
-	mark.Release()
-	if s.Renew() != nil || mark.Hold(addr) {
-		t.Error("a mark has outlived its file")
-	}
-	if mark = s.Mark(mem[1:]); Free(mem) != nil || mark.Hold(addr) {
-		t.Error("a mark has outlived its segment")
 	}
 }

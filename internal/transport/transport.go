@@ -34,9 +34,13 @@ type Link interface {
 	// Release consumes the first n bytes that Peek returned.
 	Release(n int)
 
-	// Arm asks to be woken when bytes arrive and, if room is set, when Send can take more. The caller
-	// then sleeps on the result, unless ready says that there is something to do already.
-	Arm(room bool) (w Wakeup, ready bool)
+	// Arm asks to be woken when bytes arrive and, if room is set, when Send can take more. The caller then
+	// sleeps on the result, unless Ready says otherwise.
+	Arm(room bool) Wakeup
+
+	// Ready reports whether there is something to do already. The caller lets a microsecond pass after Arm, in which
+	// a store of the peer's that missed the request has become visible. One pause serves all links.
+	Ready(room bool) bool
 
 	// Disarm ends what Arm began. fired says that the Wakeup's descriptor became ready.
 	Disarm(fired bool)
@@ -79,30 +83,6 @@ type Reader interface {
 	Read(p []byte) (int, error)
 }
 
-// A Head is a head of the length that the engine uses.
-type Head [6]uint64
-
-// MaxPassed is the longest body that Pass keeps in one piece.
-const MaxPassed = 8 << 10
-
-// An Express is a Link with a shorter way for a head and a body that travel in one piece. The stream is
-// the same: either end may use these methods or those of Link, message by message.
-type Express interface {
-	// Post sends head and body if it can take both at once, and reports whether it has.
-	Post(head *Head, body []byte) bool
-
-	// Pass is Post for a message that the peer is likely to be waiting for, and to answer. A body of more
-	// than MaxPassed bytes may arrive in pieces, as after Send, or be refused although Post would take it.
-	Pass(head *Head, body []byte) bool
-
-	// Await looks up to spins+1 times for the next message, all before which must have been consumed. It
-	// returns its head and as much of its body as came with it, in place, or nil.
-	Await(spins int) (*Head, []byte)
-
-	// Skip consumes what Await returned.
-	Skip()
-}
-
 // A Window names memory that one end of a link has exposed to the other. Only the link that made it
 // may read the fields. The zero Window is none. It is a struct, since the compiler keeps no array in registers.
 type Window struct {
@@ -114,9 +94,6 @@ type Window struct {
 
 // Mappable reports whether Map can reach a window. It means nothing unless the link is a Mapper.
 func (w Window) Mappable() bool { return w.Key != 0 }
-
-// Repeats reports whether w begins where an earlier window of its link did.
-func (w Window) Repeats(earlier Window) bool { return w.Key == earlier.Key && w.Place == earlier.Place }
 
 // A Direct is a Link that can move bytes between the two ranks' own memory, with no staging.
 type Direct interface {
@@ -141,13 +118,12 @@ type Direct interface {
 	Abandon()
 }
 
-// A Mapper is a Direct link whose windows may also be reached by loads and stores. Only an early withdrawal does
-// anything on it. So until there is one, a mappable window can be used again for as long as its memory lasts.
+// A Mapper is a Direct link whose windows may also be reached by loads and stores.
 type Mapper interface {
 	Direct
 
 	// Map returns the first n bytes of the peer's window. They are valid until the next call on the
-	// link of a method other than Map and Exposed, and again whenever the peer sends a window that repeats w.
+	// link of a method other than Map and Exposed.
 	Map(w Window, n int) ([]byte, error)
 
 	// Exposed reports whether the peer has still not withdrawn w. Ask after reading from it.
@@ -157,11 +133,11 @@ type Mapper interface {
 // ErrCorrupt is the final error of a link whose peer is surely at fault.
 var ErrCorrupt = errors.New("it wrote outside the rules of the ring")
 
-// Errors of Get and Put that leave the link usable.
+// Errors of Get, Put and Map that leave the link usable.
 var (
 	// ErrWithdrawn says that the peer took its window back before the access was over.
 	ErrWithdrawn = errors.New("the peer withdrew its memory")
 
-	// ErrRefused says that the window cannot be read after all, so the bytes have to be sent.
-	ErrRefused = errors.New("the peer's memory cannot be read")
+	// ErrRefused says that the window cannot be reached after all, so the bytes have to be sent.
+	ErrRefused = errors.New("the peer's memory cannot be reached")
 )

@@ -16,35 +16,34 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/tutti/tutti"
-	"github.com/tutti/tutti/internal/bridge"
-	"github.com/tutti/tutti/internal/engine"
+	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/job"
 	"github.com/tutti/tutti/internal/job/uniqueid"
+	"github.com/tutti/tutti/internal/progress"
 )
 
-// A comm is a communicator, and what keeps the calls that C starts on it in order.
-type comm struct {
-	*tutti.Comm
-	timeout atomic.Int64
-
-	turn   sync.Mutex               // held by the collective that is running
-	holder atomic.Pointer[C.caller] // the thread that runs it, if one does
-	queued atomic.Int32             // collectives that wait for their turn, or have it, in the engine's queue
+// A communicator is what a tutti_comm stands for.
+type communicator struct {
+	*comm.Comm
+	timeout      atomic.Int64
+	interrupting sync.Map // the threads whose handlers are running in the middle of one of its collectives
 
 	mu      sync.Mutex
-	latest  map[route]*request // the last message of each route that has unfinished ones
-	subsets map[string]uint64  // how often each list of ranks has been asked for
+	latest  map[route]*progress.Request // the last queued exchange of each route that has one
+	subsets map[string]uint64           // how often each list of ranks has been asked for
 }
 
-var comms = table[*comm]{what: "communicator"}
+var comms = table[*communicator]{what: "communicator"}
 
-func (c *comm) inner() *engine.Comm { return bridge.Engine(c.Comm) }
+func (c *communicator) interruptedOn(self *C.caller) bool {
+	_, found := c.interrupting.Load(self)
+	return found
+}
 
-func (c *comm) limit() time.Duration { return time.Duration(c.timeout.Load()) }
+func (c *communicator) limit() time.Duration { return time.Duration(c.timeout.Load()) }
 
 // outcome marks the error of a call that has left c usable.
-func (c *comm) outcome(err error) error {
+func (c *communicator) outcome(err error) error {
 	if err != nil && c.Err() == nil && !errors.Is(err, errInterrupted) && !errors.Is(err, context.DeadlineExceeded) {
 		return refusal{err}
 	}
@@ -52,7 +51,7 @@ func (c *comm) outcome(err error) error {
 }
 
 // withComm is guard for a function of a communicator.
-func withComm(self *C.caller, handle C.tutti_comm, body func(*comm) error) C.int {
+func withComm(self *C.caller, handle C.tutti_comm, body func(*communicator) error) C.int {
 	return guard(self, func() error {
 		c, err := comms.get(handle)
 		if err != nil {
@@ -63,7 +62,7 @@ func withComm(self *C.caller, handle C.tutti_comm, body func(*comm) error) C.int
 }
 
 // create hands out the communicator that open makes, if any.
-func create(self *C.caller, out *C.tutti_comm, limit, inherited time.Duration, open func(context.Context) (*tutti.Comm, error)) error {
+func create(self *C.caller, out *C.tutti_comm, limit, inherited time.Duration, open func(context.Context) (*comm.Comm, error)) error {
 	if out == nil {
 		return errNull("the place for the new communicator")
 	}
@@ -71,7 +70,7 @@ func create(self *C.caller, out *C.tutti_comm, limit, inherited time.Duration, o
 	return supervise(self, limit, func(ctx context.Context) error {
 		made, err := open(ctx)
 		if made != nil {
-			c := &comm{Comm: made, latest: map[route]*request{}, subsets: map[string]uint64{}}
+			c := &communicator{Comm: made, latest: map[route]*progress.Request{}, subsets: map[string]uint64{}}
 			c.timeout.Store(int64(inherited))
 			*out = comms.add(c)
 		}
@@ -87,9 +86,8 @@ func core_join(self *C.caller, out *C.tutti_comm) C.int {
 		if err != nil {
 			return refusal{err}
 		}
-		return create(self, out, 0, 0, func(ctx context.Context) (*tutti.Comm, error) {
-			c, err := engine.Join(ctx, config)
-			return bridge.Comm(c), err
+		return create(self, out, 0, 0, func(ctx context.Context) (*comm.Comm, error) {
+			return comm.Join(ctx, config)
 		})
 	})
 }
@@ -124,21 +122,20 @@ func core_join_id(self *C.caller, id *C.tutti_id, rank, size C.int, seconds C.do
 		if limit == 0 {
 			limit = 30 * time.Minute
 		}
-		return create(self, out, limit, 0, func(ctx context.Context) (*tutti.Comm, error) {
+		return create(self, out, limit, 0, func(ctx context.Context) (*comm.Comm, error) {
 			if err := (*uniqueid.ID)(unsafe.Pointer(id)).Resolve(ctx, &config); errors.Is(err, uniqueid.ErrInvalid) {
 				return nil, refusal{err}
 			} else if err != nil {
 				return nil, err
 			}
-			c, err := engine.Join(ctx, config)
-			return bridge.Comm(c), err
+			return comm.Join(ctx, config)
 		})
 	})
 }
 
 //export core_describe
 func core_describe(self *C.caller, handle C.tutti_comm, info *C.tutti_info) C.int {
-	return withComm(self, handle, func(c *comm) error {
+	return withComm(self, handle, func(c *communicator) error {
 		if info == nil {
 			return errNull("info")
 		}
@@ -149,12 +146,12 @@ func core_describe(self *C.caller, handle C.tutti_comm, info *C.tutti_info) C.in
 
 //export core_check
 func core_check(self *C.caller, handle C.tutti_comm) C.int {
-	return withComm(self, handle, func(c *comm) error { return c.Err() })
+	return withComm(self, handle, func(c *communicator) error { return c.Err() })
 }
 
 //export core_set_call_timeout
 func core_set_call_timeout(self *C.caller, handle C.tutti_comm, seconds C.double) C.int {
-	return withComm(self, handle, func(c *comm) error {
+	return withComm(self, handle, func(c *communicator) error {
 		if err := checkTimeout(seconds); err != nil {
 			return err
 		}
@@ -165,25 +162,23 @@ func core_set_call_timeout(self *C.caller, handle C.tutti_comm, seconds C.double
 
 //export core_split
 func core_split(self *C.caller, handle C.tutti_comm, color, key C.int, out *C.tutti_comm) C.int {
-	return withComm(self, handle, func(c *comm) error {
-		if c.holder.Load() == self {
+	return withComm(self, handle, func(c *communicator) error {
+		if c.interruptedOn(self) {
 			return errNested
 		}
-		return create(self, out, c.limit(), c.limit(), func(ctx context.Context) (part *tutti.Comm, err error) {
-			r := c.enqueue(func() error {
+		return create(self, out, c.limit(), c.limit(), func(ctx context.Context) (part *comm.Comm, err error) {
+			err = c.InTurn(ctx, func() (err error) {
 				part, err = c.Split(ctx, int(color), int(key))
 				return err
 			})
-			defer context.AfterFunc(ctx, func() { c.Abort(context.Cause(ctx)) })() // it may be behind other calls
-			<-r.done
-			return part, r.err
+			return part, err
 		})
 	})
 }
 
 //export core_subset
 func core_subset(self *C.caller, handle C.tutti_comm, list *C.int, count C.int, out *C.tutti_comm) C.int {
-	return withComm(self, handle, func(c *comm) error {
+	return withComm(self, handle, func(c *communicator) error {
 		if list == nil || count < 1 || int(count) > c.Size() {
 			return refuse("a subset needs a list of 1 to %d ranks", c.Size())
 		}
@@ -197,14 +192,13 @@ func core_subset(self *C.caller, handle C.tutti_comm, list *C.int, count C.int, 
 		if !slices.Contains(ranks, c.Rank()) {
 			return refuse("rank %d is not in the subset; only those that are may ask for it", c.Rank())
 		}
-		return create(self, out, c.limit(), c.limit(), func(ctx context.Context) (*tutti.Comm, error) {
-			part, err := c.inner().Subset(ctx, c.countSubset(ranks), ranks)
-			return bridge.Comm(part), err
+		return create(self, out, c.limit(), c.limit(), func(ctx context.Context) (*comm.Comm, error) {
+			return c.Subset(ctx, c.countSubset(ranks), ranks)
 		})
 	})
 }
 
-func (c *comm) countSubset(ranks []int) uint64 {
+func (c *communicator) countSubset(ranks []int) uint64 {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	name := fmt.Sprint(ranks)
@@ -214,8 +208,8 @@ func (c *comm) countSubset(ranks []int) uint64 {
 
 //export core_shrink
 func core_shrink(self *C.caller, handle C.tutti_comm, out *C.tutti_comm) C.int {
-	return withComm(self, handle, func(c *comm) error {
-		if c.holder.Load() == self {
+	return withComm(self, handle, func(c *communicator) error {
+		if c.interruptedOn(self) {
 			return errNested
 		}
 		err := create(self, out, c.limit(), c.limit(), c.Shrink)
@@ -228,9 +222,9 @@ func core_shrink(self *C.caller, handle C.tutti_comm, out *C.tutti_comm) C.int {
 
 //export core_abort
 func core_abort(self *C.caller, handle C.tutti_comm, reason *C.char) C.int {
-	return withComm(self, handle, func(c *comm) error {
+	return withComm(self, handle, func(c *communicator) error {
 		if reason == nil {
-			c.Abort(nil)
+			c.Abort(errors.New("aborted"))
 		} else {
 			c.Abort(errors.New(C.GoString(reason)))
 		}
@@ -248,14 +242,14 @@ func core_close(self *C.caller, handle C.tutti_comm) C.int {
 		if err != nil {
 			return err
 		}
-		if c.holder.Load() == self { // waiting for the call, or for those behind it, would be waiting for this thread
+		if c.interruptedOn(self) { // waiting for the call, or for those behind it, would be waiting for this thread
 			c.Abort(errors.New("closed by a handler that had interrupted a collective"))
 			go c.Close()
 			return nil
 		}
 		return supervise(self, c.limit(), func(ctx context.Context) error {
 			defer context.AfterFunc(ctx, func() { c.Abort(context.Cause(ctx)) })()
-			c.awaitSends()
+			c.awaitQueuedSends()
 			return c.Close()
 		})
 	})

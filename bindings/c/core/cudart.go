@@ -26,6 +26,7 @@ import (
 	"unsafe"
 
 	"github.com/tutti/tutti/internal/cudart"
+	"github.com/tutti/tutti/internal/progress"
 )
 
 //export core_private_runtime
@@ -79,7 +80,7 @@ func (c *callers) leave(self *C.caller) {
 }
 
 func (c *callers) takeSignals() {
-	for range time.Tick(lookUpEvery) {
+	for range time.Tick(progress.Tick) {
 		var masks []C.sigset_t
 		c.mu.Lock()
 		for self := range c.set {

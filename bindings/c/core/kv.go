@@ -107,15 +107,15 @@ func configOf(c *C.tutti_kv_config) (config client.Config) {
 
 //export core_kv_open
 func core_kv_open(self *C.caller, handle C.tutti_comm, config *C.tutti_kv_config, out *C.tutti_kv) C.int {
-	return withComm(self, handle, func(c *comm) error {
+	return withComm(self, handle, func(c *communicator) error {
 		if out == nil {
 			return errNull("kv")
 		}
 		*out = 0
 		adoptEnvironment()
 		return supervise(self, c.limit(), func(ctx context.Context) error {
-			r := c.enqueue(func() error {
-				s, err := client.Open(ctx, c.inner(), configOf(config))
+			return c.InTurn(ctx, func() error {
+				s, err := client.Open(ctx, c.Comm, configOf(config))
 				if err == nil {
 					*out = stores.add(&store{s, c.limit()})
 				} else if client.Refused(err) {
@@ -123,8 +123,6 @@ func core_kv_open(self *C.caller, handle C.tutti_comm, config *C.tutti_kv_config
 				}
 				return err
 			})
-			<-r.done
-			return r.err
 		})
 	})
 }
@@ -136,9 +134,10 @@ func core_kv_close(self *C.caller, handle C.tutti_kv) C.int {
 		if err != nil {
 			return err
 		}
-		r := newRequest()
-		go r.run(s.Close)
-		return r.finish(self, s.Abort)
+		return supervise(self, 0, func(ctx context.Context) error {
+			defer context.AfterFunc(ctx, func() { s.Abort(context.Cause(ctx)) })()
+			return s.Close()
+		})
 	})
 }
 
@@ -227,12 +226,10 @@ func core_kv_start(self *C.caller, handle C.tutti_kv, list *C.tutti_kv_op, count
 			return supervise(self, s.limit, func(ctx context.Context) error { return s.Do(ctx, nameOf(ops), ops...) })
 		}
 		ctx, release := context.WithTimeout(context.Background(), cmp.Or(s.limit, math.MaxInt64))
-		call, r := s.Start(ctx, "start", ops...), newRequest()
-		go r.run(func() error {
-			defer release()
-			return s.outcome(call.Wait())
-		})
-		*out = requests.add(r)
+		*out = requests.add(request{Request: s.Start(ctx, "start", ops, func(err error) error {
+			release()
+			return s.outcome(err)
+		})})
 		return nil
 	})
 }

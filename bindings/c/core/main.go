@@ -32,19 +32,22 @@ func main() {}
 func init() { runtime.GOMAXPROCS(max(runtime.GOMAXPROCS(0), 4)) }
 
 // guard runs the body of an exported function, and turns its error, or its panic, into a status and a message.
-func guard(self *C.caller, body func() error) (status C.int) {
-	defer func() {
-		if p := recover(); p != nil {
-			status = report(self, panicked(p))
-		}
-	}()
-	if err := body(); err != nil {
+func guard(self *C.caller, body func() error) C.int {
+	if err := protect(body); err != nil {
 		return report(self, err)
 	}
 	return C.TUTTI_OK
 }
 
-func panicked(p any) error { return fmt.Errorf("internal error: %v\n%s", p, debug.Stack()) }
+// protect turns a panic, which would end the program, into an error.
+func protect(fn func() error) (err error) {
+	defer func() {
+		if p := recover(); p != nil {
+			err = fmt.Errorf("internal error: %v\n%s", p, debug.Stack())
+		}
+	}()
+	return fn()
+}
 
 // A refusal is an error that has left everything as it was.
 type refusal struct{ error }

@@ -6,77 +6,120 @@ package main
 import "C"
 
 import (
-	"cmp"
 	"context"
 	"math"
 	"slices"
 	"time"
 	"unsafe"
 
-	"github.com/tutti/tutti"
-	"github.com/tutti/tutti/internal/bridge"
 	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/comm"
+	"github.com/tutti/tutti/internal/progress"
 )
-
-// A route is a sequence of messages that are matched in order.
-type route struct {
-	peer, tag int
-	send      bool
-}
 
 // An exchange is messages that proceed side by side.
 type exchange struct {
 	place        place
-	recvs, sends []tutti.Message
+	recvs, sends []comm.Message
 }
 
 //export core_exchange
 func core_exchange(self *C.caller, handle C.tutti_comm, list *C.tutti_message, count C.size_t, at *C.tutti_place, started *C.tutti_pending) C.int {
-	return withComm(self, handle, func(c *comm) error {
+	return withComm(self, handle, func(c *communicator) error {
 		unset(started)
 		if list == nil && count > 0 {
 			return errNull("messages")
 		} else if count > math.MaxInt32 {
 			return refuse("there would be %d messages; is the count negative?", count)
 		}
-		x, err := readExchange(unsafe.Slice(list, count), at, c.Size())
-		switch {
-		case err != nil:
+		x, err := c.readExchange(unsafe.Slice(list, count), at)
+		if err != nil {
 			return err
-		case started != nil:
-			*started = requests.add(c.start(x))
-			return nil
-		case c.follows(x):
-			if limit := c.limit(); limit > 0 {
-				defer time.AfterFunc(limit, func() { c.Abort(timeoutError(limit)) }).Stop()
-			}
-			return c.start(x).finish(self, c.Abort)
 		}
-		return c.exchange(self, x)
+		s := &supervisor{Context: context.Background(), self: self}
+		switch follows := c.follows(x); {
+		case started != nil && (follows || x.place.onGPU()):
+			*started = requests.add(request{c.queue(x), c})
+		case started != nil:
+			*started = requests.add(request{c.startExchange(x), c})
+		case follows:
+			r := c.queue(x)
+			s.timeout = c.limit()
+			if done, _ := r.WaitContext(s); !done {
+				c.Abort(s.Err())
+			}
+			err = r.Wait()
+		default:
+			err = c.exchange(s, x)
+		}
+		return c.outcome(err)
 	})
 }
 
-func readExchange(messages []C.tutti_message, at *C.tutti_place, size int) (x exchange, err error) {
+func (c *communicator) readExchange(messages []C.tutti_message, at *C.tutti_place) (x exchange, err error) {
 	if x.place, err = placeOf(at); err != nil {
 		return x, err
 	}
 	for _, m := range messages {
 		v, err := x.place.view("a message's buf", m.buf, uint64(m.count), m._type)
-		switch {
-		case err != nil:
+		if err != nil {
 			return x, err
-		case m.peer < 0 || int(m.peer) >= size:
-			return x, refuse("a message's peer is %d, but the ranks are 0 to %d", m.peer, size-1)
-		case m.tag < 0:
-			return x, refuse("a message's tag is %d, but must not be negative", m.tag)
 		}
-		list := &x.recvs
+		own := comm.Message{Buf: v, Peer: int(m.peer), Tag: int(m.tag)}
+		if err := c.CheckMessage(&own, "peer"); err != nil {
+			return x, refuse("a message's %w", err)
+		}
 		if m.is_send != 0 {
-			list = &x.sends
+			x.sends = append(x.sends, own)
+		} else {
+			x.recvs = append(x.recvs, own)
 		}
-		*list = append(*list, tutti.Message{Buf: bridge.Buffer(v), Peer: int(m.peer), Tag: int(m.tag)})
 	}
 	return x, nil
+}
+
+// separate has what x both sends and overwrites sent from a copy, which lasts until release.
+func (x exchange) separate() (release func(), err error) {
+	var rooms []*scratch
+	for i := 0; i < len(x.sends) && err == nil; i++ {
+		m := &x.sends[i]
+		if slices.ContainsFunc(x.recvs, func(r comm.Message) bool { return r.Buf.Overlaps(m.Buf) }) {
+			rooms = append(rooms, x.place.scratch())
+			m.Buf, err = rooms[len(rooms)-1].clone(m.Buf)
+		}
+	}
+	return func() {
+		for _, room := range rooms {
+			room.release()
+		}
+	}, err
+}
+
+// exchange does x on this goroutine.
+func (c *communicator) exchange(s *supervisor, x exchange) error {
+	defer c.impose(s, x.place)()
+	defer x.place.shared.Queued()
+	release, err := x.separate()
+	defer release()
+	if err == nil {
+		err = c.CheckExchange(x.recvs, x.sends)
+	}
+	if err != nil {
+		return err
+	}
+	return c.Exchange(s, x.recvs, x.sends)
+}
+
+// startExchange begins one of host memory, which may stand for as long as the program likes.
+func (c *communicator) startExchange(x exchange) *progress.Request {
+	_, _ = x.separate() // on the host it cannot fail, and the copies are the garbage collector's
+	return c.StartExchange(x.recvs, x.sends)
+}
+
+// A route is a sequence of messages that are matched in order.
+type route struct {
+	peer, tag int
+	send      bool
 }
 
 func (x exchange) routes() (routes []route) {
@@ -86,93 +129,61 @@ func (x exchange) routes() (routes []route) {
 	return routes
 }
 
-// overwrites reports whether x receives into what m sends.
-func (x exchange) overwrites(m tutti.Message) bool {
-	return slices.ContainsFunc(x.recvs, func(r tutti.Message) bool { return bridge.View(r.Buf).Overlaps(bridge.View(m.Buf)) })
-}
-
-// parts splits x as far as it can be, so that no message waits for an earlier one of another route. On a stream
-// they would be ordered anyway.
-func (x exchange) parts() (parts []exchange) {
-	if x.place.onGPU() || slices.ContainsFunc(x.sends, x.overwrites) {
-		return []exchange{x}
-	}
-	for i := range x.recvs {
-		parts = append(parts, exchange{recvs: x.recvs[i : i+1]})
-	}
-	for i := range x.sends {
-		parts = append(parts, exchange{sends: x.sends[i : i+1]})
-	}
-	return parts
-}
-
-// follows reports whether x has to wait for messages that were started before it.
-func (c *comm) follows(x exchange) bool {
+// follows reports whether x has to wait for an exchange that is queued.
+func (c *communicator) follows(x exchange) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return len(c.latest) > 0 && slices.ContainsFunc(x.routes(), func(r route) bool { return c.latest[r] != nil })
 }
 
-func (c *comm) start(x exchange) *request {
-	var parts []*request
-	for _, part := range x.parts() {
-		parts = append(parts, c.startPart(part))
-	}
-	if len(parts) == 1 {
-		return parts[0]
-	}
-	all := newRequest()
-	go all.run(func() (err error) {
-		for _, r := range parts {
-			<-r.done
-			err = cmp.Or(err, r.err)
-		}
-		return err
-	})
-	return all
-}
-
-// startPart runs x when the earlier messages of its routes have finished.
-func (c *comm) startPart(x exchange) *request {
-	r, routes := newRequest(), x.routes()
-	var earlier []*request
-	c.mu.Lock()
-	for _, way := range routes {
-		if last := c.latest[way]; last != nil && last != r {
-			earlier = append(earlier, last)
-		}
-		c.latest[way] = r
-	}
-	c.mu.Unlock()
+// queue starts x as a function, since handing messages to a GPU may wait for their peers. Later messages of its routes
+// have to wait for that.
+func (c *communicator) queue(x exchange) *progress.Request {
 	var views []buffer.View
 	for _, m := range slices.Concat(x.recvs, x.sends) {
-		views = append(views, bridge.View(m.Buf))
+		views = append(views, m.Buf)
 	}
-	release := hold(views...)
-	go r.run(func() error {
+	release, routes, e := hold(views...), x.routes(), c.Engine()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	var earlier []*progress.Request
+	for _, way := range routes {
+		earlier = append(earlier, c.latest[way])
+	}
+	e.Lock()
+	defer e.Unlock()
+	var turn, begun *progress.Request
+	turn = e.Go(func() error {
 		defer release()
-		defer c.leave(r, routes)
-		for _, last := range earlier {
-			<-last.done
+		defer c.leave(&turn, routes)
+		if x.place.onGPU() {
+			return protect(func() error { return c.exchange(&supervisor{Context: context.Background()}, x) })
 		}
-		return c.exchange(nil, x)
-	})
-	return r
+		begun = c.startExchange(x)
+		return nil
+	}, earlier...)
+	for _, way := range routes {
+		c.latest[way] = turn
+	}
+	if x.place.onGPU() {
+		return turn
+	}
+	return e.Go(func() error { return begun.Wait() }, turn)
 }
 
-func (c *comm) leave(r *request, routes []route) {
+func (c *communicator) leave(turn **progress.Request, routes []route) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, way := range routes {
-		if c.latest[way] == r {
+		if c.latest[way] == *turn {
 			delete(c.latest, way)
 		}
 	}
 }
 
-// awaitSends waits for the sends that have been started.
-func (c *comm) awaitSends() {
-	var sends []*request
+// awaitQueuedSends waits until the engine, or a GPU, has them.
+func (c *communicator) awaitQueuedSends() {
+	var sends []*progress.Request
 	c.mu.Lock()
 	for way, r := range c.latest {
 		if way.send {
@@ -181,35 +192,13 @@ func (c *comm) awaitSends() {
 	}
 	c.mu.Unlock()
 	for _, r := range sends {
-		<-r.done
+		_ = r.Wait() // that is for whoever started it
 	}
-}
-
-// exchange does x. What it both sends and overwrites is sent from a copy.
-func (c *comm) exchange(self *C.caller, x exchange) error {
-	ctx, release := c.supervisor(self, x.place)
-	defer release()
-	defer x.place.shared.Queued()
-	if self == nil && !x.place.onGPU() {
-		ctx = context.Background() // a message that was only started may stand for as long as the program likes
-	}
-	for i, m := range x.sends {
-		if x.overwrites(m) {
-			s := x.place.scratch()
-			defer s.release()
-			kept, err := s.clone(bridge.View(m.Buf))
-			if err != nil {
-				return c.outcome(err)
-			}
-			x.sends[i].Buf = bridge.Buffer(kept)
-		}
-	}
-	return c.outcome(c.Exchange(ctx, x.recvs, x.sends))
 }
 
 //export core_probe
 func core_probe(self *C.caller, handle C.tutti_comm, tag C.int, out *C.int) C.int {
-	return withComm(self, handle, func(c *comm) error {
+	return withComm(self, handle, func(c *communicator) error {
 		if out == nil {
 			return errNull("rank")
 		} else if tag < 0 {
@@ -217,7 +206,7 @@ func core_probe(self *C.caller, handle C.tutti_comm, tag C.int, out *C.int) C.in
 		}
 		return supervise(self, c.limit(), func(ctx context.Context) error {
 			for start := time.Now(); ctx.Err() == nil; time.Sleep(min(time.Since(start)/8, 2*time.Millisecond)) {
-				if rank, err := c.inner().Probe(int(tag)); rank >= 0 || err != nil {
+				if rank, err := c.Probe(int(tag)); rank >= 0 || err != nil {
 					*out = C.int(rank)
 					return err
 				}

@@ -160,9 +160,15 @@ var allocations sync.Map
 func hold(views ...buffer.View) (release func()) {
 	var held []*shared.Segment
 	for _, v := range views {
-		if v.OnHost() {
-			held = append(held, shared.Hold(v.Bytes()))
+		if !v.OnHost() {
+			continue
 		}
+		if s := shared.Hold(v.Bytes()); s != nil {
+			held = append(held, s)
+		}
+	}
+	if held == nil {
+		return func() {}
 	}
 	return func() {
 		for _, s := range held {

@@ -6,15 +6,15 @@ package main
 import "C"
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"math"
 	"time"
-)
 
-// lookUpEvery is how often a waiting thread handles its signals. The engine ticks at the same rate.
-const lookUpEvery = 100 * time.Millisecond
+	"github.com/tutti/tutti/internal/progress"
+)
 
 var errInterrupted = errors.New("interrupted")
 
@@ -41,7 +41,8 @@ func checkTimeout(seconds C.double) error {
 // look at the clock, until the call has waited for a tick.
 type supervisor struct {
 	context.Context
-	self    *C.caller // nil if no thread waits
+	self    *C.caller     // nil if no thread waits
+	comm    *communicator // if the call is a collective
 	timeout time.Duration
 	since   time.Time
 	err     error
@@ -54,12 +55,17 @@ func (s *supervisor) Err() error {
 	return s.Context.Err()
 }
 
-// Check is part of engine.Supervisor.
+// Check is part of progress.Supervisor.
 func (s *supervisor) Check() {
+	if s.comm != nil {
+		s.comm.interrupting.Store(s.self, nil)
+		defer s.comm.interrupting.Delete(s.self)
+	}
 	if s.since.IsZero() {
 		s.since = time.Now()
 	}
 	switch {
+	case s.err != nil:
 	case s.self != nil && interrupted(s.self):
 		s.err = errInterrupted
 	case s.timeout > 0 && time.Since(s.since) >= s.timeout:
@@ -67,71 +73,41 @@ func (s *supervisor) Check() {
 	}
 }
 
-// A request is the outcome of something that runs on another goroutine.
-type request struct {
-	done chan struct{}
-	err  error
+// impose has c's time limit run from now, and returns what must follow the call. On a GPU the limit also holds for the
+// stream, and is a deadline for the waits that consult nobody.
+func (c *communicator) impose(s *supervisor, at place) (release context.CancelFunc) {
+	s.timeout, s.since, release = c.limit(), time.Time{}, func() {}
+	if at.onGPU() {
+		at.stream.Limit(c.Comm, s.timeout)
+	}
+	if at.onGPU() && s.timeout > 0 {
+		s.Context, release = context.WithTimeout(s.Context, s.timeout)
+	}
+	return release
 }
 
-var requests = table[*request]{what: "pending call"}
-
-// unset clears the place, if any, for a pending call, so that a refused one leaves a handle that may be released.
-func unset(started *C.tutti_pending) {
-	if started != nil {
-		*started = 0
-	}
+// A timeLimit is the context of a call that was only started. The engine looks at it when the call's turn comes, from
+// when the time runs, and then at each tick.
+type timeLimit struct {
+	context.Context
+	limit time.Duration
+	since time.Time
 }
 
-func newRequest() *request { return &request{done: make(chan struct{})} }
-
-// run finishes r with the outcome of fn.
-func (r *request) run(fn func() error) {
-	defer close(r.done)
-	defer func() {
-		if p := recover(); p != nil {
-			r.err = panicked(p)
-		}
-	}()
-	r.err = fn()
+func limited(limit time.Duration) context.Context {
+	if limit == 0 {
+		return context.Background()
+	}
+	return &timeLimit{Context: context.Background(), limit: limit}
 }
 
-// await returns nil when done is closed. It gives up if the thread is interrupted, or after limit unless that is
-// negative.
-func await(self *C.caller, done <-chan struct{}, limit time.Duration) error {
-	select {
-	case <-done:
-		return nil
-	default:
+func (t *timeLimit) Err() error {
+	if t.since.IsZero() {
+		t.since = time.Now()
+	} else if time.Since(t.since) >= t.limit {
+		return timeoutError(t.limit)
 	}
-	for start := time.Now(); ; {
-		nap := lookUpEvery
-		if limit >= 0 {
-			if nap = min(nap, limit-time.Since(start)); nap <= 0 {
-				return errPending
-			}
-		}
-		select {
-		case <-done:
-			return nil
-		case <-time.After(nap):
-		}
-		if interrupted(self) {
-			return errInterrupted
-		}
-	}
-}
-
-// finish waits for r. If the thread is interrupted, stop must make r end.
-func (r *request) finish(self *C.caller, stop func(cause error)) error {
-	cause := await(self, r.done, -1)
-	if cause != nil {
-		stop(cause)
-		<-r.done
-	}
-	if r.err != nil && cause != nil {
-		return cause
-	}
-	return r.err
+	return nil
 }
 
 // supervise runs something slow on another goroutine, while the calling thread handles its signals.
@@ -143,27 +119,63 @@ func supervise(self *C.caller, timeout time.Duration, fn func(context.Context) e
 		ctx, release = context.WithTimeout(ctx, timeout)
 		defer release()
 	}
-	r := newRequest()
-	go r.run(func() error { return fn(ctx) })
-	return r.finish(self, cancel)
+	outcome, ticker := make(chan error, 1), time.NewTicker(progress.Tick)
+	defer ticker.Stop()
+	go func() { outcome <- protect(func() error { return fn(ctx) }) }()
+	for {
+		select {
+		case err := <-outcome:
+			return err
+		case <-ticker.C:
+		}
+		if interrupted(self) {
+			if cancel(errInterrupted); <-outcome == nil {
+				return nil
+			}
+			return errInterrupted
+		}
+	}
+}
+
+// A request is what a tutti_pending stands for.
+type request struct {
+	*progress.Request
+	comm *communicator // nil for a store's
+}
+
+var requests = table[request]{what: "pending call"}
+
+// unset clears the place, if any, for a pending call, so that a refused one leaves a handle that may be released.
+func unset(started *C.tutti_pending) {
+	if started != nil {
+		*started = 0
+	}
 }
 
 //export core_wait
 func core_wait(self *C.caller, handle C.tutti_pending, seconds C.double) C.int {
 	return guard(self, func() error {
 		r, err := requests.get(handle)
-		if seconds < 0 {
-			seconds = -1
-		} else if err == nil {
-			err = checkTimeout(seconds)
-		}
-		if err == nil {
-			err = await(self, r.done, duration(seconds))
-		}
 		if err != nil {
 			return err
 		}
-		return r.err
+		s := &supervisor{Context: context.Background(), self: self}
+		if !(seconds < 0) {
+			if err := checkTimeout(seconds); err != nil {
+				return err
+			}
+			var release context.CancelFunc
+			s.Context, release = context.WithTimeout(s.Context, duration(seconds))
+			defer release()
+		}
+		switch done, err := r.WaitContext(s); {
+		case !done:
+			return cmp.Or(s.err, errPending)
+		case r.comm != nil:
+			return r.comm.outcome(err)
+		default:
+			return err
+		}
 	})
 }
 

@@ -9,7 +9,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/tutti/tutti/internal/engine"
+	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/job/wire"
 	"github.com/tutti/tutti/internal/kv/shard"
 )
@@ -18,7 +18,7 @@ import (
 const MaxBlob = 32 << 10
 
 // This fails to compile if a blob and its name outgrow a note.
-const _ = uint(engine.MaxPost - MaxBlob - 2*shard.MaxKey)
+const _ = uint(comm.MaxPost - MaxBlob - 2*shard.MaxKey)
 
 // Blobs go from worker to worker as notes on the store's communicator, so they need no server and outlive
 // any. A note's first byte says what it is.
@@ -39,7 +39,7 @@ type board struct {
 }
 
 // catchUp reads the new notes, and returns a channel that is closed at the next. The caller holds mu.
-func (b *board) catchUp(c *engine.Comm) <-chan struct{} {
+func (b *board) catchUp(c *comm.Comm) <-chan struct{} {
 	if b.blobs == nil {
 		b.blobs = map[string][]byte{}
 	}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/kv/protocol"
+	"github.com/tutti/tutti/internal/progress"
 )
 
 // An Op is kvstore.Op, which says what its fields mean.
@@ -31,38 +32,6 @@ type op struct {
 	rate   float64
 }
 
-// A Call is a call that has begun.
-type Call struct {
-	name  string
-	after []*Call
-	done  chan struct{}
-	err   error
-}
-
-// Done returns a channel that is closed when the call is.
-func (c *Call) Done() <-chan struct{} { return c.done }
-
-// Wait waits for the call, and returns its error.
-func (c *Call) Wait() error {
-	<-c.done
-	return c.err
-}
-
-func (c *Call) finished() bool {
-	select {
-	case <-c.done:
-		return true
-	default:
-		return false
-	}
-}
-
-func refuse(name string, err error) *Call {
-	c := &Call{done: make(chan struct{}), err: inCall(name, err)}
-	close(c.done)
-	return c
-}
-
 // usable returns why no call can begin, or nil. The caller holds mu.
 func (s *Store) usable(ctx context.Context) error {
 	switch {
@@ -78,50 +47,47 @@ func (s *Store) usable(ctx context.Context) error {
 }
 
 // unfinished returns calls whose end is that of all. The caller holds mu.
-func (s *Store) unfinished() []*Call {
-	if s.exclusive == nil {
-		return slices.Clone(s.since)
-	}
-	return append(slices.Clone(s.since), s.exclusive)
+func (s *Store) unfinished() []*progress.Request { return append(slices.Clone(s.since), s.exclusive) }
+
+// A call is one that has been checked.
+type call struct {
+	name      string
+	exclusive bool
+	ops       []*op
+	body      func() error
 }
 
-// enqueue gives a call its place in the order. The caller holds mu.
-func (s *Store) enqueue(name string, exclusive bool, ops []*op) *Call {
-	c := &Call{name: name, done: make(chan struct{})}
-	if exclusive {
-		c.after, s.exclusive, s.since = s.unfinished(), c, nil
-		return c
+// enqueue gives a call its place in the order: as a request that runs fn or, if that is nil, one for the caller to
+// run. The caller holds mu.
+func (s *Store) enqueue(c call, fn func() error) *progress.Request {
+	e := s.comm.Engine()
+	e.Lock()
+	defer e.Unlock()
+	if c.exclusive {
+		s.exclusive, s.since = e.Go(fn, s.unfinished()...), nil
+		return s.exclusive
 	}
-	if s.exclusive != nil {
-		c.after = append(c.after, s.exclusive)
+	after := []*progress.Request{s.exclusive}
+	for _, o := range c.ops {
+		after = append(after, o.key.latest)
 	}
-	for _, o := range ops {
-		if o.key.latest != nil {
-			c.after = append(c.after, o.key.latest)
-		}
-		o.key.latest = c
+	r := e.Go(fn, after...)
+	for _, o := range c.ops {
+		o.key.latest = r
 	}
 	if len(s.since) == cap(s.since) {
-		s.since = slices.DeleteFunc(s.since, (*Call).finished)
+		s.since = slices.DeleteFunc(s.since, (*progress.Request).Finished)
+		s.since = slices.Grow(s.since, len(s.since))
 	}
-	s.since = append(s.since, c)
-	return c
+	s.since = append(s.since, r)
+	return r
 }
 
-// run runs a call in its turn.
-func (s *Store) run(ctx context.Context, c *Call, body func() error) {
-	defer close(c.done)
-	for _, before := range c.after {
-		if !before.finished() {
-			stop := s.failOn(ctx)
-			<-before.done
-			stop()
-		}
-	}
-	c.after = nil
+// run runs a call whose turn has come.
+func (s *Store) run(c call) error {
 	err := context.Cause(s.life)
 	if err == nil {
-		err = body()
+		err = c.body()
 	}
 	if err != nil && !Refused(err) {
 		err = s.fail(err)
@@ -129,7 +95,14 @@ func (s *Store) run(ctx context.Context, c *Call, body func() error) {
 		s.reported = true
 		s.mu.Unlock()
 	}
-	c.err = inCall(c.name, err)
+	return inCall(c.name, err)
+}
+
+// inTurn runs a call on this goroutine. The caller holds mu, which it releases.
+func (s *Store) inTurn(ctx context.Context, c call) error {
+	r := s.enqueue(c, nil)
+	s.mu.Unlock()
+	return r.Run(ctx, func() { s.cancel(ctx) }, func() error { return s.run(c) })
 }
 
 // alone makes an exclusive call.
@@ -139,19 +112,18 @@ func (s *Store) alone(ctx context.Context, name string, body func() error) error
 		s.mu.Unlock()
 		return inCall(name, err)
 	}
-	c := s.enqueue(name, true, nil)
-	s.mu.Unlock()
-	s.run(ctx, c, body)
-	return c.err
+	return s.inTurn(ctx, call{name: name, exclusive: true, body: body})
 }
 
 // Do does ops, as the call of that name.
 func (s *Store) Do(ctx context.Context, name string, ops ...Op) error {
-	c, body := s.begin(ctx, name, ops)
-	if body != nil {
-		s.run(ctx, c, body)
+	s.mu.Lock()
+	c, err := s.begin(ctx, name, ops)
+	if err != nil {
+		s.mu.Unlock()
+		return err
 	}
-	return c.err
+	return s.inTurn(ctx, c)
 }
 
 // PushPull is Do for an op that needs both of its buffers. With one missing, it would silently be half done.
@@ -162,38 +134,43 @@ func (s *Store) PushPull(ctx context.Context, key string, dst, grad buffer.View)
 	return s.Do(ctx, "PushPull", Op{Key: key, Push: grad, Pull: dst})
 }
 
-// Start is like Do, but returns at once.
-func (s *Store) Start(ctx context.Context, name string, ops ...Op) *Call {
-	c, body := s.begin(ctx, name, ops)
-	if body != nil {
-		go s.run(ctx, c, body)
+// Start is like Do, but returns at once. The request's outcome is what finish makes of the call's.
+func (s *Store) Start(ctx context.Context, name string, ops []Op, finish func(error) error) *progress.Request {
+	s.mu.Lock()
+	c, err := s.begin(ctx, name, ops)
+	if err != nil {
+		s.mu.Unlock()
+		return progress.Refused(finish(err))
 	}
-	return c
+	defer s.mu.Unlock()
+	stop := s.failOn(ctx)
+	return s.enqueue(c, func() error {
+		stop()
+		return finish(s.run(c))
+	})
 }
 
-// begin checks and counts ops. A call that it refuses has no body.
-func (s *Store) begin(ctx context.Context, name string, asked []Op) (c *Call, body func() error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
+// begin checks and counts ops. The caller holds mu.
+func (s *Store) begin(ctx context.Context, name string, asked []Op) (c call, err error) {
 	whole := name
 	if len(asked) == 1 {
 		whole = naming(name, asked[0].Key)
 	}
 	if err := s.usable(ctx); err != nil {
-		return refuse(whole, err), nil
+		return c, inCall(whole, err)
 	}
 	ops, named := make([]*op, len(asked)), make(map[*key]bool, len(asked))
 	for i, a := range asked {
 		ops[i] = &op{Op: a, key: s.keys[a.Key]}
 		if err := ops[i].check(s.config.Mode == Geo); err != nil {
-			return refuse(naming(name, a.Key), err), nil
+			return c, inCall(naming(name, a.Key), err)
 		} else if named[ops[i].key] {
-			return refuse(naming(name, a.Key), errors.New("the key is in the batch twice")), nil
+			return c, inCall(naming(name, a.Key), errors.New("the key is in the batch twice"))
 		}
 		named[ops[i].key] = true
 	}
 	save := s.count(ops)
-	return s.enqueue(whole, save || len(s.config.Servers) == 0, ops), func() error {
+	return call{whole, save || len(s.config.Servers) == 0, ops, func() error {
 		if save {
 			if err := s.backend.checkpoint(ctx, true); Refused(err) {
 				s.log.Error("tutti: a periodic checkpoint has failed; the one before it stays", "cause", err)
@@ -202,7 +179,7 @@ func (s *Store) begin(ctx context.Context, name string, asked []Op) (c *Call, bo
 			}
 		}
 		return s.take(ctx, ops)
-	}
+	}}, nil
 }
 
 // count counts the pushes, and reports whether a periodic checkpoint is due before them. That is before the

@@ -13,6 +13,7 @@ import (
 	"github.com/tutti/tutti/internal/kv/optimizer"
 	"github.com/tutti/tutti/internal/kv/shard"
 	"github.com/tutti/tutti/internal/kv/table"
+	"github.com/tutti/tutti/internal/progress"
 )
 
 // A key is what a worker knows of one.
@@ -25,7 +26,7 @@ type key struct {
 	rate   float64
 	pushes uint64 // that have been begun
 	saved  uint64 // pushes, at the latest checkpoint
-	latest *Call
+	latest *progress.Request
 
 	// For the call that has the key.
 	taken    uint64 // pushes that have been done

@@ -206,7 +206,7 @@ func (l *local) allReduce(ctx context.Context, dst, src []buffer.View) error {
 	if len(dst) == 1 {
 		return bridge.Comm(l.comm).AllReduce(ctx, bridge.Buffer(dst[0]), bridge.Buffer(src[0]), tutti.Sum)
 	}
-	return l.comm.AllReduceMany(ctx, dst, src, dst[0].Type(), elem.Sum)
+	return l.comm.AllReduceMany(ctx, dst, src, elem.Sum)
 }
 
 func (o *op) step(sum []byte) {

@@ -11,9 +11,10 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/tutti/tutti/internal/engine"
+	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/fault"
 	"github.com/tutti/tutti/internal/kv/protocol"
+	"github.com/tutti/tutti/internal/progress"
 )
 
 // A Store is for any number of goroutines.
@@ -25,7 +26,7 @@ import (
 //     anything still touches its buffers.
 type Store struct {
 	config  Config
-	comm    *engine.Comm // the store's own, so that the program's collectives may run beside it
+	comm    *comm.Comm // the store's own, so that the program's collectives may run beside it
 	log     *slog.Logger
 	backend backend
 	board   board
@@ -36,8 +37,8 @@ type Store struct {
 
 	mu        sync.Mutex
 	keys      map[string]*key
-	exclusive *Call   // the latest such call
-	since     []*Call // the calls after it that may not be done
+	exclusive *progress.Request   // the latest such call
+	since     []*progress.Request // the calls after it that may not be done
 	closed    bool
 	reported  bool           // a call has returned the failure
 	dropped   map[string]int // pushes, by key
@@ -93,7 +94,7 @@ func (e *callError) Error() string {
 func (e *callError) Unwrap() error { return e.err }
 
 // Open is collective.
-func Open(ctx context.Context, parent *engine.Comm, config Config) (_ *Store, err error) {
+func Open(ctx context.Context, parent *comm.Comm, config Config) (_ *Store, err error) {
 	defer func() { err = inCall("Open", err) }()
 	if ctx == nil || parent == nil {
 		return nil, errors.New("the context or the communicator is nil")
@@ -133,7 +134,7 @@ func (s *Store) connect(ctx context.Context) error {
 }
 
 // watch fails a synchronous store with its workers, and any store that outlives its job.
-func (s *Store) watch(parent *engine.Comm) {
+func (s *Store) watch(parent *comm.Comm) {
 	var own, program <-chan struct{}
 	if s.config.Mode == Sync {
 		own, program = s.comm.Failed(), parent.Failed()
@@ -144,7 +145,7 @@ func (s *Store) watch(parent *engine.Comm) {
 	case <-program:
 		s.fail(parent.Err())
 	case <-s.comm.Life().Done():
-		s.fail(engine.ErrClosed)
+		s.fail(comm.ErrClosed)
 	case <-s.life.Done():
 	}
 }
@@ -162,13 +163,16 @@ func (s *Store) fail(cause error) error {
 
 // failOn has the store fail if ctx ends before stop is called.
 func (s *Store) failOn(ctx context.Context) (stop func() bool) {
-	return context.AfterFunc(ctx, func() {
-		err := ctx.Err()
-		if cause := context.Cause(ctx); cause != err {
-			err = fmt.Errorf("%w (%w)", err, cause)
-		}
-		s.fail(err)
-	})
+	return context.AfterFunc(ctx, func() { s.cancel(ctx) })
+}
+
+// cancel fails the store because ctx has ended.
+func (s *Store) cancel(ctx context.Context) {
+	err := ctx.Err()
+	if cause := context.Cause(ctx); cause != err {
+		err = fmt.Errorf("%w (%w)", err, cause)
+	}
+	s.fail(err)
 }
 
 // Close waits for the calls that have begun, and returns a failure that none has returned.
@@ -180,8 +184,10 @@ func (s *Store) Close() error {
 	if closed {
 		return nil
 	}
-	for _, call := range before {
-		<-call.done
+	for _, r := range before {
+		if r != nil {
+			_ = r.Wait() // that is for whoever made the call
+		}
 	}
 	var err error
 	if s.backend != nil {

@@ -7,8 +7,8 @@ import (
 	"log/slog"
 
 	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
-	"github.com/tutti/tutti/internal/engine"
 	"github.com/tutti/tutti/internal/fault"
 	"github.com/tutti/tutti/internal/job"
 )
@@ -16,32 +16,32 @@ import (
 // A Pair is one end of the job of a server, its rank 0, and a worker. One goroutine may send while another
 // receives; Abort ends both.
 type Pair struct {
-	comm *engine.Comm
+	comm *comm.Comm
 	peer int
 
 	heads  []Head
-	sends  []engine.Message
+	sends  []comm.Message
 	next   [1]Head
-	wanted []engine.Message
+	wanted []comm.Message
 }
 
 func joinPair(ctx context.Context, config job.Config) (*Pair, error) {
 	config.Size, config.Reproducible = 2, false
 	config.Algorithm, config.Copy, config.Trace, config.Metrics = "", "", "", ""
 	config.Log = slog.New(warnOnce{config.Log.With("job", "a parameter server and one worker").Handler()})
-	comm, err := engine.Join(ctx, config)
+	c, err := comm.Join(ctx, config)
 	if err != nil {
 		return nil, err
 	}
-	comm.Doze()
-	comm.Failed() // so that the other end's exit fails it at once
-	return &Pair{comm: comm, peer: 1 - config.Rank}, nil
+	c.Idle()
+	c.Failed() // so that the other end's exit fails it at once
+	return &Pair{comm: c, peer: 1 - config.Rank}, nil
 }
 
-func (p *Pair) list(list []engine.Message, bodies ...[]byte) []engine.Message {
+func (p *Pair) list(list []comm.Message, bodies ...[]byte) []comm.Message {
 	for _, b := range bodies {
 		if len(b) > 0 {
-			list = append(list, engine.Message{Buf: buffer.Of(b, elem.Uint8), Peer: p.peer})
+			list = append(list, comm.Message{Buf: buffer.Of(b, elem.Uint8), Peer: p.peer})
 		}
 	}
 	return list

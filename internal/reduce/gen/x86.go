@@ -151,7 +151,6 @@ func (g *x86) loop(phase string, block int) {
 	g.JGT(g.to("done"))
 	if g.unrolled() {
 		g.LEAQ(operand.Mem{Base: last, Disp: -ahead}, near)
-		g.SUBQ(operand.NewDataAddr(operand.Symbol{Name: "·unfetched"}, 0), near)
 	}
 	g.label("loop")
 	g.firstSource()

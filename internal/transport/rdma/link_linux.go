@@ -157,10 +157,14 @@ func (l *link) Release(n int) {
 	l.returnCredit()
 }
 
-func (l *link) Arm(room bool) (transport.Wakeup, bool) {
+func (l *link) Arm(bool) transport.Wakeup {
 	l.fail(l.cq.Notify())
+	return transport.Wakeup{FD: l.wakeup}
+}
+
+func (l *link) Ready(room bool) bool {
 	l.poll()
-	return transport.Wakeup{FD: l.wakeup}, l.err != nil || l.ring.peek() != nil || room && l.ring.room() > 0 || l.getReady()
+	return l.err != nil || l.ring.peek() != nil || room && l.ring.room() > 0 || l.getReady()
 }
 
 func (l *link) Disarm(fired bool) {

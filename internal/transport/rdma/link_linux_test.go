@@ -116,7 +116,7 @@ func get(l *link, p []byte, w transport.Window) error {
 }
 
 func sleep(l *link) bool {
-	w, ready := l.Arm(false)
+	w, ready := l.Arm(false), l.Ready(false)
 	fds := []unix.PollFd{{Fd: int32(w.FD), Events: unix.POLLIN}}
 	for err := error(unix.EINTR); !ready && err == unix.EINTR; {
 		_, err = unix.Poll(fds, int(patience.Milliseconds()))

@@ -14,7 +14,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/tutti/tutti/internal/buffer"
-	"github.com/tutti/tutti/internal/contest"
 	"github.com/tutti/tutti/internal/reduce"
 	"github.com/tutti/tutti/internal/shared"
 	"github.com/tutti/tutti/internal/transport"
@@ -26,9 +25,9 @@ const (
 	kernelStep = 1 << 20
 )
 
-// A ledger is what one end tells the other about its windows. It changes only on rare events, so the
+// An exportTable is what one end tells the other about its windows. It changes only on rare events, so the
 // peer reads it from its cache.
-type ledger struct {
+type exportTable struct {
 	nonce       uint64 // random; at nonceAt in this end's address space
 	nonceAt     uint64
 	canRead     atomic.Uint64 // 1 if the kernel lets this end read the other's memory
@@ -42,20 +41,20 @@ type ledger struct {
 // direct implements transport.Mapper.
 //
 // A window's Key is the id of a segment, which the peer maps, and its Place an offset in that. Other memory has the Key 0
-// and its address as the Place, and the peer may only read it, through the kernel. Bound is ledger.withdrawals when the
+// and its address as the Place, and the peer may only read it, through the kernel. Bound is exportTable.withdrawals when the
 // window was made.
 type direct struct {
 	socket       socket
-	mine, theirs *ledger
-	pid          int           // the peer, as this process's namespace knows it
-	proven       time.Duration // when it last was known to be
+	mine, theirs *exportTable
+	pid          int       // the peer, as this process's namespace knows it
+	proven       time.Time // when it last was known to be
 	serial       uint64
 
 	// In front of the two maps, by the low bits of a segment's id. Ids are never used again.
 	recent [16]struct {
-		lent   loan
-		mapped uint64
-		mem    []byte
+		exported export
+		mapped   uint64
+		mem      []byte
 	}
 
 	mapped  map[uint64][]byte // the peer's segments
@@ -63,21 +62,21 @@ type direct struct {
 	dropped []uint64          // those to unmap once nothing refers to them
 	drops   uint64            // theirs.drops, when it was last acted on
 
-	mu     sync.Mutex      // Drop comes from any goroutine
-	lent   map[uint64]loan // this end's segments that the peer maps; nil once closed
-	untold []uint64        // freed ones, for whose noteDrop the socket had no room
-	behind atomic.Bool     // there are some
+	mu       sync.Mutex        // Drop comes from any goroutine
+	exported map[uint64]export // this end's segments that the peer maps; nil once closed
+	untold   []uint64          // freed ones, for whose noteDrop the socket had no room
+	behind   atomic.Bool       // there are some
 }
 
-// A loan is a segment whose file has been sent. If the peer has lost any file since, as it does while it is out of
+// An export is a segment whose file has been sent. If the peer has lost any file since, as it does while it is out of
 // descriptors, that may have been this one, so it is sent again.
-type loan struct {
+type export struct {
 	segment    *shared.Segment
 	id, losses uint64
 }
 
 func (d *direct) introduce() {
-	d.mapped, d.lent = map[uint64][]byte{}, map[uint64]loan{}
+	d.mapped, d.exported = map[uint64][]byte{}, map[uint64]export{}
 	d.mine.nonce = rand.Uint64()
 	d.mine.nonceAt = uint64(uintptr(unsafe.Pointer(&d.mine.nonce)))
 }
@@ -101,7 +100,7 @@ const proofLasts = time.Millisecond
 // prove reads the nonce, which shows that the process id still is the peer's.
 func (d *direct) prove() bool {
 	var nonce [8]byte
-	now := contest.Now()
+	now := time.Now()
 	if !d.readProcess(nonce[:], d.theirs.nonceAt) || binary.NativeEndian.Uint64(nonce[:]) != d.theirs.nonce {
 		return false
 	}
@@ -111,7 +110,7 @@ func (d *direct) prove() bool {
 
 // readPeer copies from the peer's address space. A proof with each copy would add a third to one of 64 KiB.
 func (d *direct) readPeer(p []byte, addr uint64) bool {
-	return d.readProcess(p, addr) && (contest.Now()-d.proven < proofLasts || d.prove())
+	return d.readProcess(p, addr) && (time.Since(d.proven) < proofLasts || d.prove())
 }
 
 func (d *direct) readProcess(p []byte, addr uint64) bool {
@@ -123,7 +122,7 @@ func (d *direct) readProcess(p []byte, addr uint64) bool {
 
 func (d *direct) Expose(p []byte, write bool) (w transport.Window) {
 	switch s := shared.Find(p); {
-	case s != nil && d.lend(s):
+	case s != nil && d.share(s):
 		w.Key, w.Place = s.ID(), uint64(s.Offset(p))
 	case !write && d.theirs.canRead.Load() != 0:
 		w.Place = uint64(buffer.Address(p))
@@ -135,24 +134,24 @@ func (d *direct) Expose(p []byte, write bool) (w transport.Window) {
 	return w
 }
 
-// lend makes sure that the peer has, or is about to get, the segment's file.
-func (d *direct) lend(s *shared.Segment) bool {
+// share makes sure that the peer has, or is about to get, the segment's file.
+func (d *direct) share(s *shared.Segment) bool {
 	recent := &d.recent[s.ID()%uint64(len(d.recent))]
-	l := loan{s, s.ID(), d.theirs.losses.Load()}
-	if recent.lent != l && d.lendFile(l) {
-		recent.lent = l
+	l := export{s, s.ID(), d.theirs.losses.Load()}
+	if recent.exported != l && d.sendFile(l) {
+		recent.exported = l
 	}
-	return recent.lent == l
+	return recent.exported == l
 }
 
-func (d *direct) lendFile(l loan) bool {
+func (d *direct) sendFile(l export) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if s := l.segment; d.lent[s.ID()] != l {
+	if s := l.segment; d.exported[s.ID()] != l {
 		if !d.socket.send(note{noteMap, s.ID()}, unix.UnixRights(s.File().FD)) {
 			return false
 		}
-		d.lent[s.ID()] = l
+		d.exported[s.ID()] = l
 		s.Watch(d)
 	}
 	return true
@@ -162,8 +161,8 @@ func (d *direct) lendFile(l loan) bool {
 func (d *direct) Drop(id uint64) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if _, ok := d.lent[id]; ok {
-		delete(d.lent, id)
+	if _, ok := d.exported[id]; ok {
+		delete(d.exported, id)
 		d.untold = append(d.untold, id)
 		d.tellDrops()
 	}
@@ -216,7 +215,7 @@ func (d *direct) Map(w transport.Window, n int) ([]byte, error) {
 	case !d.Exposed(w):
 		return nil, transport.ErrWithdrawn
 	case d.mapErr != nil:
-		return nil, fmt.Errorf("mapping the peer's memory: %w", d.mapErr)
+		return nil, fmt.Errorf("%w: %w", transport.ErrRefused, d.mapErr)
 	}
 	return nil, errors.New("the peer named memory that it has not shared")
 }
@@ -313,10 +312,10 @@ func (d *direct) close() error {
 	d.mine.withdrawals.Add(uint64(len(d.mine.withdrawn))) // too many to look up, so all windows count as withdrawn
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	for _, l := range d.lent {
+	for _, l := range d.exported {
 		l.segment.Unwatch(d)
 	}
-	d.lent = nil
+	d.exported = nil
 	err := unix.Close(d.socket.fd)
 	for _, mem := range d.mapped {
 		err = errors.Join(err, shared.Unmap(mem))

@@ -11,24 +11,22 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/tutti/tutti/internal/buffer"
-	"github.com/tutti/tutti/internal/reduce"
 	"github.com/tutti/tutti/internal/shared"
 	"github.com/tutti/tutti/internal/transport"
 )
 
-// A link's memory begins with a front, which is followed by the two rings of bodies and the two shuttles.
+// A link's memory begins with a front, which is followed by the two rings of bodies and the two bounce buffers.
 type front struct {
 	sides [2]struct { // what each end writes, the dialer first
 		ring
-		ledger
+		exportTable
 	}
-	baton cell
 }
 
 // frontSize is the bytes before the first ring of bodies: a whole number of pages of any size.
 const frontSize = (int(unsafe.Sizeof(front{})) + minRing - 1) / minRing * minRing
 
-func linkSize(ringSize int) int { return frontSize + 2*ringSize + 2*shuttleSize(ringSize) }
+func linkSize(ringSize int) int { return frontSize + 2*ringSize + 2*bounceSize(ringSize) }
 
 // maxHugePeers is how many peers a rank may have for each link to get a huge page, part of which it
 // uses. That spares it a fault for each page of the rings, and TLB misses after each task switch.
@@ -38,10 +36,10 @@ type link struct {
 	writer writer
 	reader
 	direct
-	shuttles shuttles
-	mem      []byte
-	eof      bool
-	written  uint32 // cells, as of the last Skip
+	bounce  bounceBuffers
+	mem     []byte
+	eof     bool
+	written uint32 // cells, as of the last one that was read
 }
 
 // Open makes a link over a Unix socket.
@@ -62,9 +60,6 @@ func (t Transport) Open(conn net.Conn, dialer bool) (transport.Link, error) {
 		return nil, err
 	}
 	l := newLink(mem, size, dialer)
-	if t.Mesh {
-		l.reader.onMesh, l.shuttles.chunks = true, meshChunks
-	}
 	if err := l.meet(unixConn); err != nil {
 		return nil, errors.Join(err, shared.Unmap(mem))
 	}
@@ -113,13 +108,13 @@ func newLink(mem []byte, size int, dialer bool) *link {
 	}
 	l := &link{
 		writer: writer{ring: &sides[mine].ring, bodies: halves[mine]},
-		reader: reader{ring: &sides[theirs].ring, bodies: halves[theirs], baton: newBaton(&front.baton, dialer)},
+		reader: reader{ring: &sides[theirs].ring, bodies: halves[theirs]},
 		mem:    mem,
 	}
-	spare, n := bodies[2*size:], shuttleSize(size)
-	l.shuttles = shuttles{mem: [2][]byte{spare[:n], spare[n:][:n]}, held: [2]uint32{uint32(mine)}, count: 1, limit: n, chunks: usualChunks}
-	l.writer.shuttles, l.reader.shuttles = &l.shuttles, &l.shuttles
-	l.mine, l.theirs = &sides[mine].ledger, &sides[theirs].ledger
+	spare, n := bodies[2*size:], bounceSize(size)
+	l.bounce = bounceBuffers{mem: [2][]byte{spare[:n], spare[n:][:n]}, held: [2]uint32{uint32(mine)}, count: 1}
+	l.writer.bounce, l.reader.bounce = &l.bounce, &l.bounce
+	l.mine, l.theirs = &sides[mine].exportTable, &sides[theirs].exportTable
 	return l
 }
 
@@ -167,37 +162,20 @@ func (l *link) Peek(least, _ int) ([]byte, error) {
 	return nil, nil
 }
 
+// Release also claims the cell for an answer, from the peer that is watching it. That takes as long as the caller
+// needs to get there; any earlier, and the peer would have it back by then. Where no answers go, it fetches the peer's
+// next cell instead.
 func (l *link) Release(n int) {
-	if l.reader.release(n) {
-		l.wake(&l.reader.writerAsleep)
-	}
-}
-
-func (l *link) Post(head *transport.Head, body []byte) bool {
-	if l.eof || !l.writer.post(head, body) {
-		return false
-	}
-	l.wake(&l.writer.readerAsleep)
-	return true
-}
-
-// Skip also claims the cell for an answer, from the peer that is watching it. That takes as long as the
-// caller needs to get there; any earlier, and the peer would have it back by then. Where no
-// answers go, it fetches the peer's next cell instead.
-func (l *link) Skip() {
-	if l.baton.take() {
-		if l.reader.onMesh { // reading it has made it an EPYC's own, but a Xeon may only share it
-			claim(&l.baton.inline[0], 1)
-		}
+	if !l.reader.release(n) {
 		return
 	}
-	if l.reader.at = l.reader.awaited; l.written != l.writer.at.cells {
+	if l.written != l.writer.at.cells {
 		l.written = l.writer.at.cells
 		l.writer.claimNext()
 	} else {
 		fetch(&l.reader.cell(l.reader.at.cells).inline[0])
 	}
-	if l.reader.finish() {
+	if l.reader.tell() {
 		l.wake(&l.reader.writerAsleep)
 	}
 }
@@ -217,19 +195,16 @@ func (l *link) rouse(asleep *line) {
 	}
 }
 
-// settleSpins is about a microsecond, several times what a store takes to leave a core. If one should
-// take longer, the sleeper wakes late, at the end of its nap.
-const settleSpins = 48
-
-func (l *link) Arm(room bool) (transport.Wakeup, bool) {
+func (l *link) Arm(room bool) transport.Wakeup {
 	l.reader.readerAsleep.Store(1)
 	if room {
 		l.writer.writerAsleep.Store(1)
 	}
-	for range settleSpins {
-		reduce.Pause()
-	}
-	return transport.Wakeup{FD: l.socket.fd}, l.eof || l.reader.ready() || room && l.writer.free(1) > 0
+	return transport.Wakeup{FD: l.socket.fd}
+}
+
+func (l *link) Ready(room bool) bool {
+	return l.eof || l.reader.ready() || room && l.writer.free(1) > 0
 }
 
 func (l *link) Disarm(fired bool) {

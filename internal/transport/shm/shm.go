@@ -11,9 +11,8 @@ type Transport struct {
 	// Peers is how many ranks of this host a rank may come to talk to. Rings shrink as it grows.
 	Peers int
 
-	Crowded   bool // ranks outnumber cores
-	Mesh      bool // the last cache is slow
-	CoreCache int  // bytes of the cache that a core has to itself
+	Oversubscribed bool // ranks outnumber cores
+	CoreCache      int  // bytes of the cache that a core has to itself
 }
 
 // Name returns "shm".
@@ -23,21 +22,21 @@ func (Transport) Name() string { return "shm" }
 //
 // A writer should find its lines gone from the reader's own cache, so a ring is twice as large as that, or a rank's
 // rings four times. With 1 MiB of it in an AMD EPYC, a round trip of 64 KiB takes 6 µs through rings of 2 MiB, and 14 µs
-// through rings of 512 KiB. On a Xeon's mesh the smaller ring is a tenth quicker from 256 KiB up.
+// through rings of 512 KiB.
 //
 // Ranks that share cores wipe each other's caches anyway. Then a host's rings should fit the last cache: 8 ranks
 // all-reduce 1 MiB a third faster with rings of 128 KiB than of 512 KiB.
 const (
-	minRing       = 64 << 10
-	maxCoreCache  = 2 << 20 // a larger one is shared by several cores
-	crowdedRing   = 512 << 10
-	crowdedBudget = 8 << 20
+	minRing              = 64 << 10
+	maxCoreCache         = 2 << 20 // a larger one is shared by several cores
+	oversubscribedRing   = 512 << 10
+	oversubscribedBudget = 8 << 20
 )
 
 func (t Transport) ringSize() int {
 	peers := max(t.Peers, 1)
-	size := min(crowdedBudget/(peers*(peers+1)), crowdedRing)
-	if !t.Crowded && !t.Mesh {
+	size := min(oversubscribedBudget/(peers*(peers+1)), oversubscribedRing)
+	if !t.Oversubscribed {
 		size = max(size, 4*min(t.CoreCache, maxCoreCache)/max(peers, 2))
 	}
 	return floorPowerOfTwo(max(size, minRing))

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"errors"
 	"math"
-	"math/rand/v2"
 	"runtime"
 	"testing"
 	"time"
@@ -28,8 +27,8 @@ func TestConformance(t *testing.T) {
 
 func TestConformanceWithRingsAlone(t *testing.T) {
 	transporttest.Suite{Bytes: 8 << 20, Open: func(t *testing.T) (transport.Link, transport.Link) {
-		a, b := open(t, Transport{Mesh: true})
-		a.shuttles.limit, b.shuttles.limit = 0, 0
+		a, b := open(t, Transport{})
+		a.bounce.count, b.bounce.count = 0, 0
 		return a, b
 	}}.Run(t)
 }
@@ -40,7 +39,7 @@ func TestConformanceLateInLife(t *testing.T) {
 		a, b := open(t, Transport{Peers: 1000})
 		late := position{math.MaxUint32 - 40, math.MaxUint32 - 1<<20 + 1}
 		for _, l := range []*link{a, b} {
-			l.writer.at, l.writer.seen, l.reader.at.position, l.reader.told = late, late, late, late
+			l.writer.at, l.writer.seen, l.reader.at, l.reader.told = late, late, late, late
 			l.reader.consumed.Store(uint64(late.cells)<<32 | uint64(late.bytes))
 			for i := range l.reader.cells {
 				l.reader.cells[i].stamp.Store(uint64(late.cells) << 32)
@@ -48,48 +47,6 @@ func TestConformanceLateInLife(t *testing.T) {
 		}
 		return a, b
 	}}.Run(t)
-}
-
-// A posted body lies in its cell, behind the last, on a page of its own or at the start of the ring, depending
-// on how full that is. Both ways of reading have to find it.
-func TestPostedBodiesAreFound(t *testing.T) {
-	data, r := make([]byte, 1<<17), rand.New(rand.NewPCG(1, 2))
-	for i := range data {
-		data[i] = byte(r.Uint32())
-	}
-	for _, tr := range []Transport{{Peers: 1000}, {Peers: 1, CoreCache: 1 << 20}} {
-		a, b := open(t, tr)
-		defer a.Close()
-		defer b.Close()
-		var unread [][]byte
-		for range 1000 {
-			longest := 1 << r.IntN(17)
-			for range r.IntN(2*cellCount) >> r.IntN(8) {
-				body := data[r.IntN(1<<16):][:1+r.IntN(longest)]
-				if !a.Post(new(transport.Head), body) {
-					break
-				}
-				unread = append(unread, body)
-			}
-			for range r.IntN(len(unread) + 1) {
-				head, got := b.Await(0)
-				awaited := r.IntN(2) == 0
-				if !awaited {
-					_, _ = b.Peek(headSize, headSize)
-					b.Release(headSize)
-					got, _ = b.Peek(1, 1)
-				}
-				if head == nil || !bytes.Equal(got, unread[0]) {
-					t.Fatalf("%+v: a body of %d bytes reads as %d others", tr, len(unread[0]), len(got))
-				}
-				if unread = unread[1:]; awaited {
-					b.Skip()
-				} else {
-					b.Release(len(got))
-				}
-			}
-		}
-	}
 }
 
 func TestMappingsFollowTheSegment(t *testing.T) {
@@ -148,29 +105,19 @@ func TestAWindowAndItsMappingCanBeUsedAgain(t *testing.T) {
 	if _, err := b.Put(w, 0, []byte{7}, false); err != nil || !b.Exposed(w) || mem[64] != 7 {
 		t.Errorf("a window that was done with gave the error %v, and left %d", err, mem[64])
 	}
-	if again := a.Expose(mem[64:], true); !again.Repeats(w) || mapped[0] != 7 {
-		t.Errorf("%v does not repeat %v, or its mapping reads %d", again, w, mapped[0])
-	}
-	if a.Expose(mem[65:], true).Repeats(w) {
-		t.Error("a window on other bytes repeats the first")
-	}
-	a.Withdraw(w, true)
-	if err := shared.Find(mem).Renew(); err != nil {
-		t.Fatal(err)
-	}
-	if a.Expose(mem[64:], true).Repeats(w) {
-		t.Error("a window on new pages repeats one on the old")
+	if mapped[0] != 7 {
+		t.Errorf("its mapping reads %d", mapped[0])
 	}
 }
 
-func TestALostSegmentIsLentAgain(t *testing.T) {
+func TestALostSegmentIsExportedAgain(t *testing.T) {
 	a, b := open(t, Transport{})
 	defer a.Close()
 	defer b.Close()
 	var mems [2][]byte
 	for i := range mems {
 		var err error
-		if mems[i], err = shared.Alloc(page); err != nil {
+		if mems[i], err = shared.Alloc(4096); err != nil {
 			t.Fatal(err)
 		}
 		defer func() { _ = shared.Free(mems[i]) }()
@@ -187,7 +134,7 @@ func TestALostSegmentIsLentAgain(t *testing.T) {
 		t.Fatal(err)
 	}
 	_, lost := b.Map(w, 1)
-	if err := unix.Setrlimit(unix.RLIMIT_NOFILE, &limit); err != nil || !errors.Is(lost, unix.EMFILE) {
+	if err := unix.Setrlimit(unix.RLIMIT_NOFILE, &limit); err != nil || !errors.Is(lost, unix.EMFILE) || !errors.Is(lost, transport.ErrRefused) {
 		t.Fatalf("with no descriptor, Map gave the error %v; restoring the limit gave %v", lost, err)
 	}
 
@@ -257,13 +204,12 @@ func TestCloseWithdrawsAllWindows(t *testing.T) {
 func TestRingSizes(t *testing.T) {
 	const KiB, MiB = 1 << 10, 1 << 20
 	for transport, want := range map[Transport]int{
-		{Peers: 1}:                                512 * KiB,
-		{Peers: 1, CoreCache: MiB}:                2 * MiB,
-		{Peers: 1, CoreCache: 16 * MiB}:           4 * MiB,
-		{Peers: 7, CoreCache: 8 * MiB}:            MiB,
-		{Peers: 7, CoreCache: MiB, Crowded: true}: 128 * KiB,
-		{Peers: 1, CoreCache: MiB, Mesh: true}:    512 * KiB,
-		{Peers: 255, CoreCache: MiB}:              64 * KiB,
+		{Peers: 1}:                                       512 * KiB,
+		{Peers: 1, CoreCache: MiB}:                       2 * MiB,
+		{Peers: 1, CoreCache: 16 * MiB}:                  4 * MiB,
+		{Peers: 7, CoreCache: 8 * MiB}:                   MiB,
+		{Peers: 7, CoreCache: MiB, Oversubscribed: true}: 128 * KiB,
+		{Peers: 255, CoreCache: MiB}:                     64 * KiB,
 	} {
 		if got := transport.ringSize(); got != want {
 			t.Errorf("%+v has rings of %d bytes, want %d", transport, got, want)

@@ -87,13 +87,17 @@ func (l *link) Read(p []byte) (int, error) {
 	return n, err
 }
 
-func (l *link) Arm(room bool) (transport.Wakeup, bool) {
+func (l *link) Arm(room bool) transport.Wakeup {
 	w := transport.Wakeup{FD: l.streams[l.in.at].descriptor(), Write: room}
 	if room && l.out.at != l.in.at {
 		w.Write, w.Out = false, l.streams[l.out.at].descriptor()
 	}
+	return w
+}
+
+func (l *link) Ready(bool) bool {
 	_, buffers := l.streams[0].(*secureStream)
-	return w, !l.starved && (l.from < l.to || buffers)
+	return !l.starved && (l.from < l.to || buffers)
 }
 
 func (l *link) Disarm(bool) {}

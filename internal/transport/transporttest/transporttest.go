@@ -101,7 +101,10 @@ func (e *end) close() {
 
 // sleep reports whether the link stirred within a time.
 func (e *end) sleep(room bool, limit time.Duration) bool {
-	w, ready := e.Arm(room)
+	w := e.Arm(room)
+	for armed := time.Now(); time.Since(armed) < 2*time.Microsecond; {
+	}
+	ready := e.Ready(room)
 	fds := []unix.PollFd{{Fd: int32(w.FD), Events: unix.POLLIN}}
 	if w.Write {
 		fds[0].Events |= unix.POLLOUT

@@ -1,0 +1,187 @@
+package comm
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/coll"
+	"github.com/tutti/tutti/internal/elem"
+	"github.com/tutti/tutti/internal/p2p"
+	"github.com/tutti/tutti/internal/plan"
+	"github.com/tutti/tutti/internal/progress"
+	"github.com/tutti/tutti/internal/shared"
+)
+
+// A Call is a collective. Broadcast has only Dst. [Comm.Check] fills in what follows from the buffers.
+type Call struct {
+	plan.Request
+	Dst, Src buffer.View
+}
+
+// A Device runs calls on memory that is not the host's. A buffer.Device implements it.
+type Device interface {
+	// Collective is called once the call is numbered and recorded in c's history. An error that has not failed c says
+	// that the call was refused before it began.
+	Collective(ctx context.Context, c *Comm, call Call) error
+	Exchange(ctx context.Context, c *Comm, recvs, sends []Message) error
+}
+
+// signature returns the call's, and gives an empty call a type: ranks may differ in the type of nothing, and their
+// plans must not.
+func (call *Call) signature() signature {
+	sig := signatureOf(&call.Request)
+	if call.Type == 0 || sig.count == 0 && !sig.has(flagPairwise) {
+		call.Type = elem.Uint8
+	}
+	return sig
+}
+
+// Collective runs a call that has been checked, on the device that holds its buffers if there is one.
+func (c *Comm) Collective(ctx context.Context, call *Call) error {
+	sig := call.signature()
+	if !call.Dst.OnHost() || !call.Src.OnHost() {
+		return c.onDevice(ctx, call, sig)
+	}
+	dst, src := call.Dst.Bytes(), call.Src.Bytes()
+	defer shared.Hold(dst).Release()
+	defer shared.Hold(src).Release()
+	c.engine.Lock()
+	defer c.engine.Unlock()
+	if err := c.begin(ctx, sig); err != nil {
+		return err
+	}
+	return c.end(c.run(ctx, &call.Request, dst, src))
+}
+
+func (c *Comm) onDevice(ctx context.Context, call *Call, sig signature) error {
+	device, sig := cmp.Or(call.Dst.Device(), call.Src.Device()).(Device), sig.with(flagDevice)
+	c.engine.Lock()
+	defer c.engine.Unlock()
+	if err := c.begin(ctx, sig); err != nil {
+		return err
+	}
+	err := c.group.err()
+	if err == nil {
+		c.engine.Unlock()
+		err = device.Collective(ctx, c, call.clone())
+		c.engine.Lock()
+	}
+	if err != nil && c.group.err() == nil {
+		c.inCall = false
+		c.history.calls--
+		return callError(sig.name(), 0, err)
+	}
+	return c.end(err)
+}
+
+// clone returns a call that shares no list with its caller.
+func (call *Call) clone() Call {
+	own := *call
+	own.Counts, own.RecvCounts = slices.Clone(call.Counts), slices.Clone(call.RecvCounts)
+	return own
+}
+
+// begin starts a collective call. If it returns nil, end must follow.
+func (c *Comm) begin(ctx context.Context, sig signature) error {
+	if g := c.group; g.closing || g.err() != nil || c.inCall {
+		return callError(sig.name(), 0, cmp.Or(c.usable(), errConcurrent))
+	}
+	c.inCall = true
+	c.history.add(sig)
+	if c.instance.recorder != nil {
+		c.began, c.bytes = time.Now(), 0
+	}
+	if c.byes > 0 {
+		c.answerByes()
+	}
+	if ctx.Err() != nil {
+		c.group.abort(cancellation(ctx, nil))
+	}
+	return nil
+}
+
+// end finishes a collective call, and says in its error which call it was.
+func (c *Comm) end(err error) error {
+	if c.inCall = false; c.byes > 0 {
+		c.answerByes()
+	}
+	if c.instance.recorder != nil {
+		c.recordCollective(err != nil)
+	}
+	if err == nil {
+		return nil
+	}
+	c.group.reported = true
+	return callError(c.history.latest().sig.name(), c.history.calls, err)
+}
+
+// run does one collective on host memory, as all or part of the current call.
+func (c *Comm) run(ctx context.Context, r *plan.Request, dst, src []byte) error {
+	t := &c.blocking
+	if err := t.start(c, r, dst, src); err != nil {
+		return err
+	}
+	return c.group.scope.Do(ctx, &t.request, t)
+}
+
+// A collective is the task of one on host memory.
+type collective struct {
+	request progress.Request
+	comm    *Comm
+}
+
+// collectiveTag sets the tags of collectives, which are their numbers, apart from those of messages.
+const collectiveTag = 1 << 63
+
+func (t *collective) start(c *Comm, r *plan.Request, dst, src []byte) error {
+	g := c.group
+	if g.closing { // another goroutine has closed c since the call began
+		g.abort(ErrClosed)
+	}
+	if err := g.err(); err != nil {
+		return err
+	}
+	if c.runner == nil {
+		c.runner = c.newRunner()
+	}
+	latest, env := c.history.latest(), &c.runner.Envelope
+	env.Signature, env.Tag, env.Digest = latest.sig.wire(), collectiveTag|c.history.calls, latest.digest
+	t.comm, c.bytes = c, max(c.bytes, len(dst), len(src))
+	c.runner.Start(r, dst, src, &t.request)
+	return nil
+}
+
+func (c *Comm) newRunner() *coll.Runner {
+	in, g := c.instance, c.group
+	return coll.NewRunner(coll.Team{
+		Rank: g.rank, Layout: g.layout, Policy: in.policy, Worker: in.worker, Staging: &in.staging,
+		Channel: func(rank int) *p2p.Channel {
+			k := c.peer(rank)
+			k.collective = true
+			return &k.Channel
+		},
+		Sign: func(count int, t elem.Type) p2p.Signature { return c.history.latest().sig.sized(count, t).wire() },
+	})
+}
+
+func (t *collective) Advance() (moved, done bool) { return t.comm.runner.Advance() }
+func (t *collective) Awaited(ranks []int) []int   { return t.comm.runner.Awaited(ranks) }
+func (t *collective) Cancel(ctx context.Context)  { t.stop(cancellation(ctx, t.request.Awaited())) }
+func (t *collective) stop(cause error)            { t.comm.group.abort(cause) }
+func (t *collective) communicator() *Comm         { return t.comm }
+
+func (t *collective) Finish(cause error) error {
+	t.comm.runner.End(cause != nil)
+	return cause
+}
+
+func (t *collective) String() string {
+	h := &t.comm.history
+	sig := h.latest().sig
+	return strings.TrimSuffix(fmt.Sprintf("%s #%d %s", sig.name(), h.calls, strings.TrimPrefix(sig.String(), sig.name())), " ()")
+}

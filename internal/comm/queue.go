@@ -1,0 +1,87 @@
+package comm
+
+import (
+	"context"
+
+	"github.com/tutti/tutti/internal/progress"
+	"github.com/tutti/tutti/internal/shared"
+)
+
+// The requests that these methods make run one after another, in the order in which they were made. Close waits for them.
+
+// Go queues a function, which makes calls on c.
+func (c *Comm) Go(fn func() error) *progress.Request {
+	c.engine.Lock()
+	defer c.engine.Unlock()
+	c.group.tail = c.engine.Go(fn, c.group.tail)
+	return c.group.tail
+}
+
+// InTurn is like Go and then Wait, but runs fn on this goroutine. If ctx ends before its turn has come, c fails.
+func (c *Comm) InTurn(ctx context.Context, fn func() error) error {
+	c.engine.Lock()
+	r := c.engine.Go(nil, c.group.tail)
+	c.group.tail = r
+	c.engine.Unlock()
+	return r.Run(ctx, func() { c.Abort(cancellation(ctx, nil)) }, fn)
+}
+
+// Start queues a call on host memory that has been checked. If nothing is before it, it begins on this goroutine.
+func (c *Comm) Start(ctx context.Context, call *Call) *progress.Request {
+	t := &queuedCollective{ctx: ctx, sig: call.signature(), call: call.clone()}
+	t.comm, t.held = c, [2]*shared.Segment{shared.Hold(call.Dst.Bytes()), shared.Hold(call.Src.Bytes())}
+	c.engine.Lock()
+	defer c.engine.Unlock()
+	before := c.group.tail
+	c.group.tail = &t.request
+	c.group.scope.Start(ctx, &t.request, t, before)
+	return &t.request
+}
+
+// A queuedCollective is a collective that begins and ends its call by itself.
+type queuedCollective struct {
+	collective
+	ctx  context.Context
+	call Call
+	sig  signature
+	held [2]*shared.Segment
+
+	begun, running bool
+	err            error // why it is not running
+}
+
+func (t *queuedCollective) Advance() (moved, done bool) {
+	if !t.running {
+		if t.err = t.comm.begin(t.ctx, t.sig); t.err != nil {
+			return true, true
+		}
+		t.begun = true
+		if t.err = t.start(t.comm, &t.call.Request, t.call.Dst.Bytes(), t.call.Src.Bytes()); t.err != nil {
+			return true, true
+		}
+		t.running = true
+	}
+	return t.collective.Advance()
+}
+
+func (t *queuedCollective) Awaited(ranks []int) []int {
+	if !t.running {
+		return ranks
+	}
+	return t.collective.Awaited(ranks)
+}
+
+func (t *queuedCollective) Finish(cause error) error {
+	if t.running {
+		t.err = t.collective.Finish(cause)
+	}
+	t.held[0].Release()
+	t.held[1].Release()
+	switch t.call = (Call{}); {
+	case t.begun:
+		return t.comm.end(t.err)
+	case t.err == nil: // its group failed just as its turn came
+		return callError(t.sig.name(), 0, t.comm.usable())
+	}
+	return t.err
+}

@@ -1,8 +1,0 @@
-//go:build !race
-
-package engine
-
-func raceRelease() {}
-func raceAcquire() {}
-
-const raceEnabled = false

@@ -1,0 +1,143 @@
+package p2p
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/tutti/tutti/internal/list"
+	"github.com/tutti/tutti/internal/progress"
+	"github.com/tutti/tutti/internal/transport"
+)
+
+// An endpoint is the link to another rank, or to this one, and the traffic on it of all channels.
+type endpoint struct {
+	worker *Worker
+	rank   int
+	source progress.Source
+
+	state     linkState
+	abandon   context.CancelFunc // stops connecting
+	transport string
+	link      transport.Link // nil unless state is linked; the others are what else it can do
+	reader    transport.Reader
+	direct    transport.Direct
+	mapper    transport.Mapper
+	striping  *striping
+	carried   uint64 // bytes of messages since the last tick
+
+	out    output
+	in     input
+	window int // the credit that each end starts with
+	credit int
+	owed   int // credit to return
+
+	posted     table // receives that no message has matched
+	unexpected table // messages that no receive has
+	offered    table // sends that await the answer to their RTS
+	cleared    table // receives that await the answer to their CTS
+	lastNumber uint64
+	controls   int                 // how many Expect calls stand
+	copies     list.List[Transfer] // those that this end copies directly, one after another
+}
+
+type linkState uint8
+
+const (
+	unlinked linkState = iota
+	dialling
+	accepting
+	linked
+	closed // for good
+)
+
+func (w *Worker) endpoint(rank int) *endpoint {
+	if ep := w.endpoints[rank]; ep != nil {
+		return ep
+	}
+	ep := &endpoint{worker: w, rank: rank, window: networkCredit}
+	if w.near(rank) {
+		ep.window = sharedCredit
+	}
+	ep.credit = ep.window
+	ep.source.Init(w.engine, ep)
+	w.endpoints[rank], w.known = ep, append(w.known, ep)
+	return ep
+}
+
+// expected returns how many frames are awaited that have not begun to arrive.
+func (ep *endpoint) expected() int {
+	return ep.posted.count + ep.offered.count + ep.cleared.count + ep.controls
+}
+
+// Poll is part of progress.Link.
+func (ep *endpoint) Poll(drain bool) (moved, busy bool) {
+	if ep.link != nil {
+		moved = !ep.out.queue.Empty() && ep.flush()
+		moved = ep.pump(drain) || moved
+		moved = !ep.copies.Empty() && ep.copyDirectly() || moved
+	}
+	arriving := ep.in.current != nil && ep.in.current.state != unexpected
+	return moved, ep.state != closed && (ep.expected() > 0 || arriving || !ep.out.queue.Empty() || !ep.copies.Empty())
+}
+
+func (ep *endpoint) wantsRoom() bool { return !ep.out.queue.Empty() && !ep.out.mute }
+
+// Arm is part of progress.Link, as are the next three.
+func (ep *endpoint) Arm() transport.Wakeup {
+	ep.release()
+	return ep.link.Arm(ep.wantsRoom())
+}
+
+func (ep *endpoint) Ready() bool       { return ep.link.Ready(ep.wantsRoom()) }
+func (ep *endpoint) Disarm(fired bool) { ep.link.Disarm(fired) }
+
+// Fail gives the link up. The job decides what became of the peer: if it failed because of another rank, that is the
+// news that requests should end with.
+func (ep *endpoint) Fail(err error) { ep.broken(linkError(err)) }
+
+func linkError(err error) error {
+	if err == io.EOF {
+		return errors.New("closed its link")
+	}
+	return fmt.Errorf("lost its link: %w", err)
+}
+
+func (ep *endpoint) broken(err error) {
+	if errors.Is(err, errProtocol) || errors.Is(err, transport.ErrCorrupt) {
+		ep.worker.job.Exclude(ep.rank, err)
+	} else {
+		ep.worker.job.Broken(ep.rank, err)
+	}
+	ep.hangUp()
+}
+
+// exhausted gives the link up for an error that is this process's own fault.
+func (ep *endpoint) exhausted(err error) {
+	ep.hangUp()
+	ep.worker.handler.Exhausted(ep.rank, err)
+}
+
+func (ep *endpoint) hangUp() {
+	if ep.abandon != nil {
+		ep.abandon()
+	}
+	if ep.link != nil {
+		ep.source.Unwatch()
+		ep.worker.job.UnwatchSocket(ep.rank)
+		_ = ep.link.Close() // nothing could be done about it
+	}
+	ep.state, ep.link, ep.reader, ep.direct, ep.mapper, ep.striping = closed, nil, nil, nil, nil, nil
+	ep.in.view, ep.in.used = nil, 0
+}
+
+// drain takes all that has arrived from the link, within the bounds of credit.
+func (ep *endpoint) drain() {
+	for rounds := 2 * ep.window * creditUnit / Turn; rounds > 0 && ep.link != nil; rounds-- {
+		flushed := ep.flush()
+		if !ep.pump(true) && !flushed {
+			return
+		}
+	}
+}

@@ -1,0 +1,6 @@
+//go:build !race
+
+package p2p
+
+func raceRelease() {}
+func raceAcquire() {}

@@ -1,0 +1,134 @@
+package p2p
+
+import (
+	"slices"
+
+	"github.com/tutti/tutti/internal/list"
+)
+
+// output is the sending half of an endpoint.
+type output struct {
+	head       header     // of the next frame; here and not on a stack, since an interface is given its address
+	rendezvous rendezvous // likewise, a body
+	queue      list.List[frame]
+	mute       bool // the link takes no more, though it may still deliver
+}
+
+// A frame waits in the queue until the link has taken all of it.
+type frame struct {
+	node       list.Node[frame]
+	head       header
+	rendezvous rendezvous
+	body       []byte
+	sent       int       // bytes of head and body
+	begun      bool      // the link has seen it, so it has to go out whole
+	transfer   *Transfer // that goes on when it has left
+}
+
+// emit sends a frame with the header in ep.out.head. If the link takes all of it at once, emit returns nil. Otherwise
+// the frame is queued for t, which may be nil.
+func (ep *endpoint) emit(body []byte, t *Transfer) *frame {
+	out := &ep.out
+	sent, begun := 0, out.queue.Empty() && ep.link != nil && !out.mute
+	if begun {
+		out.head.tail, ep.owed = out.head.tail|uint64(ep.owed)<<creditShift, 0
+		if sent = ep.write(out.head.bytes()[:], body); sent == headerSize+len(body) {
+			return nil
+		}
+	}
+	f := ep.enqueue(body, t)
+	f.sent, f.begun = sent, begun
+	return f
+}
+
+// enqueue is emit without the attempt.
+func (ep *endpoint) enqueue(body []byte, t *Transfer) *frame {
+	f := ep.worker.frames.Get()
+	f.head, f.body, f.transfer = ep.out.head, body, t
+	if kind := f.head.kind(); kind == frameRTS || kind == frameCTS {
+		f.rendezvous, f.body = ep.out.rendezvous, f.rendezvous.bytes()
+	}
+	if t != nil {
+		t.frame = f
+	}
+	ep.out.queue.Push(&f.node, f)
+	ep.connect()
+	ep.source.Activate()
+	return f
+}
+
+// signal emits a frame that has nothing but a kind and two numbers, and reports whether it has left.
+func (ep *endpoint) signal(kind frameKind, context, tag uint64, size int, t *Transfer) bool {
+	ep.out.head.set(kind, context, &Envelope{Tag: tag}, size)
+	return ep.emit(nil, t) == nil
+}
+
+func (ep *endpoint) write(head, body []byte) int {
+	raceRelease()
+	n, err := ep.link.Send(head, body)
+	if err != nil { // what the peer sent before it went may still be unread, so the link stays open for now
+		ep.out.mute = true
+		ep.worker.job.Broken(ep.rank, linkError(err))
+	}
+	return n
+}
+
+// flush offers the link what is queued, and reports whether it took anything.
+func (ep *endpoint) flush() (moved bool) {
+	for budget := Turn; budget > 0 && !ep.out.queue.Empty() && !ep.out.mute; {
+		f := ep.out.queue.First()
+		if !f.begun {
+			f.begun, f.head.tail, ep.owed = true, f.head.tail|uint64(ep.owed)<<creditShift, 0
+		}
+		n := ep.write(f.head.bytes()[min(f.sent, headerSize):], f.body[max(f.sent-headerSize, 0):])
+		f.sent, budget, moved = f.sent+n, budget-n, moved || n > 0
+		if f.sent < headerSize+len(f.body) {
+			break
+		}
+		kind, size, t := f.head.kind(), f.head.size, f.transfer
+		ep.dequeue(f)
+		switch {
+		case kind == frameStripe:
+			ep.striping.StripeSends(int(size))
+		case t == nil || kind == frameRTS || kind == frameCTS:
+		case kind == frameData && t.pos < len(t.buf):
+			t.streamNext()
+		default:
+			t.complete()
+		}
+	}
+	return moved
+}
+
+func (ep *endpoint) dequeue(f *frame) {
+	if f.transfer != nil {
+		f.transfer.frame = nil
+	}
+	ep.out.queue.Remove(&f.node)
+	*f = frame{}
+	ep.worker.frames.Put(f)
+}
+
+// disown parts a queued frame from its transfer. It still goes out if it has begun to, or would let the peer finish.
+func (ep *endpoint) disown(f *frame) {
+	f.transfer.frame, f.transfer = nil, nil
+	switch kind := f.head.kind(); {
+	case f.begun:
+		f.body = slices.Clone(f.body)
+	case kind == frameEager:
+		ep.credit += cost(len(f.body))
+		ep.dequeue(f)
+	case kind != frameFIN:
+		ep.dequeue(f)
+	}
+}
+
+// owe notes that an eager message of a size has been used.
+func (ep *endpoint) owe(size int) {
+	if ep.owed += cost(size); ep.owed < ep.window/4 || ep.link == nil {
+		return
+	}
+	if last := ep.out.queue.Last(); last == nil || last.begun { // any other frame would carry it as well
+		ep.signal(frameCredit, 0, 0, 0, nil)
+	}
+}

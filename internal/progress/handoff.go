@@ -1,0 +1,139 @@
+package progress
+
+import (
+	"context"
+	"time"
+)
+
+// A hand-off wakes a thread, which costs its caller several microseconds, and more where the two share a core. That
+// is wasted if the caller is back at once, as in a loop of short calls beside a long Recv, or of calls that are started
+// and then waited for. So after a streak of hand-offs in quick succession, a timer stands in for them. Work that is
+// then really left goes on about a millisecond late, once.
+const (
+	quickSuccession = 100 * time.Microsecond
+	longStreak      = 8
+	standInTime     = 500 * time.Microsecond
+)
+
+type handOffs struct {
+	last    time.Duration
+	streak  int
+	timer   *time.Timer
+	set     bool // the timer is
+	driven  bool // a caller has taken over since then
+	runners int  // goroutines that have been launched, and have yet to look for a function
+}
+
+// takeOver makes w the driver, if it waits for a task.
+func (e *Engine) takeOver(w *waiter) {
+	if w.request.task == nil {
+		return
+	}
+	if e.driver != nil {
+		e.displace()
+	}
+	e.driver, e.handOffs.driven = w, true
+}
+
+// displace takes the driving from whoever has it, who need not notice.
+func (e *Engine) displace() {
+	w := e.driver
+	e.disarm() // or peers would go on waking it
+	e.displaced.Push(&w.standby, w)
+	e.driver = nil
+	w.enlist()
+}
+
+// leave is the end of a wait.
+func (e *Engine) leave(w *waiter) {
+	if e.driver == w {
+		e.driver = nil
+	} else if w.standby.Listed() {
+		e.displaced.Remove(&w.standby)
+	}
+	if w.onEnd.Listed() {
+		if w.request.waiters.Remove(&w.onEnd); w.request.task != nil {
+			e.handOffs.streak = 0 // a displaced waiter had something coming
+		}
+	}
+}
+
+// settle finds a goroutine for the work that the lock's holder leaves.
+func (e *Engine) settle() {
+	e.RunDeferred()
+	if e.armed && e.stirred {
+		e.displace()
+	}
+	orphaned := e.pending > 0 && e.driver == nil
+	if !orphaned && e.startable.Empty() || e.postpone() {
+		return
+	}
+	e.launch()
+	if !orphaned {
+		return
+	}
+	if w := e.displaced.Last(); w != nil {
+		e.displaced.Remove(&w.standby)
+		e.driver = w
+		e.wake(w)
+		return
+	}
+	w := new(waiter)
+	e.driver = w
+	e.background.Go(func() {
+		e.Lock()
+		defer e.Unlock()
+		for e.driver == w && e.pending > 0 {
+			e.step(context.Background(), w)
+		}
+		e.leave(w)
+	})
+}
+
+// postpone counts a hand-off, and reports whether the timer stands in for it.
+func (e *Engine) postpone() bool {
+	h, t := &e.handOffs, now()
+	if h.streak++; t-h.last > quickSuccession {
+		h.streak = 0
+	}
+	if h.last = t; h.streak < longStreak {
+		return false
+	}
+	if !h.set {
+		if h.set, h.driven = true, false; h.timer == nil {
+			h.timer = time.AfterFunc(standInTime, e.standIn)
+		} else {
+			h.timer.Reset(standInTime)
+		}
+	}
+	return true
+}
+
+func (e *Engine) standIn() {
+	e.Lock()
+	defer e.Unlock()
+	h := &e.handOffs
+	if h.set = false; !h.driven {
+		h.streak = 0
+	}
+	e.launch()
+}
+
+// launch sees to it that a goroutine is on its way to the startable functions. A waiter may yet get there first.
+func (e *Engine) launch() {
+	if e.startable.Empty() || e.handOffs.runners > 0 {
+		return
+	}
+	e.handOffs.runners++
+	go func() {
+		e.Lock()
+		defer e.Unlock()
+		for e.handOffs.runners--; !e.startable.Empty(); {
+			r := e.startable.First()
+			if r.queued.Next() != nil {
+				e.launch() // this one may block
+			}
+			e.claim(r)
+		}
+	}()
+}
