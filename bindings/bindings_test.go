@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -88,7 +89,35 @@ func TestNCCL(t *testing.T) {
 	})
 }
 
-// PyTorch and nccl-tests do not start unless all of these exist.
+// ncclNeeds returns the functions that NCCL's headers declare for the host, and those that each PyTorch imports, with
+// the file that names each.
+func ncclNeeds(t *testing.T) map[string]string {
+	declared := regexp.MustCompile(`(?m)^(?:NCCL_EXTERN_C \w+|ncclResult_t|void|const char\*) +(nccl\w+) ?\(`)
+	needs := map[string]string{}
+	for pattern, name := range map[string]*regexp.Regexp{
+		"nvidia-nccl-*/include/nccl.h":             declared,
+		"nvidia-nccl-*/include/nccl_device/host.h": declared,
+		"torch-*/imports":                          regexp.MustCompile(`(?m)^(p?nccl\w+)`),
+	} {
+		files, _ := filepath.Glob(filepath.Join(testenv.Conda(t, "headers"), pattern))
+		if len(files) == 0 {
+			t.Fatalf("there is no %s", pattern)
+		}
+		for _, file := range files {
+			text, err := os.ReadFile(file)
+			found := name.FindAllStringSubmatch(string(text), -1)
+			if len(found) == 0 {
+				t.Fatalf("%s names no function (%v)", file, err)
+			}
+			for _, match := range found {
+				needs[match[1]] = file
+			}
+		}
+	}
+	return needs
+}
+
+// One missing symbol keeps a program from starting.
 func TestNCCLSymbols(t *testing.T) {
 	file, err := elf.Open(libraries(t) + "/libnccl.so.2")
 	if err != nil {
@@ -97,13 +126,9 @@ func TestNCCLSymbols(t *testing.T) {
 	defer file.Close()
 	symbols, _ := file.DynamicSymbols()
 	symbols = slices.DeleteFunc(symbols, func(s elf.Symbol) bool { return s.Section == elf.SHN_UNDEF })
-	for name := range strings.FieldsSeq(`AllGather AllReduce AlltoAll Bcast Broadcast CommAbort CommCount CommDeregister
-		CommDestroy CommFinalize CommGetAsyncError CommInitAll CommInitRank CommInitRankConfig CommInitRankScalable
-		CommQueryProperties CommRegister CommShrink CommSplit CommUserRank CommWindowDeregister CommWindowRegister
-		DevCommCreate DevCommDestroy Gather GetErrorString GetLastError GetUniqueId GetVersion GroupEnd GroupSimulateEnd
-		GroupStart MemAlloc MemFree Recv RedOpCreatePreMulSum RedOpDestroy Reduce ReduceScatter Scatter Send TeamLsa`) {
-		if !slices.ContainsFunc(symbols, func(s elf.Symbol) bool { return s.Name == "nccl"+name }) {
-			t.Errorf("nccl%s is missing", name)
+	for name, file := range ncclNeeds(t) {
+		if !slices.ContainsFunc(symbols, func(s elf.Symbol) bool { return s.Name == name }) {
+			t.Errorf("%s is missing, but is in %s", name, file)
 		}
 	}
 	page, err := os.ReadFile(testenv.Path(t, "docs/nccl.md"))

@@ -35,6 +35,17 @@ typedef struct {
 #define NCCL_CONFIG_UNDEF_INT INT_MIN
 #define NCCL_CONFIG_INITIALIZER {sizeof(ncclConfig_t), NCCL_API_MAGIC, 23000, NCCL_CONFIG_UNDEF_INT}
 
+typedef struct {
+	size_t size;
+	unsigned magic, version;
+	void *ext;
+	int minCTAs, maxCTAs, nvlsCTAs, cgaClusterSize;
+	const char *algSelection;
+	int forceAlgSelection, CTAPolicy;
+	unsigned long long userProfilerTag;
+	void *launchCompletionEvent;
+} ncclCollConfig_t;
+
 enum { NCCL_SPLIT_NOCOLOR = -1, NCCL_SHRINK_DEFAULT = 0, NCCL_SHRINK_ABORT = 1 };
 
 ncclResult_t ncclGetVersion(int *version);
@@ -77,6 +88,16 @@ ncclResult_t ncclBroadcast(NCCL_BUFFERS, int root, NCCL_ON);
 ncclResult_t ncclBcast(void *data, size_t count, ncclDataType_t type, int root, NCCL_ON);
 ncclResult_t ncclSend(const void *data, size_t count, ncclDataType_t type, int peer, NCCL_ON);
 ncclResult_t ncclRecv(void *data, size_t count, ncclDataType_t type, int peer, NCCL_ON);
+
+#define NCCL_CONFIGURED const ncclCollConfig_t *config
+ncclResult_t ncclAllReduceConfig(NCCL_BUFFERS, ncclRedOp_t op, NCCL_ON, NCCL_CONFIGURED);
+ncclResult_t ncclReduceConfig(NCCL_BUFFERS, ncclRedOp_t op, int root, NCCL_ON, NCCL_CONFIGURED);
+ncclResult_t ncclReduceScatterConfig(NCCL_BUFFERS, ncclRedOp_t op, NCCL_ON, NCCL_CONFIGURED);
+ncclResult_t ncclAllGatherConfig(NCCL_BUFFERS, NCCL_ON, NCCL_CONFIGURED);
+ncclResult_t ncclAlltoAllConfig(NCCL_BUFFERS, NCCL_ON, NCCL_CONFIGURED);
+ncclResult_t ncclGatherConfig(NCCL_BUFFERS, int root, NCCL_ON, NCCL_CONFIGURED);
+ncclResult_t ncclScatterConfig(NCCL_BUFFERS, int root, NCCL_ON, NCCL_CONFIGURED);
+ncclResult_t ncclBroadcastConfig(NCCL_BUFFERS, int root, NCCL_ON, NCCL_CONFIGURED);
 
 ncclResult_t ncclGroupStart(void);
 ncclResult_t ncclGroupEnd(void);

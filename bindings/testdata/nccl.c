@@ -146,6 +146,15 @@ static void refusals(void) {
 	OK(ncclMemAlloc(&memory, 100) || ncclCommRegister(comms[0], memory, 100, &handle));
 	OK(ncclCommDeregister(comms[0], handle) || ncclMemFree(memory));
 
+	ncclCollConfig_t tuning = {sizeof tuning, NCCL_API_MAGIC, .launchCompletionEvent = x};
+	FAILS(ncclAllGatherConfig(x, x, 1, ncclFloat32, comms[0], NULL, &tuning), ncclInvalidUsage, "launchCompletionEvent");
+	tuning.launchCompletionEvent = NULL;
+	int highest[SIZE] = {5, 7, 6};
+	OK(ncclGroupStart());
+	for (int r = 0; r < SIZE; r++) OK(ncclReduceConfig(&highest[r], &highest[r], 1, ncclInt32, ncclMax, 2, comms[r], NULL, r ? &tuning : NULL));
+	OK(ncclGroupEnd());
+	CHECK(highest[0] == 5 && highest[2] == 7);
+
 	/* An invalid argument concerns its call alone, and the group goes on. */
 	float y[SIZE][2] = {{1}, {2}, {3}};
 	OK(ncclGroupStart());
