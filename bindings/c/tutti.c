@@ -1,4 +1,5 @@
 /* The functions of tutti.h. */
+#include "backend.h"
 #include "forward.h"
 #include "runtime.h"
 
@@ -22,6 +23,10 @@ FORWARD(release, (tutti_pending pending), (pending))
 FORWARD(alloc, (size_t bytes, const tutti_place *place, void **memory), (bytes, place, memory))
 FORWARD(free, (void *memory), (memory))
 FORWARD(private_runtime, (const runtime_call *call, int *error), (call, error))
+FORWARD(private_collectives, (tutti_comm comm, const listed_call *calls, size_t count, double seconds, tutti_pending *pending),
+	(comm, calls, count, seconds, pending))
+FORWARD(private_recv_any, (tutti_comm comm, tutti_message *message, tutti_pending *pending), (comm, message, pending))
+FORWARD(private_await, (tutti_pending pending), (pending))
 
 #define PARAMETERS tutti_comm comm, void *dst, const void *src, size_t count, tutti_type type
 #define ARGUMENTS comm, dst, src, count, type

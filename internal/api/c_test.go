@@ -22,7 +22,7 @@ func cAPI(t *testing.T, sources ...string) (api list) {
 	defer file.Close()
 	exported := map[string]bool{}
 	for _, s := range must(file.DynamicSymbols()) {
-		exported[s.Name] = s.Section != elf.SHN_UNDEF && !strings.HasPrefix(s.Name, "tutti_private_") // those are for libcudart and libnccl
+		exported[s.Name] = s.Section != elf.SHN_UNDEF && !strings.HasPrefix(s.Name, "tutti_private_") // those are for libcudart, libnccl and the PyTorch backend
 	}
 
 	info := must(file.DWARF())

@@ -11,6 +11,7 @@ type executor struct {
 	runner  *Runner
 	plan    *cachedPlan
 	spaces  [3][]byte // by plan.Space
+	lists   [3]*List  // in the place of those
 	next    int       // the first step that has not started
 	running []running // in the order of the plan
 	sources []reduce.Source
@@ -41,6 +42,9 @@ func (x *executor) at(p *plan.Place, from, to int) []byte {
 		return nil
 	}
 	size := x.size(p.Wide)
+	if l := x.lists[p.Space]; l != nil {
+		return l.from(p.Offset + from*size)[:(to-from)*size]
+	}
 	return x.spaces[p.Space][p.Offset+from*size : p.Offset+to*size]
 }
 

@@ -43,6 +43,7 @@ type Runner struct {
 	dst, src []byte
 	large    bool
 	parts    []part
+	unpack   *List // where a packed result belongs
 	fusing   bool
 	executor executor
 	fusion   fusion
@@ -137,6 +138,7 @@ func (r *Runner) End(failed bool) {
 		}
 		r.executor.running, r.parts = nil, nil
 	}
+	r.endListed(failed)
 	r.executor.spaces[plan.Src], r.executor.spaces[plan.Dst] = nil, nil
 	if r.dst != nil || r.src != nil {
 		r.dst, r.src = nil, nil

@@ -133,6 +133,7 @@ func (c *Comm) run(ctx context.Context, r *plan.Request, dst, src []byte) error 
 type collective struct {
 	request progress.Request
 	comm    *Comm
+	lists   Lists
 }
 
 // collectiveTag sets the tags of collectives, which are their numbers, apart from those of messages.
@@ -152,7 +153,12 @@ func (t *collective) start(c *Comm, r *plan.Request, dst, src []byte) error {
 	latest, env := c.history.latest(), &c.runner.Envelope
 	env.Signature, env.Tag, env.Digest = latest.sig.wire(), collectiveTag|c.history.calls, latest.digest
 	t.comm, c.bytes = c, max(c.bytes, len(dst), len(src))
-	c.runner.Start(r, dst, src, &t.request)
+	if l := t.lists; l != (Lists{}) {
+		c.bytes = max(c.bytes, l.Dst.Size(), l.Src.Size())
+		c.runner.StartListed(r, dst, src, l.Dst, l.Src, &t.request)
+	} else {
+		c.runner.Start(r, dst, src, &t.request)
+	}
 	return nil
 }
 

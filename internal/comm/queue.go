@@ -29,12 +29,19 @@ func (c *Comm) InTurn(ctx context.Context, fn func() error) error {
 // Start queues a call on host memory that has been checked. If nothing is before it, it begins on this goroutine.
 func (c *Comm) Start(ctx context.Context, call *Call) *progress.Request {
 	t := &queuedCollective{ctx: ctx, sig: call.signature(), call: call.clone()}
-	t.comm, t.held = c, [2]*shared.Segment{shared.Hold(call.Dst.Bytes()), shared.Hold(call.Src.Bytes())}
+	t.comm = c
+	return t.enqueue(t)
+}
+
+// enqueue queues a task, which is t or holds it.
+func (t *queuedCollective) enqueue(task progress.Task) *progress.Request {
+	c := t.comm
+	t.held = [2]*shared.Segment{shared.Hold(t.call.Dst.Bytes()), shared.Hold(t.call.Src.Bytes())}
 	c.engine.Lock()
 	defer c.engine.Unlock()
 	before := c.group.tail
 	c.group.tail = &t.request
-	c.group.scope.Start(ctx, &t.request, t, before)
+	c.group.scope.Start(t.ctx, &t.request, task, before)
 	return &t.request
 }
 

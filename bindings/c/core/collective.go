@@ -2,11 +2,14 @@
 
 package main
 
+// #include "backend.h"
 // #include "caller.h"
 import "C"
 
 import (
 	"context"
+	"slices"
+	"time"
 	"unsafe"
 
 	"github.com/tutti/tutti/internal/buffer"
@@ -19,6 +22,8 @@ import (
 // A collective is a tutti_call, with nothing left in its caller's memory but the buffers.
 type collective struct {
 	comm.Call
+	lists  comm.Lists
+	limit  time.Duration
 	place  place
 	factor buffer.View
 	origin buffer.View // what the root of a broadcast copies to Dst first
@@ -39,32 +44,57 @@ func core_collective(self *C.caller, handle C.tutti_comm, call *C.tutti_call, st
 		if call == nil {
 			return errNull("call")
 		}
-		var k collective
-		if err := k.read(call, c.Rank(), c.Size()); err != nil {
+		k := collective{limit: c.limit()}
+		switch err := c.readCollective(&k, &C.listed_call{call: *call}); {
+		case err != nil:
 			return err
-		}
-		if err := c.Check(&k.Call); err != nil {
-			return refusal{err}
-		}
-		switch {
 		case c.interruptedOn(self):
 			return errNested
 		case started != nil:
-			*started = requests.add(request{c.startCollective(k), c})
+			*started = requests.add(request{Request: c.startCollective(&k), comm: c})
 			return nil
 		}
-		defer hold(k.Dst, k.Src, k.origin)()
-		turn := &supervisor{Context: context.Background(), self: self, comm: c}
-		return c.outcome(c.InTurn(turn, func() error { return c.run(turn, &k) }))
+		return c.collective(self, &k)
 	})
 }
 
-// startCollective queues a call. One that needs more than the engine is a function.
-func (c *communicator) startCollective(k collective) *progress.Request {
-	if !k.place.onGPU() && k.factor.Len() == 0 && k.origin.Len() == 0 {
-		return c.Start(limited(c.limit()), &k.Call)
+// readCollective fills in k, or refuses the call.
+func (c *communicator) readCollective(k *collective, call *C.listed_call) error {
+	err := k.read(call, c.Rank(), c.Size())
+	if err != nil {
+		return err
 	}
-	own, release := k, hold(k.Dst, k.Src, k.origin)
+	if k.listed() {
+		err = c.CheckListed(&k.Call, k.lists)
+	} else {
+		err = c.Check(&k.Call)
+	}
+	if err != nil {
+		return refusal{err}
+	}
+	return nil
+}
+
+// collective makes a call that has no lists, on this goroutine.
+func (c *communicator) collective(self *C.caller, k *collective) error {
+	defer hold(k.Dst, k.Src, k.origin)()
+	turn := &supervisor{Context: context.Background(), self: self, comm: c}
+	err := c.InTurn(turn, func() error { return c.run(turn, k) })
+	if err == nil && turn.err == errInterrupted { // just as it finished
+		return turn.err
+	}
+	return c.outcome(err)
+}
+
+// startCollective queues a call. One that needs more than the engine is a function.
+func (c *communicator) startCollective(k *collective) *progress.Request {
+	switch plain := !k.place.onGPU() && k.factor.Len() == 0 && k.origin.Len() == 0; {
+	case plain && k.listed():
+		return c.StartListed(limited(k.limit), &k.Call, k.lists)
+	case plain:
+		return c.Start(limited(k.limit), &k.Call)
+	}
+	own, release := *k, hold(k.Dst, k.Src, k.origin)
 	return c.Go(func() error {
 		defer release()
 		return protect(func() error { return c.run(&supervisor{Context: context.Background()}, &own) })
@@ -73,8 +103,11 @@ func (c *communicator) startCollective(k collective) *progress.Request {
 
 // run makes a call whose turn has come.
 func (c *communicator) run(s *supervisor, k *collective) (err error) {
-	defer c.impose(s, k.place)()
+	defer c.impose(s, k.place, k.limit)()
 	defer k.place.shared.Queued()
+	if k.listed() { // and has a factor
+		k.Src = buffer.FromBytes(slices.Concat(k.lists.Src.Blocks...), k.Type)
+	}
 	if k.origin.Len() > 0 {
 		err = k.place.copy(k.Dst, k.origin)
 	} else if k.factor.Len() > 0 && k.Src.Len() > 0 {
@@ -89,7 +122,8 @@ func (c *communicator) run(s *supervisor, k *collective) (err error) {
 	return c.Collective(s, &k.Call)
 }
 
-func (k *collective) read(call *C.tutti_call, rank, size int) (err error) {
+func (k *collective) read(listed *C.listed_call, rank, size int) (err error) {
+	call := &listed.call
 	if call.operation == 0 || int(call.operation) >= len(operations) {
 		return refuse("the operation is %d, which is none of tutti_operation", call.operation)
 	}
@@ -108,10 +142,20 @@ func (k *collective) read(call *C.tutti_call, rank, size int) (err error) {
 	}
 	dstCounts, srcCounts := counts(call.dst_counts, size), counts(call.src_counts, size)
 	dst, src := o.Extents(k.Root == rank)
-	if k.Dst, err = k.place.view("dst", call.dst, length(call.count, dst.Blocks(size), dstCounts), call._type); err != nil {
+	if listed.dst_blocks != nil {
+		k.lists.Dst, err = k.list(listed.dst_blocks, call, dstCounts, size)
+	} else {
+		k.Dst, err = k.place.view("dst", call.dst, length(call.count, dst.Blocks(size), dstCounts), call._type)
+	}
+	if err != nil {
 		return err
 	}
-	if k.Src, err = k.place.view("src", call.src, length(call.count, src.Blocks(size), srcCounts), call._type); err != nil {
+	if listed.src_blocks != nil {
+		k.lists.Src, err = k.list(listed.src_blocks, call, srcCounts, size)
+	} else {
+		k.Src, err = k.place.view("src", call.src, length(call.count, src.Blocks(size), srcCounts), call._type)
+	}
+	if err != nil {
 		return err
 	}
 	if o == plan.Broadcast && k.Src.Addr() != k.Dst.Addr() {
@@ -133,7 +177,7 @@ func (k *collective) read(call *C.tutti_call, rank, size int) (err error) {
 }
 
 func (k *collective) readFactor(call *C.tutti_call) (err error) {
-	switch t := k.Src.Type(); {
+	switch t := max(k.Src.Type(), k.Type); {
 	case call.factor == nil:
 	case !k.Operation.Reduces():
 		err = refuse("there is a factor, but the call reduces nothing")

@@ -39,9 +39,9 @@ func core_exchange(self *C.caller, handle C.tutti_comm, list *C.tutti_message, c
 		s := &supervisor{Context: context.Background(), self: self}
 		switch follows := c.follows(x); {
 		case started != nil && (follows || x.place.onGPU()):
-			*started = requests.add(request{c.queue(x), c})
+			*started = requests.add(request{c.queue(x), c, true})
 		case started != nil:
-			*started = requests.add(request{c.startExchange(x), c})
+			*started = requests.add(request{c.startExchange(x), c, true})
 		case follows:
 			r := c.queue(x)
 			s.timeout = c.limit()
@@ -97,7 +97,7 @@ func (x exchange) separate() (release func(), err error) {
 
 // exchange does x on this goroutine.
 func (c *communicator) exchange(s *supervisor, x exchange) error {
-	defer c.impose(s, x.place)()
+	defer c.impose(s, x.place, c.limit())()
 	defer x.place.shared.Queued()
 	release, err := x.separate()
 	defer release()
@@ -205,13 +205,19 @@ func core_probe(self *C.caller, handle C.tutti_comm, tag C.int, out *C.int) C.in
 			return refuse("the tag is %d, but must not be negative", tag)
 		}
 		return supervise(self, c.limit(), func(ctx context.Context) error {
-			for start := time.Now(); ctx.Err() == nil; time.Sleep(min(time.Since(start)/8, 2*time.Millisecond)) {
-				if rank, err := c.Probe(int(tag)); rank >= 0 || err != nil {
-					*out = C.int(rank)
-					return err
-				}
-			}
-			return timeoutError(c.limit())
+			rank, err := c.probe(ctx, int(tag))
+			*out = C.int(rank)
+			return err
 		})
 	})
+}
+
+// probe waits until some rank has sent a message with a tag that no receive has asked for.
+func (c *communicator) probe(ctx context.Context, tag int) (rank int, err error) {
+	for start := time.Now(); ctx.Err() == nil; time.Sleep(min(time.Since(start)/8, 2*time.Millisecond)) {
+		if rank, err := c.Probe(tag); rank >= 0 || err != nil {
+			return rank, err
+		}
+	}
+	return -1, timeoutError(c.limit())
 }

@@ -73,10 +73,10 @@ func (s *supervisor) Check() {
 	}
 }
 
-// impose has c's time limit run from now, and returns what must follow the call. On a GPU the limit also holds for the
+// impose has a time limit run from now, and returns what must follow the call. On a GPU the limit also holds for the
 // stream, and is a deadline for the waits that consult nobody.
-func (c *communicator) impose(s *supervisor, at place) (release context.CancelFunc) {
-	s.timeout, s.since, release = c.limit(), time.Time{}, func() {}
+func (c *communicator) impose(s *supervisor, at place, limit time.Duration) (release context.CancelFunc) {
+	s.timeout, s.since, release = limit, time.Time{}, func() {}
 	if at.onGPU() {
 		at.stream.Limit(c.Comm, s.timeout)
 	}
@@ -140,7 +140,8 @@ func supervise(self *C.caller, timeout time.Duration, fn func(context.Context) e
 // A request is what a tutti_pending stands for.
 type request struct {
 	*progress.Request
-	comm *communicator // nil for a store's
+	comm     *communicator // nil for a store's
+	messages bool
 }
 
 var requests = table[request]{what: "pending call"}
