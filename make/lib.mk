@@ -1,6 +1,6 @@
 # The C libraries, and the packages that hold them. scripts/dist runs these rules with its own BUILD, CC and GOARCH.
 
-.PHONY: lib core wheel dist
+.PHONY: lib core backends wheel dist
 CFLAGS ?= -O2 -g
 PYTHON ?= python3
 LINK_LIBRARY = $(CC) -std=c11 -Wall -Wextra $(CFLAGS) -fPIC -shared -pthread -Wl,-z,defs,-z,nodelete,-Bsymbolic-functions \
@@ -28,9 +28,19 @@ $(BUILD)/lib/remote/libcudart.so.%: $(wildcard bindings/cudart/*) $(BUILD)/lib/l
 	@mkdir -p $(@D)
 	$(LINK_LIBRARY) -DCUDA_MAJOR=$* -Wl,--default-symver -L$(@D)/.. -ltutti '-Wl,-rpath,$$ORIGIN/..'
 
-wheel: all lib
+# The PyTorch backend, for the versions in TORCH. For any other, the package compiles it on first use.
+TORCH ?=
+ALL_TORCH := $(shell grep -o 'headers:torch==[0-9.]*[0-9]' scripts/conda.txt | cut -d= -f3)
+
+$(BUILD)/torch/backend-%.so: $(wildcard bindings/torch/*pp) bindings/c/tutti.h bindings/c/backend.h bindings/python/tutti/_torch/build.py
+	CXX='$(CXX)' $(PYTHON) bindings/python/tutti/_torch/build.py $@ "$$(scripts/install headers)/torch-$*/include" bindings/torch bindings/c
+
+backends:
+	@printf '%s\n' $(TORCH) | xargs -r -P "$$(nproc)" -I {} $(MAKE) -s $(BUILD)/torch/backend-{}.so
+
+wheel: all lib backends
 	rm -f $(BUILD)/tutti-*.whl
-	$(PYTHON) bindings/python/pack.py $(BUILD)
+	$(PYTHON) bindings/python/pack.py $(BUILD) --torch $(TORCH)
 
 dist:
-	@scripts/dist $(VERSION) $(BUILD)/dist
+	@scripts/dist $(VERSION) $(BUILD)/dist '$(or $(TORCH),$(ALL_TORCH))'

@@ -50,15 +50,16 @@ test-modules:
 	done
 	go test -C examples/gomlx -count=1 ./...
 
-# Checks the Python code, and tests the package as the wheel installs it.
+# Checks the Python and C++ code, and tests the package as the wheel installs it, with the oldest and the newest PyTorch.
 .PHONY: test-python python-site
 test-python:
-	@if scripts/install --find pytorch >/dev/null && command -v $(CC) >/dev/null; then $(MAKE) python-site && scripts/test-python; \
-	else echo "NOTICE: skipped $@, which needs $(CC) and the tool set pytorch"; test -z "$$CI"; fi
+	@if scripts/install --find torch-oldest >/dev/null && command -v $(CXX) >/dev/null; then $(MAKE) python-site && scripts/test-python; \
+	else echo "NOTICE: skipped $@, which needs $(CXX) and the tool sets of PyTorch"; test -z "$$CI"; fi
 
+python-site: TORCH = $(firstword $(ALL_TORCH)) $(lastword $(ALL_TORCH))
 python-site: wheel
 	rm -rf build/python
-	"$$(scripts/install pytorch)/bin/python" -m pip install --quiet --no-index --no-deps --root-user-action ignore \
+	"$$(scripts/install torch-newest)/bin/python" -m pip install --quiet --no-index --no-deps --root-user-action ignore \
 		--target build/python build/tutti-*.whl
 
 # Fills build/gpu-tests for a machine that has a GPU and no Go. There, run ./gpu-tests, ./gpu-figures.py and ./remotegpu.

@@ -45,7 +45,15 @@ func TestFromAClone(t *testing.T) {
 		expect(t, u.sh("cd tutti\n"+readme["sh"][1]), 4, promised(readme["go"][0]))
 
 		u.save("tutti/train.py", readme["python"][0])
-		expect(t, u.sh(torchEnvironment+"cd tutti\n"+readme["sh"][2]), 2, promised(readme["python"][0]))
+		if u.id != os.Geteuid() { // compiling the backend once is enough
+			out := u.sh(torchEnvironment+`python -m pip install --quiet "git+https://$1"`+"\n"+loadsNCCL, module)
+			expect(t, out, 1, "/site-packages/tutti/lib/libnccl.so.2\n")
+			u.sh("make -C tutti lib")
+		} else {
+			out := u.sh(torchEnvironment + "cd tutti\n" + readme["sh"][2] + "CXX=false tutti run -n 2 -- python train.py")
+			expect(t, out, 4, promised(readme["python"][0]))
+			expect(t, out, 1, "that is done once, into "+u.home+"/.cache/tutti/torch")
+		}
 
 		linkC(t, u, "tutti", "export PKG_CONFIG_PATH=~/tutti/build/lib/pkgconfig")
 		firstProgram(t, u, "")
@@ -76,7 +84,7 @@ func TestFromTheArchives(t *testing.T) {
 		linkC(t, u, "source", "export PKG_CONFIG_PATH=~/opt/tutti/lib/pkgconfig")
 		firstProgram(t, u, "go mod edit -replace "+module+"=../source\n")
 
-		// With nothing but the environment in PATH, there is no compiler.
+		// With nothing but the environment in PATH, there is no compiler: the wheel's own build of the backend has to load.
 		const install = `PATH=~/venv/bin; python -m pip install --quiet "$DIST"/tutti-*_x86_64.whl` + "\n"
 		train := blocks(t, "README.md")["python"][0]
 		u.save("train.py", train)

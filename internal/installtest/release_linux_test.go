@@ -9,7 +9,9 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"runtime"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -38,7 +40,7 @@ var (
 	released  bool
 )
 
-// release runs make dist, once, and returns the folder of its files. Beside it, the source is unpacked in "origin",
+// release runs make dist, once and for the one PyTorch that the users have, and returns the folder of its files. Beside it, the source is unpacked in "origin",
 // and committed there: the checkout itself may have no history, or changes that are not committed.
 func release(t *testing.T) string {
 	if testing.Short() {
@@ -50,16 +52,18 @@ func release(t *testing.T) string {
 		testenv.Program(t, program)
 	}
 	testenv.Conda(t, "dist")
+	testenv.Conda(t, "headers")
 	releasing.Do(func() {
 		bash(t, `
 			cd "$1"
-			make dist core BUILD="$2" # core only fills Go's cache for the users
+			torch=$("$3/bin/python" -c 'import importlib.metadata as m; print(*m.version("torch").split(".")[:2], sep=".")')
+			make dist core BUILD="$2" TORCH="$torch" # core only fills Go's cache for the users
 			go mod download && go mod graph >/dev/null
 			cd "$2" && mkdir origin && tar -xf dist/tutti-*-source.tar.gz -C origin --strip-components=1
 			export GIT_CONFIG_GLOBAL=/dev/null && unset GIT_DIR GIT_INDEX_FILE GIT_WORK_TREE
 			cd origin && git init -q -b main && git add . && git -c user.name=test -c user.email=test@example.com commit -qm Source
 			chmod -R a+rX "$2"`,
-			testenv.Path(t, "."), scratch)
+			testenv.Path(t, "."), scratch, testenv.Conda(t, "pytorch"))
 		released = true
 	})
 	if !released {
@@ -108,13 +112,14 @@ func TestOldestGlibc(t *testing.T) {
 			dir := t.TempDir()
 			out := bash(t, `"$1/bin/auditwheel" show "$2"/tutti-*-manylinux_2_28_$3.whl`, testenv.Conda(t, "checkers"), dist, machine)
 			var minor int
-			_, verdict, _ := strings.Cut(strings.Join(strings.Fields(out), " "), "is consistent with the following platform tag: ")
+			_, verdict, _ := strings.Cut(strings.Join(strings.Fields(out), " "), "constrains the platform tag to ")
 			if _, err := fmt.Sscanf(verdict, `"manylinux_2_%d_`+machine, &minor); err != nil || minor > 28 {
 				t.Errorf("the wheel is not manylinux_2_28:\n%s", out)
 			}
 
 			bash(t, `cd "$1" && mkdir archive && tar -xf "$2"/tutti-*-linux-$3.tar.gz -C archive --strip-components=1 &&
 				"$5/bin/python" -m zipfile --extract "$2"/tutti-*_$4.whl wheel`, dir, dist, arch, machine, tools)
+			checkNeeds(t, dir+"/wheel/tutti/lib")
 			checkLibraries(t, dir+"/archive", dir+"/wheel/tutti", tools, testenv.Path(t, ".")+"/")
 
 			// qemu takes the loader and the libraries from the sysroot. It does not follow an exec, so ranks start by hand.
@@ -130,6 +135,24 @@ func TestOldestGlibc(t *testing.T) {
 				dir, tools, machine, testenv.Program(t, "qemu-"+machine), testenv.Path(t, "bindings/testdata"), testenv.Build(t, "cmd/tutti"))
 			expect(t, out, 1, "linux/"+arch, benchPassed)
 		})
+	}
+}
+
+// checkNeeds checks that a wheel's libraries need only each other, the system's and PyTorch's, which auditwheel does not know.
+func checkNeeds(t *testing.T, folder string) {
+	allowed := regexp.MustCompile(`^(lib(c|dl|m|pthread|resolv|gcc_s|stdc\+\+|tutti|c10|torch_cpu)|ld-linux.*)\.so`)
+	libraries, _ := filepath.Glob(folder + "/*.so*")
+	nested, _ := filepath.Glob(folder + "/*/*.so*")
+	for _, path := range append(libraries, nested...) {
+		file, err := elf.Open(path)
+		if err != nil {
+			t.Fatal(err)
+		}
+		needed, err := file.ImportedLibraries()
+		file.Close()
+		if others := slices.DeleteFunc(needed, allowed.MatchString); err != nil || len(others) > 0 {
+			t.Errorf("%s needs %q (%v)", path, others, err)
+		}
 	}
 }
 

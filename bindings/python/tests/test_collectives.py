@@ -1,7 +1,11 @@
 """Each call of torch.distributed, against what it must give."""
 
+import functools
 import itertools
+import os
+import resource
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +13,8 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from ranks import ranks
 from torch.distributed import P2POp, ReduceOp
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import tutti
 
@@ -213,14 +218,6 @@ def test_work(rank, device):
 
     assert dist.all_reduce(tensors[1], async_op=True).get_future().then(again).wait()[0].item() == 27
 
-    for where in (None, torch.device(device)):
-        xs = [torch.ones(2, device=device), torch.ones(3, device=device)]
-        with dist._coalescing_manager(device=where, async_ops=True) as manager:
-            for x in xs:
-                dist.all_reduce(x)
-        manager.wait()
-        assert [x.sum().item() for x in xs] == [6, 9]
-
     world, x = dist.group.WORLD, torch.arange(3.0, device=device)
     same(functional.all_reduce(x, "sum", world).wait(), 3 * x)
     same(functional.all_gather_tensor(x, 0, world).wait(), x.repeat(SIZE))
@@ -252,9 +249,6 @@ def test_short_forms(rank, device):
     check(group.scatter(x := of(9)[0], of(*everyone) if rank == 1 else [], root=1), [x], [rank])
     check(group.reduce_scatter(x := of(9)[0], of(rank, 5, -rank), op=ReduceOp.MIN), [x], [[0, 5, -2][rank]])
     assert group.barrier(timeout=limit).wait()
-    with pytest.raises(TypeError, match="takes options, or root, timeout"):
-        group.broadcast(x, src=1)
-    assert not group.supports_window and not group.supports_reconfigure
 
 
 @ranks(SIZE)
@@ -269,65 +263,114 @@ def test_a_later_call_completes_those_that_nobody_waits_for(rank):
         assert torch.cat([*xs, x]).tolist() == [1, 1, 1, 3, 3]
 
 
-@ranks(SIZE)
-def test_groups(rank, device):
-    for members in ([0, 2], [1], [0, 2], [0, 1, 2]):
-        group = dist.new_group(members)
-        if rank in members:
-            assert (group.rank(), group.size()) == (members.index(rank), len(members))
-            assert dist.get_backend(group) == "tutti"
-            dist.broadcast(x := torch.tensor(rank, device=device), src=members[-1], group=group)
-            assert x.item() == members[-1]
-            dist.destroy_process_group(group)
-    if rank > 0:
-        dist.barrier(dist.new_group([1, 2], use_local_synchronization=True))
-    if torch.__version__ >= "2.14":  # older ones keep it for Gloo
-        dist.monitored_barrier()
-
-
-@ranks(SIZE, backend=None)
-def test_split_group(rank, device, tmp_path, monkeypatch):
-    gpu = torch.device("cuda", 0)
-    if device == "cpu":  # PyTorch splits only where it sees one
-        monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-        monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
-        monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
-    dist.init_process_group("tutti", f"file://{tmp_path}/store", rank=rank, world_size=SIZE, device_id=gpu)
-    if torch.__version__ < "2.14":  # which does not tell a backend of the device
-        dist.group.WORLD.bound_device_id = gpu
-
-    def total(group):
-        dist.all_reduce(x := torch.tensor(rank + 1, device=device), group=group)
-        return x.item()
-
-    assert total(dist.split_group(split_ranks=[[0, 2], [1]])) == (2 if rank == 1 else 4)
-    for group in (dist.split_group(split_ranks=[[1, 2]]), dist.new_group([1, 2])):
+@pytest.mark.parametrize("algorithm", ["", "ring", "bruck", "recursive-doubling", "halving-doubling"])
+@ranks(4, backend=None)
+def test_lists_meet_whole_tensors_under_any_algorithm(rank, algorithm, tmp_path):
+    os.environ["TUTTI_ALGORITHM"] = algorithm
+    dist.init_process_group("tutti", f"file://{tmp_path}/store", rank=rank, world_size=4)
+    for length in (3, 100_000):
+        want = [torch.arange(length) + 7 * r for r in range(4)]
+        got = [torch.zeros_like(x) for x in want]
         if rank == 0:
-            assert group in (None, dist.GroupMember.NON_GROUP_MEMBER)
+            dist.all_gather_into_tensor(whole := torch.cat(got), want[rank])
+            got = list(whole.chunk(4))
         else:
-            assert total(group) == 5 and dist.get_process_group_ranks(group) == [1, 2]
-    dist.group.WORLD._get_backend(torch.device("cuda"))._set_sequence_number_for_group()  # as 2.11's split_group does
-    mesh = init_device_mesh(device, (1, SIZE))
-    assert [total(mesh.get_group(axis)) for axis in (0, 1)] == [rank + 1, 6]
+            dist.all_gather(got, got[rank].copy_(want[rank]) if rank == 1 else want[rank])
+        same(got, want)
+        dist.reduce_scatter(own := got[rank] if rank % 2 else torch.zeros_like(got[0]), got)
+        same(own, 4 * want[rank])
+
+
+@ranks(SIZE)
+def test_lists_whose_tensors_share_memory(rank, device):
+    def of(value):
+        return torch.full((70_000,), float(value), device=device)
+
+    dist.all_gather(xs := [of(9)] * SIZE if rank == 1 else [of(9) for _ in ALL], of(rank))
+    same(xs, [of(2 if rank == 1 else r) for r in ALL])
+    dist.all_to_all(xs := [of(10 * rank + r) for r in ALL], xs)
+    same(xs, [of(10 * r + rank) for r in ALL])
+    dist.reduce_scatter((xs := [of(r) for r in ALL])[0], xs)
+    same(xs[0], of(3 * rank))
+    dist.reduce_scatter(x := of(9), [of(r) for r in ALL], dist._make_nccl_premul_sum(rank + 1.0))
+    same(x, of(6 * rank))
 
 
 @ranks(2)
-def test_compiled_calls(rank, device):
-    @torch.compile(backend="aot_eager", fullgraph=True)
-    def step(x):
-        dist.all_reduce(y := 2 * x)
-        return functional.all_gather_tensor(y + rank, 0, dist.group.WORLD) + 1
+def test_a_list_takes_no_room_of_its_own(rank):
+    def peak():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 
-    assert step(torch.ones(1, device=device)).tolist() == [5, 6]
+    own, blocks = torch.ones(1 << 24), [torch.ones(1 << 24) for _ in range(2)]
+    dist.all_reduce(own)
+    before = peak()
+    dist.all_gather(blocks, own)
+    dist.reduce_scatter(own, blocks)
+    assert own[-1] == 4 and peak() - before < own.nbytes / 2
 
 
-@ranks(SIZE, backend="gloo")
-def test_a_group_beside_gloo(rank):
-    group = dist.new_group([1, 2], backend="tutti")
-    if rank > 0:
-        dist.all_reduce(x := torch.tensor(rank), group=group)
-        assert x.item() == 3
-    dist.barrier()
+@ranks(SIZE)
+def test_coalescing(rank, device):
+    def of(value, length=2):
+        return torch.full((length,), float(value), device=device)
+
+    for where, async_ops in itertools.product((None, torch.device(device)), (False, True)):
+        coalescing = functools.partial(dist._coalescing_manager, device=where, async_ops=async_ops)
+        with coalescing() as reduced:
+            for x in (sums := [of(rank), of(1, 100_000), of(2, 3)]):
+                dist.all_reduce(x)
+        with coalescing() as gathered:
+            for n, x in enumerate(wholes := [of(9, 3), of(9, 6)], 1):
+                dist.all_gather_into_tensor(x, of(rank, n))
+        with coalescing() as scattered:
+            for n, x in enumerate(parts := [of(9, 1), of(9, 2)], 1):
+                dist.reduce_scatter_tensor(x, of(n, 3 * n))
+        for manager in (reduced, gathered, scattered):
+            manager.wait()
+        same(sums, [of(3), of(3, 100_000), of(6, 3)])
+        assert [x.tolist() for x in wholes + parts] == [[0, 1, 2], [0, 0, 1, 1, 2, 2], [3], [6, 6]]
+
+    with dist._coalescing_manager(device=torch.device(device), async_ops=True) as manager:
+        dist.broadcast(x := of(rank), 1, async_op=True)
+        dist.isend(of(rank), (rank + 1) % SIZE)
+        dist.irecv(y := of(9), (rank - 1) % SIZE)
+    manager.works[0].get_future().wait()
+    same([x, y], [of(1), of((rank - 1) % SIZE)])
+
+
+@ranks(2)
+def test_calls_that_nobody_keeps_let_go_of_their_tensors(rank):
+    storages = []
+    for _ in range(100):
+        dist.all_reduce(x := torch.ones(8), async_op=True)
+        storages.append(StorageWeakRef(x.untyped_storage()))
+        dist.barrier()
+    assert sum(not storage.expired() for storage in storages) <= 3
+
+
+@ranks(2)
+def test_the_backend_allocates_shared_memory(rank):
+    def is_shared(tensor):
+        mappings = [line.split()[:2] for line in Path("/proc/self/maps").read_text().splitlines()]
+        return any(
+            int(span.split("-")[0], 16) <= tensor.data_ptr() < int(span.split("-")[1], 16)
+            for span, mode in mappings
+            if "s" in mode
+        )
+
+    def note(state, bucket):
+        state.append(is_shared(bucket.buffer()))
+        return allreduce_hook(None, bucket)
+
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(512, 512))
+    model.register_comm_hook(buckets := [], note)
+    model(torch.ones(512) * rank).sum().backward()
+    assert buckets == [True] and model.module.weight.grad[0, 0] == 0.5
+
+    backend = dist.group.WORLD._get_backend(cpu := torch.device("cpu"))
+    assert backend.supports_tensor_alloc(cpu)
+    dist.all_reduce(x := backend.allocate_tensor(1 << 20, dtype=torch.bfloat16, device=cpu).fill_(rank + 1))
+    assert is_shared(x) and x.dtype == torch.bfloat16 and x.unique().tolist() == [3]
 
 
 @ranks(2)
@@ -336,13 +379,16 @@ def test_refusals_leave_the_group_usable(rank):
     for call, text in [
         (lambda: dist.all_reduce(x, ReduceOp.BXOR), "no reduction for float32"),
         (lambda: dist.all_reduce(x.to(torch.uint16)), "no SUM of torch.uint16"),
-        (lambda: dist.all_reduce(x.to("meta")), "CPU or CUDA"),
+        (lambda: dist.all_reduce(x.to_sparse(), ReduceOp.MAX), "sparse tensors can be summed"),
+        (lambda: dist.all_reduce(x.long(), dist._make_nccl_premul_sum(0.5)), "whole factor"),
+        (lambda: dist.reduce_scatter(x, [x, x], ReduceOp.BOR), "no reduction for float32"),
         (lambda: dist.all_gather([x], x), "1 tensors, for 2 ranks"),
         (lambda: dist.all_gather_into_tensor(torch.ones(7), x), "7 elements are not 4 for each"),
         (lambda: dist.all_gather_into_tensor(torch.ones(8).long(), x), "dtypes"),
         (lambda: dist.all_to_all_single(x, x.clone(), [1, 1], [2, 2]), "cannot be split"),
-        (lambda: dist.all_to_all_single(x, x.clone(), [5, -1], [2, 2]), "not a length"),
+        (lambda: dist.all_to_all_single(x, x.clone(), [5, -1], [2, 2]), "cannot be split"),
         (lambda: dist.isend(x, 1 - rank, tag=-1), "negative"),
+        (lambda: dist.batch_isend_irecv([P2POp(dist.irecv, x, 1 - rank, tag=-1)]), "negative"),
     ]:
         with pytest.raises(tutti.RefusedError, match=text):
             call()

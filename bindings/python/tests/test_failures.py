@@ -1,10 +1,13 @@
 """What happens when a rank dies, disagrees or never comes, and when the program forks or gets a signal."""
 
+import gc
+import multiprocessing
 import os
 import signal
 import sys
 import threading
 import time
+import weakref
 from datetime import timedelta
 
 import pytest
@@ -44,6 +47,22 @@ def test_a_dead_rank_fails_backward(rank):
     exit_after_word_from_rank_0(rank)
     with pytest.raises(tutti.PeerError, match="rank 1"):
         loss.backward()
+
+
+@ranks(2)
+def test_a_failure_leaves_no_cycle_that_keeps_the_model(rank):
+    def step(model):
+        model(torch.ones(4)).sum().backward()
+
+    gc.disable()
+    model = DistributedDataParallel(torch.nn.Linear(4, 4))
+    alive = weakref.ref(model)
+    exit_after_word_from_rank_0(rank)
+    try:
+        step(model)
+    except tutti.PeerError:
+        del model
+    assert alive() is None
 
 
 def later(number):
@@ -98,7 +117,9 @@ def test_a_handler_may_destroy_the_group(rank):
 
 @ranks(2)
 def test_starting_anew_after_a_failure(rank):
-    dist.barrier(dist.new_group())
+    dist.barrier(group := dist.new_group())
+    if rank == 0:
+        dist.barrier(group, async_op=True)
     exit_after_word_from_rank_0(rank)
     with pytest.raises(tutti.PeerError):
         dist.barrier()
@@ -231,3 +252,24 @@ def test_forked_loaders(rank):
         os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
     dist.barrier()
+
+
+@pytest.mark.parametrize("last", ["broadcast", "isend", "destroy"])
+@ranks(2, backend=None)
+def test_forked_ranks_may_end_without_cleaning_up(rank, last, tmp_path):
+    def program():
+        dist.init_process_group("tutti", f"file://{tmp_path}/store", rank=rank, world_size=2)
+        dist.barrier()
+        time.sleep(0.5 * rank)
+        x = torch.full((10**6 if last == "isend" else 4,), 7 - 7 * rank)
+        if last == "broadcast":
+            dist.broadcast(x, 0)
+        elif last == "isend":
+            dist.recv(x, 0) if rank else dist.isend(x, 1)
+        elif rank == 1:
+            dist.destroy_process_group()
+        assert x[-1] == 7 or last == "destroy"
+
+    (child := multiprocessing.get_context("fork").Process(target=program)).start()
+    child.join()
+    assert child.exitcode == 0

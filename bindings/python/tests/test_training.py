@@ -57,6 +57,22 @@ def ddp_with_extras(mesh, device, **_):
     return trained
 
 
+def ddp_dividing_by_those_that_train(mesh, device, **_):
+    model = DistributedDataParallel(network(device), process_group=mesh.get_group())
+    model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+    trained = train(model, device, dist.get_rank())
+    model = DistributedDataParallel(network(device), process_group=mesh.get_group())
+    with model.join(divide_by_initial_world_size=False):
+        for step in range(2 + dist.get_rank()):
+            model(torch.eye(7, device=device) + step).sum().backward()
+    return trained, model.module[0].weight.grad.cpu() if dist.get_rank() else None
+
+
+def ddp_compiled(mesh, device, **_):
+    model = DistributedDataParallel(network(device), process_group=mesh.get_group())
+    return train(torch.compile(model, backend="aot_eager"), device, dist.get_rank())
+
+
 def ddp_static_with_zero(mesh, device, **_):
     group = mesh.get_group()
     model = DistributedDataParallel(network(device), process_group=group, static_graph=True)
@@ -109,7 +125,19 @@ def checkpoints(mesh, device, folder):
 
 
 @pytest.mark.parametrize(
-    "way", [ddp, ddp_with_extras, ddp_static_with_zero, ddp_sparse, fsdp2, tensor_parallel, pipeline, checkpoints]
+    "way",
+    [
+        ddp,
+        ddp_with_extras,
+        ddp_dividing_by_those_that_train,
+        ddp_compiled,
+        ddp_static_with_zero,
+        ddp_sparse,
+        fsdp2,
+        tensor_parallel,
+        pipeline,
+        checkpoints,
+    ],
 )
 @ranks(2)
 def test_like_gloo(rank, way, device, tmp_path):

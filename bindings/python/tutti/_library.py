@@ -5,6 +5,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
+from typing import NoReturn
 
 from ._errors import Error, MismatchError, PeerError, RefusedError, TimedOutError
 
@@ -15,9 +16,6 @@ _EXCEPTIONS = {REFUSED: RefusedError, MISMATCH: MismatchError, TIMED_OUT: TimedO
 
 # What signal handlers have raised during the main thread's present call.
 _raised: list[BaseException] = []
-
-# How many calls have raised the failure of a communicator.
-failures = 0
 
 
 def _run_signal_handlers() -> Iterator[int]:
@@ -64,15 +62,25 @@ def heed_signals() -> None:
 
 def check(status: int) -> None:
     """Raises the exception for the status of this thread's latest call."""
-    global failures
+    if status != 0:
+        fail(status, _library().tutti_error().decode(errors="replace"), _library().tutti_error_rank())
+    _raise_from_handler()
+
+
+def fail(status: int, message: str, rank: int) -> NoReturn:
+    """Raises the exception for a failure. No variable holds it, or its traceback would keep all callers' alive."""
+    _raise_from_handler()
+    raise _exception(status, message, rank)
+
+
+def _raise_from_handler() -> None:
     if _raised and threading.current_thread() is threading.main_thread():
         raise _raised.pop()
-    if status == 0:
-        return
-    failures += status != REFUSED
-    message = _library().tutti_error().decode(errors="replace")
-    if status == PEER:
-        error = PeerError(message)
-        error.rank = _library().tutti_error_rank()
-        raise error
-    raise _EXCEPTIONS.get(status, Error)(message)
+
+
+def _exception(status: int, message: str, rank: int) -> Error:
+    if status != PEER:
+        return _EXCEPTIONS.get(status, Error)(message)
+    error = PeerError(message)
+    error.rank = rank
+    return error

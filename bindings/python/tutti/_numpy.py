@@ -10,6 +10,7 @@ from ._communicator import OPS, TYPES, Call, Communicator, Message
 from ._errors import RefusedError
 
 if TYPE_CHECKING:
+    from numpy import generic
     from numpy.typing import NDArray
 
     Array = NDArray[Any]
@@ -98,14 +99,14 @@ class Comm:
         self._run(calls.REDUCE_SCATTER, result, array, op=op)
         return result
 
-    def all_gather(self, array: Array) -> Array:
+    def all_gather(self, array: Array | generic) -> Array:
         """Returns the arrays of all ranks, stacked."""
         array = _dense(array)
         result = _empty(array, (self.size, *array.shape))
         self._run(calls.ALL_GATHER, result, array)
         return result
 
-    def gather(self, array: Array, root: int = 0) -> Array | None:
+    def gather(self, array: Array | generic, root: int = 0) -> Array | None:
         """Returns the arrays of all ranks, stacked, to root, and None to the others."""
         array = _dense(array)
         result = _empty(array, (self.size, *array.shape)) if self.rank == root else None
@@ -155,7 +156,7 @@ class Comm:
         self._communicator.run(Call(operation, kind, to, of, elements, _op(op, block) if op is not None else 0, root))
 
 
-def _dense(array: Array, written: bool = False) -> Array:
+def _dense(array: Any, written: bool = False) -> Array:
     """Returns array, or a copy, in C order and this machine's byte order."""
     import numpy
 

@@ -157,8 +157,11 @@ def _choice(what: str, value: str | None, choices: list[str | None]) -> int:
 def _workers(comm: Any) -> tuple[Communicator, bool]:
     """Returns the communicator of the workers, and whether it is new."""
     dist = sys.modules.get("torch.distributed")
-    if comm is None and dist and dist.is_initialized() and hasattr(dist.group.WORLD, "_communicator"):
-        comm = dist.group.WORLD
+    if dist and dist.is_initialized() and (comm is None or isinstance(comm, dist.ProcessGroup)):
+        from ._torch.group import communicator_of
+
+        if found := communicator_of(comm or dist.group.WORLD):
+            return found, False
     if comm is None:
         return _communicator.join(), True
     if not hasattr(comm, "_communicator"):
