@@ -6,7 +6,7 @@ compare:
 	@case " $(ARGS) " in "  " | " -"* | *" torch "*) $(MAKE) -s python-site >&2 ;; esac
 	@case " $(ARGS) " in "  " | " -"* | *" callers "*) $(MAKE) -s lib >&2 ;; esac
 	@CGO_ENABLED=0 go build -o build/compare ./internal/bench/compare
-	@openmpi=$$(scripts/install openmpi) && mpich=$$(scripts/install mpich) && pytorch=$$(scripts/install pytorch) && \
+	@openmpi=$$(scripts/install openmpi) && mpich=$$(scripts/install mpich) && pytorch=$$(scripts/install torch-newest) && \
 		PYTHONPATH=$$PWD/build/python build/compare run --tutti "$(abspath $(BUILD))" \
 		--openmpi "$$openmpi" --mpich "$$mpich" --pytorch "$$pytorch" $(ARGS)
 

@@ -8,11 +8,11 @@ import (
 	"github.com/tutti/tutti/internal/bench"
 )
 
-// costs lists what is measured of tutti alone, against a fixed limit.
+// costs lists what has tables of its own.
 var costs = []struct {
 	name    string
 	measure func(*run) error
-}{{"callers", (*run).callers}, {"scaling", (*run).scaling}, {"idle", (*run).idle}, {"memory", (*run).memory}}
+}{{"callers", (*run).callers}, {"torch", (*run).torch}, {"scaling", (*run).scaling}, {"idle", (*run).idle}, {"memory", (*run).memory}}
 
 // once starts a peer for one order.
 func (r *run) once(p *peer, ranks int, o order) (bench.Batch, error) {

@@ -117,7 +117,7 @@ func (r *run) all() error {
 		}
 	}
 	for _, c := range costs {
-		if selected(r.Suites, c.name) && r.wants(tuttiGo) {
+		if selected(r.Suites, c.name) && (r.wants(tuttiGo) || c.name == "torch") {
 			if err := c.measure(r); err != nil {
 				return fmt.Errorf("%s: %w", c.name, err)
 			}

@@ -70,11 +70,8 @@ func (r *run) orders(s suite) (orders []order) {
 			continue
 		}
 		sizes, kinds := r.sizesOr(s.sizes...), slices.DeleteFunc([]data{unchanged, fresh}, func(d data) bool { return !selected(r.Data, dataNames[d]) })
-		switch operation {
-		case "barrier":
+		if operation == "barrier" {
 			sizes, kinds = []bench.Size{0}, []data{unchanged}
-		case orderStep:
-			kinds = []data{fresh}
 		}
 		if s.training {
 			kinds = []data{training}

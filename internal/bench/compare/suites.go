@@ -102,7 +102,7 @@ func suites() []suite {
 			tables: []table{{"The chosen algorithm", column{"chosen", goSlices.peers}, column{"best forced", forcedPeers(ranks)}, aims{least, least, least}}},
 		})
 	}
-	return append(all, torchSuites()...)
+	return all
 }
 
 // halfTables sets sums of 16-bit floats against float32 sums of as many bytes.

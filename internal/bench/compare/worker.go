@@ -58,6 +58,7 @@ type workerCommand struct {
 	UseGo       bool
 	UseExchange bool
 	Metrics     bool
+	AsTorch     bool
 }
 
 func (cmd *workerCommand) Run() (err error) {
@@ -187,6 +188,10 @@ func (w *worker) prepare(o order) (err error) {
 	}
 	cfg.Fresh = o.data == fresh
 	w.prepared = o
+	if w.AsTorch {
+		w.workload, err = newAsTorch(w.comm, o)
+		return err
+	}
 	if o.data == training {
 		w.workload, err = bench.NewTraining(w.comm, w.memory, cfg, o.size)
 		return err
