@@ -40,85 +40,102 @@ func (op Op) check() error {
 
 // Barrier returns once all ranks have called it.
 func (c *Comm) Barrier(ctx context.Context) error {
-	return c.collective(ctx, plan.Request{Operation: plan.Barrier}, Buffer{}, Buffer{})
+	return c.collective(ctx, &comm.Call{Request: plan.Request{Operation: plan.Barrier}})
 }
 
 // Broadcast copies root's buf to that of every other rank.
 func (c *Comm) Broadcast(ctx context.Context, buf Buffer, root int) error {
-	return c.collective(ctx, plan.Request{Operation: plan.Broadcast, Root: root}, buf, Buffer{})
+	return c.collective(ctx, &comm.Call{Request: plan.Request{Operation: plan.Broadcast, Root: root}, Dst: buf.view})
 }
 
 // AllReduce reduces the src of all ranks, element by element, into the dst of every rank.
 func (c *Comm) AllReduce(ctx context.Context, dst, src Buffer, op Op) error {
-	return c.collective(ctx, plan.Request{Operation: plan.AllReduce, Op: elem.Op(op)}, dst, src)
+	return c.collective(ctx, &comm.Call{Request: plan.Request{Operation: plan.AllReduce, Op: elem.Op(op)}, Dst: dst.view, Src: src.view})
 }
 
 // Reduce is like AllReduce, but only root gets the result.
 func (c *Comm) Reduce(ctx context.Context, dst, src Buffer, op Op, root int) error {
-	return c.collective(ctx, plan.Request{Operation: plan.Reduce, Op: elem.Op(op), Root: root}, dst, src)
+	return c.collective(ctx, &comm.Call{
+		Request: plan.Request{Operation: plan.Reduce, Op: elem.Op(op), Root: root},
+		Dst:     dst.view, Src: src.view,
+	})
 }
 
 // ReduceScatter reduces the src of all ranks, and gives rank i block i of the result. src is Size times
 // as long as dst.
 func (c *Comm) ReduceScatter(ctx context.Context, dst, src Buffer, op Op) error {
-	return c.collective(ctx, plan.Request{Operation: plan.ReduceScatter, Op: elem.Op(op)}, dst, src)
+	return c.collective(ctx, &comm.Call{Request: plan.Request{Operation: plan.ReduceScatter, Op: elem.Op(op)}, Dst: dst.view, Src: src.view})
 }
 
 // AllGather copies the src of rank i to block i of every dst, which is Size times as long.
 func (c *Comm) AllGather(ctx context.Context, dst, src Buffer) error {
-	return c.collective(ctx, plan.Request{Operation: plan.AllGather}, dst, src)
+	return c.collective(ctx, &comm.Call{Request: plan.Request{Operation: plan.AllGather}, Dst: dst.view, Src: src.view})
 }
 
 // AllToAll copies block j of rank i's src to block i of rank j's dst. Both have Size equal blocks.
 func (c *Comm) AllToAll(ctx context.Context, dst, src Buffer) error {
-	return c.collective(ctx, plan.Request{Operation: plan.AllToAll}, dst, src)
+	return c.collective(ctx, &comm.Call{Request: plan.Request{Operation: plan.AllToAll}, Dst: dst.view, Src: src.view})
 }
 
 // Gather is like AllGather, but only root gets the result.
 func (c *Comm) Gather(ctx context.Context, dst, src Buffer, root int) error {
-	return c.collective(ctx, plan.Request{Operation: plan.Gather, Root: root}, dst, src)
+	return c.collective(ctx, &comm.Call{Request: plan.Request{Operation: plan.Gather, Root: root}, Dst: dst.view, Src: src.view})
 }
 
 // Scatter copies block i of root's src, which is Size times as long as dst, to the dst of rank i.
 func (c *Comm) Scatter(ctx context.Context, dst, src Buffer, root int) error {
-	return c.collective(ctx, plan.Request{Operation: plan.Scatter, Root: root}, dst, src)
+	return c.collective(ctx, &comm.Call{Request: plan.Request{Operation: plan.Scatter, Root: root}, Dst: dst.view, Src: src.view})
 }
 
 // ReduceScatterV is ReduceScatter where block i has counts[i] elements. All ranks give the same counts.
 func (c *Comm) ReduceScatterV(ctx context.Context, dst, src Buffer, op Op, counts []int) error {
-	return c.collective(ctx, plan.Request{Operation: plan.ReduceScatter, Op: elem.Op(op), Uneven: true, Counts: counts}, dst, src)
+	return c.collective(ctx, &comm.Call{
+		Request: plan.Request{Operation: plan.ReduceScatter, Op: elem.Op(op), Uneven: true, Counts: counts},
+		Dst:     dst.view, Src: src.view,
+	})
 }
 
 // AllGatherV is AllGather where block i has counts[i] elements. All ranks give the same counts.
 func (c *Comm) AllGatherV(ctx context.Context, dst, src Buffer, counts []int) error {
-	return c.collective(ctx, plan.Request{Operation: plan.AllGather, Uneven: true, Counts: counts}, dst, src)
+	return c.collective(ctx, &comm.Call{
+		Request: plan.Request{Operation: plan.AllGather, Uneven: true, Counts: counts},
+		Dst:     dst.view, Src: src.view,
+	})
 }
 
 // AllToAllV is AllToAll where this rank sends srcCounts[i] elements to rank i, and receives dstCounts[i]
 // from it. In place, the two lists must be equal.
 func (c *Comm) AllToAllV(ctx context.Context, dst, src Buffer, dstCounts, srcCounts []int) error {
-	return c.collective(ctx, plan.Request{Operation: plan.AllToAll, Uneven: true, Counts: srcCounts, RecvCounts: dstCounts}, dst, src)
+	return c.collective(ctx, &comm.Call{
+		Request: plan.Request{Operation: plan.AllToAll, Uneven: true, Counts: srcCounts, RecvCounts: dstCounts},
+		Dst:     dst.view, Src: src.view,
+	})
 }
 
 // GatherV is Gather where block i has counts[i] elements. Only root's counts matter.
 func (c *Comm) GatherV(ctx context.Context, dst, src Buffer, counts []int, root int) error {
-	return c.collective(ctx, plan.Request{Operation: plan.Gather, Root: root, Uneven: true, Counts: counts}, dst, src)
+	return c.collective(ctx, &comm.Call{
+		Request: plan.Request{Operation: plan.Gather, Root: root, Uneven: true, Counts: counts},
+		Dst:     dst.view, Src: src.view,
+	})
 }
 
 // ScatterV is Scatter where block i has counts[i] elements. Only root's counts matter.
 func (c *Comm) ScatterV(ctx context.Context, dst, src Buffer, counts []int, root int) error {
-	return c.collective(ctx, plan.Request{Operation: plan.Scatter, Root: root, Uneven: true, Counts: counts}, dst, src)
+	return c.collective(ctx, &comm.Call{
+		Request: plan.Request{Operation: plan.Scatter, Root: root, Uneven: true, Counts: counts},
+		Dst:     dst.view, Src: src.view,
+	})
 }
 
-func (c *Comm) collective(ctx context.Context, r plan.Request, dst, src Buffer) error {
-	call := comm.Call{Request: r, Dst: dst.view, Src: src.view}
-	if c == nil || ctx == nil || Op(r.Op) > Avg {
-		return inCall(call.Name(), cmp.Or(c.checkCall(ctx), Op(r.Op).check()))
+func (c *Comm) collective(ctx context.Context, call *comm.Call) error {
+	if c == nil || ctx == nil || Op(call.Op) > Avg {
+		return inCall(call.Name(), cmp.Or(c.checkCall(ctx), Op(call.Op).check()))
 	}
-	if err := c.inner.Check(&call); err != nil {
+	if err := c.inner.Check(call); err != nil {
 		return err
 	}
-	return c.inner.Collective(ctx, &call)
+	return c.inner.Collective(ctx, call)
 }
 
 // AllReduceMany reduces each src[i] into dst[i], as one call that sends small tensors together. All have

@@ -120,7 +120,7 @@ func TestCollectivesOverTLS(t *testing.T) {
 }
 
 func TestEachWayOfCopying(t *testing.T) {
-	for _, route := range []string{"staged-stream", "kernel", "receiver-stream", "sender-cached", "sender-stream", "auto-stream"} {
+	for _, route := range []string{"staged-stream", "receiver-stream", "sender-cached", "sender-stream", "auto-stream"} {
 		for mix, mapped := range memoryMixes {
 			t.Run(route+"/"+mix, func(t *testing.T) {
 				t.Setenv("TUTTI_COPY", route)

@@ -78,7 +78,7 @@ func TestPollingLosesNothing(t *testing.T) {
 			return cmp.Or(err, sumsRight(ctx, c, 1000))
 		}, tutti.WithTransport(transport))
 	}
-	for _, way := range [][2]string{{"tcp", ""}, {"shm", ""}, {"shm", "staged"}, {"shm", "staged-stream"}, {"shm", "kernel"}, {"shm", "receiver"}, {"shm", "sender"}} {
+	for _, way := range [][2]string{{"tcp", ""}, {"shm", ""}, {"shm", "staged"}, {"shm", "staged-stream"}, {"shm", "receiver"}, {"shm", "sender"}} {
 		for mix := range 4 {
 			source, target := mix&1 != 0, mix&2 != 0
 			t.Run(fmt.Sprintf("%s %s from %s to %s", way[0], way[1], pick(source, "Go", "Alloc"), pick(target, "Go", "Alloc")), func(t *testing.T) {

@@ -12,7 +12,7 @@ const module = "github.com/tutti/tutti"
 // layers lists folders from the bottom up. A package may import its own layer and those below. It belongs
 // to the longest entry that it lies in; "." is the root package.
 var layers = [][]string{
-	{"internal/after", "internal/contest", "internal/list", "internal/elem", "internal/fault", "internal/machine", "internal/observe"},
+	{"internal/after", "internal/list", "internal/elem", "internal/fault", "internal/machine", "internal/observe"},
 	{"internal/buffer", "internal/plan", "internal/reduce"},
 	{"internal/shared"},
 	{"internal/transport", "internal/job"},

@@ -4,6 +4,9 @@
 
 #include "tutti.h"
 
+/* The tutti_pending of every call that has succeeded as it started. */
+#define SUCCEEDED ((tutti_pending)1 << 62)
+
 /* A thread that makes calls. Each function of the core takes it first. */
 typedef struct caller {
 	int (*look_up)(struct caller *); /* lets signals in, and returns whether the call is to be given up */

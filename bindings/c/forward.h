@@ -17,10 +17,12 @@ void leave(const sigset_t *saved);
 
 #define SPREAD(...) __VA_ARGS__
 
-/* Defines tutti_NAME, which calls core_NAME with the calling thread before its own arguments. */
-#define FORWARD(name, parameters, arguments)                                                            \
+/* Defines tutti_NAME, which calls core_NAME with the calling thread before its own arguments, unless it has
+ * nothing to do. */
+#define FORWARD_UNLESS(nothing, name, parameters, arguments)                                            \
 	tutti_status tutti_##name parameters {                                                          \
 		static void *_Atomic function;                                                          \
+		if (nothing) return TUTTI_OK;                                                           \
 		sigset_t saved;                                                                         \
 		caller *self = enter("core_" #name, &function, &saved);                                 \
 		if (!self) return TUTTI_FAILED;                                                         \
@@ -28,5 +30,7 @@ void leave(const sigset_t *saved);
 		leave(&saved);                                                                          \
 		return status;                                                                          \
 	}
+
+#define FORWARD(name, parameters, arguments) FORWARD_UNLESS(0, name, parameters, arguments)
 
 #endif

@@ -18,8 +18,8 @@ FORWARD(collective, (tutti_comm comm, const tutti_call *call, tutti_pending *pen
 FORWARD(exchange, (tutti_comm comm, const tutti_message *messages, size_t count, const tutti_place *place, tutti_pending *pending),
 	(comm, messages, count, place, pending))
 FORWARD(probe, (tutti_comm comm, int tag, int *rank), (comm, tag, rank))
-FORWARD(wait, (tutti_pending pending, double seconds), (pending, seconds))
-FORWARD(release, (tutti_pending pending), (pending))
+FORWARD_UNLESS(pending == SUCCEEDED, wait, (tutti_pending pending, double seconds), (pending, seconds))
+FORWARD_UNLESS(pending == SUCCEEDED || !pending, release, (tutti_pending pending), (pending))
 FORWARD(alloc, (size_t bytes, const tutti_place *place, void **memory), (bytes, place, memory))
 FORWARD(free, (void *memory), (memory))
 FORWARD(private_runtime, (const runtime_call *call, int *error), (call, error))

@@ -65,7 +65,7 @@ func TestBenchPlotsEachWayToCopy(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	for _, way := range []string{"staged", "kernel", "receiver-cached", "sender-stream", "default-alloc"} {
+	for _, way := range []string{"staged", "receiver-cached", "sender-stream", "default-alloc"} {
 		if rows, lines := strings.Count(out, `"copy":"`+way+`"`), bytes.Count(svg, []byte(way)); rows != 4 || lines != 2 {
 			t.Errorf("%s has %d rows and %d lines, want 4 and 2", way, rows, lines)
 		}

@@ -16,7 +16,7 @@ import (
 
 // copyModes lists each value of TUTTI_COPY, and the default, with the memory that it applies to.
 var copyModes = []struct{ mode, memory string }{
-	{"staged", "go"}, {"kernel", "go"}, {"", "go"},
+	{"staged", "go"}, {"", "go"},
 	{"receiver-cached", "alloc"}, {"receiver-stream", "alloc"},
 	{"sender-cached", "alloc"}, {"sender-stream", "alloc"},
 	{"", "alloc"},

@@ -86,16 +86,21 @@ func (x *executor) begin(s *plan.Step) (t *p2p.Transfer, complete bool) {
 		t = r.channel(s.Peer).Send(x.envelope(s.Peer, true), x.at(&s.Src, 0, s.Count), use, r.request)
 		return t, t == nil
 	case plan.Recv:
-		dst, use := x.at(&s.Dst, 0, s.Count), p2p.Use(0)
-		if x.streams(s) {
+		ch, env, dst, use := r.channel(s.Peer), x.envelope(s.Peer, false), x.at(&s.Dst, 0, s.Count), p2p.Use(0)
+		if ch.RecvInline(env, dst, x.waits()) {
+			return nil, true
+		} else if x.streams(s) {
 			use = p2p.Large
 		}
-		return r.channel(s.Peer).Recv(x.envelope(s.Peer, false), dst, len(dst), use, r.request), false
+		return ch.Recv(env, dst, len(dst), use, r.request), false
 	case plan.Copy:
 		if complete = s.Count*x.size(s.Dst.Wide) <= maxPromptCopy; complete {
 			copy(x.at(&s.Dst, 0, s.Count), x.at(&s.Src, 0, s.Count))
 		}
 		return nil, complete
+	}
+	if x.foldInline(s) {
+		return nil, true
 	}
 	var last *p2p.Transfer
 	for i := range s.Operands {
@@ -112,6 +117,57 @@ func (x *executor) begin(s *plan.Step) (t *p2p.Transfer, complete bool) {
 		last = next
 	}
 	return t, false
+}
+
+// waits reports whether the step that is beginning may spin for its messages: no peer is waiting for the next one.
+func (x *executor) waits() bool {
+	steps := x.plan.Steps[x.next+1:]
+	return len(x.running) == 0 && (len(steps) == 0 || steps[0].Kind != plan.Send || steps[0].After > x.next)
+}
+
+// foldInline does a short Fold whose operands have all come, and reports whether it has.
+func (x *executor) foldInline(s *plan.Step) bool {
+	if s.Count*x.plan.sizes[0] > p2p.MaxInline {
+		return false
+	}
+	r, sources := x.runner, x.sourcesOf(s)
+	for i := range sources {
+		o, ok := &s.Operands[i], true
+		if o.Peer == plan.Local {
+			sources[i].Data = x.at(&o.Place, 0, s.Count)
+		} else if sources[i].Data, ok = r.channel(o.Peer).Peek(x.envelope(o.Peer, false), s.Count*x.size(o.Wide), x.waits()); !ok {
+			return false
+		}
+	}
+	x.reduce(s, sources, 0, s.Count)
+	for i := range sources {
+		if o := &s.Operands[i]; o.Peer != plan.Local {
+			r.channels[o.Peer].Take(len(sources[i].Data))
+		}
+		sources[i].Data = nil // it may be the garbage collector's
+	}
+	return true
+}
+
+func (x *executor) sourcesOf(s *plan.Step) []reduce.Source {
+	if len(x.sources) < len(s.Operands) {
+		x.sources = make([]reduce.Source, len(s.Operands))
+	}
+	sources := x.sources[:len(s.Operands)]
+	for i := range sources {
+		sources[i].Wide = s.Operands[i].Wide
+	}
+	return sources
+}
+
+// reduce folds n elements of a step, from one on.
+func (x *executor) reduce(s *plan.Step, sources []reduce.Source, from, n int) {
+	call := &x.plan.request
+	spec := reduce.Spec{Type: call.Type, Op: call.Op, Wide: s.Dst.Wide, Stream: x.streams(s)}
+	if s.Final {
+		spec.Divide = divisor(call.Op, x.runner.size)
+	}
+	reduce.Fold(spec, [][]byte{x.at(&s.Dst, from, from+n)}, sources, n)
 }
 
 // envelope returns that of a message to or from a peer. Where only these two know the length of their block, it goes
@@ -161,13 +217,10 @@ func (x *executor) fold(r *running, s *plan.Step) bool {
 	if n*x.plan.sizes[0] > p2p.Turn {
 		n = p2p.Turn / x.plan.sizes[0]
 	}
-	if len(x.sources) < len(s.Operands) {
-		x.sources = make([]reduce.Source, len(s.Operands))
-	}
-	sources, t := x.sources[:len(s.Operands)], r.transfer
+	sources, t := x.sourcesOf(s), r.transfer
 	for i := range sources {
 		o := &s.Operands[i]
-		if sources[i].Wide = o.Wide; o.Peer == plan.Local {
+		if o.Peer == plan.Local {
 			continue
 		}
 		size := x.size(o.Wide)
@@ -184,13 +237,7 @@ func (x *executor) fold(r *running, s *plan.Step) bool {
 			sources[i].Data = x.at(&o.Place, r.done, s.Count)
 		}
 	}
-
-	call := &x.plan.request
-	spec := reduce.Spec{Type: call.Type, Op: call.Op, Wide: s.Dst.Wide, Stream: x.streams(s)}
-	if s.Final {
-		spec.Divide = divisor(call.Op, x.runner.size)
-	}
-	reduce.Fold(spec, [][]byte{x.at(&s.Dst, r.done, r.done+n)}, sources, n)
+	x.reduce(s, sources, r.done, n)
 	r.done, t = r.done+n, r.transfer
 	for i := range sources {
 		sources[i].Data = nil // it may be the garbage collector's

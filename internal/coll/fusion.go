@@ -57,10 +57,17 @@ type fusedPeer struct {
 type windows struct{ src, dst transport.Window }
 
 func (w *windows) staged() bool { return w.src == w.dst }
-func (w *windows) usable() bool { return w.src.Mappable() && w.dst.Mappable() }
+func (w *windows) usable() bool { return w.src != transport.Window{} && w.dst != transport.Window{} }
 
-// minFused is the size from which one pass repays its messages, with two ranks on an AMD EPYC.
-const minFused = 8 << 10
+// Both were measured with two ranks on an AMD EPYC.
+const (
+	// minFused is the size from which one pass repays its messages.
+	minFused = 8 << 10
+
+	// maxPreferStaged is the size up to which mapped buffers that are not in place are staged all the same. Their lines
+	// would go between the cores twice as often as a slot's, which takes nearly three times as long between two chiplets.
+	maxPreferStaged = 2 << 20
+)
 
 // fuses gives the same answer on all ranks.
 func (r *Runner) fuses(p *cachedPlan) bool {
@@ -95,10 +102,10 @@ func (f *fusion) start(p *cachedPlan, dst, src []byte, offset int) {
 	f.dst, f.src, f.offset, f.phase, f.from, f.folded[0] = dst, src, offset, linking, 0, 0
 	f.share = shareOf(len(dst), r.size)
 	f.piece = f.share
-	if (shared.Find(dst) == nil || shared.Find(src) == nil) && r.size <= maxStagingRanks {
+	direct := (call.InPlace || r.Policy.Crowded || len(dst) > maxPreferStaged) && shared.Find(dst) != nil && shared.Find(src) != nil
+	if !direct && r.size <= maxStagingRanks {
 		f.staging, f.piece = r.Staging.get(), slotSize(r.size)
 	}
-	f.listen(exposing)
 }
 
 // span returns where the current piece of a rank's share lies in the buffers.
@@ -107,29 +114,28 @@ func (f *fusion) span(rank int) (from, to int) {
 	return min(start+f.from, len(f.dst)), min(start+min(f.from+f.piece, f.share), len(f.dst))
 }
 
-// listen posts the receive of each peer's message of a phase.
-func (f *fusion) listen(phase fusionPhase) {
+// exchange sends each peer this rank's message of a phase, asks for the peer's, and enters the phase.
+func (f *fusion) exchange(phase fusionPhase) {
+	r := f.runner
 	for i := range f.peers {
 		k := &f.peers[i]
-		body := buffer.Raw(k.folded[:])
-		if phase == exposing {
-			body = buffer.Raw(k.theirs[:])
-		}
-		k.in = k.Recv(&f.runner.Envelope, body, len(body), 0, f.runner.request)
+		out, _ := k.messages(phase, f.folded[:])
+		k.out = k.Send(&r.Envelope, out, 0, r.request)
 	}
-}
-
-// tell sends each peer this rank's message of a phase, and enters that.
-func (f *fusion) tell(phase fusionPhase) {
 	for i := range f.peers {
 		k := &f.peers[i]
-		body := buffer.Raw(f.folded[:])
-		if phase == exposing {
-			body = buffer.Raw(k.mine[:])
+		if _, in := k.messages(phase, nil); !k.RecvInline(&r.Envelope, in, true) {
+			k.in = k.Recv(&r.Envelope, in, len(in), 0, r.request)
 		}
-		k.out = k.Send(&f.runner.Envelope, body, 0, f.runner.request)
 	}
 	f.phase = phase
+}
+
+func (k *fusedPeer) messages(phase fusionPhase, folded []int) (out, in []byte) {
+	if phase == exposing {
+		return buffer.Raw(k.mine[:]), buffer.Raw(k.theirs[:])
+	}
+	return buffer.Raw(folded), buffer.Raw(k.folded[:])
 }
 
 // told reports whether the messages of the current phase are complete.
@@ -151,29 +157,25 @@ func settled(t **p2p.Transfer) bool {
 }
 
 func (f *fusion) advance() (moved, done bool) {
-	switch f.phase {
-	case linking:
-		return f.expose(), false
-	case exposing:
-		if !f.told() {
+	if f.phase == linking {
+		if moved = f.expose(); !moved {
 			return false, false
 		}
-		if !f.accept() {
-			f.leave(0, len(f.dst))
-			f.release(false)
-			return true, true
-		}
-		fallthrough
-	case folding:
-		return f.fold(), false
 	}
-	if !f.told() {
-		return false, false
+	if f.phase == exposing && f.told() && !f.accept() {
+		f.leave(0, len(f.dst))
+		f.release(false)
+		return true, true
+	}
+	if f.phase == folding {
+		moved = f.fold()
+	}
+	if f.phase != reporting || !f.told() {
+		return moved, false
 	}
 	if f.collect(); f.from+f.piece < f.share {
 		f.from += f.piece
 		f.beginRound()
-		f.listen(exposing)
 		return true, false
 	}
 	f.finish()
@@ -182,10 +184,12 @@ func (f *fusion) advance() (moved, done bool) {
 
 // expose begins the first round, once all links are open.
 func (f *fusion) expose() bool {
+	linked := true
 	for i := range f.peers {
-		if !f.peers[i].Linked() {
-			return false
-		}
+		linked = f.peers[i].Connect() && linked
+	}
+	if !linked {
+		return false
 	}
 	if f.staging == nil {
 		f.pins = [2]shared.Pin{shared.PinOf(f.dst), shared.PinOf(f.src)}
@@ -220,7 +224,7 @@ func (f *fusion) beginRound() {
 		from, to := f.span(rank)
 		reduce.Copy(f.staging.slot(rank, f.piece), f.src[from:to], false)
 	}
-	f.tell(exposing)
+	f.exchange(exposing)
 }
 
 // accept reports whether all ranks have given windows, and goes on if so.
@@ -268,8 +272,7 @@ func (f *fusion) fold() bool {
 		f.folded[0] += to - from
 	}
 	if refused || to == end {
-		f.tell(reporting)
-		f.listen(reporting)
+		f.exchange(reporting)
 	}
 	return true
 }
@@ -347,7 +350,7 @@ func (f *fusion) release(failed bool) {
 
 func (f *fusion) awaited(ranks []int) []int {
 	for i := range f.peers {
-		if k := &f.peers[i]; k.in != nil && k.in.Waiting() || k.out != nil && k.out.Waiting() {
+		if k := &f.peers[i]; f.phase == linking && !k.Connect() || k.in != nil && k.in.Waiting() || k.out != nil && k.out.Waiting() {
 			ranks = append(ranks, k.Rank)
 		}
 	}

@@ -28,17 +28,17 @@ type exchange struct {
 	comm    *Comm
 	held    []*shared.Segment
 
-	// The transfers that were not complete at once, the receives first. Those before finished have been released.
+	// The transfers that were not complete at once, the sends first. Those before finished have been released.
 	transfers []*p2p.Transfer
 	finished  int
-	receives  int
+	outgoing  int // how many are sends
 
-	sends     int
-	peer, tag int // of the last message
-	bytes     int
-	began     time.Time // if calls are recorded
-	started   bool      // nobody need be waiting for it,
-	closing   bool      // and Close waits for its sends
+	receives, sends int
+	peer, tag       int // of the last message
+	bytes           int
+	began           time.Time // if calls are recorded
+	started         bool      // nobody need be waiting for it,
+	closing         bool      // and Close waits for its sends
 }
 
 // Exchange does all of recvs and sends, which have been checked, on the device that holds their buffers if there is one.
@@ -86,20 +86,23 @@ func (x *exchange) start(ctx context.Context, c *Comm, recvs, sends []Message) (
 		defer c.engine.Lock()
 		return true, device.(Device).Exchange(ctx, c, slices.Clone(recvs), slices.Clone(sends))
 	}
-	for i := range recvs {
-		m := &recvs[i]
-		env, dst, use := m.envelope(0), x.hold(m.Buf), p2p.Use(0)
-		if c.instance.worker.Outgrows(len(dst)) {
-			use = p2p.Large
-		}
-		x.transfers = append(x.transfers, c.peer(m.Peer).Recv(&env, dst, len(dst), use, &x.request))
-	}
 	for i := range sends {
 		m := &sends[i]
 		env := m.envelope(0)
 		if t := c.peer(m.Peer).Send(&env, x.hold(m.Buf), 0, &x.request); t != nil {
 			x.transfers = append(x.transfers, t)
 		}
+	}
+	x.outgoing = len(x.transfers)
+	for i := range recvs {
+		m := &recvs[i]
+		k, env, dst, use := c.peer(m.Peer), m.envelope(0), x.hold(m.Buf), p2p.Use(0)
+		if k.RecvInline(&env, dst, len(x.transfers) == 0) {
+			continue
+		} else if c.instance.worker.Outgrows(len(dst)) {
+			use = p2p.Large
+		}
+		x.transfers = append(x.transfers, k.Recv(&env, dst, len(dst), use, &x.request))
 	}
 	return len(x.transfers) == 0, nil
 }
@@ -155,7 +158,7 @@ func (x *exchange) Cancel(ctx context.Context) {
 	switch {
 	case x.comm.group.err() != nil:
 	case x.receives != 1 || x.sends > 0:
-		if x.sends > 0 || x.finished > 0 || !x.withdraw(cause) {
+		if x.sends > 0 || len(x.transfers)-x.finished < x.receives || !x.withdraw(cause) {
 			x.comm.group.abort(cause)
 		}
 	case x.transfers[0].Withdraw():
@@ -185,7 +188,7 @@ func (x *exchange) withdraw(cause error) bool {
 
 // sending reports whether one of its sends is unfinished.
 func (x *exchange) sending() bool {
-	return slices.ContainsFunc(x.transfers[max(x.finished, x.receives):], func(t *p2p.Transfer) bool { return !t.Done() })
+	return slices.ContainsFunc(x.transfers[min(x.finished, x.outgoing):x.outgoing], func(t *p2p.Transfer) bool { return !t.Done() })
 }
 
 func (x *exchange) Finish(cause error) error {
@@ -226,7 +229,7 @@ func (x *exchange) communicator() *Comm { return x.comm }
 // String describes the first part that is not complete.
 func (x *exchange) String() string {
 	name, env := "Send", x.transfers[x.finished].Envelope()
-	if x.finished < x.receives {
+	if x.finished >= x.outgoing {
 		name = "Recv"
 	}
 	return fmt.Sprintf("%s(%v, tag %d)", name, signatureFrom(env.Signature), env.Tag)

@@ -26,7 +26,6 @@ var checks = []struct {
 	{"cores", cores},
 	{"vector instructions", vectors},
 	{"shared memory", sharedMemory},
-	{"single copy", singleCopy},
 	{"huge pages", hugePages},
 	{"addresses", addresses},
 	{"RDMA", cards},

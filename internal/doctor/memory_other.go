@@ -6,6 +6,4 @@ func sharedMemory() finding {
 	return finding{"none", "ranks of one host use TCP; shared memory needs Linux"}
 }
 
-func singleCopy() finding { return finding{value: "none"} }
-
 func hugePages() finding { return finding{value: "none"} }

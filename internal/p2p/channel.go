@@ -37,8 +37,12 @@ func (w *Worker) Init(ch *Channel, context uint64, rank int, owner Owner) {
 	ch.ep, ch.context, ch.owner = w.endpoint(rank), context, owner
 }
 
-// Linked reports whether the link is open. All requests are woken when one opens.
-func (ch *Channel) Linked() bool { return ch.ep.link != nil }
+// Connect starts to open the link, and reports whether there is no more to wait for: it is open, or a transfer will
+// find out why not. All requests are woken when a link opens or closes.
+func (ch *Channel) Connect() bool {
+	ch.ep.connect()
+	return ch.ep.state == linked || ch.ep.state == closed || ch.peerClosed
+}
 
 // HungUp reports whether it has closed for good.
 func (ch *Channel) HungUp() bool { return ch.ep.state == closed }
@@ -103,9 +107,7 @@ func (ch *Channel) Exposed() []*shared.Segment { return ch.exposed }
 // Expose lets the peer map p, and returns the zero Window if it cannot.
 func (ch *Channel) Expose(p []byte, write bool) transport.Window {
 	if m := ch.ep.mapper; m != nil {
-		if w := m.Expose(p, write); w.Mappable() {
-			return w
-		}
+		return m.Expose(p, write)
 	}
 	return transport.Window{}
 }
@@ -126,7 +128,7 @@ func (ch *Channel) Revoke(w transport.Window, written []byte) {
 // Map returns the first n bytes of the peer's window, until the next turn. refused says that this process cannot map
 // them. With neither, the owner or the job has been told why.
 func (ch *Channel) Map(w transport.Window, n int) (mem []byte, ok, refused bool) {
-	if ch.ep.mapper == nil {
+	if !ch.mappable() {
 		return nil, false, false
 	}
 	mem, err := ch.ep.mapper.Map(w, n)
@@ -139,7 +141,7 @@ func (ch *Channel) Map(w transport.Window, n int) (mem []byte, ok, refused bool)
 // Valid reports whether the peer has still not revoked a window, and tells the owner if it has. Ask before writing
 // to it, and after reading from it.
 func (ch *Channel) Valid(w transport.Window) bool {
-	if ch.ep.mapper == nil {
+	if !ch.mappable() {
 		return false
 	}
 	valid := ch.ep.mapper.Exposed(w)
@@ -147,6 +149,14 @@ func (ch *Channel) Valid(w transport.Window) bool {
 		ch.owner.Fail(transport.ErrWithdrawn)
 	}
 	return valid
+}
+
+// mappable reports whether the link is still there. No transfer may be under way to show that the peer is needed.
+func (ch *Channel) mappable() bool {
+	if ch.ep.mapper == nil && ch.peerClosed {
+		ch.owner.Fail(ErrPeerClosed)
+	}
+	return ch.ep.mapper != nil
 }
 
 // directFailed handles an error in reaching the peer's memory.

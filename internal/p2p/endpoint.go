@@ -130,6 +130,7 @@ func (ep *endpoint) hangUp() {
 	}
 	ep.state, ep.link, ep.reader, ep.direct, ep.mapper, ep.striping = closed, nil, nil, nil, nil, nil
 	ep.in.view, ep.in.used = nil, 0
+	ep.worker.engine.WakeAll()
 }
 
 // drain takes all that has arrived from the link, within the bounds of credit.

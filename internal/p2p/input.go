@@ -21,8 +21,8 @@ type input struct {
 
 	head       header // of the frame that is being read
 	rendezvous rendezvous
-	headed     bool      // its rendezvous is next,
-	left       int       // or so many bytes of its body,
+	headed     bool      // it has been read and not yet handled,
+	left       int       // or so many bytes of its body are next,
 	current    *Transfer // which belong to this message, or to none
 	heldAt     int       // left, when the body last had to wait
 }
@@ -81,28 +81,37 @@ func (ep *endpoint) pump(drain bool) (moved bool) {
 	return moved
 }
 
-// readFrame handles the next header, if it is there.
-func (ep *endpoint) readFrame() bool {
+// readHeader reports whether in.head is that of the next frame.
+func (ep *endpoint) readHeader() bool {
 	in := &ep.in
-	h := &in.head
 	if !in.headed {
 		b := ep.peek(headerSize, headerSize)
 		if len(b) == 0 {
 			return false
 		}
 		raceAcquire()
-		*h.bytes() = [headerSize]byte(b)
+		*in.head.bytes(), in.headed = [headerSize]byte(b), true
 		ep.consume(headerSize)
-		ep.credit += h.credit()
+		ep.credit += in.head.credit()
+	}
+	return true
+}
+
+// readFrame handles the next frame, if its header is there.
+func (ep *endpoint) readFrame() bool {
+	in := &ep.in
+	h := &in.head
+	if !ep.readHeader() {
+		return false
 	}
 	if kind := h.kind(); kind == frameRTS || kind == frameCTS {
 		b := ep.peek(rendezvousSize, rendezvousSize)
-		if in.headed = len(b) == 0; in.headed {
+		if len(b) == 0 {
 			return false
 		}
 		ep.consume(copy(in.rendezvous.bytes(), b))
 	}
-	in.heldAt = 0
+	in.headed, in.heldAt = false, 0
 	if !ep.dispatch(h) {
 		ep.Fail(errProtocol)
 	}

@@ -16,17 +16,20 @@ type route uint8
 const (
 	routeAny      route = iota
 	routeStaged         // both ends copy, through the link
-	routeKernel         // the receiver has the kernel read the sender's ordinary memory
 	routeReceiver       // the receiver, or its network card, reads the sender's memory
 	routeSender         // the sender writes the receiver's memory
 )
 
-var routeNames = []string{routeAny: "auto", routeStaged: "staged", routeKernel: "kernel", routeReceiver: "receiver", routeSender: "sender"}
+var routeNames = []string{routeAny: "auto", routeStaged: "staged", routeReceiver: "receiver", routeSender: "sender"}
 
 const (
-	// minMapped is the size from which a single copy repays the frames that arrange it. Measured with tutti bench copy
-	// on two cores of an AMD EPYC.
-	minMapped = 16 << 10
+	// minDirect is the size from which a single copy repays the frames that arrange it.
+	minDirect = 16 << 10
+
+	// maxCached is the size below which a message of two ranks goes through their ring all the same. A direct copy leaves
+	// the program's own lines in the other core's cache, and its next write or read waits for them. In a loop shaped like
+	// training that takes up to three times as long between two chiplets of an EPYC, and saves a third within one.
+	maxCached = 2 << 20
 
 	// minRegistered is the size from which a network card reads ordinary memory, which both ends then pin for the one
 	// message. It is reasoned from some 50 µs for that; no card has been measured.
@@ -41,7 +44,7 @@ type copying struct {
 }
 
 func parseCopying(text string) (copying, error) {
-	c := copying{minDirect: minMapped}
+	c := copying{minDirect: minDirect}
 	if text == "" {
 		return c, nil
 	}
@@ -66,11 +69,18 @@ func (w *Worker) Outgrows(bytes int) bool {
 	return w.copying.stream || bytes >= w.load.CacheShare && !w.copying.cached
 }
 
+// prefersRing reports whether a message of shared memory is better copied twice. The more peers share a rank's cache,
+// the less of each message stays there.
+func (ep *endpoint) prefersRing(size int) bool {
+	w := ep.worker
+	return ep.mapper != nil && !w.Forced() && !w.load.Oversubscribed && size*(w.load.Ranks-1) < maxCached
+}
+
 // sourceWindow exposes a message if its receiver should read it, and reports whether it had better be eager.
 func (ep *endpoint) sourceWindow(src []byte, use Use) (w transport.Window, eager bool) {
 	forced, mapped := ep.worker.copying.route, shared.Find(src) != nil
 	switch {
-	case forced == routeStaged:
+	case forced == routeStaged || ep.prefersRing(len(src)):
 		return w, true
 	case ep.mapper != nil && mapped:
 	case use&Operand != 0: // it is reduced where it lies, in the link or in mapped memory; a copy would be one more pass
@@ -85,18 +95,18 @@ func (ep *endpoint) sourceWindow(src []byte, use Use) (w transport.Window, eager
 // chooseRoute picks the route for an RTS that has been matched.
 func (ep *endpoint) chooseRoute(t *Transfer) route {
 	readable := t.remote != (transport.Window{}) && ep.direct != nil
-	mapped := readable && ep.mapper != nil && t.remote.Mappable()
+	mapped := readable && ep.mapper != nil
 	writable := ep.direct != nil && (ep.mapper == nil || shared.Find(t.buf) != nil)
 	switch forced := ep.worker.copying.route; {
 	case t.use&Operand != 0 && !mapped:
 		return routeStaged
 	case t.use&Operand != 0:
 		return routeReceiver
-	case forced == routeStaged, forced == routeKernel && readable, forced == routeSender && writable:
+	case forced == routeStaged, forced == routeSender && writable:
 		return forced
-	case mapped || readable && ep.mapper == nil:
+	case readable:
 		return routeReceiver
-	case writable:
+	case writable && !ep.prefersRing(len(t.buf)):
 		return routeSender
 	}
 	return routeStaged

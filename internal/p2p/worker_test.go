@@ -180,9 +180,8 @@ func TestALostLinkMakesRoomForStripes(t *testing.T) {
 		return ep.striping.Connections()
 	}
 	for peer := 1; peer <= last; peer++ {
-		r.locked(func() { r.endpoints[peer].connect() })
 		for linked := false; !linked; time.Sleep(time.Millisecond) {
-			r.locked(func() { linked = r.channels[peer].Linked() })
+			r.locked(func() { linked = r.channels[peer].Connect() })
 		}
 		link(r, all[peer])
 		if got, want := load(peer), 2-peer/last; got != want {

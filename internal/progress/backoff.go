@@ -24,6 +24,7 @@ func (e *Engine) SetPolicy(p Policy) { e.policy = p }
 // A driver with nothing to do spins, since most answers come within microseconds. Then it yields its core between
 // looks, which costs little if nobody else wants it. Then it sleeps, which costs some 30 µs to wake from.
 const (
+	inlineSpins   = 256 // about a microsecond
 	tightSpins    = 64  // before it pauses between looks, which lets a core's other thread run but adds 30 ns on an EPYC
 	spins         = 320 // about 10 µs
 	yieldTime     = time.Millisecond
@@ -64,12 +65,20 @@ func (e *Engine) oversubscribed() bool {
 	return e.policy.Oversubscribed || engines.Load() > e.backoff.threads && !e.policy.Dedicated
 }
 
+// Spin lets a caller that has no request yet look for its answer once more, after so many times, and reports whether
+// it should. Most answers come sooner than a request would repay, but other requests must not be kept waiting.
+func (e *Engine) Spin(times int) bool {
+	return times < inlineSpins && e.pending == 0 && e.contenders.Load() == 0 && !e.oversubscribed()
+}
+
 // pause lets time pass in the way that suits how much has passed.
 func (e *Engine) pause(ctx context.Context, w *waiter) {
 	idle, b := &w.idle, &e.backoff
 	if idle.spins < spins && !e.oversubscribed() {
 		if idle.spins++; idle.spins > tightSpins {
 			reduce.Pause()
+		} else if idle.spins == tightSpins && e.displaced.First() != e.displaced.Last() {
+			e.outside(runtime.Gosched) // where many goroutines wait, more are likely to need this thread
 		}
 		return
 	}

@@ -45,6 +45,13 @@ func (r *Request) WaitContext(ctx context.Context) (done bool, err error) {
 	return r.engine.join(ctx, r, false), r.err
 }
 
+// Succeeded reports whether r has ended well. It takes the lock.
+func (r *Request) Succeeded() bool {
+	r.engine.Lock()
+	defer r.engine.Unlock()
+	return r.state == finished && r.err == nil
+}
+
 // Done returns a channel that is closed when r is over. It takes the lock.
 func (r *Request) Done() <-chan struct{} {
 	e := r.engine

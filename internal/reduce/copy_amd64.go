@@ -1,7 +1,6 @@
 package reduce
 
-// minVectorCopy is the length below which Go's own copy is as fast.
-const minVectorCopy = 1024
+const minStreamed = 1024
 
 // Copy copies src to the start of dst, which it must not overlap partly. With stream set, it uses
 // non-temporal stores, and fences them.
@@ -14,8 +13,8 @@ func Copy(dst, src []byte, stream bool) {
 // CopyPart is Copy without the fence, which waits for memory. A run of them ends in a Copy or a [Fence].
 func CopyPart(dst, src []byte, stream bool) {
 	dst = dst[:len(src):len(dst)]
-	if len(src) < minVectorCopy || active == plainGo {
-		copy(dst, src)
+	if !stream || len(src) < minStreamed || active == plainGo {
+		copyCached(dst, src)
 		return
 	}
 	at := toLine(dst)
@@ -24,7 +23,7 @@ func CopyPart(dst, src []byte, stream bool) {
 	}
 	for len(src)-at >= copyBlock {
 		n := min(len(src)-at, maxStep) &^ (copyBlock - 1)
-		copyStep(&dst[at], &src[at], n, stream)
+		streamStep(&dst[at], &src[at], n)
 		at += n
 	}
 	if at < len(src) {
@@ -34,20 +33,11 @@ func CopyPart(dst, src []byte, stream bool) {
 
 const copyBlock = 128
 
-// copyStep copies n bytes, a multiple of copyBlock, to the start of a cache line. Its entry is
+// streamStep copies n bytes, a multiple of copyBlock, to the start of a cache line. Its entry is
 // where the scheduler can preempt a long Copy.
 //
 //go:noinline
-func copyStep(dst, src *byte, n int, stream bool) {
-	if stream {
-		copyStreaming(dst, src, n)
-	} else {
-		copyCached(dst, src, n)
-	}
-}
-
-//go:noescape
-func copyCached(dst, src *byte, n int)
+func streamStep(dst, src *byte, n int) { copyStreaming(dst, src, n) }
 
 //go:noescape
 func copyStreaming(dst, src *byte, n int)

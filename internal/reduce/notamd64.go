@@ -4,17 +4,7 @@ package reduce
 
 // Copy copies src to the start of dst, which it must not overlap partly. Only amd64 has
 // non-temporal stores for stream to ask for.
-func Copy(dst, src []byte, stream bool) {
-	dst = dst[:len(src):len(dst)]
-	for at := 0; at < len(src); at += maxStep {
-		copyStep(dst[at:min(at+maxStep, len(dst))], src[at:])
-	}
-}
-
-// copyStep's entry is where the scheduler can preempt a long Copy.
-//
-//go:noinline
-func copyStep(dst, src []byte) { copy(dst, src) }
+func Copy(dst, src []byte, stream bool) { copyCached(dst[:len(src):len(dst)], src) }
 
 func fence() {}
 

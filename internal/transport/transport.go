@@ -92,9 +92,6 @@ type Window struct {
 	Bound  uint64 // what limits its use
 }
 
-// Mappable reports whether Map can reach a window. It means nothing unless the link is a Mapper.
-func (w Window) Mappable() bool { return w.Key != 0 }
-
 // A Direct is a Link that can move bytes between the two ranks' own memory, with no staging.
 type Direct interface {
 	// Expose lets the peer read p or, if write is set, also write it. It returns the zero Window if

@@ -144,7 +144,28 @@ type request struct {
 	messages bool
 }
 
-var requests = table[request]{what: "pending call"}
+// A requestTable keeps no entry for a call that has succeeded as it started. Waiting for that, and releasing it, then
+// need not cross into Go.
+type requestTable struct{ table[request] }
+
+var (
+	requests  = requestTable{table[request]{what: "pending call"}}
+	succeeded = request{Request: progress.Refused(nil)}
+)
+
+func (t *requestTable) add(r request) C.tutti_pending {
+	if r.Succeeded() {
+		return C.SUCCEEDED
+	}
+	return t.table.add(r)
+}
+
+func (t *requestTable) get(handle C.tutti_pending) (request, error) {
+	if handle == C.SUCCEEDED {
+		return succeeded, nil
+	}
+	return t.table.get(handle)
+}
 
 // unset clears the place, if any, for a pending call, so that a refused one leaves a handle that may be released.
 func unset(started *C.tutti_pending) {
@@ -183,9 +204,6 @@ func core_wait(self *C.caller, handle C.tutti_pending, seconds C.double) C.int {
 //export core_release
 func core_release(self *C.caller, handle C.tutti_pending) C.int {
 	return guard(self, func() error {
-		if handle == 0 {
-			return nil
-		}
 		_, err := requests.take(handle)
 		return err
 	})

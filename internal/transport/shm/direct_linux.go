@@ -1,53 +1,39 @@
 package shm
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"runtime"
 	"sync"
 	"sync/atomic"
-	"time"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/reduce"
 	"github.com/tutti/tutti/internal/shared"
 	"github.com/tutti/tutti/internal/transport"
 )
 
-// The most bytes that one Get or Put moves. The kernel's copy has a fixed cost of about a microsecond.
-const (
-	mappedStep = 256 << 10
-	kernelStep = 1 << 20
-)
+// step is the most bytes that one Get or Put moves.
+const step = 256 << 10
 
 // An exportTable is what one end tells the other about its windows. It changes only on rare events, so the
 // peer reads it from its cache.
 type exportTable struct {
-	nonce       uint64 // random; at nonceAt in this end's address space
-	nonceAt     uint64
-	canRead     atomic.Uint64 // 1 if the kernel lets this end read the other's memory
 	drops       atomic.Uint64 // changes when this end has sent noteDrop, or needs room to
 	losses      atomic.Uint64 // counts the other's segments that this end could not map
 	withdrawals atomic.Uint64
-	_           [80]byte
+	_           [104]byte
 	withdrawn   [2048]atomic.Uint64 // the serials of the latest early withdrawals
 }
 
 // direct implements transport.Mapper.
 //
-// A window's Key is the id of a segment, which the peer maps, and its Place an offset in that. Other memory has the Key 0
-// and its address as the Place, and the peer may only read it, through the kernel. Bound is exportTable.withdrawals when the
-// window was made.
+// A window's Key is the id of a segment, which the peer maps, and its Place an offset in that. Bound is
+// exportTable.withdrawals when the window was made.
 type direct struct {
 	socket       socket
 	mine, theirs *exportTable
-	pid          int       // the peer, as this process's namespace knows it
-	proven       time.Time // when it last was known to be
 	serial       uint64
 
 	// In front of the two maps, by the low bits of a segment's id. Ids are never used again.
@@ -75,63 +61,14 @@ type export struct {
 	id, losses uint64
 }
 
-func (d *direct) introduce() {
-	d.mapped, d.exported = map[uint64][]byte{}, map[uint64]export{}
-	d.mine.nonce = rand.Uint64()
-	d.mine.nonceAt = uint64(uintptr(unsafe.Pointer(&d.mine.nonce)))
-}
-
-// probe finds out whether the kernel lets this process read the peer's memory. Containers and Yama
-// often do not.
-func (d *direct) probe() {
-	peer, err := unix.GetsockoptUcred(d.socket.fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
-	if err != nil || peer.Pid == 0 {
-		return
-	}
-	d.pid = int(peer.Pid)
-	if d.prove() {
-		d.mine.canRead.Store(1)
-	}
-}
-
-// proofLasts is far less than it takes the kernel to come round to a dead process's id again.
-const proofLasts = time.Millisecond
-
-// prove reads the nonce, which shows that the process id still is the peer's.
-func (d *direct) prove() bool {
-	var nonce [8]byte
-	now := time.Now()
-	if !d.readProcess(nonce[:], d.theirs.nonceAt) || binary.NativeEndian.Uint64(nonce[:]) != d.theirs.nonce {
-		return false
-	}
-	d.proven = now
-	return true
-}
-
-// readPeer copies from the peer's address space. A proof with each copy would add a third to one of 64 KiB.
-func (d *direct) readPeer(p []byte, addr uint64) bool {
-	return d.readProcess(p, addr) && (time.Since(d.proven) < proofLasts || d.prove())
-}
-
-func (d *direct) readProcess(p []byte, addr uint64) bool {
-	local, remote := unix.Iovec{Base: &p[0], Len: uint64(len(p))}, unix.RemoteIovec{Base: uintptr(addr), Len: len(p)}
-	n, _, errno := unix.RawSyscall6(unix.SYS_PROCESS_VM_READV, uintptr(d.pid),
-		uintptr(unsafe.Pointer(&local)), 1, uintptr(unsafe.Pointer(&remote)), 1, 0)
-	return errno == 0 && int(n) == len(p)
-}
-
-func (d *direct) Expose(p []byte, write bool) (w transport.Window) {
-	switch s := shared.Find(p); {
-	case s != nil && d.share(s):
-		w.Key, w.Place = s.ID(), uint64(s.Offset(p))
-	case !write && d.theirs.canRead.Load() != 0:
-		w.Place = uint64(buffer.Address(p))
-	default:
-		return w
+// Expose takes only mapped memory. The kernel could copy any other, but no faster than a ring does.
+func (d *direct) Expose(p []byte, _ bool) transport.Window {
+	s := shared.Find(p)
+	if s == nil || !d.share(s) {
+		return transport.Window{}
 	}
 	d.serial++
-	w.Serial, w.Bound = d.serial, d.mine.withdrawals.Load()
-	return w
+	return transport.Window{Serial: d.serial, Key: s.ID(), Place: uint64(s.Offset(p)), Bound: d.mine.withdrawals.Load()}
 }
 
 // share makes sure that the peer has, or is about to get, the segment's file.
@@ -221,30 +158,19 @@ func (d *direct) Map(w transport.Window, n int) ([]byte, error) {
 }
 
 func (d *direct) Get(p []byte, w transport.Window, off int, stream bool) (int, error) {
-	read := true
-	if w.Mappable() {
-		p = p[:min(len(p), mappedStep)]
-		mem, err := d.Map(w, off+len(p))
-		if err != nil {
-			return 0, err
-		}
-		reduce.Copy(p, mem[off:], stream)
-	} else {
-		p = p[:min(len(p), kernelStep)]
-		read = d.readPeer(p, w.Place+uint64(off))
+	p = p[:min(len(p), step)]
+	mem, err := d.Map(w, off+len(p))
+	if err != nil {
+		return 0, err
 	}
-	if !d.Exposed(w) {
+	if reduce.Copy(p, mem[off:], stream); !d.Exposed(w) {
 		return 0, transport.ErrWithdrawn
-	}
-	if !read {
-		d.mine.canRead.Store(0)
-		return 0, transport.ErrRefused
 	}
 	return len(p), nil
 }
 
 func (d *direct) Put(w transport.Window, off int, p []byte, stream bool) (int, error) {
-	p = p[:min(len(p), mappedStep)]
+	p = p[:min(len(p), step)]
 	mem, err := d.Map(w, off+len(p))
 	if err != nil {
 		return 0, err

@@ -120,7 +120,7 @@ func newLink(mem []byte, size int, dialer bool) *link {
 
 // meet waits until both ends have mapped the rings, and takes the socket over.
 func (l *link) meet(conn *net.UnixConn) error {
-	l.introduce()
+	l.mapped, l.exported = map[uint64][]byte{}, map[uint64]export{}
 	hello := []byte{0}
 	if _, err := conn.Write(hello); err != nil {
 		return err
@@ -133,7 +133,6 @@ func (l *link) meet(conn *net.UnixConn) error {
 		return err
 	}
 	l.socket.fd = fd
-	l.probe()
 	return nil
 }
 
@@ -141,9 +140,13 @@ func (l *link) Send(head, body []byte) (int, error) {
 	if l.eof {
 		return 0, io.EOF
 	}
+	unanswered := l.written != l.writer.at.cells
 	n := l.writer.write(head, body)
-	if n > 0 {
-		l.wake(&l.writer.readerAsleep)
+	if n == 0 {
+		return 0, nil
+	}
+	if l.wake(&l.writer.readerAsleep); unanswered {
+		l.writer.claimAhead(len(body))
 	}
 	return n, nil
 }
@@ -171,7 +174,7 @@ func (l *link) Release(n int) {
 	}
 	if l.written != l.writer.at.cells {
 		l.written = l.writer.at.cells
-		l.writer.claimNext()
+		l.writer.claim(l.written)
 	} else {
 		fetch(&l.reader.cell(l.reader.at.cells).inline[0])
 	}

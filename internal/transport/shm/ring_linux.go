@@ -104,7 +104,7 @@ type writer struct {
 	at, seen position
 	wideAt   uint32 // the latest cell that needed both its lines
 	bounce   *bounceBuffers
-	stores   storeChoice
+	stores   storeTuner
 }
 
 // free returns how many body bytes are free, or -1 if no cell is. It asks the reader only if it knows of
@@ -166,13 +166,22 @@ func (w *writer) publish(c *cell, inline, body int) {
 	storeRelease(&c.stamp, uint64(w.at.cells)<<32|uint64(body)<<8|uint64(inline))
 }
 
-// claimNext asks for the next cell: for both its lines, if a recent one needed them.
-func (w *writer) claimNext() {
+// claimAhead is for a writer that sends short messages and gets no answers. Its next atomic instruction would otherwise
+// wait for the lines of each. That halves the time of a broadcast of 8 B or 1 KiB between two chiplets of an EPYC.
+func (w *writer) claimAhead(body int) {
+	const cells, bytes = 3, 8 << 10
+	if w.claim(w.at.cells + cells); body > maxInline && body <= bytes/2 {
+		claim(&rest(w.bodies, position{bytes: w.at.bytes + bytes})[0], body)
+	}
+}
+
+// claim asks for the cell that follows so many: for both its lines, if a recent one needed them.
+func (w *writer) claim(count uint32) {
 	bytes := 1
 	if w.at.cells-w.wideAt < 4 {
 		bytes = maxInline
 	}
-	claim(&w.cell(w.at.cells).inline[0], bytes)
+	claim(&w.cell(count).inline[0], bytes)
 }
 
 type reader struct {

@@ -4,9 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"math"
-	"runtime"
 	"testing"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -145,42 +143,15 @@ func TestALostSegmentIsExportedAgain(t *testing.T) {
 	}
 }
 
-func TestOrdinaryMemory(t *testing.T) {
+func TestOrdinaryMemoryIsNotExposed(t *testing.T) {
 	a, b := open(t, Transport{})
 	defer a.Close()
 	defer b.Close()
-	data := make([]byte, 100)
-	if w := a.Expose(data, true); w != (transport.Window{}) {
-		t.Error("ordinary memory was exposed for writing")
+	for _, write := range []bool{false, true} {
+		if w := a.Expose(make([]byte, 100), write); w != (transport.Window{}) {
+			t.Errorf("it got the window %v", w)
+		}
 	}
-
-	// A process id that is no longer the peer's stands in for a kernel that begins to refuse.
-	b.mine.canRead.Store(1)
-	w := a.Expose(data, false)
-	b.pid = math.MaxInt32
-	if _, err := b.Get(make([]byte, 100), w, 0, false); !errors.Is(err, transport.ErrRefused) {
-		t.Errorf("Get gave the error %v", err)
-	}
-	if w := a.Expose(data, false); w != (transport.Window{}) {
-		t.Error("memory is still exposed to a peer that cannot read it")
-	}
-}
-
-func TestAProcessIDIsProvedAgain(t *testing.T) {
-	a, b := open(t, Transport{})
-	defer a.Close()
-	defer b.Close()
-	data := make([]byte, 100)
-	b.mine.canRead.Store(1)
-	w := a.Expose(data, false)
-
-	// A nonce that is somewhere else stands in for another process with the peer's id.
-	a.mine.nonceAt = w.Place
-	time.Sleep(2 * proofLasts)
-	if _, err := b.Get(make([]byte, 100), w, 0, false); !errors.Is(err, transport.ErrRefused) {
-		t.Errorf("Get gave the error %v", err)
-	}
-	runtime.KeepAlive(data)
 }
 
 // The others close their links to a frozen rank, and go on to change their memory.

@@ -1,15 +1,15 @@
-package contest
+package shm
 
 import (
 	"testing"
 	"time"
 )
 
-func TestFollowsTheFasterWay(t *testing.T) {
-	var c Contest
+func TestTheTunerFollowsTheFasterWay(t *testing.T) {
+	var c tuner
 	secondsShare := func(times ...time.Duration) (n int) {
 		for i := range 1000 {
-			way := c.Next(100)
+			way := c.next(100)
 			took := times[way]
 			if i%100 == 50 {
 				took *= 1000 // an interrupt
@@ -17,7 +17,7 @@ func TestFollowsTheFasterWay(t *testing.T) {
 			if i%100 == 70 {
 				took /= 10 // all was there already
 			}
-			c.Record(way, took, 10)
+			c.record(way, took, 10)
 			n += way
 		}
 		return n * 100 / 1000
@@ -29,10 +29,10 @@ func TestFollowsTheFasterWay(t *testing.T) {
 
 func TestACloseLoserIsTriedOften(t *testing.T) {
 	tries := func(loser time.Duration) (n int) {
-		var c Contest
+		var c tuner
 		for range 10_000 {
-			way := c.Next(1000)
-			c.Record(way, [2]time.Duration{100, loser}[way], 10)
+			way := c.next(1000)
+			c.record(way, [2]time.Duration{100, loser}[way], 10)
 			n += way
 		}
 		return n
