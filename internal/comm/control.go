@@ -18,6 +18,7 @@ type control struct {
 	Peer     *peerControl         `json:",omitempty"` // likewise
 	Closed   bool                 `json:",omitempty"` // the sender has closed it
 	Question *question            `json:",omitempty"`
+	Reset    *p2p.Reset           `json:",omitempty"` // about the link to the sender, and no communicator
 	Note     []byte               `json:",omitempty"` // for Posted
 }
 
@@ -77,6 +78,8 @@ func (in jobEvents) Message(from int, text []byte) {
 	in.worker.Drain(from) // the message may be about frames that are waiting there
 	c := in.find(n.Comm)
 	switch {
+	case n.Reset != nil:
+		in.worker.ReceiveReset(from, *n.Reset)
 	case c == nil && n.Question != nil:
 		if shrunk, _ := in.job.Agreeing(n.Comm &^ contextMask); !shrunk { // else the asker will learn of the failure
 			in.job.Send(from, control{Comm: n.Comm, Closed: true}.encode())

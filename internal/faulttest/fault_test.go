@@ -56,7 +56,7 @@ func TestFaults(t *testing.T) {
 			seed := *firstSeed + uint64(i)
 			kind := kinds[seed/3%3] // seed%3 chooses the memory
 			t.Run(fmt.Sprintf("%d/%s", seed, kind), func(t *testing.T) {
-				delay := (&trial{T: t, seed: seed, random: rand.New(rand.NewPCG(seed, 2)), port: 10000 + i%1000*portsEach, stalls: stalls}).run(kind)
+				delay := (&trial{T: t, seed: seed, random: rand.New(rand.NewPCG(seed, 2)), port: 10000 + i%1000*portsEach, stalls: stalls, timeout: *timeout}).run(kind)
 				mu.Lock()
 				defer mu.Unlock()
 				delays[kind] = append(delays[kind], delay)
@@ -73,11 +73,14 @@ func TestFaults(t *testing.T) {
 // A trial is one job and one fault.
 type trial struct {
 	*testing.T
-	seed   uint64
-	random *rand.Rand
-	port   int // the first of its range
-	ranks  []*process
-	stalls *stalls
+	seed    uint64
+	random  *rand.Rand
+	port    int // the first of its range
+	ranks   []*process
+	stalls  *stalls
+	timeout time.Duration
+	env     []string
+	filters int
 }
 
 type process struct {
@@ -141,7 +144,8 @@ func (t *trial) start(size int) {
 		p := &process{Cmd: exec.Command("ip", "netns", "exec", fmt.Sprint("host", host), os.Args[0]), rank: rank, host: host}
 		p.Env = append(os.Environ(), fmt.Sprint(seedVariable, "=", t.seed), fmt.Sprint("RANK=", rank), fmt.Sprint("WORLD_SIZE=", size),
 			fmt.Sprintf("TUTTI_ADDR=10.88.0.%d:%d", placement[0]+1, t.port), fmt.Sprintf("TUTTI_PORTS=%d-%d", t.port+1, t.port+portsEach-1),
-			fmt.Sprint("TUTTI_TOKEN=fault", t.seed), fmt.Sprint("TUTTI_TIMEOUT=", *timeout))
+			fmt.Sprint("TUTTI_TOKEN=fault", t.seed), fmt.Sprint("TUTTI_TIMEOUT=", t.timeout))
+		p.Env = append(p.Env, t.env...)
 		p.Stderr = &p.stderr
 		stdout, err := p.StdoutPipe()
 		if err == nil {
@@ -185,7 +189,7 @@ func (t *trial) strike(kind string) (survivors, victims []int) {
 	case "freeze":
 		err = victim.Process.Signal(syscall.SIGSTOP)
 	case "cut":
-		err = t.cut(victim.host)
+		err = t.filter(victim.host, fmt.Sprintf("%d-%d", t.port, t.port+portsEach-1), "drop")
 	}
 	if err != nil {
 		t.Fatal(err)
@@ -193,8 +197,8 @@ func (t *trial) strike(kind string) (survivors, victims []int) {
 	return survivors, victims
 }
 
-// cut silently drops this job's packets to and from a host.
-func (t *trial) cut(host int) error {
+// filter applies a verdict to the packets to and from a host that have some ports, given as an element of a set.
+func (t *trial) filter(host int, ports, verdict string) error {
 	nft := func(script string) error {
 		cmd := exec.Command("ip", "netns", "exec", fmt.Sprint("host", host), "nft", "-f", "-")
 		cmd.Stdin = strings.NewReader(script)
@@ -203,14 +207,19 @@ func (t *trial) cut(host int) error {
 		}
 		return nil
 	}
-	script := fmt.Sprintf("add table inet cut%d\n", t.seed)
-	for hook, side := range map[string]string{"prerouting": "iifname", "postrouting": "oifname"} {
-		script += fmt.Sprintf("add chain inet cut%d %s { type filter hook %[2]s priority 0; }\n", t.seed, hook)
+	t.filters++
+	table := fmt.Sprintf("inet cut%d_%d", t.seed, t.filters)
+	script := fmt.Sprintf("add table %s\nadd set %[1]s ports { type inet_service; flags interval, timeout; elements = { %s }; }\n", table, ports)
+	for hook, side := range map[string]string{"input": "iifname", "postrouting": "oifname"} {
+		if hook == "postrouting" && verdict != "drop" { // or the answers would be held back
+			continue
+		}
+		script += fmt.Sprintf("add chain %s %s { type filter hook %[2]s priority 0; }\n", table, hook)
 		for _, end := range []string{"sport", "dport"} {
-			script += fmt.Sprintf("add rule inet cut%d %s %s eth0 tcp %s %d-%d drop\n", t.seed, hook, side, end, t.port, t.port+portsEach-1)
+			script += fmt.Sprintf("add rule %s %s %s eth0 tcp %s @ports %s\n", table, hook, side, end, verdict)
 		}
 	}
-	t.Cleanup(func() { _ = nft(fmt.Sprintf("delete table inet cut%d\n", t.seed)) }) // it only keeps the rules short
+	t.Cleanup(func() { _ = nft("delete table " + table + "\n") }) // it only keeps the rules short
 	return nft(script)
 }
 

@@ -107,6 +107,9 @@ func holdings() (descriptors []string, mappings int) {
 }
 
 func (r *rank) live(ctx context.Context, seed uint64) error {
+	if os.Getenv(enduringVariable) != "" {
+		return r.endure(ctx, seed)
+	}
 	first := r.comm.Rank()
 	err := r.comm.Barrier(ctx)
 	say(report{}, err)

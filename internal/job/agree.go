@@ -171,7 +171,7 @@ func (j *Job) watchCandidates(a *agreement, n int) {
 	}
 	j.after(candidatePause, func() {
 		answers := func(rank int) bool {
-			return rank == j.Rank() || len(j.peer(rank).links) > 0 && j.peer(rank).silence <= 1 && !j.isGone(rank)
+			return rank == j.Rank() || len(j.peer(rank).links) > 0 && j.peer(rank).silence <= beatTicks+1 && !j.isGone(rank)
 		}
 		if !slices.ContainsFunc(candidates, answers) {
 			n *= 2

@@ -50,11 +50,11 @@ func (j *Job) forward(from *peer, frame []byte) {
 	if len(j.recentBroadcasts) > keptBroadcasts {
 		j.recentBroadcasts = slices.Delete(j.recentBroadcasts, 0, 1)
 	}
-	j.eachLink(func(p *peer, l *link) {
-		if p != from {
-			l.Send(frame)
+	for _, p := range j.peers {
+		if p != from && p.attached > 0 && !j.ignores(p.rank) {
+			p.post(frame)
 		}
-	})
+	}
 }
 
 func (j *Job) receiveBroadcast(from *peer, frame []byte) error {

@@ -165,6 +165,9 @@ func (c *client) run(conn net.Conn) error {
 	}
 	c.frames.Send([]byte{msgReady})
 	_, err = c.next(msgGo)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.joined = true
 	return err
 }
 
@@ -219,42 +222,49 @@ func (c *client) read() error {
 func (c *client) heartbeat() error {
 	ticker := time.NewTicker(c.joinTick())
 	defer ticker.Stop()
-	for {
+	var ran time.Duration
+	for stuck := false; ; {
 		select {
 		case <-c.joining.Done():
 			return nil
 		case <-ticker.C:
 		}
 		c.frames.Send([]byte{msgWaiting})
-		if c.Rank() != 0 && c.silentInJoin(c.silence.Add(1), c.frames) {
+		silence, first := c.silence.Add(1), c.first.Load()
+		if stuck = silence > 1 && (stuck || backingOff(c.frames.Socket())); silence == 1 {
+			ran = 0
+		}
+		if first.Host == hostname() && silence > 8 && starving(first.Pid, &ran, c.cfg.Timeout) {
+			c.silence.CompareAndSwap(silence, silence-1)
+		} else if c.Rank() != 0 && c.silentInJoin(silence, c.frames, stuck) {
 			return c.first.Load().lost(0, errors.New(c.silent()))
 		}
 	}
 }
 
-// fetchTable gets the table from this rank's parent in the tree.
+// fetchTime is how long a rank waits for its parent before it turns to rank 0.
+const fetchTime = 2 * time.Second
+
+// fetchTable gets the table from this rank's parent in the tree or, if that cannot be dialled or is slow, from rank 0.
 func (c *client) fetchTable(msg []byte) ([]byte, error) {
 	r := wire.NewReader(msg[1:])
 	parent, to, from := (c.Rank()-1)/fanOut, readEntry(r, c.Size()), readEntry(r, c.Size())
 	if err := r.End(); err != nil {
 		return nil, err
 	}
-	ctx, cancel := c.withTimeout(c.joining)
+	ctx, cancel := context.WithTimeout(c.joining, fetchTime)
 	defer cancel()
-	search := c.searchFor(parent, to, from, forTable)
-	search.GiveUp = onRefusal(refusalGrace, false)
-	found, err := search.Run(ctx)
-	if err != nil {
-		return nil, to.lost(parent, errors.New(c.unreachable(search)))
+	if found, err := c.searchFor(parent, to, from, forTable).Run(ctx); err == nil {
+		_, _ = wire.Write(found.Conn, confirmation) // a failure shows in Receive
+		frames := wire.NewConn(found.Conn)
+		defer frames.Close()
+		defer after.Done(ctx, frames.Close)()
+		if msg, err = frames.Receive(c.tableLimit()); err == nil {
+			return msg, nil
+		}
 	}
-	found.Conn.Write(confirmation)
-	frames := wire.NewConn(found.Conn)
-	defer frames.Close()
-	defer after.Done(c.joining, frames.Close)()
-	if msg, err = frames.Receive(c.tableLimit()); err != nil {
-		return nil, to.lost(parent, ErrExited)
-	}
-	return msg, nil
+	c.frames.Send([]byte{msgTable})
+	return c.next(msgTable)
 }
 
 // installTable starts the job with the table in msg, and waits until this rank has reached its neighbours.
@@ -271,16 +281,16 @@ func (c *client) installTable(msg []byte) error {
 	}
 	close(c.haveTable)
 	c.startHeartbeats()
-	neighbours := c.neighbours()
-	for _, rank := range neighbours {
-		c.watch(rank)
-	}
+	c.watchNeighbours()
+	neighbours := c.neighbours(1)
 	reached := c.await(c.joining, func() bool {
 		if err = c.excluded; err == nil && len(c.departures) > 0 {
 			n := c.departures[0]
 			err = c.entries[n.rank].lost(n.rank, n.cause())
 		}
-		return err != nil || !slices.ContainsFunc(neighbours, func(rank int) bool { return len(c.peer(rank).links) == 0 })
+		return err != nil || !slices.ContainsFunc(neighbours, func(rank int) bool {
+			return len(c.peer(rank).links) == 0 || !c.sameMachine(rank) && !c.peer(rank).secured
+		})
 	})
 	if !reached {
 		return context.Cause(c.joining)

@@ -12,6 +12,7 @@ import (
 
 	"github.com/tutti/tutti/internal/job/address"
 	"github.com/tutti/tutti/internal/job/handshake"
+	"github.com/tutti/tutti/internal/job/wire"
 )
 
 // refusalGrace is how long a rank must refuse connections before that counts. By then its neighbours
@@ -36,6 +37,8 @@ type dial struct {
 	stop    context.CancelCauseFunc
 	ticks   int
 	spare   bool // its failure says nothing about the peer
+
+	returned *address.Found // what the peer has dialled in its place
 }
 
 // Dial opens an authenticated data connection to rank, and watches rank. It is a *net.UnixConn on one
@@ -60,27 +63,44 @@ func (j *Job) dialData(ctx context.Context, rank int, spare bool) (net.Conn, err
 	d := j.newDial(ctx, j.peer(rank), forData)
 	d.spare = spare
 	found, err := j.connect(d)
-	if err != nil {
+	switch {
+	case d.returned != nil && err == nil:
+		found.Socket.Close()
+		fallthrough
+	case d.returned != nil:
+		found = *d.returned
+	case err != nil:
 		return nil, err
+	default:
+		_, _ = wire.Write(found.Conn, confirmation) // a failure shows in the engine's first use
 	}
-	found.Conn.Write(confirmation) // a failure shows in the engine's first use
 	j.keepAlive(found.Socket)
 	return found.Conn, nil
 }
 
-func (j *Job) dialControl(d *dial) {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	found, err := j.connect(d)
-	if err != nil {
-		return
-	}
-	if len(d.peer.links) > 0 {
-		found.Socket.Close()
-		return
-	}
-	found.Conn.Write(confirmation) // a failure shows as the end of the link
-	j.attach(d.peer, found.Conn, true)
+// startDial makes a link to p, unless another comes first. A probe is one of many tries during an outage, which lasts
+// a short while and proves nothing.
+func (j *Job) startDial(p *peer, probe bool) {
+	d, before := j.newDial(j.ctx, p, forControl), p.attached
+	d.spare = probe
+	j.spawn(func() {
+		if probe {
+			defer time.AfterFunc(max(probeTime, stuckTicks*j.tick), func() { d.stop(nil) }).Stop()
+		}
+		j.mu.Lock()
+		defer j.mu.Unlock()
+		found, err := j.connect(d)
+		if err != nil {
+			return
+		}
+		if p.attached > before && len(p.links) > 0 {
+			found.Socket.Close()
+			return
+		}
+		_, _ = wire.Write(found.Conn, confirmation) // a failure shows as the end of the link
+		j.attach(p, found.Conn, true)
+		j.dialLifeline(p)
+	})
 }
 
 func (j *Job) newDial(ctx context.Context, p *peer, why purpose) *dial {
@@ -103,17 +123,26 @@ func (j *Job) connect(d *dial) (address.Found, error) {
 		d.stop(nil)
 		p.dials = slices.DeleteFunc(p.dials, func(other *dial) bool { return other == d })
 	}()
-	grace := refusalGrace
-	if p.rank < j.Rank() && !j.sameMachine(p.rank) {
-		grace *= 2 // a firewall refuses both, and only one is to be excluded
+	// On another host a refusal may be a firewall's, and pass. That rank's silence is judged in its stead.
+	switch local := j.sameMachine(p.rank); {
+	case d.spare && d.purpose == forData || local && !p.heard:
+		d.search.GiveUp = onRefusal(refusalGrace, j.othersLeft())
+	case local && len(p.links) > 0: // they will say more
+		d.search.GiveUp = onRefusal(refusalGrace, false)
+	case local:
+		d.search.GiveUp = onRefusal(exitGrace, true)
+	case !p.heard && len(p.links) == 0 && j.othersLeft():
+		d.search.GiveUp = onRefusal(2*refusalGrace, true)
 	}
-	d.search.GiveUp = onRefusal(grace, j.othersLeft())
+	if !j.sameMachine(p.rank) && (d.purpose == forData || d.purpose == forControl && !d.spare && p.attached == 0) {
+		j.askForCallBack(d)
+	}
 	j.mu.Unlock()
 	found, err := d.search.Run(d.ctx)
 	j.mu.Lock()
 
 	switch answer, _ := parseHello(found.Greeting); {
-	case err == errRefused && !d.spare:
+	case err == errRefused && !d.spare && d.returned == nil:
 		j.explainRefusal(p.rank, d.search)
 	case err != nil:
 		return found, err
@@ -174,14 +203,12 @@ func (j *Job) explainRefusal(rank int, search *address.Search) {
 	case j.states[rank] != nil:
 	case len(j.peer(rank).links) > 0:
 		j.exclude(rank, j.unreachable(search))
-	case j.othersLeft() && local:
+	case !j.peer(rank).heard && j.othersLeft() && local:
 		j.declare(departure{rank: rank, reason: left})
-	case j.othersLeft():
+	case !local:
 		j.declare(departure{rank: rank, reason: vanished})
-	case local:
-		j.declare(departure{rank: rank, reason: exited})
 	default:
-		j.exclude(rank, j.unreachable(search))
+		j.declare(departure{rank: rank, reason: exited})
 	}
 }
 

@@ -101,6 +101,45 @@ func TestABlockedPairIsNamed(t *testing.T) {
 	})
 }
 
+func TestAHostThatCannotBeDialled(t *testing.T) {
+	onHosts(t, 3, filter(1, "iifname eth0 ct state new drop")+filter(2, "ip saddr 10.88.0.1 ct state new reject"), func() {
+		ranks := startJob(t, []int{0, 1, 1, 0, 0, 2}, meetAtHost0, "TUTTI_TLS=1")
+		for _, pair := range [][2]int{{0, 1}, {4, 1}, {5, 2}, {0, 5}, {1, 4}} { // ranks 4 and 1 are no neighbours
+			ranks[pair[0]].do(fmt.Sprint("dial ", pair[1]))
+			ranks[pair[0]].expectLine(t, "dialled 10.88.0.")
+		}
+		ranks[1].do("exit")
+		ranks[0].expect(t, "1 exited")
+
+		// The table of a large job comes by way of rank 1.
+		sum := "env WORLD_SIZE=34 TUTTI_TOKEN=secret TUTTI_ADDR=host0:29401 " + testenv.Build(t, "internal/job/launcher/testdata/sum")
+		if out := shell(t, "for r in {0..33}; do RANK=$r on host$((r == 1)) "+sum+" & done; wait"); strings.Count(out, "ok: ") != 34 {
+			t.Errorf("the ranks printed\n%s", out)
+		}
+	})
+}
+
+func TestResetsLoseNoMessageAndNoRank(t *testing.T) {
+	onHosts(t, 2, "", func() {
+		ranks := startJob(t, []int{0, 1}, meetAtHost0)
+		for round := range 4 {
+			shell(t, filter(round%2, "tcp dport != 22 reject with tcp reset"))
+			for range 2 * keptBroadcasts {
+				ranks[0].do("broadcast")
+				ranks[1].do("broadcast")
+			}
+			shell(t, fmt.Sprintf("sleep 0.%d; ip netns exec host%d nft flush ruleset", 1+round*2, round%2))
+			for range 2 * keptBroadcasts {
+				ranks[0].expect(t, "1 says hello")
+				ranks[1].expect(t, "0 says hello")
+			}
+		}
+		ranks[0].do("agree 1")
+		ranks[1].do("agree 1")
+		ranks[1].expect(t, "agreed: [0 1] <nil>")
+	})
+}
+
 // hardNetwork gives each host a container bridge with one address on all, an interface that leads nowhere,
 // and a second network. Each calls itself by a name that is loopback, and host0 differently.
 const hardNetwork = `

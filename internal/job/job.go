@@ -8,6 +8,8 @@ package job
 
 import (
 	"context"
+	"crypto/sha256"
+	"fmt"
 	"net"
 	"net/netip"
 	"sync"
@@ -68,6 +70,7 @@ type Job struct {
 	changed    chan struct{} // closed at the next change of connections or of who is gone
 	peers      map[int]*peer
 	routes     map[int]netip.Addr    // by machine: the address that worked last
+	callsBack  map[int]bool          // by machine: it could not be dialled
 	events     []func()              // calls of the Handler that are due
 	agreements map[uint64]*agreement // by id
 	delivering bool
@@ -86,6 +89,7 @@ func newJob(cfg Config) *Job {
 		started:   make(chan struct{}),
 		peers:     map[int]*peer{},
 		routes:    map[int]netip.Addr{},
+		callsBack: map[int]bool{},
 	}
 	j.agreements = map[uint64]*agreement{}
 	j.asked = map[int]query{}
@@ -98,6 +102,9 @@ func (j *Job) Rank() int { return j.cfg.Rank }
 
 // Size returns the number of ranks that joined.
 func (j *Job) Size() int { return j.cfg.Size }
+
+// ID tells this job from any other, and is no secret.
+func (j *Job) ID() string { return fmt.Sprintf("%x", sha256.Sum256(j.session[:]))[:16] }
 
 // Member describes a rank.
 func (j *Job) Member(rank int) Member { return j.entries[rank].Member }

@@ -45,6 +45,7 @@ func Join(ctx context.Context, cfg Config) (*Job, error) {
 	j := newJob(cfg)
 	j.launcher = boot.launcher
 	if cfg.Size == 1 {
+		rand.Read(j.session[:])
 		j.entries = []entry{j.ownEntry(0)}
 		return j, nil
 	}

@@ -115,6 +115,14 @@ func (j *Job) admit(v *handshake.Incoming) {
 		j.cfg.Log.Debug("tutti: turned a connection away", "rank", j.Rank(), "from", v.Socket.RemoteAddr(), "cause", err)
 	case caller.purpose == forData:
 		j.acceptData(caller.from, v.Socket, conn)
+	case caller.purpose == forReturn:
+		j.acceptReturn(caller.from, v.Socket, conn)
+	case caller.purpose == forLifeline && j.confirmed(conn, j.haveTable):
+		j.mu.Lock()
+		defer j.mu.Unlock()
+		j.holdLifeline(j.peer(caller.from), v.Socket)
+	case caller.purpose == forLifeline:
+		reset(v.Socket)
 	case caller.purpose == forTable:
 		j.shareTable(conn)
 	default:
@@ -131,7 +139,7 @@ func (j *Job) checkHello(greeting []byte) hello {
 	case err != nil || h.version != wireVersion || h.session != j.session:
 		h.purpose = notMe
 	case h.purpose == forNode:
-	case h.to != j.Rank() || h.from == j.Rank() || h.from >= j.Size() || h.purpose < forTable || h.purpose > forData:
+	case h.to != j.Rank() || h.from == j.Rank() || h.from >= j.Size() || h.purpose < forTable || h.purpose > forReturn:
 		h.purpose = notMe
 	case j.ignores(h.from):
 		h.purpose = youAreGone
@@ -175,9 +183,21 @@ func (j *Job) acceptControl(rank int, raw, conn net.Conn) {
 }
 
 func (j *Job) acceptData(rank int, raw, conn net.Conn) {
-	ok := j.confirmed(conn, j.started)
+	if j.confirmed(conn, j.haveTable) {
+		j.handOver(rank, raw, conn)
+	} else {
+		raw.Close()
+	}
+}
+
+// handOver gives a data connection to the Handler, once there is one.
+func (j *Job) handOver(rank int, raw, conn net.Conn) {
+	select {
+	case <-j.started:
+	case <-j.ctx.Done():
+	}
 	j.mu.Lock()
-	ok = ok && j.unusable(rank) == nil
+	ok := j.unusable(rank) == nil && j.handler != nil
 	j.mu.Unlock()
 	if ok {
 		j.keepAlive(raw)

@@ -3,6 +3,7 @@ package job
 import (
 	"errors"
 	"fmt"
+	"io"
 	"slices"
 	"time"
 
@@ -107,7 +108,7 @@ func (j *Job) unusable(rank int) error {
 	return nil
 }
 
-// Broken says that the data link to rank has failed. Unless a better reason turns up in a moment, rank
+// Broken says that there can be no data link to rank. Unless a better reason turns up in a moment, rank
 // is gone with this cause. It never blocks.
 func (j *Job) Broken(rank int, cause error) {
 	j.mu.Lock()
@@ -144,15 +145,21 @@ func (j *Job) linkEnded(p *peer, l *link, err error) {
 		j.declare(departure{rank: p.rank, reason: left})
 	case errors.Is(err, wire.ErrMalformed):
 		j.exclude(p.rank, fmt.Sprintf("sent rank %d a %v", j.Rank(), err))
-	case !l.heard:
-		// It may have been in Close, and had no time left for this link. A new attempt will tell.
-		p.watched = len(p.links) > 0
-		j.watch(p.rank)
-	case j.states[p.rank] == nil:
+	case l.heard && (err == io.EOF || l.Socket().LocalAddr().Network() == "unix"):
+		j.suspectExit(p)
+	case len(p.links) == 0 && j.states[p.rank] == nil:
+		// It was reset, or its rank was in Close and had no time left for it. A new attempt will tell.
+		j.startDial(p, false)
+	}
+	j.settle()
+}
+
+// suspectExit is for a connection that only the end of its process could have closed.
+func (j *Job) suspectExit(p *peer) {
+	if j.states[p.rank] == nil {
 		j.open(p.rank).departure = departure{rank: p.rank, reason: exited}
 		j.setDue(j.states[p.rank], exitGrace)
 	}
-	j.settle()
 }
 
 // open returns rank's state, which it queues if it is new.
@@ -227,7 +234,7 @@ func (j *Job) settle() {
 	}
 }
 
-// doubtExit keeps a rank that has been out of touch from taking a reset for an exit. The peer may have
+// doubtExit keeps a rank that has been out of touch from taking a closed connection for an exit. The peer may have
 // excluded it, and lost that news in a cut; if it counted as exited, both sides could have a quorum.
 func (j *Job) doubtExit(v *memberState) {
 	if !j.sameMachine(v.rank) && (j.stalledLately() || j.overdue(j.peers[v.rank].silence*2, v.rank)) {
@@ -239,7 +246,7 @@ func (j *Job) apply(v *memberState) {
 	v.applied = true
 	rank, cause := v.rank, v.cause()
 	if p := j.peers[rank]; p != nil {
-		p.unsent = nil
+		p.unacked = nil
 		p.stopDialing(j.unusable(rank))
 	}
 	if cause != ErrLeft {
@@ -252,11 +259,24 @@ func (j *Job) apply(v *memberState) {
 		j.repairing = true
 		j.after(repairDelay, func() {
 			j.repairing = false
-			for _, rank := range j.neighbours() {
-				j.watch(rank)
-			}
+			j.watchNeighbours()
 		})
 	}
+}
+
+// watchNeighbours dials this rank's neighbours and, if they are slow to come, the ranks of other hosts that have it for
+// a neighbour. Those may be unable to dial, and have no other way to say so.
+func (j *Job) watchNeighbours() {
+	for _, rank := range j.neighbours(1) {
+		j.watch(rank)
+	}
+	j.after(callBackDelay, func() {
+		for _, rank := range j.neighbours(-1) {
+			if !j.sameMachine(rank) {
+				j.watch(rank)
+			}
+		}
+	})
 }
 
 // withdraw takes this rank out of the job, which has excluded it. It drops its suspicions, and its

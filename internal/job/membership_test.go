@@ -3,9 +3,11 @@ package job
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"net"
 	"os"
+	"os/exec"
 	"slices"
 	"strings"
 	"syscall"
@@ -13,6 +15,7 @@ import (
 	"time"
 
 	"github.com/tutti/tutti/internal/job/consensus"
+	"github.com/tutti/tutti/internal/machine"
 )
 
 func onThisHost(n int) []int { return slices.Repeat([]int{here}, n) }
@@ -75,6 +78,27 @@ func TestBusyAndPausedRanksAreNotGone(t *testing.T) {
 		ranks[0].do("broadcast")
 		ranks[1].expect(t, "0 says hello")
 	}
+}
+
+func TestAStarvedRankIsNotGone(t *testing.T) {
+	t.Parallel()
+	ranks := startJob(t, onThisHost(2), "TUTTI_ADDR="+reserve(t), "TUTTI_TIMEOUT=1s")
+	// Rank 1 gets a few thousandths of one processor, in slices that are seconds apart.
+	hog := exec.CommandContext(t.Context(), "sh", "-c", "while :; do :; done")
+	if err := hog.Start(); err != nil {
+		t.Fatal(err)
+	}
+	defer hog.Wait()
+	defer hog.Process.Kill()
+	cpu := fmt.Sprint(machine.Describe().CPUs[0])
+	shell(t, fmt.Sprintf("taskset -pc %s %d; taskset -apc %[1]s %[3]d; chrt -a --idle -p 0 %[3]d", cpu, hog.Process.Pid, ranks[1].cmd.Process.Pid))
+	ranks[1].do("spin 4")
+	time.Sleep(3 * time.Second)
+	hog.Process.Kill()
+	ranks[0].do("broadcast")
+	ranks[1].expect(t, "0 says hello")
+	ranks[1].signal(syscall.SIGKILL) // it might never get to exit
+	ranks[0].expect(t, "1 exited")
 }
 
 func TestASlowReaderIsNotGone(t *testing.T) {

@@ -1,6 +1,16 @@
 package job
 
 import (
+	"bytes"
+	"cmp"
+	"fmt"
+	"math"
+	"net"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -9,8 +19,70 @@ import (
 // abstractSockets says whether Unix sockets can have names that are not files.
 const abstractSockets = true
 
-// retransmitting reports whether a TCP socket is sending data again, and has had no answer for that long.
-func retransmitting(fd int, quiet time.Duration) bool {
+// retransmissions returns how often a TCP socket has sent the same data again, if it has had no answer for that long.
+func retransmissions(fd int, quiet time.Duration) int {
 	info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO)
-	return err == nil && info.Retransmits > 0 && time.Duration(info.Last_ack_recv)*time.Millisecond >= quiet
+	if err != nil || time.Duration(info.Last_ack_recv)*time.Millisecond < quiet {
+		return 0
+	}
+	return int(info.Retransmits)
+}
+
+// backingOff reports whether a TCP socket has timed out twice in a row.
+func backingOff(socket net.Conn) (backing bool) {
+	if tcp, ok := socket.(*net.TCPConn); ok {
+		control(tcp, func(fd int) {
+			info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO)
+			backing = err == nil && max(info.Backoff, info.Retransmits) >= 2
+		})
+	}
+	return backing
+}
+
+// retransmitEachSecond has a connection go on soon after an outage, from Linux 6.15. The kernel counts its tries, so it
+// must also be told not to give up.
+func retransmitEachSecond(socket *net.TCPConn) {
+	const rtoMax = 44 // TCP_RTO_MAX_MS
+	control(socket, func(fd int) {
+		if unix.SetsockoptInt(fd, unix.IPPROTO_TCP, rtoMax, 1000) == nil {
+			_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, math.MaxInt32)
+		}
+	})
+}
+
+// peerPid returns the process at the other end of a Unix socket, or 0.
+func peerPid(socket net.Conn) (pid int) {
+	if local, ok := socket.(*net.UnixConn); ok {
+		control(local, func(fd int) {
+			if credentials, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
+				pid = int(credentials.Pid)
+			}
+		})
+	}
+	return pid
+}
+
+// control calls fn with the descriptor of a socket, unless that is closed.
+func control(socket syscall.Conn, fn func(fd int)) {
+	if raw, err := socket.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { fn(int(fd)) })
+	}
+}
+
+// starving reports whether a silent process has a thread that waits for a processor, and has run for less than a quarter
+// of the timeout since it was first asked about. since is for this function's use, and is 0 at the first time.
+func starving(pid int, since *time.Duration, timeout time.Duration) (runnable bool) {
+	threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/stat", pid))
+	ran := time.Nanosecond
+	for _, path := range threads {
+		// The line reads "PID (NAME) STATE ...", and has the times in user and system mode in hundredths of a second.
+		stat, _ := os.ReadFile(path)
+		if fields := strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:])); len(fields) > 12 {
+			user, _ := strconv.Atoi(fields[11])
+			system, _ := strconv.Atoi(fields[12])
+			runnable, ran = runnable || fields[0] == "R", ran+time.Duration(user+system)*10*time.Millisecond
+		}
+	}
+	*since = cmp.Or(*since, ran)
+	return runnable && pid != os.Getpid() && ran-*since < timeout/4
 }

@@ -2,9 +2,11 @@ package job
 
 import (
 	"context"
+	"encoding/binary"
 	"fmt"
 	"net"
 	"slices"
+	"time"
 
 	"github.com/tutti/tutti/internal/after"
 	"github.com/tutti/tutti/internal/job/wire"
@@ -13,40 +15,53 @@ import (
 // The first byte of each message on a control connection.
 const (
 	msgHeartbeat   byte = iota + 32
+	msgNumbered         // wraps one of the next four, which must not be lost
 	msgDirect           // from Send
+	msgAgree            // from Agree
+	msgStatusReply      // one rank's answer to a query
 	msgBroadcast        // from Broadcast
 	msgDepartures       // of ranks that are gone
-	msgAgree            // from Agree
 	msgStatusQuery      // a query for all ranks
-	msgStatusReply      // one rank's answer to it
+	msgCallBack         // asks a rank to dial
 	msgClose            // from Close
 )
 
 // A peer is a rank that this one has had to do with.
 //
-// Two ranks that dial each other at once keep both connections. Each sends its messages on the first
-// that it got, which keeps them in order. A connection is closed on purpose only after a close message, so
-// the end of any other means that the peer has exited.
+// It may have any number of links: two ranks may dial each other at once, and one that is reset or stuck is replaced.
+// Messages are numbered, go out on all links, and are kept until a heartbeat acknowledges them. So each arrives once,
+// and in order. A link is closed in good order only after a close message; any other such end is the peer's exit.
 type peer struct {
-	rank     int
-	links    []*link
-	arriving int      // control connections from it that are accepted, but not yet confirmed
-	watched  bool     // there is, has been or will be a link
-	unsent   [][]byte // what waits for the first link
-	dials    []*dial
-	data     []dataSocket
-	silence  int // ticks since it was last heard
+	rank      int
+	links     []*link
+	attached  int  // how many links there have been
+	heard     bool // on one of them
+	arriving  int  // control connections from it that are accepted, but not yet confirmed
+	watched   bool // there is, has been or will be a link
+	lifelines int  // open, or being dialled
+	secured   bool // one has been open
+	dials     []*dial
+	data      []dataSocket
+
+	unacked  [][]byte // the numbered messages after
+	acked    uint64   // so many
+	received uint64
+
+	silence int           // ticks since it was last heard, or first dialled
+	pid     int           // its process as this one would name it, if they share a Unix socket
+	ran     time.Duration // for starving
 }
 
 // A link is a control connection.
 type link struct {
 	*wire.Conn
-	heard bool // the other end has taken it up
-	told  int  // how much of the job's news it has been sent
+	heard   bool // the other end has taken it up
+	told    int  // how much of the job's news it has been sent
+	silence int  // ticks
 }
 
 func (p *peer) delivered() bool {
-	return len(p.unsent) == 0 && !slices.ContainsFunc(p.links, (*link).Backlogged)
+	return len(p.unacked) == 0 || slices.ContainsFunc(p.links, func(l *link) bool { return !l.Backlogged() })
 }
 
 func (p *peer) disconnected() bool { return len(p.links)+p.arriving == 0 }
@@ -73,8 +88,7 @@ func (j *Job) watch(rank int) {
 	}
 	if p := j.peer(rank); !p.watched {
 		p.watched = true
-		d := j.newDial(j.ctx, p, forControl)
-		j.spawn(func() { j.dialControl(d) })
+		j.startDial(p, false)
 	}
 }
 
@@ -103,10 +117,23 @@ func (j *Job) send(rank int, frame []byte) {
 		return
 	}
 	j.watch(rank)
-	if p := j.peers[rank]; len(p.links) > 0 {
-		p.links[0].Send(frame)
-	} else {
-		p.unsent = append(p.unsent, frame)
+	j.peers[rank].post(frame)
+}
+
+// post numbers a message, and sends it on all links that there are or will be.
+func (p *peer) post(frame []byte) {
+	frame = append(wire.Message{msgNumbered}.Uint64(p.acked+uint64(len(p.unacked))), frame...)
+	p.unacked = append(p.unacked, frame)
+	for _, l := range p.links {
+		l.Send(frame)
+	}
+}
+
+// acknowledge forgets the messages that the peer has.
+func (p *peer) acknowledge(received uint64) {
+	if received > p.acked {
+		n := min(int(received-p.acked), len(p.unacked))
+		p.unacked, p.acked = slices.Delete(p.unacked, 0, n), p.acked+uint64(n)
 	}
 }
 
@@ -118,24 +145,41 @@ func (j *Job) attach(p *peer, conn net.Conn, dialled bool) {
 	}
 	l := &link{Conn: wire.NewConn(conn), heard: !dialled}
 	if !dialled {
-		l.Send([]byte{msgHeartbeat})
+		l.Send(j.heartbeatFor(p))
 	}
-	p.links, p.watched, p.silence = append(p.links, l), true, 0
+	for _, old := range p.links {
+		if old.silence > stuckTicks || backingOff(old.Socket()) {
+			reset(old.Socket())
+		}
+	}
+	p.links, p.watched, p.silence, p.pid = append(p.links, l), true, 0, peerPid(l.Socket())
 	for _, d := range p.dials {
 		if d.purpose == forControl {
 			d.stop(context.Canceled)
 		}
 	}
 	j.tell(l)
-	for _, frame := range slices.Concat(j.recentBroadcasts, p.unsent) {
+	for _, frame := range p.unacked {
 		l.Send(frame)
 	}
-	p.unsent = nil
+	if p.attached++; p.attached == 1 {
+		for _, frame := range j.recentBroadcasts {
+			p.post(frame)
+		}
+	}
 	if j.leaving {
 		j.sendClose(l)
 	}
 	j.spawn(func() { j.listenTo(p, l) })
 	j.signal()
+}
+
+// reset closes a socket in a way that its other end cannot take for an exit.
+func reset(socket net.Conn) {
+	if tcp, ok := socket.(*net.TCPConn); ok {
+		_ = tcp.SetLinger(0) // fails only if it is closed already
+		tcp.Close()
+	}
 }
 
 func (j *Job) sendClose(l *link) {
@@ -151,7 +195,7 @@ func (j *Job) listenTo(p *peer, l *link) {
 		msg, err := l.Receive(maxFrame)
 		j.mu.Lock()
 		if err == nil {
-			p.silence, l.heard = 0, true
+			p.silence, p.ran, p.heard, l.silence, l.heard = 0, 0, true, 0, true
 			err = j.receive(p, msg)
 		}
 		if open = err == nil; !open {
@@ -173,7 +217,11 @@ func (j *Job) receive(p *peer, msg []byte) error {
 	}
 	switch msg[0] {
 	case msgHeartbeat:
-		return nil
+		return j.receiveHeartbeat(p, msg)
+	case msgNumbered:
+		return j.receiveNumbered(p, msg)
+	case msgCallBack:
+		return j.receiveCallBack(msg)
 	case msgDirect:
 		j.deliver(func() { j.handler.Message(p.rank, msg[1:]) })
 		return nil
@@ -191,6 +239,23 @@ func (j *Job) receive(p *peer, msg []byte) error {
 	return wire.ErrMalformed
 }
 
+// ackBatch is after how many messages a heartbeat goes out early, so that the sender need not keep them.
+const ackBatch = 64
+
+func (j *Job) receiveNumbered(p *peer, msg []byte) error {
+	number, n := binary.Uvarint(msg[1:])
+	head := 1 + n
+	if n <= 0 || len(msg) == head || msg[head] == msgNumbered || number > p.received {
+		return wire.ErrMalformed
+	} else if number < p.received {
+		return nil
+	}
+	if p.received++; p.received%ackBatch == 0 {
+		p.links[0].Send(j.heartbeatFor(p))
+	}
+	return j.receive(p, msg[head:])
+}
+
 // eachLink calls fn for the links to ranks that are still heard.
 func (j *Job) eachLink(fn func(*peer, *link)) {
 	for _, p := range j.peers {
@@ -203,12 +268,13 @@ func (j *Job) eachLink(fn func(*peer, *link)) {
 }
 
 // neighbours returns the ranks that this one keeps watch on: from each distance 1, 2, 4 and so on,
-// the next that is not gone. The first of them joins the survivors in a ring.
-func (j *Job) neighbours() []int {
+// the next that is not gone. The first of them joins the survivors in a ring. With the direction -1,
+// it returns those that keep watch on this one.
+func (j *Job) neighbours(direction int) []int {
 	var ranks []int
 	for step := 1; step < j.Size(); step *= 2 {
 		for distance := step; distance < min(2*step, j.Size()); distance++ {
-			if rank := (j.Rank() + distance) % j.Size(); !j.isGone(rank) {
+			if rank := (j.Rank() + j.Size() + direction*distance) % j.Size(); !j.isGone(rank) {
 				ranks = append(ranks, rank)
 				break
 			}

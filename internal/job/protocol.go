@@ -14,7 +14,7 @@ import (
 )
 
 // wireVersion covers all that ranks send each other, on data links too. Raise it with any change.
-const wireVersion = 5
+const wireVersion = 6
 
 // Limits on what is read from the network.
 const (
@@ -31,14 +31,16 @@ type session [16]byte
 type purpose int
 
 const (
-	forJoin    purpose = iota // to the rendezvous
-	forNode                   // to learn who holds this host's Unix socket
-	forTable                  // to fetch the table
-	forControl                // heartbeats and messages
-	forData                   // the engine's
-	notMe                     // answer: this is another rank, or another job
-	youAreGone                // answer: the dialler has been excluded
-	iHaveLeft                 // answer: this rank is in Close
+	forJoin     purpose = iota // to the rendezvous
+	forNode                    // to learn who holds this host's Unix socket
+	forTable                   // to fetch the table
+	forControl                 // heartbeats and messages
+	forLifeline                // carries nothing, and so ends in good order when its process dies
+	forData                    // the engine's
+	forReturn                  // likewise, dialled at the request of a rank that could not get through
+	notMe                      // answer: this is another rank, or another job
+	youAreGone                 // answer: the dialler has been excluded
+	iHaveLeft                  // answer: this rank is in Close
 )
 
 // A hello is the greeting of either end of a handshake. Its first two fields are the same in all
@@ -74,7 +76,7 @@ const (
 	msgWaiting                  // both ways, again and again; from rank 0 it names who is missing
 	msgListen                   // from rank 0: all are here; whether they are on one host
 	msgAddrs                    // to rank 0: where the rank listens
-	msgTable                    // from rank 0: the table, or
+	msgTable                    // to rank 0: the parent has not given it; from rank 0: the table, or
 	msgParent                   // from rank 0: the entry of a rank to fetch it from
 	msgReady                    // to rank 0: the rank has reached its neighbours
 	msgGo                       // from rank 0: all have

@@ -28,9 +28,14 @@ func (j *Job) joinTick() time.Duration {
 	return max(100*time.Millisecond, time.Duration(j.Size())*time.Millisecond/4)
 }
 
-// silentInJoin reports whether that many ticks without a word on frames are too many.
-func (j *Job) silentInJoin(ticks int64, frames *wire.Conn) bool {
-	return j.cfg.Timeout != 0 && ticks > 8 && time.Duration(ticks+1)*j.joinTick() > j.cfg.Timeout && !frames.Unread()
+// silentInJoin reports whether that many ticks without a word on frames are too many. After an outage, TCP may wait as
+// long again before it tries, and this connection cannot be replaced.
+func (j *Job) silentInJoin(ticks int64, frames *wire.Conn, stuck bool) bool {
+	limit := j.cfg.Timeout
+	if stuck {
+		limit *= 2
+	}
+	return limit != 0 && ticks > 8 && time.Duration(ticks+1)*j.joinTick() > limit && !frames.Unread()
 }
 
 // A rendezvous is rank 0's side of Join. One goroutine runs it, and alone touches its fields below
@@ -50,6 +55,8 @@ type rendezvous struct {
 	expected  int          // the largest size that anybody named
 	told      map[int]bool // ranks that have had the failure
 	failure   error
+
+	tableMessage []byte
 }
 
 type clientConn struct {
@@ -59,6 +66,8 @@ type clientConn struct {
 	seenAt  netip.AddrPort // the address at which it found the rendezvous
 	last    byte           // the latest step that it has taken
 	silence int64
+	stuck   bool          // TCP has backed off during that silence
+	ran     time.Duration // as in a peer
 }
 
 // An event is a message from a client or, with neither msg nor err, the end of its connection.
@@ -205,7 +214,7 @@ func (r *rendezvous) handle(e event) {
 			r.abort(a.lost(a.rank, ErrExited))
 		}
 	case e.msg[0] == msgWaiting:
-		a.silence = 0
+		a.silence, a.ran = 0, 0
 	case e.msg[0] == msgFailed:
 		r.abort(parseFailure(e.msg))
 	case a.last == 0:
@@ -215,6 +224,8 @@ func (r *rendezvous) handle(e event) {
 		if r.abort(err); err != nil || r.failure != nil { // it may be too late to stop the others
 			r.tellFailure(a, cmp.Or(r.failure, err))
 		}
+	case e.msg[0] == msgTable && r.step == msgReady:
+		a.frames.Send(r.tableMessage)
 	case e.msg[0] != r.step || a.last == r.step:
 		r.abort(a.lost(a.rank, fmt.Errorf("sent rank 0 a %w", wire.ErrMalformed)))
 	default:
@@ -296,13 +307,25 @@ func (r *rendezvous) waiting() []byte {
 	return wire.Message{msgWaiting}.Text(text, maxText).Text(own.Host, maxName).Int(own.Pid)
 }
 
+// ownMachine is rank 0's, or -1 before it has registered.
+func (r *rendezvous) ownMachine() int {
+	if r.clients[0] == nil {
+		return -1
+	}
+	return r.clients[0].machine
+}
+
 func (r *rendezvous) heartbeat() {
 	r.broadcast(r.waiting())
 	for _, a := range r.clients[1:] {
 		if a == nil {
 			continue
 		}
-		if a.silence++; r.silentInJoin(a.silence, a.frames) {
+		a.silence++
+		a.stuck = a.silence > 1 && (a.stuck || backingOff(a.frames.Socket()))
+		if a.machine == r.ownMachine() && a.Host == hostname() && a.silence > 8 && starving(a.Pid, &a.ran, r.cfg.Timeout) {
+			a.silence--
+		} else if r.silentInJoin(a.silence, a.frames, a.stuck) {
 			r.abort(a.lost(a.rank, errors.New(r.silent())))
 		}
 	}

@@ -52,10 +52,10 @@ func (r *rendezvous) sendTable() {
 			t.shortest = a.timeout
 		}
 	}
-	msg := t.encode()
+	r.tableMessage = t.encode()
 	for rank, a := range r.clients {
 		if rank <= fanOut {
-			a.frames.Send(msg)
+			a.frames.Send(r.tableMessage)
 		} else {
 			a.frames.Send(appendEntry(appendEntry(wire.Message{msgParent}, t.entries[(rank-1)/fanOut]), a.entry))
 		}

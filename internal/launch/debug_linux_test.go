@@ -2,7 +2,11 @@ package launch_test
 
 import (
 	"bufio"
+	"fmt"
 	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
 	"reflect"
 	"strings"
 	"syscall"
@@ -10,6 +14,8 @@ import (
 
 	"github.com/creack/pty"
 	"golang.org/x/term"
+
+	"github.com/tutti/tutti/internal/testenv"
 )
 
 // checkDebug sits at a terminal, and talks to rank 1 as one does to a debugger.
@@ -51,6 +57,30 @@ func checkDebug(t *testing.T, flags string) {
 	}
 	if after, err := term.GetState(int(keyboard.Fd())); err != nil || !reflect.DeepEqual(before, after) {
 		t.Errorf("the terminal is left as %v (%v), and was %v", after, err, before)
+	}
+}
+
+func TestGDBStopsAtNoSignalOfTuttis(t *testing.T) {
+	if testing.Short() {
+		t.Skip("starts gdb")
+	}
+	t.Parallel()
+	// Rank 0 is killed in a call, so that rank 1 writes to sockets whose other end has gone.
+	for _, transport := range []string{"shm", "tcp"} {
+		r := script(t, "-n 2 --unmarked --keep-going -x TUTTI_TIMEOUT=20s -x TUTTI_TRANSPORT="+transport, fmt.Sprintf(
+			`[ $RANK = 0 ] || exec %s -nx -batch -readnever -iex 'set auto-load off' -ex run --args %s forever; echo $$ >pid; exec %[2]s forever`,
+			testenv.Program(t, "gdb"), sumProgram(t))).start()
+		for seen := 0; seen < 2; {
+			if strings.HasPrefix(r.read(1)[0], "rank ") {
+				seen++
+			}
+		}
+		pid, err := os.ReadFile(filepath.Join(r.Dir, "pid"))
+		must(t, err)
+		must(t, exec.Command("kill", "-9", strings.TrimSpace(string(pid))).Run())
+		if out := r.exits(0, "exited; call Shrink").stdout.String(); !strings.Contains(out, "exited with code 01") {
+			t.Errorf("over %s, gdb printed:\n%s", transport, out)
+		}
 	}
 }
 

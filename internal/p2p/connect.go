@@ -9,13 +9,15 @@ import (
 	"syscall"
 
 	"github.com/tutti/tutti/internal/after"
+	"github.com/tutti/tutti/internal/job/wire"
 	"github.com/tutti/tutti/internal/machine"
 	"github.com/tutti/tutti/internal/transport"
 	"github.com/tutti/tutti/internal/transport/shm"
 )
 
 // A link opens when either end first needs it. If both dial at once, the lower rank's connection is
-// kept. The dialling end's first byte says what a connection is for, and the other's whether it is kept.
+// kept. The dialling end's first bytes say what a connection is for and of which generation, and the other's whether
+// it is kept.
 const (
 	intentLink   = 'l'
 	intentStripe = 's'
@@ -24,10 +26,10 @@ const (
 )
 
 // propose is the dialling end's part of that.
-func propose(conn net.Conn, intent byte) (kept bool, err error) {
-	b := []byte{intent}
-	if _, err = conn.Write(b); err == nil {
-		_, err = io.ReadFull(conn, b)
+func propose(conn net.Conn, intent byte, generation uint8) (kept bool, err error) {
+	b := []byte{intent, generation}
+	if _, err = wire.Write(conn, b); err == nil {
+		_, err = io.ReadFull(conn, b[:1])
 	}
 	return err == nil && b[0] == answerKeep, err
 }
@@ -59,11 +61,11 @@ func (ep *endpoint) dial() {
 		return
 	}
 	ep.state = dialling
-	ctx := ep.attempt()
+	ctx, generation := ep.attempt(), ep.generation
 	w.connecting.Go(func() {
 		conn, err := w.job.Dial(ctx, ep.rank)
 		if err == nil { // otherwise the job reports the peer as gone
-			ep.establish(ctx, conn, true)
+			ep.establish(ctx, conn, generation, true)
 		}
 	})
 }
@@ -80,7 +82,7 @@ func (ep *endpoint) attempt() context.Context {
 
 // Accept takes a connection that a peer has dialled.
 func (w *Worker) Accept(rank int, conn net.Conn) {
-	intent := make([]byte, 1)
+	intent := make([]byte, 2)
 	stop := after.Done(w.life, func() { conn.Close() })
 	if _, err := io.ReadFull(conn, intent); !stop() || err != nil {
 		conn.Close()
@@ -88,35 +90,39 @@ func (w *Worker) Accept(rank int, conn net.Conn) {
 	}
 	w.engine.Lock()
 	ep := w.endpoint(rank)
+	if intent[1] == ep.generation+1 { // it has overtaken the answer to this end's Reset
+		w.ReceiveReset(rank, Reset{ep.generation, ep.resetCause})
+	}
+	current := intent[1] == ep.generation
 	if intent[0] == intentStripe {
-		added := ep.acceptStripe(conn)
+		added := current && ep.acceptStripe(conn)
 		if w.engine.Unlock(); !added {
 			conn.Close()
 		}
 		return
 	}
-	if w.life.Err() != nil || ep.state != unlinked && (ep.state != dialling || rank > w.job.Rank()) {
+	if w.life.Err() != nil || !current || ep.state != unlinked && (ep.state != dialling || rank > w.job.Rank()) {
 		w.engine.Unlock()
-		_, _ = conn.Write([]byte{answerDrop}) // the dialler goes on waiting for the other connection
+		_, _ = wire.Write(conn, []byte{answerDrop}) // the dialler goes on waiting for the other connection
 		conn.Close()
 		return
 	}
 	ep.state = accepting
 	ctx := ep.attempt()
 	w.engine.Unlock()
-	ep.establish(ctx, conn, false)
+	ep.establish(ctx, conn, intent[1], false)
 }
 
 // establish turns conn into the peer's link. It runs without the lock.
-func (ep *endpoint) establish(ctx context.Context, conn net.Conn, dialer bool) {
+func (ep *endpoint) establish(ctx context.Context, conn net.Conn, generation uint8, dialer bool) {
 	w := ep.worker
 	defer after.Done(ctx, func() { conn.Close() })()
 	kept := true
 	var err error
 	if dialer {
-		kept, err = propose(conn, intentLink)
+		kept, err = propose(conn, intentLink, generation)
 	} else {
-		_, err = conn.Write([]byte{answerKeep})
+		_, err = wire.Write(conn, []byte{answerKeep})
 	}
 	var link transport.Link
 	var name string
@@ -129,7 +135,7 @@ func (ep *endpoint) establish(ctx context.Context, conn net.Conn, dialer bool) {
 	switch {
 	case link == nil:
 		conn.Close()
-		if ownFault(err) {
+		if ownFault(err) && ctx.Err() == nil {
 			ep.exhausted(fmt.Errorf("opening a link: %w", err))
 		} else if err != nil && ctx.Err() == nil {
 			ep.broken(fmt.Errorf("could not be linked to rank %d: %w", w.job.Rank(), err))

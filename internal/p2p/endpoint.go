@@ -27,6 +27,11 @@ type endpoint struct {
 	striping  *striping
 	carried   uint64 // bytes of messages since the last tick
 
+	generation uint8  // counts the links that there have been
+	failure    error  // of this one
+	resetCause string // set once a Reset has been sent for it
+	gone       bool   // there will be no other
+
 	out    output
 	in     input
 	window int // the credit that each end starts with
@@ -49,7 +54,7 @@ const (
 	dialling
 	accepting
 	linked
-	closed // for good
+	closed // for good, or until a Reset is answered
 )
 
 func (w *Worker) endpoint(rank int) *endpoint {
@@ -93,23 +98,21 @@ func (ep *endpoint) Arm() transport.Wakeup {
 func (ep *endpoint) Ready() bool       { return ep.link.Ready(ep.wantsRoom()) }
 func (ep *endpoint) Disarm(fired bool) { ep.link.Disarm(fired) }
 
-// Fail gives the link up. The job decides what became of the peer: if it failed because of another rank, that is the
-// news that requests should end with.
+// Fail gives the link up. Requests end only when it is known what became of the peer: if it failed because of another
+// rank, that is the news that they should end with.
 func (ep *endpoint) Fail(err error) { ep.broken(linkError(err)) }
 
 func linkError(err error) error {
 	if err == io.EOF {
-		return errors.New("closed its link")
+		return errClosedLink
 	}
 	return fmt.Errorf("lost its link: %w", err)
 }
 
+var errClosedLink = errors.New("closed its link")
+
 func (ep *endpoint) broken(err error) {
-	if errors.Is(err, errProtocol) || errors.Is(err, transport.ErrCorrupt) {
-		ep.worker.job.Exclude(ep.rank, err)
-	} else {
-		ep.worker.job.Broken(ep.rank, err)
-	}
+	ep.report(err)
 	ep.hangUp()
 }
 

@@ -68,7 +68,7 @@ func (ep *endpoint) write(head, body []byte) int {
 	n, err := ep.link.Send(head, body)
 	if err != nil { // what the peer sent before it went may still be unread, so the link stays open for now
 		ep.out.mute = true
-		ep.worker.job.Broken(ep.rank, linkError(err))
+		ep.report(linkError(err))
 	}
 	return n
 }

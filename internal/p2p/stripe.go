@@ -8,6 +8,7 @@ import (
 
 	"github.com/tutti/tutti/internal/after"
 	"github.com/tutti/tutti/internal/job"
+	"github.com/tutti/tutti/internal/job/wire"
 	"github.com/tutti/tutti/internal/transport"
 )
 
@@ -50,30 +51,31 @@ func (ep *endpoint) considerStriping() {
 	}
 	s.dials, s.dialling = false, true
 	ctx, cancel := context.WithTimeout(ep.attempt(), stripingTime)
+	generation := ep.generation
 	w.connecting.Go(func() {
 		defer cancel()
-		for n := 1; n < w.job.Config().Streams && ep.dialStripe(ctx); n++ {
+		for n := 1; n < w.job.Config().Streams && ep.dialStripe(ctx, generation); n++ {
 		}
 		w.engine.Lock()
 		defer w.engine.Unlock()
-		if s.dialling = false; ep.link != nil && s.Connections() > 1 {
+		if s.dialling = false; ep.striping == s && s.Connections() > 1 {
 			ep.sendStripe(s.Connections())
-		} else if ep.link != nil {
+		} else if ep.striping == s {
 			w.log.Warn("tutti: a link keeps one connection despite TUTTI_STREAMS, since its peer took no more", "peer", ep.rank)
 		}
 	})
 }
 
 // dialStripe adds a connection to the link, and reports whether it could. It runs without the lock.
-func (ep *endpoint) dialStripe(ctx context.Context) (added bool) {
+func (ep *endpoint) dialStripe(ctx context.Context, generation uint8) (added bool) {
 	conn, err := ep.worker.job.DialSpare(ctx, ep.rank)
 	if err != nil {
 		return false
 	}
 	stop := after.Done(ctx, func() { conn.Close() })
-	if kept, _ := propose(conn, intentStripe); stop() && kept {
+	if kept, _ := propose(conn, intentStripe, generation); stop() && kept {
 		ep.worker.engine.Lock()
-		added = ep.link != nil && ep.addStripe(conn) == nil
+		added = ep.link != nil && ep.generation == generation && ep.addStripe(conn) == nil
 		ep.worker.engine.Unlock()
 	}
 	if !added {
@@ -89,7 +91,7 @@ func (ep *endpoint) acceptStripe(conn net.Conn) (added bool) {
 	if s == nil || s.in || s.Connections() == job.MaxStreams || s.Connections() == 1 && !w.mayStripe() {
 		return false
 	}
-	if _, err := conn.Write([]byte{answerKeep}); err != nil {
+	if _, err := wire.Write(conn, []byte{answerKeep}); err != nil {
 		return false
 	}
 	err := ep.addStripe(conn) // after which it is too late to take the answer back

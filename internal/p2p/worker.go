@@ -37,6 +37,13 @@ type Handler interface {
 
 	// Exhausted says that the link to a rank is lost, since this process has run out of something.
 	Exhausted(rank int, err error)
+
+	// SendReset passes r to a rank's [Worker.ReceiveReset], by way of the job.
+	SendReset(rank int, r Reset)
+
+	// LinkLost says that messages to and from a living rank may have been lost. It is not called in a turn, and must
+	// purge all channels to that rank before it returns.
+	LinkLost(rank int, cause error)
 }
 
 // A Worker is one rank's end of all its links. Ranks are those of the job.
@@ -149,6 +156,7 @@ func (w *Worker) HangUp(rank int, ended bool) {
 	for ended && ep.link != nil && ep.pump(true) {
 	}
 	ep.hangUp()
+	ep.gone = true
 }
 
 // Transport names the transports of the links that have been opened, such as "shm+tcp", or "none".

@@ -25,6 +25,8 @@ import (
 	"io"
 	"net"
 	"slices"
+
+	"github.com/tutti/tutti/internal/job/wire"
 )
 
 // MaxGreeting is the length of the longest greeting.
@@ -104,7 +106,7 @@ func (k *Key) Server(conn net.Conn, answer func(greeting []byte) []byte) (net.Co
 	x.read(nonceSize)
 	peerKey, greeting := x.verify()
 	if x.err == ErrToken {
-		conn.Write([]byte{refused})
+		wire.Write(conn, []byte{refused})
 	}
 	if x.err != nil {
 		return nil, x.err
@@ -140,7 +142,7 @@ func (x *exchange) write(parts ...[]byte) {
 
 func (x *exchange) flush() {
 	if x.err == nil {
-		_, x.err = x.conn.Write(x.unsent)
+		_, x.err = wire.Write(x.conn, x.unsent)
 	}
 	x.unsent = nil
 }

@@ -8,6 +8,8 @@ import (
 	"errors"
 	"fmt"
 	"net"
+
+	"github.com/tutti/tutti/internal/job/wire"
 )
 
 // A publicKey is all zeros for an end that does not encrypt.
@@ -75,6 +77,8 @@ func (id *identity) secure(conn net.Conn, peer publicKey, client bool) (net.Conn
 
 // A socket is what NetConn of an encrypted connection returns.
 type socket struct{ net.Conn }
+
+func (s *socket) Write(p []byte) (int, error) { return wire.Write(s.Conn, p) }
 
 // Swap puts conn beneath TLS, and returns what was there. The connection must not be in use.
 func (s *socket) Swap(conn net.Conn) net.Conn {

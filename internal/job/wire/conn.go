@@ -2,8 +2,10 @@ package wire
 
 import (
 	"bufio"
+	"cmp"
 	"crypto/tls"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -43,11 +45,12 @@ func (c *Conn) Send(msg []byte) {
 	c.stream.Write(append(frame, msg...))
 }
 
-// Receive returns the next message, which may have up to limit bytes and is never empty.
+// Receive returns the next message, which may have up to limit bytes and is never empty. The error is io.EOF
+// only if the other end has closed in good order.
 func (c *Conn) Receive(limit int) ([]byte, error) {
 	var head [4]byte
 	if _, err := io.ReadFull(c.in, head[:]); err != nil {
-		return nil, err
+		return nil, c.explain(err)
 	}
 	n := int(binary.BigEndian.Uint32(head[:]))
 	if n == 0 || n > limit {
@@ -55,8 +58,24 @@ func (c *Conn) Receive(limit int) ([]byte, error) {
 	}
 	msg := make([]byte, n)
 	_, err := io.ReadFull(c.in, msg)
-	return msg, err
+	return msg, c.explain(err)
 }
+
+// explain returns the true end of a connection. The kernel reports a reset only once, and a write may have taken that.
+func (c *Conn) explain(err error) error {
+	if err != io.EOF && err != io.ErrUnexpectedEOF {
+		return err
+	}
+	c.out.mu.Lock()
+	defer c.out.mu.Unlock()
+	if c.out.failure == nil || errors.Is(c.out.failure, unix.EPIPE) { // that follows an orderly end
+		return io.EOF
+	}
+	return c.out.failure
+}
+
+// Socket returns the connection beneath TLS, if there is any of that.
+func (c *Conn) Socket() net.Conn { return c.out.Conn }
 
 // Backlogged reports whether something that was sent still waits for room in the socket.
 func (c *Conn) Backlogged() bool {
@@ -79,7 +98,7 @@ func (c *Conn) Unread() (unread bool) {
 // Close closes the socket and drops the backlog.
 func (c *Conn) Close() {
 	c.out.mu.Lock()
-	c.out.failed = true
+	c.out.failure = net.ErrClosed
 	c.out.mu.Unlock()
 	c.out.Conn.Close()
 	c.out.flusher.Wait()
@@ -97,20 +116,22 @@ type outbox struct {
 	mu       sync.Mutex
 	backlog  []byte
 	flushing bool
-	failed   bool
+	failure  error
 }
 
 func (o *outbox) Write(p []byte) (int, error) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if o.failed {
+	if o.failure != nil {
 		return len(p), nil
 	}
 	written := 0
 	if !o.flushing && o.raw != nil {
 		o.raw.Write(func(fd uintptr) bool {
-			n, _ := unix.Write(int(fd), p) // the flusher meets any lasting error again
-			written = max(n, 0)
+			var err error
+			if written, err = send(fd, p); err != nil {
+				o.failure, written = err, len(p)
+			}
 			return true
 		})
 	}
@@ -125,13 +146,13 @@ func (o *outbox) Write(p []byte) (int, error) {
 func (o *outbox) flush() {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	for len(o.backlog) > 0 && !o.failed {
+	for len(o.backlog) > 0 && o.failure == nil {
 		batch := o.backlog
 		o.backlog = nil
 		o.mu.Unlock()
-		_, err := o.Conn.Write(batch)
+		_, err := Write(o.Conn, batch)
 		o.mu.Lock()
-		o.failed = o.failed || err != nil
+		o.failure = cmp.Or(o.failure, err)
 	}
 	o.backlog, o.flushing = nil, false
 }

@@ -3,8 +3,13 @@ package wire
 import (
 	"bytes"
 	"errors"
+	"io"
 	"net"
+	"os"
+	"os/signal"
+	"syscall"
 	"testing"
+	"time"
 )
 
 func TestFieldsAndTheirLimits(t *testing.T) {
@@ -91,4 +96,34 @@ func FuzzReceive(f *testing.F) {
 			}
 		}
 	})
+}
+
+func TestWritingToAPeerThatHasGoneRaisesNoSignal(t *testing.T) {
+	signals := make(chan os.Signal, 1)
+	signal.Notify(signals, syscall.SIGPIPE)
+	defer signal.Stop(signals)
+	fds, err := syscall.Socketpair(syscall.AF_UNIX, syscall.SOCK_STREAM, 0)
+	if err != nil {
+		t.Fatal(err)
+	}
+	file := os.NewFile(uintptr(fds[0]), "socket")
+	defer file.Close()
+	conn, err := net.FileConn(file)
+	if syscall.Close(fds[1]); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := Write(conn, []byte{1}); err != syscall.EPIPE {
+		t.Errorf("Write returned %v", err)
+	}
+	frames := NewConn(conn)
+	defer frames.Close()
+	frames.Send([]byte{1})
+	if _, err := frames.Receive(1); err != io.EOF {
+		t.Errorf("Receive returned %v", err)
+	}
+	select {
+	case sig := <-signals:
+		t.Errorf("got %v", sig)
+	case <-time.After(50 * time.Millisecond):
+	}
 }

@@ -81,6 +81,8 @@ func (c *Conn) KeepAlive(timeout time.Duration) {
 // watch counts ticks and not the clock, so the time for which this process was suspended is nobody's silence.
 func (c *Conn) watch(timeout time.Duration) {
 	interval := max(min(timeout/4, time.Second), time.Millisecond)
+	// After an outage of three quarters of the timeout, ssh's TCP may wait as long again before it tries.
+	limit := timeout*3/2 + 2*interval
 	ticker := time.NewTicker(interval)
 	defer ticker.Stop()
 	for {
@@ -95,7 +97,7 @@ func (c *Conn) watch(timeout time.Duration) {
 			default:
 			}
 		}
-		if c.reading.Load() && !c.patient.Load() && c.silence.Add(int64(interval)) > int64(timeout) {
+		if c.reading.Load() && !c.patient.Load() && c.silence.Add(int64(interval)) > int64(limit) {
 			c.Close(fmt.Errorf("no sign of life for %v", timeout))
 		}
 	}

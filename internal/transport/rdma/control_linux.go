@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/tutti/tutti/internal/job/wire"
 	"github.com/tutti/tutti/internal/transport/rdma/verbs"
 )
 
@@ -52,7 +53,7 @@ const maxControlMessage = 1 << 20
 func writeControl(conn net.Conn, m controlMessage) error {
 	text, err := json.Marshal(m)
 	if err == nil {
-		_, err = conn.Write(append(binary.LittleEndian.AppendUint32(nil, uint32(len(text))), text...))
+		_, err = wire.Write(conn, append(binary.LittleEndian.AppendUint32(nil, uint32(len(text))), text...))
 	}
 	return err
 }

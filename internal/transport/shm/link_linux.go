@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/job/wire"
 	"github.com/tutti/tutti/internal/shared"
 	"github.com/tutti/tutti/internal/transport"
 )
@@ -122,7 +123,7 @@ func newLink(mem []byte, size int, dialer bool) *link {
 func (l *link) meet(conn *net.UnixConn) error {
 	l.mapped, l.exported = map[uint64][]byte{}, map[uint64]export{}
 	hello := []byte{0}
-	if _, err := conn.Write(hello); err != nil {
+	if _, err := wire.Write(conn, hello); err != nil {
 		return err
 	}
 	if _, err := io.ReadFull(conn, hello); err != nil {
