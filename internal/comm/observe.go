@@ -13,7 +13,7 @@ func (in *instance) openRecorder(world *group) (err error) {
 	config := in.job.Config()
 	in.recorder, err = observe.Open(observe.Config{
 		Trace: config.Trace, Metrics: config.Metrics,
-		Rank: world.rank, LocalRank: world.localRank, Host: in.job.Member(world.rank).Host,
+		Job: in.job.ID(), Rank: world.rank, LocalRank: world.localRank, Host: in.job.Member(world.rank).Host,
 		Waiting: func() time.Duration { return in.activity().Waited },
 	})
 	return err

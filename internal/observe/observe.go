@@ -25,6 +25,7 @@ type Config struct {
 	Trace   string // a file, or nothing
 	Metrics string // HOST:PORT, or nothing
 
+	Job       string // tells the job from any other
 	Rank      int
 	LocalRank int // is added to the port
 	Host      string
@@ -103,7 +104,7 @@ func (r *Recorder) flush(last bool) error {
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		r.trace, r.unwritten = nil, nil
-		err = fmt.Errorf("writing the trace: %w", errors.Join(err, trace.file.Close()))
+		err = fmt.Errorf("writing the trace: %w", errors.Join(err, trace.close()))
 	}
 	return err
 }
@@ -112,7 +113,7 @@ func (r *Recorder) flush(last bool) error {
 func (r *Recorder) Close() error {
 	err := r.flush(true)
 	if r.trace != nil {
-		err = errors.Join(err, r.trace.file.Close())
+		err = errors.Join(err, r.trace.close())
 	}
 	if r.server != nil {
 		err = errors.Join(err, r.server.leave(r))

@@ -1,28 +1,28 @@
 package observe
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
 	"slices"
+	"sync"
 	"time"
-
-	"golang.org/x/sys/unix"
 )
 
-// A trace is a JSON array of Chrome trace events, with a process for each rank.
+// A trace is a JSON array of Chrome trace events, with a process for each rank. Its first event names the job.
 // All ranks that see the file add to it, under a lock, and each addition leaves it whole.
 const (
-	traceStart = "[\n" + `{"name":"tutti","ph":"M","pid":0}`
-	traceEnd   = "\n]\n"
+	traceMark = "[\n" + `{"name":"tutti","ph":"M","pid":0`
+	traceEnd  = "\n]\n"
 )
 
-// No rank writes before all have started, so a trace that is older than this process is an earlier
-// job's. File times come from a coarser clock, which lags by up to clockStep.
-var processStart = time.Now()
-
-const clockStep = 20 * time.Millisecond
+// traces holds those that this process has open. A job that it joins while it is in another is part of the same run.
+var traces struct {
+	sync.Mutex
+	open []*traceFile
+}
 
 // A rank may freeze while it holds the lock, and must not take the others with it. So they wait for the lock
 // only so long, and meanwhile keep up to maxBacklog bytes of events.
@@ -33,10 +33,12 @@ const (
 	maxBacklog    = 64 << 20
 )
 
-var errLocked = errors.New("another process keeps it locked")
+var errReplaced = errors.New("another job has put its own in that file")
 
 type traceFile struct {
 	file     *os.File
+	start    []byte // of the file, while it is this run's
+	lock     fileLock
 	rank     int
 	backlog  []byte
 	threads  map[uint64]int // of collectives, by communicator
@@ -48,51 +50,64 @@ func openTrace(config Config) (*traceFile, error) {
 	if err != nil {
 		return nil, err
 	}
-	t := &traceFile{file: file, rank: config.Rank, threads: map[uint64]int{}}
+	t := &traceFile{file: file, lock: fileLock{file: file}, rank: config.Rank, threads: map[uint64]int{}}
+	t.start = fmt.Appendf(nil, `%s,"args":{"job":%q}}`, traceMark, config.Job)
+	traces.Lock()
+	if i := slices.IndexFunc(traces.open, func(other *traceFile) bool { return other.file.Name() == file.Name() }); i >= 0 {
+		t.start = traces.open[i].start
+	}
+	traces.open = append(traces.open, t)
+	traces.Unlock()
 	name, _ := json.Marshal(fmt.Sprintf("rank %d on %s", config.Rank, config.Host)) // a string always encodes
-	err = t.locked(openPatience, func() error {
+	err = t.lock.do(openPatience, func() error {
 		if err := t.restart(); err != nil {
 			return err
 		}
 		return t.append(fmt.Appendf(nil, ",\n"+`{"name":"process_name","ph":"M","pid":%d,"args":{"name":%s}}`, t.rank, name))
 	})
 	if err != nil {
-		file.Close()
-		return nil, err
+		return nil, errors.Join(err, t.close())
 	}
 	return t, nil
+}
+
+func (t *traceFile) close() error {
+	traces.Lock()
+	defer traces.Unlock()
+	traces.open = slices.DeleteFunc(traces.open, func(other *traceFile) bool { return other == t })
+	return t.file.Close()
+}
+
+func (t *traceFile) startsWith(text []byte) bool {
+	start := make([]byte, len(text))
+	_, err := t.file.ReadAt(start, 0)
+	return err == nil && bytes.Equal(start, text)
 }
 
 // restart makes the file an empty trace, unless it is this job's already.
 func (t *traceFile) restart() error {
 	info, err := t.file.Stat()
-	if err != nil {
+	switch {
+	case err != nil || t.startsWith(t.start):
 		return err
-	}
-	if info.Size() > 0 {
-		start := make([]byte, len(traceStart))
-		if _, err := t.file.ReadAt(start, 0); err != nil || string(start) != traceStart {
-			return fmt.Errorf("%s exists and is not one of tutti's traces; name another file", t.file.Name())
-		}
-		if info.ModTime().After(processStart) {
-			return nil
-		}
+	case info.Size() > 0 && !t.startsWith([]byte(traceMark)):
+		return fmt.Errorf("%s exists and is not one of tutti's traces; name another file", t.file.Name())
 	}
 	if err := t.file.Truncate(0); err != nil {
 		return err
 	}
-	time.Sleep(clockStep)
-	_, err = t.file.WriteAt([]byte(traceStart+traceEnd), 0)
+	_, err = t.file.WriteAt(append(slices.Clip(t.start), traceEnd...), 0)
 	return err
 }
 
 // add writes calls, or keeps them for the next time if the file is locked and this is not the last.
 func (t *traceFile) add(calls []Call, last bool) error {
 	for _, c := range calls {
-		began := c.Began.UnixNano()
-		t.backlog = fmt.Appendf(t.backlog, ",\n"+`{"name":%q,"ph":"X","pid":%d,"tid":%d,"ts":%d.%03d,"dur":%d.%03d,`+
-			`"args":{"call":%d,"bytes":%d,"algorithm":%q,"failed":%t}}`,
-			c.Name, t.rank, t.thread(c), began/1000, began%1000, c.Took/1000, c.Took%1000, c.Number, c.Bytes, c.Algorithm, c.Failed)
+		// A double, which is all that JSON's readers have, holds the date in whole microseconds and no finer.
+		began, ended := c.Began.UnixMicro(), c.Began.Add(c.Took).UnixMicro()
+		t.backlog = fmt.Appendf(t.backlog, ",\n"+`{"name":%q,"ph":"X","pid":%d,"tid":%d,"ts":%d,"dur":%d,`+
+			`"args":{"call":%d,"bytes":%d,"ns":%d,"algorithm":%q,"failed":%t}}`,
+			c.Name, t.rank, t.thread(c), began, ended-began, c.Number, c.Bytes, c.Took, c.Algorithm, c.Failed)
 	}
 	if len(t.backlog) == 0 {
 		return nil
@@ -101,7 +116,7 @@ func (t *traceFile) add(calls []Call, last bool) error {
 	if last {
 		patience = closePatience
 	}
-	err := t.locked(patience, func() error { return t.append(t.backlog) })
+	err := t.lock.do(patience, func() error { return t.append(t.backlog) })
 	if errors.Is(err, errLocked) && !last && len(t.backlog) < maxBacklog {
 		return nil
 	}
@@ -144,6 +159,8 @@ func (t *traceFile) append(events []byte) error {
 	info, err := t.file.Stat()
 	if err != nil {
 		return err
+	} else if !t.startsWith(t.start) {
+		return errReplaced
 	}
 	end := info.Size() - int64(len(traceEnd))
 	if _, err = t.file.WriteAt(append(events, traceEnd...), end); err != nil { // a full disk takes a part
@@ -151,21 +168,4 @@ func (t *traceFile) append(events []byte) error {
 		_, _ = t.file.WriteAt([]byte(traceEnd), end)
 	}
 	return err
-}
-
-func (t *traceFile) locked(patience time.Duration, fn func() error) error {
-	fd := int(t.file.Fd())
-	err := unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB)
-	for began := time.Now(); err == unix.EWOULDBLOCK && time.Since(began) < patience; {
-		time.Sleep(time.Millisecond)
-		err = unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB)
-	}
-	if err == unix.EWOULDBLOCK {
-		err = errLocked
-	}
-	if err != nil {
-		return fmt.Errorf("locking %s: %w", t.file.Name(), err)
-	}
-	defer unix.Flock(fd, unix.LOCK_UN)
-	return fn()
 }

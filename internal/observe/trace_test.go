@@ -98,3 +98,28 @@ func TestAShortWriteLeavesTheTraceWhole(t *testing.T) {
 		t.Errorf("the trace has %d calls, want 1, and the error is %v", n, err)
 	}
 }
+
+func TestTwoRunsAreNotMixed(t *testing.T) {
+	first, path := startTrace(t)
+	call := Call{Name: "Barrier", Number: 1, Began: time.Now()}
+	first.Record(call)
+	check(t, first.Flush())
+
+	sameRun, err := Open(Config{Trace: path, Job: "joined by the same process"})
+	check(t, err)
+	sameRun.Record(call)
+	if check(t, sameRun.Close()); len(tracks(t, path)) != 2 {
+		t.Errorf("two jobs of one process left %d calls", len(tracks(t, path)))
+	}
+
+	second, err := Open(Config{Trace: filepath.Dir(path) + "/./trace.json", Job: "second"}) // as if it were another process
+	check(t, err)
+	first.Record(call)
+	second.Record(call)
+	if err := first.Close(); !errors.Is(err, errReplaced) {
+		t.Errorf("the first run's Close returned %v, want %v", err, errReplaced)
+	}
+	if check(t, second.Close()); len(tracks(t, path)) != 1 {
+		t.Errorf("the second run's trace has %d calls, want 1", len(tracks(t, path)))
+	}
+}
