@@ -175,7 +175,7 @@ class Backend final : public Collectives {
     }
     // An exception leaves destroy_process_group half done, so a program that is cleaning up after one failure is only
     // warned of the next.
-    if (Outcome::raised() == earlierFailures_) {
+    if (Outcome::raised() == earlierFailures_ || outcome.status == TUTTI_INTERRUPTED) {
       outcome.raise();
     }
     callPython("tutti::warn", {outcome.message});
@@ -229,6 +229,9 @@ class Backend final : public Collectives {
     const bool async = timing.async || batch != nullptr;
     WorkPtr work;
     if (transfer.device().is_cpu()) {
+      if (gpus_.isUsed()) {  // a call there was only queued, and the group's next one has to tell of its failure
+        check(tutti_check(gpus_.comm()));
+      }
       work =
           async ? host_->start(label, std::move(transfer), timing.limit) : host_->run(label, std::move(transfer), timing.limit);
     } else {

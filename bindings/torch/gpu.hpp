@@ -76,7 +76,7 @@ class GpuWork final : public Work {
         done_.record(stream_);
       }
     } catch (const std::exception& error) {
-      outcome = {.status = TUTTI_FAILED, .message = c10::str("tutti: ", error.what())};
+      outcome = Outcome::of(error);
     }
     end(outcome);
     queueing_.set_value(outcome);
@@ -99,7 +99,7 @@ class Gpus {
   explicit Gpus(tutti_comm comm) : comm_(comm) {}
 
   [[nodiscard]] tutti_comm comm() const { return comm_; }
-  bool isUsed() { return !routes().empty(); }
+  [[nodiscard]] bool isUsed() const { return used_; }
 
   WorkPtr run(const Label& label, Transfer&& transfer, Seconds limit) {
     const auto device = transfer.device();
@@ -171,6 +171,7 @@ class Gpus {
     auto& route = routes_[key];
     if (!route) {
       route = std::make_shared<Route>(device);
+      used_ = true;
     }
     return route;
   }
@@ -181,6 +182,7 @@ class Gpus {
   }
 
   tutti_comm comm_;
+  std::atomic<bool> used_ = false;
   std::mutex mutex_;
   std::map<Key, std::shared_ptr<Route>> routes_;
 };

@@ -213,8 +213,12 @@ inline void HostWork::conclude(Outcome outcome) {
   if (done_) {
     return;
   }
-  if (outcome.status == TUTTI_OK && transfer_.hasCopies()) {
-    transfer_.copy();
+  try {
+    if (outcome.status == TUTTI_OK && transfer_.hasCopies()) {
+      transfer_.copy();
+    }
+  } catch (const std::exception& error) {
+    outcome = Outcome::of(error);
   }
   end(outcome);
   outcome_ = std::move(outcome);

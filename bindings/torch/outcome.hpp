@@ -39,6 +39,10 @@ struct Outcome {
     return {.status = status, .message = std::move(message), .rank = tutti_error_rank()};
   }
 
+  static Outcome of(const std::exception& error) {
+    return {.status = TUTTI_FAILED, .message = c10::str("tutti: ", error.what())};
+  }
+
   // Whether the call itself is over, as opposed to a wait for it.
   [[nodiscard]] bool isFinal() const { return status != TUTTI_PENDING && status != TUTTI_INTERRUPTED; }
 

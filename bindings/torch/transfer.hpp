@@ -128,14 +128,15 @@ class Transfer {
     if (isOnHost(list)) {
       return blocksOf(list, &Transfer::write);
     }
-    int64_t end = 0;
+    int64_t length = 0;
     for (const auto& tensor : list) {
-      end += hold(tensor).numel();
+      length += hold(tensor).numel();
     }
-    const auto flat = hold(at::empty({end}, list[0].options()));
-    for (auto tensor = list.rbegin(); tensor != list.rend(); ++tensor) {
-      end -= tensor->numel();
-      copyLater(*tensor, flat.narrow(0, end, tensor->numel()).view(tensor->sizes()));
+    const auto flat = hold(at::empty({length}, list[0].options()));
+    int64_t start = 0;
+    for (const auto& tensor : list) {
+      copyLater(tensor, flat.narrow(0, start, tensor.numel()).view(tensor.sizes()));
+      start += tensor.numel();
     }
     return flat;
   }

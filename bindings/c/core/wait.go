@@ -191,7 +191,7 @@ func core_wait(self *C.caller, handle C.tutti_pending, seconds C.double) C.int {
 			defer release()
 		}
 		switch done, err := r.WaitContext(s); {
-		case !done:
+		case !done || s.err != nil:
 			return cmp.Or(s.err, errPending)
 		case r.comm != nil:
 			return r.comm.outcome(err)

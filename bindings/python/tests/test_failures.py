@@ -182,8 +182,7 @@ def test_timeout(rank, device):
         groups[0].set_timeout(timedelta(seconds=0.2))
         with pytest.raises(tutti.Error, match="timed out after"):
             dist.all_reduce(x, group=groups[0])
-            x.cpu()
-            dist.all_reduce(x, group=groups[0])
+            dist.barrier(groups[0])  # on a GPU the call was only queued, and the next one tells
         with pytest.raises(tutti.TimedOutError, match="waiting for rank 1"):
             groups[1].monitored_barrier(timedelta(seconds=0.2))
         work = dist.barrier(groups[2], async_op=True)
@@ -191,9 +190,10 @@ def test_timeout(rank, device):
             work.wait(timedelta(seconds=0.01))
     dist.barrier()
     if rank == 1:
-        for group in groups[:2]:
+        for group, room in zip(groups, (x, torch.zeros(1)), strict=False):
             with pytest.raises(tutti.PeerError, match=r"rank 0 .*timed out"):
-                dist.recv(torch.zeros(1), 0, group)
+                dist.recv(room, 0, group)
+                dist.barrier(group)
         work = dist.barrier(groups[2], async_op=True)
     work.wait()
 
