@@ -27,6 +27,14 @@ func TestVariablesOfTorchrun(t *testing.T) {
 		exits(0).prints("[0] 0/2 default 0/1 0/1 id threads", "[1] 1/2 default 0/1 0/1 id threads")
 }
 
+func TestAPythonWithoutPyTorchLeavesTheStoreToRankZero(t *testing.T) {
+	r := tutti(t, "-n 1", testenv.Program(t, "python3"), "-c", `import os, socket
+socket.create_server(("127.0.0.1", int(os.environ["MASTER_PORT"])))
+print(os.environ["TORCHELASTIC_USE_AGENT_STORE"])`)
+	write(t, filepath.Join(r.Dir, "sitecustomize.py"), "import sys; sys.modules['torch'] = None", 0o644)
+	r.with("PYTHONPATH=.").exits(0).prints("False")
+}
+
 func TestEachJobHasItsOwnTokenAndPorts(t *testing.T) {
 	seen := map[string]bool{"stale": true}
 	for range 2 {

@@ -99,7 +99,7 @@ func serve(conn *Conn, early chan os.Signal) error {
 			signal.Notify(signals, endings...)
 			signal.Stop(early)
 			if message.Store != nil {
-				if err := message.Store.start(setup.Python); err != nil {
+				if err := message.Store.start(setup.Python, message.Ranks); err != nil {
 					return err
 				}
 			}

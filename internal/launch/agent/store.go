@@ -1,8 +1,10 @@
 package agent
 
 import (
+	"bytes"
 	_ "embed"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"strconv"
@@ -21,8 +23,8 @@ type Store struct {
 var storeScript string
 
 // start has the ranks' own Python serve the store, since its protocol is private to each version of PyTorch.
-// It ends with the agent's other descendants.
-func (s Store) start(python string) error {
+// It ends with the agent's other descendants. Where that Python has no PyTorch, rank 0 is left to serve one.
+func (s Store) start(python string, ranks []Rank) error {
 	path, err := Find(python)
 	if err != nil {
 		return err
@@ -35,8 +37,18 @@ func (s Store) start(python string) error {
 	cmd.Env = append(os.Environ(), "TORCH_DEVICE_BACKEND_AUTOLOAD=0")
 	cmd.Stderr, cmd.SysProcAttr = os.Stderr, DieWithParent()
 	cmd.SysProcAttr.Setpgid = true
-	if err := cmd.Start(); err != nil {
+	listening, err := cmd.StdoutPipe()
+	if err == nil {
+		err = cmd.Start()
+	}
+	if err != nil {
 		return fmt.Errorf("cannot start PyTorch's store: %w", err)
+	}
+	defer listening.Close()
+	if said, _ := io.ReadAll(listening); !bytes.HasSuffix(said, []byte("listening\n")) {
+		for i := range ranks {
+			ranks[i].Env = append(ranks[i].Env, "TORCHELASTIC_USE_AGENT_STORE=False")
+		}
 	}
 	return cmd.Process.Release()
 }

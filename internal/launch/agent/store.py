@@ -25,6 +25,9 @@ try:
 except OSError as error:
     sys.exit(f"PyTorch's store cannot listen at MASTER_PORT: {error}")
 
+print("listening", flush=True)
+os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # the agent reads to the end
+
 from torch.distributed import TCPStore  # noqa: E402
 
 store = TCPStore(host or "localhost", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
