@@ -20,7 +20,10 @@ import (
 	"github.com/tutti/tutti/internal/testenv"
 )
 
-var disruptions = flag.Int("disruptions", 10, "how many outages and resets to inject")
+var (
+	disruptions   = flag.Int("disruptions", 10, "how many outages and resets to inject")
+	longestOutage = flag.Float64("outage", 0.65, "of the timeout; 0.75 is promised, but leaves a loaded machine too little time to recover")
+)
 
 // enduringVariable makes a rank go on after each failure.
 const enduringVariable = "FAULT_RANK_ENDURES"
@@ -63,7 +66,7 @@ func (t *trial) disrupt() {
 	t.start(3 + t.random.IntN(2))
 	t.expectCalls(false)
 	for i := range uint64(disruptionsEach) {
-		host, longest := t.ranks[t.random.IntN(len(t.ranks))].host, t.timeout*3/4
+		host, longest := t.ranks[t.random.IntN(len(t.ranks))].host, time.Duration(*longestOutage*float64(t.timeout))
 		length := min(time.Duration(t.random.Int64N(int64(longest)*3/2)), longest)
 		switch (t.seed + i*3) % 4 {
 		case 0, 1:

@@ -147,6 +147,7 @@ func (j *Job) checkHello(greeting []byte) hello {
 		h.purpose = iHaveLeft
 	case h.purpose == forControl:
 		j.peer(h.from).arriving++
+		j.peer(h.from).silence = 0 // after an outage, this is the first sign of life
 	}
 	return h
 }

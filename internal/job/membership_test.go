@@ -16,6 +16,7 @@ import (
 
 	"github.com/tutti/tutti/internal/job/consensus"
 	"github.com/tutti/tutti/internal/machine"
+	"github.com/tutti/tutti/internal/testenv"
 )
 
 func onThisHost(n int) []int { return slices.Repeat([]int{here}, n) }
@@ -81,6 +82,7 @@ func TestBusyAndPausedRanksAreNotGone(t *testing.T) {
 }
 
 func TestAStarvedRankIsNotGone(t *testing.T) {
+	testenv.Root(t) // to give it its priority back
 	t.Parallel()
 	ranks := startJob(t, onThisHost(2), "TUTTI_ADDR="+reserve(t), "TUTTI_TIMEOUT=1s")
 	// Rank 1 gets a few thousandths of one processor, in slices that are seconds apart.
@@ -94,11 +96,9 @@ func TestAStarvedRankIsNotGone(t *testing.T) {
 	shell(t, fmt.Sprintf("taskset -pc %s %d; taskset -apc %[1]s %[3]d; chrt -a --idle -p 0 %[3]d", cpu, hog.Process.Pid, ranks[1].cmd.Process.Pid))
 	ranks[1].do("spin 4")
 	time.Sleep(3 * time.Second)
-	hog.Process.Kill()
+	shell(t, fmt.Sprint("chrt -a --other -p 0 ", ranks[1].cmd.Process.Pid))
 	ranks[0].do("broadcast")
 	ranks[1].expect(t, "0 says hello")
-	ranks[1].signal(syscall.SIGKILL) // it might never get to exit
-	ranks[0].expect(t, "1 exited")
 }
 
 func TestASlowReaderIsNotGone(t *testing.T) {

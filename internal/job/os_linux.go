@@ -8,6 +8,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -71,18 +72,26 @@ func control(socket syscall.Conn, fn func(fd int)) {
 
 // starving reports whether a silent process has a thread that waits for a processor, and has run for less than a quarter
 // of the timeout since it was first asked about. since is for this function's use, and is 0 at the first time.
-func starving(pid int, since *time.Duration, timeout time.Duration) (runnable bool) {
-	threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/stat", pid))
-	ran := time.Nanosecond
-	for _, path := range threads {
-		// The line reads "PID (NAME) STATE ...", and has the times in user and system mode in hundredths of a second.
-		stat, _ := os.ReadFile(path)
-		if fields := strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:])); len(fields) > 12 {
-			user, _ := strconv.Atoi(fields[11])
-			system, _ := strconv.Atoi(fields[12])
-			runnable, ran = runnable || fields[0] == "R", ran+time.Duration(user+system)*10*time.Millisecond
-		}
+func starving(pid int, since *time.Duration, timeout time.Duration) bool {
+	process := readStat(fmt.Sprintf("/proc/%d/stat", pid))
+	if len(process) < 13 || pid == os.Getpid() {
+		return false
 	}
-	*since = cmp.Or(*since, ran)
-	return runnable && pid != os.Getpid() && ran-*since < timeout/4
+	user, _ := strconv.Atoi(process[11])
+	system, _ := strconv.Atoi(process[12])
+	ran := time.Duration(user+system)*10*time.Millisecond + 1
+	if *since = cmp.Or(*since, ran); ran-*since >= timeout/4 {
+		return false
+	}
+	threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*", pid))
+	return slices.ContainsFunc(threads, func(thread string) bool {
+		fields := readStat(thread + "/stat")
+		return len(fields) > 0 && fields[0] == "R"
+	})
+}
+
+// readStat returns the fields of a stat file from the state on. The name before it may hold anything.
+func readStat(path string) []string {
+	stat, _ := os.ReadFile(path)
+	return strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:]))
 }
