@@ -14,9 +14,19 @@ func (in *instance) openRecorder(world *group) (err error) {
 	in.recorder, err = observe.Open(observe.Config{
 		Trace: config.Trace, Metrics: config.Metrics,
 		Job: in.job.ID(), Rank: world.rank, LocalRank: world.localRank, Host: in.job.Member(world.rank).Host,
+		Copied:  in.copied,
 		Waiting: func() time.Duration { return in.activity().Waited },
 	})
 	return err
+}
+
+// Copied returns how many bytes the processor has copied into and out of the links to other hosts.
+func (c *Comm) Copied() uint64 { return c.instance.copied() }
+
+func (in *instance) copied() uint64 {
+	in.engine.Lock()
+	defer in.engine.Unlock()
+	return in.worker.Copied()
 }
 
 func (in *instance) flushRecorder() {

@@ -124,14 +124,14 @@ func (in linkEvents) Exhausted(rank int, err error) {
 func (in linkEvents) SendReset(rank int, r p2p.Reset) { in.job.Send(rank, control{Reset: &r}.encode()) }
 
 // LinkLost leaves a group that is only reserved to the peer, where it is open if anything was sent on it.
-func (in linkEvents) LinkLost(rank int, cause error) {
+func (in linkEvents) LinkLost(rank, culprit int, cause error) {
 	for _, g := range in.groups {
 		for k := range g.peers {
 			if k.jobRank != rank {
 				continue
 			}
 			if g.rankOf(rank) >= 0 {
-				g.announce(g.peerError(rank, fmt.Errorf("%w; call Shrink to go on with all ranks", cause)))
+				g.announce(g.peerError(culprit, fmt.Errorf("%w; call Shrink to go on with all ranks", cause)))
 			}
 			k.Purge()
 		}

@@ -76,6 +76,8 @@ var variables = []variable{
 	{"TUTTI_GPU_TOKEN", nil},
 	{"TUTTI_RDMA_DEVICE", nil},
 	{"TUTTI_RDMA_CLASS", nil},
+	{"TUTTI_RDMA_PKEY", nil},
+	{"TUTTI_RDMA_SL", nil},
 	{"TUTTI_RESTART", nil},
 	{"TUTTI_SERVERS", nil},
 }

@@ -6,6 +6,7 @@ import (
 	"iter"
 	"math"
 	"math/bits"
+	"slices"
 )
 
 // A Profile is what a rank tells the others about its share of a machine.
@@ -44,6 +45,9 @@ func (i Info) profile() Profile {
 
 // SameKernel reports whether both ranks run under one kernel, be it in different containers.
 func (p Profile) SameKernel(q Profile) bool { return p.kernel == q.kernel }
+
+// CPUs returns the processors that the rank may run on.
+func (p Profile) CPUs() []int { return slices.Collect(p.cpus.all()) }
 
 // Encode returns p as a few dozen bytes, and as under 500 on the largest machines.
 func (p Profile) Encode() []byte {

@@ -87,8 +87,9 @@ func (s *server) ServeHTTP(w http.ResponseWriter, _ *http.Request) {
 	}
 	totals := map[string]total{}
 	var waiting time.Duration
+	var copied uint64
 	for _, r := range recorders {
-		waiting = max(waiting, r.config.Waiting())
+		waiting, copied = max(waiting, r.config.Waiting()), copied+r.config.Copied()
 		r.mu.Lock()
 		for name, t := range r.totals {
 			sum := totals[name]
@@ -107,6 +108,8 @@ func (s *server) ServeHTTP(w http.ResponseWriter, _ *http.Request) {
 	}
 	fmt.Fprintf(&text, "# HELP %s How long the oldest unfinished call has waited.\n# TYPE %[1]s gauge\n%[1]s{rank=\"%d\"} %v\n",
 		"tutti_waiting_seconds", rank, waiting.Seconds())
+	fmt.Fprintf(&text, "# HELP %s Bytes that the processor has copied for links to other hosts.\n# TYPE %[1]s counter\n%[1]s{rank=\"%d\"} %v\n",
+		"tutti_copied_bytes_total", rank, copied)
 	w.Header().Set("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
 	_, _ = w.Write(text.Bytes()) // the client has gone
 }

@@ -30,6 +30,7 @@ type Config struct {
 	LocalRank int // is added to the port
 	Host      string
 	Waiting   func() time.Duration // how long the oldest call has been waiting
+	Copied    func() uint64        // bytes, into and out of the links to other hosts
 }
 
 // A Recorder takes the calls of one rank, from any goroutine.

@@ -91,7 +91,7 @@ func (w *Worker) Accept(rank int, conn net.Conn) {
 	w.engine.Lock()
 	ep := w.endpoint(rank)
 	if intent[1] == ep.generation+1 { // it has overtaken the answer to this end's Reset
-		w.ReceiveReset(rank, Reset{ep.generation, ep.resetCause})
+		w.ReceiveReset(rank, Reset{Generation: ep.generation})
 	}
 	current := intent[1] == ep.generation
 	if intent[0] == intentStripe {
@@ -147,6 +147,7 @@ func (ep *endpoint) establish(ctx context.Context, conn net.Conn, generation uin
 		ep.reader, _ = link.(transport.Reader)
 		ep.direct, _ = link.(transport.Direct)
 		ep.mapper, _ = link.(transport.Mapper)
+		ep.prefetcher, _ = link.(transport.Prefetcher)
 		if striper, ok := link.(transport.Striper); ok {
 			ep.striping = &striping{Striper: striper, dials: dialer && w.job.Config().Streams > 1}
 			socket := link.Arm(false)

@@ -17,20 +17,21 @@ type endpoint struct {
 	rank   int
 	source progress.Source
 
-	state     linkState
-	abandon   context.CancelFunc // stops connecting
-	transport string
-	link      transport.Link // nil unless state is linked; the others are what else it can do
-	reader    transport.Reader
-	direct    transport.Direct
-	mapper    transport.Mapper
-	striping  *striping
-	carried   uint64 // bytes of messages since the last tick
+	state      linkState
+	abandon    context.CancelFunc // stops connecting
+	transport  string
+	link       transport.Link // nil unless state is linked; the others are what else it can do
+	reader     transport.Reader
+	direct     transport.Direct
+	mapper     transport.Mapper
+	prefetcher transport.Prefetcher
+	striping   *striping
+	copied     uint64 // bytes that the processor has copied into or out of the link
+	carried    uint64 // bytes of messages since the last tick
 
-	generation uint8  // counts the links that there have been
-	failure    error  // of this one
-	resetCause string // set once a Reset has been sent for it
-	gone       bool   // there will be no other
+	generation uint8 // counts the links that there have been
+	reset      Reset // that has been sent for it, if it has a cause
+	gone       bool  // there will be no other
 
 	out    output
 	in     input
@@ -131,7 +132,7 @@ func (ep *endpoint) hangUp() {
 		ep.worker.job.UnwatchSocket(ep.rank)
 		_ = ep.link.Close() // nothing could be done about it
 	}
-	ep.state, ep.link, ep.reader, ep.direct, ep.mapper, ep.striping = closed, nil, nil, nil, nil, nil
+	ep.state, ep.link, ep.reader, ep.direct, ep.mapper, ep.prefetcher, ep.striping = closed, nil, nil, nil, nil, nil, nil
 	ep.in.view, ep.in.used = nil, 0
 	ep.worker.engine.WakeAll()
 }

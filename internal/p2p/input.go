@@ -159,6 +159,7 @@ func (ep *endpoint) readBody(drain bool) (n int) {
 	}
 	if n > 0 {
 		t := in.current
+		ep.copied += uint64(n)
 		ep.advanceBody(n)
 		t.arrived()
 	}

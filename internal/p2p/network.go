@@ -8,6 +8,7 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/tutti/tutti/internal/job"
 	"github.com/tutti/tutti/internal/transport"
@@ -49,7 +50,7 @@ type network struct {
 }
 
 // newNetwork fails if the job needs a network that it cannot have. If it has to make do with TCP, the
-// lowest rank that is the reason says so.
+// lowest rank that is the reason says so, unless its host has no card at all.
 func newNetwork(j *job.Job, s networkSettings, log *slog.Logger) (*network, error) {
 	n := &network{networkSettings: s, job: j, log: log, transport: &rdma.Transport{Settings: s.cards}}
 	var copied sync.Once
@@ -65,16 +66,21 @@ func newNetwork(j *job.Job, s networkSettings, log *slog.Logger) (*network, erro
 		if !hasRDMA(m) {
 			without = rank
 		}
-		if rank < j.Rank() && Profile(m).SameKernel(own) {
-			n.transport.LocalRank++
+		if m.Node != me.Node {
+			n.transport.Peers++
+		}
+		if profile := Profile(m); rank < j.Rank() && profile.SameKernel(own) {
+			n.transport.Before = append(n.transport.Before, profile.CPUs())
 		}
 	}
+	slices.Reverse(n.transport.Before)
+	n.transport.Timeout = cmp.Or(j.Config().Timeout, time.Hour)
 	switch {
 	case oneHost || without < 0:
 	case !s.tcp:
 		cause := cmp.Or(s.noRDMA, fmt.Errorf("rank %d (host %s) cannot use RDMA; its own error says why", without, j.Member(without).Host))
 		return nil, fmt.Errorf("the ranks do not all share memory, and TUTTI_TRANSPORT does not allow tcp: %w", cause)
-	case s.rdma && without == j.Rank():
+	case s.rdma && without == j.Rank() && (s.noRDMA != rdma.ErrNoDevice || s.cards.Devices != nil):
 		n.warn("cause", s.noRDMA)
 	}
 	return n, nil

@@ -66,6 +66,7 @@ func (ep *endpoint) signal(kind frameKind, context, tag uint64, size int, t *Tra
 func (ep *endpoint) write(head, body []byte) int {
 	raceRelease()
 	n, err := ep.link.Send(head, body)
+	ep.copied += uint64(n)
 	if err != nil { // what the peer sent before it went may still be unread, so the link stays open for now
 		ep.out.mute = true
 		ep.report(linkError(err))

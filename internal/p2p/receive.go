@@ -125,7 +125,7 @@ func (t *Transfer) answer() {
 		t.finish(frameFIN)
 	case route == routeStaged || route == routeSender:
 		t.clear(route == routeSender)
-	case t.use&Operand != 0:
+	case t.use&Operand != 0 && !t.bounced:
 		t.request.Wake()
 	default:
 		ep.copies.Push(&t.copying, t)
@@ -187,7 +187,9 @@ func (t *Transfer) Available(element int) []byte {
 	case t.state != receiving:
 	case t.spill != nil:
 		return t.spill[t.used:t.pos]
-	case ep.link == nil:
+	case t.bounced && t.pos == len(t.buf):
+		return t.buf[t.used:]
+	case ep.link == nil || t.bounced:
 	case ep.in.current == t:
 		return ep.peekBody(element)
 	case t.remote != (transport.Window{}):
@@ -212,7 +214,7 @@ func (t *Transfer) Consume(n int) {
 	case t.used < int(t.head.size):
 	case !mapped:
 		t.complete()
-	case t.channel.Valid(t.remote):
+	case t.bounced || t.channel.Valid(t.remote):
 		t.finish(frameFIN)
 	}
 }

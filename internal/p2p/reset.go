@@ -19,14 +19,32 @@ import (
 type Reset struct {
 	Generation uint8
 	Cause      string
+	Blame      blame
 }
 
+// A blame says how much the sender of a Reset knows of its cause. The end that knows more has its say.
+type blame uint8
+
+const (
+	blameHearsay blame = iota // it has only seen the link close
+	blameNetwork
+	blameSender // its own hardware has failed
+)
+
 // sendReset does so once for each generation.
-func (ep *endpoint) sendReset(cause string) {
-	if ep.resetCause == "" {
-		ep.resetCause = cause
-		ep.worker.handler.SendReset(ep.rank, Reset{ep.generation, cause})
+func (ep *endpoint) sendReset(cause error) {
+	if ep.reset.Cause != "" {
+		return
 	}
+	w, known := ep.worker, blameNetwork
+	if cause == errClosedLink {
+		known = blameHearsay
+	}
+	if link, ok := ep.link.(transport.Diagnoser); ok && link.Diagnose() != nil {
+		cause, known = cmp.Or(link.Diagnose(), cause), blameSender
+	}
+	ep.reset = Reset{ep.generation, fmt.Sprintf("on host %s: %v", w.job.Member(w.job.Rank()).Host, cause), known}
+	w.handler.SendReset(ep.rank, ep.reset)
 }
 
 // report says that the link has failed, to the peer if it may be opened again, and otherwise to the job.
@@ -38,8 +56,7 @@ func (ep *endpoint) report(err error) {
 	case unusable || w.near(ep.rank):
 		w.job.Broken(ep.rank, err)
 	default:
-		ep.failure = cmp.Or(ep.failure, err)
-		ep.sendReset(fmt.Sprintf("on host %s: %v", w.job.Member(w.job.Rank()).Host, cmp.Or(errors.Unwrap(err), err)))
+		ep.sendReset(cmp.Or(errors.Unwrap(err), err))
 	}
 }
 
@@ -49,17 +66,20 @@ func (w *Worker) ReceiveReset(rank int, r Reset) {
 	if r.Generation != ep.generation || ep.gone || w.life.Err() != nil {
 		return
 	}
-	if ep.failure == errClosedLink { // the peer has closed it, and knows why
-		ep.resetCause = r.Cause
-	}
-	ep.sendReset(r.Cause)
+	ep.sendReset(errClosedLink)
 	ep.hangUp()
-	w.log.Info("tutti: a link was reset", "peer", rank, "cause", ep.resetCause)
-	w.handler.LinkLost(rank, fmt.Errorf("lives, but a connection to it broke (%s)", ep.resetCause))
+	culprit := rank
+	if r.Blame < ep.reset.Blame || r.Blame == ep.reset.Blame && (r.Cause == "" || w.job.Rank() < rank) {
+		if r = ep.reset; r.Blame == blameSender {
+			culprit = w.job.Rank()
+		}
+	}
+	w.log.Info("tutti: a link was reset", "peer", rank, "cause", r.Cause)
+	w.handler.LinkLost(rank, culprit, fmt.Errorf("lives, but a connection to it broke (%s)", r.Cause))
 	for !ep.out.queue.Empty() {
 		ep.dequeue(ep.out.queue.First())
 	}
 	ep.in, ep.out.mute, ep.credit, ep.owed = input{}, false, ep.window, 0
-	ep.state, ep.resetCause, ep.failure = unlinked, "", nil
+	ep.state, ep.reset = unlinked, Reset{}
 	ep.generation++
 }

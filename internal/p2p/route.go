@@ -34,6 +34,10 @@ const (
 	// minRegistered is the size from which a network card reads ordinary memory, which both ends then pin for the one
 	// message. It is reasoned from some 50 µs for that; no card has been measured.
 	minRegistered = 512 << 10
+
+	// minReadOperand is the size from which a network card reads an operand in Alloc memory. Copying that many bytes takes
+	// about as long as the round trip that the reading adds.
+	minReadOperand = 64 << 10
 )
 
 // copying is what TUTTI_COPY asks for. A route that the memory does not allow is not taken.
@@ -82,7 +86,7 @@ func (ep *endpoint) sourceWindow(src []byte, use Use) (w transport.Window, eager
 	switch {
 	case forced == routeStaged || ep.prefersRing(len(src)):
 		return w, true
-	case ep.mapper != nil && mapped:
+	case mapped && (ep.mapper != nil || len(src) >= minReadOperand):
 	case use&Operand != 0: // it is reduced where it lies, in the link or in mapped memory; a copy would be one more pass
 		return w, true
 	case forced == routeAny && (ep.mapper != nil || !mapped && len(src) < minRegistered):
@@ -98,6 +102,12 @@ func (ep *endpoint) chooseRoute(t *Transfer) route {
 	mapped := readable && ep.mapper != nil
 	writable := ep.direct != nil && (ep.mapper == nil || shared.Find(t.buf) != nil)
 	switch forced := ep.worker.copying.route; {
+	case t.use&Operand != 0 && readable && ep.mapper == nil:
+		if t.buf = ep.worker.bounce.get(int(t.head.size)); t.buf == nil {
+			return routeStaged
+		}
+		t.bounced = true
+		return routeReceiver
 	case t.use&Operand != 0 && !mapped:
 		return routeStaged
 	case t.use&Operand != 0:
@@ -112,7 +122,7 @@ func (ep *endpoint) chooseRoute(t *Transfer) route {
 	return routeStaged
 }
 
-// copyDirectly goes on with the oldest copy, and reports whether it moved anything.
+// copyDirectly goes on with the oldest copy, starts the next ones if the link can, and reports whether it moved anything.
 func (ep *endpoint) copyDirectly() bool {
 	if ep.direct == nil {
 		return false
@@ -126,6 +136,11 @@ func (ep *endpoint) copyDirectly() bool {
 		n, err = ep.direct.Get(t.buf[t.pos:], t.remote, t.pos, stream)
 	}
 	if t.pos += n; t.pos < len(t.buf) && err == nil {
+		for next := range ep.copies.All {
+			if ep.prefetcher == nil || next != t && !ep.prefetcher.Prefetch(next.buf[next.pos:], next.remote, next.pos) {
+				break
+			}
+		}
 		return n > 0
 	}
 	ep.copies.Remove(&t.copying)
@@ -134,11 +149,14 @@ func (ep *endpoint) copyDirectly() bool {
 		t.pos = 0
 		t.streamNext()
 	case refused:
+		t.unbounce()
 		t.clear(false)
 	case err != nil:
 		t.channel.directFailed(err)
 	case t.state == sending:
 		t.finish(frameWritten)
+	case t.bounced:
+		t.request.Wake()
 	default:
 		t.finish(frameFIN)
 	}

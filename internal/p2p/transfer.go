@@ -30,9 +30,10 @@ type Transfer struct {
 	buf     []byte
 	pos     int // the bytes that have arrived, been copied, or been queued
 
-	spill  []byte // where the bytes go that had to leave the link before a receive could take them
-	used   int    // of an operand's
-	unpaid bool   // the sender's credit has not been returned
+	spill   []byte // where the bytes go that had to leave the link before a receive could take them
+	used    int    // of an operand's
+	bounced bool   // it is an operand that a card reads into buf, a bounce buffer
+	unpaid  bool   // the sender's credit has not been returned
 
 	number   uint64           // of its rendezvous
 	remote   transport.Window // on the peer's end of it
@@ -103,6 +104,7 @@ func (t *Transfer) complete() {
 // repay frees what a message held here, and returns the sender's credit.
 func (t *Transfer) repay() {
 	ep := t.channel.ep
+	t.unbounce()
 	if t.spill != nil {
 		ep.worker.buffers.put(t.spill)
 		t.spill = nil
@@ -113,13 +115,20 @@ func (t *Transfer) repay() {
 	}
 }
 
+func (t *Transfer) unbounce() {
+	if t.bounced {
+		t.channel.ep.worker.bounce.put(t.buf)
+		t.buf, t.bounced = nil, false
+	}
+}
+
 // drop parts t from the link, whatever it has come to.
 func (t *Transfer) drop() {
 	ch := t.channel
 	ep := ch.ep
 	t.unlist()
 	if t.copying.Listed() {
-		if ep.copies.First() == t && ep.direct != nil {
+		if ep.copies.First() == t && ep.direct != nil || ep.prefetcher != nil {
 			ep.direct.Abandon()
 		}
 		ep.copies.Remove(&t.copying)

@@ -13,6 +13,7 @@ package p2p
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"slices"
@@ -42,8 +43,8 @@ type Handler interface {
 	SendReset(rank int, r Reset)
 
 	// LinkLost says that messages to and from a living rank may have been lost. It is not called in a turn, and must
-	// purge all channels to that rank before it returns.
-	LinkLost(rank int, cause error)
+	// purge all channels to that rank before it returns. The culprit is that rank, or this one.
+	LinkLost(rank, culprit int, cause error)
 }
 
 // A Worker is one rank's end of all its links. Ranks are those of the job.
@@ -62,6 +63,7 @@ type Worker struct {
 	frames    list.Pool[frame]
 	transfers list.Pool[Transfer]
 	buffers   bufferPool
+	bounce    bouncePool
 
 	life       context.Context
 	stop       context.CancelFunc
@@ -129,7 +131,7 @@ func (w *Worker) Close() error {
 	for _, ep := range w.known {
 		ep.hangUp()
 	}
-	return w.network.transport.Close()
+	return errors.Join(w.network.transport.Close(), w.bounce.close())
 }
 
 // Oversubscribe sizes the links that are yet to open for a rank that has no core of its own.
@@ -174,6 +176,16 @@ func (w *Worker) Transport() string {
 	return strings.Join(names, "+")
 }
 
+// Copied returns how many bytes the processor has copied into and out of the links to other hosts.
+func (w *Worker) Copied() (bytes uint64) {
+	for _, ep := range w.known {
+		if !w.near(ep.rank) {
+			bytes += ep.copied
+		}
+	}
+	return bytes
+}
+
 // TransportTo names the transport of the link to a rank, or is empty if none has been opened.
 func (w *Worker) TransportTo(rank int) string {
 	if ep := w.endpoints[rank]; ep != nil {
@@ -192,9 +204,11 @@ func (w *Worker) Pause(s *shared.Segment) {
 	w.engine.Lock()
 	for _, ep := range w.known {
 		// A network card writes to the pages that it was given. The copy goes on from the bytes that have been counted.
-		if t := ep.copies.First(); t != nil && t.state == receiving && ep.direct != nil && shared.Find(t.buf) == s {
-			ep.direct.Abandon()
-			ep.source.Activate()
+		for t := range ep.copies.All {
+			if t.state == receiving && ep.direct != nil && shared.Find(t.buf) == s {
+				ep.direct.Abandon()
+				ep.source.Activate()
+			}
 		}
 	}
 }

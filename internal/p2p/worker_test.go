@@ -30,7 +30,7 @@ const testContext = 7
 func (r *rank) Channel(_ uint64, peer int) *Channel  { return &r.channels[peer] }
 func (r *rank) Control(uint64, int, uint8, Envelope) {}
 func (r *rank) SendReset(int, Reset)                 {}
-func (r *rank) LinkLost(int, error)                  {}
+func (r *rank) LinkLost(int, int, error)             {}
 func (r *rank) Exhausted(_ int, err error)           { r.exhausted = err }
 func (r *rank) Mismatch(got, want Envelope)          {}
 func (r *rank) Fail(error)                           {}

@@ -115,6 +115,21 @@ type Direct interface {
 	Abandon()
 }
 
+// A Prefetcher is a Direct link that can have several Gets under way.
+type Prefetcher interface {
+	Direct
+
+	// Prefetch starts a Get that the caller will make after those that it has begun or prefetched, and reports whether
+	// that is under way. It may be repeated. Abandon gives up all of them.
+	Prefetch(p []byte, w Window, off int) bool
+}
+
+// A Diagnoser is a Link that can tell when its own end is at fault.
+type Diagnoser interface {
+	// Diagnose returns what is wrong with this host's hardware, or nil.
+	Diagnose() error
+}
+
 // A Mapper is a Direct link whose windows may also be reached by loads and stores.
 type Mapper interface {
 	Direct

@@ -6,7 +6,7 @@ import (
 	"sync"
 )
 
-// warnOnce passes each warning on once in a process. All of its pairs would give the same, such as that there is no RDMA.
+// warnOnce passes each warning on once in a process. All of its pairs would give the same, such as why RDMA cannot be used.
 type warnOnce struct{ slog.Handler }
 
 var warned sync.Map

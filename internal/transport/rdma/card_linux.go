@@ -17,13 +17,15 @@ import (
 //   - A segment of Alloc memory is registered once, whole, and with no access for peers. The region is
 //     filed under the segment's id, never an address, and goes once the segment is freed or renewed and no transfer uses it.
 //   - Other memory is registered for one transfer, so nothing is left when its address is used again.
-//   - Peers get at either through a window that is bound to just the bytes in use.
+//   - Peers get at either through a window that is bound to just the bytes in use. Without windows, those bytes
+//     have a region of their own, which is kept for the next time if they are Alloc memory.
 type card struct {
 	*verbs.Device
 	maxWindow int
 
 	mu       sync.Mutex // links and Drop come from any goroutine
 	segments map[uint64]*cachedRegion
+	kept     map[uint64]*keptRegions
 	windows  []*verbs.Window // bound to nothing
 
 	// A connection to itself, on which windows are bound. No peer can delay it, so a key is valid, or
@@ -49,16 +51,16 @@ func (r *cachedRegion) release() error {
 var errNoWindows = errors.New("the device has no memory windows")
 
 func newCard(d *verbs.Device) *card {
-	c := &card{Device: d, maxWindow: verbs.MaxWindow, segments: map[uint64]*cachedRegion{}}
+	c := &card{Device: d, maxWindow: verbs.MaxWindow, segments: map[uint64]*cachedRegion{}, kept: map[uint64]*keptRegions{}}
 	if !d.Windows {
 		c.bindErr = errNoWindows
 	}
 	return c
 }
 
-// cells returns the longest ring whose requests fit the device's queues.
-func (c *card) cells() int {
-	return min(maxCells, c.MaxQueue-spareRequests, (c.MaxCQ-2*readDepth)/2-spareRequests)
+// mostCells returns the longest ring whose requests fit the device's queues.
+func (c *card) mostCells() int {
+	return min(c.MaxQueue-spareRequests, (c.MaxCQ-2*maxReads)/2-spareRequests)
 }
 
 // A registration is registered memory for one transfer.
@@ -89,6 +91,9 @@ func (c *card) acquire(p []byte, access verbs.Access) (registration, error) {
 		}
 	}
 	r, err := c.Register(p, access)
+	if err != nil && c.clearKept() { // they count against the limit
+		r, err = c.Register(p, access)
+	}
 	return registration{Region: r}, explain(err)
 }
 
@@ -123,6 +128,10 @@ func (c *card) Drop(id uint64) {
 		_ = cached.release()
 		delete(c.segments, id)
 	}
+	if kept := c.kept[id]; kept != nil {
+		_ = kept.clear()
+		delete(c.kept, id)
+	}
 }
 
 // explain adds the remedy to an error that comes of too low a limit on pinned memory.
@@ -146,6 +155,10 @@ func (c *card) close() error {
 		cached.segment.Unwatch(c)
 		err = errors.Join(err, cached.release())
 	}
-	c.windows, c.segments = nil, nil
+	for _, kept := range c.kept {
+		kept.segment.Unwatch(c)
+		err = errors.Join(err, kept.clear())
+	}
+	c.windows, c.segments, c.kept = nil, nil, nil
 	return errors.Join(err, c.Close())
 }

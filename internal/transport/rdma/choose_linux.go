@@ -3,13 +3,11 @@ package rdma
 import (
 	"cmp"
 	"fmt"
-	"math/big"
 	"net"
 	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 
 	"github.com/tutti/tutti/internal/transport/rdma/verbs"
 )
@@ -20,7 +18,7 @@ type port struct {
 	card   *card
 	number int
 	rate   float64 // Gb/s
-	far    bool    // from the processors that this rank runs on
+	location
 }
 
 func (p *port) String() string { return fmt.Sprintf("%s:%d", p.card.Name, p.number) }
@@ -56,30 +54,25 @@ func (e endpoint) String() string {
 // sysfs is where Linux describes the cards.
 const sysfs = "/sys/class/infiniband"
 
-// locate reads a port's speed, and whether it is far from cpus. What Linux does not tell stays zero.
-func (p *port) locate(root string, cpus []int) {
+// describe reads a port's speed and location. What Linux does not tell stays zero.
+func (p *port) describe(root string) {
 	rate, _ := os.ReadFile(filepath.Join(root, p.card.Name, "ports", fmt.Sprint(p.number), "rate"))
 	_, _ = fmt.Sscan(string(rate), &p.rate)
-	mask, _ := os.ReadFile(filepath.Join(root, p.card.Name, "device", "local_cpus"))
-	if local, ok := new(big.Int).SetString(strings.ReplaceAll(strings.TrimSpace(string(mask)), ",", ""), 16); ok {
-		p.far = !slices.ContainsFunc(cpus, func(cpu int) bool { return local.Bit(cpu) == 1 })
-	}
+	p.location = locateDevice(filepath.Join(root, p.card.Name, "device"))
 }
 
-// prefer orders ports for a rank: the fastest first, of those the near ones, and among equals each
-// rank of the host begins with another.
-func prefer(ports []*port, localRank int) {
-	better := func(a, b *port) int { return cmp.Or(cmp.Compare(b.rate, a.rate), falseFirst(a.far, b.far)) }
-	slices.SortFunc(ports, func(a, b *port) int {
-		return cmp.Or(better(a, b), cmp.Compare(a.card.Name, b.card.Name), a.number-b.number)
-	})
-	for rest := ports; len(rest) > 0; {
-		n := 1
-		for n < len(rest) && better(rest[0], rest[n]) == 0 {
-			n++
+// prefer orders ports for a rank: the fastest first, of those the nearest, and among equals the one that the fewest of
+// its rivals have chosen in the same way.
+func prefer(ports []*port, own location, rivals []location) {
+	chosen := map[*port]int{}
+	for _, from := range append(slices.Clip(rivals), own) {
+		slices.SortFunc(ports, func(a, b *port) int {
+			return cmp.Or(cmp.Compare(b.rate, a.rate), from.nearness(b.location)-from.nearness(a.location), chosen[a]-chosen[b],
+				cmp.Compare(a.card.Name, b.card.Name), a.number-b.number)
+		})
+		if len(ports) > 0 {
+			chosen[ports[0]]++
 		}
-		copy(rest, slices.Concat(rest[localRank%n:n], rest[:localRank%n]))
-		rest = rest[n:]
 	}
 }
 
@@ -93,26 +86,45 @@ func falseFirst(a, b bool) int {
 	return 1
 }
 
-// endpoints returns the addresses of ports that choices allow.
-func endpoints(ports []*port, choices []Choice) (all []endpoint) {
+// endpoints returns the addresses of ports that the settings allow. prefixes gives those of a network interface.
+func endpoints(ports []*port, s Settings, prefixes func(index int) []netip.Prefix) (all []endpoint) {
 	for preference, p := range ports {
+		partitions := p.partitions(s.Partition)
 		for _, gid := range p.GIDs {
-			if !p.allows(choices, int(gid.Index)) {
+			if !p.allows(s.Devices, int(gid.Index)) || s.Partition != 0 && partitions == nil {
 				continue
 			}
 			e := endpoint{
-				Name: fmt.Sprint(p, ":", gid.Index), Rail: p.String(), Rate: p.rate, Preference: preference, Partitions: p.Partitions,
+				Name: fmt.Sprint(p, ":", gid.Index), Rail: p.String(), Rate: p.rate, Preference: preference, Partitions: partitions,
 				Type: gid.Type, Address: netip.AddrFrom16(gid.Address).Unmap(), Bits: 64, LID: p.LID, Global: p.Global,
-				MTU: p.MTU, MaxMessage: p.MaxMessage, Reads: min(p.card.MaxReads, readDepth), Cells: p.card.cells(),
-				port: p, gid: int(gid.Index),
+				MTU: p.MTU, MaxMessage: p.MaxMessage, Reads: min(p.card.MaxReads, readDepth), port: p, gid: int(gid.Index),
 			}
 			if p.Ethernet {
-				e.Bits = subnetBits(int(gid.Interface), e.Address)
+				// A card that pods share lists the addresses of them all, and of the host. Only the user may choose those.
+				own := prefixes(int(gid.Interface))
+				if i := slices.IndexFunc(own, func(prefix netip.Prefix) bool { return prefix.Addr() == e.Address }); i >= 0 {
+					e.Bits = own[i].Bits()
+				} else if e.Bits = e.Address.BitLen(); !slices.Contains(s.Devices, Choice{p.card.Name, p.number, e.gid}) {
+					continue
+				}
 			}
 			all = append(all, e)
 		}
 	}
 	return all
+}
+
+// partitions returns the port's table with only the entries of one partition, or nil if it has none. 0 keeps them all.
+func (p *port) partitions(key uint16) (table []uint16) {
+	if key == 0 {
+		return p.Partitions
+	}
+	for i, entry := range p.Partitions {
+		if entry|verbs.FullMember == key|verbs.FullMember {
+			table = append(append(table, make([]uint16, i-len(table))...), entry)
+		}
+	}
+	return table
 }
 
 func (p *port) allows(choices []Choice, gid int) bool {
@@ -123,16 +135,22 @@ func (p *port) allows(choices []Choice, gid int) bool {
 	})
 }
 
-// subnetBits returns the prefix length that an address has on an interface, or else its whole length.
-func subnetBits(index int, addr netip.Addr) int {
-	var addrs []net.Addr
-	if iface, err := net.InterfaceByIndex(index); err == nil {
-		addrs, _ = iface.Addrs()
+// ownPrefixes returns the addresses of an interface of this network namespace. They include the link-local one that
+// follows from its hardware address, for which a card has a GID even where IPv6 is off.
+func ownPrefixes(index int) (prefixes []netip.Prefix) {
+	iface, err := net.InterfaceByIndex(index)
+	if err != nil {
+		return nil
 	}
+	addrs, _ := iface.Addrs()
 	for _, a := range addrs {
-		if prefix, err := netip.ParsePrefix(a.String()); err == nil && prefix.Addr() == addr {
-			return prefix.Bits()
+		if prefix, err := netip.ParsePrefix(a.String()); err == nil {
+			prefixes = append(prefixes, prefix)
 		}
 	}
-	return addr.BitLen()
+	if m := iface.HardwareAddr; len(m) == 6 {
+		derived := [16]byte{0: 0xfe, 0x80, 8: m[0] ^ 2, m[1], m[2], 0xff, 0xfe, m[3], m[4], m[5]}
+		prefixes = append(prefixes, netip.PrefixFrom(netip.AddrFrom16(derived), 64))
+	}
+	return prefixes
 }

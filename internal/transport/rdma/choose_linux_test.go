@@ -1,6 +1,7 @@
 package rdma
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"os"
@@ -9,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/tutti/tutti/internal/transport/rdma/verbs"
 )
@@ -16,13 +18,17 @@ import (
 func TestVariables(t *testing.T) {
 	t.Setenv("TUTTI_RDMA_DEVICE", " mlx5_0, mlx5_1:2,rxe0:1:0,")
 	t.Setenv("TUTTI_RDMA_CLASS", "106")
-	want := Settings{[]Choice{{"mlx5_0", 0, anyGID}, {"mlx5_1", 2, anyGID}, {"rxe0", 1, 0}}, 106}
+	t.Setenv("TUTTI_RDMA_SL", "3")
+	t.Setenv("TUTTI_RDMA_PKEY", "0x8012")
+	want := Settings{[]Choice{{"mlx5_0", 0, anyGID}, {"mlx5_1", 2, anyGID}, {"rxe0", 1, 0}}, 106, 3, 0x8012}
 	if got, err := FromEnv(); err != nil || !reflect.DeepEqual(got, want) {
 		t.Errorf("got %v and the error %v, want %v", got, err, want)
 	}
 	for name, values := range map[string][]string{
 		"TUTTI_RDMA_DEVICE": {":1", "a:", "a:0", "a:x", "a:1:", "a:1:256", "a:1:2:3"},
 		"TUTTI_RDMA_CLASS":  {"256", "-1", "gold"},
+		"TUTTI_RDMA_SL":     {"16"},
+		"TUTTI_RDMA_PKEY":   {"0x10000", "default"},
 	} {
 		for _, value := range values {
 			t.Run(value, func(t *testing.T) {
@@ -35,40 +41,108 @@ func TestVariables(t *testing.T) {
 	}
 }
 
+// twoSockets writes what Linux tells of a host with two PCI switches on each socket. Each switch has a fast card and two GPUs.
+func twoSockets(t *testing.T) (root string, ports []*port) {
+	root = t.TempDir()
+	create := func(path string, write func(path string) error) {
+		path = filepath.Join(root, path)
+		if err := cmp.Or(os.MkdirAll(filepath.Dir(path), 0o777), write(path)); err != nil {
+			t.Fatal(err)
+		}
+	}
+	file := func(path, text string) {
+		create(path, func(path string) error { return os.WriteFile(path, []byte(text+"\n"), 0o666) })
+	}
+	device := func(link string, bridge int, address string) {
+		folder := fmt.Sprintf("sys/devices/pci0000:%d0/0000:0%d:00.0/%s", bridge/2, bridge, address)
+		file(folder+"/local_cpus", []string{"00000000,ffffffff", "ffffffff,00000000"}[bridge/2])
+		create(link, func(path string) error { return os.Symlink(filepath.Join(root, folder), path) })
+	}
+	for i, name := range []string{"left0", "left1", "right0", "right1", "a_storage"} {
+		device("cards/"+name+"/device", i%4, name)
+		file("cards/"+name+"/ports/1/rate", []string{"400 Gb/sec (4X NDR)", "25 Gb/sec (1X EDR)"}[i/4])
+		ports = append(ports, &port{card: &card{Device: &verbs.Device{Name: name}}, number: 1})
+		ports[i].describe(root + "/cards")
+	}
+	for i := range 8 {
+		address := fmt.Sprintf("0000:a%d:00.0", i)
+		device("sys/bus/pci/devices/"+address, i/2, address)
+		file("proc/driver/nvidia/gpus/"+address+"/information", fmt.Sprintf("Model: \t GPU\nGPU UUID: \t GPU-%d0f3\nDevice Minor: \t %d", i, 7-i))
+		file(fmt.Sprint("dev/nvidia", i), "")
+	}
+	return root, ports
+}
+
 func TestRanksSpreadOverTheNearestFastCards(t *testing.T) {
-	root := t.TempDir()
-	var ports []*port
-	for _, c := range []struct{ name, rate, cpus string }{
-		{"a_storage", "25 Gb/sec (1X EDR)", "00000000,ffffffff"},
-		{"left0", "400 Gb/sec (4X NDR)", "00000000,ffffffff"}, {"left1", "400 Gb/sec (4X NDR)", "00000000,ffffffff"},
-		{"right0", "400 Gb/sec (4X NDR)", "ffffffff,00000000"}, {"right1", "400 Gb/sec (4X NDR)", "ffffffff,00000000"},
+	_, ports := twoSockets(t)
+	for want, cpus := range map[string]func(rank int) []int{
+		"right0 right1 left0 left1": func(rank int) []int { return []int{63 - 16*rank} },
+		"left0 right0 left1 right1": func(rank int) []int { return []int{rank%2*32 + rank/2} }, // Slurm's cyclic binding
+		"left0 left1 right0 right1": func(int) []int { return []int{0, 63} },
 	} {
-		for path, text := range map[string]string{"ports/1/rate": c.rate, "device/local_cpus": c.cpus} {
-			path = filepath.Join(root, c.name, path)
-			if err := os.MkdirAll(filepath.Dir(path), 0o777); err != nil {
-				t.Fatal(err)
-			}
-			if err := os.WriteFile(path, []byte(text+"\n"), 0o666); err != nil {
-				t.Fatal(err)
-			}
-		}
-		ports = append(ports, &port{card: &card{Device: &verbs.Device{Name: c.name}}, number: 1})
-	}
-	firstChoices := func(cpus func(rank int) []int) (names []string) {
+		var names []string
+		var rivals []location
 		for rank := range 4 {
-			for _, p := range ports {
-				p.locate(root, cpus(rank))
-			}
-			prefer(ports, rank)
-			names = append(names, ports[0].card.Name)
+			prefer(ports, locateCPUs(cpus(rank)), rivals)
+			names, rivals = append(names, ports[0].card.Name), append(rivals, locateCPUs(cpus(rank)))
 		}
-		return names
+		if got := strings.Join(names, " "); got != want {
+			t.Errorf("the ranks chose %s, want %s", got, want)
+		}
 	}
-	if got, want := firstChoices(func(rank int) []int { return []int{63 - 16*rank} }), []string{"right0", "right1", "left0", "left1"}; !slices.Equal(got, want) {
-		t.Errorf("pinned ranks chose %v, want %v", got, want)
+}
+
+func TestARankTakesTheCardBesideItsGPU(t *testing.T) {
+	root, ports := twoSockets(t)
+	choice := func(localRank int) string {
+		own, rivals := Rank{Before: make([][]int, localRank)}.locate(root)
+		prefer(ports, own, rivals)
+		return ports[0].card.Name
 	}
-	if got, want := firstChoices(func(int) []int { return []int{0, 63} }), []string{"left0", "left1", "right0", "right1"}; !slices.Equal(got, want) {
-		t.Errorf("ranks that run anywhere chose %v, want %v", got, want)
+	for _, c := range []struct {
+		visible   string
+		localRank int
+		want      string
+	}{{"0,1,2,3,4,5,6,7", 1, "left0"}, {"0,1,2,3,4,5,6,7", 6, "right1"}, {"5,2", 0, "right0"}, {"5,2", 1, "left1"}, {"GPU-70", 3, "right1"}} {
+		if t.Setenv("CUDA_VISIBLE_DEVICES", c.visible); choice(c.localRank) != c.want {
+			t.Errorf("%+v: got %s", c, choice(c.localRank))
+		}
+	}
+	for minor := 3; minor < 8; minor++ { // a container that has only the last three
+		os.Remove(fmt.Sprint(root, "/dev/nvidia", minor))
+	}
+	if os.Unsetenv("CUDA_VISIBLE_DEVICES"); choice(0) != "right0" || choice(1) != "right1" {
+		t.Errorf("in a container, two ranks chose %s and %s", choice(0), choice(1))
+	}
+}
+
+func TestAPodOffersOnlyItsOwnAddresses(t *testing.T) {
+	p := &port{card: &card{Device: &verbs.Device{Name: "shared"}}, number: 1, Port: verbs.Port{Ethernet: true, Partitions: []uint16{0xffff, 0x8012}}}
+	for i, address := range []string{"192.0.2.1", "10.0.0.7", "10.0.0.8"} { // the host's, another pod's, and its own
+		p.GIDs = append(p.GIDs, verbs.GID{Address: netip.MustParseAddr(address).As16(), Index: uint32(i), Interface: uint32(min(i, 1))})
+	}
+	prefixes := func(index int) []netip.Prefix { return []netip.Prefix{netip.MustParsePrefix("10.0.0.8/24")}[:index] }
+	for want, s := range map[string]Settings{
+		"10.0.0.8/24 [ffff 8012]":  {},
+		"192.0.2.1/32 [ffff 8012]": {Devices: []Choice{{"shared", 1, 0}}},
+		"10.0.0.8/24 [0 8012]":     {Partition: 0x12},
+		"":                         {Partition: 0x8034},
+	} {
+		got := ""
+		for _, e := range endpoints([]*port{p}, s, prefixes) {
+			got += fmt.Sprintf("%v/%d %x", e.Address, e.Bits, e.Partitions)
+		}
+		if got != want {
+			t.Errorf("with %+v it offers %q, want %q", s, got, want)
+		}
+	}
+}
+
+func TestARingGrowsWithItsLink(t *testing.T) {
+	const unlimited = 1<<64 - 1
+	got := []int{ringCells(25, 8, unlimited), ringCells(400, 8, unlimited), ringCells(400, 128, unlimited), ringCells(400, 8, 8<<20)}
+	if want := []int{256, 1953, 1024, 256}; !slices.Equal(got, want) {
+		t.Errorf("the rings have %v KiB, want %v", got, want)
 	}
 }
 
@@ -163,7 +237,7 @@ func TestBothEndsPickOnePartition(t *testing.T) {
 		a.port = new(port)
 		b := a
 		a.Partitions, b.Partitions = c.a, c.b
-		got := fmt.Sprint(a.path(b, 0).Partition, b.path(a, 0).Partition)
+		got := fmt.Sprint(a.path(b, new(Transport)).Partition, b.path(a, new(Transport)).Partition)
 		if reach(a, b) == apart {
 			got = "apart"
 		}
@@ -178,8 +252,9 @@ func TestPathKeepsToBothEnds(t *testing.T) {
 	there := endpoint{Address: netip.MustParseAddr("10.0.0.2"), LID: 7, Global: true, MTU: 1024, Reads: 2}
 	want := verbs.Path{
 		Port: 2, GIDIndex: 3, GID: [16]byte{10: 255, 255, 10, 0, 0, 2}, LID: 7, Global: true, TrafficClass: 106, MTU: 1024, Reads: 1,
+		ServiceLevel: 3, Outage: 24 * time.Second,
 	}
-	if got := here.path(there, 106); got != want {
+	if got := here.path(there, &Transport{Settings: Settings{TrafficClass: 106, ServiceLevel: 3}, Rank: Rank{Timeout: 30 * time.Second}}); got != want {
 		t.Errorf("got %+v, want %+v", got, want)
 	}
 }

@@ -18,19 +18,19 @@ import (
 )
 
 // control is the part of a link that listens on the connection over which it was set up. It has a
-// goroutine of its own, so that a peer gets a new connection for reading while this rank computes.
+// goroutine of its own, so that a peer gets new connections for reading while this rank computes.
 //
-// A new reader passes from the link's caller through asked to the goroutine, and through renewed back.
+// A new set of readers passes from the link's caller through asked to the goroutine, and through renewed back.
 // There is at most one on that way.
 type control struct {
-	conn      net.Conn
-	path      verbs.Path
-	responder *verbs.QP // what the peer reads through; the goroutine's
-	asked     atomic.Pointer[verbs.QP]
-	renewed   atomic.Pointer[verbs.QP]
-	ended     atomic.Pointer[error]
-	eventFD   int // signalled after a change to those three or to withdrawn
-	running   sync.WaitGroup
+	conn       net.Conn
+	path       verbs.Path
+	responders *laneSet // what the peer reads through; the goroutine's
+	asked      atomic.Pointer[laneSet]
+	renewed    atomic.Pointer[laneSet]
+	ended      atomic.Pointer[error]
+	eventFD    int // signalled after a change to those three or to withdrawn
+	running    sync.WaitGroup
 
 	// Only failures take a window back early, so its serial is kept as long as the link.
 	mu        sync.Mutex
@@ -39,13 +39,13 @@ type control struct {
 
 // A controlMessage travels on the connection. Each step of setting up fills in its own fields.
 type controlMessage struct {
-	Problem   string         `json:",omitempty"`
-	Endpoints []endpoint     `json:",omitempty"`
-	Place     ringPlace      `json:",omitzero"`
-	Ring      verbs.Address  `json:",omitzero"`
-	Reader    *verbs.Address `json:",omitempty"`
-	Responder *verbs.Address `json:",omitempty"`
-	Withdrawn uint64         `json:",omitempty"`
+	Problem    string                `json:",omitempty"`
+	Endpoints  []endpoint            `json:",omitempty"`
+	Place      ringPlace             `json:",omitzero"`
+	Ring       verbs.Address         `json:",omitzero"`
+	Readers    *[lanes]verbs.Address `json:",omitempty"`
+	Responders *[lanes]verbs.Address `json:",omitempty"`
+	Withdrawn  uint64                `json:",omitempty"`
 }
 
 const maxControlMessage = 1 << 20
@@ -74,15 +74,15 @@ func readControl(conn net.Conn) (m controlMessage, err error) {
 	return m, json.Unmarshal(text, &m)
 }
 
-// askForReader starts to replace the connection that this end reads through. The peer's goroutine
+// askForReaders starts to replace the connections that this end reads through. The peer's goroutine
 // keeps the socket empty, so writing does not block.
-func (l *link) askForReader() error {
-	reader, err := l.newReader()
+func (l *link) askForReaders() error {
+	readers, err := l.newReaders()
 	if err != nil {
 		return err
 	}
-	l.control.asked.Store(reader)
-	return writeControl(l.control.conn, controlMessage{Reader: &reader.Address})
+	l.control.asked.Store(readers)
+	return writeControl(l.control.conn, controlMessage{Readers: readers.addresses()})
 }
 
 // tellWithdrawn is for a window that the peer may be reading. A card refuses a read only once and then falls silent,
@@ -116,7 +116,7 @@ func (l *link) handleControl() error {
 	c := &l.control
 	m, err := readControl(c.conn)
 	switch {
-	case errors.Is(err, unix.ECONNRESET):
+	case errors.Is(err, unix.ECONNRESET): // as when the peer closes with something unread
 		return io.EOF
 	case err != nil:
 		return err
@@ -126,10 +126,10 @@ func (l *link) handleControl() error {
 		at, _ := slices.BinarySearch(c.withdrawn, m.Withdrawn)
 		c.withdrawn = slices.Insert(c.withdrawn, at, m.Withdrawn)
 		return nil
-	case m.Reader != nil:
-		return l.renewResponder(*m.Reader)
-	case m.Responder != nil && c.asked.Load() != nil:
-		err := c.asked.Load().Connect(c.path, *m.Responder)
+	case m.Readers != nil:
+		return l.renewResponders(m.Readers)
+	case m.Responders != nil && c.asked.Load() != nil:
+		err := c.asked.Load().connect(c.path, m.Responders)
 		if err == nil {
 			c.renewed.Store(c.asked.Swap(nil))
 		}
@@ -138,18 +138,18 @@ func (l *link) handleControl() error {
 	return errors.New("the peer sent a control message that makes no sense")
 }
 
-func (l *link) renewResponder(reader verbs.Address) (err error) {
+func (l *link) renewResponders(readers *[lanes]verbs.Address) (err error) {
 	c := &l.control
-	if err := c.responder.Close(); err != nil {
+	if err := c.responders.close(); err != nil {
 		return err
 	}
-	if c.responder, err = l.newResponder(); err != nil {
+	if c.responders, err = l.newResponders(); err != nil {
 		return err
 	}
-	if err := c.responder.Connect(c.path, reader); err != nil {
+	if err := c.responders.connect(c.path, readers); err != nil {
 		return err
 	}
-	return writeControl(c.conn, controlMessage{Responder: &c.responder.Address})
+	return writeControl(c.conn, controlMessage{Responders: c.responders.addresses()})
 }
 
 func (c *control) close() error {
@@ -157,7 +157,7 @@ func (c *control) close() error {
 		c.conn.Close()
 		c.running.Wait()
 	}
-	err := errors.Join(c.responder.Close(), c.asked.Load().Close(), c.renewed.Load().Close())
+	err := errors.Join(c.responders.close(), c.asked.Load().close(), c.renewed.Load().close())
 	if c.eventFD >= 0 {
 		err = errors.Join(err, unix.Close(c.eventFD))
 	}

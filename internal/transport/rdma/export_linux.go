@@ -12,6 +12,7 @@ type export struct {
 	key    uint32
 	memory registration
 	window *verbs.Window // nil if the key is the region's own
+	span   span          // under which that region may be kept
 }
 
 // export exposes p. loop is a path from the card to itself.
@@ -20,7 +21,10 @@ func (c *card) export(p []byte, loop verbs.Path) (e export, err error) {
 		e.window = c.window(loop)
 	}
 	if e.window == nil {
-		if e.memory, err = c.acquire(p, verbs.RemoteRead); err == nil {
+		if e.span, e.memory.Region = c.takeKept(p); e.memory.Region == nil {
+			e.memory, err = c.acquire(p, verbs.RemoteRead)
+		}
+		if err == nil {
 			e.key = e.memory.RemoteKey
 		}
 		return e, err
@@ -37,8 +41,11 @@ func (c *card) export(p []byte, loop verbs.Path) (e export, err error) {
 	return e, nil
 }
 
-// revoke ends an export at once. It returns the export's window, if that can be used again.
-func (c *card) revoke(e export) *verbs.Window {
+// revoke ends an export. If early, its key is invalid at once. It returns the export's window, if that can be used again.
+func (c *card) revoke(e export, early bool) *verbs.Window {
+	if !early && c.keep(e.span, e.memory.Region) {
+		return nil
+	}
 	defer e.memory.end()
 	if e.window == nil {
 		return nil

@@ -2,6 +2,7 @@ package rdma_test
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -15,6 +16,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/internal/bench"
@@ -108,6 +110,34 @@ func testPayloadAvoidsTCP(t *testing.T) {
 	}
 }
 
+func testCopies(t *testing.T) {
+	const count = 4 << 20
+	err := tutti.Local(t.Context(), 2, func(ctx context.Context, c *tutti.Comm) error {
+		data, err := tutti.Alloc[int32](c, count)
+		if err != nil {
+			return err
+		}
+		for i := range data {
+			data[i] = int32(i * (c.Rank() + 1))
+		}
+		// Until the link is open, nothing can be exposed on it.
+		err = cmp.Or(c.Barrier(ctx), c.AllReduce(ctx, tutti.Of(data), tutti.Of(data), tutti.Sum))
+		for i := 0; i < count && err == nil; i++ {
+			if data[i] != int32(3*i) {
+				err = fmt.Errorf("element %d is %d", i, data[i])
+			}
+		}
+		copied := bridge.Engine(c).Copied()
+		if t.Logf("rank %d copied %d of %d bytes", c.Rank(), copied, 4*count); copied == 0 || copied > 4*count/100 {
+			t.Error("only headers should be copied")
+		}
+		return errors.Join(err, c.Free(tutti.Of(data)))
+	}, tutti.WithTransport("rdma"))
+	if err != nil {
+		t.Error(err)
+	}
+}
+
 func joinThree(ctx context.Context, rank int) (*tutti.Comm, error) {
 	const addr = "127.0.0.1:20000" // nothing else runs in the machine
 	return tutti.Join(ctx, tutti.WithRank(rank, 3), tutti.WithAddr(addr), tutti.WithToken("a token for the tests"), tutti.WithTransport("rdma"))
@@ -193,11 +223,18 @@ func testFallbacks(t *testing.T) {
 		"memlock":            {memlock("65536"), `memlock limit of 64 KiB is too low.*ulimit -l`},
 		"memlock for a link": {memlock("900000"), `memlock limit of 878 KiB is too low.*ulimit -l`},
 		"library":            {[]string{"env", "LD_LIBRARY_PATH=" + broken}, `libibverbs cannot be loaded.*install rdma-core`},
-		"device":             {[]string{"unshare", "-m", "--propagation=unchanged", "sh", "-c", `mount -t tmpfs none /sys/class/infiniband && exec "$0"`}, `no RDMA device.*driver`},
+		"namespace":          {[]string{"unshare", "-n", "sh", "-c", `ip link set lo up && exec "$0"`}, `has an address in this network namespace`},
+		"partition":          {[]string{"env", "TUTTI_RDMA_PKEY=0x8012"}, `no active port is in that partition`},
 		"name":               {[]string{"env", "TUTTI_RDMA_DEVICE=mlx5_0"}, `names \\?"mlx5_0\\?", but the devices are rxe0, rxe1`},
 	} {
 		t.Run(name, func(t *testing.T) { wantFallback(t, c.cause, c.prefix...) })
 	}
+	t.Run("no device", func(t *testing.T) {
+		hidden := []string{"unshare", "-m", "--propagation=unchanged", "sh", "-c", `mount -t tmpfs none /sys/class/infiniband && exec "$0"`}
+		wantPair(t, "rdma,tcp", `over tcp`, hidden...)
+		wantPair(t, "rdma", `error: .*no RDMA device.*driver.*`, hidden...)
+	})
+	t.Run("soft memlock", func(t *testing.T) { wantPair(t, "rdma", `over rdma`, memlock("65536:unlimited")...) })
 	t.Run("unreachable", testUnreachable)
 	t.Run("TLS", func(t *testing.T) {
 		wantPair(t, "rdma,tcp", `over tcp`, "env", "TUTTI_TLS=1")
@@ -207,39 +244,78 @@ func testFallbacks(t *testing.T) {
 		wantPair(t, "rdma", `.*WARN.*being copied.*memlock limit of 2048 KiB.*\nover rdma`, memlock("2097152")...)
 	})
 	t.Run("overrides", func(t *testing.T) {
-		wantPair(t, "rdma,tcp", `over rdma`, "env", "TUTTI_RDMA_DEVICE=rxe1:1:1", "TUTTI_RDMA_CLASS=104")
+		wantPair(t, "rdma,tcp", `over rdma`, "env", "TUTTI_RDMA_DEVICE=rxe1:1:1", "TUTTI_RDMA_CLASS=104", "TUTTI_RDMA_SL=3", "TUTTI_RDMA_PKEY=0xffff")
 	})
 }
 
-// cutWire has rxe0 send its IPv4 packets to nobody, until the test ends.
-func cutWire(t *testing.T) {
-	neighbour := func(verb string) {
-		out, err := exec.Command("ip", "neighbour", verb, "192.0.2.2", "lladdr", "02:00:00:00:00:99", "dev", "wire0").CombinedOutput()
-		if err != nil {
-			t.Errorf("%v\n%s", err, out)
-		}
+func ip(t *testing.T, args string) {
+	if out, err := exec.Command("ip", strings.Fields(args)...).CombinedOutput(); err != nil {
+		t.Errorf("ip %s: %v\n%s", args, err, out)
 	}
-	neighbour("replace")
-	t.Cleanup(func() { neighbour("delete") })
+}
+
+// cutWire has rxe0 send its IPv4 packets to nobody, until mend is called or the test ends.
+func cutWire(t *testing.T) (mend func()) {
+	const neighbour = " 192.0.2.2 lladdr 02:00:00:00:00:99 dev wire0"
+	ip(t, "neighbour replace"+neighbour)
+	mend = sync.OnceFunc(func() { ip(t, "neighbour delete"+neighbour) })
+	t.Cleanup(mend)
+	return mend
+}
+
+// disrupt has rank 0 of two do something between barriers, and returns what each rank's next ones return. Both then
+// shrink if they must, and go on over the transport that is returned.
+func disrupt(t *testing.T, timeout time.Duration, transports string, action func()) (failures [2]error, transport string) {
+	t.Setenv("TUTTI_TIMEOUT", timeout.String())
+	err := tutti.Local(t.Context(), 2, func(ctx context.Context, c *tutti.Comm) error {
+		rank, err := c.Rank(), c.Barrier(ctx)
+		if rank == 0 {
+			action()
+		}
+		for i := 0; i < 2 && err == nil; i++ {
+			err = c.Barrier(ctx)
+		}
+		if failures[rank] = err; err != nil {
+			if c, err = c.Shrink(ctx); err != nil {
+				return err
+			}
+			defer c.Close()
+		}
+		if err = call(ctx, c, "all_reduce", "alloc", large); rank == 0 && c.Size() == 2 {
+			transport = transportOf(c)
+		}
+		return err
+	}, tutti.WithTransport(transports))
+	if err != nil {
+		t.Error(err)
+	}
+	return failures, transport
 }
 
 // In testCutWire both ranks live and their sockets work, so only a card can tell what is wrong.
 func testCutWire(t *testing.T) {
-	var failures [2]error
-	_ = tutti.Local(t.Context(), 2, func(ctx context.Context, c *tutti.Comm) error {
-		err := c.Barrier(ctx)
-		if c.Rank() == 0 {
-			cutWire(t)
+	t.Run("for a while", func(t *testing.T) {
+		failures, transport := disrupt(t, 12*time.Second, "rdma", func() { time.AfterFunc(8*time.Second, cutWire(t)) })
+		if failures != [2]error{} || transport != "rdma" {
+			t.Errorf("the ranks got %v, and went on over %q", failures, transport)
 		}
-		for err == nil {
-			err = c.Barrier(ctx)
+	})
+	failures, transport := disrupt(t, 8*time.Second, "rdma", func() { cutWire(t) })
+	if peer, ok := errors.AsType[*tutti.PeerError](failures[0]); !ok || !strings.Contains(peer.Error(), "card does not answer") || transport != "rdma" {
+		t.Errorf("want a *PeerError that names the card, and another pair of ports; got %v and %q", failures, transport)
+	}
+}
+
+// Both ends of a virtual wire go down together, so each rank has a card of its own to blame.
+func testDeadPort(t *testing.T) {
+	failures, transport := disrupt(t, 8*time.Second, "rdma,tcp", func() { ip(t, "link set wire0 down") })
+	for _, err := range failures {
+		if peer, ok := errors.AsType[*tutti.PeerError](err); !ok || !strings.Contains(peer.Error(), fmt.Sprintf("port rxe%d:1 is down", peer.Rank)) {
+			t.Errorf("want a *PeerError for a rank and its own port, got: %v", err)
 		}
-		failures[c.Rank()] = err
-		return nil
-	}, tutti.WithTransport("rdma"))
-	err := errors.Join(failures[:]...)
-	if peer, ok := errors.AsType[*tutti.PeerError](err); !ok || !strings.Contains(peer.Error(), "card does not answer") {
-		t.Errorf("want a *PeerError that names the card, got: %v", err)
+	}
+	if transport != "tcp" {
+		t.Errorf("the ranks went on over %q", transport)
 	}
 }
 

@@ -11,14 +11,15 @@ import (
 	"github.com/tutti/tutti/internal/transport/rdma/verbs"
 )
 
-// A link implements transport.Link and transport.Direct. All its completions come to one queue.
+// A link implements transport.Link, Prefetcher and Diagnoser. All its completions come to one queue.
 type link struct {
 	card    *card
 	cq      *verbs.CQ
 	ring    ring
 	direct  direct
+	reading reading
 	control control
-	wakeup  int   // an epoll set of the queue's events and control's eventFD
+	wakeup  int   // an epoll set of the queue's events, the card's, and control's eventFD
 	err     error // final
 }
 
@@ -29,8 +30,9 @@ func newLink(t *Transport, here, there endpoint) (_ *link, err error) {
 	l.ring.cells = min(here.Cells, there.Cells)
 	maxMessage := min(here.MaxMessage, there.MaxMessage) / cellSize * cellSize
 	l.ring.maxPiece = min(l.ring.cells/4*cellSize, maxMessage)
-	l.direct = direct{chunk: min(maxRead, maxMessage), loop: here.path(here, 0), exports: map[uint64]export{}, warn: t.Warn}
-	l.control.path, l.control.eventFD = here.path(there, t.TrafficClass), -1
+	l.reading.chunk = min(maxRead, maxMessage)
+	l.direct = direct{loop: here.path(here, t), exports: map[uint64]export{}, warn: t.Warn}
+	l.control.path, l.control.eventFD = here.path(there, t), -1
 	if l.ring.cells < minCells || maxMessage <= 0 || l.control.path.Reads < 1 {
 		return nil, fmt.Errorf("the queues or messages of %v or %v are too small; name other devices in TUTTI_RDMA_DEVICE", here, there)
 	}
@@ -42,17 +44,17 @@ func newLink(t *Transport, here, there endpoint) (_ *link, err error) {
 
 func (l *link) allocate() (err error) {
 	r := &l.ring
-	if l.cq, err = l.card.NewCQ(2*r.depth() + 2*readDepth); err != nil {
+	if l.cq, err = l.card.NewCQ(2*r.depth() + 2*maxReads); err != nil {
 		return err
 	}
 	shape := verbs.Shape{Sends: r.depth(), Receives: r.depth(), Inline: maxInline, Access: verbs.RemoteWrite}
 	if r.qp, err = l.card.NewQP(l.cq, l.control.path, shape); err != nil {
 		return err
 	}
-	if l.direct.reader, err = l.newReader(); err != nil {
+	if l.reading.readers, err = l.newReaders(); err != nil {
 		return err
 	}
-	if l.control.responder, err = l.newResponder(); err != nil {
+	if l.control.responders, err = l.newResponders(); err != nil {
 		return err
 	}
 	if err := r.qp.PostReceives(r.depth()); err != nil {
@@ -69,7 +71,7 @@ func (l *link) openWakeup() (err error) {
 	if l.wakeup, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
 		return err
 	}
-	for _, fd := range []int{l.cq.FD(), l.control.eventFD} {
+	for _, fd := range []int{l.cq.FD(), l.card.EventFD(), l.control.eventFD} {
 		err = errors.Join(err, unix.EpollCtl(l.wakeup, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLIN}))
 	}
 	return err
@@ -89,9 +91,8 @@ func (l *link) poll() {
 	if ended != nil {
 		l.fail(*ended)
 	}
-	if l.direct.target.Region != nil && l.control.wasWithdrawn(l.direct.getting) {
-		l.direct.refused = true
-	}
+	l.fail(l.card.Fatal())
+	l.noteWithdrawn()
 	l.returnCredit()
 }
 
@@ -110,11 +111,15 @@ func (l *link) complete(c *verbs.Completion) {
 }
 
 func (l *link) statusError(s verbs.Status) error {
-	if s == verbs.RetriesExceeded {
+	if err := l.Diagnose(); err != nil {
+		return err
+	} else if s == verbs.RetriesExceeded {
 		return fmt.Errorf("RDMA on %s: the peer's card does not answer (%v)", l.card.Name, s)
 	}
 	return fmt.Errorf("RDMA on %s: %v", l.card.Name, s)
 }
+
+func (l *link) Diagnose() error { return l.card.Fault(l.control.path.Port) }
 
 // fail records the link's first error, if err is one.
 func (l *link) fail(err error) { l.err = cmp.Or(l.err, err) }
@@ -171,7 +176,12 @@ func (l *link) Disarm(fired bool) {
 	if !fired {
 		return
 	}
+	completed := false
 	for l.cq.TakeEvent() {
+		completed = true
+	}
+	if !completed {
+		l.card.TakeEvents()
 	}
 	var count [8]byte
 	_, _ = unix.Read(l.control.eventFD, count[:]) // it may not have been signalled
@@ -179,7 +189,7 @@ func (l *link) Disarm(fired bool) {
 
 // Close stops the connections before it gives back any memory.
 func (l *link) Close() error {
-	err := errors.Join(l.control.close(), l.ring.qp.Close(), l.closeDirect(), l.cq.Close(), l.ring.close())
+	err := errors.Join(l.control.close(), l.ring.qp.Close(), l.reading.close(), l.closeDirect(), l.cq.Close(), l.ring.close())
 	if l.wakeup >= 0 {
 		err = errors.Join(err, unix.Close(l.wakeup))
 	}

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -30,6 +31,8 @@ func RunLinkTests(t *testing.T) {
 	t.Run("WithdrawAndAbandonUnderWay", testInterruptions)
 	t.Run("WithdrawInsideARead", testWithdrawInsideARead)
 	t.Run("WithdrawBeforeARead", testWithdrawBeforeARead)
+	t.Run("SeveralGets", testSeveralGets)
+	t.Run("RegionsAreKeptWithoutWindows", testKeptRegions)
 	t.Run("FreeWhileExposed", testFreeWhileExposed)
 	t.Run("Registrations", testRegistrations)
 	t.Run("NoAllocation", testNoAllocation)
@@ -41,7 +44,7 @@ type ranks [2]*Transport
 
 func newRanks(t *testing.T) (r ranks) {
 	for i := range r {
-		r[i] = &Transport{LocalRank: i, Warn: func(err error) { t.Error(err) }}
+		r[i] = &Transport{Rank: Rank{Before: slices.Repeat([][]int{{0, 1}}, i)}, Warn: func(err error) { t.Error(err) }}
 		if err := r[i].open(); err != nil {
 			t.Fatal(err)
 		}
@@ -101,8 +104,8 @@ func testSmallCard(t *testing.T) {
 	transporttest.Suite{Open: r.link, Bytes: 128 << 10}.Run(t)
 }
 
-// get sleeps whenever it cannot go on, so a lost wake-up shows.
-func get(l *link, p []byte, w transport.Window) error {
+// getAll sleeps whenever it cannot go on, so a lost wake-up shows.
+func getAll(l *link, p []byte, w transport.Window) error {
 	for off := 0; off < len(p); {
 		n, err := l.Get(p[off:], w, off, false)
 		if off += n; err != nil {
@@ -131,7 +134,7 @@ func fetch(t *testing.T, a, b *link, dst, src []byte) {
 	rand.Read(src)
 	w := a.Expose(src, false)
 	defer a.Withdraw(w, false)
-	if err := get(b, dst, w); err != nil || !bytes.Equal(dst, src) {
+	if err := getAll(b, dst, w); err != nil || !bytes.Equal(dst, src) {
 		t.Errorf("Get did not bring the peer's bytes: %v", err)
 	}
 }
@@ -158,7 +161,7 @@ func testBounds(t *testing.T) {
 		part := whole[5000:6000]
 		refused := func(w transport.Window, shift int) {
 			w.Place += uint64(shift)
-			if err := get(b, make([]byte, len(part)), w); !errors.Is(err, transport.ErrWithdrawn) {
+			if err := getAll(b, make([]byte, len(part)), w); !errors.Is(err, transport.ErrWithdrawn) {
 				t.Errorf("%+v: a read that is off by %d gave the error %v", c, shift, err)
 			}
 		}
@@ -173,7 +176,7 @@ func testBounds(t *testing.T) {
 			refused(w, -1)
 			refused(w, 1)
 		}
-		a.Withdraw(w, false)
+		a.Withdraw(w, c.alloc && !c.windows) // that region is kept unless the peer may still be reading
 		refused(w, 0)
 		fetch(t, a, b, make([]byte, len(part)), part)
 	}
@@ -195,7 +198,7 @@ func testOverAWindow(t *testing.T) {
 
 func testInterruptions(t *testing.T) {
 	a, b := newLinks(t)
-	const size = (readDepth + 1) * maxRead // so that one Get cannot post it all
+	const size = (maxReads + 1) * maxRead // so that one Get cannot post it all
 	src, dst := alloc(t, size), alloc(t, size)
 	begin := func() transport.Window {
 		w := a.Expose(src, false)
@@ -207,7 +210,7 @@ func testInterruptions(t *testing.T) {
 
 	w := begin()
 	a.Withdraw(w, true)
-	if err := get(b, dst, w); !errors.Is(err, transport.ErrWithdrawn) {
+	if err := getAll(b, dst, w); !errors.Is(err, transport.ErrWithdrawn) {
 		t.Errorf("a Get whose window went away gave the error %v", err)
 	}
 	fetch(t, a, b, dst[:4096], src[:4096])
@@ -225,7 +228,7 @@ func testInterruptions(t *testing.T) {
 
 // Software RoCE refuses the rest of a read in a packet that the reader takes for an old one, and then says no more.
 func testWithdrawInsideARead(t *testing.T) {
-	const size = (2*readDepth + 1) * maxRead // more than can have been posted by then
+	const size = (2*maxReads + 1) * maxRead // more than can have been posted by then
 	src, dst := alloc(t, size), alloc(t, size)
 	a, b := newLinks(t)
 	for i := range src {
@@ -262,11 +265,62 @@ func testWithdrawBeforeARead(t *testing.T) {
 	if n, err := b.Get(dst, w, 0, false); n != 0 || err != nil {
 		t.Fatalf("the call that posts the read gave %d bytes and the error %v", n, err)
 	}
-	b.onRead(verbs.RetriesExceeded, b.direct.generation, len(dst))
+	b.onRead(verbs.RetriesExceeded, b.reading.generation, 0)
 	if _, err := b.Get(dst, w, 0, false); !errors.Is(err, transport.ErrWithdrawn) {
 		t.Fatalf("Get gave the error %v", err)
 	}
 	fetch(t, a, b, dst, src)
+}
+
+// The second of three Gets loses its window, which breaks the connections that the others share.
+func testSeveralGets(t *testing.T) {
+	const size = 2*maxRead + 64
+	a, b := newLinks(t)
+	src, dst := alloc(t, 3*size), alloc(t, 3*size)
+	rand.Read(src)
+	for _, told := range []bool{false, true} {
+		clear(dst)
+		var windows [3]transport.Window
+		for i := range windows {
+			windows[i] = a.Expose(src[i*size:][:size], false)
+		}
+		a.Withdraw(windows[1], told)
+		for i, w := range windows {
+			if !b.Prefetch(dst[i*size:][:size], w, 0) {
+				t.Fatalf("Get %d was not begun", i)
+			}
+		}
+		if flying := b.reading.posted - b.reading.counted; !told && flying != 9 {
+			t.Errorf("%d reads are in flight, want 9", flying)
+		}
+		for i, w := range windows {
+			err := getAll(b, dst[i*size:][:size], w)
+			if whole := err == nil && bytes.Equal(dst[i*size:][:size], src[i*size:][:size]); i == 1 && err != transport.ErrWithdrawn || i != 1 && !whole {
+				t.Errorf("Get %d gave the error %v, or wrong bytes", i, err)
+			}
+			a.Withdraw(w, false)
+		}
+	}
+}
+
+func testKeptRegions(t *testing.T) {
+	a, b := newLinks(t)
+	a.card.bindErr = errNoWindows
+	src := alloc(t, 8192)
+	key := func(early bool) uint64 {
+		w := a.Expose(src[:4096], false)
+		a.Withdraw(w, early)
+		return w.Key
+	}
+	if first, second, third := key(false), key(true), key(false); first != second || second == third {
+		t.Errorf("the keys are %d, %d and %d; only a revoked one should change", first, second, third)
+	}
+	for range 2 {
+		fetch(t, a, b, make([]byte, 4096), src[:4096])
+		if err := shared.Find(src).Renew(); err != nil { // which gives it other pages
+			t.Fatal(err)
+		}
+	}
 }
 
 // The cleanup of newLinks checks that the region has gone in the end.
@@ -337,7 +391,7 @@ func testRegistrations(t *testing.T) {
 func testNoAllocation(t *testing.T) {
 	a, b := newLinks(t)
 	head, body := make([]byte, 48), make([]byte, 64)
-	allocations := testing.AllocsPerRun(2*maxCells, func() {
+	allocations := testing.AllocsPerRun(2*usualCells, func() {
 		for n := 0; n == 0; {
 			n, _ = a.Send(head, body)
 		}

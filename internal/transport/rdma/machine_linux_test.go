@@ -24,11 +24,13 @@ func TestSoftwareRoCE(t *testing.T) {
 	t.Run("Links", rdma.RunLinkTests)
 	t.Run("Collectives", testCollectives)
 	t.Run("PayloadAvoidsTCP", testPayloadAvoidsTCP)
+	t.Run("AllReduceCopiesLittle", testCopies)
 	t.Run("KilledPeer", testKilledPeer)
 	t.Run("Store", testStore)
 	t.Run("GPU", testGPU)
 	t.Run("CutWire", testCutWire)
 	t.Run("Fallbacks", testFallbacks)
+	t.Run("DeadPort", testDeadPort)
 	t.Run("ForbiddenHugePages", testForbiddenHugePages)
 }
 

@@ -14,14 +14,14 @@ import (
 // Open agrees with the peer on a pair of ports, connects them, and proves that they reach each other.
 // If RDMA cannot be used, the error is an [*UnusableError].
 func (t *Transport) Open(conn net.Conn, dialer bool) (transport.Link, error) {
-	problem := t.open()
-	theirs, err := step(conn, controlMessage{Endpoints: t.endpoints}, problem)
+	mine, problem := t.working()
+	theirs, err := step(conn, controlMessage{Endpoints: mine}, problem)
 	if err != nil {
 		return nil, err
 	}
-	sides, me := [2][]endpoint{t.endpoints, theirs.Endpoints}, 0
+	sides, me := [2][]endpoint{mine, theirs.Endpoints}, 0
 	if !dialer {
-		sides, me = [2][]endpoint{theirs.Endpoints, t.endpoints}, 1
+		sides, me = [2][]endpoint{theirs.Endpoints, mine}, 1
 	}
 	var first error
 	for _, p := range pairs(sides[0], sides[1]) {
@@ -40,7 +40,23 @@ func (t *Transport) Open(conn net.Conn, dialer bool) (transport.Link, error) {
 		return nil, first
 	}
 	return nil, &UnusableError{fmt.Sprintf("the two ranks' ports are on different networks or partitions (%v and %v); name others in TUTTI_RDMA_DEVICE",
-		t.endpoints, theirs.Endpoints)}
+		mine, theirs.Endpoints)}
+}
+
+// working returns the endpoints whose ports are still up, or why there are none.
+func (t *Transport) working() (up []endpoint, problem error) {
+	problem = t.open()
+	for _, e := range t.endpoints {
+		if fault := e.port.card.Fault(e.port.number); fault != nil {
+			problem = fault
+		} else {
+			up = append(up, e)
+		}
+	}
+	if up != nil {
+		return up, nil
+	}
+	return nil, problem
 }
 
 // step exchanges a control message with the peer. If either end has a problem, both get an *UnusableError.
@@ -76,7 +92,7 @@ func (t *Transport) attempt(conn net.Conn, here, there endpoint) (_ *link, err e
 		}
 	}()
 	l.ring.ringMemory, problem = newRingMemory(l.card, l.ring.cells)
-	mine := controlMessage{Ring: l.ring.qp.Address, Reader: &l.direct.reader.Address, Responder: &l.control.responder.Address}
+	mine := controlMessage{Ring: l.ring.qp.Address, Readers: l.reading.readers.addresses(), Responders: l.control.responders.addresses()}
 	if problem == nil {
 		mine.Place = l.ring.place()
 	}
@@ -98,7 +114,7 @@ func (t *Transport) attempt(conn net.Conn, here, there endpoint) (_ *link, err e
 }
 
 func (l *link) connect(theirs controlMessage) error {
-	if theirs.Reader == nil || theirs.Responder == nil {
+	if theirs.Readers == nil || theirs.Responders == nil {
 		return errors.New("the peer named too few connections")
 	}
 	l.ring.peer = theirs.Place
@@ -106,18 +122,21 @@ func (l *link) connect(theirs controlMessage) error {
 	if err := l.ring.qp.Connect(path, theirs.Ring); err != nil {
 		return err
 	}
-	return cmp.Or(l.direct.reader.Connect(path, *theirs.Responder), l.control.responder.Connect(path, *theirs.Reader))
+	return cmp.Or(l.reading.readers.connect(path, theirs.Responders), l.control.responders.connect(path, theirs.Readers))
 }
 
-// verifyLimit lets the card send a write three times.
+// The proof is written once a second, since the card itself may wait much longer before it tries again.
 const verifyLimit = 3 * time.Second
 
 // verifyPath waits until the peer's card has acknowledged a write. It fills a packet, since a network with
 // a smaller MTU than its ports have passes short ones.
 func (l *link) verifyPath() error {
-	l.fail(l.ring.probe(l.control.path.MTU))
-	for start := time.Now(); l.err == nil; time.Sleep(100 * time.Microsecond) {
+	for start, next := time.Now(), time.Duration(0); l.err == nil; time.Sleep(100 * time.Microsecond) {
 		late := time.Since(start) > verifyLimit
+		if time.Since(start) >= next && next < verifyLimit {
+			l.fail(l.ring.probe(l.control.path.MTU))
+			next += time.Second
+		}
 		if l.poll(); l.err == nil && l.ring.writes == 0 {
 			break
 		} else if late {

@@ -114,10 +114,11 @@ func (e endpoint) find(key uint16) int {
 }
 
 // path returns the way from e to peer, within the limits of both.
-func (e endpoint) path(peer endpoint, class uint8) verbs.Path {
+func (e endpoint) path(peer endpoint, t *Transport) verbs.Path {
 	partition, _ := e.partition(peer)
 	return verbs.Path{
 		Port: e.port.number, GIDIndex: e.gid, Partition: partition, GID: peer.Address.As16(), LID: peer.LID,
-		Global: e.Global || peer.Global, TrafficClass: class, MTU: min(e.MTU, peer.MTU), Reads: min(e.Reads, peer.Reads),
+		Global: e.Global || peer.Global, MTU: min(e.MTU, peer.MTU), Reads: min(e.Reads, peer.Reads),
+		TrafficClass: t.TrafficClass, ServiceLevel: t.ServiceLevel, Outage: t.Timeout * 4 / 5,
 	}
 }

@@ -1,23 +1,28 @@
 // Package rdma links two ranks through InfiniBand or RoCE cards. It works only on Linux.
 //
-// A link is three reliable connections. One carries the stream of bytes, as writes into the peer's
-// ring. The other two, one each way, read the memory that the peer exposes; they are separate because
+// A link is several reliable connections. One carries the stream of bytes, as writes into the peer's
+// ring. The others, two each way, read the memory that the peer exposes; they are separate because
 // revoking a key breaks the connection that is using it. No peer is ever let write anywhere but in
 // its ring. The authenticated connection over which the link was set up stays open: it renews those
-// two, and closes when the peer dies.
+// others, and closes when the peer dies.
 package rdma
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 	"os"
 	"strconv"
 	"strings"
+	"time"
 )
 
 // Settings are what a user can override.
 type Settings struct {
 	Devices      []Choice // the only ones to use; nil is all
 	TrafficClass uint8
+	ServiceLevel uint8
+	Partition    uint16 // the P_Key to use; 0 is any
 }
 
 // A Choice names a device and, perhaps, its port and GID.
@@ -29,7 +34,7 @@ type Choice struct {
 
 const anyGID = -1
 
-// FromEnv reads TUTTI_RDMA_DEVICE and TUTTI_RDMA_CLASS.
+// FromEnv reads the TUTTI_RDMA_ variables.
 func FromEnv() (s Settings, err error) {
 	for text := range strings.SplitSeq(os.Getenv("TUTTI_RDMA_DEVICE"), ",") {
 		if text = strings.TrimSpace(text); text == "" {
@@ -41,14 +46,31 @@ func FromEnv() (s Settings, err error) {
 		}
 		s.Devices = append(s.Devices, choice)
 	}
-	if text := strings.TrimSpace(os.Getenv("TUTTI_RDMA_CLASS")); text != "" {
-		class, err := strconv.ParseUint(text, 10, 8)
-		if err != nil {
-			return s, fmt.Errorf("TUTTI_RDMA_CLASS: %.40q is not a traffic class from 0 to 255", text)
-		}
-		s.TrafficClass = uint8(class)
+	class, badClass := number("TUTTI_RDMA_CLASS", 10, 8, "a traffic class from 0 to 255")
+	level, badLevel := number("TUTTI_RDMA_SL", 10, 4, "a service level from 0 to 15")
+	key, badKey := number("TUTTI_RDMA_PKEY", 0, 16, "a P_Key such as 0x8012")
+	s.TrafficClass, s.ServiceLevel, s.Partition = uint8(class), uint8(level), uint16(key)
+	return s, cmp.Or(badClass, badLevel, badKey)
+}
+
+// number reads a variable, which is 0 if it is not set.
+func number(name string, base, bits int, what string) (uint64, error) {
+	text := cmp.Or(strings.TrimSpace(os.Getenv(name)), "0")
+	n, err := strconv.ParseUint(text, base, bits)
+	if err != nil {
+		return 0, fmt.Errorf("%s: %.40q is not %s", name, text, what)
 	}
-	return s, nil
+	return n, nil
+}
+
+// ErrNoDevice says that the host has nothing of RDMA.
+var ErrNoDevice = errors.New("there is no RDMA device; if the host has a card, load its driver")
+
+// A Rank is what a Transport must know of the job.
+type Rank struct {
+	Before  [][]int       // the processors of each earlier rank of this host, with which it shares the cards
+	Peers   int           // on other hosts
+	Timeout time.Duration // three quarters of which an outage may last
 }
 
 func parseChoice(text string) (Choice, bool) {

@@ -14,8 +14,8 @@ var errNotLinux = errors.New("RDMA needs Linux")
 // A Transport makes no links here.
 type Transport struct {
 	Settings
-	LocalRank int
-	Warn      func(error)
+	Rank
+	Warn func(error)
 }
 
 // Probe fails.

@@ -48,21 +48,32 @@ type ringPlace struct {
 // A piece is the unconsumed part of one write.
 type piece struct{ from, to, cells int }
 
-// A ring of 256 KiB is about what 200 Gb/s carry in 10 µs. It is reasoned; no card has been measured.
+// A ring holds what its link carries in ringTime: a round trip on a busy fabric, and the time that the peer takes to
+// look. It is reasoned; no card has been measured.
 const (
+	ringTime      = 40e-6     // seconds
+	ringBudget    = 256 << 20 // for the rings to all peers
 	cellSize      = 1 << 10
-	maxCells      = 256
+	usualCells    = 256
+	maxCells      = 4096
 	minCells      = 16
 	maxInline     = 256 // a head and a small body; larger requests slow every post
 	repostAfter   = 16  // receives are posted in batches
 	spareRequests = repostAfter + 8
 )
 
+// ringCells returns the length of a ring for a link of so many Gb/s. More than the usual must fit the budget, and half
+// of what may be pinned.
+func ringCells(rate float64, peers int, memlock uint64) int {
+	affordable := int(min(ringBudget, memlock/2)) / max(peers, 1) / (2 * cellSize)
+	return max(usualCells, min(int(rate*1e9/8*ringTime)/cellSize, affordable, maxCells))
+}
+
 // The immediate data of a write is credit<<creditShift | how far into its first cell the piece begins.
 const creditShift = 8
 
 // The ID of a request is its kind and two numbers: the writes and the cells that it covers, or the
-// generation of its connection and its bytes.
+// generation of its connection and its place among the reads in flight.
 const (
 	kindReceive = iota
 	kindWrite

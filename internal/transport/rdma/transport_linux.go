@@ -9,15 +9,16 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/tutti/tutti/internal/machine"
+	"golang.org/x/sys/unix"
+
 	"github.com/tutti/tutti/internal/transport/rdma/verbs"
 )
 
 // A Transport makes one rank's RDMA links. It opens the cards when the first is needed.
 type Transport struct {
 	Settings
-	LocalRank int         // among the ranks of this host, which take turns at equally good cards
-	Warn      func(error) // if set, is told when a large message has to be copied after all
+	Rank
+	Warn func(error) // if set, is told when a large message has to be copied after all
 
 	once      sync.Once
 	cards     []*card
@@ -56,8 +57,9 @@ func (t *Transport) open() error {
 func (t *Transport) findEndpoints() error {
 	names, _ := fs.Glob(os.DirFS(sysfs), "*") // spares most hosts the loading of the library
 	if len(names) == 0 {
-		return errors.New("there is no RDMA device; if the host has a card, load its driver")
+		return ErrNoDevice
 	}
+	memlock := raiseMemlock()
 	have := strings.Join(names, ", ")
 	for _, c := range t.Devices {
 		if !slices.Contains(names, c.Device) {
@@ -65,8 +67,14 @@ func (t *Transport) findEndpoints() error {
 		}
 	}
 	ports, err := t.openPorts()
-	prefer(ports, t.LocalRank)
-	switch t.endpoints = endpoints(ports, t.Devices); {
+	own, rivals := t.locate("/")
+	prefer(ports, own, rivals)
+	t.endpoints = endpoints(ports, t.Settings, ownPrefixes)
+	for i := range t.endpoints {
+		e := &t.endpoints[i]
+		e.Cells = min(e.port.card.mostCells(), ringCells(e.Rate, t.Peers, memlock))
+	}
+	switch {
 	case len(t.endpoints) > 0:
 		return nil
 	case err != nil:
@@ -74,10 +82,22 @@ func (t *Transport) findEndpoints() error {
 	case len(t.cards) == 0:
 		return fmt.Errorf("libibverbs finds no InfiniBand or RoCE device among %s; install its providers (on Debian, "+
 			"ibverbs-providers), and give a container /dev/infiniband", have)
+	case t.Partition != 0:
+		return fmt.Errorf("TUTTI_RDMA_PKEY is %#x, but no active port is in that partition; see %s/*/ports/*/pkeys", t.Partition, sysfs)
 	case t.Devices != nil:
 		return errors.New("TUTTI_RDMA_DEVICE names no active port with such a GID; see ibv_devinfo -v")
 	}
-	return fmt.Errorf("no port of %s is active and has an address; see ibv_devinfo -v", have)
+	return fmt.Errorf("no port of %s is active and has an address in this network namespace; see ibv_devinfo -v", have)
+}
+
+// raiseMemlock lifts the soft limit on pinned memory to the hard one, and returns that.
+func raiseMemlock() uint64 {
+	var limit unix.Rlimit
+	if unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) == nil {
+		limit.Cur = limit.Max
+		_ = unix.Setrlimit(unix.RLIMIT_MEMLOCK, &limit) // registering says what is missing
+	}
+	return limit.Cur
 }
 
 // openPorts returns the active ports, and the errors of the cards that it had to leave out.
@@ -92,7 +112,7 @@ func (t *Transport) openPorts() (active []*port, err error) {
 		err = errors.Join(err, portErr)
 		for i, described := range ports {
 			if p := (&port{Port: described, card: c, number: i + 1}); p.Active {
-				p.locate(sysfs, machine.Describe().CPUs)
+				p.describe(sysfs)
 				active = append(active, p)
 			}
 		}

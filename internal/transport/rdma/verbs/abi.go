@@ -23,6 +23,16 @@ type cContext struct { // prefix
 	_        [12]uintptr
 	postSend uintptr `c:"ops.post_send"`
 	postRecv uintptr `c:"ops.post_recv"`
+	_        [5]uintptr
+	_        int32
+	eventFD  int32 `c:"async_fd"`
+}
+
+type cEvent struct {
+	port int32 `c:"element.port_num"`
+	_    int32
+	kind int32 `c:"event_type"`
+	_    int32
 }
 
 type cDeviceAttr struct {
@@ -127,7 +137,8 @@ type cQPAttr struct {
 	trafficClass uint8 `c:"ah_attr.grh.traffic_class"`
 	_            uint8
 	lid          uint16 `c:"ah_attr.dlid"`
-	_            [3]uint8
+	level        uint8  `c:"ah_attr.sl"`
+	_            [2]uint8
 	global       uint8 `c:"ah_attr.is_global"`
 	pathPort     uint8 `c:"ah_attr.port_num"`
 	_            [33]byte
@@ -217,6 +228,11 @@ const (
 )
 
 const (
+	relaxedOrder  = 1 << 20
+	eventCQError  = 0
+	eventFatal    = 8
+	eventPortUp   = 9
+	eventPortDown = 10
 	transportIB   = 0
 	capWindows    = 1 << 17
 	portActive    = 4

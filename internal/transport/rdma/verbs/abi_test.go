@@ -23,7 +23,8 @@ var structures = map[string]struct {
 	"ibv_comp_channel": {cChannel{}, true}, "ibv_qp": {cQP{}, true},
 	"ibv_device_attr": {value: cDeviceAttr{}}, "ibv_port_attr": {value: cPortAttr{}}, "ibv_gid_entry": {value: GID{}},
 	"ibv_mw_bind": {value: cMWBind{}}, "ibv_qp_init_attr": {value: cQPInitAttr{}}, "ibv_qp_attr": {value: cQPAttr{}},
-	"ibv_sge": {value: cSGE{}}, "ibv_send_wr": {value: cSendWR{}}, "ibv_recv_wr": {value: cRecvWR{}}, "ibv_wc": {value: Completion{}},
+	"ibv_async_event": {value: cEvent{}},
+	"ibv_sge":         {value: cSGE{}}, "ibv_send_wr": {value: cSendWR{}}, "ibv_recv_wr": {value: cRecvWR{}}, "ibv_wc": {value: Completion{}},
 }
 
 var constants = map[string]int{
@@ -41,7 +42,8 @@ var constants = map[string]int{
 	"IBV_QP_AV": setPath, "IBV_QP_PATH_MTU": setMTU, "IBV_QP_TIMEOUT": setTimeout, "IBV_QP_RETRY_CNT": setRetries,
 	"IBV_QP_RNR_RETRY": setRNRRetries, "IBV_QP_RQ_PSN": setRecvPSN, "IBV_QP_MAX_QP_RD_ATOMIC": setReadsOut,
 	"IBV_QP_MIN_RNR_TIMER": setRNRTimer, "IBV_QP_SQ_PSN": setSendPSN, "IBV_QP_MAX_DEST_RD_ATOMIC": setReadsIn,
-	"IBV_QP_DEST_QPN": setPeer,
+	"IBV_QP_DEST_QPN": setPeer, "IBV_ACCESS_RELAXED_ORDERING": relaxedOrder, "IBV_EVENT_CQ_ERR": eventCQError,
+	"IBV_EVENT_DEVICE_FATAL": eventFatal, "IBV_EVENT_PORT_ACTIVE": eventPortUp, "IBV_EVENT_PORT_ERR": eventPortDown,
 }
 
 // assumptions returns C expressions, and the values that Go takes them to have.

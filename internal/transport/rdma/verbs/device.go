@@ -22,6 +22,7 @@ type Device struct {
 
 	context, domain uintptr
 	ops             *cContext
+	health
 }
 
 // Open opens the InfiniBand and RoCE devices that want accepts. It may return both devices and the
@@ -58,6 +59,9 @@ func (d *Device) open(device uintptr) (err error) {
 		return err
 	}
 	d.ops = at[cContext](d.context)
+	if err := unix.SetNonblock(d.EventFD(), true); err != nil {
+		return err
+	}
 	var attr cDeviceAttr
 	if err := queryDevice.do(d.context, uintptr(unsafe.Pointer(&attr))); err != nil {
 		return err

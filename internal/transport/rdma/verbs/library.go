@@ -38,7 +38,7 @@ var (
 	queryPKey      = need("ibv_query_pkey")
 	allocPD        = need("ibv_alloc_pd")
 	freePD         = need("ibv_dealloc_pd")
-	registerMR     = need("ibv_reg_mr")
+	registerMR     = need("ibv_reg_mr_iova2")
 	deregisterMR   = need("ibv_dereg_mr")
 	createChannel  = need("ibv_create_comp_channel")
 	destroyChannel = need("ibv_destroy_comp_channel")
@@ -49,6 +49,8 @@ var (
 	createQP       = need("ibv_create_qp")
 	modifyQP       = need("ibv_modify_qp")
 	destroyQP      = need("ibv_destroy_qp")
+	getEvent       = need("ibv_get_async_event")
+	ackEvent       = need("ibv_ack_async_event")
 	statusText     = need("ibv_wc_status_str")
 )
 

@@ -14,11 +14,12 @@ type Region struct {
 	mem []byte // keeps Go's memory alive, and off the stack
 }
 
-// Register lets the device reach p, and nothing around it.
+// Register lets the device reach p, and nothing around it. The card may write it in any order, which some processors
+// need for their full rate; a completion still follows its bytes. Where that cannot be had, the library drops the wish.
 func (d *Device) Register(p []byte, access Access) (*Region, error) {
 	r := &Region{mem: p}
 	var err error
-	if r.mr, err = registerMR.create(d.domain, buffer.Address(p), uintptr(len(p)), uintptr(access)); err != nil {
+	if r.mr, err = registerMR.create(d.domain, buffer.Address(p), uintptr(len(p)), buffer.Address(p), uintptr(access|relaxedOrder)); err != nil {
 		return nil, err
 	}
 	r.LocalKey, r.RemoteKey = at[cMR](r.mr).lkey, at[cMR](r.mr).rkey

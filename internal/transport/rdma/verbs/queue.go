@@ -3,6 +3,7 @@ package verbs
 import (
 	"errors"
 	"math/rand/v2"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -129,7 +130,22 @@ func (d *Device) NewQP(cq *CQ, p Path, s Shape) (_ *QP, err error) {
 }
 
 func (q *QP) modify(attr *cQPAttr, fields uintptr) error {
-	return modifyQP.do(q.qp, uintptr(unsafe.Pointer(attr)), fields)
+	return retry(func() error { return modifyQP.do(q.qp, uintptr(unsafe.Pointer(attr)), fields) })
+}
+
+// On RoCE, connecting waits for the kernel to find the next hop's address, which times out when many ask at once.
+const (
+	modifyTries = 6
+	modifyPause = 100 * time.Millisecond // times the number of tries so far
+)
+
+func retry(modify func() error) (err error) {
+	for try := 1; ; try++ {
+		if err = modify(); try == modifyTries || !errors.Is(err, unix.ETIMEDOUT) && !errors.Is(err, unix.EAGAIN) {
+			return err
+		}
+		time.Sleep(time.Duration(try) * modifyPause)
+	}
 }
 
 // A Path leads from a port to the peer's.
@@ -140,25 +156,41 @@ type Path struct {
 	LID            uint16
 	Global         bool
 	TrafficClass   uint8
+	ServiceLevel   uint8
+	Outage         time.Duration // the longest that the card goes on trying through
 	MTU            int
 	Reads          int // in flight, either way
 }
 
 // The retry settings, in the specification's codes.
 const (
-	ackTimeout = 18 // 4.096 µs × 2^18, about a second
-	ackRetries = 6  // software RoCE takes 7, the most, to mean "for ever"
-	rnrDelay   = 12 // 0.64 ms
-	rnrForever = 7
+	leastTimeout = 18 // 4.096 µs × 2^18, about a second
+	mostTimeout  = 31
+	mostRetries  = 6  // software RoCE takes 7, the most, to mean "for ever"
+	rnrDelay     = 12 // 0.64 ms
+	rnrForever   = 7
 )
+
+// retrySettings returns the shortest timeout, and then the fewest retries, with which the last try follows an outage.
+func retrySettings(outage time.Duration) (timeout, retries uint8) {
+	const unit = 4096 * time.Nanosecond
+	for timeout = leastTimeout; timeout < mostTimeout && mostRetries*unit<<timeout <= outage; {
+		timeout++
+	}
+	if timeout == leastTimeout {
+		return timeout, mostRetries
+	}
+	return timeout, uint8(min(outage/(unit<<timeout)+1, mostRetries))
+}
 
 // Connect makes q ready to send and receive.
 func (q *QP) Connect(p Path, peer Address) error {
 	attr := cQPAttr{
 		state: stateReceive, mtu: int32(mtuCode(p.MTU)), peer: peer.Number, recvPSN: peer.PSN, sendPSN: q.PSN,
 		pathPort: uint8(p.Port), lid: p.LID, readsIn: uint8(p.Reads), readsOut: uint8(p.Reads),
-		rnrTimer: rnrDelay, timeout: ackTimeout, retries: ackRetries, rnrRetries: rnrForever,
+		rnrTimer: rnrDelay, rnrRetries: rnrForever, level: p.ServiceLevel,
 	}
+	attr.timeout, attr.retries = retrySettings(p.Outage)
 	if p.Global {
 		attr.global, attr.gid, attr.gidIndex, attr.hopLimit, attr.trafficClass = 1, p.GID, uint8(p.GIDIndex), 255, p.TrafficClass
 	}
