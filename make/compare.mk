@@ -15,6 +15,13 @@ compare:
 compare-launch:
 	@scripts/compare-launch
 
+# Times an all-reduce against iperf3 on links with a long delay. ARGS gives the hosts and the runs.
+.PHONY: compare-long-link
+compare-long-link: all
+	@scripts/install debian
+	@go build -o build/delay ./internal/bench/delay
+	@scripts/long-link build/tutti build/delay $(ARGS)
+
 # Times tutti against ib_write_bw, on software RoCE in an emulated machine.
 .PHONY: compare-rdma
 compare-rdma: all

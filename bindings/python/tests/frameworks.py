@@ -1,6 +1,6 @@
 """Trains one model with the framework that the argument names, on two ranks, as docs/pytorch.md says.
 
-Each rank writes "right" to $VERDICTS if tutti has carried its calls, and its weights are those of one process on all the data.
+Each rank writes "right" to $VERDICTS if tutti has carried its calls, and it has the weights of one process on all data.
 """
 
 import os
