@@ -24,11 +24,7 @@ const (
 // Close frees c, its other contexts and its attachment. It returns a failure that no call has reported.
 func (c *Comm) Close() error {
 	e, g := c.engine, c.group
-	e.Lock()
-	queued := g.tail
-	if e.Unlock(); queued != nil {
-		_ = queued.Wait() // that is for whoever queued it
-	}
+	g.awaitQueue()
 	g.attachment.Lock()
 	attached := g.attachment.Closer
 	g.attachment.Closer = nil
@@ -62,7 +58,20 @@ func (c *Comm) Close() error {
 	return errors.Join(err, g.release())
 }
 
-// awaitSends waits for the sends that have been started. The receives of their exchanges then end with ErrClosed.
+// awaitQueue waits for what is queued, and for what that queues. It takes the lock.
+func (g *group) awaitQueue() {
+	for e := g.instance.engine; ; {
+		e.Lock()
+		last := g.tail
+		empty := last == nil || last.Finished()
+		if e.Unlock(); empty {
+			return
+		}
+		_, _ = last.WaitContext(context.Background()) // the outcome is for whoever queued it
+	}
+}
+
+// awaitSends waits for the messages of started exchanges that are under way. Their other receives then end with ErrClosed.
 func (g *group) awaitSends() {
 	for _, r := range g.scope.Requests() {
 		if x, ok := r.Task().(*exchange); ok && x.started {

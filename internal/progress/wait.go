@@ -30,7 +30,7 @@ type Supervisor interface {
 // ErrNoReturn is the outcome of a function that has ended its goroutine.
 var ErrNoReturn = errors.New("the function ended its goroutine")
 
-// Wait returns r's outcome. It runs r's function itself, and those before it, unless they have begun. It takes the lock.
+// Wait returns r's outcome. It runs r's function itself, unless that has begun. It takes the lock.
 func (r *Request) Wait() error {
 	r.engine.Lock()
 	defer r.engine.Unlock()
@@ -72,18 +72,18 @@ func (r *Request) Run(ctx context.Context, stop func(), fn func() error) error {
 	e := r.engine
 	e.Lock()
 	defer e.Unlock()
-	if !e.joinEarlier(ctx, r, false) {
+	if !e.awaitTurn(ctx, r) {
 		e.Unlock()
 		stop()
 		e.Lock()
-		e.joinEarlier(context.Background(), r, false)
+		e.awaitTurn(context.Background(), r)
 	}
 	e.execute(r, fn)
 	return r.err
 }
 
 func (e *Engine) join(ctx context.Context, r *Request, claim bool) bool {
-	if !e.joinEarlier(ctx, r, claim) {
+	if !e.awaitTurn(ctx, r) {
 		return false
 	}
 	if claim && r.fn != nil && r.queued.Listed() {
@@ -92,9 +92,10 @@ func (e *Engine) join(ctx context.Context, r *Request, claim bool) bool {
 	return e.await(ctx, r)
 }
 
-func (e *Engine) joinEarlier(ctx context.Context, r *Request, claim bool) bool {
+// awaitTurn waits for the requests that r follows.
+func (e *Engine) awaitTurn(ctx context.Context, r *Request) bool {
 	for _, earlier := range r.after {
-		if !e.join(ctx, earlier, claim) {
+		if !e.await(ctx, earlier) {
 			return false
 		}
 	}
