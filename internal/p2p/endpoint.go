@@ -44,6 +44,7 @@ type endpoint struct {
 	offered    table // sends that await the answer to their RTS
 	cleared    table // receives that await the answer to their CTS
 	lastNumber uint64
+	arrivals   uint64
 	controls   int                 // how many Expect calls stand
 	copies     list.List[Transfer] // those that this end copies directly, one after another
 }

@@ -82,7 +82,8 @@ func (ep *endpoint) onMessage(h *header) bool {
 	case h.size > 0:
 		ep.in.current = t
 	}
-	if t.unpaid = eager; t.state == posted {
+	ep.arrivals++
+	if t.arrival, t.unpaid = ep.arrivals, eager; t.state == posted {
 		t.match()
 	}
 	return true

@@ -2,6 +2,7 @@ package p2p
 
 import (
 	"math/bits"
+	"slices"
 
 	"github.com/tutti/tutti/internal/list"
 )
@@ -52,12 +53,18 @@ func (tb *table) add(k key, t *Transfer) {
 	tb.bucket(k).Push(&t.slot, t)
 }
 
-// addFirst makes it the oldest.
-func (tb *table) addFirst(k key, t *Transfer) {
+// putBack adds a message in front of those that have arrived after it.
+func (tb *table) putBack(k key, t *Transfer) {
+	var front []*Transfer
+	for o := tb.find(k); o != nil && (o.key != k || o.arrival < t.arrival); o = o.slot.Next() {
+		front = append(front, o)
+	}
 	tb.add(k, t)
 	b := tb.bucket(k)
-	b.Remove(&t.slot)
-	b.PushFront(&t.slot, t)
+	for _, o := range slices.Backward(append(front, t)) {
+		b.Remove(&o.slot)
+		b.PushFront(&o.slot, o)
+	}
 }
 
 func (tb *table) grow() {

@@ -30,6 +30,7 @@ type Transfer struct {
 	buf     []byte
 	pos     int // the bytes that have arrived, been copied, or been queued
 
+	arrival uint64 // its place among the messages that the link has brought
 	spill   []byte // where the bytes go that had to leave the link before a receive could take them
 	used    int    // of an operand's
 	bounced bool   // it is an operand that a card reads into buf, a bounce buffer

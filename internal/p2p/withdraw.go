@@ -28,7 +28,7 @@ func (t *Transfer) Withdraw() bool {
 	t.state, t.buf, t.use, t.request = unexpected, nil, 0, nil
 
 	proxy := ch.newTransfer(unexpected) // t itself may be in the table of those that await more frames
-	proxy.head, proxy.proxyFor = t.head, t
-	ep.unexpected.addFirst(k, proxy)
+	proxy.head, proxy.arrival, proxy.proxyFor = t.head, t.arrival, t
+	ep.unexpected.putBack(k, proxy)
 	return true
 }

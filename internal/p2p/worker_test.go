@@ -216,3 +216,24 @@ func TestARankWithNoDescriptorForAStripeBlamesNoPeer(t *testing.T) {
 		}
 	})
 }
+
+func TestWithdrawnReceivesLeaveTheirMessagesInOrder(t *testing.T) {
+	pair := ranks(t, 2, over("tcp"))
+	from, to := pair[0], pair[1]
+	link(from, to)
+	buf := make([]byte, 8<<20)
+	from.locked(func() {
+		from.channels[1].Send(new(Envelope), buf, 0, nil)
+		from.channels[1].Send(new(Envelope), buf, 0, nil)
+	})
+	for arrived := 0; arrived < 2; time.Sleep(time.Millisecond) {
+		to.locked(func() { to.Drain(0); arrived = to.endpoints[0].unexpected.count })
+	}
+	to.locked(func() {
+		recv := func() *Transfer { return to.channels[0].Recv(new(Envelope), buf, len(buf), 0, nil) }
+		first, second := recv(), recv()
+		if !first.Withdraw() || !second.Withdraw() || recv() != first || recv() != second {
+			t.Error("the messages have changed places")
+		}
+	})
+}
