@@ -38,7 +38,7 @@ type exchange struct {
 	bytes           int
 	began           time.Time // if calls are recorded
 	started         bool      // nobody need be waiting for it,
-	closing         bool      // and Close waits for its sends
+	closing         bool      // and Close waits for what is under way
 }
 
 // Exchange does all of recvs and sends, which have been checked, on the device that holds their buffers if there is one.
@@ -131,10 +131,9 @@ func (x *exchange) Advance() (moved, done bool) {
 		x.transfers[x.finished].Release()
 		x.finished++
 	}
-	if done = x.finished == len(x.transfers); !done && x.closing && !x.sending() {
-		x.closing = false
+	if done = x.finished == len(x.transfers); !done && x.closing && !x.underWay() {
 		x.comm.engine.Defer(func() {
-			if !x.request.Finished() {
+			if !x.request.Finished() && !x.underWay() {
 				x.stop(ErrClosed)
 			}
 		})
@@ -186,9 +185,9 @@ func (x *exchange) withdraw(cause error) bool {
 	return true
 }
 
-// sending reports whether one of its sends is unfinished.
-func (x *exchange) sending() bool {
-	return slices.ContainsFunc(x.transfers[min(x.finished, x.outgoing):x.outgoing], func(t *p2p.Transfer) bool { return !t.Done() })
+// underWay reports whether a send, or a receive that has its message, is unfinished.
+func (x *exchange) underWay() bool {
+	return slices.ContainsFunc(x.transfers[x.finished:], func(t *p2p.Transfer) bool { return t.Matched() && !t.Done() })
 }
 
 func (x *exchange) Finish(cause error) error {

@@ -7,7 +7,24 @@ import (
 	"github.com/tutti/tutti/internal/shared"
 )
 
-// The requests that these methods make run one after another, in the order in which they were made. Close waits for them.
+// After runs a function once some requests have finished, outside c's queue. Entries may be nil.
+func (c *Comm) After(fn func() error, earlier ...*progress.Request) *progress.Request {
+	c.engine.Lock()
+	defer c.engine.Unlock()
+	return c.engine.Go(fn, earlier...)
+}
+
+// Awaited returns the ranks that a request is known to wait for.
+func (c *Comm) Awaited(r *progress.Request) []int {
+	c.engine.Lock()
+	defer c.engine.Unlock()
+	if r.Task() == nil || r.Finished() {
+		return nil
+	}
+	return r.Awaited()
+}
+
+// The requests that the other methods make run one after another, in the order in which they were made. Close waits for them.
 
 // Go queues a function, which makes calls on c.
 func (c *Comm) Go(fn func() error) *progress.Request {

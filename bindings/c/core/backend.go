@@ -55,7 +55,7 @@ func core_private_collectives(self *C.caller, handle C.tutti_comm, list *C.liste
 		if started == nil {
 			return c.finish(r, &supervisor{Context: context.Background(), self: self, comm: c})
 		}
-		if !c.finished(r) || r.Wait() != nil {
+		if !r.Succeeded() {
 			*started = requests.add(request{Request: r, comm: c})
 		}
 		return nil
@@ -116,12 +116,6 @@ func (c *communicator) startMany(calls []collective) *progress.Request {
 	})
 }
 
-func (c *communicator) finished(r *progress.Request) bool {
-	c.Engine().Lock()
-	defer c.Engine().Unlock()
-	return r.Finished()
-}
-
 // finish waits for r. If s gives up, c fails.
 func (c *communicator) finish(r *progress.Request, s *supervisor) error {
 	done, err := r.WaitContext(s)
@@ -146,22 +140,13 @@ func core_private_recv_any(self *C.caller, handle C.tutti_comm, message *C.tutti
 			return err
 		}
 		m := &x.recvs[0]
-		release, routes, e := hold(m.Buf), []route{{peer: anySource, tag: m.Tag}}, c.Engine()
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		e.Lock()
-		defer e.Unlock()
-		var turn *progress.Request
-		turn = e.Go(func() (err error) {
-			defer release()
-			defer c.leave(&turn, routes)
+		turn := c.inOrder([]route{{peer: anySource, tag: m.Tag}}, hold(m.Buf), func() (err error) {
 			if m.Peer, err = c.probe(context.Background(), m.Tag); err != nil {
 				return err
 			}
 			message.peer = C.int(m.Peer)
 			return c.Exchange(context.Background(), x.recvs, nil)
-		}, c.latest[routes[0]])
-		c.latest[routes[0]] = turn
+		})
 		*started = requests.add(request{Request: turn, comm: c, messages: true})
 		return nil
 	})
@@ -192,10 +177,8 @@ func core_private_await(self *C.caller, handle C.tutti_pending) C.int {
 
 // unanswered returns the error for messages that have been waited for in vain.
 func (c *communicator) unanswered(r *progress.Request, limit time.Duration) error {
-	c.Engine().Lock()
-	defer c.Engine().Unlock()
-	if r.Task() == nil || r.Finished() {
-		return fmt.Errorf("a message %w", timeoutError(limit))
+	if ranks := c.Awaited(r); len(ranks) > 0 {
+		return fmt.Errorf("a message %w while waiting for %s", timeoutError(limit), fault.NameRanks(ranks))
 	}
-	return fmt.Errorf("a message %w while waiting for %s", timeoutError(limit), fault.NameRanks(r.Awaited()))
+	return fmt.Errorf("a message %w", timeoutError(limit))
 }

@@ -122,9 +122,13 @@ type route struct {
 	send      bool
 }
 
-func (x exchange) routes() (routes []route) {
+// routes returns those of x. A receive also comes after any from anySource that is queued with its tag. It needs c.mu.
+func (c *communicator) routes(x exchange) (routes []route) {
 	for i, m := range slices.Concat(x.recvs, x.sends) {
 		routes = append(routes, route{m.Peer, m.Tag, i >= len(x.recvs)})
+		if open := (route{peer: anySource, tag: m.Tag}); i < len(x.recvs) && c.latest[open] != nil {
+			routes = append(routes, open)
+		}
 	}
 	return routes
 }
@@ -133,7 +137,7 @@ func (x exchange) routes() (routes []route) {
 func (c *communicator) follows(x exchange) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return len(c.latest) > 0 && slices.ContainsFunc(x.routes(), func(r route) bool { return c.latest[r] != nil })
+	return len(c.latest) > 0 && slices.ContainsFunc(c.routes(x), func(r route) bool { return c.latest[r] != nil })
 }
 
 // queue starts x as a function, since handing messages to a GPU may wait for their peers. Later messages of its routes
@@ -143,42 +147,47 @@ func (c *communicator) queue(x exchange) *progress.Request {
 	for _, m := range slices.Concat(x.recvs, x.sends) {
 		views = append(views, m.Buf)
 	}
-	release, routes, e := hold(views...), x.routes(), c.Engine()
+	c.mu.Lock()
+	routes := c.routes(x)
+	c.mu.Unlock()
+	var begun *progress.Request
+	turn := c.inOrder(routes, hold(views...), func() error {
+		if x.place.onGPU() {
+			return protect(func() error { return c.exchange(&supervisor{Context: context.Background()}, x) })
+		}
+		begun = c.startExchange(x)
+		return nil
+	})
+	if x.place.onGPU() {
+		return turn
+	}
+	return c.After(func() error { return begun.Wait() }, turn)
+}
+
+// inOrder runs fn, and then release, after what has been queued on some routes.
+func (c *communicator) inOrder(routes []route, release func(), fn func() error) (turn *progress.Request) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	var earlier []*progress.Request
 	for _, way := range routes {
 		earlier = append(earlier, c.latest[way])
 	}
-	e.Lock()
-	defer e.Unlock()
-	var turn, begun *progress.Request
-	turn = e.Go(func() error {
+	turn = c.After(func() error {
 		defer release()
-		defer c.leave(&turn, routes)
-		if x.place.onGPU() {
-			return protect(func() error { return c.exchange(&supervisor{Context: context.Background()}, x) })
+		err := fn()
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		for _, way := range routes {
+			if c.latest[way] == turn {
+				delete(c.latest, way)
+			}
 		}
-		begun = c.startExchange(x)
-		return nil
+		return err
 	}, earlier...)
 	for _, way := range routes {
 		c.latest[way] = turn
 	}
-	if x.place.onGPU() {
-		return turn
-	}
-	return e.Go(func() error { return begun.Wait() }, turn)
-}
-
-func (c *communicator) leave(turn **progress.Request, routes []route) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for _, way := range routes {
-		if c.latest[way] == *turn {
-			delete(c.latest, way)
-		}
-	}
+	return turn
 }
 
 // awaitQueuedSends waits until the engine, or a GPU, has them.
