@@ -137,14 +137,10 @@ class Host : public std::enable_shared_from_this<Host> {
         unseen = std::move(outcome);
       }
     }
-    std::vector<Worker*> all;
-    {
-      const std::scoped_lock lock(mutex_);
-      for (auto& [route, worker] : workers_) {
-        all.push_back(&worker);
-      }
-    }
-    for (const auto* worker : all) {
+    std::unique_lock lock(mutex_);
+    const auto workers = workers_;
+    lock.unlock();
+    for (const auto& [routes, worker] : workers) {
       worker->drain();
     }
     return unseen;
@@ -190,22 +186,30 @@ class Host : public std::enable_shared_from_this<Host> {
   }
 
   // Collectives finish in order, and so do the messages of one route: one thread can complete the futures of each.
-  Worker& workerFor(const HostWork& work) {
+  std::shared_ptr<Worker> workerFor(const HostWork& work) {
     std::vector<std::tuple<int, int, int>> routes;
     const bool anySource = work.retrieveOpType() == c10d::OpType::RECVANYSOURCE;
     for (const auto& message : work.transfer_.messages()) {
       routes.emplace_back(anySource ? -1 : message.peer, message.tag, message.is_send);
     }
     const std::scoped_lock lock(mutex_);
+    if (!workers_.contains(routes)) {
+      if (workers_.size() >= kIdleWorkers) {
+        std::erase_if(workers_, [](const auto& entry) { return entry.second->isIdle(); });
+      }
+      workers_[routes] = std::make_shared<Worker>();
+    }
     return workers_[routes];
   }
+
+  static constexpr size_t kIdleWorkers = 16;  // the most that are kept
 
   tutti_comm comm_;
   std::mutex mutex_;
   std::list<c10::intrusive_ptr<HostWork>> unfinished_;
   size_t owing_ = 0;  // of those
   size_t sweepAt_ = 1;
-  std::map<std::vector<std::tuple<int, int, int>>, Worker> workers_;
+  std::map<std::vector<std::tuple<int, int, int>>, std::shared_ptr<Worker>> workers_;
 };
 
 inline void HostWork::conclude(Outcome outcome) {
@@ -239,10 +243,10 @@ inline c10::intrusive_ptr<Future> HostWork::getFuture() {
   awaitBeforeDdp(share(this));
   if (done_) {
     fulfil();
-  } else if (auto& worker = host_->workerFor(*this); worker.isCurrent()) {
+  } else if (const auto worker = host_->workerFor(*this); worker->isCurrent()) {
     fulfil();  // a callback of an earlier future has made this call, and may wait for it
   } else {
-    worker.submit(std::move(fulfil));
+    worker->submit(std::move(fulfil));
   }
   return future;
 }

@@ -44,6 +44,11 @@ class Worker {
     return queue_->thread == std::this_thread::get_id();
   }
 
+  [[nodiscard]] bool isIdle() const {
+    const std::scoped_lock lock(queue_->mutex);
+    return queue_->unfinished == 0;
+  }
+
   // Returns when all that was submitted has run, and has let go of what it held.
   void drain() const {
     std::unique_lock lock(queue_->mutex);

@@ -188,6 +188,52 @@ def test_tags_and_any_source(rank):
         dist.send(x, peer)
 
 
+@ranks(2)
+def test_a_named_receive_comes_after_one_from_any_source(rank):
+    first, second, third = got = torch.zeros(3, 1)
+    works = [dist.irecv(first), dist.irecv(second, 1), dist.irecv(third)] if rank == 0 else []
+    dist.barrier()
+    works += [dist.isend(torch.tensor([value]), 0) for value in (1.0, 2.0, 3.0) if rank == 1]
+    for work in works:
+        work.wait()
+    assert rank == 1 or got.flatten().tolist() == [1, 2, 3]
+
+
+@ranks(2)
+def test_calls_are_made_after_a_batch_that_raised(rank):
+    x = torch.tensor([float(rank)])
+    with pytest.raises(TypeError):
+        dist.batch_isend_irecv([dist.P2POp(dist.isend, x, 1 - rank, tag=tag) for tag in (0, 2**40)])
+    dist.recv(x, 0) if rank else dist.send(x + 7, 1)
+    dist.all_reduce(x)
+    assert x.item() == 7
+
+
+@ranks(2)
+def test_futures_of_many_tags_keep_few_threads(rank):
+    before = len(os.listdir("/proc/self/task"))
+    for tag in range(100):
+        future = dist.irecv(torch.ones(2), 1 - rank, tag=tag).get_future()
+        dist.barrier()
+        dist.send(torch.ones(2), 1 - rank, tag=tag)
+        future.wait()
+    assert len(os.listdir("/proc/self/task")) < before + 40
+
+
+@ranks(2)
+def test_a_receive_that_is_under_way_outlasts_its_group(rank):
+    x = torch.full((1 << 24,), float(rank))
+    if rank == 1:
+        sending = dist.isend(x, 0)
+        dist.barrier()
+        sending.wait()
+    else:
+        dist.barrier()
+        dist.irecv(x, 1)
+        dist.destroy_process_group()
+        assert x[-1] == 1
+
+
 @ranks(SIZE)
 def test_objects(rank):
     dist.all_gather_object(got := [None] * SIZE, {"rank": "x" * rank})
