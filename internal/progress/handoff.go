@@ -7,8 +7,8 @@ import (
 
 // A hand-off wakes a thread, which costs its caller several microseconds, and more where the two share a core. That
 // is wasted if the caller is back at once, as in a loop of short calls beside a long Recv, or of calls that are started
-// and then waited for. So after a streak of hand-offs in quick succession, a timer stands in for them. Work that is
-// then really left goes on about a millisecond late, once.
+// and then waited for. So after a streak of hand-offs that the next, or a caller, has followed quickly, a timer
+// stands in for them. Work that is then really left goes on about a millisecond late, once.
 const (
 	quickSuccession = 100 * time.Microsecond
 	longStreak      = 8
@@ -18,6 +18,7 @@ const (
 type handOffs struct {
 	last    time.Duration
 	streak  int
+	judged  bool // it is known how soon the last was followed
 	timer   *time.Timer
 	set     bool // the timer is
 	driven  bool // a caller has taken over since then
@@ -33,6 +34,17 @@ func (e *Engine) takeOver(w *waiter) {
 		e.displace()
 	}
 	e.driver, e.handOffs.driven = w, true
+	if !e.handOffs.judged {
+		e.handOffs.judge(now())
+	}
+}
+
+// judge notes that something has followed the last hand-off at time t.
+func (h *handOffs) judge(t time.Duration) {
+	if h.streak++; t-h.last > quickSuccession {
+		h.streak = 0
+	}
+	h.judged = true
 }
 
 // displace takes the driving from whoever has it, who need not notice.
@@ -93,10 +105,10 @@ func (e *Engine) settle() {
 // postpone counts a hand-off, and reports whether the timer stands in for it.
 func (e *Engine) postpone() bool {
 	h, t := &e.handOffs, now()
-	if h.streak++; t-h.last > quickSuccession {
-		h.streak = 0
+	if !h.judged {
+		h.judge(t)
 	}
-	if h.last = t; h.streak < longStreak {
+	if h.last, h.judged = t, false; h.streak < longStreak {
 		return false
 	}
 	if !h.set {

@@ -5,6 +5,7 @@ PyTorch leaves it open, and would add the group's later calls to it instead of m
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,14 +15,13 @@ from torch.distributed import distributed_c10d as c10d
 
 @functools.cache
 def drop_failed_batches(is_ours: Callable[[Any], object]) -> None:
-    coalesce = c10d._coalescing_manager
+    coalesce = inspect.unwrap(c10d._coalescing_manager)
 
     @contextlib.contextmanager
     @functools.wraps(coalesce)
     def coalesce_or_drop(group: Any = None, device: Any = None, async_ops: bool = False) -> Iterator[Any]:
         try:
-            with coalesce(group, device, async_ops) as manager:
-                yield manager
+            yield from coalesce(group, device, async_ops)
         except BaseException:
             if (group := group or dist.group.WORLD) and is_ours(group):
                 c10d._world.pg_coalesce_state.pop(group, None)
