@@ -18,7 +18,7 @@ import (
 // plotCommand makes the README's picture and ratios from what a comparison has printed, so that both are of one run.
 type plotCommand struct {
 	Picture string `arg:"" help:"The .svg, .png or .pdf file to draw."`
-	Data    string `default:"unchanged" enum:"training,unchanged,fresh" help:"Which rows to take: those of the suite training, or one kind of those of allreduce."`
+	Data    string `default:"training" enum:"training,unchanged,fresh" help:"Which rows to take: those of the suite training, or one kind of those of allreduce."`
 }
 
 func (p *plotCommand) Run() error {

@@ -82,9 +82,11 @@ func (r *run) cells(t table, res result) (cells []string) {
 	for i := range ours {
 		ratios = append(ratios, theirs[i]/ours[i])
 	}
+	slices.Sort(ratios)
+	quarter := len(ratios) / 4
 	ratio, aim := bench.Median(theirs)/bench.Median(ours), t.aims.at(res.order.size)
 	return append(cells, r.judge(fmt.Sprintf("%.2f", ratio), ratio >= aim),
-		fmt.Sprintf("%.2f–%.2f", slices.Min(ratios), slices.Max(ratios)), fmt.Sprintf("%.2g", aim))
+		fmt.Sprintf("%.2f–%.2f", ratios[quarter], ratios[len(ratios)-1-quarter]), fmt.Sprintf("%.2g", aim))
 }
 
 func (r *run) printEach(s suite, setting string, results []result) {
@@ -146,7 +148,7 @@ func (r *run) printMachine() {
 	}
 	fmt.Fprintf(r.out, "%s.\n", strings.Join(slices.DeleteFunc(facts, func(s string) bool { return s == "" }), ", "))
 	fmt.Fprintf(r.out, "Microseconds on the slowest rank, median of %d runs. The ratio is the best rival's time over tutti's,\n"+
-		"and its range is that of the single runs. A figure that misses its aim is bold.\n", r.Runs)
+		"and its range is that of the middle half of the runs. A figure that misses its aim is bold.\n", r.Runs)
 	for _, setting := range os.Environ() {
 		if strings.HasPrefix(setting, "TUTTI_") && !strings.Contains(setting, "TOKEN=") {
 			fmt.Fprintf(r.out, "**Not tutti's defaults:** `%s`.\n", setting)
