@@ -105,7 +105,7 @@ func (r *Recorder) flush(last bool) error {
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		r.trace, r.unwritten = nil, nil
-		err = fmt.Errorf("writing the trace: %w", errors.Join(err, trace.close()))
+		err = fmt.Errorf("writing the trace: %w", errors.Join(err, trace.file.Close()))
 	}
 	return err
 }
@@ -114,7 +114,7 @@ func (r *Recorder) flush(last bool) error {
 func (r *Recorder) Close() error {
 	err := r.flush(true)
 	if r.trace != nil {
-		err = errors.Join(err, r.trace.close())
+		err = errors.Join(err, r.trace.file.Close())
 	}
 	if r.server != nil {
 		err = errors.Join(err, r.server.leave(r))

@@ -18,11 +18,9 @@ const (
 	traceEnd  = "\n]\n"
 )
 
-// traces holds those that this process has open. A job that it joins while it is in another is part of the same run.
-var traces struct {
-	sync.Mutex
-	open []*traceFile
-}
+// starts holds, by a trace's path, its first event as this process first wrote it. All jobs that a process joins are
+// parts of one run.
+var starts sync.Map
 
 // A rank may freeze while it holds the lock, and must not take the others with it. So they wait for the lock
 // only so long, and meanwhile keep up to maxBacklog bytes of events.
@@ -51,13 +49,8 @@ func openTrace(config Config) (*traceFile, error) {
 		return nil, err
 	}
 	t := &traceFile{file: file, lock: fileLock{file: file}, rank: config.Rank, threads: map[uint64]int{}}
-	t.start = fmt.Appendf(nil, `%s,"args":{"job":%q}}`, traceMark, config.Job)
-	traces.Lock()
-	if i := slices.IndexFunc(traces.open, func(other *traceFile) bool { return other.file.Name() == file.Name() }); i >= 0 {
-		t.start = traces.open[i].start
-	}
-	traces.open = append(traces.open, t)
-	traces.Unlock()
+	start, _ := starts.LoadOrStore(config.Trace, fmt.Appendf(nil, `%s,"args":{"job":%q}}`, traceMark, config.Job))
+	t.start = start.([]byte)
 	name, _ := json.Marshal(fmt.Sprintf("rank %d on %s", config.Rank, config.Host)) // a string always encodes
 	err = t.lock.do(openPatience, func() error {
 		if err := t.restart(); err != nil {
@@ -66,16 +59,9 @@ func openTrace(config Config) (*traceFile, error) {
 		return t.append(fmt.Appendf(nil, ",\n"+`{"name":"process_name","ph":"M","pid":%d,"args":{"name":%s}}`, t.rank, name))
 	})
 	if err != nil {
-		return nil, errors.Join(err, t.close())
+		return nil, errors.Join(err, file.Close())
 	}
 	return t, nil
-}
-
-func (t *traceFile) close() error {
-	traces.Lock()
-	defer traces.Unlock()
-	traces.open = slices.DeleteFunc(traces.open, func(other *traceFile) bool { return other == t })
-	return t.file.Close()
 }
 
 func (t *traceFile) startsWith(text []byte) bool {

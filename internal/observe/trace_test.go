@@ -99,6 +99,19 @@ func TestAShortWriteLeavesTheTraceWhole(t *testing.T) {
 	}
 }
 
+func TestAJobAfterAnotherIsPartOfTheRun(t *testing.T) {
+	first, path := startTrace(t)
+	call := Call{Name: "Barrier", Number: 1, Began: time.Now()}
+	first.Record(call)
+	check(t, first.Close())
+	second, err := Open(Config{Trace: path, Job: "second"})
+	check(t, err)
+	second.Record(call)
+	if check(t, second.Close()); len(tracks(t, path)) != 2 {
+		t.Errorf("the trace has %d calls, want 2", len(tracks(t, path)))
+	}
+}
+
 func TestTwoRunsAreNotMixed(t *testing.T) {
 	first, path := startTrace(t)
 	call := Call{Name: "Barrier", Number: 1, Began: time.Now()}
