@@ -18,12 +18,15 @@ var (
 	separator = regexp.MustCompile(` ?= ?`)
 )
 
+// torqueKeyword marks a line of Torque's nodes file, in which a bare word is no host.
+var torqueKeyword = regexp.MustCompile(`^(?i:np|gpus|mics|num_node_boards)=`)
+
 // maxName leaves room for the longest host name, with a user and a number of slots.
 const maxName = 512
 
 // keywords gives each spelling of a keyword its meaning. Others, such as gpus or binding, are another program's concern.
 var keywords = map[string]string{
-	"slots": "slots", "slot": "slots", "count": "slots", "cpu": "slots", "np": "slots", "ppn": "slots",
+	"slots": "slots", "slot": "slots", "count": "slots", "cpu": "slots", "cpus": "slots", "np": "slots", "ppn": "slots",
 	"max_slots": "max_slots", "slots_max": "max_slots", "max_count": "max_slots", "max_cpu": "max_slots",
 	"count_max": "max_slots", "cpu_max": "max_slots",
 	"user": "user", "username": "user", "user_name": "user", "port": "port",
@@ -36,7 +39,7 @@ type settings map[string]string
 func parseEntry(entry string) (Host, error) {
 	fields := strings.Split(separator.ReplaceAllString(strings.Join(strings.Fields(entry), " "), "="), " ")
 	given := settings{}
-	torque := slices.ContainsFunc(fields, func(field string) bool { return strings.HasPrefix(field, "np=") })
+	torque := slices.ContainsFunc(fields, torqueKeyword.MatchString)
 	for _, field := range fields[1:] {
 		if torque && !strings.Contains(field, "=") { // one of the node's properties
 			continue

@@ -69,6 +69,7 @@ var (
 	comment = regexp.MustCompile(`(#|//)[^\n]*|(?s:/\*.*?\*/)`)
 	// gridEngine matches the line of SGE: a host, its slots, a queue and the cores to bind to.
 	gridEngine = regexp.MustCompile(`^\s*(([^\s.@]+)\S*\s+\d+)\s+[^\s@]+@([^\s.]+)\S*(\s+\S+)?\s*$`)
+	binding    = regexp.MustCompile(`^\s+(UNDEFINED|<NULL>|\d+,[\d,:]+)$`)
 )
 
 func parse(data []byte) ([]Host, error) {
@@ -87,7 +88,7 @@ func parse(data []byte) ([]Host, error) {
 	})
 	for i, line := range strings.Split(text, "\n") {
 		items := []string{line}
-		if m := gridEngine.FindStringSubmatch(line); m != nil && strings.EqualFold(m[2], m[3]) {
+		if m := gridEngine.FindStringSubmatch(line); m != nil && (strings.EqualFold(m[2], m[3]) || binding.MatchString(m[4])) {
 			items = m[1:2]
 		} else if !strings.Contains(line, "=") { // the value of a keyword may hold commas
 			items = strings.Split(line, ",")

@@ -107,6 +107,26 @@ spec:
 	}
 }
 
+func TestWhatCountsOnOtherPodsIsChangedOrNamed(t *testing.T) {
+	const file = `kind: Job
+metadata: {finalizers: [example.com/keep], ownerReferences: [{kind: CronJob, name: old}]}
+spec:
+  backoffLimitPerIndex: 1
+  successPolicy: {rules: [{succeededIndexes: 0-99}]}
+  podFailurePolicy: {rules: [{action: FailIndex, onExitCodes: {operator: In, values: [42]}}]}
+  template: {spec: {}}
+`
+	var template *Template
+	text, err := manifest(file, func(j *Job) { template = j.Template })
+	if err != nil || !strings.Contains(text, "action: FailJob") || strings.Contains(text, "succeededIndexes") {
+		t.Fatalf("%v\n%s", err, text)
+	}
+	const want = "[Job.metadata.finalizers Job.metadata.ownerReferences Job.spec.backoffLimitPerIndex Job.spec.successPolicy]"
+	if got := fmt.Sprint(template.LeftOut); got != want {
+		t.Errorf("%s is left out, want %s", got, want)
+	}
+}
+
 var badTemplates = map[string]string{
 	"restartPolicy: Always":                      "needs Never",
 	"restartPolicy: [a]":                         "needs Never",

@@ -86,7 +86,7 @@ func kept(part any, keys ...string) object {
 
 // ownSettings are the parts of a Job's spec that follow from how ranks run.
 var ownSettings = []string{"completions", "parallelism", "completionMode", "backoffLimit", "backoffLimitPerIndex",
-	"maxFailedIndexes", "selector", "manualSelector"}
+	"maxFailedIndexes", "successPolicy", "selector", "manualSelector"}
 
 // takeWorkload keeps what a Job can have of the objects around the pod template, and notes the rest.
 func (t *Template) takeWorkload(s site, kind string) {
@@ -96,6 +96,9 @@ func (t *Template) takeWorkload(s site, kind string) {
 	t.metadata = kept(s.around[0]["metadata"], "namespace", "labels", "annotations")
 	if kind == "Pod" { // the pods have the rest
 		t.metadata = kept(t.metadata, "namespace")
+	}
+	for _, key := range slices.Sorted(maps.Keys(kept(s.around[0]["metadata"], "finalizers", "ownerReferences"))) {
+		t.LeftOut = append(t.LeftOut, kind+".metadata."+key)
 	}
 	keys := strings.Split(s.path, ".")[1:]
 	isJob := kind == "Job" || strings.HasSuffix(s.path, "emplate.spec.template")
@@ -111,6 +114,14 @@ func (t *Template) takeWorkload(s site, kind string) {
 			default:
 				t.LeftOut = append(t.LeftOut, kind+"."+strings.Join(append(slices.Clip(keys[:depth]), key), "."))
 			}
+		}
+	}
+	// No index fails alone, and Kubernetes refuses a rule that would have one do so.
+	policy, _ := t.settings["podFailurePolicy"].(object)
+	rules, _ := policy["rules"].([]any)
+	for _, rule := range rules {
+		if rule, _ := rule.(object); rule["action"] == "FailIndex" {
+			rule["action"] = "FailJob"
 		}
 	}
 	for _, key := range []string{"labels", "annotations"} {
