@@ -127,14 +127,20 @@ func (c *runCommand) allocate(job *launch.Job) error {
 	if place, err := launcher.Detect(); err != nil || place.Launcher != "" {
 		return nil
 	}
-	if c.Ranks == nil && slices.Contains([]string{"srun", "mpirun", "mpiexec", "torchrun"}, filepath.Base(job.Command[0])) {
+	if c.Ranks == nil && slices.ContainsFunc(job.Command, isLauncher) {
 		return nil
 	}
 	hosts, err := hostfile.Allocation(context.Background())
-	if len(hosts) > 1 || len(hosts) == 1 && c.Ranks == nil && hosts[0].Slots > 1 {
+	// salloc leaves its user on the login node. The other schedulers run a job's script on its first host.
+	outside := os.Getenv("SLURM_JOB_NODELIST") != "" && os.Getenv("SLURMD_NODENAME") == ""
+	if len(hosts) > 1 || len(hosts) == 1 && (outside || c.Ranks == nil && hosts[0].Slots > 1) {
 		job.Hosts, job.Allocated = hosts, true
 	}
 	return err
+}
+
+func isLauncher(word string) bool {
+	return slices.Contains([]string{"srun", "mpirun", "mpiexec", "torchrun", "torch.distributed.run", "accelerate", "deepspeed"}, filepath.Base(word))
 }
 
 // share returns this node's place in a larger job, if the flags give it one or, as for torchrun, Kubeflow does.

@@ -73,18 +73,15 @@ func newRunID(job Job) string {
 
 // attemptVariables are the same for all ranks of one attempt. They include those of torchrun.
 func (l *launcher) attemptVariables(restart int) []string {
-	hosts, store := len(l.places), "False"
+	hosts := len(l.places)
 	if l.Share != nil {
 		hosts = l.Share.Nodes
-	}
-	if l.Python != "" {
-		store = "True"
 	}
 	env := []string{
 		"WORLD_SIZE=" + strconv.Itoa(l.size), "ROLE_WORLD_SIZE=" + strconv.Itoa(l.size), "ROLE_NAME=default",
 		"GROUP_WORLD_SIZE=" + strconv.Itoa(hosts), "TUTTI_RESTART=" + strconv.Itoa(restart),
 		"TORCHELASTIC_RESTART_COUNT=" + strconv.Itoa(restart), "TORCHELASTIC_MAX_RESTARTS=" + strconv.Itoa(l.Restarts),
-		"TORCHELASTIC_RUN_ID=" + l.runID, "TORCHELASTIC_USE_AGENT_STORE=" + store,
+		"TORCHELASTIC_RUN_ID=" + l.runID,
 	}
 	if l.Share == nil && !l.hasOutsideServers() { // the launchers of shares cannot agree on a token, so their ranks find one themselves
 		env = append(env, "TUTTI_TOKEN="+rand.Text())
@@ -109,11 +106,14 @@ type rendezvous struct {
 	port, masterPort int
 }
 
-func (r rendezvous) variables() []string {
-	return []string{
-		"TUTTI_ADDR=" + net.JoinHostPort(r.host, strconv.Itoa(r.port)),
-		"MASTER_ADDR=" + r.host, "MASTER_PORT=" + strconv.Itoa(r.masterPort),
+// variables say where ranks meet, and whether they find PyTorch's store there.
+func (r rendezvous) variables(store bool) []string {
+	master := strconv.Itoa(r.masterPort)
+	env := []string{"TUTTI_ADDR=" + net.JoinHostPort(r.host, strconv.Itoa(r.port)), "MASTER_ADDR=" + r.host, "MASTER_PORT=" + master}
+	if store {
+		return append(env, "TORCHELASTIC_USE_AGENT_STORE=True", "TUTTI_STORE_PORT="+master)
 	}
+	return append(env, agent.NoStore, "TUTTI_STORE_PORT")
 }
 
 // sharedRendezvous returns what all launchers of a job take for its rendezvous: addr, or else the port after

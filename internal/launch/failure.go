@@ -32,6 +32,13 @@ func rankFailure(exit agent.Exit, host string, tail *tail) failure {
 	}
 }
 
+// serviceFailure is the end of a process that serves the ranks.
+func serviceFailure(name string, exit agent.Exit, host string, tail *tail) failure {
+	f := rankFailure(exit, host, tail)
+	_, rest, _ := strings.Cut(f.what, " (")
+	return failure{what: name + " (" + rest, status: max(f.status, 1), struck: true, tail: tail}
+}
+
 func hostFailure(p place, err error) failure {
 	return failure{what: fmt.Sprintf("lost host %s, with %s: %v", p.host.Name, fault.NameRanks(p.ranks), err), status: 1, struck: true}
 }

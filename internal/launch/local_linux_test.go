@@ -27,14 +27,6 @@ func TestVariablesOfTorchrun(t *testing.T) {
 		exits(0).prints("[0] 0/2 default 0/1 0/1 id threads", "[1] 1/2 default 0/1 0/1 id threads")
 }
 
-func TestAPythonWithoutPyTorchLeavesTheStoreToRankZero(t *testing.T) {
-	r := tutti(t, "-n 1", testenv.Program(t, "python3"), "-c", `import os, socket
-socket.create_server(("127.0.0.1", int(os.environ["MASTER_PORT"])))
-print(os.environ["TORCHELASTIC_USE_AGENT_STORE"])`)
-	write(t, filepath.Join(r.Dir, "sitecustomize.py"), "import sys; sys.modules['torch'] = None", 0o644)
-	r.with("PYTHONPATH=.").exits(0).prints("False")
-}
-
 func TestEachJobHasItsOwnTokenAndPorts(t *testing.T) {
 	seen := map[string]bool{"stale": true}
 	for range 2 {
@@ -76,6 +68,13 @@ func TestFlagsArriveUnchanged(t *testing.T) {
 	r := tutti(t, "--hostfile caf\xe9 -x A=caf\xe9", "printenv", "A")
 	write(t, filepath.Join(r.Dir, "caf\xe9"), "localhost", 0o644)
 	r.exits(0).prints("caf\xe9")
+}
+
+func TestALauncherInAnAllocationStartsOnce(t *testing.T) {
+	r := tutti(t, "", "env", "A=1", "./srun")
+	write(t, filepath.Join(r.Dir, "srun"), "#!/bin/sh\necho started\n", 0o755)
+	write(t, filepath.Join(r.Dir, "nodes"), "localhost\nlocalhost\n", 0o644)
+	r.with("PBS_NODEFILE=nodes").exits(0).prints("started")
 }
 
 func TestWithoutRanksItBecomesTheProgram(t *testing.T) {
@@ -333,6 +332,38 @@ func TestSignalsSpareARanksWorkers(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestCtrlCReachesAProgramWhoseParentIgnoresIt(t *testing.T) {
+	r := tutti(t, "-n 1", testenv.Program(t, "python3"), "-c", `import os; os.system("python3 train.py")`)
+	write(t, filepath.Join(r.Dir, "train.py"), strings.Replace(trainer, "SIGTERM", "SIGINT", 1), 0o644)
+	r.start().read(1)
+	must(t, r.Process.Signal(syscall.SIGINT))
+	if got := r.read(1)[0]; got != "saved" {
+		t.Errorf("it printed %q", got)
+	}
+	r.exits(0)
+}
+
+func TestAFirstSignalLeavesAFailedJobItsGrace(t *testing.T) {
+	r := script(t, "-n 2 --unmarked", `[ $RANK = 1 ] && { until [ -e ready ]; do sleep 0.01; done; exit 3; }
+		trap 'sleep 0.7; echo saving; until [ -e signalled ]; do sleep 0.01; done; sleep 0.3; echo saved; kill -SEGV $$' TERM
+		touch ready; while :; do sleep 0.05; done`).start()
+	r.read(1)
+	must(t, r.Process.Signal(syscall.SIGTERM))
+	write(t, filepath.Join(r.Dir, "signalled"), "", 0o644)
+	r.exits(3, "tutti: rank 1 ").prints("saved")
+}
+
+func TestTheDefaultGraceOutlastsASlowSave(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it waits for seconds")
+	}
+	t.Parallel()
+	r := script(t, "-n 1", strings.Replace(saver(syscall.SIGTERM), "sleep 0.2", "sleep 8", 1)).start()
+	r.read(1)
+	must(t, r.Process.Signal(syscall.SIGTERM))
+	r.exits(0).prints("saved")
 }
 
 func TestSignalsArePassedOn(t *testing.T) {

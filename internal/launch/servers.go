@@ -80,13 +80,22 @@ func (l *launcher) newServers() map[int]*rank {
 
 // serverExited ends the job unless the server has been restarted, since no rank can do without it.
 func (s *supervisor) serverExited(n *node, exit agent.ServerExit) {
-	f := rankFailure(exit.Exit, n.host.Name, s.servers[exit.Rank].stderr.tail)
-	_, rest, _ := strings.Cut(f.what, " (")
-	f.what, f.status, f.struck = fmt.Sprintf("server %d (%s", agent.ServerRank(exit.Rank), rest), max(f.status, 1), true
-	switch {
-	case exit.Restart > 0:
+	f := serviceFailure(fmt.Sprint("server ", agent.ServerRank(exit.Rank)), exit.Exit, n.host.Name, s.servers[exit.Rank].stderr.tail)
+	if exit.Restart > 0 {
 		s.console.say("%s; restarting it (%d of %d)", f.what, exit.Restart, s.Restarts)
-	case s.stopped.IsZero() && s.running() > 0:
+	} else {
+		s.failAll(f)
+	}
+}
+
+// storeExited ends the job, since ranks that look for PyTorch's store would wait for half an hour.
+func (s *supervisor) storeExited(n *node, exit agent.StoreExit) {
+	s.failAll(serviceFailure("PyTorch's store", exit.Exit, n.host.Name, n.stderr.tail))
+}
+
+// failAll stops the ranks that are left, for a failure that none of them can survive.
+func (s *supervisor) failAll(f failure) {
+	if s.stopped.IsZero() && s.running() > 0 {
 		s.failures, s.spoiled = append([]failure{f}, s.failures...), true
 		s.stop(syscall.SIGTERM)
 	}
@@ -96,6 +105,6 @@ func (s *supervisor) serverExited(n *node, exit agent.ServerExit) {
 func (s *supervisor) dismiss() {
 	if !s.dismissed && s.running() == 0 {
 		s.dismissed = true
-		s.tell(agent.Dismiss{})
+		s.tell(agent.Dismiss{Linger: s.Share != nil && s.finished == len(s.ranks)})
 	}
 }

@@ -49,12 +49,12 @@ func (s *supervisor) forward(sig syscall.Signal) {
 // interrupt ends the job for a cause outside it, by sending the ranks sig. Asked twice, it kills them.
 func (s *supervisor) interrupt(cause, sig syscall.Signal) {
 	if s.interrupted == 0 {
-		s.interrupted, s.failedFirst = cause, !s.stopped.IsZero()
+		s.interrupted, s.signalled, s.failedFirst = cause, time.Now(), !s.stopped.IsZero()
 	}
 	if s.stopped.IsZero() {
 		s.failures = nil
 		s.stop(sig)
-	} else if time.Since(s.stopped) > repeatTime && cause != syscall.SIGPIPE {
+	} else if time.Since(s.signalled) > repeatTime && cause != syscall.SIGPIPE {
 		s.impatient = !s.killed || s.impatient
 		s.kill()
 	}

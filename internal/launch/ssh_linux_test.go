@@ -78,6 +78,9 @@ func TestOverSSH(t *testing.T) {
 		write(t, filepath.Join(r.Dir, "nodes"), "host1\nhost0\nhost1\n", 0o644)
 		r.with("PBS_NODEFILE=nodes").exits(0).prints("[0] host1 0/2", "[1] host0 0/1", "[2] host1 1/2")
 	})
+	t.Run("the one node of salloc is not the login node", func(t *testing.T) {
+		tutti(t, "-n 2", "hostname").with("SLURM_JOB_NODELIST=host1").exits(0).prints("[0] host1", "[1] host1")
+	})
 	t.Run("virtual environment", func(t *testing.T) {
 		r := tutti(t, "--hosts host0,host1", "hostname")
 		write(t, filepath.Join(r.Dir, "bin/hostname"), "#!/bin/sh\necho $VIRTUAL_ENV\n", 0o755)
@@ -121,31 +124,6 @@ func TestOverSSH(t *testing.T) {
 			t.Errorf("the token is in the command line of %v", pids)
 		}
 	})
-}
-
-func TestPyTorchScriptRunsUnchanged(t *testing.T) {
-	python := filepath.Join(testenv.Conda(t, "pytorch"), "bin", "python")
-	if !enter(t) {
-		return
-	}
-	// The store is there before the first process group, and after rank 0.
-	r := tutti(t, "--hosts host1,host2", "train.py").with("PATH=" + filepath.Dir(python) + ":" + os.Getenv("PATH"))
-	write(t, filepath.Join(r.Dir, "train.py"), `import os, time, torch, torch.distributed as dist
-store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False)
-store.add("came", 1)
-dist.init_process_group("gloo")
-x = torch.tensor([dist.get_rank() + 1])
-dist.all_reduce(x)
-dist.destroy_process_group()
-if os.environ["RANK"] == "0":
-    print(x.item())
-    store.set("leaving", "yes")
-    os._exit(0)
-store.get("leaving")
-time.sleep(1)
-print(x.item(), store.add("came", 0), dist.is_torchelastic_launched())
-`, 0o644)
-	r.exits(0).prints("[0] 3", "[1] 3 2 True")
 }
 
 func TestNoRankStartsUnlessAllHostsCan(t *testing.T) {

@@ -215,14 +215,14 @@ func (l *launcher) setUp(ctx context.Context, n *node) (agent.Ready, error) {
 }
 
 func (l *launcher) startRanks(nodes []*node, meeting []rendezvous, restart int) {
-	common := l.attemptVariables(restart)
+	common, store := l.attemptVariables(restart), l.Python != "" && !slices.Contains(l.setup.Env, agent.NoStore)
 	for i, n := range nodes {
 		start := agent.Start{Args: l.Command, Bind: !l.NoBind, Grace: l.Grace}
-		if n.index == 0 && l.Python != "" {
+		if n.index == 0 && store {
 			start.Store = &agent.Store{Port: meeting[i].masterPort, Private: l.Share == nil && len(nodes) == 1}
 		}
 		for local, rank := range n.ranks {
-			r := agent.Rank{Rank: rank, Env: slices.Concat(common, meeting[i].variables(), n.servers, n.variables(local))}
+			r := agent.Rank{Rank: rank, Env: slices.Concat(common, meeting[i].variables(store), n.servers, n.variables(local))}
 			if rank == l.reader() {
 				r.Stdin, r.Window = l.stdinFor(n.place), windowSize()
 			}

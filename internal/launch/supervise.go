@@ -43,6 +43,7 @@ type supervisor struct {
 
 	stopped     time.Time      // when the ranks were asked to end
 	interrupted syscall.Signal // what asked the launcher to end
+	signalled   time.Time      // and when
 	failedFirst bool           // the job was already being stopped by then
 	killed      bool
 	overdue     []int // ranks that were killed, or whose processes were, after they had been asked to end
@@ -172,6 +173,8 @@ func (s *supervisor) handle(e event) {
 		s.exited(e.node, m)
 	case agent.ServerExit:
 		s.serverExited(e.node, m)
+	case agent.StoreExit:
+		s.storeExited(e.node, m)
 	case agent.Stopped:
 		s.ranks[m.Rank].frozen = !m.Resumed
 	case agent.Done:
@@ -193,7 +196,7 @@ func (s *supervisor) exited(n *node, exit agent.Exit) {
 		return
 	}
 	// Once the ranks have been asked to end, a failure is the launcher's own doing. SIGKILL before its time is not.
-	if s.stopped.IsZero() || s.interrupted != 0 || exit.Signal == "SIGKILL" && !s.killed {
+	if s.stopped.IsZero() || s.interrupted != 0 && !s.failedFirst || exit.Signal == "SIGKILL" && !s.killed {
 		s.spoiled = s.spoiled || s.finished > 0 && exit.Signal == ""
 		s.fail(rankFailure(exit, n.host.Name, r.stderr.tail))
 	}

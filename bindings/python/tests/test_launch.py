@@ -81,6 +81,25 @@ for backend in ("gloo", None, "cpu:gloo"):
     assert status == 0 and output.count("tutti has noticed") == 6, output
 
 
+def test_a_script_chooses_its_own_port():
+    program = """
+import os, socket, torch.distributed as dist
+given = os.environ["MASTER_PORT"]
+dist.init_process_group("tutti")
+with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
+    ports = [first.getsockname()[1], second.getsockname()[1]]
+dist.broadcast_object_list(ports)
+dist.destroy_process_group()
+for method, port in ("env://", ports[0]), (f"tcp://127.0.0.1:{ports[1]}", given), ("env://", given):
+    os.environ["MASTER_PORT"] = str(port)
+    dist.init_process_group("tutti", method, rank=int(os.environ["RANK"]), world_size=2)
+    dist.barrier()
+    dist.destroy_process_group()
+"""
+    status, output = run("tutti", "run", "-n", 2, "--", sys.executable, "-Pc", program)
+    assert status == 0, output
+
+
 def test_the_command_finds_its_nccl():
     program = "import ctypes; print(ctypes.CDLL(None).ncclGroupStart())"
     assert run("tutti", "run", "--nccl", "--", sys.executable, "-Pc", program) == (0, "0\n")

@@ -15,6 +15,10 @@ def register() -> None:
         from ._torch.gloo import replace_gloo
 
         replace_gloo()
+    if "TUTTI_STORE_PORT" in os.environ and os.environ.get("TORCHELASTIC_RUN_ID", "").startswith("tutti-run"):
+        from ._torch.ownport import allow_own_ports
+
+        allow_own_ports(int(os.environ["TUTTI_STORE_PORT"]))
 
 
 def _create(options: Any, backend_options: object) -> Any:

@@ -98,12 +98,13 @@ func serve(conn *Conn, early chan os.Signal) error {
 			signals := make(chan os.Signal, 1)
 			signal.Notify(signals, endings...)
 			signal.Stop(early)
+			f := newFamily(conn, servers)
 			if message.Store != nil {
-				if err := message.Store.start(setup.Python, message.Ranks); err != nil {
+				if f.store, err = message.Store.start(setup.Python, message.Ranks); err != nil {
 					return err
 				}
 			}
-			return runRanks(conn, program, message, servers, signals)
+			return f.run(program, message, signals)
 		}
 	}
 }

@@ -71,6 +71,7 @@ func processes() (table []process) {
 			p := process{pid: pid, name: string(stat[open+1 : shut])}
 			p.parent, _ = strconv.Atoi(fields[1])
 			p.group, _ = strconv.Atoi(fields[2])
+			p.ignored, _ = strconv.ParseUint(fields[30], 10, 64)
 			p.caught, _ = strconv.ParseUint(fields[31], 10, 64)
 			table = append(table, p)
 		}

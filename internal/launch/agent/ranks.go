@@ -29,31 +29,36 @@ type family struct {
 
 	// These are set while the ranks start, and constant from then on.
 	ranks    map[int]int // by process id
+	store    int         // its process id, if there is one
 	outputs  []*os.File
 	input    *os.File // where Input goes
 	terminal bool     // input is a terminal
 
 	relays    sync.WaitGroup
 	unprinted chan struct{} // holds a value for each Output that the launcher has yet to print
-	dismissed chan struct{}
+	dismissed chan Dismiss
 	gone      sync.Map    // process groups that were seen empty: their ids may be somebody else's by now
 	stopping  atomic.Bool // the ranks were asked to end, so their groups have until the launcher's SIGKILL
 	killed    atomic.Bool
+	over      atomic.Bool // whatever dies from now on was killed by the agent
 
 	mu      sync.Mutex
 	overdue []int // ranks whose groups were still there at SIGKILL
 }
 
-// runRanks starts the ranks, and returns when they and their descendants are gone.
-func runRanks(conn *Conn, program string, start Start, servers *serverPool, signals <-chan os.Signal) error {
+func newFamily(conn *Conn, servers *serverPool) *family {
+	return &family{conn: conn, servers: servers, ranks: map[int]int{},
+		unprinted: make(chan struct{}, OutputWindow), dismissed: make(chan Dismiss, 1)}
+}
+
+// run starts the ranks, and returns when they and their descendants are gone.
+func (f *family) run(program string, start Start, signals <-chan os.Signal) error {
 	if err := adoptOrphans("rank-agent"); err != nil {
 		return err
 	}
-	f := &family{conn: conn, servers: servers, ranks: map[int]int{},
-		unprinted: make(chan struct{}, OutputWindow), dismissed: make(chan struct{})}
 	err := f.startAll(program, start)
 	if err == nil {
-		err = servers.start(f)
+		err = f.servers.start(f)
 	}
 	ended, watched := make(chan struct{}), maps.Clone(f.ranks)
 	if err != nil {
@@ -63,14 +68,17 @@ func runRanks(conn *Conn, program string, start Start, servers *serverPool, sign
 	if err == nil {
 		go f.obey()
 		go f.heed(signals, start.Grace)
-		if f.await(ended) {
+		if _, ok := await(f.conn, ended); ok {
 			f.awaitGroups()
 		}
-		if len(servers.Numbers) > 0 || start.Store != nil {
-			f.await(f.dismissed)
+		if len(f.servers.Numbers) > 0 || f.store != 0 {
+			if dismiss, _ := await(f.conn, f.dismissed); dismiss.Linger && f.store != 0 {
+				f.awaitClients(*start.Store)
+			}
 		}
 	}
-	servers.close()
+	f.over.Store(true)
+	f.servers.close()
 	f.signal(unix.SIGKILL)
 	killDescendants()
 	if err != nil {
@@ -80,17 +88,17 @@ func runRanks(conn *Conn, program string, start Start, servers *serverPool, sign
 	f.mu.Lock()
 	done := Done{Killed: f.overdue}
 	f.mu.Unlock()
-	conn.Send(done)
+	f.conn.Send(done)
 	return nil
 }
 
-// await reports whether an event has come before the end of the connection.
-func (f *family) await(event <-chan struct{}) bool {
+// await returns an event, if that comes before the end of the connection.
+func await[T any](conn *Conn, events <-chan T) (event T, ok bool) {
 	select {
-	case <-event:
-		return true
-	case <-f.conn.ctx.Done():
-		return false
+	case event = <-events:
+		return event, true
+	case <-conn.ctx.Done():
+		return event, false
 	}
 }
 
@@ -154,6 +162,9 @@ func (f *family) reap(left map[int]int, ended chan<- struct{}) {
 			return
 		}
 		f.servers.reaped(f.conn, pid, status)
+		if pid == f.store && (status.Signaled() || status.ExitStatus() > 0) && !f.over.Load() {
+			f.conn.Send(StoreExit{exitOf(0, pid, status)})
+		}
 		rank, ok := left[pid]
 		if !ok {
 			continue
@@ -202,7 +213,7 @@ func (f *family) obey() {
 				<-f.unprinted
 			}
 		case Dismiss:
-			close(f.dismissed)
+			f.dismissed <- message
 		case Window:
 			f.resize(message)
 		case Input:

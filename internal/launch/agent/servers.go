@@ -29,8 +29,10 @@ type (
 		Restart int // the number of the restart that follows; 0 if none does
 	}
 
-	// Dismiss says that the ranks of all hosts have ended, and need the servers and the store no more.
-	Dismiss struct{}
+	// Dismiss says that all of the launcher's ranks have ended, and need the servers and the store no more.
+	Dismiss struct {
+		Linger bool // those of other launchers may still use the store
+	}
 )
 
 func init() {

@@ -19,7 +19,7 @@ const orphanPoll = 50 * time.Millisecond
 type process struct {
 	pid, parent, group int
 	name               string
-	caught             uint64 // a bit for each signal that it handles
+	caught, ignored    uint64 // a bit for each signal
 }
 
 // heed ends the ranks in good order when the agent itself is asked to end. Slurm and systemd ask every process of a
@@ -93,8 +93,9 @@ func (f *family) askOrphans(sig syscall.Signal, asked map[int]bool, table []proc
 	}
 }
 
-// ask signals p and, if that is a shell, the programs that it runs: a shell passes nothing on. A shell that does not
-// handle a mere notice would die of it, and a tee must live to take the program's last lines.
+// ask signals p and, if that passes nothing on, the programs that it runs. Such is a shell, and whatever ignores a key's
+// signal while it waits, as time(1) and system(3) do. A shell that does not handle a mere notice would die of it, and
+// a tee must live to take the program's last lines.
 func (p process) ask(sig syscall.Signal, asked map[int]bool, table []process) {
 	program, _ := os.Readlink("/proc/" + strconv.Itoa(p.pid) + "/exe") // its name would be that of a script
 	shell := launcher.IsShell(program) || launcher.IsShell(p.name)
@@ -102,8 +103,9 @@ func (p process) ask(sig syscall.Signal, asked map[int]bool, table []process) {
 		_ = unix.Kill(p.pid, sig) // it may have just ended
 	}
 	asked[p.pid] = true
+	waits := (sig == unix.SIGINT || sig == unix.SIGQUIT) && p.ignored>>(sig-1)&1 != 0
 	for _, child := range table {
-		if shell && child.parent == p.pid {
+		if (shell || waits) && child.parent == p.pid {
 			child.ask(sig, asked, table)
 		}
 	}
