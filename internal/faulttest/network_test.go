@@ -86,6 +86,7 @@ func (t *trial) disrupt() {
 			}
 			t.expectCalls(true)
 		}
+		time.Sleep(t.timeout / 20) // or two outages are one to the heartbeats
 	}
 	fmt.Fprintln(t.ranks[0].stdin, "end")
 	for _, p := range t.ranks {
