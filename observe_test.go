@@ -20,13 +20,10 @@ import (
 func TestTraceHasEveryRank(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "trace.json")
 	t.Setenv("TUTTI_TRACE", path)
-	for range 2 { // the second job replaces the first one's trace
+	for range 2 { // the jobs of one process are one run
 		onRanks(t, 3, func(ctx context.Context, c *tutti.Comm) error {
 			return cmp.Or(sumsRight(ctx, c, 100), c.Send(ctx, floats(2), c.Rank(), 0), c.Recv(ctx, floats(2), c.Rank(), 0))
 		})
-		if err := os.Chtimes(path, time.Time{}, time.Unix(1e9, 0)); err != nil {
-			t.Fatal(err)
-		}
 	}
 	text, err := os.ReadFile(path)
 	var events []struct {
@@ -45,7 +42,7 @@ func TestTraceHasEveryRank(t *testing.T) {
 		}
 	}
 	for rank, calls := range got {
-		if calls != "AllReduce:400 Send:8 Recv:8 " {
+		if calls != strings.Repeat("AllReduce:400 Send:8 Recv:8 ", 2) {
 			t.Errorf("the trace of rank %d is %q", rank, calls)
 		}
 	}
