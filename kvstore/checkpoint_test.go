@@ -1,12 +1,15 @@
 package kvstore_test
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/kvstore"
@@ -257,5 +260,113 @@ func TestAFolderIsForOneStoreAndIsNoCheckpoint(t *testing.T) {
 		if err := newJob(t, 1, servers, config).try(t, func(*worker) {}); !mentions(err, "is one checkpoint") {
 			t.Errorf("a checkpoint for a folder gives %v", err)
 		}
+	})
+}
+
+func TestResidualsAndTheRateAreInACheckpoint(t *testing.T) {
+	train := func(w *worker, until int) []float32 {
+		w.init("w", filled(blocks, 0))
+		for step := w.step("w"); step < until; step++ {
+			if step == 1 {
+				w.must(w.SetRate(0.25))
+			}
+			w.push("w", noise(blocks, step, w.rank))
+		}
+		return w.pull("w", blocks)
+	}
+	var want []float32
+	config := kvstore.Config{Optimizer: kvstore.SGD(1), Compression: kvstore.OneBit}
+	newJob(t, 2, 0, config).run(t, func(w *worker) {
+		got := train(w, 8)
+		w.once(func() { want = got })
+	})
+	config.Checkpoints, config.CheckpointEvery = t.TempDir(), 2
+	for i, servers := range []int{2, 0, 3, 1} { // the first two leave a periodic checkpoint
+		newJob(t, 2, servers, config).run(t, func(w *worker) {
+			got := train(w, []int{3, 5, 6, 8}[i])
+			if i == 2 {
+				w.must(w.Checkpoint(w.ctx))
+			} else if i == 3 {
+				w.equal("the value", got, want)
+			}
+		})
+	}
+
+	// One worker takes over the residuals of both, and a program that names another rate gets that.
+	config.Optimizer, config.Compression, config.CheckpointEvery = kvstore.SGD(2), kvstore.BFloat16, 0
+	newJob(t, 1, 1, config).run(t, func(w *worker) {
+		before := train(w, 0)
+		w.push("w", filled(blocks, 0))
+		exact := filled(blocks, 0)
+		for step := range 12 {
+			for i, x := range noise(blocks, step/2, step%2) {
+				exact[i] += x
+			}
+		}
+		// The first step was at the rate 1, and the next five at a quarter. What they have left out now comes at 2.
+		var first []float32
+		newJob(t, 2, 0, kvstore.Config{Optimizer: kvstore.SGD(1), Compression: kvstore.OneBit}).run(t, func(w *worker) {
+			got := train(w, 1)
+			w.once(func() { first = got })
+		})
+		for i := range exact {
+			exact[i] = before[i] - 2*(exact[i]+first[i]+4*(before[i]-first[i]))
+		}
+		w.near("the value", w.pull("w", blocks), exact, 0.1)
+	})
+}
+
+func TestPeriodicCheckpointsDoNotFailInSilence(t *testing.T) {
+	withServers(t, []int{0, 1}, func(t *testing.T, servers int) {
+		for steps, want := range map[int]string{2: "the latest periodic checkpoint has failed", 9: "3 periodic checkpoints in a row have failed"} {
+			config := counting(t, kvstore.Sync)
+			config.CheckpointEvery = 1
+			err := newJob(t, 1, servers, config).try(t, func(w *worker) {
+				w.initCounters()
+				w.must(errors.Join(os.RemoveAll(config.Checkpoints), os.WriteFile(config.Checkpoints, nil, 0o666)))
+				for range steps {
+					w.countUp(1)
+				}
+			})
+			if !mentions(err, want, "not a") {
+				t.Errorf("after %d steps, got %v", steps, err)
+			}
+		}
+	})
+}
+
+func TestPushesGoOnBesideACheckpointAndAreNotInIt(t *testing.T) {
+	withServers(t, []int{0, 2}, func(t *testing.T, servers int) {
+		config, ballast := counting(t, kvstore.Sync), make([]float32, 4<<20)
+		newJob(t, 1, servers, config).run(t, func(w *worker) {
+			w.init("ballast", ballast) // which is written first
+			w.initCounters()
+			saved := make(chan error, 1)
+			go func() { saved <- w.Checkpoint(w.ctx) }()
+			for len(saved) == 0 {
+				w.must(w.Start(w.ctx, kvstore.Op{Key: "w", Push: tutti.Of(filled(blocks, -1))},
+					kvstore.Op{Key: "t", IDs: count(rows), Push: tutti.Of(filled(rows, -1))}).Wait())
+			}
+			w.must(<-saved)
+		})
+		newJob(t, 1, servers, config).run(t, func(w *worker) {
+			w.initCounters()
+			w.expectStep(w.step("w"))
+		})
+	})
+}
+
+func TestTheFolderStaysLockedWhileServer0IsDown(t *testing.T) {
+	config := counting(t, kvstore.Sync)
+	j := newJob(t, 1, 1, config)
+	j.run(t, func(w *worker) {
+		w.initCounters()
+		j.servers.Kill(0)
+		lock, err := os.Open(filepath.Join(config.Checkpoints, ".lock"))
+		w.must(err)
+		defer lock.Close()
+		w.check(unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil, "the lock has lapsed")
+		j.servers.Restart(0)
+		w.countUp(1)
 	})
 }

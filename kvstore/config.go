@@ -27,6 +27,10 @@ type Config struct {
 	// TUTTI_TOKEN. An empty slice that is not nil means no servers.
 	Servers []string
 	Token   string
+
+	// Replicas is on how many servers each shard is kept: 1 or 2. The default is TUTTI_REPLICAS, or else 1. With
+	// --restarts, tutti run and tutti kube set that to 2.
+	Replicas int
 }
 
 // A Mode says when a push takes effect.

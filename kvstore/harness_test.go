@@ -25,7 +25,7 @@ import (
 )
 
 var (
-	long      = flag.Bool("long", false, "kill servers 100 times, and try a forced transport with each number of servers")
+	long      = flag.Bool("long", false, "kill servers 200 times, and try a forced transport with each number of servers")
 	command   = flag.String("command", "", "the tutti command, where it cannot be built")
 	transport = flag.String("transport", "", "allow only this transport, and check that the servers are reached over it")
 )

@@ -18,7 +18,8 @@
 // An unknown key, a wrong buffer, a full table and a checkpoint that cannot be written are errors that change
 // nothing, and leave the store usable. Any other error fails it, and so does a context that ends during a
 // call. In a synchronous store, a worker that dies or fails gives all others a [*tutti.PeerError]; in the
-// other modes they go on. A server that dies is waited for, since it may be restarted; see [Store.Lost].
+// other modes they go on. A server that dies costs nothing if its shard has a replica. Otherwise it is waited for,
+// since it may be restarted; see [Store.Lost].
 package kvstore
 
 import (
@@ -26,6 +27,7 @@ import (
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/internal/bridge"
+	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/kv/client"
 	"github.com/tutti/tutti/internal/kv/codec"
 	"github.com/tutti/tutti/internal/kv/optimizer"
@@ -47,7 +49,7 @@ func Open(ctx context.Context, c *tutti.Comm, config Config) (*Store, error) {
 		Staleness: config.Staleness, GeoSteps: config.GeoSteps,
 		Compression: codec.Kind(config.Compression), Threshold: config.Threshold,
 		Checkpoints: config.Checkpoints, CheckpointEvery: config.CheckpointEvery,
-		Servers: config.Servers, Token: config.Token,
+		Servers: config.Servers, Token: config.Token, Replicas: config.Replicas,
 	})
 	if err != nil {
 		return nil, err
@@ -56,7 +58,7 @@ func Open(ctx context.Context, c *tutti.Comm, config Config) (*Store, error) {
 }
 
 // Close waits for this worker's calls, and frees its end of the store. It takes no checkpoint. It returns a
-// failure that no call has returned yet. Closing twice, or closing nil, does nothing.
+// failure that no call has returned yet, such as that of the latest periodic checkpoint. Closing twice, or closing nil, does nothing.
 func (s *Store) Close() error {
 	if s == nil {
 		return nil
@@ -73,6 +75,15 @@ func (s *Store) Init(ctx context.Context, key string, value tutti.Buffer) error 
 // InitWith is like Init, with an optimizer in place of the store's.
 func (s *Store) InitWith(ctx context.Context, key string, value tutti.Buffer, o Optimizer) error {
 	return s.inner.Init(ctx, key, bridge.View(value), optimizer.Optimizer(o))
+}
+
+// InitMany is Init for many keys at once. If one is refused, none is made.
+func (s *Store) InitMany(ctx context.Context, values map[string]tutti.Buffer) error {
+	views := make(map[string]buffer.View, len(values))
+	for key, value := range values {
+		views[key] = bridge.View(value)
+	}
+	return s.inner.InitMany(ctx, views)
 }
 
 // Push hands in a gradient. In a synchronous store, the nth pushes of all workers are summed. The key's
@@ -150,8 +161,8 @@ func (s *Store) SetRate(rate float64, keys ...string) error { return s.inner.Set
 // taken. After Init, it is the step to resume from.
 func (s *Store) Step(key string) (int, error) { return s.inner.Step(key) }
 
-// Checkpoint saves all keys and their optimizers' state, and returns when they are on disk. In a synchronous
-// store all workers call it, and otherwise any one.
+// Checkpoint saves all keys and their optimizers' state, and returns when they are on disk. Other calls go on
+// meanwhile. In a synchronous store all workers call it, and otherwise any one.
 func (s *Store) Checkpoint(ctx context.Context) error { return s.inner.Checkpoint(ctx) }
 
 // LostSteps are steps of a key, from First to Last, that died with a server: its part of the key is as if they
@@ -162,7 +173,8 @@ type LostSteps struct {
 	First, Last int
 }
 
-// Lost returns what restarts of servers have cost this worker so far, oldest first. The log says so too.
+// Lost returns what restarts of servers have cost this worker so far, oldest first. The log says so too. A
+// synchronous store does not go on from such a loss: it fails, and the next Open restores one checkpoint whole.
 func (s *Store) Lost() []LostSteps {
 	var all []LostSteps
 	for _, l := range s.inner.Lost() {

@@ -28,33 +28,67 @@ func homes(servers int) (homes []int) {
 }
 
 func TestARestartedServerRestoresItsShardAndSaysWhatIsLost(t *testing.T) {
-	for name, mode := range map[string]kvstore.Mode{"sync": kvstore.Sync, "async": kvstore.Async} {
-		for _, saved := range []int{0, 2} { // with 0, there is no checkpoint yet
-			j := newJob(t, 2, 2, counting(t, mode))
-			j.run(t, func(w *worker) {
-				w.initCounters()
-				for step := 1; step <= 7; step++ {
-					w.countUp(0.5)
-					if w.barrier(); step == saved {
-						w.must(w.Checkpoint(w.ctx))
-					}
-					if step == 5 {
-						w.once(func() { j.servers.Restart(1) })
-					}
-					w.barrier()
+	for _, saved := range []int{0, 2} { // with 0, there is no checkpoint yet
+		j := newJob(t, 2, 2, counting(t, kvstore.Async))
+		j.run(t, func(w *worker) {
+			w.initCounters()
+			for step := 1; step <= 7; step++ {
+				w.countUp(0.5)
+				if w.barrier(); step == saved {
+					w.must(w.Checkpoint(w.ctx))
 				}
-				var want []float32
-				for _, server := range homes(2) {
-					want = append(want, float32(7-server*(5-saved)))
+				if step == 5 {
+					w.once(func() { j.servers.Restart(1) })
 				}
-				w.equal(name+": the counters", w.counters(), want)
-				lost := []kvstore.LostSteps{{Server: 1, Key: "t", First: saved + 1, Last: 5}, {Server: 1, Key: "w", First: saved + 1, Last: 5}}
-				w.check(slices.Equal(w.Lost(), lost), "%s: the losses are %v, want %v", name, w.Lost(), lost)
-			})
-			if !strings.Contains(j.log.text.String(), "is back, and has lost its part of steps") {
-				t.Errorf("%s: the log does not tell of the loss:\n%s", name, &j.log.text)
+				w.barrier()
 			}
+			var want []float32
+			for _, server := range homes(2) {
+				want = append(want, float32(7-server*(5-saved)))
+			}
+			w.equal("the counters", w.counters(), want)
+			lost := []kvstore.LostSteps{{Server: 1, Key: "w", First: saved + 1, Last: 5}, {Server: 1, Key: "t", First: saved + 1, Last: 5}}
+			w.check(slices.Equal(w.Lost(), lost), "the losses are %v, want %v", w.Lost(), lost)
+		})
+		if !strings.Contains(j.log.text.String(), "is back, and has lost its part of steps") {
+			t.Errorf("the log does not tell of the loss:\n%s", &j.log.text)
 		}
+	}
+}
+
+func TestASynchronousStoreNeverGoesOnWithAMixture(t *testing.T) {
+	for replicas := 1; replicas <= 2; replicas++ {
+		config := counting(t, kvstore.Sync)
+		config.Replicas = replicas
+		j := newJob(t, 2, 3, config)
+		lose := func(w *worker) { // shard 1
+			w.once(func() {
+				for server := range replicas {
+					j.servers.Kill(1 + server)
+				}
+				for server := range replicas {
+					j.servers.Restart(1 + server)
+				}
+			})
+		}
+		err := j.try(t, func(w *worker) {
+			w.initCounters()
+			w.countUp(0.5)
+			w.must(w.Checkpoint(w.ctx))
+			lose(w) // which costs no step
+			w.countUp(0.5)
+			w.expectStep(2)
+			lose(w)
+			w.countUp(0.5)
+			w.must(w.Checkpoint(w.ctx))
+		})
+		if !mentions(err, "has lost its part of steps 2 to 2", "newest checkpoint") {
+			t.Errorf("with %d replicas, got %v", replicas, err)
+		}
+		newJob(t, 2, 3, config).run(t, func(w *worker) {
+			w.initCounters()
+			w.expectStep(1)
+		})
 	}
 }
 
@@ -99,7 +133,7 @@ func TestAServerThatStaysAwayOrComesBackEmptyIsAnError(t *testing.T) {
 
 func kills() int {
 	if *long {
-		return 100
+		return 200
 	} else if testing.Short() {
 		return 3
 	}
@@ -109,57 +143,53 @@ func kills() int {
 // Servers are killed while the workers push and take checkpoints. Each counter must end with exactly the steps
 // that were not reported as lost.
 func TestKillsLoseWhatIsReportedAndApplyNothingTwice(t *testing.T) {
-	for name, mode := range map[string]kvstore.Mode{"sync": kvstore.Sync, "async": kvstore.Async} {
-		t.Run(name, func(t *testing.T) {
-			j := &job{workers: 2, config: counting(t, mode), servers: kvtest.Spawn(t, 2, *command)}
-			j.config.CheckpointEvery = 3
-			var killer sync.WaitGroup
-			defer killer.Wait()
-			var done atomic.Bool
-			var mu sync.Mutex
-			progress, kept := make(chan struct{}), map[kvstore.LostSteps]float32{}
-			j.run(t, func(w *worker) {
-				w.initCounters()
-				w.once(func() {
-					killer.Go(func() {
-						defer done.Store(true)
-						for range kills() {
-							select {
-							case <-progress:
-							case <-w.ctx.Done():
-								return
-							}
-							time.Sleep(rand.N(20 * time.Millisecond))
-							j.servers.Restart(rand.N(2))
-						}
-					})
-				})
-				for over := []int32{0}; over[0] == 0; w.must(w.comm.Broadcast(w.ctx, tutti.Of(over), 0)) {
-					if w.countUp(1); done.Load() {
-						over[0] = 1
-					}
+	j := &job{workers: 2, config: counting(t, kvstore.Async), servers: kvtest.Spawn(t, 2, *command)}
+	j.config.CheckpointEvery = 3
+	var killer sync.WaitGroup
+	defer killer.Wait()
+	var done atomic.Bool
+	var mu sync.Mutex
+	progress, kept := make(chan struct{}), map[kvstore.LostSteps]float32{}
+	j.run(t, func(w *worker) {
+		w.initCounters()
+		w.once(func() {
+			killer.Go(func() {
+				defer done.Store(true)
+				for range kills() {
 					select {
-					case progress <- struct{}{}:
-					default:
+					case <-progress:
+					case <-w.ctx.Done():
+						return
 					}
+					time.Sleep(rand.N(20 * time.Millisecond))
+					j.servers.Restart(rand.N(2))
 				}
-				w.counters() // any loss is known once all servers have answered
-				mu.Lock()
-				for _, key := range []string{"w", "t"} {
-					for server := range 2 {
-						kept[kvstore.LostSteps{Server: server, Key: key}] += float32(w.step(key) - lostSteps(w.Lost(), server, key))
-					}
-				}
-				mu.Unlock()
-				w.barrier()
-				var want []float32
-				for i, server := range homes(2) {
-					want = append(want, kept[kvstore.LostSteps{Server: server, Key: []string{"w", "t"}[i/blocks]}])
-				}
-				w.equal("the counters", w.counters(), want)
 			})
 		})
-	}
+		for over := []int32{0}; over[0] == 0; w.must(w.comm.Broadcast(w.ctx, tutti.Of(over), 0)) {
+			if w.countUp(1); done.Load() {
+				over[0] = 1
+			}
+			select {
+			case progress <- struct{}{}:
+			default:
+			}
+		}
+		w.counters() // any loss is known once all servers have answered
+		mu.Lock()
+		for _, key := range []string{"w", "t"} {
+			for server := range 2 {
+				kept[kvstore.LostSteps{Server: server, Key: key}] += float32(w.step(key) - lostSteps(w.Lost(), server, key))
+			}
+		}
+		mu.Unlock()
+		w.barrier()
+		var want []float32
+		for i, server := range homes(2) {
+			want = append(want, kept[kvstore.LostSteps{Server: server, Key: []string{"w", "t"}[i/blocks]}])
+		}
+		w.equal("the counters", w.counters(), want)
+	})
 }
 
 func lostSteps(losses []kvstore.LostSteps, server int, key string) int {

@@ -158,17 +158,18 @@ func TestOpenRefusesBadSettings(t *testing.T) {
 	t.Setenv("TUTTI_SERVERS", "")
 	servers := []string{"127.0.0.1:1"} // never dialled
 	for words, config := range map[string]kvstore.Config{
-		"--servers":      {Mode: kvstore.Async},
-		"no mode 7":      {Mode: 7},
-		"mode async":     {Staleness: 1},
-		"mode geo":       {GeoSteps: 1},
-		"2-bit":          {Threshold: 1},
-		"positive":       {Compression: kvstore.TwoBit, Threshold: -1},
-		"choose from sg": {Optimizer: kvstore.Optimizer{Name: "lion"}},
-		"Momentum is 1":  {Optimizer: kvstore.Optimizer{Name: "sgd", Momentum: 1}},
-		"name a folder":  {CheckpointEvery: 1},
-		"HOST:PORT":      {Servers: []string{"node1"}},
-		"twice":          {Servers: append(servers, servers...)},
+		"--servers":           {Mode: kvstore.Async},
+		"no mode 7":           {Mode: 7},
+		"mode async":          {Staleness: 1},
+		"mode geo":            {GeoSteps: 1},
+		"2-bit":               {Threshold: 1},
+		"positive":            {Compression: kvstore.TwoBit, Threshold: -1},
+		"choose from sg":      {Optimizer: kvstore.Optimizer{Name: "lion"}},
+		"Momentum is 1":       {Optimizer: kvstore.Optimizer{Name: "sgd", Momentum: 1}},
+		"name a folder":       {CheckpointEvery: 1},
+		"two or more servers": {Replicas: 2},
+		"HOST:PORT":           {Servers: []string{"node1"}},
+		"twice":               {Servers: append(servers, servers...)},
 	} {
 		err := tutti.Local(t.Context(), 1, func(ctx context.Context, c *tutti.Comm) error {
 			_, err := kvstore.Open(ctx, c, config)
@@ -365,4 +366,25 @@ func TestCompressionLosesNothingInTheLongRun(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestManyKeysAreMadeInOneCallOrNoneIs(t *testing.T) {
+	withServers(t, []int{0, 2}, func(t *testing.T, servers int) {
+		newJob(t, 2, servers, kvstore.Config{}).run(t, func(w *worker) {
+			values := map[string]tutti.Buffer{}
+			for i := range 300 {
+				values[fmt.Sprint(i)] = tutti.Of(noise(i, i, w.rank))
+			}
+			w.init("7", filled(7, 5))
+			values["odd"] = tutti.Of(filled(1+w.rank, 0))
+			w.refused(w.InitMany(w.ctx, values), `float32 x 1 for "odd"`, "float32 x 2")
+			w.refused(w.Pull(w.ctx, "1", tutti.Of(filled(1, 0))), "no such key")
+			delete(values, "odd")
+			w.must(w.InitMany(w.ctx, values))
+			w.equal("the key that was there", w.pull("7", 7), filled(7, 5))
+			for i := 8; i < 300; i++ {
+				w.equal("a first value", w.pull(fmt.Sprint(i), i), noise(i, i, 0))
+			}
+		})
+	})
 }

@@ -103,13 +103,13 @@ func TestAFullTableRefusesTheWholeCall(t *testing.T) {
 			if mode == kvstore.Geo {
 				config.GeoSteps, steps = 1, 1
 			}
-			newJob(t, 2, servers, config).run(t, func(w *worker) { refuseWhole(w, servers, steps) })
+			newJob(t, 2, servers, config).run(t, func(w *worker) { refuseWhole(w, mode, servers, steps) })
 		}
 	})
 }
 
 // refuseWhole makes calls that are too much for one table on one server. steps is what a push of both workers weighs.
-func refuseWhole(w *worker, servers int, steps float32) {
+func refuseWhole(w *worker, mode kvstore.Mode, servers int, steps float32) {
 	w.init("w", filled(3, 0))
 	w.must(w.InitTable(w.ctx, "roomy", kvstore.Table{Width: 1}))
 	w.must(w.InitTable(w.ctx, "t", kvstore.Table{Width: 1, Limit: 32 << 10}))
@@ -138,16 +138,59 @@ func refuseWhole(w *worker, servers int, steps float32) {
 		w.refused(batch(many).Wait(), `"t"`, "Limit")
 		expect(round)
 
-		// Without servers all workers are refused if one is. With them, the others wait for its next try.
+		// In a synchronous store all workers are refused if one is.
 		var tooMuch *kvstore.Pending
 		if w.rank == 1 {
 			tooMuch = batch(many)
-		} else if servers == 0 {
+		} else if mode == kvstore.Sync {
 			tooMuch = batch(few)
 		}
 		if w.must(batch(few).Wait()); tooMuch != nil {
 			w.refused(tooMuch.Wait(), `"t"`, "Limit")
 		}
 		expect(round + 1)
+	}
+}
+
+func TestARefusedRoundLeavesNoTraceInResidualsOrCheckpoints(t *testing.T) {
+	var results [2][]float32
+	for refusals := range results {
+		config := kvstore.Config{Optimizer: kvstore.SGD(1), Compression: kvstore.OneBit, Checkpoints: t.TempDir()}
+		for run := range 2 {
+			newJob(t, 2, 2, config).run(t, func(w *worker) {
+				w.init("w", filled(100, 0))
+				w.must(w.InitTable(w.ctx, "t", kvstore.Table{Width: 1, Limit: 32 << 10}))
+				push := func(ids int) error {
+					return w.Start(w.ctx, kvstore.Op{Key: "w", Push: tutti.Of(noise(100, w.rank))},
+						kvstore.Op{Key: "t", IDs: count(ids), Push: tutti.Of(filled(ids, 1))}).Wait()
+				}
+				for range refusals {
+					w.refused(push(1+9000*w.rank), "Limit")
+				}
+				w.must(push(1))
+				w.check(w.step("w") == run+1 && w.step("t") == run+1, "the steps are %d and %d", w.step("w"), w.step("t"))
+				w.must(w.Checkpoint(w.ctx))
+				w.once(func() { results[refusals] = w.pull("w", 100) })
+			})
+		}
+	}
+	if !slices.Equal(results[0], results[1]) {
+		t.Error("the refusals have changed the result")
+	}
+}
+
+func TestARefusalThatComesTooLateForAnotherWorkerFailsTheStore(t *testing.T) {
+	err := newJob(t, 2, 1, kvstore.Config{Optimizer: kvstore.SGD(1)}).try(t, func(w *worker) {
+		w.init("w", filled(1, 0))
+		w.must(w.InitTable(w.ctx, "t", kvstore.Table{Width: 1, Limit: 32 << 10}))
+		if w.rank == 0 {
+			w.push("w", filled(1, 1))
+			w.refused(w.PushRows(w.ctx, "t", count(1), tutti.Of(filled(1, 1))), "rank 1")
+		} else {
+			w.must(w.Start(w.ctx, kvstore.Op{Key: "w", Push: tutti.Of(filled(1, 1))}, kvstore.Op{Key: "t", IDs: count(9000), Push: tutti.Of(filled(9000, 1))}).Wait())
+		}
+	})
+	if !mentions(err, "Limit", "cannot take that back") {
+		t.Errorf("got %v", err)
 	}
 }

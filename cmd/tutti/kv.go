@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -17,7 +18,7 @@ import (
 type kvCommand struct {
 	Serve  kvServeCommand  `cmd:"" help:"Serve one job's workers, and exit when they have left it."`
 	Export kvExportCommand `cmd:"" help:"Write a checkpoint's values as a safetensors file."`
-	Import kvImportCommand `cmd:"" help:"Make a checkpoint of a safetensors file."`
+	Import kvImportCommand `cmd:"" help:"Make a checkpoint of safetensors files."`
 }
 
 type kvServeCommand struct {
@@ -73,19 +74,25 @@ func (kvExportCommand) Help() string {
 		"Example: tutti kv export saved model.safetensors"
 }
 
-func (c *kvExportCommand) Run() error {
-	return safetensors.Export(c.From, c.To, func(damage string) { fmt.Fprintln(os.Stderr, "tutti: passing over a checkpoint:", damage) })
-}
+func (c *kvExportCommand) Run() error { return safetensors.Export(c.From, c.To, note) }
+
+func note(text string) { fmt.Fprintln(os.Stderr, "tutti:", text) }
 
 type kvImportCommand struct {
-	From  string   `arg:"" name:"file" help:"The file to read."`
-	To    string   `arg:"" name:"folder" help:"A folder of checkpoints, which gets this one as its newest."`
+	Paths []string `arg:"" name:"model-then-folder" sep:"none" help:"Safetensors files, an index or a model's folder; and last, a folder of checkpoints."`
 	Table []string `sep:"none" placeholder:"NAME" help:"Make a table of this matrix, with the ids 0, 1, 2 and so on. May be repeated."`
 }
 
 func (kvImportCommand) Help() string {
-	return "Each tensor becomes a key, and an exported table a table again. A store that is opened on the folder starts from them.\n\n" +
+	return "Each tensor becomes a key, and an exported table a table again. The folder gets a newest checkpoint, with those keys " +
+		"and all others of the one before. A store that is opened on the folder starts from it.\n\n" +
 		"Example: tutti kv import model.safetensors saved --table embedding.weight"
 }
 
-func (c *kvImportCommand) Run() error { return safetensors.Import(c.From, c.To, c.Table) }
+func (c *kvImportCommand) Run() error {
+	last := len(c.Paths) - 1
+	if last < 1 {
+		return errors.New("name a model and then a folder of checkpoints, such as: tutti kv import model.safetensors saved")
+	}
+	return safetensors.Import(c.Paths[:last], c.Paths[last], c.Table, note)
+}

@@ -158,13 +158,3 @@ func (c *Comm) Life() context.Context { return c.instance.worker.Life() }
 
 // Engine returns the one that runs the requests of c's rank.
 func (c *Comm) Engine() *progress.Engine { return c.engine }
-
-// Idle has the callers of c's rank give up their core as soon as they have nothing to do, and keeps their waits out of
-// the log. It is for a process that is a rank of many jobs, each waiting for requests.
-func (c *Comm) Idle() {
-	c.Quiet()
-	c.engine.Lock()
-	defer c.engine.Unlock()
-	c.engine.SetPolicy(progress.Policy{Oversubscribed: true, Throttled: true, Idle: true})
-	c.instance.worker.Oversubscribe()
-}

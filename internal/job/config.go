@@ -78,6 +78,7 @@ var variables = []variable{
 	{"TUTTI_RDMA_CLASS", nil},
 	{"TUTTI_RDMA_PKEY", nil},
 	{"TUTTI_RDMA_SL", nil},
+	{"TUTTI_REPLICAS", nil},
 	{"TUTTI_RESTART", nil},
 	{"TUTTI_STORE_PORT", nil},
 	{"TUTTI_SERVERS", nil},

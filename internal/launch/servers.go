@@ -1,6 +1,7 @@
 package launch
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
@@ -61,6 +62,9 @@ func (l *launcher) findServers(nodes []*node) error {
 			}
 		}
 		n.servers = []string{"TUTTI_SERVERS=" + strings.Join(addrs, ",")}
+		if l.Restarts > 0 && l.Servers > 1 {
+			n.servers = append(n.servers, "TUTTI_REPLICAS="+cmp.Or(os.Getenv("TUTTI_REPLICAS"), "2"))
+		}
 		return nil
 	})
 }

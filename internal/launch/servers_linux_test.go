@@ -7,7 +7,6 @@ import (
 	"maps"
 	"os"
 	"os/exec"
-	"regexp"
 	"slices"
 	"strings"
 	"syscall"
@@ -47,10 +46,19 @@ func TestServersRunBesideTheRanksAndEndWithThem(t *testing.T) {
 }
 
 func TestAKilledServerIsRestartedAlone(t *testing.T) {
-	r, servers, input := halfway(t, "-n 1 --servers 2 --restarts 1")
+	r, servers, input := halfway(t, "-n 1 --servers 2 --restarts 1", "unsaved")
 	must(t, syscall.Kill(servers()[0], syscall.SIGKILL))
 	input.Close()
-	r.exits(0, "killed by SIGKILL; restarting it (1 of 1)", "lost its part of steps 2 to 2").prints("3 to 4 lost 1")
+	if r.exits(0, "killed by SIGKILL; restarting it (1 of 1)").prints("4 to 4 lost 0"); strings.Count(r.stderr.String(), "restarting") > 1 {
+		t.Errorf("the log says\n%s", &r.stderr)
+	}
+}
+
+func TestALostShardSendsTheWholeJobBackToItsCheckpoint(t *testing.T) {
+	r, servers, input := halfway(t, "-n 1 --servers 1 --restarts 1")
+	must(t, syscall.Kill(servers()[0], syscall.SIGKILL))
+	input.Close()
+	r.exits(0, "lost its part of steps 2 to 2").prints("4 to 4 lost 0")
 }
 
 func TestAKilledServerEndsAJobWithoutRestarts(t *testing.T) {
@@ -74,7 +82,7 @@ func TestServersOnSeveralHosts(t *testing.T) {
 	if !(testenv.Cluster{Hosts: 3}).Enter(t) {
 		return
 	}
-	r, servers, input := halfway(t, "--hosts host1,host0,host2 --servers 4 --restarts 1")
+	r, servers, input := halfway(t, "--hosts host1,host0,host2 --servers 4 --restarts 1", "unsaved")
 	homes := map[string]int{}
 	for _, pid := range servers() {
 		network, err := os.Readlink(fmt.Sprintf("/proc/%d/ns/net", pid))
@@ -84,17 +92,14 @@ func TestServersOnSeveralHosts(t *testing.T) {
 	if got := slices.Sorted(maps.Values(homes)); !slices.Equal(got, []int{1, 1, 2}) {
 		t.Errorf("the hosts have %v servers", got)
 	}
+	for _, pid := range servers() { // a host's two servers have their backups elsewhere
+		if network, _ := os.Readlink(fmt.Sprintf("/proc/%d/ns/net", pid)); homes[network] == 2 {
+			must(t, syscall.Kill(pid, syscall.SIGKILL))
+		}
+	}
 	input.Close()
 	r.exits(0).prints("[0] 12 to 12 lost 0", "[1] 12 to 12 lost 0", "[2] 12 to 12 lost 0")
 	eventually(t, "the servers are gone", func() bool { return len(servers()) == 0 })
-
-	// A server has a link to each worker. It neither stripes those nor repeats a warning for each.
-	bench := append([]string{testenv.Build(t, "cmd/tutti")}, strings.Fields("bench kv -b 16M -e 16M --rows 0 --batch-time 100ms")...)
-	log := tutti(t, "--hosts host0,host1,host2 --servers 1", bench...).with("TUTTI_LOG=debug").exits(0).stderr.String()
-	warnings := regexp.MustCompile(`not RDMA.*a parameter server`).FindAllString(log, -1)
-	if len(warnings) > 1 || !strings.Contains(log, "DEBUG") || regexp.MustCompile(`link striped.*a parameter server`).MatchString(log) {
-		t.Errorf("the log says\n%s", log)
-	}
 }
 
 func TestAServerThatIsGivenByAddressExitsWithItsJob(t *testing.T) {

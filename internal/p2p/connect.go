@@ -39,9 +39,7 @@ func (w *Worker) openLink(conn net.Conn, rank int, dialer bool) (transport.Link,
 	if !w.near(rank) {
 		return w.network.open(conn, rank, dialer)
 	}
-	w.engine.Lock() // for Oversubscribe
 	t := shm.Transport{Peers: w.load.Ranks - 1, Oversubscribed: w.load.Oversubscribed, CoreCache: machine.Describe().CoreCache}
-	w.engine.Unlock()
 	link, err := t.Open(conn, dialer)
 	return link, t.Name(), err
 }

@@ -134,9 +134,6 @@ func (w *Worker) Close() error {
 	return errors.Join(w.network.transport.Close(), w.bounce.close())
 }
 
-// Oversubscribe sizes the links that are yet to open for a rank that has no core of its own.
-func (w *Worker) Oversubscribe() { w.load.Oversubscribed = true }
-
 // Inspect is for each tick of the watchdog. It drains the links that nobody reads.
 func (w *Worker) Inspect() {
 	for _, ep := range w.known {

@@ -15,7 +15,7 @@ type Policy struct {
 	Oversubscribed bool // ranks outnumber cores, so one that spins keeps another from running
 	Throttled      bool // by a CPU quota, which yielding spends as fast as working does
 	Dedicated      bool // spin even where this process has more ranks than threads; for tests
-	Idle           bool // the engine is one of many that wait for requests, so its naps are long
+	Idle           bool // the engine waits for requests, so its naps are long
 }
 
 // SetPolicy changes how e waits.

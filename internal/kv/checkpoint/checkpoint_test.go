@@ -10,11 +10,17 @@ import (
 	"math"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
+	"sync"
+	"syscall"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/kv/optimizer"
 	"github.com/tutti/tutti/internal/kv/shard"
 	"github.com/tutti/tutti/internal/kv/table"
 )
@@ -110,11 +116,80 @@ func TestAnyDamageIsNamedAndPassedOver(t *testing.T) {
 }
 
 func TestANewerVersionIsNotTakenForDamage(t *testing.T) {
-	f, text := twoCheckpoints(t), "tutti checkpoint 2\nanything\n"
+	f, text := twoCheckpoints(t), "tutti checkpoint 3\nanything\n"
 	text += fmt.Sprintf(lastLine, crc32.Checksum([]byte(text), castagnoli))
 	must(t, os.WriteFile(filepath.Join(f.Path(2), manifestName), []byte(text), 0o666))
 	if _, _, err := f.Restore(newest, 0, 1); err == nil || !strings.Contains(err.Error(), "use a newer one") {
 		t.Errorf("got %v", err)
+	}
+}
+
+func (f Folder) emptyShard(draft string, index int) (File, error) {
+	return f.WriteRecords(draft, index, func(*bufio.Writer) error { return nil })
+}
+
+func (f Folder) writeEmpty(keep int) (int, error) {
+	return f.Write(Manifest{}, keep, func(draft string) (File, error) { return f.emptyShard(draft, 0) })
+}
+
+func TestAFileThatCannotBeReadIsNotTakenForDamage(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("it needs /proc for a plain file whose reads fail")
+	}
+	f := twoCheckpoints(t)
+	m, err := ReadManifest(f.Path(2))
+	must(t, err)
+	m.Shards[0].Size = 0
+	text, err := m.encode()
+	must(t, errors.Join(err, os.WriteFile(filepath.Join(f.Path(2), manifestName), text, 0o666), os.Remove(shardPath(f.Path(2), 0))))
+	must(t, os.Symlink("/proc/self/mem", shardPath(f.Path(2), 0)))
+	if _, found, err := f.Restore(newest, 0, 1); !errors.Is(err, syscall.EIO) || found.Damaged != nil {
+		t.Errorf("found %v, %v", found, err)
+	}
+}
+
+func TestASnapshotIsOfItsMomentWhateverChanges(t *testing.T) {
+	s, _, err := Folder(version1).Restore(newest, 0, 1)
+	must(t, err)
+	defer s.Free()
+	f, m := Folder(t.TempDir()), ManifestOf(s)
+	snapshot := Take(s, m.Keys, new(sync.Mutex))
+	for range 20 { // enough for rows to be evicted
+		for _, k := range s.Keys {
+			for _, b := range k.Blocks {
+				k.Apply(b, 1, optimizer.Delay{}, bytes.Repeat([]byte{0x3f}, len(b.Value)))
+			}
+			if k.Sparse() {
+				must(t, k.Rows.Push(1, table.Batch{IDs: []uint64{2, 77}, Rows: slices.Repeat([]float32{1}, 2*k.Table.Width)}))
+			}
+		}
+	}
+	_, err = f.Write(m, 0, func(draft string) (File, error) { return f.WriteShard(t.Context(), draft, snapshot) })
+	must(t, err)
+	if got, want := describe(t, f, 1), describe(t, version1, 1); got != want {
+		t.Errorf("got\n%swant\n%s", got, want)
+	}
+}
+
+func TestAFolderStaysLockedWhileAnyProcessOfItsStoreLives(t *testing.T) {
+	f := Folder(t.TempDir())
+	first, err := f.Claim("ours")
+	must(t, err)
+	second, err := f.Join("ours")
+	must(t, err)
+	first()
+	lock, err := os.Open(f.join(lockName))
+	must(t, err)
+	defer lock.Close()
+	if !taken(lock, unix.LOCK_EX) {
+		t.Error("the lock has lapsed")
+	}
+	second()
+	other, err := f.Claim("theirs")
+	must(t, err)
+	other()
+	if _, err := f.Join("ours"); err == nil || !strings.Contains(err.Error(), "another store") {
+		t.Errorf("a store that has lost its folder gets %v", err)
 	}
 }
 
@@ -123,13 +198,13 @@ func TestOnlyOwnFilesAreRemoved(t *testing.T) {
 	for _, name := range []string{"draft-of-my-paper", "checkpoint-best", NewDraft()} {
 		must(t, os.Mkdir(f.join(name), 0o777))
 	}
-	number, err := f.Write(shard.New(0, 1), 2)
+	number, err := f.writeEmpty(2)
 	must(t, err)
 	names, err := filepath.Glob(f.join("*"))
 	if want := []string{f.Path(2), f.Path(number), f.join("checkpoint-best"), f.join("draft-of-my-paper")}; !slices.Equal(names, want) {
 		t.Errorf("the folder has %v, %v", names, err)
 	}
-	if _, err := f.WriteShard("../outside", shard.New(0, 1), nil); err == nil {
+	if _, err := f.emptyShard("../outside", 0); err == nil {
 		t.Error("a path is taken for a draft")
 	}
 }
@@ -138,7 +213,7 @@ func TestOddNamesHideNoCheckpoint(t *testing.T) {
 	f := twoCheckpoints(t)
 	must(t, os.Rename(f.Path(2), f.Path(99_999_999)))
 	must(t, os.Mkdir(f.Path(0), 0o777))
-	number, err := f.Write(shard.New(0, 1), 0)
+	number, err := f.writeEmpty(0)
 	must(t, err)
 	must(t, os.WriteFile(f.Path(number+1), nil, 0o666)) // no folder
 	if _, found, err := f.Restore(newest, 0, 1); err != nil || found.Number != 100_000_000 || len(found.Damaged) != 1 {
@@ -148,8 +223,8 @@ func TestOddNamesHideNoCheckpoint(t *testing.T) {
 
 func TestAShardThatServer0CannotSeeIsNotCommitted(t *testing.T) {
 	here, elsewhere, draft := Folder(t.TempDir()), Folder(t.TempDir()), NewDraft()
-	first, err := here.WriteShard(draft, shard.New(0, 2), nil)
-	second, other := elsewhere.WriteShard(draft, shard.New(1, 2), nil)
+	first, err := here.emptyShard(draft, 0)
+	second, other := elsewhere.emptyShard(draft, 1)
 	must(t, cmp.Or(err, other))
 	if _, err := here.Commit(draft, Manifest{Shards: []File{first, second}}, 0); err == nil || !strings.Contains(err.Error(), "shared folder") {
 		t.Errorf("got %v", err)
@@ -159,7 +234,7 @@ func TestAShardThatServer0CannotSeeIsNotCommitted(t *testing.T) {
 // Records are read before their checksum is known, so any bytes must be safe.
 func FuzzRecords(f *testing.F) {
 	dir := Folder(version1).Path(1)
-	m, err := readManifest(dir)
+	m, err := ReadManifest(dir)
 	for i := range m.Shards {
 		data, reading := os.ReadFile(shardPath(dir, i))
 		err = errors.Join(err, reading)
@@ -174,7 +249,7 @@ func FuzzRecords(f *testing.F) {
 			must(t, err)
 			l.keys = append(l.keys, k)
 		}
-		if err := l.read(bufio.NewReader(bytes.NewReader(data))); err != nil && err != errNonsense && !strings.Contains(err.Error(), "twice") {
+		if err := readRecords(bufio.NewReader(bytes.NewReader(data)), m.Keys, l.read); err != nil && err != errNonsense && !strings.Contains(err.Error(), "twice") {
 			t.Fatal(err)
 		}
 	})

@@ -8,16 +8,19 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"syscall"
 
+	"github.com/tutti/tutti/internal/kv/disk"
 	"github.com/tutti/tutti/internal/kv/shard"
 )
 
-// version is that of the format that is written.
-const version = 1
+// version is the newest of the format. It adds residuals, and a checkpoint without those is written as version 1.
+const version = 2
 
 const (
 	manifestName = "manifest"
@@ -35,12 +38,17 @@ type Manifest struct {
 	Session string       `json:"session"` // names the store, from Open to Close, that Pushes count in
 	Keys    []shard.Meta `json:"keys"`
 	Shards  []File       `json:"shards"`
+
+	// Metadata is that of the safetensors files that the store was imported from.
+	Metadata map[string]string `json:"metadata,omitempty"`
 }
 
 // A File describes the file of one shard.
 type File struct {
 	Size int64  `json:"size"`
 	CRC  uint32 `json:"crc32c"`
+
+	Residuals bool `json:"residuals,omitzero"` // it holds some
 }
 
 // damage says that a file is not as it was written.
@@ -50,7 +58,11 @@ func (d *damage) Error() string { return fmt.Sprintf("%s is damaged: %s", d.path
 
 func (m Manifest) encode() ([]byte, error) {
 	body, err := json.MarshalIndent(m, "", "\t")
-	text := fmt.Appendf(nil, firstLine+"%s\n", version, body)
+	needs := 1
+	if slices.ContainsFunc(m.Shards, func(f File) bool { return f.Residuals }) {
+		needs = version
+	}
+	text := fmt.Appendf(nil, firstLine+"%s\n", needs, body)
 	return fmt.Appendf(text, lastLine, crc32.Checksum(text, castagnoli)), err
 }
 
@@ -66,7 +78,8 @@ func open(path string) (*os.File, int64, error) {
 	return file, info.Size(), err
 }
 
-func readManifest(dir string) (m Manifest, err error) {
+// ReadManifest reads that of the checkpoint in dir.
+func ReadManifest(dir string) (m Manifest, err error) {
 	path := filepath.Join(dir, manifestName)
 	file, size, err := open(path)
 	if err != nil {
@@ -77,15 +90,15 @@ func readManifest(dir string) (m Manifest, err error) {
 		return m, &damage{path, fmt.Sprintf("it has %d bytes", size)}
 	}
 	text := make([]byte, size)
-	if _, err := file.ReadAt(text, 0); err != nil {
-		return m, &damage{path, err.Error()}
+	if _, err := io.ReadFull(disk.Patient(file), text); err != nil {
+		return m, err
 	}
 	text, last := text[:len(text)-lastLineSize], text[len(text)-lastLineSize:]
 	if string(last) != fmt.Sprintf(lastLine, crc32.Checksum(text, castagnoli)) {
 		return m, &damage{path, "its checksum is wrong"}
 	}
 	first, body, _ := bytes.Cut(text, []byte("\n"))
-	if string(first)+"\n" != fmt.Sprintf(firstLine, version) {
+	if line := string(first) + "\n"; line != fmt.Sprintf(firstLine, 1) && line != fmt.Sprintf(firstLine, version) {
 		return m, fmt.Errorf("%s begins with %.40q, and this tutti reads up to version %d; use a newer one", path, first, version)
 	}
 	if err = json.Unmarshal(body, &m); err == nil {

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/tutti/tutti/internal/kv/disk"
 	"github.com/tutti/tutti/internal/kv/shard"
 )
 
@@ -27,32 +28,42 @@ type Restored struct {
 
 // Restore returns one server's shard from the newest checkpoint that c allows and that is not damaged. With
 // none at all the shard is empty, but with damaged ones alone that is an error.
-func (f Folder) Restore(c Choice, index, servers int) (*shard.Shard, Restored, error) {
-	var r Restored
+func (f Folder) Restore(c Choice, index, servers int) (s *shard.Shard, r Restored, err error) {
+	r, err = f.Newest(c, func(dir string, m Manifest) (err error) {
+		s, err = load(dir, m, c.Session, index, servers)
+		return err
+	})
+	if err == nil && r.Number == 0 {
+		s = shard.New(index, servers)
+	}
+	return s, r, err
+}
+
+// Newest calls use with one checkpoint that c allows after another, the newest first, until it finds no damage.
+func (f Folder) Newest(c Choice, use func(dir string, m Manifest) error) (r Restored, err error) {
 	numbers, err := f.Numbers()
 	if err != nil {
-		return nil, r, err
+		return r, err
 	}
 	for _, r.Number = range numbers {
 		if r.Number > c.UpTo && c.Session == "" {
 			continue
 		}
-		var s *shard.Shard
-		m, err := readManifest(f.Path(r.Number))
+		m, err := ReadManifest(f.Path(r.Number))
 		if err == nil && r.Number > c.UpTo && m.Session != c.Session {
 			continue
 		} else if err == nil {
-			s, err = load(f.Path(r.Number), m, c.Session, index, servers)
+			err = use(f.Path(r.Number), m)
 		}
 		if !errors.As(err, new(*damage)) {
-			return s, r, err
+			return r, err
 		}
 		r.Damaged = append(r.Damaged, err.Error())
 	}
 	if r.Number = 0; r.Damaged != nil {
-		return nil, r, fmt.Errorf("no checkpoint is whole: %s; to start afresh, move them away", strings.Join(r.Damaged, "; "))
+		return r, fmt.Errorf("no checkpoint is whole: %s; to start afresh, move them away", strings.Join(r.Damaged, "; "))
 	}
-	return shard.New(index, servers), r, nil
+	return r, nil
 }
 
 // Is reports whether path is a checkpoint, as opposed to a folder of them.
@@ -61,13 +72,35 @@ func Is(path string) bool {
 	return err == nil
 }
 
-// Read returns all of the checkpoint at path as one shard.
-func Read(path string) (*shard.Shard, error) {
-	m, err := readManifest(path)
-	if err != nil {
-		return nil, err
+// Scan streams all records of a checkpoint to use, which need not read all of a body. They are not to be trusted
+// unless it returns nil.
+func Scan(dir string, m Manifest, use func(r Record, body io.Reader) error) error {
+	filled := make([]int, len(m.Keys))
+	for i, file := range m.Shards {
+		if err := readFile(shardPath(dir, i), file, m.Keys, func(record Record, r *bufio.Reader) error {
+			body := &io.LimitedReader{R: r, N: record.Size}
+			if record.Values {
+				filled[record.Key] += record.Count
+			}
+			err := use(record, body)
+			if err == nil {
+				_, err = r.Discard(int(body.N))
+			}
+			return err
+		}); err != nil {
+			return err
+		}
 	}
-	return load(path, m, "", 0, 1)
+	for i, k := range m.Keys {
+		if filled[i] != k.Len {
+			return incomplete(dir, k.Key)
+		}
+	}
+	return nil
+}
+
+func incomplete(dir, key string) error {
+	return &damage{dir, fmt.Sprintf("it does not hold each element of %q once", key)}
 }
 
 // load reads one server's shard. The workers' counts of pushes go on only within their session.
@@ -78,6 +111,7 @@ func load(dir string, m Manifest, session string, index, servers int) (_ *shard.
 			l.shard.Free()
 		}
 	}()
+	l.shard.Metadata = m.Metadata
 	for _, meta := range m.Keys {
 		if session == "" || m.Session != session {
 			meta.Base, meta.Pushes = meta.Step(), nil
@@ -90,19 +124,19 @@ func load(dir string, m Manifest, session string, index, servers int) (_ *shard.
 	}
 	for i, file := range m.Shards {
 		if i == index || len(m.Shards) != servers {
-			if err := l.readFile(shardPath(dir, i), file); err != nil {
+			if err := readFile(shardPath(dir, i), file, m.Keys, l.read); err != nil {
 				return nil, err
 			}
 		}
 	}
 	if k := l.lacking(); k != nil {
-		return nil, &damage{dir, fmt.Sprintf("it does not hold each element of %q once", k.Key)}
+		return nil, incomplete(dir, k.Key)
 	}
 	return l.shard, nil
 }
 
 // readFile reads a file in one pass, so its records are not to be trusted before the end.
-func (l *loader) readFile(path string, want File) error {
+func readFile(path string, want File, keys []shard.Meta, read func(Record, *bufio.Reader) error) error {
 	file, size, err := open(path)
 	if err != nil {
 		return err
@@ -112,11 +146,11 @@ func (l *loader) readFile(path string, want File) error {
 		return &damage{path, fmt.Sprintf("it has %d bytes, not %d", size, want.Size)}
 	}
 	sum := crc32.New(castagnoli)
-	r := bufio.NewReaderSize(io.TeeReader(file, sum), 1<<20)
-	refused := l.read(r)
+	r := bufio.NewReaderSize(io.TeeReader(disk.Patient(file), sum), 1<<20)
+	refused := readRecords(r, keys, read)
 	switch _, err := io.Copy(io.Discard, r); {
 	case err != nil:
-		return &damage{path, err.Error()}
+		return err
 	case sum.Sum32() != want.CRC:
 		return &damage{path, "its checksum is wrong"}
 	case refused == errNonsense:

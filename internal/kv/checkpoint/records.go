@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/job"
 	"github.com/tutti/tutti/internal/kv/shard"
 	"github.com/tutti/tutti/internal/kv/table"
 )
@@ -18,7 +19,7 @@ import (
 type head struct {
 	Kind  uint32
 	Key   uint32 // its place in the manifest
-	Steps uint64 // that the optimizer has taken
+	Steps uint64 // that the optimizer has taken; of a residual, the worker
 	From  uint64 // a block's first element
 	Count uint64
 }
@@ -27,42 +28,80 @@ const (
 	kindBlock      = 1 // the values, then each slot of the optimizer's state
 	kindRows       = 2 // entries: id, age, values, state
 	kindCandidates = 3 // entries: id, age, count
-
-	entryHead = 12 // the bytes of id and age
+	kindResidual   = 4 // a worker's, of compression
 )
 
 // errNonsense is for contents that no writer makes.
 var errNonsense = errors.New("it holds a record that makes no sense")
 
-// writeRecords writes s's part of keys. The writer keeps its first error.
-func writeRecords(w *bufio.Writer, s *shard.Shard, keys []shard.Meta) {
-	for i, meta := range keys {
-		k := s.Keys[meta.Key]
-		for _, b := range k.Blocks {
-			_ = binary.Write(w, binary.LittleEndian, head{kindBlock, uint32(i), b.Steps, uint64(b.From), uint64(b.Len())})
-			_, _ = w.Write(b.Value)
-			_, _ = w.Write(b.State)
-		}
-		if k.Rows != nil {
-			writeEntries(w, head{Kind: kindRows, Key: uint32(i)}, k.Rows)
-			writeEntries(w, head{Kind: kindCandidates, Key: uint32(i)}, k.Rows)
-		}
-	}
+func (h head) append(to []byte) []byte { return append(to, buffer.Raw([]head{h})...) }
+
+// A Record is the head of one, for a program that streams a checkpoint.
+type Record struct {
+	Key         int  // its place in the manifest
+	Values      bool // it begins with Count elements of a dense value, from the element From
+	Rows        bool // it has Count entries, each an id, 4 bytes, a row and its state
+	From, Count int
+	Size        int64 // of what follows the head
+	head        head
 }
 
-func writeEntries(w *bufio.Writer, h head, t *table.Table) {
-	entries := t.Entries(h.Kind == kindCandidates)
-	for range entries {
-		h.Count++
+// EntryHead is the bytes of an entry before its row.
+const EntryHead = 12
+
+// NewRecord returns the head for so many values or rows of a key that has no optimizer.
+func NewRecord(rows bool, count int) Record {
+	if rows {
+		return Record{head: head{Kind: kindRows, Count: uint64(count)}}
 	}
-	h.Steps = t.Pushes()
-	_ = binary.Write(w, binary.LittleEndian, h)
-	var entry []byte
-	for e := range entries {
-		entry = binary.LittleEndian.AppendUint32(binary.LittleEndian.AppendUint64(entry[:0], e.ID), e.Age)
-		entry = append(entry, buffer.Raw(e.Data)...)
-		if _, err := w.Write(entry); err != nil {
-			return
+	return Record{head: head{Kind: kindBlock, Count: uint64(count)}}
+}
+
+// Bytes returns the head as it is written, for the key at a place in the manifest.
+func (r Record) Bytes(key int) []byte {
+	r.head.Key = uint32(key)
+	return r.head.append(nil)
+}
+
+// describe checks a head.
+func (h head) describe(keys []shard.Meta) (r Record, err error) {
+	if int(h.Key) >= len(keys) || h.Count > 1<<40 {
+		return r, errNonsense
+	}
+	k, each := &keys[h.Key], 0
+	switch block := !k.Sparse() && h.From <= uint64(k.Len) && h.Count <= uint64(k.Len)-h.From; {
+	case h.Kind == kindBlock && block:
+		each = k.Elem().Size() * (1 + k.Optimizer.Slots())
+	case h.Kind == kindResidual && block && h.Steps < job.MaxSize:
+		each = k.Elem().Size()
+	case h.Kind == kindRows && k.Sparse():
+		each = EntryHead + 4*k.RowLen(true)
+	case h.Kind == kindCandidates && k.Sparse():
+		each = EntryHead + 4
+	default:
+		return r, errNonsense
+	}
+	return Record{int(h.Key), h.Kind == kindBlock, h.Kind == kindRows, int(h.From), int(h.Count), int64(h.Count) * int64(each), h}, nil
+}
+
+// readRecords calls read with each record, of which it must take the rest from r.
+func readRecords(r *bufio.Reader, keys []shard.Meta, read func(Record, *bufio.Reader) error) error {
+	for h := make([]head, 1); ; {
+		_, err := io.ReadFull(r, buffer.Raw(h))
+		if err == io.EOF {
+			return nil
+		}
+		var record Record
+		if err == nil {
+			record, err = h[0].describe(keys)
+		}
+		if err == nil {
+			err = read(record, r)
+		}
+		if err == io.EOF || err == io.ErrUnexpectedEOF {
+			return errNonsense
+		} else if err != nil {
+			return err
 		}
 	}
 }
@@ -74,40 +113,23 @@ type loader struct {
 	filled []int        // the elements of each that have been read
 }
 
-func (l *loader) read(r *bufio.Reader) error {
-	for {
-		var h head
-		err := binary.Read(r, binary.LittleEndian, &h)
-		switch {
-		case err == io.EOF:
-			return nil
-		case err != nil:
-		case int(h.Key) >= len(l.keys) || (h.Kind == kindBlock) == l.keys[h.Key].Sparse():
-			err = errNonsense
-		case h.Kind == kindBlock:
-			err = l.readBlock(r, h)
-		case h.Kind == kindRows || h.Kind == kindCandidates:
-			err = l.readEntries(r, h)
-		default:
-			err = errNonsense
-		}
-		if err == io.EOF || err == io.ErrUnexpectedEOF {
-			return errNonsense
-		} else if err != nil {
-			return err
-		}
+func (l *loader) read(record Record, r *bufio.Reader) error {
+	if l.keys[record.Key].Sparse() {
+		return l.readEntries(r, record.head)
 	}
+	return l.readBlock(r, record.head)
 }
 
 // readBlock copies a block to those of the shard that it overlaps.
 func (l *loader) readBlock(r *bufio.Reader, h head) error {
 	k := l.keys[h.Key]
-	if h.From > uint64(k.Len) || h.Count > uint64(k.Len)-h.From {
-		return errNonsense
-	}
 	from, to, size := int(h.From), int(h.From+h.Count), k.Elem().Size()
 	first, _ := slices.BinarySearchFunc(k.Blocks, from, func(b *shard.Block, from int) int { return b.To - from })
-	for slot := -1; slot < k.Optimizer.Slots(); slot++ {
+	slots := k.Optimizer.Slots()
+	if h.Kind == kindResidual {
+		slots = 0
+	}
+	for slot := -1; slot < slots; slot++ {
 		at := from
 		for _, b := range k.Blocks[first:] {
 			lo, hi := max(b.From, from), min(b.To, to)
@@ -117,7 +139,10 @@ func (l *loader) readBlock(r *bufio.Reader, h head) error {
 				continue
 			}
 			dst := b.Value
-			if slot >= 0 {
+			if h.Kind == kindResidual {
+				dst = b.Residual(int(h.Steps))
+				b.SetResidual(int(h.Steps), dst)
+			} else if slot >= 0 {
 				dst = b.State[slot*len(b.Value):]
 			} else {
 				b.Steps = max(b.Steps, h.Steps)
@@ -146,12 +171,12 @@ func (l *loader) readEntries(r *bufio.Reader, h head) error {
 	if k.Rows.Pushes() == 0 {
 		k.Rows.Resume(h.Steps)
 	}
-	entry := make([]byte, entryHead+4*words)
+	entry := make([]byte, EntryHead+4*words)
 	for range h.Count {
 		if _, err := io.ReadFull(r, entry); err != nil {
 			return err
 		}
-		e := table.Entry{ID: binary.LittleEndian.Uint64(entry), Age: binary.LittleEndian.Uint32(entry[8:]), Data: buffer.As[uint32](entry[entryHead:])}
+		e := table.Entry{ID: binary.LittleEndian.Uint64(entry), Age: binary.LittleEndian.Uint32(entry[8:]), Data: buffer.As[uint32](entry[EntryHead:])}
 		if shard.ServerOf(e.ID, l.shard.Servers) != l.shard.Index {
 			continue
 		}

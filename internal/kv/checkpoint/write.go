@@ -2,6 +2,7 @@ package checkpoint
 
 import (
 	"bufio"
+	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -65,8 +66,19 @@ func (f Folder) Clean() {
 	}
 }
 
-// WriteShard writes s's part of keys, which it has, to a draft.
-func (f Folder) WriteShard(draft string, s *shard.Shard, keys []shard.Meta) (File, error) {
+// WriteShard writes a snapshot to a draft, unless ctx ends first, and closes it. The caller does not hold its guard.
+func (f Folder) WriteShard(ctx context.Context, draft string, s *Snapshot) (File, error) {
+	defer s.close()
+	file, err := f.WriteRecords(draft, s.index, func(w *bufio.Writer) error {
+		s.write(ctx, w)
+		return ctx.Err()
+	})
+	file.Residuals = s.residuals
+	return file, err
+}
+
+// WriteRecords writes a shard's file of a draft. The writer keeps its first error.
+func (f Folder) WriteRecords(draft string, index int, write func(*bufio.Writer) error) (File, error) {
 	if !draftName.MatchString(draft) {
 		return File{}, fmt.Errorf("%.80q is not the name of a draft", draft)
 	}
@@ -75,8 +87,8 @@ func (f Folder) WriteShard(draft string, s *shard.Shard, keys []shard.Meta) (Fil
 	}
 	var size counter
 	sum := crc32.New(castagnoli)
-	err := disk.Write(shardPath(f.join(draft), s.Index), func(w *bufio.Writer) { writeRecords(w, s, keys) }, sum, &size)
-	return File{int64(size), sum.Sum32()}, err
+	err := disk.Write(shardPath(f.join(draft), index), write, sum, &size)
+	return File{Size: int64(size), CRC: sum.Sum32()}, err
 }
 
 // A counter counts the bytes that are written to it.
@@ -103,7 +115,7 @@ func (f Folder) Commit(draft string, m Manifest, keep int) (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	if err := disk.Write(filepath.Join(dir, manifestName), func(w *bufio.Writer) { _, _ = w.Write(text) }); err != nil {
+	if err := disk.Write(filepath.Join(dir, manifestName), func(w *bufio.Writer) error { _, err := w.Write(text); return err }); err != nil {
 		return 0, err
 	}
 	older, err := f.Numbers()
@@ -127,15 +139,24 @@ func (f Folder) Commit(draft string, m Manifest, keep int) (int, error) {
 }
 
 // Write writes a store that is all in one shard, and is otherwise like Commit.
-func (f Folder) Write(s *shard.Shard, keep int) (number int, err error) {
+func (f Folder) Write(m Manifest, keep int, write func(draft string) (File, error)) (number int, err error) {
 	f.Clean()
 	defer f.Clean()
-	m, draft := Manifest{Keys: []shard.Meta{}, Shards: make([]File, 1)}, NewDraft()
-	for _, k := range s.Sorted() {
-		m.Keys = append(m.Keys, k.Meta)
-	}
-	if m.Shards[0], err = f.WriteShard(draft, s, m.Keys); err != nil {
+	draft := NewDraft()
+	file, err := write(draft)
+	if err != nil {
 		return 0, err
 	}
+	m.Shards = []File{file}
 	return f.Commit(draft, m, keep)
+}
+
+// ManifestOf returns that of all keys of a store that is in one shard.
+func ManifestOf(s *shard.Shard) Manifest {
+	m := Manifest{Keys: []shard.Meta{}, Metadata: s.Metadata}
+	for _, k := range s.Sorted() {
+		m.Keys = append(m.Keys, k.Meta)
+		m.Keys[len(m.Keys)-1].Pushes = slices.Clone(k.Pushes)
+	}
+	return m
 }

@@ -2,7 +2,9 @@ package client
 
 import (
 	"bytes"
+	"cmp"
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"slices"
@@ -23,8 +25,9 @@ const _ = uint(comm.MaxPost - MaxBlob - 2*shard.MaxKey)
 // Blobs go from worker to worker as notes on the store's communicator, so they need no server and outlive
 // any. A note's first byte says what it is.
 const (
-	noteBlob = iota // then a name and the blob
-	noteLeft        // a worker has closed the store
+	noteBlob  = iota // then a name and the blob
+	noteLeft         // a worker has closed the store
+	noteSaved        // then the number of a call of Checkpoint, and why it has failed
 )
 
 // remindAfter is how long WaitFor waits before it says so in the log.
@@ -35,18 +38,22 @@ type board struct {
 	mu    sync.Mutex
 	read  int
 	blobs map[string][]byte
+	saved map[int]string
 	left  int
 }
 
 // catchUp reads the new notes, and returns a channel that is closed at the next. The caller holds mu.
 func (b *board) catchUp(c *comm.Comm) <-chan struct{} {
 	if b.blobs == nil {
-		b.blobs = map[string][]byte{}
+		b.blobs, b.saved = map[string][]byte{}, map[int]string{}
 	}
 	notes, changed := c.Posted()
 	for _, note := range notes[b.read:] {
 		if note[0] == noteLeft {
 			b.left++
+			continue
+		} else if note[0] == noteSaved {
+			b.saved[int(binary.LittleEndian.Uint64(note[1:]))] = string(note[9:])
 			continue
 		}
 		r := wire.NewReader(note[1:])
@@ -97,19 +104,27 @@ func (s *Store) WaitFor(ctx context.Context, name string) (_ []byte, err error) 
 	defer time.AfterFunc(remindAfter, func() {
 		s.log.Warn(fmt.Sprintf("tutti: rank %d has waited %v for a worker to publish %q", s.comm.Rank(), remindAfter, name))
 	}).Stop()
+	var blob []byte
+	err = s.awaitBoard(ctx, func(b *board) (found bool, _ error) {
+		if blob, found = b.blobs[name]; !found && b.left > 0 && b.left == s.comm.Size()-1 {
+			return false, errors.New("all other workers have closed the store without publishing it")
+		}
+		return found, nil
+	})
+	return slices.Clone(blob), err
+}
+
+// awaitBoard waits until look finds something, or has an error.
+func (s *Store) awaitBoard(ctx context.Context, look func(*board) (found bool, err error)) (err error) {
 	for {
 		s.board.mu.Lock()
 		changed := s.board.catchUp(s.comm)
-		blob, found := s.board.blobs[name]
-		left := s.board.left
+		found, never := look(&s.board)
 		s.board.mu.Unlock()
-		switch {
-		case found:
-			return slices.Clone(blob), nil
-		case err != nil:
-			return nil, err
-		case left > 0 && left == s.comm.Size()-1:
-			return nil, errors.New("all other workers have closed the store without publishing it")
+		if found {
+			return nil
+		} else if err = cmp.Or(err, never); err != nil {
+			return err
 		}
 		select {
 		case <-changed:
@@ -121,4 +136,13 @@ func (s *Store) WaitFor(ctx context.Context, name string) (_ []byte, err error) 
 			err = s.comm.Err()
 		}
 	}
+}
+
+// postSaved tells the other workers what has become of a checkpoint.
+func (s *Store) postSaved(number int, err error) {
+	note := binary.LittleEndian.AppendUint64([]byte{noteSaved}, uint64(number))
+	if err != nil {
+		note = fmt.Appendf(note, "%.4096v", err)
+	}
+	s.comm.Post(note)
 }

@@ -30,6 +30,11 @@ type op struct {
 	key    *key
 	number uint64 // of its push, once it runs
 	rate   float64
+
+	// With servers.
+	requests []*request
+	end      func() // for when those are finished
+	vetoed   bool   // its push has had a round, which changed nothing
 }
 
 // usable returns why no call can begin, or nil. The caller holds mu.
@@ -51,7 +56,7 @@ func (s *Store) unfinished() []*progress.Request { return append(slices.Clone(s.
 
 // A call is one that has been checked.
 type call struct {
-	name      string
+	name      string // without its key, if it has ops
 	exclusive bool
 	ops       []*op
 	body      func() error
@@ -89,13 +94,23 @@ func (s *Store) run(c call) error {
 	if err == nil {
 		err = c.body()
 	}
+	if err == nil {
+		return nil
+	} else if len(c.ops) == 1 {
+		c.name = naming(c.name, c.ops[0].Key)
+	}
+	return inCall(c.name, s.report(err))
+}
+
+// report returns what a call does for err, which fails the store unless it is a refusal.
+func (s *Store) report(err error) error {
 	if err != nil && !Refused(err) {
 		err = s.fail(err)
 		s.mu.Lock()
 		s.reported = true
 		s.mu.Unlock()
 	}
-	return inCall(c.name, err)
+	return err
 }
 
 // inTurn runs a call on this goroutine. The caller holds mu, which it releases.
@@ -152,29 +167,26 @@ func (s *Store) Start(ctx context.Context, name string, ops []Op, finish func(er
 
 // begin checks and counts ops. The caller holds mu.
 func (s *Store) begin(ctx context.Context, name string, asked []Op) (c call, err error) {
-	whole := name
-	if len(asked) == 1 {
-		whole = naming(name, asked[0].Key)
+	if err := s.usable(ctx); err != nil && len(asked) == 1 {
+		return c, inCall(naming(name, asked[0].Key), err)
+	} else if err != nil {
+		return c, inCall(name, err)
 	}
-	if err := s.usable(ctx); err != nil {
-		return c, inCall(whole, err)
-	}
-	ops, named := make([]*op, len(asked)), make(map[*key]bool, len(asked))
+	ops := make([]*op, len(asked))
+	s.calls++
 	for i, a := range asked {
-		ops[i] = &op{Op: a, key: s.keys[a.Key]}
-		if err := ops[i].check(s.config.Mode == Geo); err != nil {
+		o := &op{Op: a, key: s.keys[a.Key]}
+		if err := o.check(s.config.Mode == Geo); err != nil {
 			return c, inCall(naming(name, a.Key), err)
-		} else if named[ops[i].key] {
+		} else if o.key.named == s.calls {
 			return c, inCall(naming(name, a.Key), errors.New("the key is in the batch twice"))
 		}
-		named[ops[i].key] = true
+		ops[i], o.key.named = o, s.calls
 	}
 	save := s.count(ops)
-	return call{whole, save || len(s.config.Servers) == 0, ops, func() error {
+	return call{name, save || len(s.config.Servers) == 0, ops, func() error {
 		if save {
-			if err := s.backend.checkpoint(ctx, true); Refused(err) {
-				s.log.Error("tutti: a periodic checkpoint has failed; the one before it stays", "cause", err)
-			} else if err != nil {
+			if err := s.savePeriodically(ctx); err != nil {
 				return err
 			}
 		}
@@ -188,7 +200,7 @@ func (s *Store) count(ops []*op) (save bool) {
 	every := uint64(s.config.CheckpointEvery)
 	if every > 0 && slices.ContainsFunc(ops, func(o *op) bool { return given(o.Push) && o.key.pushes >= o.key.saved+every }) {
 		s.beginPeriod()
-		save = s.config.Mode != Sync || s.comm.Rank() == 0
+		save = s.leads() || s.savesTogether()
 	}
 	for _, o := range ops {
 		if given(o.Push) {
@@ -201,18 +213,26 @@ func (s *Store) count(ops []*op) (save bool) {
 
 // take numbers the pushes of ops, and does them. If they are refused, they do not count.
 func (s *Store) take(ctx context.Context, ops []*op) error {
-	pushes := pushing(ops)
-	for _, o := range pushes {
-		o.number = o.key.taken + 1
+	for _, o := range ops {
+		if given(o.Push) {
+			o.number = o.key.taken + 1
+		}
 	}
 	err := s.doStaged(ctx, ops)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for _, o := range pushes {
-		if err != nil && Refused(err) {
-			o.key.pushes--
-		} else {
+	refused := err != nil && Refused(err)
+	for _, o := range ops {
+		if given(o.Push) && (!refused || o.vetoed) {
 			o.key.taken++
+		}
+		if o.vetoed {
+			o.key.vetoed++
+		}
+	}
+	if refused {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		for _, o := range pushing(ops) {
+			o.key.pushes--
 		}
 	}
 	return err

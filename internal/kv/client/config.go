@@ -42,6 +42,7 @@ type Config struct {
 	CheckpointEvery int
 	Servers         []string
 	Token           string
+	Replicas        int
 }
 
 // SplitServers reads a list of addresses with commas or white space between them. The result is not nil.
@@ -57,6 +58,13 @@ func (c *Config) complete() (err error) {
 			return fmt.Errorf("TUTTI_SERVERS: %w", err)
 		}
 	}
+	if text := strings.TrimSpace(os.Getenv("TUTTI_REPLICAS")); c.Replicas == 0 && text != "" {
+		if text != "1" && text != "2" {
+			return fmt.Errorf("TUTTI_REPLICAS is %.40q, and must be 1 or 2", text)
+		}
+		c.Replicas = min(int(text[0]-'0'), len(c.Servers))
+	}
+	c.Replicas = cmp.Or(c.Replicas, 1)
 	if c.Mode == Geo {
 		c.GeoSteps = cmp.Or(c.GeoSteps, defaultGeoSteps)
 	}
@@ -74,6 +82,8 @@ func (c *Config) check() error {
 		return fmt.Errorf("the mode %s needs servers; start the job with tutti run --servers 1, or name them in TUTTI_SERVERS", ModeNames[c.Mode])
 	case min(c.Staleness, c.GeoSteps, c.CheckpointEvery) < 0:
 		return errors.New("none of Staleness, GeoSteps and CheckpointEvery can be negative")
+	case c.Replicas != 1 && (c.Replicas != 2 || len(c.Servers) < 2):
+		return fmt.Errorf("the number of Replicas is %d, and must be 1 or, with two or more servers, 2", c.Replicas)
 	case c.Staleness > 0 && c.Mode != Async:
 		return errors.New("a bound on Staleness is for the mode async")
 	case c.GeoSteps > 0 && c.Mode != Geo:
@@ -98,7 +108,7 @@ func (c *Config) codec() codec.Codec {
 
 // String has all that the workers must agree on. They may know the servers by different addresses.
 func (c *Config) String() string {
-	return fmt.Sprintf("{mode %s, %d servers, optimizer %v, staleness %d, geo steps %d, compression %s %v, checkpoints %q every %d}",
-		ModeNames[c.Mode], len(c.Servers), c.Optimizer, c.Staleness, c.GeoSteps, codec.Names[c.Compression], c.Threshold,
+	return fmt.Sprintf("{mode %s, %d servers, %d replicas, optimizer %v, staleness %d, geo steps %d, compression %s %v, checkpoints %q every %d}",
+		ModeNames[c.Mode], len(c.Servers), c.Replicas, c.Optimizer, c.Staleness, c.GeoSteps, codec.Names[c.Compression], c.Threshold,
 		c.Checkpoints, c.CheckpointEvery)
 }

@@ -90,13 +90,18 @@ func (l *local) pushOnDevice(ctx context.Context, o *op) error {
 }
 
 // settle copies a value that resides on a GPU to its blocks.
-func (k *key) settle(ctx context.Context) error {
+func (l *local) settle(ctx context.Context, k *key) error {
 	if k.resident.Device() == nil {
 		return nil
 	}
 	host, err := download(ctx, k.resident)
 	if err == nil {
-		k.eachBlock(host.Bytes(), func(b *shard.Block, part []byte) { copy(b.Value, part) })
+		k.eachBlock(host.Bytes(), func(b *shard.Block, part []byte) {
+			l.guard.Lock()
+			defer l.guard.Unlock()
+			b.Touch()
+			copy(b.Value, part)
+		})
 	}
 	return err
 }
@@ -116,7 +121,7 @@ func (l *local) pullOnDevice(ctx context.Context, o *op) error {
 	if k.resident.Device() != nil && (o.Pull.Device() == nil || o.Pull.Device() == k.resident.Device()) {
 		return copyOn(ctx, k.resident, o.Pull, k.resident)
 	}
-	if err := k.settle(ctx); err != nil {
+	if err := l.settle(ctx, k); err != nil {
 		return err
 	}
 	host := make([]byte, o.Pull.Size())

@@ -18,13 +18,10 @@ import (
 //
 // The servers also keep the optimizer's state, for checkpoints and for the next to use a row: that of whichever worker
 // has handed it in last. A row's state travels with it, and a dense value's is handed in at each checkpoint.
-type geo struct {
-	*remote
-	all []*key
-}
+type geo struct{ *remote }
 
-// A replica is a worker's copy of a key.
-type replica struct {
+// An ownCopy is a worker's copy of a key.
+type ownCopy struct {
 	unsent  uint64 // the number of the latest push, if the servers have yet to hear of it
 	fetched bool
 
@@ -39,12 +36,17 @@ type replica struct {
 	places map[uint64]int // among them
 }
 
-func (g *geo) init(ctx context.Context, k *key, value []byte) error {
-	if err := g.remote.init(ctx, k, value); err != nil {
-		return err
+func (g *geo) init(ctx context.Context, keys []*key, values [][]byte) error {
+	err := g.remote.init(ctx, keys, values)
+	for i := 0; i < len(keys) && err == nil; i++ {
+		err = g.makeCopy(ctx, keys[i], values[i])
 	}
-	k.replica, g.all = new(replica), append(g.all, k)
-	r := k.replica
+	return err
+}
+
+func (g *geo) makeCopy(ctx context.Context, k *key, value []byte) error {
+	k.own = new(ownCopy)
+	r := k.own
 	if k.Sparse() {
 		r.rows, r.places = table.New(table.Config{Width: k.Table.Width}, k.Optimizer), map[uint64]int{}
 		r.rows.Resume(k.base)
@@ -56,26 +58,26 @@ func (g *geo) init(ctx context.Context, k *key, value []byte) error {
 
 // moveState sets or pulls the servers' state of a dense value's optimizer.
 func (g *geo) moveState(ctx context.Context, k *key, verb protocol.Verb) error {
-	p, block, slots := k.placed, k.replica.block, k.Optimizer.Slots()
+	p, block, slots := k.placed, k.own.block, k.Optimizer.Slots()
 	if slots == 0 {
 		return nil
 	}
 	slot := func(span shard.Span, i int) []byte { return p.part(span, block.State[i*len(block.Value):]) }
-	var b batch
+	b := g.newBatch()
 	for _, span := range p.spans {
 		request := p.request(verb|protocol.State, span)
 		if verb == protocol.Pull {
 			request.answer = make([]byte, slots*len(slot(span, 0)))
 		}
 		for i := 0; i < slots && verb == protocol.Set; i++ {
-			request.Steps, request.Data = block.Steps, append(request.Data, slot(span, i)...)
+			request.Number, request.Data = block.Steps, append(request.Data, slot(span, i)...)
 		}
-		b.post(g.links[span.Server], request)
+		b.add(span.Server, request)
 	}
-	err := b.wait(ctx, g.remote)
+	err := b.finish(ctx)
 	for n, span := range p.spans {
 		for i := 0; i < slots && verb == protocol.Pull; i++ {
-			block.Steps = max(block.Steps, b.requests[n].head.Steps)
+			block.Steps = max(block.Steps, b.requests[n].number)
 			copy(slot(span, i), b.requests[n].answer[i*len(slot(span, i)):])
 		}
 	}
@@ -92,11 +94,11 @@ func (g *geo) do(ctx context.Context, ops []*op) error {
 	}
 	var due []*key
 	for _, o := range pushes {
-		if err := o.stepReplica(); err != nil {
+		if err := o.stepCopy(); err != nil {
 			return o.about(ops, err)
 		}
 		// What a table's copy holds must fit one message, also after the next step.
-		if o.number%uint64(g.config.GeoSteps) == 0 || 4*len(o.key.replica.bases.Rows) > protocol.MaxBody/4 {
+		if o.number%uint64(g.config.GeoSteps) == 0 || 4*len(o.key.own.bases.Rows) > protocol.MaxBody/4 {
 			due = append(due, o.key)
 		}
 	}
@@ -106,13 +108,13 @@ func (g *geo) do(ctx context.Context, ops []*op) error {
 	// A copy that has not moved is fetched afresh, so that a worker that only pulls sees the others' work.
 	pulls := slices.DeleteFunc(slices.Clone(ops), func(o *op) bool { return !given(o.Pull) })
 	for _, o := range pulls {
-		if o.key.replica.unsent == 0 {
-			o.key.forgetReplica()
+		if o.key.own.unsent == 0 {
+			o.key.forgetCopy()
 		}
 	}
 	err := g.fetch(ctx, pulls)
 	for _, o := range pulls {
-		if r := o.key.replica; err == nil && r.rows != nil {
+		if r := o.key.own; err == nil && r.rows != nil {
 			err = r.rows.Pull(buffer.As[float32](o.Pull.Bytes()), o.IDs, false)
 		} else if err == nil {
 			copy(o.Pull.Bytes(), r.block.Value)
@@ -121,8 +123,8 @@ func (g *geo) do(ctx context.Context, ops []*op) error {
 	return err
 }
 
-func (k *key) forgetReplica() {
-	r := k.replica
+func (k *key) forgetCopy() {
+	r := k.own
 	r.fetched, r.unsent = false, 0
 	r.bases.IDs, r.bases.Rows, r.pushed = r.bases.IDs[:0], r.bases.Rows[:0], r.pushed[:0]
 	if clear(r.places); r.rows != nil {
@@ -130,11 +132,11 @@ func (k *key) forgetReplica() {
 	}
 }
 
-// fetch pulls what the replicas lack for ops.
+// fetch pulls what the copies lack for ops.
 func (g *geo) fetch(ctx context.Context, ops []*op) error {
 	var fetches []*op
 	for _, o := range ops {
-		r, fetch := o.key.replica, &op{Op: Op{Key: o.Key, Peek: o.Peek, Priority: o.Priority}, key: o.key}
+		r, fetch := o.key.own, &op{Op: Op{Key: o.Key, Peek: o.Peek, Priority: o.Priority}, key: o.key}
 		if r.rows == nil && !r.fetched {
 			fetch.Pull = buffer.FromBytes(r.base, o.key.Elem())
 		}
@@ -153,14 +155,14 @@ func (g *geo) fetch(ctx context.Context, ops []*op) error {
 	err := g.transfer(ctx, fetches)
 	for _, fetch := range fetches {
 		if err == nil {
-			err = fetch.key.replica.take(fetch)
+			err = fetch.key.own.take(fetch)
 		}
 	}
 	return err
 }
 
 // take puts what has been fetched in r.
-func (r *replica) take(fetch *op) error {
+func (r *ownCopy) take(fetch *op) error {
 	if r.rows == nil {
 		copy(r.block.Value, r.base)
 		r.fetched = true
@@ -172,8 +174,8 @@ func (r *replica) take(fetch *op) error {
 	return r.rows.Set(rows)
 }
 
-func (o *op) stepReplica() error {
-	k, r := o.key, o.key.replica
+func (o *op) stepCopy() error {
+	k, r := o.key, o.key.own
 	r.unsent = o.number
 	if k.Sparse() {
 		for _, id := range o.IDs {
@@ -188,11 +190,11 @@ func (o *op) stepReplica() error {
 	return nil
 }
 
-// send pushes how far the replicas of keys have moved, and forgets them.
+// send pushes how far the copies of keys have moved, and forgets them.
 func (g *geo) send(ctx context.Context, keys []*key) error {
 	var ops []*op
 	for _, k := range keys {
-		r := k.replica
+		r := k.own
 		if r.unsent == 0 {
 			continue
 		}
@@ -206,13 +208,13 @@ func (g *geo) send(ctx context.Context, keys []*key) error {
 			o.Push = buffer.Of(move(buffer.As[float64](r.base), buffer.As[float64](r.block.Value), workers), k.Elem())
 		}
 		ops = append(ops, o)
-		k.forgetReplica()
+		k.forgetCopy()
 	}
 	return g.transfer(ctx, ops)
 }
 
 // moves returns the ids of the rows that were pushed, and for each its move and its state: length floats together.
-func (r *replica) moves(width, length, workers int) (ids []uint64, moves buffer.View) {
+func (r *ownCopy) moves(width, length, workers int) (ids []uint64, moves buffer.View) {
 	for i, id := range r.bases.IDs {
 		if r.pushed[i] {
 			ids = append(ids, id)
@@ -243,23 +245,19 @@ func (g *geo) handIn(ctx context.Context) error {
 			err = g.moveState(ctx, k, protocol.Set)
 		}
 	}
-	return err
-}
-
-func (g *geo) checkpoint(ctx context.Context, periodic bool) error {
-	if err := g.handIn(ctx); err != nil {
+	if err != nil || g.config.Checkpoints == "" {
 		return err
 	}
-	return g.remote.checkpoint(ctx, periodic)
+	return g.remote.handIn(ctx)
 }
 
 func (g *geo) close() (err error) {
-	if g.life.Err() == nil {
+	if g.life.Err() == nil && g.opened.Load() {
 		err = g.handIn(g.life)
 	}
 	for _, k := range g.all {
 		if k.Sparse() {
-			k.replica.rows.Free()
+			k.own.rows.Free()
 		}
 	}
 	return errors.Join(err, g.remote.close())

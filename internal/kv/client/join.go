@@ -7,8 +7,8 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"maps"
 	"math"
+	"net"
 	"slices"
 	"sync"
 	"time"
@@ -30,17 +30,24 @@ type beginning struct {
 	Session string
 	Resumed int
 	Failure string
+	Backups []int // the server of each shard's, if they have any
 }
 
 // open links rank 0 to the servers, has it restore them, and then links the others. It ends with a meeting
 // at the servers and not with a collective, which a worker that dies right afterwards could still fail.
-func (r *remote) open(ctx context.Context) error {
+func (r *remote) open(ctx context.Context) (err error) {
 	config := r.comm.Config()
-	key, err := protocol.NewKey(r.config.Token, config.TLS)
-	if err != nil {
+	r.engine, r.channels = r.comm.Engine(), map[*channel]bool{}
+	r.route = protocol.Route{Transports: config.Transports, Timeout: config.Timeout, Streams: config.Streams, Peers: max(r.comm.Size(), len(r.config.Servers))}
+	for rank := range r.comm.Size() {
+		r.members = append(r.members, r.comm.Member(rank))
+	}
+	if r.network, err = protocol.NewNetwork(r.config.Token, config); err != nil {
 		return err
 	}
-	r.dialer = protocol.Dialer{Key: key, Config: config, Life: r.comm.Life()}
+	r.engine.Lock()
+	r.scope = r.engine.NewScope(r.probe)
+	r.engine.Unlock()
 	r.linked, r.unlink = context.WithCancelCause(r.life)
 	defer r.failOn(ctx)()
 
@@ -63,48 +70,101 @@ func (r *remote) open(ctx context.Context) error {
 		}
 	}
 	if err == nil {
-		_, err = askAll[[]protocol.Loss](ctx, r, r.links, protocol.Meet, 1)
+		_, err = askAll[any](ctx, r, r.links, protocol.Meet, nil)
+	}
+	if err == nil && r.config.Checkpoints != "" { // a worker that has another folder of that name does without
+		r.unclaim, _ = checkpoint.Folder(r.config.Checkpoints).Join(r.beginning.Session)
 	}
 	r.opened.Store(err == nil)
 	return err
 }
 
-// connect links this worker to all servers, side by side.
+// connect links this worker to all servers.
 func (r *remote) connect() error {
 	ctx, cancel := context.WithTimeout(r.life, startTime)
 	defer cancel()
-	var dialling sync.WaitGroup
-	for server := range r.config.Servers {
-		r.links = append(r.links, newLink(r, server))
+	hosts := make([]protocol.Host, len(r.config.Servers))
+	if err := r.eachServer(func(server int) error {
+		conn, host, err := r.network.Attend(ctx, r.config.Servers[server], r.route)
+		if err != nil {
+			return fmt.Errorf("%s %w", r.name(server), err)
+		}
+		hosts[server] = host
+		go r.attend(server, conn)
+		return nil
+	}); err != nil {
+		return err
 	}
-	for _, l := range r.links {
-		dialling.Go(func() {
-			if pair, err := r.dialer.Dial(ctx, r.config.Servers[l.server]); err != nil {
-				r.end(fmt.Errorf("%v %w", l, err))
-			} else {
-				l.pair = pair
-				r.running.Go(func() { l.run(r.linked) })
+	if r.comm.Rank() == 0 && r.config.Replicas > 1 {
+		r.beginning.Backups = placeBackups(hosts)
+	}
+	for shard := range hosts {
+		l := &link{remote: r, shard: shard, servers: []int{shard}}
+		if r.links = append(r.links, l); r.beginning.Backups != nil {
+			l.servers = append(l.servers, r.beginning.Backups[shard])
+		}
+	}
+	return r.eachServer(func(server int) error { return r.links[server].open(ctx) })
+}
+
+// eachServer runs fn for all side by side. The first error ends the store.
+func (r *remote) eachServer(fn func(server int) error) error {
+	var running sync.WaitGroup
+	for server := range r.config.Servers {
+		running.Go(func() {
+			if err := fn(server); err != nil {
+				r.end(err)
 			}
 		})
 	}
-	dialling.Wait()
-	if err := context.Cause(r.life); err != nil {
-		return err
-	}
-	var b batch
-	for _, l := range r.links {
-		b.post(l, control(protocol.Open, r.opening(l.server, false)))
-	}
-	return b.wait(r.life, r)
+	running.Wait()
+	return context.Cause(r.life)
 }
 
-func (r *remote) opening(server int, again bool) protocol.Opening {
-	o := protocol.Opening{Rank: r.comm.Rank(), Server: server, Again: again, Resumed: r.beginning.Resumed, Settings: protocol.Settings{
+// attend keeps a server until this worker leaves its job, and each that takes its place while the store is open.
+func (r *remote) attend(server int, conn net.Conn) {
+	for err := error(nil); err == nil; conn, _, err = r.network.Attend(r.linked, r.config.Servers[server], r.route) {
+		own := conn
+		stop := context.AfterFunc(r.comm.Life(), func() { own.Close() })
+		_, _ = own.Read(make([]byte, 1))
+		stop()
+		own.Close()
+	}
+}
+
+func (l *link) open(ctx context.Context) error {
+	r := l.remote
+	conn, err := r.network.Dial(ctx, r.config.Servers[l.shard], r.route)
+	if err != nil {
+		return fmt.Errorf("%s %w", r.name(l.shard), err)
+	}
+	c := l.newChannel(l.shard, conn)
+	stop := context.AfterFunc(ctx, func() { c.close(context.Cause(ctx)) })
+	opened, err := ask[protocol.Opened](c, protocol.Open, l.opening(l.shard))
+	if stop(); err == nil && opened.Role == protocol.Primary {
+		l.attach(c, opened.Position)
+		r.running.Go(func() { l.run(r.linked, c) })
+		return nil
+	} else if c.close(cmp.Or(err, errRestarted)); err == nil || err == errRestarted {
+		return fmt.Errorf("%v %v", c, c.cause)
+	}
+	return err
+}
+
+func (l *link) opening(server int) protocol.Opening {
+	r := l.remote
+	o := protocol.Opening{Rank: r.comm.Rank(), Shard: l.shard, Home: server == l.shard, Route: r.route, Seen: l.seen, Resumed: r.beginning.Resumed}
+	o.Settings = protocol.Settings{
 		Session: r.beginning.Session, Workers: r.comm.Size(), Servers: len(r.config.Servers), Sync: r.config.Mode == Sync, Geo: r.config.Mode == Geo,
 		Staleness: r.config.Staleness, Codec: r.config.codec(), Checkpoints: checkpoint.Folder(r.config.Checkpoints),
-	}}
-	if timeout := r.dialer.Config.Timeout; timeout > 0 {
-		o.Patience = max(timeout, leastPatience)
+	}
+	for _, other := range l.servers {
+		if other != server {
+			o.Partner = r.config.Servers[other]
+		}
+	}
+	if r.route.Timeout > 0 {
+		o.Patience = max(time.Duration(len(l.servers))*r.route.Timeout, leastPatience)
 	}
 	return o
 }
@@ -133,109 +193,4 @@ func (r *remote) restore(ctx context.Context) error {
 			return fmt.Errorf("only some servers find a checkpoint in %s; all need one shared folder", r.config.Checkpoints)
 		}
 	}
-}
-
-// rejoin waits for a server to take the place of one that is lost, for as long as a peer may be silent.
-func (l *link) rejoin(ctx context.Context, cause error) (*protocol.Pair, error) {
-	r := l.remote
-	if !r.opened.Load() {
-		return nil, fmt.Errorf("%v %v", l, cause)
-	}
-	r.log.Info(fmt.Sprintf("tutti: %v %v; waiting for it to be restarted", l, cause))
-	dialling := ctx
-	if timeout := r.dialer.Config.Timeout; timeout > 0 {
-		var cancel context.CancelFunc
-		dialling, cancel = context.WithTimeout(ctx, timeout)
-		defer cancel()
-	}
-	for {
-		pair, err := r.dialer.Dial(dialling, r.config.Servers[l.server])
-		if errors.Is(err, protocol.ErrRefused) {
-			return nil, fmt.Errorf("%v %v, and what has taken its place %w", l, cause, err)
-		} else if dialling.Err() != nil && err != nil {
-			return nil, fmt.Errorf("%v %v, and has not come back in %v; with --restarts, tutti run restarts those that exit", l, cause, r.dialer.Config.Timeout)
-		} else if err != nil {
-			continue
-		}
-		stop := context.AfterFunc(ctx, func() { pair.Abort(context.Cause(ctx)) })
-		err = l.resume(pair)
-		if stop(); err == nil {
-			return pair, nil
-		}
-		broken := pair.Err() != nil
-		pair.Abort(err)
-		if pair.Close(); !broken {
-			return nil, err
-		}
-	}
-}
-
-// resume tells a server that has come back of this worker's keys, and hears what is lost.
-func (l *link) resume(pair *protocol.Pair) error {
-	r := l.remote
-	if err := l.exchange(pair, control(protocol.Open, r.opening(l.server, true)), nil); err != nil {
-		return err
-	}
-	l.mu.Lock()
-	declared := maps.Clone(l.declared)
-	l.mu.Unlock()
-	for _, p := range slices.SortedFunc(maps.Keys(declared), func(a, b *placement) int { return cmp.Compare(a.number, b.number) }) {
-		var d protocol.Declared
-		if err := l.exchange(pair, p.declaration(true, declared[p]), &d); err != nil {
-			return err
-		}
-		seed := p.seed.Load()
-		if d.Empty && seed == nil {
-			return fmt.Errorf("%v has come back, and its checkpoint lacks the key %q", l, p.spec.Key)
-		}
-		for _, span := range p.spans {
-			if d.Empty && span.Server == l.server {
-				if err := l.exchange(pair, p.setting(protocol.Set, span, *seed), nil); err != nil {
-					return err
-				}
-			}
-		}
-	}
-	var losses []protocol.Loss
-	if err := l.exchange(pair, control(protocol.Meet, 1), &losses); err != nil {
-		return err
-	}
-	l.mu.Lock()
-	l.pair = pair
-	l.mu.Unlock()
-	r.noteLosses(l, losses)
-	return l.exchange(pair, control(protocol.Meet, 2), nil)
-}
-
-// exchange makes one request on a pair that the link is not pumping yet.
-func (l *link) exchange(pair *protocol.Pair, r *request, result any) error {
-	if err := pair.Send(r.Message); err != nil {
-		return err
-	}
-	head, err := pair.Next()
-	if err != nil {
-		return err
-	}
-	outcome, err := l.read(pair, head, r)
-	if err = cmp.Or(err, outcome); err != nil || result == nil {
-		return err
-	}
-	return json.Unmarshal(r.answer, result)
-}
-
-func (r *remote) noteLosses(l *link, losses []protocol.Loss) {
-	r.mu.Lock()
-	r.losses = append(r.losses, losses...)
-	r.mu.Unlock()
-	if r.config.Mode == Sync && r.comm.Rank() > 0 {
-		return // all workers have lost the same
-	}
-	what := "nothing"
-	if len(losses) > 0 {
-		what = fmt.Sprintf("its part of steps %d to %d of %q", losses[0].First, losses[0].Last, losses[0].Key)
-	}
-	if len(losses) > 1 {
-		what += fmt.Sprintf(", and steps of %d more keys", len(losses)-1)
-	}
-	r.log.Warn(fmt.Sprintf("tutti: %v is back, and has lost %s", l, what))
 }

@@ -3,10 +3,12 @@ package client
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"math"
 	"slices"
+	"sync"
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/internal/bridge"
@@ -25,7 +27,7 @@ import (
 type local struct {
 	*Store
 	shard   *shard.Shard
-	all     []*key
+	guard   sync.Mutex // for changing the shard, of which a snapshot may be being written
 	unclaim func()
 	latest  int // the newest checkpoint that is known to be good
 }
@@ -44,7 +46,7 @@ func (l *local) open(ctx context.Context) (err error) {
 		}
 	}
 	if l.comm.Rank() == 0 {
-		if l.unclaim, err = folder.Claim(); err == nil {
+		if l.unclaim, err = folder.Claim(rand.Text()); err == nil {
 			restore(math.MaxInt)
 		}
 		l.logRestored(found, err)
@@ -63,24 +65,54 @@ func (l *local) open(ctx context.Context) (err error) {
 	return l.anyError(ctx, err)
 }
 
-func (l *local) init(ctx context.Context, k *key, value []byte) (err error) {
-	if k.held = l.shard.Keys[k.Key]; k.held != nil {
-		if err := k.held.Fits(k.Spec); err != nil {
-			return refusal{err}
+func (l *local) init(ctx context.Context, keys []*key, values [][]byte) (err error) {
+	for _, k := range keys {
+		if k.held = l.shard.Keys[k.Key]; k.held == nil {
+			continue
+		} else if err := k.held.Fits(k.Spec); err != nil {
+			return refusal{fmt.Errorf("the key %.200q: %w", k.Key, err)}
+		} else if err := l.awaitWriting(ctx); err != nil { // adopting a key may rebuild what is being written
+			return err
 		}
-		err = k.held.Adopt(k.Spec)
-		l.logForgotten(k, k.held.Forgotten)
-	} else if k.held, err = l.shard.Add(shard.Meta{Spec: k.Spec}); err == nil && !k.Sparse() {
-		if l.comm.Rank() > 0 {
-			value = make([]byte, len(value))
+	}
+	for i, k := range keys {
+		if k.held != nil {
+			err = l.adoptHeld(k)
+		} else if k.held, err = l.shard.Add(shard.Meta{Spec: k.Spec}); err == nil && !k.Sparse() {
+			value := values[i]
+			if l.comm.Rank() > 0 {
+				value = make([]byte, len(value))
+			}
+			err = bridge.Comm(l.comm).Broadcast(ctx, tutti.Of(value), 0)
+			k.eachBlock(value, func(b *shard.Block, part []byte) { copy(b.Value, part) })
 		}
-		err = bridge.Comm(l.comm).Broadcast(ctx, tutti.Of(value), 0)
-		k.eachBlock(value, func(b *shard.Block, part []byte) { copy(b.Value, part) })
+		if err != nil {
+			return err
+		}
+		k.held.Pushes = []uint64{0}
 	}
-	if err == nil {
-		k.base, k.held.Pushes, l.all = k.held.Base, []uint64{0}, append(l.all, k)
+	return nil
+}
+
+func (l *local) adoptHeld(k *key) error {
+	if err := k.held.Adopt(k.Spec); err != nil {
+		return err
 	}
-	return err
+	l.adopt(k, k.held.Base, k.held.Rate, k.held.Forgotten)
+	if k.held.DealResiduals(l.comm.Size(), k.codec); k.codec.Kind != codec.None {
+		k.eachBlock(buffer.Raw(k.residuals()), func(b *shard.Block, part []byte) {
+			copy(part, b.Residual(l.comm.Rank()))
+			b.Residuals = nil
+		})
+	}
+	return nil
+}
+
+// guarded runs fn, which may change a table.
+func (l *local) guarded(fn func() error) error {
+	l.guard.Lock()
+	defer l.guard.Unlock()
+	return fn()
 }
 
 // eachBlock calls fn with each block of k, and its part of a whole value.
@@ -101,6 +133,8 @@ func (l *local) do(ctx context.Context, ops []*op) (err error) {
 		}
 	}()
 	promise := func(o *op, ids []uint64) {
+		l.guard.Lock()
+		defer l.guard.Unlock()
 		room, err := o.key.held.Rows.Promise(ids)
 		releases, full = append(releases, func() { o.key.held.Rows.Release(room) }), cmp.Or(full, o.about(ops, err))
 	}
@@ -148,7 +182,7 @@ func (l *local) do(ctx context.Context, ops []*op) (err error) {
 func (l *local) pull(ctx context.Context, o *op) error {
 	switch k := o.key; {
 	case k.Sparse():
-		return k.held.Rows.Pull(buffer.As[float32](o.Pull.Bytes()), o.IDs, !o.Peek)
+		return l.guarded(func() error { return k.held.Rows.Pull(buffer.As[float32](o.Pull.Bytes()), o.IDs, !o.Peek) })
 	case k.resident.Device() != nil || o.Pull.Device() != nil:
 		return l.pullOnDevice(ctx, o)
 	default:
@@ -162,7 +196,7 @@ func (l *local) push(ctx context.Context, ops []*op, batches map[*op]table.Batch
 	for _, o := range ops {
 		switch k := o.key; {
 		case k.Sparse():
-			err = worse(err, o.about(ops, k.held.Rows.Push(o.rate, batches[o])))
+			err = worse(err, o.about(ops, l.guarded(func() error { return k.held.Rows.Push(o.rate, batches[o]) })))
 		case o.Push.Device() != nil:
 			err = worse(err, l.pushOnDevice(ctx, o))
 		case k.codec.Kind != codec.None:
@@ -209,9 +243,13 @@ func (l *local) allReduce(ctx context.Context, dst, src []buffer.View) error {
 	return l.comm.AllReduceMany(ctx, dst, src, elem.Sum)
 }
 
-func (o *op) step(sum []byte) {
+func (l *local) step(o *op, sum []byte) {
 	delay := optimizer.Delay{Rounds: o.key.codec.Delay()}
-	o.key.eachBlock(sum, func(b *shard.Block, part []byte) { o.key.held.Apply(b, o.rate, delay, part) })
+	o.key.eachBlock(sum, func(b *shard.Block, part []byte) {
+		l.guard.Lock()
+		defer l.guard.Unlock()
+		o.key.held.Apply(b, o.rate, delay, part)
+	})
 }
 
 // pushPlain pushes gradients of one type, in one call.
@@ -226,7 +264,7 @@ func (l *local) pushPlain(ctx context.Context, ops []*op) error {
 		return err
 	}
 	for i, o := range ops {
-		o.step(sums[i].Bytes())
+		l.step(o, sums[i].Bytes())
 	}
 	return nil
 }
@@ -243,7 +281,7 @@ func (l *local) pushEncoded(ctx context.Context, o *op) error {
 	err := l.allGather(ctx, all, own, nil)
 	if err == nil && size > 0 {
 		shard.Sum(sum, elem.Float32, k.codec, slices.Collect(slices.Chunk(all, size))...)
-		o.step(sum)
+		l.step(o, sum)
 	}
 	return err
 }
@@ -267,23 +305,52 @@ func (l *local) gatherRows(ctx context.Context, o *op) (ids, rows []byte, err er
 	return ids, rows, err
 }
 
-func (l *local) checkpoint(ctx context.Context, _ bool) error {
+// handIn gathers the residuals at rank 0.
+func (l *local) handIn(ctx context.Context) error {
 	for _, k := range l.all {
-		if err := k.settle(ctx); err != nil {
+		if k.codec.Kind == codec.None || k.Len == 0 {
+			continue
+		}
+		var all []float32
+		if l.comm.Rank() == 0 {
+			all = make([]float32, k.Len*l.comm.Size())
+		}
+		if err := bridge.Comm(l.comm).Gather(ctx, tutti.Of(all), tutti.Of(k.residuals()), 0); err != nil {
 			return err
 		}
+		for rank := range len(all) / k.Len {
+			k.eachBlock(buffer.Raw(all[rank*k.Len:]), func(b *shard.Block, part []byte) { b.SetResidual(rank, part) })
+		}
 	}
-	number, err := checkpoint.Folder(l.config.Checkpoints).Write(l.shard, l.latest)
-	if err != nil {
-		return refusal{err}
-	}
-	l.latest = number
 	return nil
 }
 
+func (l *local) cut(ctx context.Context, _ bool) (write func() error, err error) {
+	for _, k := range l.all {
+		if err := l.settle(ctx, k); err != nil {
+			return nil, err
+		}
+	}
+	m, folder := checkpoint.ManifestOf(l.shard), checkpoint.Folder(l.config.Checkpoints)
+	l.describe(m.Keys)
+	snapshot := checkpoint.Take(l.shard, m.Keys, &l.guard)
+	return func() error {
+		number, err := folder.Write(m, l.latest, func(draft string) (checkpoint.File, error) { return folder.WriteShard(l.life, draft, snapshot) })
+		if err != nil {
+			return refusal{err}
+		}
+		l.latest = number
+		return nil
+	}, nil
+}
+
 func (l *local) usage(context.Context) (map[string]protocol.Usage, error) {
+	l.guard.Lock()
+	defer l.guard.Unlock()
 	return protocol.UsageOf(l.shard), nil
 }
+
+func (l *local) replicated(context.Context) (bool, error) { return false, nil }
 
 func (l *local) transport() string { return l.comm.Transport() }
 

@@ -3,109 +3,124 @@ package client
 import (
 	"cmp"
 	"context"
-	"encoding/json"
+	"errors"
+	"fmt"
 	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 
+	"github.com/tutti/tutti/internal/job"
 	"github.com/tutti/tutti/internal/kv/codec"
 	"github.com/tutti/tutti/internal/kv/protocol"
+	"github.com/tutti/tutti/internal/progress"
 )
 
-// remote is a store on servers.
+// remote is a store on servers. Its connections are sources of the rank's own engine, so whoever waits for a call
+// drives them, and they cost nothing in between.
 type remote struct {
 	*Store
-	dialer    protocol.Dialer
+	engine    *progress.Engine
+	scope     *progress.Scope
+	network   *protocol.Network
+	route     protocol.Route
+	members   []job.Member
 	beginning beginning
+	unclaim   func()
 	opened    atomic.Bool
-	restarts  atomic.Int64 // how many pairs have failed
+	restarts  atomic.Int64 // how many channels the links have lost
 
 	links   []*link
 	linked  context.Context // ends the links
 	unlink  context.CancelCauseFunc
 	running sync.WaitGroup
 
-	placed []*placement // for exclusive calls
+	// Under the engine's lock.
+	placed   []*placement
+	channels map[*channel]bool
+	ids      uint64 // of requests
+	probed   int    // the latest tick at which the channels were
 }
 
-func control(verb protocol.Verb, argument any) *request {
-	text, _ := json.Marshal(argument) // no argument has anything that could fail
-	return &request{Message: protocol.Message{Head: protocol.Head{Verb: verb}, Data: text}}
+func (r *remote) name(server int) string {
+	return fmt.Sprintf("server %d (%s)", server, r.config.Servers[server])
 }
 
-// A batch is requests that are waited for together.
-type batch struct {
-	requests []*request
-	waiter   sync.WaitGroup
+func (r *remote) probe(*progress.Request) {
+	if r.probed != r.engine.Ticks() {
+		r.probed = r.engine.Ticks()
+		for c := range r.channels {
+			c.probe()
+		}
+	}
 }
 
-func (b *batch) post(l *link, r *request) {
-	r.server, r.waiter, b.requests = l.server, &b.waiter, append(b.requests, r)
-	l.post(r)
-}
-
-// wait returns the worst error. If ctx ends first, the store fails, which ends the requests.
-func (b *batch) wait(ctx context.Context, r *remote) (err error) {
-	defer r.failOn(ctx)()
-	b.waiter.Wait()
-	for _, request := range b.requests {
-		err = worse(err, request.err)
+func (r *remote) do(ctx context.Context, ops []*op) error {
+	err := r.reserve(ctx, ops)
+	switch {
+	case err == nil:
+		return r.transfer(ctx, ops)
+	case r.config.Mode == Sync && Refused(err):
+		return r.veto(ctx, pushing(ops), err)
 	}
 	return err
 }
 
-// results decodes the answers of a batch that has gone well.
-func results[T any](b *batch) ([]T, error) {
-	all := make([]T, len(b.requests))
-	for i, r := range b.requests {
-		if err := json.Unmarshal(r.answer, &all[i]); err != nil {
-			return nil, err
+// veto takes part in the rounds of a batch that this worker was refused, so that the others are refused too.
+func (r *remote) veto(ctx context.Context, pushes []*op, cause error) error {
+	b := r.newBatch()
+	for _, o := range pushes {
+		o.vetoed = true
+		for shard := range r.links {
+			for _, span := range o.key.placed.spansAt(shard) {
+				veto := o.key.placed.request(protocol.Push|protocol.Await, span)
+				veto.Number, veto.Status, veto.Data = o.number, protocol.Refused, []byte(cause.Error())
+				b.add(shard, veto)
+			}
 		}
+		clear(o.key.placed.room)
 	}
-	return all, nil
-}
-
-// askAll makes one request of several servers.
-func askAll[T any](ctx context.Context, r *remote, links []*link, verb protocol.Verb, argument any) ([]T, error) {
-	var b batch
-	message := control(verb, argument).Message
-	for _, l := range links {
-		b.post(l, &request{Message: message})
-	}
-	if err := b.wait(ctx, r); err != nil {
-		return nil, err
-	}
-	return results[T](&b)
-}
-
-func (r *remote) do(ctx context.Context, ops []*op) error {
-	if err := r.reserve(ctx, ops); err != nil {
-		return err
-	}
-	return r.transfer(ctx, ops)
+	return worse(cause, b.finish(ctx))
 }
 
 // transfer does ops, whose tables have room for them.
-func (r *remote) transfer(ctx context.Context, ops []*op) (err error) {
-	ops = slices.Clone(ops)
-	slices.SortStableFunc(ops, func(a, b *op) int { return cmp.Compare(b.Priority, a.Priority) })
-	batches, endings := make([]batch, len(ops)), make([]func(), len(ops))
-	for i, o := range ops {
-		if o.key.placed.pushed = max(o.key.placed.pushed, o.number); o.key.Sparse() {
-			endings[i] = r.postRows(&batches[i], o)
-		} else {
-			endings[i] = r.postBlocks(&batches[i], o)
-		}
+func (r *remote) transfer(ctx context.Context, ops []*op) error {
+	if len(ops) > 1 {
+		ops = slices.Clone(ops)
+		slices.SortStableFunc(ops, func(a, b *op) int { return cmp.Compare(b.Priority, a.Priority) })
 	}
-	for i, o := range ops {
-		err = worse(err, o.about(ops, batches[i].wait(ctx, r)))
-		endings[i]()
-		if slices.ContainsFunc(batches[i].requests, func(r *request) bool { return r.head.Status == protocol.Stale }) {
+	// Another worker may veto a batch that has a table, so then no push of it is done before its round is.
+	b, vetoable := r.newBatch(), r.config.Mode == Sync && slices.ContainsFunc(ops, func(o *op) bool { return o.key.Sparse() })
+	for _, o := range ops {
+		from := len(b.requests)
+		if o.key.Sparse() {
+			o.end = r.addRows(b, o)
+		} else {
+			o.end = r.addBlocks(b, o, vetoable)
+		}
+		o.requests = b.requests[from:]
+	}
+	_ = b.finish(ctx) // each op has its own errors
+	var err error
+	var applied bool
+	for _, o := range ops {
+		own := worst(o.requests)
+		if o.vetoed = given(o.Push) && Refused(own); o.end != nil {
+			o.end()
+		}
+		if own != nil {
+			err = worse(err, o.about(ops, own))
+		} else if given(o.Push) {
+			applied = true
+		}
+		if slices.ContainsFunc(o.requests, func(r *request) bool { return r.status == protocol.Stale }) {
 			r.mu.Lock()
 			r.dropped[o.Key]++
 			r.mu.Unlock()
 		}
+	}
+	if applied && Refused(err) {
+		return fmt.Errorf("%v; other pushes of the batch have been applied, since that worker's batch had other keys", err)
 	}
 	return err
 }
@@ -126,13 +141,29 @@ func (o *op) request() *request {
 	return r
 }
 
-// postBlocks posts a request for each block of a dense value. end is for when they are finished.
-func (r *remote) postBlocks(b *batch, o *op) (end func()) {
+// addBlocks adds a request for each block of a dense value. end, if any, is for when they are finished.
+func (r *remote) addBlocks(b *batch, o *op, vetoable bool) (end func()) {
 	k, p := o.key, o.key.placed
 	encoded := given(o.Push) && k.codec.Kind != codec.None
+	if encoded {
+		var before []float32
+		if vetoable {
+			before = slices.Clone(k.residuals())
+		}
+		end = func() {
+			if o.vetoed {
+				copy(k.residual, before)
+			}
+			for _, request := range o.requests {
+				protocol.Recycle(request.Data)
+			}
+		}
+	}
 	for _, span := range p.spans {
 		request := o.request()
-		request.Block = uint32(span.Block)
+		if request.Block = uint32(span.Block); vetoable && given(o.Push) {
+			request.Verb |= protocol.Await
+		}
 		if encoded {
 			request.Data = protocol.Buffer(k.codec.Size(span.Len()))
 			k.encode(request.Data, p.part(span, o.Push.Bytes()), span.From)
@@ -142,22 +173,18 @@ func (r *remote) postBlocks(b *batch, o *op) (end func()) {
 		if given(o.Pull) {
 			request.answer = p.part(span, o.Pull.Bytes())
 		}
-		b.post(r.links[span.Server], request)
-	}
-	return func() {
-		for _, request := range b.requests {
-			if encoded {
-				protocol.Recycle(request.Data)
-			}
+		if b.add(span.Server, request); encoded {
+			b.submit()
 		}
 	}
+	return end
 }
 
 func (r *remote) usage(ctx context.Context) (map[string]protocol.Usage, error) {
-	shards, err := askAll[map[string]protocol.Usage](ctx, r, r.links, protocol.Count, nil)
+	shards, err := askAll[protocol.Counted](ctx, r, r.links, protocol.Count, nil)
 	total := map[string]protocol.Usage{}
-	for _, keys := range shards {
-		for name, u := range keys {
+	for _, shard := range shards {
+		for name, u := range shard.Keys {
 			total[name] = protocol.Usage{Rows: total[name].Rows + u.Rows, Bytes: total[name].Bytes + u.Bytes}
 		}
 	}
@@ -165,20 +192,35 @@ func (r *remote) usage(ctx context.Context) (map[string]protocol.Usage, error) {
 }
 
 func (r *remote) transport() string {
+	r.engine.Lock()
+	defer r.engine.Unlock()
 	var names []string
 	for _, l := range r.links {
-		l.mu.Lock()
-		names = append(names, l.pair.Transport())
-		l.mu.Unlock()
+		names = append(names, l.transport)
 	}
 	slices.Sort(names)
 	return strings.Join(slices.Compact(names), "+")
 }
 
-func (r *remote) close() error {
-	if r.unlink != nil {
-		r.unlink(errClosed)
+func (r *remote) replicated(ctx context.Context) (bool, error) {
+	shards, err := askAll[protocol.Counted](ctx, r, r.links, protocol.Count, nil)
+	return err == nil && !slices.ContainsFunc(shards, func(c protocol.Counted) bool { return !c.Replicated }), err
+}
+
+func (r *remote) close() (err error) {
+	if r.unlink == nil {
+		return nil
 	}
+	if r.life.Err() == nil && r.config.Mode == Async && r.config.Checkpoints != "" {
+		err = r.handIn(r.life)
+	}
+	r.unlink(errClosed)
 	r.running.Wait()
-	return nil
+	if r.unclaim != nil {
+		r.unclaim()
+	}
+	r.engine.Lock()
+	defer r.engine.Unlock()
+	r.scope.Close()
+	return errors.Join(err, r.network.Close())
 }

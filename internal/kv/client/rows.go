@@ -12,13 +12,15 @@ import (
 // reserve has each server promise room for its rows of ops, unless it has done so in advance. If one refuses, the
 // others are released from their promises.
 func (r *remote) reserve(ctx context.Context, ops []*op) (err error) {
-	batches := make([]batch, len(ops))
-	for i, o := range ops {
+	var b *batch
+	for _, o := range ops {
 		p := o.key.placed
-		if !o.grows() || p.hasRoom(o.IDs) {
+		if o.requests = nil; !o.grows() || p.hasRoom(o.IDs) {
 			continue
+		} else if b == nil {
+			b = r.newBatch()
 		}
-		ids := make([][]uint64, len(r.links))
+		ids, from := make([][]uint64, len(r.links)), len(b.requests)
 		for _, id := range o.IDs {
 			server := shard.ServerOf(id, len(ids))
 			ids[server] = append(ids[server], id)
@@ -26,25 +28,22 @@ func (r *remote) reserve(ctx context.Context, ops []*op) (err error) {
 		for server, own := range ids {
 			if len(own) > p.room[server] {
 				p.room[server] = 0
-				batches[i].post(r.links[server], o.reservation(own))
+				b.add(server, o.reservation(own))
 			}
 		}
+		o.requests = b.requests[from:]
 	}
-	for i, o := range ops {
-		if batches[i].requests != nil {
-			err = worse(err, o.about(ops, batches[i].wait(ctx, r)))
-		}
-	}
-	if err == nil {
+	if b == nil || b.finish(ctx) == nil {
 		return nil
 	}
-	var releasing batch
-	for i, o := range ops {
-		for _, request := range batches[i].requests {
-			releasing.post(r.links[request.server], o.reservation(nil))
+	releasing := r.newBatch()
+	for _, o := range ops {
+		err = worse(err, o.about(ops, worst(o.requests)))
+		for _, request := range o.requests {
+			releasing.add(request.shard, o.reservation(nil))
 		}
 	}
-	return worse(err, releasing.wait(ctx, r))
+	return worse(err, releasing.finish(ctx))
 }
 
 func (o *op) reservation(ids []uint64) *request {
@@ -64,19 +63,19 @@ func (p *placement) hasRoom(ids []uint64) bool {
 	return slices.Min(left) >= 0
 }
 
-func (p *placement) noteRoom(b *batch) {
-	for _, r := range b.requests {
-		p.room[r.server] = int(r.head.Room)
+func (o *op) noteRoom() {
+	for _, r := range o.requests {
+		o.key.placed.room[r.shard] = int(r.number)
 	}
 }
 
-// postRows posts a request to each server for its rows of a table. end is for when they are finished.
-func (r *remote) postRows(b *batch, o *op) (end func()) {
+// addRows adds a request to each shard for its rows of a table. end is for when they are finished.
+func (r *remote) addRows(b *batch, o *op) (end func()) {
 	if len(r.links) == 1 {
 		request := o.request()
 		request.IDs, request.Data, request.answer = buffer.Raw(o.IDs), o.Push.Bytes(), o.Pull.Bytes()
-		b.post(r.links[0], request)
-		return func() { o.key.placed.noteRoom(b) }
+		b.add(0, request)
+		return o.noteRoom
 	}
 
 	// The ids are sorted by server, and otherwise keep their order. places says where each has gone.
@@ -97,13 +96,12 @@ func (r *remote) postRows(b *batch, o *op) (end func()) {
 		if to > from || given(o.Push) || r.config.Staleness > 0 {
 			request := o.request()
 			request.IDs, request.Data, request.answer = ids[8*from:8*to], rowsOf(pushed, from, to, size), rowsOf(pulled, from, to, size)
-			b.post(r.links[server], request)
+			b.add(server, request)
 		}
 		from = to
 	}
 	return func() {
-		o.key.placed.noteRoom(b)
-		if pulled != nil {
+		if o.noteRoom(); pulled != nil && worst(o.requests) == nil {
 			for i, place := range places {
 				copy(o.Pull.Bytes()[i*size:][:size], pulled[int(place)*size:])
 			}

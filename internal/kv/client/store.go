@@ -30,6 +30,8 @@ type Store struct {
 	log     *slog.Logger
 	backend backend
 	board   board
+	all     []*key // for exclusive calls
+	saving
 
 	life    context.Context // ends with the cause of the store's failure
 	end     context.CancelCauseFunc
@@ -39,6 +41,7 @@ type Store struct {
 	keys      map[string]*key
 	exclusive *progress.Request   // the latest such call
 	since     []*progress.Request // the calls after it that may not be done
+	calls     uint64
 	closed    bool
 	reported  bool           // a call has returned the failure
 	dropped   map[string]int // pushes, by key
@@ -50,15 +53,20 @@ var Inside func(public any) *Store
 
 // A backend holds the values. Its methods are called as calls run.
 type backend interface {
-	// init makes a key, or finds it restored, and sets its base. value is in host memory.
-	init(ctx context.Context, k *key, value []byte) error
+	// init makes keys, or finds them restored and adopts them. The values are in host memory.
+	init(ctx context.Context, keys []*key, values [][]byte) error
 
 	// do does ops, whose buffers are in host memory unless their key is resident. If it refuses one, it does none.
 	do(ctx context.Context, ops []*op) error
 
-	// checkpoint takes a checkpoint by itself, whatever the other workers are doing.
-	checkpoint(ctx context.Context, periodic bool) error
+	// handIn has the store hold, for checkpoints, what only this worker has.
+	handIn(ctx context.Context) error
 
+	// cut begins a checkpoint by itself, whatever the other workers are doing. write ends it, while calls go on. It is
+	// nil if another worker has taken this periodic one.
+	cut(ctx context.Context, periodic bool) (write func() error, err error)
+
+	replicated(ctx context.Context) (bool, error)
 	usage(ctx context.Context) (map[string]protocol.Usage, error)
 	transport() string
 	close() error
@@ -70,7 +78,10 @@ type refusal struct{ error }
 func (r refusal) Unwrap() error { return r.error }
 
 // Refused reports whether err is a refusal.
-func Refused(err error) bool { return errors.As(err, new(refusal)) }
+func Refused(err error) bool {
+	_, refused := errors.AsType[refusal](err)
+	return refused
+}
 
 var errClosed = errors.New("the store is closed")
 
@@ -167,12 +178,14 @@ func (s *Store) failOn(ctx context.Context) (stop func() bool) {
 }
 
 // cancel fails the store because ctx has ended.
-func (s *Store) cancel(ctx context.Context) {
+func (s *Store) cancel(ctx context.Context) { s.fail(causeOf(ctx)) }
+
+func causeOf(ctx context.Context) error {
 	err := ctx.Err()
 	if cause := context.Cause(ctx); cause != err {
 		err = fmt.Errorf("%w (%w)", err, cause)
 	}
-	s.fail(err)
+	return err
 }
 
 // Close waits for the calls that have begun, and returns a failure that none has returned.
@@ -189,9 +202,9 @@ func (s *Store) Close() error {
 			_ = r.Wait() // that is for whoever made the call
 		}
 	}
-	var err error
+	err := s.finishSaving()
 	if s.backend != nil {
-		err = s.backend.close()
+		err = errors.Join(err, s.backend.close())
 	}
 	s.comm.Post([]byte{noteLeft})
 	if s.life.Err() != nil {
@@ -234,6 +247,15 @@ func (s *Store) Stats(ctx context.Context, names ...string) (stats Stats, err er
 		}
 	}
 	return stats, nil
+}
+
+// Replicated reports whether each shard is on two servers, and its primary at home.
+func (s *Store) Replicated(ctx context.Context) (all bool, err error) {
+	err = s.alone(ctx, "Replicated", func() (err error) {
+		all, err = s.backend.replicated(ctx)
+		return err
+	})
+	return all, err
 }
 
 // Lost returns the steps that have died with servers so far.

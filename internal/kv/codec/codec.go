@@ -60,8 +60,9 @@ func (c Codec) Size(n int) int {
 	return 2 * n
 }
 
-// Encode writes grad plus residual to dst, and leaves in residual what that has not expressed. Infinity
-// and NaN arrive as one or the other, and leave no residual.
+// Encode writes grad plus residual to dst, and leaves in residual what that has not expressed. An element that is
+// infinite or NaN arrives as one or the other, and leaves no residual. With one or two bits the rest of its group then
+// waits in the residual for the next gradient.
 func (c Codec) Encode(dst []byte, grad, residual []float32) {
 	for len(grad) > 0 {
 		n := min(len(grad), Group)
@@ -71,19 +72,39 @@ func (c Codec) Encode(dst []byte, grad, residual []float32) {
 			x[i] += g
 			total += float64(abs(x[i]))
 		}
-		mean := float32(total / float64(n))
-		switch c.Kind {
-		case TwoBit:
-			c.encodeTwo(out, x, mean)
-		case OneBit:
-			encodeOne(out, x, mean)
-		default:
+		switch mean := float32(total / float64(n)); {
+		case c.Kind < TwoBit:
 			c.encodeHalves(out, x)
+		case !finite(mean):
+			c.encodeMarks(out, x)
+		case c.Kind == TwoBit:
+			c.encodeTwo(out, x, mean)
+		default:
+			encodeOne(out, x, mean)
 		}
-		if !finite(mean) {
-			clear(x)
+		if !(total <= math.MaxFloat64) {
+			for i, v := range x {
+				if !finite(v) {
+					x[i] = 0
+				}
+			}
 		}
 		dst, grad, residual = dst[len(out):], grad[n:], residual[n:]
+	}
+}
+
+// encodeMarks sends a magnitude of NaN, and marks the elements that are to have it. The others count as 0.
+func (c Codec) encodeMarks(out []byte, x []float32) {
+	clear(out)
+	binary.LittleEndian.PutUint32(out, math.Float32bits(float32(math.NaN())))
+	for i, v := range x {
+		if finite(v) {
+			continue
+		} else if c.Kind == TwoBit {
+			out[4+i/4] |= 2 << (i & 3 * 2)
+		} else {
+			out[4+i/8] |= 1 << (i & 7)
+		}
 	}
 }
 
@@ -124,9 +145,7 @@ func encodeOne(out []byte, x []float32, mean float32) {
 // takes three of Lloyd's steps toward the level with the least squared error.
 func (c Codec) encodeTwo(out []byte, x []float32, mean float32) {
 	threshold, level := c.Threshold, c.Threshold
-	if !finite(mean) {
-		threshold, level = 0, mean
-	} else if threshold == 0 {
+	if threshold == 0 {
 		threshold = mean
 		for range 3 {
 			level = meanFrom(x, threshold)
@@ -183,6 +202,9 @@ func (c Codec) Add(sum []float32, src []byte) {
 		case OneBit:
 			level := math.Float32frombits(binary.LittleEndian.Uint32(src))
 			levels := [2]float32{level, -level}
+			if !finite(level) {
+				levels[0] = 0
+			}
 			for i := range x {
 				x[i] += levels[src[4+i/8]>>(i&7)&1]
 			}

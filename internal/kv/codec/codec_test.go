@@ -49,12 +49,13 @@ func TestLevels(t *testing.T) {
 	}
 }
 
-func TestAnOverflowArrivesAndDoesNotLinger(t *testing.T) {
+func TestAnOverflowArrivesAloneAndDoesNotLinger(t *testing.T) {
 	for _, c := range codecs {
 		for _, bad := range []float64{math.Inf(-1), math.NaN()} {
-			residual := make([]float32, 2)
-			if got := c.roundTrip([]float32{1, float32(bad)}, residual); finite(got[1]) || residual[0] != 0 || residual[1] != 0 {
-				t.Errorf("%v sends %v for %v, and keeps %v", c, got, bad, residual)
+			grad, residual := []float32{1, float32(bad), -1.001}, make([]float32, 3)
+			got := c.roundTrip(grad, residual)
+			if finite(got[1]) || residual[1] != 0 || got[0]+residual[0] != grad[0] || got[2]+residual[2] != grad[2] {
+				t.Errorf("%v sends %v for %v, and keeps %v", c, got, grad, residual)
 			}
 		}
 	}

@@ -3,6 +3,7 @@ package disk
 
 import (
 	"bufio"
+	"cmp"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -45,11 +46,14 @@ func SyncDir(path string) error {
 
 // Write makes a new file, and syncs its contents, of which the witnesses get a copy. The writer keeps its first
 // error, so write need not.
-func Write(path string, write func(*bufio.Writer), witnesses ...io.Writer) error {
-	return create(path, nil, write, witnesses)
+func Write(path string, write func(*bufio.Writer) error, witnesses ...io.Writer) error {
+	return create(path, nil, func(file *os.File) error {
+		w := bufio.NewWriterSize(io.MultiWriter(append(witnesses, file)...), 1<<20)
+		return cmp.Or(write(w), w.Flush())
+	})
 }
 
-func create(path string, like fs.FileInfo, write func(*bufio.Writer), witnesses []io.Writer) error {
+func create(path string, like fs.FileInfo, write func(*os.File) error) error {
 	mode := fs.FileMode(0o666)
 	if like != nil {
 		mode = like.Mode().Perm()
@@ -61,16 +65,14 @@ func create(path string, like fs.FileInfo, write func(*bufio.Writer), witnesses 
 	if like != nil {
 		_ = file.Chmod(mode) // against the umask; not every file system has modes
 	}
-	w := bufio.NewWriterSize(io.MultiWriter(append(witnesses, file)...), 1<<20)
-	write(w)
-	if err = w.Flush(); err == nil {
+	if err = write(file); err == nil {
 		err = file.Sync()
 	}
 	return errors.Join(err, file.Close()) // NFS may report a full disk only now
 }
 
 // Replace is like Write for a file that may be there. It keeps its permissions and, after an error, its contents.
-func Replace(path string, write func(*bufio.Writer)) error {
+func Replace(path string, write func(*os.File) error) error {
 	var old fs.FileInfo
 	if target, err := filepath.EvalSymlinks(path); err == nil {
 		if old, err = os.Stat(target); err == nil && !old.Mode().IsRegular() {
@@ -80,14 +82,16 @@ func Replace(path string, write func(*bufio.Writer)) error {
 	}
 	draft := filepath.Join(filepath.Dir(path), ".draft-"+rand.Text())
 	defer os.Remove(draft)
-	err := create(draft, old, write, nil)
+	err := create(draft, old, write)
 	if err == nil {
 		err = os.Rename(draft, path)
 	}
 	if err == nil {
 		err = SyncDir(filepath.Dir(path))
 	}
-	if cause, ok := errors.AsType[syscall.Errno](err); ok {
+	if own, ok := errors.AsType[*fs.PathError](err); ok && own.Path != draft && own.Path != filepath.Dir(path) {
+		return err // of what write was reading
+	} else if cause, ok := errors.AsType[syscall.Errno](err); ok {
 		return fmt.Errorf("cannot write %s: %w", path, cause)
 	}
 	return err

@@ -1,16 +1,17 @@
 package disk
 
 import (
-	"bufio"
+	"io"
 	"os"
 	"path/filepath"
 	"runtime"
 	"strings"
+	"syscall"
 	"testing"
 )
 
 func TestReplaceKeepsLinksAndPermissions(t *testing.T) {
-	dir, write := t.TempDir(), func(w *bufio.Writer) { w.WriteString("new") }
+	dir, write := t.TempDir(), func(f *os.File) error { _, err := f.WriteString("new"); return err }
 	file, link := filepath.Join(dir, "file"), filepath.Join(dir, "link")
 	for _, err := range []error{os.WriteFile(file, nil, 0o600), os.Symlink(file, link), Replace(link, write)} {
 		if err != nil {
@@ -36,5 +37,24 @@ func TestAFileSystemThatSyncsNoFolderIsNoError(t *testing.T) {
 	}
 	if SyncDir(filepath.Join(t.TempDir(), "absent")) == nil {
 		t.Error("a missing folder is synced")
+	}
+}
+
+// flaky fails every other read.
+type flaky struct {
+	io.ReaderAt
+	reads int
+}
+
+func (f *flaky) ReadAt(p []byte, at int64) (int, error) {
+	if f.reads++; f.reads%2 == 1 {
+		return 0, syscall.EIO
+	}
+	return f.ReaderAt.ReadAt(p[:min(len(p), 3)], at)
+}
+
+func TestAReadErrorThatPassesIsRiddenOut(t *testing.T) {
+	if text, err := io.ReadAll(Patient(&flaky{ReaderAt: strings.NewReader("whole")})); string(text) != "whole" || err != nil {
+		t.Errorf("got %q, %v", text, err)
 	}
 }

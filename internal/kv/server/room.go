@@ -28,9 +28,9 @@ func (u *unit) reserve(r *request) {
 	u.release(r.worker.rank)
 	room, err := u.key.Rows.Promise(buffer.As[uint64](r.IDs))
 	if u.promises[r.worker.rank].room = room; err != nil {
-		r.worker.reply(r.ID, nil, refusal{err})
+		r.worker.fail(r.ID, refusal{err})
 	} else {
-		r.worker.queue(answer{Message: protocol.Message{Head: protocol.Head{ID: r.ID}}})
+		r.worker.answer(&protocol.Message{Head: protocol.Head{ID: r.ID}}, protocol.Lent)
 	}
 }
 

@@ -1,4 +1,7 @@
-// Package server is the parameter server: it holds a shard of each store that a job's workers open.
+// Package server is the parameter server: it holds shards of each store that a job's workers open.
+//
+// One engine drives all connections, and its lock guards everything. A request for data is served where it arrives, and
+// never blocks. Any other gets a goroutine, which lets go of the lock while it waits or uses the disk.
 package server
 
 import (
@@ -10,14 +13,14 @@ import (
 	"time"
 
 	"github.com/tutti/tutti/internal/job"
-	"github.com/tutti/tutti/internal/job/address"
-	"github.com/tutti/tutti/internal/job/handshake"
 	"github.com/tutti/tutti/internal/kv/protocol"
+	"github.com/tutti/tutti/internal/machine"
+	"github.com/tutti/tutti/internal/progress"
 )
 
 // Config says how to serve.
 type Config struct {
-	Job  job.Config    // for its token, TLS, interfaces and log; each worker brings its transports and timeout
+	Job  job.Config    // for its token, TLS and log; each worker brings its transports and timeout
 	Wait time.Duration // for the first worker; 0 is for ever
 	Stay bool          // serve until ctx ends, since a launcher knows better when the job does
 }
@@ -26,121 +29,106 @@ var errEnded = errors.New("the job has ended")
 
 type server struct {
 	Config
-	key   *handshake.Key
-	ports address.Ports
-	ctx   context.Context
-	stop  context.CancelCauseFunc
+	*progress.Engine
+	network *protocol.Network
+	ctx     context.Context
+	stop    context.CancelCauseFunc
+	running sync.WaitGroup
 
-	mu       sync.Mutex
-	doors    int  // that are open
-	visited  bool // a worker has come
+	present  int  // workers whose job is on
+	visited  bool // one has come
+	peers    map[*peer]bool
+	near     int // of those, over shared memory
 	sessions map[sessionID]*session
 }
 
 type sessionID struct {
-	name   string
-	server int
+	name  string
+	shard int
 }
 
 // Serve serves one job's workers, and closes listener. It returns nil once all that have come have left their
 // job, and an error if ctx ends first.
 func Serve(ctx context.Context, listener net.Listener, config Config) (err error) {
 	defer listener.Close()
-	s := &server{Config: config, sessions: map[sessionID]*session{}}
-	if s.key, err = protocol.NewKey(config.Job.Token, config.Job.TLS); err != nil {
+	s := &server{Config: config, peers: map[*peer]bool{}, sessions: map[sessionID]*session{}}
+	if s.network, err = protocol.NewNetwork(config.Job.Token, config.Job); err != nil {
 		return err
 	}
-	if s.ports, err = address.PortsFromEnv(); err != nil {
+	defer s.network.Close()
+	if s.Engine, err = progress.New(progress.Policy{Idle: true}); err != nil {
 		return err
 	}
+	defer s.Engine.Close()
 	s.ctx, s.stop = context.WithCancelCause(ctx)
 	if config.Wait > 0 {
 		defer time.AfterFunc(config.Wait, s.giveUp).Stop()
 	}
-	gate := handshake.NewListener(listener, s.key, s.receive)
-	<-s.ctx.Done()
-	gate.Close()
-	gate.Wait()
-	for _, store := range s.sessions {
-		store.free()
+	var serving progress.Request
+	s.Lock()
+	s.NewScope(func(*progress.Request) {}).Start(context.Background(), &serving, forever{})
+	s.Unlock()
+	s.Watch(s.tick, func() {})
+	s.network.Serve(s.ctx, listener, s)
+
+	s.Lock()
+	for p := range s.peers {
+		p.conn.Close(errStopped)
 	}
+	for _, store := range s.sessions {
+		store.free(errStopped)
+	}
+	serving.Finish(nil)
+	s.Unlock()
+	s.running.Wait()
 	if cause := context.Cause(s.ctx); cause != errEnded {
 		return cause
 	}
 	return nil
 }
 
+// forever is the task that keeps the engine driving.
+type forever struct{}
+
+func (forever) Advance() (moved, done bool) { return false, false }
+func (forever) Awaited(ranks []int) []int   { return ranks }
+func (forever) Cancel(context.Context)      {}
+func (forever) Finish(cause error) error    { return cause }
+
+func (s *server) tick() {
+	cores := machine.Describe().Cores()
+	s.SetPolicy(progress.Policy{Idle: true, Oversubscribed: float64(1+s.near) > cores, Throttled: cores < 1})
+	for _, store := range s.sessions {
+		store.tick()
+	}
+}
+
 func (s *server) giveUp() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
+	s.Lock()
+	defer s.Unlock()
 	if !s.visited {
 		s.stop(fmt.Errorf("no worker has come in %v; name this server in their TUTTI_SERVERS", s.Wait))
 	}
 }
 
-// receive serves one visitor, from its handshake until it has left its job.
-func (s *server) receive(v *handshake.Incoming) {
-	from := v.Socket.RemoteAddr()
-	guest, err := protocol.Admit(v, s.key, s.Job, s.ports)
-	if errors.Is(err, handshake.ErrToken) {
-		s.Job.Log.Warn("tutti: refused a process with another token", "from", from)
-	}
-	if err != nil {
-		return
-	}
-	s.count(+1)
-	defer s.count(-1)
-	present, leave := context.WithCancel(s.ctx)
-	defer leave()
-	context.AfterFunc(present, func() { guest.Door.Close() })
-	var serving sync.WaitGroup
-	serving.Go(func() {
-		if pair, err := guest.Pair(present); err == nil {
-			s.serve(pair)
-		} else if present.Err() == nil {
-			s.Job.Log.Warn("tutti: cannot link to a worker", "from", from, "cause", err)
-		}
-	})
-	_, _ = guest.Door.Read(make([]byte, 1))
-	leave()
-	serving.Wait()
-}
-
-func (s *server) count(change int) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.doors, s.visited = s.doors+change, true; s.doors == 0 && !s.Stay {
+// Attended is part of protocol.Acceptor, as is Accept.
+func (s *server) Attended(change int) {
+	s.Lock()
+	defer s.Unlock()
+	if s.present, s.visited = s.present+change, true; s.present == 0 && !s.Stay {
 		s.stop(errEnded)
 	}
 }
 
-// enter returns the session that o names, which it makes if need be. exit must follow.
-func (s *server) enter(o protocol.Opening) *session {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	id := sessionID{o.Session, o.Server}
-	if s.sessions[id] == nil {
-		s.sessions[id] = newSession(o, s.Job.Log)
-	}
-	s.sessions[id].users++
-	return s.sessions[id]
+func (s *server) Accept(conn *protocol.Conn) {
+	s.Lock()
+	defer s.Unlock()
+	s.start(conn)
 }
 
-// exit frees a session when its last worker goes, unless more are to come.
-func (s *server) exit(store *session) {
-	expecting := store.expecting()
-	s.mu.Lock()
-	store.users--
-	idle := store.users == 0
-	last := idle && !expecting
-	if last {
-		delete(s.sessions, sessionID{store.Session, store.Server})
-	}
-	s.mu.Unlock()
-	if idle {
-		store.letGo()
-	}
-	if last {
-		store.free()
-	}
+// unlocked runs fn without the lock.
+func (s *server) unlocked(fn func()) {
+	s.Unlock()
+	defer s.Lock()
+	fn()
 }

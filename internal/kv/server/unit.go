@@ -1,101 +1,101 @@
 package server
 
 import (
+	"errors"
 	"slices"
-	"sync"
 
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/kv/codec"
-	"github.com/tutti/tutti/internal/kv/optimizer"
 	"github.com/tutti/tutti/internal/kv/protocol"
 	"github.com/tutti/tutti/internal/kv/shard"
-	"github.com/tutti/tutti/internal/kv/table"
 )
 
-// A unit is what one request works on: a block of a dense value, or this server's rows of a table.
+// A unit is what one request works on: a block of a dense value, or this shard's rows of a table.
 //
 // Invariants:
 //   - A worker has one request for a unit at a time, and numbers its pushes upward. A push that is not
-//     beyond seen is not applied, so a worker may send any request again.
-//   - In a synchronous store, seen is round or, for a worker whose part is in the open round, one more.
+//     beyond Seen is not applied, so a worker may send any request again, also to the backup.
+//   - In a synchronous store, Seen is Round or, for a worker whose part is in the open round, one more.
 //     Such a worker's requests are parked until the round is complete. So a value cannot change between a
 //     pull and that worker's next push, and is sent without a copy.
+//   - Only change alters its history, its parts or its contents.
 type unit struct {
 	session *session
 	key     *key
+	place   uint32       // among the key's
 	block   *shard.Block // nil for a table
+	history
+	parts   []protocol.Message // of the open round, by worker
+	arrived int
+	absent  bool // on a backup, until it has been copied
 
-	mu       sync.Mutex
-	isSet    bool
-	seen     []uint64 // by worker: its latest push
-	parked   []*request
-	first    []byte    // the block's first value, while workers have yet to fetch it
-	seeded   int       // the workers that have it
-	promises []promise // of a table, by worker
+	parked    []request
+	promises  []promise // of a table, by worker
+	reminders int
+}
+
+// history is what a backup is told of a unit, besides its contents.
+type history struct {
+	IsSet  bool
+	Seen   []uint64 // by worker: its latest push
+	First  []byte   `json:",omitzero"` // the block's first value, while workers have yet to fetch it
+	Seeded int      `json:",omitzero"` // the workers that have it
 
 	// For a synchronous store.
-	round     uint64             // the latest that is complete
-	outcome   error              // of that round
-	parts     []protocol.Message // of the open round, by worker
-	arrived   int
-	reminders int
+	Round   uint64 `json:",omitzero"` // the latest that is complete
+	Veto    string `json:",omitzero"` // why that has changed nothing
+	Failure string `json:",omitzero"` // why it has gone wrong
 
 	// For an asynchronous one.
-	updates uint64
-	known   []uint64 // by worker: how many of the updates it has pulled or made
+	Updates uint64   `json:",omitzero"`
+	Known   []uint64 `json:",omitzero"` // by worker: how many of the updates it has pulled or made
+	Dropped []uint64 `json:",omitzero"` // by worker: its latest push that was too stale
 }
 
 // A request is one for data.
 type request struct {
 	protocol.Message
-	worker *worker
-	stale  bool
+	worker *peer
 }
 
 func newUnit(s *session, k *key, block *shard.Block, isSet bool) *unit {
-	u := &unit{session: s, key: k, block: block, isSet: isSet, seen: slices.Clone(k.Pushes)}
+	u := &unit{session: s, key: k, place: uint32(len(k.units)), block: block, history: history{IsSet: isSet, Seen: slices.Clone(k.Pushes)}}
 	if block == nil {
 		u.promises = make([]promise, s.Workers)
 	}
 	if s.Sync {
-		u.round, u.parts = k.Pushes[0], make([]protocol.Message, s.Workers)
+		u.Round = k.Pushes[0]
 	} else {
-		u.known = make([]uint64, s.Workers)
+		u.Known, u.Dropped = make([]uint64, s.Workers), make([]uint64, s.Workers)
 	}
 	return u
 }
 
-func (s *session) serveData(r *request) {
-	if r.Verb&protocol.Set != 0 {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-	} else {
-		s.mu.RLock()
-		defer s.mu.RUnlock()
-	}
+func (s *session) serveData(r request) {
 	k := r.worker.keys[r.Key]
-	if k == nil || int(r.Block) >= len(k.units) || !k.units[r.Block].fits(r) {
-		r.worker.reply(r.ID, nil, errNonsense)
+	if k == nil || int(r.Block) >= len(k.units) || !k.units[r.Block].fits(&r) {
+		r.worker.fail(r.ID, errNonsense)
 		return
 	}
 	u := k.units[r.Block]
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	round := u.round
-	if u.serve(r); u.round != round {
+	round := u.Round
+	if u.serve(&r); u.Round != round {
 		u.resume()
 	}
-	if s.writer != nil {
+	if s.writer != nil && !s.saving {
 		s.changed.Broadcast()
 	}
 }
 
 // fits reports whether r's bodies have the sizes that its verb needs.
 func (u *unit) fits(r *request) bool {
+	const forBlocks = protocol.Set | protocol.First | protocol.State | protocol.Residual
 	var size int
 	switch c := u.key.Codec(u.session.Codec); {
+	case r.Status != protocol.Done:
+		return u.session.Sync && r.Verb == protocol.Push|protocol.Await
 	case u.block == nil:
-		if size = u.rowBytes(r); size > protocol.MaxBody || len(r.IDs)%8 != 0 || r.Verb&(protocol.Set|protocol.First|protocol.State) != 0 {
+		if size = u.rowBytes(&r.Message); size > protocol.MaxBody || len(r.IDs)%8 != 0 || r.Verb&forBlocks != 0 {
 			return false
 		}
 	case r.Verb&protocol.Reserve != 0:
@@ -110,25 +110,29 @@ func (u *unit) fits(r *request) bool {
 	return r.Verb&(protocol.Push|protocol.Set) == 0 || len(r.Data) == size
 }
 
-func (u *unit) rowBytes(r *request) int { return len(r.IDs) / 8 * 4 * u.key.RowLen(u.session.Geo) }
+func (u *unit) rowBytes(m *protocol.Message) int {
+	return len(m.IDs) / 8 * 4 * u.key.RowLen(u.session.Geo)
+}
 
 // resume serves the parked requests again, until none of them can go on.
 func (u *unit) resume() {
-	for round := u.round - 1; round != u.round; {
-		round = u.round
+	for round := u.Round - 1; round != u.Round && len(u.parked) > 0; {
+		round = u.Round
 		parked := u.parked
 		u.parked = nil
-		for _, r := range parked {
-			u.serve(r)
+		for i := range parked {
+			if !parked[i].worker.dropped {
+				u.serve(&parked[i])
+			}
 		}
 	}
 }
 
 // pending reports whether a worker's part is in the open round.
-func (u *unit) pending(rank int) bool { return u.session.Sync && u.seen[rank] > u.round }
+func (u *unit) pending(rank int) bool { return u.session.Sync && u.Seen[rank] > u.Round }
 
 func (u *unit) missing() (ranks []int) {
-	for rank := range u.seen {
+	for rank := range u.Seen {
 		if !u.pending(rank) {
 			ranks = append(ranks, rank)
 		}
@@ -136,16 +140,10 @@ func (u *unit) missing() (ranks []int) {
 	return ranks
 }
 
-// skip counts a worker's pushes up to number as seen; in a synchronous store, those of all workers.
-func (u *unit) skip(rank int, number uint64) {
-	if !u.session.Sync {
-		u.seen[rank] = max(u.seen[rank], number)
-	} else if number > u.round {
-		u.round = number
-		for rank := range u.seen {
-			u.seen[rank] = number
-		}
-	}
+// awaits reports whether a push is answered only when its round is complete. A table's needs the room that the worker
+// was promised.
+func (u *unit) awaits(m *protocol.Message) bool {
+	return m.Verb&(protocol.Pull|protocol.Await) != 0 || u.block == nil
 }
 
 // serve answers r, or parks it.
@@ -156,35 +154,41 @@ func (u *unit) serve(r *request) {
 	case r.Verb == protocol.Reserve:
 		u.reserve(r)
 		return
-	case r.Verb == protocol.Set|protocol.State:
-		u.block.Steps = r.Steps
-		copy(u.block.State, r.Data)
-	case r.Verb&protocol.Set != 0 && !u.isSet:
-		copy(u.block.Value, r.Data)
-		if r.Verb&protocol.First != 0 {
-			u.first, u.seeded = slices.Clone(r.Data), 1
-		}
-		u.isSet = true
-		u.key.unset--
-		u.session.changed.Broadcast()
-	case !pushes || r.Number <= u.seen[rank]:
+	case r.Verb&(protocol.Set|protocol.Skip) != 0:
+		err = u.commit(r)
+	case !pushes || r.Number <= u.Seen[rank]:
 	case u.pending(rank) || u.key.limit != nil && r.Number > u.key.limit[rank]:
 		u.park(r)
 		return
-	case u.session.Sync:
-		u.contribute(r)
 	default:
-		err = u.update(r)
+		err = u.commit(r)
 	}
-	// A table's push waits for its round, which needs the room that the worker was promised.
-	if u.pending(rank) && (r.Verb&protocol.Pull != 0 || u.block == nil) {
+	if u.pending(rank) && r.Verb&protocol.Set == 0 && u.awaits(&r.Message) {
 		u.park(r)
 		return
 	}
-	if pushes && u.session.Sync && r.Number == u.round {
-		err = u.outcome
+	if pushes && r.Number == u.Round && u.Failure != "" {
+		err = errors.New(u.Failure)
+	} else if pushes && r.Number == u.Round && u.Veto != "" {
+		err = refusal{errors.New(u.Veto)}
 	}
 	u.answer(r, err)
+}
+
+// commit makes a change of r, and takes its Data.
+func (u *unit) commit(r *request) error {
+	s, m := u.session, r.Message
+	m.Rank, r.Data = uint32(r.worker.rank), nil
+	if !s.Sync { // the backup knows neither of pulls, nor who is about to come back
+		m.ID = min(u.Updates-u.Known[m.Rank], 1<<31-1)<<32 | uint64(s.Workers-s.gone)
+	}
+	u.log(&m)
+	return u.change(&m)
+}
+
+func (u *unit) log(m *protocol.Message) {
+	m.Key, m.Block = u.key.place, u.place
+	u.session.log(m)
 }
 
 // park keeps r for later, unless it waits for a round that a worker who is gone has no part in.
@@ -192,116 +196,62 @@ func (u *unit) park(r *request) {
 	if s := u.session; s.Sync && s.gone > 0 {
 		for _, rank := range u.missing() {
 			if s.members[rank].cause != nil {
-				r.worker.reply(r.ID, nil, s.lost(rank))
+				r.worker.fail(r.ID, s.lost(rank))
 				return
 			}
 		}
 	}
-	u.parked = append(u.parked, r)
-}
-
-// contribute adds r's gradient to the open round, and completes that if it is the last.
-func (u *unit) contribute(r *request) {
-	rank := r.worker.rank
-	u.seen[rank], u.parts[rank], r.Data = r.Number, r.Message, nil
-	if u.arrived++; u.arrived < len(u.parts) {
-		return
-	}
-	u.outcome = u.apply(u.parts, optimizer.Delay{})
-	for _, part := range u.parts {
-		protocol.Recycle(part.Data)
-	}
-	clear(u.parts)
-	u.round, u.arrived, u.reminders = r.Number, 0, 0
-}
-
-// update applies r's gradient, unless too many others have come between it and the value that it is for.
-func (u *unit) update(r *request) error {
-	rank := r.worker.rank
-	u.seen[rank] = r.Number
-	missed := int(u.updates - u.known[rank])
-	if bound := u.session.Staleness; bound > 0 && missed > bound {
-		r.stale = u.block != nil || len(r.IDs) > 0
-		return nil
-	}
-	u.updates++
-	u.known[rank]++
-	return u.apply([]protocol.Message{r.Message}, optimizer.Delay{Workers: u.session.Workers - u.session.gone, Pushes: missed})
-}
-
-// apply takes one step on the sum of parts, at the rate of the first.
-func (u *unit) apply(parts []protocol.Message, delay optimizer.Delay) error {
-	if u.block == nil {
-		batches := make([]table.Batch, len(parts))
-		for i, part := range parts {
-			batches[i] = table.Batch{IDs: buffer.As[uint64](part.IDs), Rows: buffer.As[float32](part.Data)}
-		}
-		if u.session.Geo {
-			return u.key.Rows.Subtract(batches[0])
-		}
-		return u.key.Rows.Push(parts[0].Rate, batches...)
-	}
-	gradients := make([][]byte, len(parts))
-	for i, part := range parts {
-		gradients[i] = part.Data
-	}
-	c, sum := u.key.Codec(u.session.Codec), gradients[0]
-	if c.Kind != codec.None {
-		sum = protocol.Buffer(len(u.block.Value))
-		defer protocol.Recycle(sum)
-	}
-	if c.Kind != codec.None || len(parts) > 1 {
-		shard.Sum(sum, u.key.Elem(), c, gradients...)
-	}
-	if delay.Rounds = c.Delay(); u.session.Geo {
-		u.key.Subtract(u.block, sum)
-	} else {
-		u.key.Apply(u.block, parts[0].Rate, delay, sum)
-	}
-	return nil
+	u.parked = append(u.parked, *r)
 }
 
 // answer does r's pull, if it has one and its push has not failed.
 func (u *unit) answer(r *request, err error) {
 	defer protocol.Recycle(r.IDs)
 	protocol.Recycle(r.Data)
-	a := answer{Message: protocol.Message{Head: protocol.Head{ID: r.ID}}}
-	if r.stale {
+	a, ownership := protocol.Message{Head: protocol.Head{ID: r.ID}}, protocol.Lent
+	if !u.session.Sync && r.Verb&protocol.Push != 0 && u.Dropped[r.worker.rank] == r.Number {
 		a.Status = protocol.Stale
 	}
 	if err == nil && r.Verb&protocol.Pull != 0 {
-		err = u.pull(r, &a)
+		ownership, err = u.pull(r, &a)
+	}
+	if u.block == nil && err != nil {
+		u.release(r.worker.rank)
+	} else if u.block == nil {
+		a.Number = u.advance(r)
 	}
 	if err != nil {
-		r.worker.reply(r.ID, nil, err)
-		return
+		r.worker.fail(r.ID, err)
+	} else {
+		r.worker.answer(&a, ownership)
 	}
-	if u.block == nil {
-		a.Room = u.advance(r)
-	}
-	r.worker.queue(a)
 }
 
-func (u *unit) pull(r *request, a *answer) error {
+func (u *unit) pull(r *request, a *protocol.Message) (protocol.Ownership, error) {
 	if !u.session.Sync {
-		u.known[r.worker.rank] = u.updates
+		u.Known[r.worker.rank] = u.Updates
 	}
 	switch {
 	case u.block == nil:
-		a.Data, a.pooled = protocol.Buffer(u.rowBytes(r)), true
-		return u.key.Rows.Pull(buffer.As[float32](a.Data), buffer.As[uint64](r.IDs), r.Verb&protocol.Peek == 0)
-	case r.Verb&protocol.State != 0:
-		a.Data, a.Steps = slices.Clone(u.block.State), u.block.Steps
-	case r.Verb&protocol.First != 0 && u.first != nil:
-		a.Data = u.first
-		if u.seeded++; u.seeded == u.session.Workers {
-			u.first = nil
+		a.Data = protocol.Buffer(u.rowBytes(&r.Message))
+		made := u.key.Rows.Made()
+		err := u.key.Rows.Pull(buffer.As[float32](a.Data), buffer.As[uint64](r.IDs), r.Verb&protocol.Peek == 0)
+		if u.key.Rows.Made() != made {
+			u.log(&protocol.Message{Head: protocol.Head{Verb: protocol.Pull}, IDs: r.IDs})
 		}
-	case u.session.Sync:
-		a.Data = u.block.Value
-	default:
-		a.Data, a.pooled = protocol.Buffer(len(u.block.Value)), true
-		copy(a.Data, u.block.Value)
+		return protocol.Given, err
+	case r.Verb&protocol.State != 0:
+		a.Data, a.Number = u.block.State, u.block.Steps
+		return protocol.Copied, nil
+	case r.Verb&protocol.Residual != 0:
+		a.Data = u.block.Residual(r.worker.rank)
+		return protocol.Lent, nil
+	case r.Verb&protocol.First != 0 && u.First != nil:
+		a.Data = u.First
+		return protocol.Lent, u.commit(&request{protocol.Message{Head: r.Head}, r.worker})
 	}
-	return nil
+	if a.Data = u.block.Value; u.session.Sync {
+		return protocol.Lent, nil
+	}
+	return protocol.Copied, nil
 }

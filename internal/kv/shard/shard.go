@@ -18,14 +18,17 @@ import (
 type Shard struct {
 	Index, Servers int
 	Keys           map[string]*Key
+	Metadata       map[string]string // of the files that it was imported from
 }
 
 // Meta is what a checkpoint says of a key, besides its contents.
 type Meta struct {
 	Spec
 	Shape  []int    `json:"shape,omitzero"`   // of the tensor that it was imported from
+	Dtype  string   `json:"dtype,omitzero"`   // of that tensor, if tutti lacks it
 	Base   uint64   `json:"base"`             // its step when the store was opened
 	Pushes []uint64 `json:"pushes,omitempty"` // of each worker since then
+	Rate   *float64 `json:"rate,omitempty"`   // of learning, if it is not the optimizer's own
 }
 
 // Step returns how far the key's training has come.
@@ -44,6 +47,8 @@ type Block struct {
 	Span
 	Steps        uint64 // that the optimizer has taken
 	Value, State []byte
+	Residuals    [][]byte // of compression, by worker, as last handed in; each is replaced and never changed
+	pin          *pin
 }
 
 // New returns the empty shard of one server.
@@ -122,6 +127,9 @@ func (k *Key) Adopt(spec Spec) error {
 	if !spec.Optimizer.Continues(k.Optimizer) && k.Optimizer.StateLen(1) > 0 {
 		k.Forgotten = k.Optimizer.Name
 	}
+	if spec.Optimizer.Name != k.Optimizer.Name || spec.Optimizer.Rate != k.Optimizer.Rate {
+		k.Rate = nil // the program asks for another
+	}
 	k.Spec = spec
 	return nil
 }
@@ -144,6 +152,7 @@ func Sum(dst []byte, t elem.Type, c codec.Codec, gradients ...[]byte) {
 
 // Apply moves one of k's blocks by a gradient, which it may overwrite.
 func (k *Key) Apply(b *Block, rate float64, delay optimizer.Delay, gradient []byte) {
+	b.Touch()
 	switch b.Steps++; {
 	case k.Optimizer.Name == "":
 		copy(b.Value, gradient)
@@ -160,6 +169,7 @@ func step[T optimizer.Float](o optimizer.Optimizer, b *Block, rate float64, dela
 
 // Subtract takes a move, which a worker has made on its own copy, off one of k's blocks.
 func (k *Key) Subtract(b *Block, move []byte) {
+	b.Touch()
 	plain := Key{Meta: Meta{Spec: Spec{Type: k.Type, Optimizer: optimizer.New(optimizer.SGD, 1)}}}
 	plain.Apply(&Block{Value: b.Value}, 1, optimizer.Delay{}, move)
 }

@@ -25,6 +25,7 @@ const (
 	minSlots   = 1 << 10
 	maxRecords = 1 << 31
 	ahead      = 16 // ids between a prefetch and its use
+	stretch    = 64 // ids that are looked up together
 	lineWords  = 16
 )
 
@@ -41,6 +42,7 @@ type records struct {
 	promised int // records for which there must stay room
 	chunks   [][]uint32
 	slots    []uint32
+	frozen   *frozen // while there is a snapshot
 }
 
 func newRecords(data int) records {
@@ -71,38 +73,59 @@ func (s *records) probe(hash uint64, at uint32) (place uint32, record int) {
 
 // find returns id's record, or nil.
 func (s *records) find(id uint64) record {
-	if s.count == 0 {
-		return nil
-	}
-	hash := Mix(id)
-	for at, i := s.probe(hash, uint32(hash)); i >= 0; at, i = s.probe(hash, at+1) {
-		if r := s.at(i); r.id() == id {
-			return r
-		}
+	if i := s.place(id); i >= 0 {
+		return s.at(i)
 	}
 	return nil
 }
 
+// place returns the number of id's record, or -1.
+func (s *records) place(id uint64) int {
+	if s.count == 0 {
+		return -1
+	}
+	hash := Mix(id)
+	at, i := s.probe(hash, uint32(hash))
+	for i >= 0 && s.at(i).id() != id {
+		at, i = s.probe(hash, at+1)
+	}
+	return i
+}
+
 // each yields the place of each of ids and its record, or nil. Records may be added meanwhile.
-//
-// An id costs two misses of the cache, and of the TLB: its slot, and then its record. So the slots of later ids are
-// prefetched, and the records of nearer ones, and those misses pass while the caller works.
 func (s *records) each(ids []uint64) iter.Seq2[int, record] {
 	return func(yield func(int, record) bool) {
-		for n := -2 * ahead; n < len(ids); n++ {
-			if later := n + 2*ahead; later < len(ids) && s.count > 0 {
-				s.prefetchSlot(ids[later])
+		var likely [stretch]record
+		for n, id := range ids {
+			if n%stretch == 0 {
+				s.guess(&likely, ids[n:])
 			}
-			if next := n + ahead; next >= 0 && next < len(ids) && s.count > 0 {
-				hash := Mix(ids[next])
-				if _, i := s.probe(hash, uint32(hash)); i >= 0 {
-					r := s.at(i)
-					prefetch(&r[0], &r[min(len(r)-1, lineWords)], &r[min(len(r)-1, 2*lineWords)])
-				}
+			r := likely[n%stretch]
+			if r == nil || r.id() != id {
+				r = s.find(id)
 			}
-			if n >= 0 && !yield(n, s.find(ids[n])) {
+			if !yield(n, r) {
 				return
 			}
+		}
+	}
+}
+
+// guess finds the records that the first of ids most likely have. An id costs two misses of the cache, and of the TLB:
+// its slot, and then its record. So it prefetches those records, and the slots of the next stretch, side by side.
+func (s *records) guess(likely *[stretch]record, ids []uint64) {
+	if clear(likely[:]); s.count == 0 {
+		return
+	}
+	for n, id := range ids[:min(len(ids), stretch)] {
+		hash := Mix(id)
+		if _, i := s.probe(hash, uint32(hash)); i >= 0 {
+			r := s.at(i)
+			likely[n] = r
+			prefetch(&r[0], &r[min(len(r)-1, lineWords)], &r[min(len(r)-1, 2*lineWords)])
+		}
+		if n+stretch < len(ids) {
+			s.prefetchSlot(ids[n+stretch])
 		}
 	}
 }
@@ -199,6 +222,8 @@ func (s *records) remove(doomed func(record) bool) {
 	for i := s.count - 1; i >= 0; i-- {
 		if r := s.at(i); doomed(r) {
 			s.count--
+			s.preserveAt(i)
+			s.preserveAt(s.count)
 			copy(r, s.at(s.count))
 		}
 	}

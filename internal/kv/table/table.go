@@ -13,6 +13,7 @@ type Table struct {
 	optimizer optimizer.Optimizer
 	pushes    uint64
 	swept     uint64 // pushes, at the latest sweep
+	made      uint64
 
 	// A record's stamp is the number of the latest push that had its id.
 	rows       records // the value, then the optimizer's state
@@ -41,8 +42,14 @@ func (t *Table) Clear() {
 // Usage returns the number of rows, and the bytes that the table takes.
 func (t *Table) Usage() (rows, bytes int) {
 	t.sweep()
-	return t.rows.count, t.rows.bytes(0) + t.candidates.bytes(0)
+	return t.rows.count, t.Bytes()
 }
+
+// Bytes returns what the table takes, with what has expired and is yet to be swept away.
+func (t *Table) Bytes() int { return t.rows.bytes(0) + t.candidates.bytes(0) }
+
+// Made returns how many rows have been made so far.
+func (t *Table) Made() uint64 { return t.made }
 
 func (t *Table) age(r record) uint32 { return uint32(t.pushes) - r[stampAt] }
 
@@ -73,6 +80,8 @@ func (t *Table) renew(id uint64, r record) (_ record, err error) {
 			return nil, err
 		}
 	}
+	t.made++
+	t.rows.preserve(r)
 	r[stampAt] = uint32(t.pushes)
 	t.config.first(r.data()[:t.config.Width], id)
 	clear(r.data()[t.config.Width:])
@@ -80,7 +89,8 @@ func (t *Table) renew(id uint64, r record) (_ record, err error) {
 }
 
 // Pull writes the rows of ids to dst; for an id that has none, its first value. With create set, and no
-// admission, such ids get a row. If dst has room for it, each row is followed by its optimizer's state.
+// admission, such ids get a row. If dst has room for it, each row is followed by its optimizer's state;
+// with no dst, it only makes the rows.
 func (t *Table) Pull(dst []float32, ids []uint64, create bool) (err error) {
 	width := len(dst) / max(len(ids), 1)
 	for n, r := range t.rows.each(ids) {
@@ -130,6 +140,7 @@ func (t *Table) admit(id uint64, times uint32) (admitted bool, err error) {
 			return false, err
 		}
 	}
+	t.candidates.preserve(candidate)
 	candidate[stampAt], candidate[dataAt] = uint32(t.pushes+1), times
 	return false, nil
 }
@@ -168,6 +179,7 @@ func (t *Table) update(width int, batches []Batch, change func(data, sum []float
 				continue
 			}
 		}
+		t.rows.preserve(r)
 		r[stampAt] = uint32(t.pushes + 1)
 		change(r.data(), t.merger.Rows[n*width:][:width])
 	}

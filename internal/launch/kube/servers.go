@@ -46,6 +46,9 @@ func (j *Job) addServers() ([]object, error) {
 		addrs[i] = fmt.Sprintf("%[1]s-%[2]d.%[1]s:%[3]s", s.Name, i, serverPort)
 	}
 	j.Env = append(slices.Clip(j.Env), "TUTTI_SERVERS="+strings.Join(addrs, ","))
+	if j.Restarts > 0 && j.Servers > 1 && !slices.ContainsFunc(j.Env, func(v string) bool { return strings.HasPrefix(v, "TUTTI_REPLICAS=") }) {
+		j.Env = append(j.Env, "TUTTI_REPLICAS=2")
+	}
 	limit := j.Restarts
 	if limit > 0 {
 		limit++ // Kubernetes ends a Job when its containers' restarts reach the limit, not when they pass it

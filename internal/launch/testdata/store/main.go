@@ -37,14 +37,16 @@ func main() {
 	must(err)
 	value := make([]float32, 200_000)
 	must(st.Init(ctx, "w", tutti.Of(value)))
-	for step := 1; step <= 4; step++ {
+	first, err := st.Step("w")
+	must(err)
+	for step := first + 1; step <= 4; step++ {
 		must(st.PushPull(ctx, "w", tutti.Of(value), tutti.Of(slices.Repeat([]float32{-1}, len(value)))))
 		switch {
 		case step == 1 && config.Checkpoints != "":
 			must(st.Checkpoint(ctx))
 		case step == 2 && c.Rank() == 1 && slices.Contains(os.Args, "die"):
 			must(syscall.Kill(os.Getpid(), syscall.SIGKILL))
-		case step == 2 && c.Rank() == 0:
+		case step == 2 && c.Rank() == 0 && first == 0:
 			fmt.Println("halfway", os.Getenv("TUTTI_TOKEN"))
 			bufio.NewReader(os.Stdin).ReadString('\n')
 		}
