@@ -10,24 +10,34 @@ type Float interface{ float32 | float64 }
 // Each product is converted before it is added. That forbids fused multiply-add, so that all kinds of
 // processor get the same bits.
 type Step[T Float] struct {
-	rule              func(s *Step[T], w, state, g []T)
+	factors[T]
+	rule  func(s *Step[T], w, state, g []T)
+	clip  T
+	decay factors[T] // its rate, negated, is added to the gradient, times the weight
+}
+
+// factors are read by the vector kernels, in this order.
+type factors[T Float] struct {
 	rate              T
 	momentum, fresh   T // the weights of the old and the new in the mean of gradients
 	smoothing, recent T // likewise in the mean of squares
-	epsilon, clip     T
-	decay             T // added to the gradient, times the weight
+	epsilon           T
 	shrink            T // AdamW's factor on the weight
 	unbias            T // Adam's factor on the root of the mean square
 	lasting           T // of the velocity
 	joining, missed   T // the weights of a gradient in the velocity, and in the step beside that
+	least             T
 }
+
+// least is the smallest float32 that mix lets stand.
+const least = 1e-30
 
 // NewStep prepares o's step number t, from 1, at a learning rate that takes the place of o's own.
 func NewStep[T Float](o Optimizer, t uint64, rate float64) *Step[T] {
-	s := &Step[T]{
+	s := &Step[T]{clip: T(o.Clip), decay: factors[T]{rate: T(-o.WeightDecay)}, factors: factors[T]{
 		rate: T(rate), momentum: T(o.Momentum), fresh: T(1 - o.Momentum), smoothing: T(o.Smoothing), recent: T(1 - o.Smoothing),
-		epsilon: T(o.Epsilon), clip: T(o.Clip), decay: T(o.WeightDecay), shrink: 1, lasting: T(o.Momentum), joining: 1,
-	}
+		epsilon: T(o.Epsilon), shrink: 1, lasting: T(o.Momentum), joining: 1, least: least,
+	}}
 	switch o.Name {
 	case SGD:
 		s.rule = (*Step[T]).sgd
@@ -44,7 +54,7 @@ func NewStep[T Float](o Optimizer, t uint64, rate float64) *Step[T] {
 		s.rate = T(rate / (1 - math.Pow(o.Momentum, float64(t))))
 		s.unbias = T(1 / math.Sqrt(1-math.Pow(o.Smoothing, float64(t))))
 		if o.Name == AdamW {
-			s.decay, s.shrink = 0, T(1-float64(rate*o.WeightDecay))
+			s.decay.rate, s.shrink = 0, T(1-float64(rate*o.WeightDecay))
 		} else if o.Name == Adamax {
 			s.rule = (*Step[T]).adamax
 		}
@@ -88,10 +98,8 @@ func (s *Step[T]) Apply(w, state, g []T) {
 			g[i] = max(-s.clip, min(x, s.clip))
 		}
 	}
-	if s.decay != 0 {
-		for i, x := range w {
-			g[i] += T(s.decay * x)
-		}
+	if s.decay.rate != 0 {
+		s.decay.descend(g, w)
 	}
 	s.rule(s, w, state, g)
 }
@@ -108,21 +116,33 @@ func mix[T Float](a, x, b, y T) T {
 	return m
 }
 
-func (s *Step[T]) sgd(w, velocity, g []T) {
-	for i, x := range g[:len(velocity)] {
-		velocity[i] = mix(s.lasting, velocity[i], s.joining, x)
-		if g[i] = velocity[i]; s.missed != 0 {
-			g[i] += T(s.missed * x)
-		}
+func (f *factors[T]) descend(w, g []T) {
+	for i := f.vector(descend, w, nil, nil, g); i < len(g); i++ {
+		w[i] -= T(f.rate * g[i])
 	}
-	rate := s.rate
-	for i, x := range g[:len(w)] {
-		w[i] -= T(rate * x)
+}
+
+func (s *Step[T]) sgd(w, velocity, g []T) {
+	if len(velocity) == 0 {
+		s.descend(w, g)
+		return
+	}
+	l := momentum
+	if s.missed != 0 {
+		l = lateMomentum
+	}
+	for i := s.vector(l, w, velocity, nil, g); i < len(g); i++ {
+		move := mix(s.lasting, velocity[i], s.joining, g[i])
+		if velocity[i] = move; l == lateMomentum {
+			move += T(s.missed * g[i])
+		}
+		w[i] -= T(s.rate * move)
 	}
 }
 
 func (s *Step[T]) adagrad(w, sum, g []T) {
-	for i, x := range g {
+	for i := s.vector(adagrad, w, sum, nil, g); i < len(g); i++ {
+		x := g[i]
 		sum[i] += T(x * x)
 		w[i] -= s.rate * x / (root(sum[i]) + s.epsilon)
 	}
@@ -142,7 +162,8 @@ func (s *Step[T]) rowAdagrad(w, sum, g []T) {
 
 func (s *Step[T]) adaDelta(w, state, g []T) {
 	squares, moves := state[:len(w)], state[len(w):]
-	for i, x := range g {
+	for i := s.vector(adaDelta, w, squares, moves, g); i < len(g); i++ {
+		x := g[i]
 		squares[i] = mix(s.smoothing, squares[i], s.recent, x*x)
 		move := root(moves[i]+s.epsilon) / root(squares[i]+s.epsilon) * x
 		moves[i] = mix(s.smoothing, moves[i], s.recent, move*move)
@@ -152,7 +173,8 @@ func (s *Step[T]) adaDelta(w, state, g []T) {
 
 func (s *Step[T]) rmsProp(w, state, g []T) {
 	squares := state[:len(w)]
-	for i, x := range g {
+	for i := s.vector(normalize, w, squares, nil, g); i < len(g); i++ {
+		x := g[i]
 		squares[i] = mix(s.smoothing, squares[i], s.recent, x*x)
 		g[i] = x / (root(squares[i]) + s.epsilon)
 	}
@@ -161,7 +183,8 @@ func (s *Step[T]) rmsProp(w, state, g []T) {
 
 func (s *Step[T]) adam(w, state, g []T) {
 	mean, squares := state[:len(w)], state[len(w):]
-	for i, x := range g {
+	for i := s.vector(adam, w, mean, squares, g); i < len(g); i++ {
+		x := g[i]
 		mean[i] = mix(s.momentum, mean[i], s.fresh, x)
 		squares[i] = mix(s.smoothing, squares[i], s.recent, x*x)
 		w[i] = T(s.shrink*w[i]) - s.rate*mean[i]/(T(s.unbias*root(squares[i]))+s.epsilon)
@@ -170,7 +193,8 @@ func (s *Step[T]) adam(w, state, g []T) {
 
 func (s *Step[T]) adamax(w, state, g []T) {
 	mean, peak := state[:len(w)], state[len(w):]
-	for i, x := range g {
+	for i := s.vector(adamax, w, mean, peak, g); i < len(g); i++ {
+		x := g[i]
 		mean[i] = mix(s.momentum, mean[i], s.fresh, x)
 		peak[i] = max(s.smoothing*peak[i], T(math.Abs(float64(x)))+s.epsilon)
 		w[i] -= s.rate * mean[i] / peak[i]
