@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -79,7 +78,9 @@ func (c *kvExportCommand) Run() error { return safetensors.Export(c.From, c.To, 
 func note(text string) { fmt.Fprintln(os.Stderr, "tutti:", text) }
 
 type kvImportCommand struct {
-	Paths []string `arg:"" name:"model-then-folder" sep:"none" help:"Safetensors files, an index or a model's folder; and last, a folder of checkpoints."`
+	From  string   `arg:"" name:"file" help:"A safetensors file, an index, or a model's folder."`
+	To    string   `arg:"" name:"folder" help:"A folder of checkpoints, which gets this one as its newest."`
+	More  []string `arg:"" optional:"" sep:"none" help:"With more paths, the last is that folder, and all before it are read."`
 	Table []string `sep:"none" placeholder:"NAME" help:"Make a table of this matrix, with the ids 0, 1, 2 and so on. May be repeated."`
 }
 
@@ -90,9 +91,7 @@ func (kvImportCommand) Help() string {
 }
 
 func (c *kvImportCommand) Run() error {
-	last := len(c.Paths) - 1
-	if last < 1 {
-		return errors.New("name a model and then a folder of checkpoints, such as: tutti kv import model.safetensors saved")
-	}
-	return safetensors.Import(c.Paths[:last], c.Paths[last], c.Table, note)
+	paths := append([]string{c.From, c.To}, c.More...)
+	last := len(paths) - 1
+	return safetensors.Import(paths[:last], paths[last], c.Table, note)
 }
