@@ -9,6 +9,7 @@ FORWARD(kv_init, (tutti_kv kv, const char *key, const void *value, size_t count,
 	const tutti_kv_optimizer *optimizer, const tutti_place *place), (kv, key, value, count, type, optimizer, place))
 FORWARD(kv_init_table, (tutti_kv kv, const char *key, const tutti_kv_table *table), (kv, key, table))
 FORWARD(kv_start, (tutti_kv kv, const tutti_kv_op *ops, size_t count, tutti_pending *pending), (kv, ops, count, pending))
+FORWARD(kv_init_many, (tutti_kv kv, const tutti_kv_op *ops, size_t count), (kv, ops, count))
 FORWARD(kv_set_rate, (tutti_kv kv, const char *key, double rate), (kv, key, rate))
 FORWARD(kv_step, (tutti_kv kv, const char *key, uint64_t *step), (kv, key, step))
 FORWARD(kv_checkpoint, (tutti_kv kv), (kv))

@@ -95,6 +95,10 @@ typedef struct {
  * and then call tutti_release. With pending NULL, it waits itself. If one op is refused, none is done. */
 tutti_status tutti_kv_start(tutti_kv kv, const tutti_kv_op *ops, size_t count, tutti_pending *pending);
 
+/* Is tutti_kv_init for many keys at once, with the store's optimizer. Each op has a key, and its value as push. If one is
+ * refused, none is made. */
+tutti_status tutti_kv_init_many(tutti_kv kv, const tutti_kv_op *ops, size_t count);
+
 /* For this worker's later pushes of a key or, with NULL, of all. */
 tutti_status tutti_kv_set_rate(tutti_kv kv, const char *key, double rate);
 

@@ -22,6 +22,12 @@ int main(int argc, char **argv) {
 	uint64_t step, ids[2] = {UINT64_MAX, UINT64_MAX};
 	OK(tutti_kv_init(kv, "w", w, 2, TUTTI_FLOAT32, NULL, NULL));
 	OK(tutti_kv_init_table(kv, "t", &(tutti_kv_table){.width = 1}));
+	tutti_kv_op many[2] = {{.key = "a", .push = w, .count = 2, .type = TUTTI_FLOAT32}, {.key = "a", .push = grad, .count = 2, .type = TUTTI_FLOAT32}};
+	FAILS(tutti_kv_init_many(kv, many, 2), TUTTI_REFUSED, "needs one op");
+	many[1].key = "b";
+	OK(tutti_kv_init_many(kv, many, 2));
+	OK(tutti_kv_pull(kv, "b", rows, 2, TUTTI_FLOAT32, NULL));
+	CHECK(rows[1] == 4);
 	FAILS(tutti_kv_push(kv, "v", grad, 2, TUTTI_FLOAT32, NULL), TUTTI_REFUSED, "\"v\"");
 	FAILS(tutti_kv_push(kv, "w", grad, 1, TUTTI_FLOAT32, NULL), TUTTI_REFUSED, "float32 x 2");
 	FAILS(tutti_kv_push(kv, "w", NULL, 2, TUTTI_FLOAT32, NULL), TUTTI_REFUSED, "NULL");

@@ -11,9 +11,11 @@ import (
 	"context"
 	"errors"
 	"math"
+	"slices"
 	"time"
 	"unsafe"
 
+	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/kv/client"
 	"github.com/tutti/tutti/internal/kv/codec"
 	"github.com/tutti/tutti/internal/kv/optimizer"
@@ -210,19 +212,48 @@ func nameOf(ops []client.Op) (name string) {
 	return name
 }
 
+func opsOf(list *C.tutti_kv_op, count C.size_t) (ops []client.Op, err error) {
+	if count > maxOps || list == nil && count > 0 {
+		return nil, refuse("there cannot be %d ops at %p", count, list)
+	}
+	ops = make([]client.Op, count)
+	for i := range ops {
+		if ops[i], err = opOf(&unsafe.Slice(list, count)[i]); err != nil {
+			return nil, refuse("the key %.200q: %w", ops[i].Key, err)
+		}
+	}
+	return ops, nil
+}
+
+func onDevice(o client.Op) bool { return o.Push.Device() != nil || o.Pull.Device() != nil }
+
+//export core_kv_init_many
+func core_kv_init_many(self *C.caller, handle C.tutti_kv, list *C.tutti_kv_op, count C.size_t) C.int {
+	return waitOnStore(self, handle, func(ctx context.Context, s *store) error {
+		ops, err := opsOf(list, count)
+		if err != nil {
+			return err
+		}
+		values := make(map[string]buffer.View, len(ops))
+		for _, o := range ops {
+			if _, twice := values[o.Key]; twice || o.Pull.Type() != 0 || o.IDs != nil {
+				return refuse("the key %.200q needs one op, with a value as its push and no pull or ids", o.Key)
+			}
+			values[o.Key] = o.Push
+		}
+		return s.InitMany(ctx, values)
+	})
+}
+
 //export core_kv_start
 func core_kv_start(self *C.caller, handle C.tutti_kv, list *C.tutti_kv_op, count C.size_t, out *C.tutti_pending) C.int {
-	return withStore(self, handle, func(s *store) (err error) {
-		if count > maxOps || list == nil && count > 0 {
-			return refuse("there cannot be %d ops at %p", count, list)
-		}
-		ops := make([]client.Op, count)
-		for i := range ops {
-			if ops[i], err = opOf(&unsafe.Slice(list, count)[i]); err != nil {
-				return refuse("the key %.200q: %w", ops[i].Key, err)
-			}
-		}
-		if out == nil {
+	return withStore(self, handle, func(s *store) error {
+		ops, err := opsOf(list, count)
+		if err != nil {
+			return err
+		} else if out == nil && s.Servers() > 0 && !slices.ContainsFunc(ops, onDevice) { // so only the engine waits
+			return s.Do(&supervisor{Context: context.Background(), self: self, timeout: s.limit}, nameOf(ops), ops...)
+		} else if out == nil {
 			return supervise(self, s.limit, func(ctx context.Context) error { return s.Do(ctx, nameOf(ops), ops...) })
 		}
 		ctx, release := context.WithTimeout(context.Background(), cmp.Or(s.limit, math.MaxInt64))

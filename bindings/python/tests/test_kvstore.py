@@ -6,6 +6,7 @@ import doctest
 import os
 import pickle
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -188,6 +189,125 @@ def test_embedding_bag_in_ddp_trains_as_in_one_process(rank, servers, device):
         # A worker with nothing to look up still takes part.
         bag.train()(vocabulary[:rank], torch.tensor([0], device=device)).sum().backward()
         assert store.step("bag") == 6
+
+
+class Towers(nn.Module):
+    """Uses one table three times, through two modules."""
+
+    def __init__(self, first, second):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.second, self.layer = first, second, nn.Linear(4, 1)
+
+    def forward(self, ids):
+        both = self.first(ids) * self.second(ids[:, :2]) - 3 * self.first(ids[:, 1:])
+        return self.layer(both.tanh()).square().mean()
+
+
+def shared_table(store):
+    """Returns Towers on a table, and its equal in plain PyTorch."""
+    bags = [kvstore.EmbeddingBag(store, "shared", 4, mode=mode, normal=0.3) for mode in ("sum", "mean")]
+    first = store.peek_rows("shared", range(20), torch.empty(20, 4))
+    plain = [nn.EmbeddingBag.from_pretrained(first, freeze=False, mode=bag.mode) for bag in bags]
+    plain[1].weight = plain[0].weight
+    return Towers(*bags), Towers(*plain)
+
+
+def assert_trained_alike(store, ours, plain):
+    rows = store.peek_rows("shared", range(20), torch.empty(20, 4))
+    torch.testing.assert_close(rows, plain.first.weight.detach(), atol=1e-5, rtol=0)
+    torch.testing.assert_close(ours.layer.weight, plain.layer.weight)
+
+
+@ranks(1, backend=None)
+def test_all_uses_of_a_table_in_a_pass_are_one_step(rank):
+    with Store(optimizer=Optimizer("adagrad", 0.1, epsilon=1e-3)) as store:
+        ours, plain = shared_table(store)
+        optimizers = [
+            torch.optim.Adagrad(plain.first.parameters(), lr=0.1, eps=1e-3),
+            torch.optim.SGD([*plain.layer.parameters(), *ours.parameters()], lr=0.1),
+        ]
+        for batch in torch.randint(20, (5, 8, 3)):
+            plain(batch).backward()
+            ours(batch).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        assert store.step("shared") == 5
+        assert_trained_alike(store, ours, plain)
+
+
+@ranks(2)
+def test_accumulation_and_a_grad_scaler_train_as_in_pytorch(rank, servers):
+    with Store(optimizer=Optimizer("adagrad", 7, epsilon=1e-3), **servers) as store:
+        ours, plain = shared_table(store)
+        batches, scales = torch.randint(20, (6, 3, 8, 3)), []
+        for model, table, share in [
+            (plain, torch.optim.Adagrad(plain.first.parameters(), lr=0.1, eps=1e-3), slice(None)),
+            (DistributedDataParallel(ours), kvstore.EmbeddingOptimizer(ours, lr=0.1), slice(rank, None, 2)),
+        ]:
+            towers = getattr(model, "module", model)
+            dense = torch.optim.SGD(towers.layer.parameters(), lr=0.1)
+            scaler, schedule = torch.amp.GradScaler("cpu"), torch.optim.lr_scheduler.ExponentialLR(table, 0.9)
+            for step, parts in enumerate(batches):
+                for part in parts:
+                    loss = model(part[share])
+                    if step == 2 and (model is plain or rank == 1):  # only the table overflows, on only one worker
+                        loss = loss + 1e38 * towers.first(part).sum()
+                    scaler.scale(loss).backward()
+                if step % 2:
+                    scaler.unscale_(table)
+                for optimizer in table, dense:
+                    scaler.step(optimizer)
+                scaler.update()
+                schedule.step()
+                model.zero_grad()
+            scales.append(scaler.get_scale())
+        assert scales == [2**15] * 2 and store.step("shared") == 5
+        assert_trained_alike(store, ours, plain)
+
+        ours.first(batches[0, 0]).sum().backward()
+        table.zero_grad()
+        table.step()
+        assert store.step("shared") == 5
+
+
+@ranks(1, backend=None)
+def test_accumulation_and_scaling_are_refused_without_an_embedding_optimizer(rank):
+    ids = torch.tensor([[1, 2]])
+    with Store(optimizer=Optimizer("sgd", 1)) as store:
+        model = Model(kvstore.EmbeddingBag(store, "accumulated", 4))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        model(ids).backward()
+        with pytest.raises(tutti.RefusedError, match=r"accumulate.*EmbeddingOptimizer"):
+            model(ids).backward()
+
+        alone = kvstore.EmbeddingBag(store, "alone", 4)  # with which that optimizer has nothing to do
+        for _ in range(2):
+            alone(ids).sum().backward()
+
+        scaled, scaler = kvstore.EmbeddingBag(store, "scaled", 4), torch.amp.GradScaler("cpu")
+        with pytest.raises(tutti.RefusedError, match=r"GradScaler.*EmbeddingOptimizer"):
+            scaler.scale(scaled(ids).sum()).backward()
+        assert [store.step(key) for key in ("accumulated", "alone", "scaled")] == [1, 2, 0]
+
+        for wrong in optimizer.param_groups[0]["params"], model.layer:
+            with pytest.raises(tutti.RefusedError, match="module"):
+                kvstore.EmbeddingOptimizer(wrong)
+
+
+@ranks(2, backend=None)
+def test_a_signal_ends_a_call_that_waits_for_a_round(rank, servers):
+    with tutti.join() as comm, contextlib.suppress(tutti.PeerError), Store(comm, **servers) as store:
+        w = np.zeros(2, np.float32)
+        store.init_many({"w": w, "v": np.ones((2, 3))})
+        assert store.pull("v", np.empty(6)).tolist() == [1] * 6
+        if rank == 0:
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            with pytest.raises(KeyboardInterrupt):
+                store.push_pull("w", w, w)
+        comm.barrier()
 
 
 def test_the_example():

@@ -1,8 +1,10 @@
 """tutti_kv.h, and the way from arrays and tensors to its arguments."""
 
+import functools
+import struct
 from collections.abc import Iterable
-from ctypes import Structure, c_char, c_char_p, c_double, c_int, c_size_t, c_uint64, c_void_p
-from typing import Any, NamedTuple
+from ctypes import Structure, addressof, c_char, c_char_p, c_double, c_int, c_size_t, c_uint64, c_void_p, cast
+from typing import Any
 
 from ._communicator import HOST, TYPES, Place
 from ._errors import RefusedError
@@ -44,16 +46,7 @@ class Where(Structure):
     _fields_ = (*_fields(c_int, "on_gpu device"), ("stream", c_void_p))
 
 
-class Op(Structure):
-    _fields_ = (
-        ("key", c_char_p),
-        ("ids", c_void_p),
-        ("id_count", c_size_t),
-        *_fields(c_void_p, "push pull"),
-        ("count", c_size_t),
-        *_fields(c_int, "type peek priority"),
-        ("place", Where),
-    )
+pack_op = struct.Struct("PPNPPNiii0PiiP").pack
 
 
 class LostSteps(Structure):
@@ -65,7 +58,8 @@ open_store = function("kv_open", c_uint64, c_void_p, c_void_p)
 close = function("kv_close", c_uint64)
 init = function("kv_init", c_uint64, c_char_p, c_void_p, c_size_t, c_int, c_void_p, c_void_p)
 init_table = function("kv_init_table", c_uint64, c_char_p, c_void_p)
-start = function("kv_start", c_uint64, c_void_p, c_size_t, c_void_p)
+init_many = function("kv_init_many", c_uint64, c_char_p, c_size_t)
+start = function("kv_start", c_uint64, c_char_p, c_size_t, c_void_p)
 set_rate = function("kv_set_rate", c_uint64, c_char_p, c_double)
 step = function("kv_step", c_uint64, c_char_p, c_void_p)
 checkpoint = function("kv_checkpoint", c_uint64)
@@ -82,18 +76,36 @@ def text(name: str) -> bytes:
     return name.encode(errors="surrogatepass")
 
 
-class Memory(NamedTuple):
-    """The elements of an array or a tensor, in C order. The owner keeps them alive."""
+@functools.lru_cache(4096)
+def _located(own: bytes) -> tuple[bytes, int]:
+    return own, cast(c_char_p(own), c_void_p).value or 0
 
-    owner: Any
-    address: int
-    elements: int
-    type: int
-    place: Place
+
+def locate(key: str) -> tuple[bytes, int]:
+    """Returns a key's text, and the address of that."""
+    return _located(text(key))
+
+
+# The elements of an array or a tensor, in C order: an owner that keeps them alive, address, number, type and place.
+Memory = tuple[Any, int, int, int, Place]
+NOTHING: Memory = (None, 0, 0, 0, HOST)
+
+# The types of the dtypes that have been seen, and need no conversion.
+_plain: dict[object, int] = {}
 
 
 def memory(key: str, value: Any, written: bool = False) -> Memory:
     """Copies what is read, if it must, and refuses what is written unless it is contiguous."""
+    if kind := _plain.get(getattr(value, "dtype", None)):
+        if not hasattr(value, "data_ptr"):
+            if hasattr(type(value), "ctypes") and value.flags.carray and value.size:
+                return value, addressof(c_char.from_buffer(value)), value.size, kind, HOST
+        elif value.is_cpu and not value.is_sparse and value.is_contiguous() and not value.is_neg():
+            return value.detach(), value.data_ptr(), value.numel(), kind, HOST
+    return _convert(key, value, written)
+
+
+def _convert(key: str, value: Any, written: bool) -> Memory:
     if hasattr(value, "data_ptr") and not value.is_sparse and value.device.type in ("cpu", "cuda"):
         own, name, place = value.detach().resolve_neg().contiguous(), str(value.dtype).removeprefix("torch."), HOST
         if value.is_cuda:
@@ -110,7 +122,9 @@ def memory(key: str, value: Any, written: bool = False) -> Memory:
         raise RefusedError(f"tutti: {key!r}: the store holds no {name}")
     if written and not same:
         raise RefusedError(f"tutti: {key!r}: a pull needs an array or tensor that is contiguous and writable")
-    return Memory(own, address, elements, TYPES[name], place)
+    if same and getattr(value.dtype, "isbuiltin", 1) == 1:  # the others of NumPy offer no buffer
+        _plain[value.dtype] = TYPES[name]
+    return own, address, elements, TYPES[name], place
 
 
 def id_memory(key: str, ids: Any) -> Memory:

@@ -1,7 +1,7 @@
 """The parameter server: a store of tensors and embedding tables, for NumPy arrays and PyTorch tensors.
 
 ``tutti run -n 4 --servers 2`` starts servers. With none, a synchronous store works by collectives.
-``EmbeddingBag`` is a PyTorch module on a table; naming it loads PyTorch.
+``EmbeddingBag`` is a PyTorch module on a table, and ``EmbeddingOptimizer`` steps it; naming either loads PyTorch.
 
 >>> import numpy as np
 >>> from tutti.kvstore import Op, Optimizer, Store
@@ -17,6 +17,7 @@ A dense key:
 >>> store.set_rate(0.5, "w")
 >>> store.push_pull("w", w, grad).tolist(), store.step("w")
 ([8.5, 17.0], 2)
+>>> store.init_many({"bias": np.float32([1]), "gain": np.float32([2])})
 
 A table:
 
@@ -53,7 +54,7 @@ import ctypes
 import dataclasses
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from ctypes import byref, c_size_t, c_uint64
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
@@ -63,17 +64,17 @@ from ._errors import Error, RefusedError
 from ._library import check, heed_signals
 
 if TYPE_CHECKING:
-    from ._torch.embedding import EmbeddingBag
+    from ._torch.embedding import EmbeddingBag, EmbeddingOptimizer
 
-__all__ = ["EmbeddingBag", "LostSteps", "Op", "Optimizer", "Pending", "Stats", "Store"]
+__all__ = ["EmbeddingBag", "EmbeddingOptimizer", "LostSteps", "Op", "Optimizer", "Pending", "Stats", "Store"]
 
 
 def __getattr__(name: str) -> type:
-    if name != "EmbeddingBag":
+    if name not in ("EmbeddingBag", "EmbeddingOptimizer"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from ._torch.embedding import EmbeddingBag  # which loads PyTorch
+    from ._torch import embedding  # which loads PyTorch
 
-    return EmbeddingBag
+    return embedding.EmbeddingBag if name == "EmbeddingBag" else embedding.EmbeddingOptimizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -216,6 +217,7 @@ class Store:
         )
         workers, joined = _workers(comm)
         self.mode, self.rank, self.size = mode, workers.rank, workers.size
+        self._comm = workers
         self._handle = c_uint64()
         self._started: list[Request] = []
         self._shapes: dict[str, tuple[int, ...]] = {}
@@ -231,6 +233,12 @@ class Store:
     def _leave(self, workers: Communicator) -> None:
         with contextlib.suppress(Error):  # the store has told of a worker's death, or tolerates it
             workers.close()
+
+    def _split(self) -> Communicator | None:
+        """Returns a new communicator of the workers, which is closed with the store."""
+        if own := self._comm.split(0, self.rank):
+            self._closing.callback(self._leave, own)
+        return own
 
     def __deepcopy__(self, memo: object) -> Store:
         return self  # so a copy of a model shares its tables
@@ -256,11 +264,18 @@ class Store:
 
         The key's buffers then have the shape of this value, or are flat.
         """
-        own = self._memory(key, value)
-        settings, place = _optimizer(optimizer), _kv.Where(*own.place)
-        check(_kv.init(self._handle, _kv.text(key), own.address, own.elements, own.type, byref(settings), byref(place)))
+        _owner, address, elements, kind, where = self._memory(key, value)
+        settings, place = _optimizer(optimizer), _kv.Where(*where)
+        check(_kv.init(self._handle, _kv.text(key), address, elements, kind, byref(settings), byref(place)))
         if value.ndim > 1:
             self._shapes[key] = tuple(value.shape)
+
+    def init_many(self, values: Mapping[str, Any]) -> None:
+        """Is init for many keys at once, such as a state_dict, with the store's optimizer. It makes all or none."""
+        owners: list[object] = []
+        packed = b"".join(self._pack(Op(key, push=value), owners) for key, value in values.items())
+        check(_kv.init_many(self._handle, packed, len(values)))
+        self._shapes |= {key: tuple(value.shape) for key, value in values.items() if value.ndim > 1}
 
     def _memory(self, key: str, value: Any, written: bool = False) -> _kv.Memory:
         """The store knows only lengths, and would take a transposed gradient."""
@@ -334,29 +349,27 @@ class Store:
 
     def _run(self, ops: Sequence[Op], owners: list[object] | None = None, request: Request | None = None) -> None:
         owners = [] if owners is None else owners
-        packed = (_kv.Op * len(ops))(*(self._pack(op, owners) for op in ops))
+        packed = b"".join([self._pack(op, owners) for op in ops])
         check(_kv.start(self._handle, packed, len(ops), request and byref(request.handle)))
 
-    def _pack(self, op: Op, owners: list[object]) -> _kv.Op:
+    def _pack(self, op: Op, owners: list[object]) -> bytes:
+        """Returns a tutti_kv_op, and adds what that points to to owners."""
         if not isinstance(op, Op):
             raise RefusedError(f"tutti: start takes each Op as an argument, and got a {type(op).__name__}")
-        packed = _kv.Op(key=_kv.text(op.key), peek=bool(op.peek), priority=as_int("priority", op.priority))
-        anywhere = ctypes.addressof(packed)  # for an empty tensor, whose address of 0 would leave it out
-        buffers = []
-        if op.push is not None:
-            buffers.append(self._memory(op.key, op.push))
-            packed.push = buffers[-1].address or anywhere
-        if op.pull is not None:
-            buffers.append(self._memory(op.key, op.pull, written=True))
-            packed.pull = buffers[-1].address or anywhere
-        if len({(own.elements, own.type, own.place) for own in buffers}) != 1:
-            raise RefusedError(f"tutti: {op.key!r}: an op needs a push, a pull, or both of one length, type and device")
-        packed.count, packed.type, packed.place = buffers[0].elements, buffers[0].type, _kv.Where(*buffers[0].place)
-        if op.ids is not None:
-            buffers.append(_kv.id_memory(op.key, op.ids))
-            packed.ids, packed.id_count = buffers[-1].address, buffers[-1].elements
-        owners += buffers
-        return packed
+        key, ids, push, pull, peek, priority = op
+        name, name_at = _kv.locate(key)
+        pushed = None if push is None else self._memory(key, push)
+        pulled = None if pull is None else self._memory(key, pull, True)
+        either = pushed or pulled
+        if either is None or (pushed and pulled and pushed[2:] != pulled[2:]):
+            raise RefusedError(f"tutti: {key!r}: an op needs a push, a pull, or both of one length, type and device")
+        listed = _kv.NOTHING if ids is None else _kv.id_memory(key, ids)
+        owners += name, pushed, pulled, listed
+        _, _, elements, kind, place = either
+        # An empty tensor needs some address, since 0 would leave it out.
+        buffers = (pushed[1] or name_at) if pushed else 0, (pulled[1] or name_at) if pulled else 0
+        rest = elements, kind, bool(peek), as_int("priority", priority)
+        return _kv.pack_op(name_at, listed[1], listed[2], *buffers, *rest, *place)
 
     def set_rate(self, rate: float, key: str | None = None) -> None:
         """Sets the learning rate for this worker's later pushes of a key, or of all that there are."""

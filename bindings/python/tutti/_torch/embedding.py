@@ -1,20 +1,135 @@
-"""A module whose weights are a table in a store."""
+"""A module whose weights are a table in a store, and the optimizer that says when the table takes a step."""
 
+import functools
+import gc
+import math
+import weakref
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from .._communicator import ALL_REDUCE, OPS, TYPES, Call, Communicator
 from .._errors import RefusedError
-from ..kvstore import Store
+from ..kvstore import Op, Store
+
+
+class _Gradient:
+    """What backward passes have given one table since its last step, through whichever modules."""
+
+    def __init__(self) -> None:
+        self.parts: list[tuple[Tensor, Tensor]] = []  # ids, and a row for each
+
+        # With an EmbeddingOptimizer, this stands in for the rows. Its grad is a factor on theirs, which is 1, or
+        # infinite if they have overflowed on any worker. So a GradScaler checks and unscales them through it.
+        self.proxy: nn.Parameter | None = None
+
+        # Without one.
+        self.checked = False
+        self.beside_optimizer = False  # one of PyTorch's trains other parameters of its backward passes
+        self.ahead = False  # the table has taken a step since that one has
+
+    def merge(self) -> tuple[Tensor, Tensor]:
+        """Sums the parts."""
+        if len(self.parts) > 1:
+            ids, places = torch.cat([ids for ids, _ in self.parts]).unique(return_inverse=True)
+            rows = torch.cat([rows for _, rows in self.parts])
+            self.parts = [(ids, rows.new_zeros(len(ids), rows.shape[1]).index_add_(0, places, rows))]
+        return self.parts[0]
+
+    def refuse_misuse(self, key: str) -> None:
+        """Raises if the present backward pass is no whole, unscaled step. PyTorch does not say, so this looks."""
+        advice = "make a kvstore.EmbeddingOptimizer(model), and step it beside the other optimizers"
+        if not self.checked:
+            for found in gc.get_objects():
+                if issubclass(type(found), torch.amp.GradScaler) and found.is_enabled():
+                    raise RefusedError(f"tutti: {key!r}: a GradScaler cannot unscale the table's gradient; {advice}")
+                if issubclass(type(found), torch.optim.Optimizer) and _takes_part(found):
+                    self.beside_optimizer = True
+                    found.register_step_post_hook(self._catch_up)
+            self.checked = True
+        if self.ahead:
+            raise RefusedError(
+                f"tutti: {key!r}: the other parameters accumulate gradients, and the table would take a step for "
+                f"each backward pass; {advice}"
+            )
+
+    def _catch_up(self, *_: object) -> None:
+        self.ahead = False
+
+
+@torch.enable_grad()
+def _takes_part(optimizer: torch.optim.Optimizer) -> bool:
+    """Returns whether the present backward pass reaches a parameter of the optimizer."""
+    trained = (p for group in getattr(optimizer, "param_groups", ()) for p in group["params"] if p.requires_grad)
+    return any(torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(p).node) for p in trained)
+
+
+class _Tables:
+    """The gradients of one store's tables."""
+
+    def __init__(self) -> None:
+        self.gradients: dict[str, _Gradient] = {}
+        self.reached: set[str] = set()  # by the present backward pass
+        self.workers: Communicator | None = None  # that agree on overflows
+
+
+_tables: weakref.WeakKeyDictionary[Store, _Tables] = weakref.WeakKeyDictionary()
+
+
+def _collect(store: Store, key: str, ids: Tensor, rows: Tensor) -> None:
+    """Takes the gradient of one use of a table."""
+    tables, grad = _tables[store], rows.grad
+    gradient, rows.grad = tables.gradients[key], None
+    if grad is None:
+        return
+    if gradient.proxy is None:
+        gradient.refuse_misuse(key)
+    gradient.parts.append((ids, grad.detach().cpu()))
+    tables.reached.add(key)
+    torch.autograd.Variable._execution_engine.queue_callback(functools.partial(_end_pass, store))
+
+
+def _end_pass(store: Store) -> None:
+    tables = _tables[store]
+    reached, tables.reached = {key: tables.gradients[key] for key in sorted(tables.reached)}, set()
+    if held := [(gradient, gradient.proxy) for gradient in reached.values() if gradient.proxy is not None]:
+        finite = [bool(gradient.merge()[1].isfinite().all()) for gradient, _ in held]
+        factors = torch.tensor([1 if fits else math.inf for fits in finite], dtype=torch.float32, device="cpu")
+        if tables.workers:  # so that all skip the same steps, and keep one scale
+            at = factors.data_ptr()
+            tables.workers.run(Call(ALL_REDUCE, TYPES["float32"], at, at, len(factors), OPS["max"]))
+        for (_, proxy), factor in zip(held, factors, strict=True):
+            proxy.grad = factor.clone()
+    due = {key: gradient for key, gradient in reached.items() if gradient.proxy is None}
+    for gradient in due.values():
+        gradient.ahead = gradient.beside_optimizer
+    _push(store, dict.fromkeys(due, 1.0))
+
+
+def _push(store: Store, factors: dict[str, float]) -> None:
+    """Has tables take one step each, on their gradients times the factors."""
+    share = 1 if store.mode == "geo" else store.size  # which averages by itself
+    ops = []
+    for key, factor in sorted(factors.items()):
+        gradient = _tables[store].gradients[key]
+        ids, rows = gradient.merge()
+        gradient.parts = []
+        ops.append(Op(key, ids, push=rows / (share / factor)))
+    if ops:
+        store._run(ops)
 
 
 class EmbeddingBag(nn.Module):
     """Like torch.nn.EmbeddingBag, for any 64-bit ids, with its rows in a table that the store's optimizer trains.
 
-    It has no parameters, so it can sit inside or beside a DDP model. Forward pulls the rows, and backward pushes
-    their gradient, which is one step of the optimizer; so in a synchronous store all workers must run it equally
-    often. As under DDP, the workers' gradients are averaged. In eval mode it makes no rows and pushes nothing.
+    It has no parameters, so it can sit inside or beside a DDP model. Forward pulls the rows. All uses of a table in a
+    backward pass are one gradient, and the table takes a step when the pass ends. To accumulate gradients, or with a
+    GradScaler, make an EmbeddingOptimizer; without one, backward refuses both.
+
+    As under DDP, the workers' gradients are averaged, and in a synchronous store all must run backward through the
+    same tables. In eval mode it makes no rows and pushes nothing.
 
     ``table`` goes to Store.init_table. Rows start from the standard normal distribution, as PyTorch's do.
 
@@ -35,17 +150,77 @@ class EmbeddingBag(nn.Module):
         if "uniform" not in table:
             table.setdefault("normal", 1)
         store.init_table(key, embedding_dim, **table)
+        _tables.setdefault(store, _Tables()).gradients.setdefault(key, _Gradient())
         self.store, self.key, self.embedding_dim, self.mode = store, key, embedding_dim, mode
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         ids, places = input.unique(return_inverse=True)
-        ids, learning = ids.cpu(), self.training and torch.is_grad_enabled()
+        ids, learning = ids.cpu().long(), self.training and torch.is_grad_enabled()
         rows = torch.empty(len(ids), self.embedding_dim, dtype=torch.float32, device="cpu")
         rows = (self.store.pull_rows if learning else self.store.peek_rows)(self.key, ids, rows).to(input.device)
         if learning:
-            share = 1 if self.store.mode == "geo" else self.store.size  # which averages by itself
-            rows.requires_grad_().register_hook(lambda grad: self.store.push_rows(self.key, ids, (grad / share).cpu()))
+            hook = functools.partial(_collect, self.store, self.key, ids)
+            rows.requires_grad_().register_post_accumulate_grad_hook(hook)
         return nn.functional.embedding_bag(places, rows, offsets, mode=self.mode, per_sample_weights=per_sample_weights)
 
     def extra_repr(self) -> str:
         return f"{self.key!r}, {self.embedding_dim}, mode={self.mode!r}"
+
+
+class EmbeddingOptimizer(torch.optim.Optimizer):
+    """Steps the tables of the EmbeddingBags in some modules, each by its optimizer in the store. All workers make it.
+
+    From then on their gradients add up, as those of parameters do, until ``step`` pushes them or ``zero_grad`` drops
+    them. A GradScaler takes it like any optimizer. ``lr`` replaces the tables' rates, and lets a scheduler set them.
+
+    >>> from tutti.kvstore import EmbeddingBag, EmbeddingOptimizer, Optimizer, Store
+    >>> with Store(optimizer=Optimizer("sgd", 1)) as store:
+    ...     bag = EmbeddingBag(store, "words", 1, normal=0)
+    ...     optimizer, scaler = EmbeddingOptimizer(bag), torch.amp.GradScaler("cpu")
+    ...     for _ in range(3):
+    ...         scaler.scale(bag(torch.tensor([[7]])).sum()).backward()
+    ...     scaler.step(optimizer)
+    ...     bag.eval()(torch.tensor([[7]])).item(), store.step("words")
+    (-3.0, 1)
+    """
+
+    _step_supports_amp_scaling = True  # so a GradScaler calls step also after an overflow, and sets two attributes
+
+    def __init__(self, *modules: nn.Module, lr: float | None = None) -> None:
+        if not all(isinstance(module, nn.Module) for module in modules):
+            raise RefusedError("tutti: an EmbeddingOptimizer takes modules, and not their parameters")
+        bags = (bag for module in modules for bag in module.modules() if isinstance(bag, EmbeddingBag))
+        self._gradients = {(bag.store, bag.key): _tables[bag.store].gradients[bag.key] for bag in bags}
+        if not self._gradients:
+            raise RefusedError("tutti: an EmbeddingOptimizer needs a module that is or has a kvstore.EmbeddingBag")
+        groups = []
+        for (store, _), gradient in self._gradients.items():
+            if store.mode == "sync" and store.size > 1 and not _tables[store].workers:
+                _tables[store].workers = store._split()
+            if gradient.proxy is None:
+                gradient.proxy = nn.Parameter(torch.zeros((), dtype=torch.float32, device="cpu"))
+            groups.append({"params": [gradient.proxy]})
+        super().__init__(groups, {} if lr is None else {"lr": lr})
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the tables' gradients."""
+        super().zero_grad()
+        for gradient in self._gradients.values():
+            gradient.parts = []
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Pushes the tables' gradients, and drops them."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        scale, overflowed = getattr(self, "grad_scale", None), getattr(self, "found_inf", False)
+        due: dict[Store, dict[str, float]] = {}
+        for (store, key), group in zip(self._gradients, self.param_groups, strict=True):
+            if "lr" in group:
+                store.set_rate(float(group["lr"]), key)
+            if (grad := group["params"][0].grad) is not None and not overflowed:
+                factor = float(grad) if grad.isfinite() else 1  # with no scaler, an overflow goes to its own rows
+                due.setdefault(store, {})[key] = factor / (1 if scale is None else float(scale))
+        for store, factors in due.items():
+            _push(store, factors)
+        self.zero_grad()
+        return loss
