@@ -3,7 +3,7 @@
 # Times tutti against Open MPI and MPICH. ARGS narrows it: make compare ARGS='training --ops all_reduce --sizes 64K'.
 .PHONY: compare
 compare:
-	@case " $(ARGS) " in "  " | " -"* | *" torch "*) $(MAKE) -s python-site >&2 ;; esac
+	@case " $(ARGS) " in "  " | " -"* | *" torch "* | *" kv "*) $(MAKE) -s python-site >&2 ;; esac
 	@case " $(ARGS) " in "  " | " -"* | *" callers "*) $(MAKE) -s lib >&2 ;; esac
 	@CGO_ENABLED=0 go build -o build/compare ./internal/bench/compare
 	@openmpi=$$(scripts/install openmpi) && mpich=$$(scripts/install mpich) && pytorch=$$(scripts/install torch-newest) && \

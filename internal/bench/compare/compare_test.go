@@ -78,6 +78,14 @@ func TestEveryCallerRuns(t *testing.T) {
 	}
 }
 
+func TestTheParameterServerRuns(t *testing.T) {
+	program, dir := build(t), t.TempDir()
+	if err := os.Symlink(testenv.Build(t, "cmd/tutti"), filepath.Join(dir, "tutti")); err != nil {
+		t.Fatal(err)
+	}
+	compare(t, program, 6, "kv", "--sizes=300K", "--peers=tutti,tutti-kv,tutti-kv-replicas", "--tutti", dir)
+}
+
 func TestEveryTaskRuns(t *testing.T) {
 	compare(t, build(t), len(tasks)+1, "scaling", "--count=10", "--limit=2m")
 }

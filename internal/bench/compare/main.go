@@ -45,10 +45,11 @@ type options struct {
 
 func main() {
 	var cli struct {
-		Run    options       `cmd:"" default:"withargs" help:"Compare."`
-		Plot   plotCommand   `cmd:"" help:"Draw the all-reduce tables of a comparison that is on standard input."`
-		Worker workerCommand `cmd:"" hidden:""`
-		Pin    pinCommand    `cmd:"" hidden:""`
+		Run    options         `cmd:"" default:"withargs" help:"Compare."`
+		Plot   plotCommand     `cmd:"" help:"Draw the all-reduce tables of a comparison that is on standard input."`
+		Worker workerCommand   `cmd:"" hidden:""`
+		KV     kvWorkerCommand `cmd:"" hidden:"" name:"kv-worker"`
+		Pin    pinCommand      `cmd:"" hidden:""`
 	}
 	command := kong.Parse(&cli, kong.Name("compare"), kong.Vars{"suites": strings.Join(suiteNames(), ", ")})
 	command.FatalIfErrorf(command.Run())

@@ -93,7 +93,7 @@ func (cmd *workerCommand) Run() (err error) {
 		}
 		defer pprof.StopCPUProfile()
 	}
-	return w.serve(ctx, conn)
+	return serve(conn, func(o order) (bench.Batch, error) { return w.obey(ctx, o) })
 }
 
 // turnOnMetrics makes this rank serve its counters on a free port.
@@ -118,7 +118,7 @@ type worker struct {
 	prepared order // what workload is for
 }
 
-func (w *worker) serve(ctx context.Context, conn net.Conn) error {
+func serve(conn net.Conn, obey func(order) (bench.Batch, error)) error {
 	for orders := bufio.NewReader(conn); ; {
 		var o order
 		if _, err := fmt.Fscanln(orders, &o.operation, &o.size, &o.calls, &o.data); err == io.EOF {
@@ -126,7 +126,7 @@ func (w *worker) serve(ctx context.Context, conn net.Conn) error {
 		} else if err != nil {
 			return err
 		}
-		b, err := w.obey(ctx, o)
+		b, err := obey(o)
 		if err != nil {
 			return err
 		}
