@@ -4,6 +4,7 @@ import functools
 import socket
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -107,6 +108,7 @@ if ROLE == "tutti":
     with Store(optimizer=Optimizer("sgd", 1)) as store:
         Worker(store).serve()
 else:
+    warnings.simplefilter("ignore")  # of deprecation
     options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{FOLDER}/store")
     rpc.init_rpc(ROLE, rank=int(ROLE == "rpc-server"), world_size=2, rpc_backend_options=options)
     if ROLE == "rpc-worker":
