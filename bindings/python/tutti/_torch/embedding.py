@@ -86,6 +86,8 @@ def _collect(store: Store, key: str, ids: Tensor, rows: Tensor) -> None:
         return
     if gradient.proxy is None:
         gradient.refuse_misuse(key)
+    elif gradient.proxy.device != grad.device:  # a GradScaler does not wait for its copies to the host
+        gradient.proxy.data = gradient.proxy.data.to(grad.device)
     gradient.parts.append((ids, grad.detach().cpu()))
     tables.reached.add(key)
     torch.autograd.Variable._execution_engine.queue_callback(functools.partial(_end_pass, store))
@@ -101,7 +103,7 @@ def _end_pass(store: Store) -> None:
             at = factors.data_ptr()
             tables.workers.run(Call(ALL_REDUCE, TYPES["float32"], at, at, len(factors), OPS["max"]))
         for (_, proxy), factor in zip(held, factors, strict=True):
-            proxy.grad = factor.clone()
+            proxy.grad = factor.to(proxy.device, copy=True)
     due = {key: gradient for key, gradient in reached.items() if gradient.proxy is None}
     for gradient in due.values():
         gradient.ahead = gradient.beside_optimizer
