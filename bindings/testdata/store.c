@@ -21,6 +21,7 @@ int main(int argc, char **argv) {
 	float w[2] = {10 + me.rank, 20}, grad[2] = {2, 4}, rows[2];
 	uint64_t step, ids[2] = {UINT64_MAX, UINT64_MAX};
 	OK(tutti_kv_init(kv, "w", w, 2, TUTTI_FLOAT32, NULL, NULL));
+	OK(tutti_kv_set_rate(kv, "w", 0.5)); /* a checkpoint has the rate that is set below */
 	OK(tutti_kv_init_table(kv, "t", &(tutti_kv_table){.width = 1}));
 	tutti_kv_op many[2] = {{.key = "a", .push = w, .count = 2, .type = TUTTI_FLOAT32}, {.key = "a", .push = grad, .count = 2, .type = TUTTI_FLOAT32}};
 	FAILS(tutti_kv_init_many(kv, many, 2), TUTTI_REFUSED, "needs one op");
