@@ -74,7 +74,8 @@ func (e *Engine) Spin(times int) bool {
 // pause lets time pass in the way that suits how much has passed.
 func (e *Engine) pause(ctx context.Context, w *waiter) {
 	idle, b := &w.idle, &e.backoff
-	if idle.spins < spins && !e.oversubscribed() {
+	oversubscribed := e.oversubscribed() || w.request != nil && w.request.Oversubscribed
+	if idle.spins < spins && !oversubscribed {
 		if idle.spins++; idle.spins > tightSpins {
 			reduce.Pause()
 		} else if idle.spins == tightSpins && e.displaced.First() != e.displaced.Last() {
@@ -90,7 +91,7 @@ func (e *Engine) pause(ctx context.Context, w *waiter) {
 	switch {
 	case e.policy.Throttled:
 		patience = throttledTime
-	case !e.oversubscribed() && t < b.noYieldUntil:
+	case !oversubscribed && t < b.noYieldUntil:
 		patience, least = noYieldSpinTime, 0
 	case b.stolen:
 		patience = stolenTime

@@ -25,6 +25,9 @@ type Task interface {
 
 // A Request is something to wait for: a task, or a function that may block.
 type Request struct {
+	// Oversubscribed says that whoever is to answer may need this core, though no rank does. Its waiter does not spin.
+	Oversubscribed bool
+
 	engine *Engine
 	state  state
 	err    error

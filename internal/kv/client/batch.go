@@ -86,6 +86,7 @@ func (b *batch) finish(ctx context.Context) error {
 	b.remote.engine.Lock()
 	defer b.remote.engine.Unlock()
 	b.post()
+	b.wait.Oversubscribed = b.remote.oversubscribed
 	_ = b.remote.scope.Do(ctx, &b.wait, b) // it has no error of its own
 	return worst(b.requests)
 }

@@ -143,12 +143,24 @@ func (l *link) open(ctx context.Context) error {
 	opened, err := ask[protocol.Opened](c, protocol.Open, l.opening(l.shard))
 	if stop(); err == nil && opened.Role == protocol.Primary {
 		l.attach(c, opened.Position)
+		if conn.Transport == "shm" {
+			r.addNear(opened.Cores)
+		}
 		r.running.Go(func() { l.run(r.linked, c) })
 		return nil
 	} else if c.close(cmp.Or(err, errRestarted)); err == nil || err == errRestarted {
 		return fmt.Errorf("%v %v", c, c.cause)
 	}
 	return err
+}
+
+// addNear counts a server on this host, which has so many cores.
+func (r *remote) addNear(cores float64) {
+	ranks := r.comm.LocalSize()
+	r.engine.Lock()
+	defer r.engine.Unlock()
+	r.near++
+	r.oversubscribed = float64(r.near+ranks) > cores
 }
 
 func (l *link) opening(server int) protocol.Opening {

@@ -40,6 +40,9 @@ type remote struct {
 	channels map[*channel]bool
 	ids      uint64 // of requests
 	probed   int    // the latest tick at which the channels were
+
+	near           int  // servers on this host
+	oversubscribed bool // they and its ranks outnumber its cores
 }
 
 func (r *remote) name(server int) string {

@@ -145,6 +145,7 @@ type Opening struct {
 type Opened struct {
 	Role     Role
 	Position Position
+	Cores    float64 // that the server may use
 }
 
 // A Role is what a server has of a shard.

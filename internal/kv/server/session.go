@@ -13,6 +13,7 @@ import (
 	"github.com/tutti/tutti/internal/kv/checkpoint"
 	"github.com/tutti/tutti/internal/kv/protocol"
 	"github.com/tutti/tutti/internal/kv/shard"
+	"github.com/tutti/tutti/internal/machine"
 	"github.com/tutti/tutti/internal/progress"
 )
 
@@ -157,7 +158,7 @@ func (s *server) open(w *peer, o protocol.Opening) (opened protocol.Opened, err 
 	} else if err := store.arrive(w, o); err != nil {
 		return opened, err
 	}
-	return protocol.Opened{Role: protocol.Primary, Position: store.position}, store.joinFolder()
+	return protocol.Opened{Role: protocol.Primary, Position: store.position, Cores: machine.Describe().Cores()}, store.joinFolder()
 }
 
 // begin makes the shard: empty or, if it has been lost, from a checkpoint.
