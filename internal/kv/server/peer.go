@@ -38,7 +38,7 @@ type lostError struct {
 func (s *server) start(conn *protocol.Conn) *peer {
 	p := &peer{server: s, conn: conn}
 	if s.peers[p] = true; conn.Transport == "shm" {
-		s.near++
+		s.addNear(1)
 	}
 	conn.Start(s.Engine, p, &s.running)
 	return p
@@ -70,7 +70,7 @@ func (p *peer) Turn() (busy bool) { return true }
 
 func (p *peer) Closed(cause error) {
 	if delete(p.server.peers, p); p.conn.Transport == "shm" {
-		p.server.near--
+		p.server.addNear(-1)
 	}
 	p.drop(cause)
 }

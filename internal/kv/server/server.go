@@ -66,6 +66,7 @@ func Serve(ctx context.Context, listener net.Listener, config Config) (err error
 	}
 	var serving progress.Request
 	s.Lock()
+	s.addNear(0)
 	s.NewScope(func(*progress.Request) {}).Start(context.Background(), &serving, forever{})
 	s.Unlock()
 	s.Watch(s.tick, func() {})
@@ -95,9 +96,14 @@ func (forever) Awaited(ranks []int) []int   { return ranks }
 func (forever) Cancel(context.Context)      {}
 func (forever) Finish(cause error) error    { return cause }
 
-func (s *server) tick() {
+// addNear counts peers that come or go over shared memory, and may need this server's core.
+func (s *server) addNear(change int) {
+	s.near += change
 	cores := machine.Describe().Cores()
 	s.SetPolicy(progress.Policy{Idle: true, Oversubscribed: float64(1+s.near) > cores, Throttled: cores < 1})
+}
+
+func (s *server) tick() {
 	for _, store := range s.sessions {
 		store.tick()
 	}
