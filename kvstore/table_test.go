@@ -133,9 +133,13 @@ func refuseWhole(w *worker, mode kvstore.Mode, servers int, steps float32) {
 	}
 	for round := range 2 { // the second time, room has been promised in advance
 		rows := tutti.Of(filled(len(many), 0))
-		w.refused(w.PullRows(w.ctx, "t", many, rows), `"t"`, "Limit of 32768 bytes")
+		if err := w.PullRows(w.ctx, "t", many, rows); mode == kvstore.Sync {
+			w.must(err) // or the others would wait for this worker's push
+		} else {
+			w.refused(err, `"t"`, "Limit")
+		}
 		w.must(w.PeekRows(w.ctx, "t", many, rows))
-		w.refused(batch(many).Wait(), `"t"`, "Limit")
+		w.refused(batch(many).Wait(), `"t"`, "Limit of 32768 bytes")
 		expect(round)
 
 		// In a synchronous store all workers are refused if one is.

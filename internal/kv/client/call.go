@@ -219,6 +219,13 @@ func (s *Store) take(ctx context.Context, ops []*op) error {
 		}
 	}
 	err := s.doStaged(ctx, ops)
+	if err != nil && Refused(err) && s.config.Mode == Sync && s.comm.Size() > 1 && len(pushing(ops)) == 0 {
+		// The others would not hear of this refusal, and would wait for the push that follows. That can be refused on all.
+		for _, o := range ops {
+			o.Peek = o.key.Sparse()
+		}
+		err = s.doStaged(ctx, ops)
+	}
 	refused := err != nil && Refused(err)
 	for _, o := range ops {
 		if given(o.Push) && (!refused || o.vetoed) {
