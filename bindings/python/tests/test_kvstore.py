@@ -17,6 +17,7 @@ import torch
 from ranks import PATIENCE, ranks
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import tutti
 from tutti import kvstore
@@ -237,6 +238,41 @@ def test_all_uses_of_a_table_in_a_pass_are_one_step(rank):
         assert_trained_alike(store, ours, plain)
 
 
+@ranks(1, backend=None)
+def test_nested_failed_and_frozen_passes_train_as_in_pytorch(rank, device):
+    def nested(model, batch):
+        def stage(x):
+            return x * model.first(batch)
+
+        x = checkpoint(stage, torch.ones(8, 4, device=device, requires_grad=True), use_reentrant=True)
+        checkpoint(lambda x: checkpoint(stage, x, use_reentrant=True), x, use_reentrant=True).sum().backward()
+
+    def after_a_failure(model, batch):
+        early = torch.ones((), device=device, requires_grad=True) * 2
+        early.register_hook(lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            (early + model.first(batch).sum()).backward()
+        model.zero_grad()
+        model.second(batch).sum().backward()
+
+    def frozen(model, batch):
+        model.first.requires_grad_(False)
+        model.layer(model.first(batch)).sum().backward()
+        model.first.requires_grad_()
+
+    with Store(optimizer=Optimizer("adagrad", 0.1, epsilon=1e-3)) as store:
+        ours, plain = (model.to(device) for model in shared_table(store))
+        optimizer = torch.optim.Adagrad(plain.first.parameters(), lr=0.1, eps=1e-3)
+        for train in nested, after_a_failure, frozen, nested:
+            batch = torch.randint(20, (8, 3), device=device)
+            train(ours, batch)
+            train(plain, batch)
+            optimizer.step()
+            optimizer.zero_grad()
+        assert store.step("shared") == 3
+        assert_trained_alike(store, ours.cpu(), plain.cpu())
+
+
 @ranks(2)
 def test_accumulation_and_a_grad_scaler_train_as_in_pytorch(rank, servers):
     with Store(optimizer=Optimizer("adagrad", 7, epsilon=1e-3), **servers) as store:
@@ -266,9 +302,10 @@ def test_accumulation_and_a_grad_scaler_train_as_in_pytorch(rank, servers):
         assert scales == [2**15] * 2 and store.step("shared") == 5
         assert_trained_alike(store, ours, plain)
 
-        ours.first(batches[0, 0]).sum().backward()
-        table.zero_grad()
-        table.step()
+        for dropping in table, ours.first:
+            ours.first(batches[0, 0]).sum().backward()
+            dropping.zero_grad()
+            table.step()
         assert store.step("shared") == 5
 
 

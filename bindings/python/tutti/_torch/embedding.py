@@ -72,10 +72,24 @@ class _Tables:
     def __init__(self) -> None:
         self.gradients: dict[str, _Gradient] = {}
         self.reached: set[str] = set()  # by the present backward pass
+        self.ending: Callable[[], object] = lambda: None  # a weak reference to the callback that will end it
         self.workers: Communicator | None = None  # that agree on overflows
 
 
 _tables: weakref.WeakKeyDictionary[Store, _Tables] = weakref.WeakKeyDictionary()
+
+
+def _begin_pass(store: Store) -> None:
+    """Has _end_pass called after the present backward pass, unless that lies within one for which it will be."""
+    tables = _tables[store]
+    if tables.ending():
+        return
+    for key in tables.reached:  # by a pass that has raised, and so has let go of its callbacks
+        if tables.gradients[key].proxy is None:
+            tables.gradients[key].parts = []
+    ending = functools.partial(_end_pass, store)
+    tables.reached, tables.ending = set(), weakref.ref(ending)
+    torch.autograd.Variable._execution_engine.queue_callback(ending)
 
 
 def _collect(store: Store, key: str, ids: Tensor, rows: Tensor) -> None:
@@ -84,17 +98,18 @@ def _collect(store: Store, key: str, ids: Tensor, rows: Tensor) -> None:
     gradient, rows.grad = tables.gradients[key], None
     if grad is None:
         return
+    _begin_pass(store)
     if gradient.proxy is None:
         gradient.refuse_misuse(key)
     elif gradient.proxy.device != grad.device:  # a GradScaler does not wait for its copies to the host
         gradient.proxy.data = gradient.proxy.data.to(grad.device)
     gradient.parts.append((ids, grad.detach().cpu()))
     tables.reached.add(key)
-    torch.autograd.Variable._execution_engine.queue_callback(functools.partial(_end_pass, store))
 
 
 def _end_pass(store: Store) -> None:
     tables = _tables[store]
+    tables.ending = lambda: None
     reached, tables.reached = {key: tables.gradients[key] for key in sorted(tables.reached)}, set()
     if held := [(gradient, gradient.proxy) for gradient in reached.values() if gradient.proxy is not None]:
         finite = [bool(gradient.merge()[1].isfinite().all()) for gradient, _ in held]
@@ -154,16 +169,31 @@ class EmbeddingBag(nn.Module):
         store.init_table(key, embedding_dim, **table)
         _tables.setdefault(store, _Tables()).gradients.setdefault(key, _Gradient())
         self.store, self.key, self.embedding_dim, self.mode = store, key, embedding_dim, mode
+        self._frozen = False
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        if torch._C._current_graph_task_id() >= 0:  # activation checkpointing, which may nest a pass in this one
+            _begin_pass(self.store)
         ids, places = input.unique(return_inverse=True)
-        ids, learning = ids.cpu().long(), self.training and torch.is_grad_enabled()
+        ids, learning = ids.cpu().long(), self.training and not self._frozen and torch.is_grad_enabled()
         rows = torch.empty(len(ids), self.embedding_dim, dtype=torch.float32, device="cpu")
         rows = (self.store.pull_rows if learning else self.store.peek_rows)(self.key, ids, rows).to(input.device)
         if learning:
             hook = functools.partial(_collect, self.store, self.key, ids)
             rows.requires_grad_().register_post_accumulate_grad_hook(hook)
         return nn.functional.embedding_bag(places, rows, offsets, mode=self.mode, per_sample_weights=per_sample_weights)
+
+    def requires_grad_(self, requires_grad: bool = True) -> "EmbeddingBag":
+        """Freezes the table for this module, or thaws it."""
+        self._frozen = not requires_grad
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the table's gradient."""
+        gradient = _tables[self.store].gradients[self.key]
+        gradient.parts = []
+        if gradient.proxy is not None:
+            gradient.proxy.grad = None
 
     def extra_repr(self) -> str:
         return f"{self.key!r}, {self.embedding_dim}, mode={self.mode!r}"
