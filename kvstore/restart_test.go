@@ -115,6 +115,42 @@ func TestARestartBeforeTheFirstCheckpointNeedsNoRank0(t *testing.T) {
 	}
 }
 
+func TestACheckpointWaitsForNoWorkerThatOnlyOtherShardsHaveSeenGo(t *testing.T) {
+	j := newJob(t, 2, 2, counting(t, kvstore.Async))
+	j.options = []tutti.Option{tutti.WithTimeout(time.Hour)}
+	j.run(t, func(w *worker) {
+		w.initCounters()
+		if w.countUp(1); w.rank == 1 {
+			w.must(w.Close())
+		}
+		if w.barrier(); w.rank == 1 {
+			return
+		}
+		for range 2 {
+			j.servers.Restart(1)
+			w.counters()
+		}
+		w.must(w.Checkpoint(w.ctx))
+		lost := []kvstore.LostSteps{{Server: 1, Key: "w", First: 1, Last: 1}, {Server: 1, Key: "t", First: 1, Last: 1}}
+		w.check(slices.Equal(w.Lost(), lost), "the losses are %v, want %v", w.Lost(), lost)
+	})
+}
+
+func TestARefusedRoundIsNoLostStep(t *testing.T) {
+	j := newJob(t, 2, 1, counting(t, kvstore.Sync))
+	j.run(t, func(w *worker) {
+		w.must(w.InitTable(w.ctx, "t", kvstore.Table{Width: 1, Limit: 32 << 10}))
+		push := func(ids int) error { return w.PushRows(w.ctx, "t", count(ids), tutti.Of(filled(ids, 1))) }
+		w.refused(push(1+9000*w.rank), "Limit")
+		w.must(push(1))
+		w.must(w.Checkpoint(w.ctx))
+		w.once(func() { j.servers.Restart(0) })
+		w.must(push(1))
+		w.equal("the row", w.peek("t", 1, 0), []float32{-4})
+		w.check(w.step("t") == 2, "the step is %d, want 2", w.step("t"))
+	})
+}
+
 func TestAServerThatStaysAwayOrComesBackEmptyIsAnError(t *testing.T) {
 	j := newJob(t, 1, 1, kvstore.Config{})
 	j.run(t, func(w *worker) {

@@ -114,7 +114,7 @@ func load(dir string, m Manifest, session string, index, servers int) (_ *shard.
 	l.shard.Metadata = m.Metadata
 	for _, meta := range m.Keys {
 		if session == "" || m.Session != session {
-			meta.Base, meta.Pushes = meta.Step(), nil
+			meta.Base, meta.Pushes, meta.Vetoed = meta.Step(), nil, 0
 		}
 		k, err := l.shard.Add(meta)
 		if err != nil {

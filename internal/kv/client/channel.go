@@ -99,7 +99,7 @@ func (c *channel) Place(h *protocol.Head) (data, ids []byte, err error) {
 	if c.link.channel == c {
 		c.link.acknowledge(r, h)
 	}
-	if h.Status >= protocol.Refused || r.Verb >= protocol.Open {
+	if h.Status >= protocol.Refused || !r.Verb.ForData() {
 		return make([]byte, size), nil, nil
 	} else if size != len(r.answer) {
 		return nil, nil, fmt.Errorf("answered with %d bytes, not %d", size, len(r.answer))
@@ -143,7 +143,7 @@ func (c *channel) Closed(cause error) {
 		c.queue = append(c.queue, r)
 	}
 	for _, r := range c.queue {
-		if current && r.Verb < protocol.Freeze {
+		if current && r.Verb.Repeatable() {
 			l.enqueue(r)
 		} else {
 			r.finish(errRestarted)

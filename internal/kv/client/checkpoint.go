@@ -2,6 +2,7 @@ package client
 
 import (
 	"context"
+	"maps"
 	"slices"
 
 	"github.com/tutti/tutti/internal/buffer"
@@ -59,6 +60,10 @@ func (a *attempt) begin(ctx context.Context, periodic bool) (declined bool, err 
 		return false, err
 	}
 	a.draft.Manifest = checkpoint.Manifest{Session: a.beginning.Session, Keys: common(frozen[0].Keys, others), Metadata: frozen[0].Metadata}
+	a.draft.Gone = map[int]string{}
+	for _, shard := range append(others, frozen[0]) {
+		maps.Copy(a.draft.Gone, shard.Gone)
+	}
 	a.describe(a.draft.Manifest.Keys)
 	_, err = askAll[any](ctx, a.remote, a.links, protocol.Cut, a.draft)
 	return false, err

@@ -19,7 +19,7 @@ type placement struct {
 	shards []standing // under the engine's lock
 	room   []int      // of a table, by shard: how many ids the next call may have
 
-	// The first value is kept for a server that has to start over, until two checkpoints hold the key. Rank 0 keeps
+	// The first value is kept for a server that has to start over, until both kept checkpoints surely hold the key. Rank 0 keeps
 	// it, and all workers do in a store that outlives any of them.
 	seed  atomic.Pointer[[]byte]
 	since int // the first checkpoint that the worker has heard of after Init

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -152,7 +153,8 @@ func (l *link) resume(c *channel, at protocol.Position) error {
 		if acked[i] <= d.Kept {
 			continue
 		}
-		losses = append(losses, protocol.Loss{Server: l.shard, Key: p.spec.Key, First: int(d.Base + d.Kept + 1), Last: int(d.Base + acked[i])})
+		base := int(d.Base) - int(d.Vetoed)
+		losses = append(losses, protocol.Loss{Server: l.shard, Key: p.spec.Key, First: base + int(d.Kept) + 1, Last: base + int(acked[i])})
 		for _, span := range p.spansAt(l.shard) {
 			skip := p.request(protocol.Skip, span)
 			skip.Number = acked[i]
@@ -192,9 +194,15 @@ func (l *link) reseed(c *channel, keys []*placement) (all []protocol.Declared, e
 // noteLosses returns an error in a synchronous store, whose other shards are further on.
 func (r *remote) noteLosses(c *channel, losses []protocol.Loss) error {
 	r.mu.Lock()
-	r.losses = append(r.losses, losses...)
+	first := map[string]int{}
+	for _, l := range losses {
+		first[l.Key] = l.First
+	}
+	r.losses = append(slices.DeleteFunc(r.losses, func(old protocol.Loss) bool { // that are lost again, with more
+		return old.Server == c.link.shard && first[old.Key] > 0 && old.First >= first[old.Key]
+	}), losses...)
 	r.mu.Unlock()
-	what := "nothing"
+	what := "none of this worker's pushes"
 	if len(losses) > 0 {
 		what = fmt.Sprintf("its part of steps %d to %d of %q", losses[0].First, losses[0].Last, losses[0].Key)
 	}
@@ -204,6 +212,9 @@ func (r *remote) noteLosses(c *channel, losses []protocol.Loss) error {
 	if r.config.Mode == Sync && len(losses) > 0 {
 		return fmt.Errorf("%v is back, and has lost %s; start the workers again, as tutti run --restarts does, "+
 			"and the whole store returns to its newest checkpoint", c, what)
+	}
+	if r.config.Mode != Sync && r.comm.Size() > 1 {
+		what += "; it also lacks what any other worker has pushed since the checkpoint"
 	}
 	r.log.Warn(fmt.Sprintf("tutti: %v is back, and has lost %s", c, what))
 	return nil

@@ -196,9 +196,7 @@ func (s *Store) describe(keys []shard.Meta) {
 		if meta.Rate = nil; k.rate != k.Optimizer.Rate {
 			meta.Rate = new(k.rate)
 		}
-		for rank := range meta.Pushes {
-			meta.Pushes[rank] -= min(k.vetoed, meta.Pushes[rank])
-		}
+		meta.Vetoed = k.vetoed
 	}
 }
 

@@ -23,7 +23,7 @@ const MaxBody = 1 << 30
 
 // A Head goes before each message, as it lies in memory.
 type Head struct {
-	ID uint64 // of the request
+	ID uint64 // of the request; in a push that goes to a backup, its delay
 
 	// Number is a push's, among the worker's pushes of its key. With State it is the optimizer's steps. In an answer
 	// about a table it is how many ids the next call may have without a Reserve.
@@ -90,6 +90,12 @@ const (
 	// Replication is the first of the verbs that only servers use.
 	Replication
 )
+
+// ForData reports whether v is made of the verbs for data.
+func (v Verb) ForData() bool { return v < Open }
+
+// Repeatable reports whether a request may be sent again, to a shard's next primary.
+func (v Verb) Repeatable() bool { return v < Freeze }
 
 // A Status says how a request has ended. From Refused on, the answer's Data is the cause.
 type Status uint16
@@ -170,6 +176,7 @@ type Declaration struct {
 type Declared struct {
 	Base      uint64   `json:",omitzero"` // the key's step when the store was opened
 	Kept      uint64   `json:",omitzero"` // the worker's latest push that the shard has any part of
+	Vetoed    uint64   `json:",omitzero"` // how many of those have changed nothing
 	Rate      *float64 `json:",omitzero"` // that the checkpoint has
 	Empty     bool     `json:",omitzero"` // the worker is to set its blocks
 	Fresh     bool     `json:",omitzero"` // no checkpoint holds it
@@ -223,10 +230,12 @@ type Frozen struct {
 	Latest   int          // the newest checkpoint
 	Keys     []shard.Meta // with the latest push of each worker that the server has had any part of
 	Metadata map[string]string
+	Gone     map[int]string // the workers that are, and why
 }
 
 // A Draft is a checkpoint in the making.
 type Draft struct {
 	Name     string
 	Manifest checkpoint.Manifest
+	Gone     map[int]string // the workers that any shard has lost; one that has moved may still expect them
 }

@@ -54,7 +54,7 @@ func Import(from []string, to string, tables []string, note func(string)) error 
 		return err
 	}
 	found, err := folder.Newest(checkpoint.Choice{UpTo: math.MaxInt}, write)
-	if found.Number == 0 && (err == nil || found.Damaged != nil) {
+	if found.Number == 0 && err == nil {
 		err = write("", checkpoint.Manifest{})
 	}
 	if noteDamage(found, note); err == nil && kept > 0 {
@@ -88,6 +88,11 @@ func (m *model) write(folder checkpoint.Folder, sources map[string]source, dir s
 	places := map[string]int{}
 	for i, k := range next.Keys {
 		places[k.Key] = i
+	}
+	for _, k := range next.Keys {
+		if _, taken := places[k.Key+idsSuffix]; taken && k.Sparse() {
+			return 0, fmt.Errorf("the key %.80q has the name under which the table %.80q exports its ids", k.Key+idsSuffix, k.Key)
+		}
 	}
 	_, err = folder.Write(next, 0, func(draft string) (checkpoint.File, error) {
 		file, err := folder.WriteRecords(draft, 0, func(w *bufio.Writer) error {

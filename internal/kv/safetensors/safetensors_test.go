@@ -180,6 +180,25 @@ func TestAnImportKeepsTheOtherKeysWithTheirState(t *testing.T) {
 	}
 }
 
+func TestAnImportDoesNotBuildOnDamage(t *testing.T) {
+	_, files := sharded(t)
+	folder := checkpoint.Folder(t.TempDir())
+	must(t, Import(files[:1], string(folder), nil, func(string) {}))
+	must(t, os.Truncate(filepath.Join(folder.Path(1), "shard-0"), 1))
+	if err := Import(files[1:], string(folder), nil, func(string) {}); err == nil || !strings.Contains(err.Error(), "no checkpoint is whole") {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestAnImportMakesNothingThatCannotBeExported(t *testing.T) {
+	folder := t.TempDir()
+	must(t, Import([]string{write(t, `{"a":{"dtype":"F32","shape":[1,1],"data_offsets":[0,4]}}`, make([]byte, 4))}, folder, []string{"a"}, func(string) {}))
+	ids := write(t, `{"a.ids":{"dtype":"I64","shape":[1],"data_offsets":[0,8]}}`, make([]byte, 8))
+	if err := Import([]string{ids}, folder, nil, func(string) {}); err == nil || !strings.Contains(err.Error(), "exports its ids") {
+		t.Errorf("got %v", err)
+	}
+}
+
 func TestBothWaysStream(t *testing.T) {
 	const size = 16 << 20
 	header := fmt.Sprintf(`{"w": {"dtype": "U8", "shape": [%d], "data_offsets": [0, %[1]d]},

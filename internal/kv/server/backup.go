@@ -100,7 +100,7 @@ func (s *session) replay(m *protocol.Message) (err error) {
 }
 
 func (u *unit) replay(m *protocol.Message) error {
-	if m.Verb < protocol.Open && !u.absent {
+	if m.Verb.ForData() && !u.absent {
 		failure := u.Failure
 		if err := u.change(m); err != nil || u.Failure == failure || u.Failure == "" || u.Veto != "" {
 			return err

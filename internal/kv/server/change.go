@@ -32,12 +32,13 @@ func (u *unit) change(m *protocol.Message) error {
 	case m.Verb == protocol.Set|protocol.Residual:
 		u.block.SetResidual(int(m.Rank), slices.Clone(m.Data))
 	case m.Verb == protocol.Pull|protocol.First:
-		if u.Seeded++; u.Seeded == u.session.Workers {
-			u.First = nil
+		if u.Seeded[m.Rank] = true; !slices.Contains(u.Seeded, false) {
+			u.First, u.Seeded = nil, nil
 		}
 	case !u.IsSet:
 		if copy(u.block.Value, m.Data); m.Verb&protocol.First != 0 {
-			u.First, u.Seeded = slices.Clone(m.Data), 1
+			u.First, u.Seeded = slices.Clone(m.Data), make([]bool, u.session.Workers)
+			u.Seeded[m.Rank] = true
 		}
 		u.IsSet = true
 		if u.key.unset--; u.key.unset == 0 {

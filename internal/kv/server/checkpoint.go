@@ -121,7 +121,7 @@ func (s *session) freeze(w *peer, f protocol.Freezing) (frozen protocol.Frozen, 
 			k.limit = meta.Pushes
 		}
 	}
-	frozen.Metadata = s.shard.Metadata
+	frozen.Metadata, frozen.Gone = s.shard.Metadata, s.causes()
 	return frozen, nil
 }
 
@@ -160,6 +160,11 @@ func (s *session) cut(w *peer, d protocol.Draft) (any, error) {
 	for _, meta := range d.Manifest.Keys {
 		if !s.Sync {
 			s.keys[meta.Key].limit = meta.Pushes
+		}
+	}
+	for rank, m := range s.members {
+		if cause, gone := d.Gone[rank]; gone && m.expected() {
+			s.setCause(rank, errors.New(cause))
 		}
 	}
 	s.stir()

@@ -61,7 +61,7 @@ func (s *session) declare(w *peer, list []protocol.Declaration) ([]protocol.Decl
 	for i, d := range list {
 		k := s.keys[d.Spec.Key]
 		w.keys[d.Number] = k
-		declared[i] = protocol.Declared{Base: k.Base, Kept: k.furthest(w.rank), Rate: k.Rate, Empty: k.unset > 0, Fresh: k.Fresh, Forgotten: k.Forgotten}
+		declared[i] = protocol.Declared{Base: k.Base, Kept: k.furthest(w.rank), Vetoed: k.Vetoed, Rate: k.Rate, Empty: k.unset > 0, Fresh: k.Fresh, Forgotten: k.Forgotten}
 	}
 	return declared, nil
 }

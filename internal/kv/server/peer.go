@@ -53,7 +53,7 @@ func (p *peer) Handle(m *protocol.Message) error {
 	switch s := p.session; {
 	case s != nil && s.partner == p:
 		return s.hear(m)
-	case s != nil && m.Verb < protocol.Open:
+	case s != nil && m.Verb.ForData():
 		s.serveData(request{Message: *m, worker: p})
 	case s == nil && m.Verb == verbFollow:
 		return p.server.follow(p, m.Data)

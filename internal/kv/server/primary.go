@@ -185,16 +185,11 @@ func (s *session) lackBackup(cause error) {
 
 // lead makes p the backup.
 func (s *session) lead(p *peer) {
-	f := following{Opening: s.Opening, Position: s.position, Causes: map[int]string{}, Metadata: s.shard.Metadata}
+	f := following{Opening: s.Opening, Position: s.position, Causes: s.causes(), Metadata: s.shard.Metadata}
 	f.Opening.Home, f.Opening.Partner = !s.Home, ""
 	p.session, s.partner, s.copying = s, p, new(copying)
 	for _, k := range s.list {
 		f.Keys, s.copying.units = append(f.Keys, described{k.Meta, k.standing}), append(s.copying.units, k.units...)
-	}
-	for rank, m := range s.members {
-		if m.cause != nil {
-			f.Causes[rank] = m.cause.Error()
-		}
 	}
 	s.acked = s.position.Changes
 	p.conn.Send(&protocol.Message{Head: protocol.Head{Verb: verbFollow}, Data: encode(f)}, protocol.Lent)

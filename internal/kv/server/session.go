@@ -229,6 +229,17 @@ func (s *session) setCause(rank int, cause error) {
 	s.log(&change)
 }
 
+// causes returns those of the members that are gone, by rank.
+func (s *session) causes() map[int]string {
+	causes := map[int]string{}
+	for rank, m := range s.members {
+		if m.cause != nil {
+			causes[rank] = m.cause.Error()
+		}
+	}
+	return causes
+}
+
 // remove frees what a worker holds.
 func (s *session) remove(w *peer) {
 	if s.writer == w {

@@ -39,7 +39,7 @@ type history struct {
 	IsSet  bool
 	Seen   []uint64 // by worker: its latest push
 	First  []byte   `json:",omitzero"` // the block's first value, while workers have yet to fetch it
-	Seeded int      `json:",omitzero"` // the workers that have it
+	Seeded []bool   `json:",omitzero"` // by worker: it has that
 
 	// For a synchronous store.
 	Round   uint64 `json:",omitzero"` // the latest that is complete

@@ -28,11 +28,12 @@ type Meta struct {
 	Dtype  string   `json:"dtype,omitzero"`   // of that tensor, if tutti lacks it
 	Base   uint64   `json:"base"`             // its step when the store was opened
 	Pushes []uint64 `json:"pushes,omitempty"` // of each worker since then
+	Vetoed uint64   `json:"vetoed,omitzero"`  // how many of those were refused
 	Rate   *float64 `json:"rate,omitempty"`   // of learning, if it is not the optimizer's own
 }
 
 // Step returns how far the key's training has come.
-func (m Meta) Step() uint64 { return m.Base + slices.Max(append([]uint64{0}, m.Pushes...)) }
+func (m Meta) Step() uint64 { return m.Base + slices.Max(append([]uint64{0}, m.Pushes...)) - m.Vetoed }
 
 // A Key is a shard's part of a dense value or of a table.
 type Key struct {
