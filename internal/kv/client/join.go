@@ -144,7 +144,7 @@ func (l *link) open(ctx context.Context) error {
 	if stop(); err == nil && opened.Role == protocol.Primary {
 		l.attach(c, opened.Position)
 		if conn.Transport == "shm" {
-			r.addNear(opened.Cores)
+			r.addColocated(opened.Cores)
 		}
 		r.running.Go(func() { l.run(r.linked, c) })
 		return nil
@@ -154,13 +154,13 @@ func (l *link) open(ctx context.Context) error {
 	return err
 }
 
-// addNear counts a server on this host, which has so many cores.
-func (r *remote) addNear(cores float64) {
+// addColocated counts a server on this host, which has so many cores.
+func (r *remote) addColocated(cores float64) {
 	ranks := r.comm.LocalSize()
 	r.engine.Lock()
 	defer r.engine.Unlock()
-	r.near++
-	r.oversubscribed = float64(r.near+ranks) > cores
+	r.colocated++
+	r.oversubscribed = float64(r.colocated+ranks) > cores
 }
 
 func (l *link) opening(server int) protocol.Opening {

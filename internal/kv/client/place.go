@@ -16,8 +16,8 @@ type placement struct {
 	spec   shard.Spec
 	number uint32
 	spans  []shard.Span
-	shards []standing // under the engine's lock
-	room   []int      // of a table, by shard: how many ids the next call may have
+	shards []shardState // under the engine's lock
+	room   []int        // of a table, by shard: how many ids the next call may have
 
 	// The first value is kept for a server that has to start over, until both kept checkpoints surely hold the key. Rank 0 keeps
 	// it, and all workers do in a store that outlives any of them.
@@ -25,8 +25,8 @@ type placement struct {
 	since int // the first checkpoint that the worker has heard of after Init
 }
 
-// A standing is what a shard has had of a key.
-type standing struct {
+// A shardState is what a shard has had of a key.
+type shardState struct {
 	declared bool
 	acked    uint64 // the latest push that it has answered, even in part
 }
@@ -69,7 +69,7 @@ func (r *remote) init(ctx context.Context, keys []*key, values [][]byte) error {
 	root, saved := r.comm.Rank() == 0, r.config.Checkpoints != ""
 	placed := make([]*placement, len(keys))
 	for i, k := range keys {
-		p := &placement{spec: k.Spec, shards: make([]standing, len(r.links))}
+		p := &placement{spec: k.Spec, shards: make([]shardState, len(r.links))}
 		if placed[i], k.placed = p, p; k.Sparse() {
 			p.room = make([]int, len(r.links))
 		} else {

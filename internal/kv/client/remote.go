@@ -41,7 +41,7 @@ type remote struct {
 	ids      uint64 // of requests
 	probed   int    // the latest tick at which the channels were
 
-	near           int  // servers on this host
+	colocated      int  // servers on this host
 	oversubscribed bool // they and its ranks outnumber its cores
 }
 

@@ -29,7 +29,7 @@ func (s *server) follow(p *peer, text []byte) error {
 	store.shard, store.position, store.underway = shard.New(store.Shard, store.Servers), f.Position, true
 	store.shard.Metadata = f.Metadata
 	for _, d := range f.Keys {
-		k, err := store.addKey(d.Meta, d.Standing)
+		k, err := store.addKey(d.Meta, d.State)
 		if err != nil {
 			store.free(err)
 			return fmt.Errorf("cannot hold it: %w", err)
@@ -47,13 +47,13 @@ func (s *server) follow(p *peer, text []byte) error {
 	return nil
 }
 
-// hear takes a message from the partner.
-func (s *session) hear(m *protocol.Message) error {
+// fromPartner takes a message from the partner.
+func (s *session) fromPartner(m *protocol.Message) error {
 	switch {
 	case m.Verb == verbAck && s.primary:
 		s.acknowledge(m.Changes)
 		s.copyMore()
-		s.handBack()
+		s.failBack()
 		return nil
 	case m.Verb == verbAck: // from before it was handed the shard
 		return nil
@@ -74,7 +74,7 @@ func (s *session) replay(m *protocol.Message) (err error) {
 	switch m.Verb {
 	case verbWhole:
 		s.whole = true
-	case verbHandBack:
+	case verbFailBack:
 		s.promote()
 	case verbDefine:
 		var specs []shard.Spec
@@ -130,7 +130,7 @@ func (u *unit) replay(m *protocol.Message) error {
 func (s *session) takeOver(seen protocol.Position) protocol.Role {
 	switch {
 	case s.partner != nil:
-		s.doubted = s.age + time.Second
+		s.probeUntil = s.age + time.Second
 		return protocol.Backup
 	case !s.whole || seen.Origin == s.position.Origin && seen.Changes > s.position.Changes:
 		return protocol.Empty

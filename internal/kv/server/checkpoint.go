@@ -57,7 +57,7 @@ func (s *session) load(choice checkpoint.Choice) (found checkpoint.Restored, err
 	}
 	s.shard, s.latest = restored, found.Number
 	for _, k := range restored.Sorted() {
-		s.index(k, standing{}, true)
+		s.index(k, keyState{}, true)
 	}
 	return found, nil
 }
@@ -167,7 +167,7 @@ func (s *session) cut(w *peer, d protocol.Draft) (any, error) {
 			s.setCause(rank, errors.New(cause))
 		}
 	}
-	s.stir()
+	s.retryWaiting()
 	if err := s.awaitUnits(w, func(u *unit, rank int) bool { return u.key.limit != nil && u.Seen[rank] < u.key.limit[rank] }); err != nil {
 		return nil, err
 	}
@@ -231,7 +231,7 @@ func (s *session) unlimit() {
 	for _, k := range s.list {
 		k.limit = nil
 	}
-	s.stir()
+	s.retryWaiting()
 }
 
 func (s *session) thaw() {

@@ -11,15 +11,15 @@ import (
 // A key is one that a checkpoint has filled, or a worker has declared.
 type key struct {
 	*shard.Key
-	standing
+	keyState
 	place uint32 // in the session's list
 	units []*unit
 	unset int      // blocks that await their first value
 	limit []uint64 // by worker, during a checkpoint's cut: the latest push that may be applied
 }
 
-// standing is what a backup is told of a key, besides its Meta.
-type standing struct {
+// keyState is what a backup is told of a key, besides its Meta.
+type keyState struct {
 	Fresh    bool // no checkpoint has filled it
 	Declared bool
 }
@@ -105,7 +105,7 @@ func (s *session) define(specs []shard.Spec) (err error) {
 	for i, spec := range specs {
 		k := s.keys[spec.Key]
 		if k == nil {
-			k, err = s.addKey(shard.Meta{Spec: spec}, standing{Fresh: true})
+			k, err = s.addKey(shard.Meta{Spec: spec}, keyState{Fresh: true})
 		} else if err = k.Adopt(spec); err == nil {
 			k.DealResiduals(s.Workers, s.Codec)
 		}
@@ -124,7 +124,7 @@ func (s *session) define(specs []shard.Spec) (err error) {
 }
 
 // addKey adds a key whose blocks await their values.
-func (s *session) addKey(m shard.Meta, st standing) (*key, error) {
+func (s *session) addKey(m shard.Meta, st keyState) (*key, error) {
 	stored, err := s.shard.Add(m)
 	if err != nil {
 		return nil, err
@@ -133,8 +133,8 @@ func (s *session) addKey(m shard.Meta, st standing) (*key, error) {
 }
 
 // index makes the units of a key of the shard.
-func (s *session) index(stored *shard.Key, st standing, isSet bool) *key {
-	k := &key{Key: stored, standing: st, place: uint32(len(s.list))}
+func (s *session) index(stored *shard.Key, st keyState, isSet bool) *key {
+	k := &key{Key: stored, keyState: st, place: uint32(len(s.list))}
 	k.Pushes = append(k.Pushes, make([]uint64, s.Workers)...)[:s.Workers]
 	for _, b := range k.Blocks {
 		k.units = append(k.units, newUnit(s, k, b, isSet))

@@ -38,7 +38,7 @@ type lostError struct {
 func (s *server) start(conn *protocol.Conn) *peer {
 	p := &peer{server: s, conn: conn}
 	if s.peers[p] = true; conn.Transport == "shm" {
-		s.addNear(1)
+		s.addColocated(1)
 	}
 	conn.Start(s.Engine, p, &s.running)
 	return p
@@ -52,7 +52,7 @@ func (p *peer) Place(h *protocol.Head) (data, ids []byte, err error) {
 func (p *peer) Handle(m *protocol.Message) error {
 	switch s := p.session; {
 	case s != nil && s.partner == p:
-		return s.hear(m)
+		return s.fromPartner(m)
 	case s != nil && m.Verb.ForData():
 		s.serveData(request{Message: *m, worker: p})
 	case s == nil && m.Verb == verbFollow:
@@ -70,7 +70,7 @@ func (p *peer) Turn() (busy bool) { return true }
 
 func (p *peer) Closed(cause error) {
 	if delete(p.server.peers, p); p.conn.Transport == "shm" {
-		p.server.addNear(-1)
+		p.server.addColocated(-1)
 	}
 	p.drop(cause)
 }

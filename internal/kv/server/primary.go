@@ -41,7 +41,7 @@ type replication struct {
 	stopSeeking   context.CancelFunc
 
 	// Of a backup.
-	doubted time.Duration // the age until which it probes its primary
+	probeUntil time.Duration // the age until which it probes its primary
 }
 
 // What a primary and its backup say to each other, besides the changes of units.
@@ -53,7 +53,7 @@ const (
 	verbUnit                                  // a block's value, and a copied
 	verbEntries                               // a piece of a table; with Number 1, of its candidates
 	verbWhole
-	verbHandBack
+	verbFailBack
 )
 
 // What they close their Conn with.
@@ -71,8 +71,8 @@ type (
 		Metadata map[string]string
 	}
 	described struct {
-		Meta     shard.Meta
-		Standing standing
+		Meta  shard.Meta
+		State keyState
 	}
 	copied struct {
 		History history
@@ -164,7 +164,7 @@ func (s *session) seekBackup() {
 		case err == nil && over:
 			s.server.start(conn).drop(errClosed)
 		case err == nil:
-			s.lead(s.server.start(conn))
+			s.attachBackup(s.server.start(conn))
 		case over:
 		case ctx.Err() != nil || errors.Is(err, protocol.ErrRefused):
 			s.lackBackup(err)
@@ -183,13 +183,13 @@ func (s *session) lackBackup(cause error) {
 	}
 }
 
-// lead makes p the backup.
-func (s *session) lead(p *peer) {
+// attachBackup makes p the backup.
+func (s *session) attachBackup(p *peer) {
 	f := following{Opening: s.Opening, Position: s.position, Causes: s.causes(), Metadata: s.shard.Metadata}
 	f.Opening.Home, f.Opening.Partner = !s.Home, ""
 	p.session, s.partner, s.copying = s, p, new(copying)
 	for _, k := range s.list {
-		f.Keys, s.copying.units = append(f.Keys, described{k.Meta, k.standing}), append(s.copying.units, k.units...)
+		f.Keys, s.copying.units = append(f.Keys, described{k.Meta, k.keyState}), append(s.copying.units, k.units...)
 	}
 	s.acked = s.position.Changes
 	p.conn.Send(&protocol.Message{Head: protocol.Head{Verb: verbFollow}, Data: encode(f)}, protocol.Lent)
@@ -264,19 +264,19 @@ func (u *unit) copy() (bytes int) {
 	return bytes
 }
 
-// handBack makes the backup the primary, if it is whole and at home, and no checkpoint would be lost.
-func (s *session) handBack() {
+// failBack makes the backup the primary, if it is whole and at home, and no checkpoint would be lost.
+func (s *session) failBack() {
 	if !s.primary || !s.whole || s.Home || s.writer != nil || s.saving || s.freed {
 		return
 	}
 	s.dismiss()
-	s.log(&protocol.Message{Head: protocol.Head{Verb: verbHandBack}})
+	s.log(&protocol.Message{Head: protocol.Head{Verb: verbFailBack}})
 	s.primary, s.deadline = false, 0
 	s.position.Term++
 }
 
 func (s *session) probePartner() {
-	if s.partner == nil || s.primary && s.acked == s.position.Changes || !s.primary && s.age > s.doubted {
+	if s.partner == nil || s.primary && s.acked == s.position.Changes || !s.primary && s.age > s.probeUntil {
 		return
 	}
 	if err := s.partner.conn.Probe(); err != nil && s.primary {

@@ -35,11 +35,11 @@ type server struct {
 	stop    context.CancelCauseFunc
 	running sync.WaitGroup
 
-	present  int  // workers whose job is on
-	visited  bool // one has come
-	peers    map[*peer]bool
-	near     int // of those, over shared memory
-	sessions map[sessionID]*session
+	present   int  // workers whose job is on
+	visited   bool // one has come
+	peers     map[*peer]bool
+	colocated int // of those, over shared memory
+	sessions  map[sessionID]*session
 }
 
 type sessionID struct {
@@ -66,7 +66,7 @@ func Serve(ctx context.Context, listener net.Listener, config Config) (err error
 	}
 	var serving progress.Request
 	s.Lock()
-	s.addNear(0)
+	s.addColocated(0)
 	s.NewScope(func(*progress.Request) {}).Start(context.Background(), &serving, forever{})
 	s.Unlock()
 	s.Watch(s.tick, func() {})
@@ -96,11 +96,11 @@ func (forever) Awaited(ranks []int) []int   { return ranks }
 func (forever) Cancel(context.Context)      {}
 func (forever) Finish(cause error) error    { return cause }
 
-// addNear counts peers that come or go over shared memory, and may need this server's core.
-func (s *server) addNear(change int) {
-	s.near += change
+// addColocated counts peers that come or go over shared memory, and may need this server's core.
+func (s *server) addColocated(change int) {
+	s.colocated += change
 	cores := machine.Describe().Cores()
-	s.SetPolicy(progress.Policy{Idle: true, Oversubscribed: float64(1+s.near) > cores, Throttled: cores < 1})
+	s.SetPolicy(progress.Policy{Idle: true, Oversubscribed: float64(1+s.colocated) > cores, Throttled: cores < 1})
 }
 
 func (s *server) tick() {

@@ -117,8 +117,8 @@ func (s *session) await(w *peer, done func() bool) error {
 	return errDropped
 }
 
-// stir has all that waits look again.
-func (s *session) stir() {
+// retryWaiting has all that waits look again.
+func (s *session) retryWaiting() {
 	for _, k := range s.list {
 		for _, u := range k.units {
 			u.resume()
@@ -266,7 +266,7 @@ func (s *session) depart(w *peer, cause error) {
 	if !s.Sync && cause != protocol.Left && s.gone < s.Workers {
 		s.server.Job.Log.Warn(fmt.Sprintf("tutti: worker %d %v; the others go on", w.rank, cause))
 	}
-	if s.stir(); s.users == 0 && !(s.underway && slices.ContainsFunc(s.members, member.expected)) {
+	if s.retryWaiting(); s.users == 0 && !(s.underway && slices.ContainsFunc(s.members, member.expected)) {
 		s.free(errClosed)
 	}
 }
@@ -280,7 +280,7 @@ func (s *session) tick() {
 		}
 	}
 	s.probePartner()
-	s.handBack()
+	s.failBack()
 	if s.age%remindEvery == 0 {
 		s.remind()
 	}
@@ -296,7 +296,7 @@ func (s *session) tick() {
 			s.setCause(rank, fmt.Errorf("has not come to the server of shard %d in %v", s.Shard, s.Patience))
 		}
 	}
-	s.stir()
+	s.retryWaiting()
 }
 
 // meet waits for the other workers, and for the backup.
