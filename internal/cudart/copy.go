@@ -113,7 +113,7 @@ func (s *stream) queue(work func() error) error {
 		return err
 	}
 	defer s.count()
-	return unlocked(work)
+	return s.device.writing(work)
 }
 
 // upload reads src at once. So it first waits if work that may come earlier writes there.
@@ -146,17 +146,18 @@ func (s *stream) copyThroughHost(dst, src end) error {
 			}
 		}
 	}
-	err := unlocked(func() (err error) {
+	move := func() (err error) {
 		for i := uintptr(0); i < dst.rows && err == nil; i++ {
 			err = moveRow(dst, src, i)
 		}
 		return err
-	})
-	if d := dst.device; d != nil && err == nil {
-		d.stale = true
-		return d.collect()
 	}
-	return err
+	if dst.device == nil {
+		return unlocked(move)
+	} else if err := dst.device.writing(move); err != nil {
+		return err
+	}
+	return dst.device.collect()
 }
 
 func moveRow(dst, src end, i uintptr) error {

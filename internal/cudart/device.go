@@ -29,6 +29,7 @@ type device struct {
 	blocks    map[driver.Ptr]bool // from cudaMalloc
 	mirrors   []*mirror
 	stale     bool  // work may have changed the mirrors since they were fetched
+	writers   int   // the calls that are queueing work without the lock
 	functions marks // the host functions that may not have run yet
 
 	modules   map[uint64]driver.Module

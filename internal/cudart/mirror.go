@@ -106,14 +106,21 @@ func (d *device) publish() error {
 	return nil
 }
 
-// raced reports whether any work is known to have been queued since its stream was last waited for.
+// writing is unlocked for a call that queues work. No wait of another thread covers that work, so the mirrors stay stale.
+func (d *device) writing(work func() error) error {
+	d.writers, d.stale = d.writers+1, true
+	defer func() { d.writers-- }()
+	return unlocked(work)
+}
+
+// raced reports whether any work is being queued, or has been since its stream was last waited for.
 func (d *device) raced() bool {
 	for s := range d.streams {
 		if !s.now().passed() {
 			return true
 		}
 	}
-	return false
+	return d.writers > 0
 }
 
 // collect fetches what the GPU has written.

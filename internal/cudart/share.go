@@ -40,13 +40,19 @@ func (shared *Shared) Address(addr uintptr) (uintptr, error) {
 	return addr, s.begin() // its mirror may be new
 }
 
-// Queued ends the call.
-func (shared *Shared) Queued() {
-	if shared != nil {
-		state.Lock()
-		defer state.Unlock()
-		(*stream)(shared).count()
+// Queue runs the part of the call that queues its work.
+func (shared *Shared) Queue(work func() error) error {
+	if shared == nil {
+		return work()
 	}
+	state.Lock()
+	defer state.Unlock()
+	s := (*stream)(shared)
+	if err := s.catchUp(s.device.side, &s.sawSide); err != nil { // another thread may have sent whole pieces since Share
+		return err
+	}
+	defer s.count()
+	return s.device.writing(work)
 }
 
 // A place is a tutti_place.

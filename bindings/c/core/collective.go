@@ -102,9 +102,13 @@ func (c *communicator) startCollective(k *collective) *progress.Request {
 }
 
 // run makes a call whose turn has come.
-func (c *communicator) run(s *supervisor, k *collective) (err error) {
+func (c *communicator) run(s *supervisor, k *collective) error {
 	defer c.impose(s, k.place, k.limit)()
-	defer k.place.shared.Queued()
+	return k.place.shared.Queue(func() error { return c.issue(s, k) })
+}
+
+// issue prepares a call's source, and hands the call to the engine.
+func (c *communicator) issue(s *supervisor, k *collective) (err error) {
 	if k.listed() { // and has a factor
 		k.Src = buffer.FromBytes(slices.Concat(k.lists.Src.Blocks...), k.Type)
 	}

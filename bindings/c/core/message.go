@@ -98,16 +98,17 @@ func (x exchange) separate() (release func(), err error) {
 // exchange does x on this goroutine.
 func (c *communicator) exchange(s *supervisor, x exchange) error {
 	defer c.impose(s, x.place, c.limit())()
-	defer x.place.shared.Queued()
-	release, err := x.separate()
-	defer release()
-	if err == nil {
-		err = c.CheckExchange(x.recvs, x.sends)
-	}
-	if err != nil {
-		return err
-	}
-	return c.Exchange(s, x.recvs, x.sends)
+	return x.place.shared.Queue(func() error {
+		release, err := x.separate()
+		defer release()
+		if err == nil {
+			err = c.CheckExchange(x.recvs, x.sends)
+		}
+		if err != nil {
+			return err
+		}
+		return c.Exchange(s, x.recvs, x.sends)
+	})
 }
 
 // startExchange begins one of host memory, which may stand for as long as the program likes.
