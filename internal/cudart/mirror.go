@@ -106,10 +106,15 @@ func (d *device) publish() error {
 	return nil
 }
 
-// writing is unlocked for a call that queues work. No wait of another thread covers that work, so the mirrors stay stale.
+// beginWrite precedes work that is queued without the lock. No wait of another thread covers that work, so the mirrors
+// stay stale until endWrite.
+func (d *device) beginWrite() { d.writers, d.stale = d.writers+1, true }
+func (d *device) endWrite()   { d.writers-- }
+
+// writing is unlocked for a call that queues work.
 func (d *device) writing(work func() error) error {
-	d.writers, d.stale = d.writers+1, true
-	defer func() { d.writers-- }()
+	d.beginWrite()
+	defer d.endWrite()
 	return unlocked(work)
 }
 

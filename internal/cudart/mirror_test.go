@@ -38,7 +38,14 @@ func TestWorkThatIsBeingQueuedKeepsItsResult(t *testing.T) {
 	defer delete(state.devices, d.ordinal)
 	for name, queue := range map[string]func(work func() error) error{
 		"runtime": func(work func() error) error { return locked(func() error { return d.legacy.queue(work) }) },
-		"tutti":   (*Shared)(d.legacy).Queue,
+		"tutti": func(work func() error) error {
+			done, err := Queue(nil, (*Shared)(d.legacy))
+			if err != nil {
+				return err
+			}
+			defer done()
+			return work()
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			addr, err := thread.hostAlloc(2, hostMapped)

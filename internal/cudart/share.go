@@ -2,6 +2,8 @@
 
 package cudart
 
+import "slices"
+
 // A Shared is a stream of the program, while one of tutti's own calls queues work on it. Its methods take nil for a
 // stream that this runtime has not made.
 type Shared stream
@@ -40,19 +42,30 @@ func (shared *Shared) Address(addr uintptr) (uintptr, error) {
 	return addr, s.begin() // its mirror may be new
 }
 
-// Queue runs the part of the call that queues its work.
-func (shared *Shared) Queue(work func() error) error {
-	if shared == nil {
-		return work()
+// Queue precedes the work that the call puts on its streams, and done must follow that.
+func Queue(streams ...*Shared) (done func(), err error) {
+	if !slices.ContainsFunc(streams, func(s *Shared) bool { return s != nil }) {
+		return func() {}, nil
 	}
+	own := slices.DeleteFunc(slices.Clone(streams), func(s *Shared) bool { return s == nil })
 	state.Lock()
 	defer state.Unlock()
-	s := (*stream)(shared)
-	if err := s.catchUp(s.device.side, &s.sawSide); err != nil { // another thread may have sent whole pieces since Share
-		return err
+	for _, s := range own { // another thread may have sent whole pieces since Share
+		if err := (*stream)(s).catchUp(s.device.side, &s.sawSide); err != nil {
+			return nil, err
+		}
 	}
-	defer s.count()
-	return s.device.writing(work)
+	for _, s := range own {
+		s.device.beginWrite()
+	}
+	return func() {
+		state.Lock()
+		defer state.Unlock()
+		for _, s := range own {
+			s.device.endWrite()
+			(*stream)(s).count()
+		}
+	}, nil
 }
 
 // A place is a tutti_place.

@@ -14,6 +14,7 @@ import (
 
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/comm"
+	"github.com/tutti/tutti/internal/cudart"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/plan"
 	"github.com/tutti/tutti/internal/progress"
@@ -102,13 +103,13 @@ func (c *communicator) startCollective(k *collective) *progress.Request {
 }
 
 // run makes a call whose turn has come.
-func (c *communicator) run(s *supervisor, k *collective) error {
+func (c *communicator) run(s *supervisor, k *collective) (err error) {
 	defer c.impose(s, k.place, k.limit)()
-	return k.place.shared.Queue(func() error { return c.issue(s, k) })
-}
-
-// issue prepares a call's source, and hands the call to the engine.
-func (c *communicator) issue(s *supervisor, k *collective) (err error) {
+	done, err := cudart.Queue(k.place.shared)
+	if err != nil {
+		return err
+	}
+	defer done()
 	if k.listed() { // and has a factor
 		k.Src = buffer.FromBytes(slices.Concat(k.lists.Src.Blocks...), k.Type)
 	}

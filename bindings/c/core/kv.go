@@ -16,6 +16,7 @@ import (
 	"unsafe"
 
 	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/cudart"
 	"github.com/tutti/tutti/internal/kv/client"
 	"github.com/tutti/tutti/internal/kv/codec"
 	"github.com/tutti/tutti/internal/kv/optimizer"
@@ -172,12 +173,12 @@ func core_kv_init_table(self *C.caller, handle C.tutti_kv, key *C.char, t *C.tut
 	})
 }
 
-func opOf(o *C.tutti_kv_op) (op client.Op, err error) {
+func opOf(o *C.tutti_kv_op) (op client.Op, p place, err error) {
 	op = client.Op{Key: C.GoString(o.key), Peek: o.peek != 0, Priority: int(o.priority)}
 	if o.push == nil && o.pull == nil {
-		return op, errNull("a buffer")
+		return op, p, errNull("a buffer")
 	}
-	p, err := placeOf(&o.place)
+	p, err = placeOf(&o.place)
 	if err == nil && o.id_count > 0 {
 		if _, err = (place{}).view("ids", unsafe.Pointer(o.ids), uint64(o.id_count), C.TUTTI_UINT64); err == nil {
 			op.IDs = unsafe.Slice((*uint64)(o.ids), o.id_count)
@@ -189,7 +190,7 @@ func opOf(o *C.tutti_kv_op) (op client.Op, err error) {
 	if err == nil && o.pull != nil {
 		op.Pull, err = p.view("pull", o.pull, uint64(o.count), o._type)
 	}
-	return op, err
+	return op, p, err
 }
 
 // nameOf returns what errors call a batch that is waited for.
@@ -212,17 +213,21 @@ func nameOf(ops []client.Op) (name string) {
 	return name
 }
 
-func opsOf(list *C.tutti_kv_op, count C.size_t) (ops []client.Op, err error) {
+// opsOf also returns those streams of the ops that libcudart has made.
+func opsOf(list *C.tutti_kv_op, count C.size_t) (ops []client.Op, streams []*cudart.Shared, err error) {
 	if count > maxOps || list == nil && count > 0 {
-		return nil, refuse("there cannot be %d ops at %p", count, list)
+		return nil, nil, refuse("there cannot be %d ops at %p", count, list)
 	}
 	ops = make([]client.Op, count)
 	for i := range ops {
-		if ops[i], err = opOf(&unsafe.Slice(list, count)[i]); err != nil {
-			return nil, refuse("the key %.200q: %w", ops[i].Key, err)
+		var p place
+		if ops[i], p, err = opOf(&unsafe.Slice(list, count)[i]); err != nil {
+			return nil, nil, refuse("the key %.200q: %w", ops[i].Key, err)
+		} else if p.shared != nil {
+			streams = append(streams, p.shared)
 		}
 	}
-	return ops, nil
+	return ops, streams, nil
 }
 
 func onDevice(o client.Op) bool { return o.Push.Device() != nil || o.Pull.Device() != nil }
@@ -230,7 +235,7 @@ func onDevice(o client.Op) bool { return o.Push.Device() != nil || o.Pull.Device
 //export core_kv_init_many
 func core_kv_init_many(self *C.caller, handle C.tutti_kv, list *C.tutti_kv_op, count C.size_t) C.int {
 	return waitOnStore(self, handle, func(ctx context.Context, s *store) error {
-		ops, err := opsOf(list, count)
+		ops, _, err := opsOf(list, count)
 		if err != nil {
 			return err
 		}
@@ -248,17 +253,23 @@ func core_kv_init_many(self *C.caller, handle C.tutti_kv, list *C.tutti_kv_op, c
 //export core_kv_start
 func core_kv_start(self *C.caller, handle C.tutti_kv, list *C.tutti_kv_op, count C.size_t, out *C.tutti_pending) C.int {
 	return withStore(self, handle, func(s *store) error {
-		ops, err := opsOf(list, count)
+		ops, streams, err := opsOf(list, count)
 		if err != nil {
 			return err
 		} else if out == nil && s.Servers() > 0 && !slices.ContainsFunc(ops, onDevice) { // so only the engine waits
 			return s.Do(&supervisor{Context: context.Background(), self: self, timeout: s.limit}, nameOf(ops), ops...)
+		}
+		done, err := cudart.Queue(streams...)
+		if err != nil {
+			return err
 		} else if out == nil {
+			defer done()
 			return supervise(self, s.limit, func(ctx context.Context) error { return s.Do(ctx, nameOf(ops), ops...) })
 		}
 		ctx, release := context.WithTimeout(context.Background(), cmp.Or(s.limit, math.MaxInt64))
 		*out = requests.add(request{Request: s.Start(ctx, "start", ops, func(err error) error {
 			release()
+			done()
 			return s.outcome(err)
 		})})
 		return nil

@@ -14,6 +14,7 @@ import (
 
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/comm"
+	"github.com/tutti/tutti/internal/cudart"
 	"github.com/tutti/tutti/internal/progress"
 )
 
@@ -98,17 +99,20 @@ func (x exchange) separate() (release func(), err error) {
 // exchange does x on this goroutine.
 func (c *communicator) exchange(s *supervisor, x exchange) error {
 	defer c.impose(s, x.place, c.limit())()
-	return x.place.shared.Queue(func() error {
-		release, err := x.separate()
-		defer release()
-		if err == nil {
-			err = c.CheckExchange(x.recvs, x.sends)
-		}
-		if err != nil {
-			return err
-		}
-		return c.Exchange(s, x.recvs, x.sends)
-	})
+	done, err := cudart.Queue(x.place.shared)
+	if err != nil {
+		return err
+	}
+	defer done()
+	release, err := x.separate()
+	defer release()
+	if err == nil {
+		err = c.CheckExchange(x.recvs, x.sends)
+	}
+	if err != nil {
+		return err
+	}
+	return c.Exchange(s, x.recvs, x.sends)
 }
 
 // startExchange begins one of host memory, which may stand for as long as the program likes.
