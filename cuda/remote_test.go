@@ -166,7 +166,7 @@ func hasLiveThread(pid int) bool {
 
 func TestLostWorkerFailsEveryRank(t *testing.T) {
 	t.Parallel()
-	for name, signal := range map[string]syscall.Signal{"dead": syscall.SIGKILL, "frozen": syscall.SIGSTOP} {
+	for name, signal := range map[string]syscall.Signal{"dead": syscall.SIGKILL, "known": syscall.SIGKILL, "frozen": syscall.SIGSTOP} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			if os.Getenv("TEST_PROCESS") != "" && signal == syscall.SIGSTOP {
@@ -182,6 +182,9 @@ func TestLostWorkerFailsEveryRank(t *testing.T) {
 						for hasLiveThread(worker) {
 							time.Sleep(time.Millisecond)
 						}
+					}
+					for name == "known" && remote.Wanted() && r.stream.Sync(r.ctx) == nil { // so the call is never queued
+						time.Sleep(time.Millisecond)
 					}
 					r.refused(r.outcome(r.AllReduce(r.ctx, b, b, tutti.Sum)), "lost the GPU server at 127.0.0.1")
 				})

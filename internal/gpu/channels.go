@@ -80,7 +80,7 @@ func (s *Stream) Connect(ctx context.Context, c *comm.Comm, window buffer.View) 
 	}
 	ch := &Channels{session: ss, warned: map[int]time.Time{}, left: make(chan struct{}), done: make(chan struct{})}
 	if ch.window, err = s.region("the window", window); err != nil {
-		return nil, err
+		return nil, s.refuse(c, err)
 	} else if ch.window.bytes > maxWindow || c.Size() > maxChannelRanks {
 		return nil, fmt.Errorf("channels take windows of under 64 GiB, and at most %d ranks", maxChannelRanks)
 	}

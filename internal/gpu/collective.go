@@ -27,10 +27,10 @@ func (s *Stream) Collective(ctx context.Context, c *comm.Comm, call comm.Call) e
 		dst, src = src, dst
 	}
 	if op.dst, err = s.region("dst", dst); err != nil {
-		return err
+		return s.refuse(c, err)
 	}
 	if op.src, err = s.region("src", src); err != nil {
-		return err
+		return s.refuse(c, err)
 	}
 	t, err := ss.joinTeam(ctx)
 	if err != nil {

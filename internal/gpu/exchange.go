@@ -65,7 +65,7 @@ func (s *Stream) Exchange(ctx context.Context, c *comm.Comm, recvs, sends []comm
 	for i, m := range slices.Concat(recvs, sends) {
 		r, err := s.region("a message", m.Buf)
 		if err != nil {
-			return err
+			return s.refuse(c, err)
 		}
 		if perPeer[m.Peer]++; perPeer[m.Peer] > pairEntries {
 			return fmt.Errorf("more than %d messages on a GPU are for rank %d; split the exchange", pairEntries, m.Peer)

@@ -3,6 +3,8 @@ package gpu
 import (
 	"errors"
 	"time"
+
+	"github.com/tutti/tutti/internal/comm"
 )
 
 // grace is how long a peer's kernel may still write to this rank's buffers after a failure. Kernels that start
@@ -10,6 +12,17 @@ import (
 const grace = time.Second
 
 var errGivenUp = errors.New("a peer has given up the GPU calls of this communicator")
+
+// refuse returns why a call was not queued. If the GPU itself has failed then so does c, whose other ranks would wait for the call.
+func (s *Stream) refuse(c *comm.Comm, err error) error {
+	if err == errCapturing { // a question to the driver would spoil the capture
+		return err
+	}
+	if fault := s.device.driver.Err(); fault != nil {
+		c.Fail(fault)
+	}
+	return err
+}
 
 // giveUp follows a fault of the GPU, after which no stream will pass anything.
 func (s *session) giveUp(fault error) {
@@ -26,8 +39,10 @@ func (s *session) giveUp(fault error) {
 func (s *session) releaseOnFailure() {
 	select {
 	case <-s.quit:
-		return
 	case <-s.comm.Failed():
+	}
+	if s.comm.Err() == nil { // after a failure, the other leaders must learn its cause and not that this one has closed
+		return
 	}
 	s.markFailed()
 	s.shutGates()

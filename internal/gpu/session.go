@@ -52,7 +52,7 @@ type session struct {
 // sessionOf returns c's session, which must be on s's GPU.
 func (s *Stream) sessionOf(c *comm.Comm) (*session, error) {
 	if err := s.usable(); err != nil {
-		return nil, err
+		return nil, s.refuse(c, err)
 	}
 	attached, err := c.Attachment(func() (io.Closer, error) { return newSession(c, s.device), nil })
 	if err != nil {
