@@ -131,13 +131,13 @@ func TestNCCLSymbols(t *testing.T) {
 			t.Errorf("%s is missing, but is in %s", name, file)
 		}
 	}
-	page, err := os.ReadFile(testenv.Path(t, "docs/nccl.md"))
+	page, err := os.ReadFile(testenv.Path(t, "docs/reference/nccl.md"))
 	if err != nil {
 		t.Fatal(err)
 	}
 	for _, s := range symbols {
 		if !strings.Contains(string(page), "`"+s.Name+"`") {
-			t.Errorf("%s is exported, but is not in docs/nccl.md", s.Name)
+			t.Errorf("%s is exported, but is not in docs/reference/nccl.md", s.Name)
 		}
 	}
 }

@@ -47,7 +47,7 @@ func TestCExampleMakesEachCall(t *testing.T) {
 
 func TestCExampleOfTheManual(t *testing.T) {
 	source := filepath.Join(t.TempDir(), "sum.c")
-	if err := os.WriteFile(source, []byte(matches(t, "docs/c.md", "(?s)```c\n(.*?)```")[0]), 0o666); err != nil {
+	if err := os.WriteFile(source, []byte(matches(t, "docs/reference/c.md", "(?s)```c\n(.*?)```")[0]), 0o666); err != nil {
 		t.Fatal(err)
 	}
 	if got, want := runC(t, source, "4"), strings.Repeat("4 ranks\n", 4); got != want {

@@ -270,7 +270,7 @@ func exports(t *testing.T, path string) map[string]string {
 
 // A program starts only if every function that it binds exists, and the manual must list those that work.
 func TestRuntimeSymbols(t *testing.T) {
-	page, errPage := os.ReadFile(testenv.Path(t, "docs/cuda-runtime.md"))
+	page, errPage := os.ReadFile(testenv.Path(t, "docs/reference/cuda-runtime.md"))
 	refused, errRefused := os.ReadFile("cudart/refused.c")
 	if errPage != nil || errRefused != nil {
 		t.Fatal(errPage, errRefused)
@@ -286,7 +286,7 @@ func TestRuntimeSymbols(t *testing.T) {
 			name = regexp.MustCompile(`(_v\d)?(_ptsz|_ptds)?$`).ReplaceAllString(name, "")
 			if rest, public := strings.CutPrefix(name, "cuda"); public {
 				if works := !strings.Contains(string(refused), "("+rest+")"); works && !strings.Contains(string(page), "`"+name+"`") {
-					t.Errorf("%s works, but is not in docs/cuda-runtime.md", name)
+					t.Errorf("%s works, but is not in docs/reference/cuda-runtime.md", name)
 				}
 			}
 		}

@@ -23,7 +23,7 @@ var (
 // pages returns the text of each page, without its code blocks.
 func pages(t *testing.T, tree fs.FS) map[string]string {
 	all := map[string]string{}
-	for _, pattern := range []string{"*.md", "docs/*.md", "examples/*/*.md", "bindings/*/*.md"} {
+	for _, pattern := range []string{"*.md", "docs/*.md", "docs/*/*.md", "examples/*/*.md", "bindings/*/*.md"} {
 		names, _ := fs.Glob(tree, pattern)
 		for _, name := range names {
 			text, err := fs.ReadFile(tree, name)
@@ -78,7 +78,7 @@ func TestREADMEListsEveryPage(t *testing.T) {
 		t.Fatal("the README has no table of the docs")
 	}
 	for name := range all {
-		if path.Dir(name) == "docs" && !strings.Contains(table, "("+name+")") {
+		if strings.HasPrefix(name, "docs/") && !strings.Contains(table, "("+name+")") {
 			t.Errorf("the README's table lacks %s", name)
 		}
 	}

@@ -1,5 +1,6 @@
 #!/usr/bin/env python3
-"""Measures every figure of docs/gpu.md, and this processor's in docs/kernels.md. It needs a GPU and PyTorch.
+"""Measures every figure of docs/guide/gpu.md, and this processor's in docs/internals/kernels.md.
+It needs a GPU and PyTorch.
 
 The comparison times tutti, NCCL and Gloo on processes that share the GPU.
 All three get float32 buffers on the GPU, out of place where their call allows. Calls are queued back to back and

@@ -96,7 +96,7 @@ REFUSE(ncclCommResume, "memory to suspend")
 REFUSE(ncclCommMemStats, "memory to suspend")
 REFUSE(ncclSetEncryption, "keys of the program's own; set TUTTI_TLS=1")
 
-#define PARAMETERS "parameters of NCCL's; see docs/settings.md"
+#define PARAMETERS "parameters of NCCL's; see docs/reference/settings.md"
 REFUSE(ncclParamBind, PARAMETERS)
 REFUSE(ncclParamGet, PARAMETERS)
 REFUSE(ncclParamGetAllParameterKeys, PARAMETERS)

@@ -187,7 +187,7 @@ static void signals(void) {
 	kill(getpid(), SIGTERM);
 	CHECK(sigwait(&set, &number) == 0 && number == SIGTERM);
 
-	/* Go's threads take only the signals that docs/c.md names. */
+	/* Go's threads take only the signals that docs/reference/c.md names. */
 	glob_t tasks;
 	OK(glob("/proc/self/task/*/status", 0, NULL, &tasks));
 	EACH(i, tasks.gl_pathc) {

@@ -1,7 +1,7 @@
 """Fine-tunes a small language model from the Hugging Face hub on text files, with DDP or with FSDP2.
 
     pip install transformers
-    tutti run -n 2 -- python finetune.py ../../docs/*.md
+    tutti run -n 2 -- python finetune.py ../../docs/*/*.md
     tutti run -n 2 -- python finetune.py --way fsdp --model HuggingFaceTB/SmolLM2-135M-Instruct --save tuned notes.txt
 
 Nothing here is tutti's but the name of the backend.

@@ -52,11 +52,11 @@ func variableAPI(t *testing.T, root string) (api list) {
 
 func TestSettingsPageHasEachVariable(t *testing.T) {
 	var page list
-	for _, row := range regexp.MustCompile("(?m)^\\| `(TUTTI_[A-Z_]+)`").FindAllStringSubmatch(read(t, testenv.Path(t, "docs/settings.md")), -1) {
+	for _, row := range regexp.MustCompile("(?m)^\\| `(TUTTI_[A-Z_]+)`").FindAllStringSubmatch(read(t, testenv.Path(t, "docs/reference/settings.md")), -1) {
 		page.addf("variable %s", row[1])
 	}
 	known := variableAPI(t, testenv.Path(t, "."))
 	if differ := without(known, page) + without(page, known); differ != "" {
-		t.Errorf("only one of docs/settings.md and package job has:%s", differ)
+		t.Errorf("only one of docs/reference/settings.md and package job has:%s", differ)
 	}
 }

@@ -13,7 +13,7 @@ import (
 	"github.com/tutti/tutti"
 )
 
-// margin is the part of a limit of docs/failures.md that must be left over.
+// margin is the part of a limit of docs/reference/failures.md that must be left over.
 const margin = 0.05
 
 // stalls are the times for which a thread that only sleeps was woken late. They measure how busy the machine was.

@@ -62,7 +62,7 @@ func TestFromAClone(t *testing.T) {
 			return
 		}
 		install := "go install " + module + "/cmd/tutti@latest"
-		if page, _ := os.ReadFile(testenv.Path(t, "docs/getting-started.md")); !strings.Contains(string(page), install) {
+		if page, _ := os.ReadFile(testenv.Path(t, "docs/guide/go.md")); !strings.Contains(string(page), install) {
 			t.Errorf("the manual does not say %q", install)
 		}
 		expect(t, u.sh("rm go/bin/tutti\n"+install+"\ntutti version"), 1, "tutti v0.0.0-")
@@ -71,7 +71,7 @@ func TestFromAClone(t *testing.T) {
 
 func TestFromTheArchives(t *testing.T) {
 	forEachUser(t, func(t *testing.T, u *user) {
-		out := u.sh(`cd "$DIST"` + "\n" + blocks(t, "docs/getting-started.md")["sh"][0])
+		out := u.sh(`cd "$DIST"` + "\n" + blocks(t, "docs/guide/go.md")["sh"][0])
 		expect(t, out, 5, ": OK\n")
 		expect(t, out, 1, benchPassed)
 		version := regexp.MustCompile(`tutti-(.*)-source`).FindStringSubmatch(out)[1]
@@ -107,7 +107,7 @@ const listsRuntimes = `sh -c 'ldd "$0"/lib/remote/libcudart.so.12 "$0"/lib/remot
 // linkC builds and runs the manual's C program, and then the library's test program from a copy of the source.
 // That checks its own results.
 func linkC(t *testing.T, u *user, source, setup string) {
-	page := blocks(t, "docs/c.md")
+	page := blocks(t, "docs/reference/c.md")
 	u.save("sum.c", page["c"][0])
 	expect(t, u.sh(setup+"\n"+page["sh"][0]), 4, "4 ranks\n")
 	u.sh(setup+`
@@ -117,7 +117,7 @@ func linkC(t *testing.T, u *user, source, setup string) {
 
 // firstProgram makes the new module of the manual, with a further command before it fetches tutti.
 func firstProgram(t *testing.T, u *user, beforeGet string) {
-	page := blocks(t, "docs/getting-started.md")
+	page := blocks(t, "docs/guide/go.md")
 	var script string
 	var want []string
 	for line := range strings.Lines(page["console"][0]) {

@@ -90,7 +90,7 @@ const (
 	TwoShot Algorithm = "two-shot"
 )
 
-// The algorithms that scale. docs/algorithms.md describes them all.
+// The algorithms that scale. docs/internals/algorithms.md describes them all.
 const (
 	Ring              Algorithm = "ring"
 	Tree              Algorithm = "tree"

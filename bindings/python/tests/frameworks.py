@@ -1,4 +1,4 @@
-"""Trains one model with the framework that the argument names, on two ranks, as docs/pytorch.md says.
+"""Trains one model with the framework that the argument names, on two ranks, as docs/guide/pytorch.md says.
 
 Each rank writes "right" to $VERDICTS if tutti has carried its calls, and it has the weights of one process on all data.
 """

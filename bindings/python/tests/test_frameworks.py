@@ -46,8 +46,7 @@ def test_fine_tuning(tmp_path):
     fetch = "from transformers import pipeline; pipeline('text-generation', 'distilbert/distilgpt2')"
     run([sys.executable, "-c", fetch], tmp_path)
     example = [ROOT / "examples/torch/finetune.py", "--way", "fsdp", "--steps", "6", "--save", "tuned"]
-    output = run(
-        [*ISOLATED, *RUN, "--", sys.executable, *example, *sorted(ROOT.glob("docs/*.md"))], tmp_path, HF_HUB_OFFLINE="1"
-    )
+    text = sorted(ROOT.glob("docs/*/*.md"))
+    output = run([*ISOLATED, *RUN, "--", sys.executable, *example, *text], tmp_path, HF_HUB_OFFLINE="1")
     before, after = map(float, re.findall(r"held-out loss ([\d.]+)", output))
     assert after < before - 0.1 and (tmp_path / "tuned/model.safetensors").stat().st_size > 300e6, output

@@ -97,7 +97,7 @@ func TestGoldenTables(t *testing.T) {
 func TestTheManualsPictureIsCurrent(t *testing.T) {
 	picture, err := call(t, question("all_reduce", 8, 4, 8<<10)).SVG()
 	must(t, err)
-	golden(t, "../../../docs/plan.svg", picture)
+	golden(t, "../../../docs/images/plan.svg", picture)
 }
 
 func TestPictureHasAnArrowForEachMessage(t *testing.T) {
