@@ -108,3 +108,24 @@ func (c *Comm) Shrink(ctx context.Context) (*Comm, error) {
 	next, err := c.inner.Shrink(ctx)
 	return commOf(next), err
 }
+
+// Grow is collective. It admits the processes that wait to enter the job, after c's ranks, and closes c; their [Join]
+// returns the same communicator. If none waits it returns c, at about the cost of a Barrier. c must be the communicator
+// from Join, or one that Shrink and Grow have made of that.
+//
+// If a newcomer dies meanwhile, the result has c's ranks alone, and the other newcomers wait for the next Grow. If a
+// member dies, the error is a [*PeerError] as in any call, and c is still open for Shrink.
+func (c *Comm) Grow(ctx context.Context) (*Comm, error) {
+	if err := c.checkCall(ctx); err != nil {
+		return nil, inCall("Grow", err)
+	}
+	next, err := c.inner.Grow(ctx)
+	if next == c.inner {
+		return c, nil
+	}
+	return commOf(next), err
+}
+
+// ID returns a number that names a rank's process for the life of the job, whatever ranks it has in later communicators.
+// The first members have their first ranks as ids, and each newcomer gets the next.
+func (c *Comm) ID(rank int) int { return c.inner.Member(rank).ID }

@@ -34,6 +34,15 @@ func WithAddr(addr string) Option {
 	}}
 }
 
+// WithJoin makes this process a newcomer to a running job, as TUTTI_JOIN does. addr is the host of any live member, with
+// the job's port. It does not go with WithRank.
+func WithJoin(addr string) Option {
+	return Option{func(c *job.Config) error {
+		c.Join = addr
+		return nil
+	}}
+}
+
 // WithToken gives the job's secret, as TUTTI_TOKEN does.
 func WithToken(token string) Option {
 	return Option{func(c *job.Config) error {

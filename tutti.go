@@ -34,6 +34,8 @@ import (
 // Join makes this process a rank of the job that its launcher started, and returns the communicator of
 // all ranks. With no launcher, the job has this one rank.
 //
+// If the job is running already, the process is a newcomer, and Join returns once the members have called [Comm.Grow].
+//
 // It waits for the other ranks until ctx ends or, if ctx has no deadline, for at most 30 minutes. Once Join
 // has returned, ctx has no effect.
 func Join(ctx context.Context, opts ...Option) (*Comm, error) {

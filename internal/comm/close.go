@@ -102,10 +102,15 @@ func (g *group) release() error {
 	in := g.instance
 	in.engine.RunDeferred()
 	segments := g.atRisk()
-	if next := in.groups[g.successorID()]; next != nil && next.members == nil {
+	next := in.groups[g.successorID()]
+	last := next == nil || next.members == nil
+	if last && next != nil {
 		next.drop()
 	}
 	err := g.forget()
+	if last && g.world { // nobody here will call Grow any more
+		in.job.StopAdmitting()
+	}
 	for _, s := range segments {
 		if cause := s.Renew(); cause != nil {
 			in.log.Warn("tutti: a peer may still write to the Alloc memory of the call that failed", "cause", cause)

@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/tutti/tutti/internal/job"
 	"github.com/tutti/tutti/internal/p2p"
 	"github.com/tutti/tutti/internal/plan"
 	"github.com/tutti/tutti/internal/progress"
@@ -23,6 +24,7 @@ type group struct {
 	scope    *progress.Scope
 	tail     *progress.Request // the latest of those that run in order
 	quiet    bool              // long waits are normal
+	world    bool              // it is the one from Join, or has followed that
 
 	// These are set by open, and then never change.
 	members              []int // ranks in the job; nil while the id is only reserved
@@ -36,8 +38,9 @@ type group struct {
 	watched   atomic.Bool // somebody has asked for failed
 	reported  bool        // a call has returned the cause
 	closing   bool
-	shrinking bool
-	suspicion error // the cause to fail with if no better one comes
+	agreeing  bool          // on its survivors
+	decision  *job.Decision // who they are
+	suspicion error         // the cause to fail with if no better one comes
 	suspected time.Time
 
 	notes      notes

@@ -17,19 +17,19 @@ import (
 	"github.com/tutti/tutti/internal/job"
 	"github.com/tutti/tutti/internal/list"
 	"github.com/tutti/tutti/internal/machine"
-	"github.com/tutti/tutti/internal/observe"
 	"github.com/tutti/tutti/internal/p2p"
 	"github.com/tutti/tutti/internal/plan"
 	"github.com/tutti/tutti/internal/progress"
 )
 
-// An instance is one rank's end of a job: what all its communicators share.
+// An instance is one rank's end of one epoch of a job: what all its communicators share.
 type instance struct {
 	job      *job.Job
 	engine   *progress.Engine
 	worker   *p2p.Worker
 	log      *slog.Logger
-	recorder *observe.Recorder // nil unless a trace or metrics are wanted
+	recorder *recorder // nil unless a trace or metrics are wanted
+	settings settings
 	policy   plan.Policy
 	staging  coll.StagingPool
 
@@ -68,7 +68,7 @@ func Join(ctx context.Context, config job.Config) (*Comm, error) {
 	if err != nil {
 		return nil, err
 	}
-	return start(j, s)
+	return start(j, s, nil)
 }
 
 // Local makes a job of n ranks in this process, and returns the communicator of each.
@@ -84,7 +84,7 @@ func Local(ctx context.Context, n int, config job.Config) ([]*Comm, error) {
 	comms := make([]*Comm, n)
 	for i, j := range jobs {
 		var startErr error
-		comms[i], startErr = start(j, s)
+		comms[i], startErr = start(j, s, nil)
 		err = errors.Join(err, startErr)
 	}
 	if err != nil {
@@ -99,7 +99,8 @@ func Local(ctx context.Context, n int, config job.Config) ([]*Comm, error) {
 	return comms, nil
 }
 
-func start(j *job.Job, s settings) (_ *Comm, err error) {
+// start runs an epoch. earlier is the recorder of the one before.
+func start(j *job.Job, s settings, earlier *recorder) (_ *Comm, err error) {
 	everyone, profiles := make([]int, j.Size()), make([]machine.Profile, j.Size())
 	for rank := range everyone {
 		everyone[rank], profiles[rank] = rank, p2p.Profile(j.Member(rank))
@@ -108,7 +109,7 @@ func start(j *job.Job, s settings) (_ *Comm, err error) {
 	if dedicated {
 		load = machine.Load{Ranks: load.Ranks, CacheShare: load.CacheShare}
 	}
-	in := &instance{job: j, log: j.Config().Log, policy: s.policy, groups: map[uint64]*group{}, gone: map[int]error{}}
+	in := &instance{job: j, log: j.Config().Log, settings: s, policy: s.policy, groups: map[uint64]*group{}, gone: map[int]error{}}
 	in.policy.Crowded, in.staging.Log = load.AnyOversubscribed, in.log
 	if in.engine, err = progress.New(progress.Policy{Oversubscribed: load.Oversubscribed, Throttled: load.Throttled, Dedicated: dedicated}); err != nil {
 		return nil, errors.Join(err, j.Close())
@@ -118,10 +119,11 @@ func start(j *job.Job, s settings) (_ *Comm, err error) {
 	}
 	in.engine.Lock()
 	world := in.reserve(worldID)
+	world.world = true
 	world.open(everyone)
 	first := world.contexts[0] // a peer's message may add more from here on
 	in.engine.Unlock()
-	if err := in.openRecorder(world); err != nil {
+	if err := in.openRecorder(world, earlier); err != nil {
 		return nil, errors.Join(err, in.leave())
 	}
 	in.engine.Watch(in.inspect, in.flushRecorder)
@@ -134,7 +136,7 @@ func (in *instance) leave() error {
 	in.worker.Stop()
 	err := errors.Join(in.job.Close(), in.worker.Close(), in.engine.Close(), in.staging.Close())
 	if in.recorder != nil {
-		err = errors.Join(err, in.recorder.Close())
+		err = errors.Join(err, in.recorder.release(in))
 	}
 	return err
 }

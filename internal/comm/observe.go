@@ -2,6 +2,8 @@ package comm
 
 import (
 	"encoding/json"
+	"slices"
+	"sync"
 	"time"
 
 	"github.com/tutti/tutti/internal/job/status"
@@ -9,15 +11,55 @@ import (
 	"github.com/tutti/tutti/internal/progress"
 )
 
-func (in *instance) openRecorder(world *group) (err error) {
-	config := in.job.Config()
-	in.recorder, err = observe.Open(observe.Config{
+// A recorder serves a member in all its epochs, of which two overlap while the job grows.
+type recorder struct {
+	*observe.Recorder
+	flushing sync.Mutex
+
+	mu        sync.Mutex
+	instances []*instance // the oldest first
+	copied    uint64      // by those that have ended
+}
+
+func (in *instance) openRecorder(world *group, earlier *recorder) (err error) {
+	if earlier != nil {
+		earlier.mu.Lock()
+		defer earlier.mu.Unlock()
+		in.recorder, earlier.instances = earlier, append(earlier.instances, in)
+		return nil
+	}
+	config, me, r := in.job.Config(), in.job.Member(world.rank), &recorder{instances: []*instance{in}}
+	r.Recorder, err = observe.Open(observe.Config{
 		Trace: config.Trace, Metrics: config.Metrics,
-		Job: in.job.ID(), Rank: world.rank, LocalRank: world.localRank, Host: in.job.Member(world.rank).Host,
-		Copied:  in.copied,
-		Waiting: func() time.Duration { return in.activity().Waited },
+		Job: in.job.ID(), Rank: me.ID, LocalRank: world.localRank, Newcomer: in.job.Census().Epoch > 0, Host: me.Host, Gauges: r.gauges,
 	})
+	if r.Recorder != nil {
+		in.recorder = r
+	}
 	return err
+}
+
+func (r *recorder) gauges() (g observe.Gauges) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	g.Copied = r.copied
+	for _, in := range r.instances {
+		census := in.job.Census()
+		g.Waiting, g.Copied = max(g.Waiting, in.activity().Waited), g.Copied+in.copied()
+		g.Members, g.Joins, g.Losses = census.Members, census.Joins, census.Losses
+	}
+	return g
+}
+
+// release ends an instance's use of r, which closes with the last.
+func (r *recorder) release(in *instance) error {
+	r.mu.Lock()
+	r.instances, r.copied = slices.DeleteFunc(r.instances, func(other *instance) bool { return other == in }), r.copied+in.copied()
+	last := len(r.instances) == 0
+	if r.mu.Unlock(); last {
+		return r.Close()
+	}
+	return nil
 }
 
 // Copied returns how many bytes the processor has copied into and out of the links to other hosts.
@@ -31,6 +73,8 @@ func (in *instance) copied() uint64 {
 
 func (in *instance) flushRecorder() {
 	if in.recorder != nil {
+		in.recorder.flushing.Lock()
+		defer in.recorder.flushing.Unlock()
 		if err := in.recorder.Flush(); err != nil {
 			in.log.Warn("tutti: " + err.Error())
 		}

@@ -3,7 +3,6 @@ package comm
 import (
 	"cmp"
 	"context"
-	"errors"
 	"slices"
 
 	"github.com/tutti/tutti/internal/buffer"
@@ -66,7 +65,7 @@ func (c *Comm) Subset(ctx context.Context, key uint64, ranks []int) (*Comm, erro
 	in.engine.Unlock()
 
 	// Once they have agreed, all have reserved the id. If one is lost, open fails the group.
-	_, err := in.job.Agree(ctx, "Subset", child.id+1, members)
+	_, err := in.job.Agree(ctx, "Subset", child.id+1, members, 0)
 
 	in.engine.Lock()
 	if err != nil {
@@ -76,48 +75,4 @@ func (c *Comm) Subset(ctx context.Context, key uint64, ranks []int) (*Comm, erro
 	defer in.engine.Unlock()
 	child.open(members)
 	return child.contexts[0], nil
-}
-
-// successorID returns the id of the group that Shrink makes from g.
-func (g *group) successorID() uint64 { return mix(g.id, 0) &^ contextMask }
-
-// Shrink fails c if it has not failed, agrees with the surviving ranks on who they are, and returns
-// their communicator. It then closes c. After an error it may be called again.
-func (c *Comm) Shrink(ctx context.Context) (*Comm, error) {
-	in, g := c.instance, c.group
-	in.engine.Lock()
-	var err error
-	switch {
-	case g.closing:
-		err = ErrClosed
-	case g.shrinking:
-		err = errConcurrent
-	}
-	if err != nil {
-		in.engine.Unlock()
-		return nil, callError("Shrink", 0, err)
-	}
-	g.abort(errors.New("it called Shrink"))
-	g.reported, g.shrinking = true, true
-	next := in.reserve(g.successorID())
-	in.engine.Unlock()
-
-	survivors, err := in.job.Agree(ctx, "Shrink", g.id, g.members)
-
-	in.engine.Lock()
-	if g.shrinking = false; err == nil && g.closing {
-		err = ErrClosed
-	}
-	if err == nil {
-		next.quiet = g.quiet
-		next.open(survivors)
-	}
-	in.engine.Unlock()
-	if err != nil {
-		return nil, callError("Shrink", 0, err)
-	}
-	if err := c.Close(); err != nil {
-		in.log.Warn("closing the communicator that was shrunk", "error", err)
-	}
-	return next.contexts[0], nil
 }

@@ -18,9 +18,10 @@ const (
 	callMany
 	callBytes
 	callSplit
+	callGrow
 )
 
-var callNames = map[callKind]string{callMessage: "a message", callMany: "AllReduceMany", callBytes: "BroadcastBytes", callSplit: "Split"}
+var callNames = map[callKind]string{callMessage: "a message", callMany: "AllReduceMany", callBytes: "BroadcastBytes", callSplit: "Split", callGrow: "Grow"}
 
 // A signature is the arguments on which all ranks must agree. Each header carries it whole, so the rank that finds a
 // difference can say what both sides called. It is two words, which stay in registers.

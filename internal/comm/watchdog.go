@@ -39,7 +39,7 @@ func (in *instance) inspect() {
 		if g.suspicion != nil && time.Since(g.suspected) > explainTime {
 			g.announce(g.suspicion)
 		}
-		if g.shrinking { // a rank that has closed it, but stays in the job, would never come
+		if g.agreeing { // a rank that has closed it, but stays in the job, would never come
 			_, awaited := in.job.Agreeing(g.id)
 			for _, rank := range awaited[:min(len(awaited), maxAsked)] {
 				g.contexts[0].ask(rank)

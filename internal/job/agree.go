@@ -26,21 +26,27 @@ type agreement struct {
 	core     *consensus.Agreement // nil until this rank calls
 	ranks    []int
 	members  map[int]int // by rank: its place in ranks
-	early    []vote      // what came before the call
+	early    []message   // what came before the call
 	returned bool        // a call has returned the decision
 }
 
-type vote struct {
+type message struct {
 	from int
 	consensus.Message
 }
 
-// Agree returns the survivors among ranks, in their order, and the same on all of them. All that live
+// A Decision is the same on all ranks that get one.
+type Decision struct {
+	Survivors []int  // in their order
+	Vote      uint64 // the least of theirs, and perhaps of some who were lost after they had voted
+}
+
+// Agree decides who the survivors among ranks are. All that live
 // must call it with the same id and ranks; one that has not is waited for. It needs more than half of
 // those not known to have exited, or half with the first among them. After ctx has ended, the agreement
 // goes on, and another call with its id picks it up. Once a call has succeeded, the id is used up.
 // The log names call as what waits.
-func (j *Job) Agree(ctx context.Context, call string, id uint64, ranks []int) ([]int, error) {
+func (j *Job) Agree(ctx context.Context, call string, id uint64, ranks []int, vote uint64) (*Decision, error) {
 	if !slices.Contains(ranks, j.Rank()) {
 		return nil, fmt.Errorf("rank %d is not among those that are to agree", j.Rank())
 	}
@@ -56,11 +62,11 @@ func (j *Job) Agree(ctx context.Context, call string, id uint64, ranks []int) ([
 		return nil, err
 	}
 	if a = j.agreement(id); a.core == nil {
-		j.begin(a, ranks)
+		j.begin(a, ranks, vote)
 	}
 	j.await(ctx, func() bool { return !j.active() || a.over() })
 
-	members, err := a.core.Outcome()
+	decided, err := a.core.Outcome()
 	switch {
 	case !j.active():
 		return nil, j.unusable(j.Rank())
@@ -68,12 +74,13 @@ func (j *Job) Agree(ctx context.Context, call string, id uint64, ranks []int) ([
 		return nil, fmt.Errorf("gave up waiting for %s to agree on the survivors: %w", a.awaited(), ctx.Err())
 	case err != nil:
 		return nil, err
-	case !members.Has(a.members[j.Rank()]):
+	case !decided.Members.Has(a.members[j.Rank()]):
 		return nil, errors.New("the other ranks have excluded this one")
 	}
 	a.returned = true
 	j.prune(a)
-	return slices.DeleteFunc(slices.Clone(a.ranks), func(rank int) bool { return !members.Has(a.members[rank]) }), nil
+	survivors := slices.DeleteFunc(slices.Clone(a.ranks), func(rank int) bool { return !decided.Members.Has(a.members[rank]) })
+	return &Decision{survivors, decided.Vote}, nil
 }
 
 // Agreeing returns whether this rank has called Agree with an id, and the ranks that it still waits for.
@@ -101,8 +108,8 @@ func (j *Job) Absent(id uint64, rank int) {
 }
 
 func (a *agreement) over() bool {
-	members, err := a.core.Outcome()
-	return members != nil || err != nil
+	decided, err := a.core.Outcome()
+	return decided != nil || err != nil
 }
 
 func (a *agreement) awaited() string {
@@ -138,14 +145,14 @@ func (j *Job) prune(a *agreement) {
 	}
 }
 
-func (j *Job) begin(a *agreement, ranks []int) {
+func (j *Job) begin(a *agreement, ranks []int, vote uint64) {
 	a.ranks, a.members = slices.Clone(ranks), make(map[int]int, len(ranks))
 	status := make([]consensus.Status, len(ranks))
 	for member, rank := range ranks {
 		a.members[rank], status[member] = member, j.statusOf(rank)
 	}
-	a.core = consensus.Start(a.members[j.Rank()], status, func(to int, m consensus.Message) {
-		j.sendVote(a.ranks[to], a.id, m)
+	a.core = consensus.Start(a.members[j.Rank()], vote, status, func(to int, m consensus.Message) {
+		j.sendConsensus(a.ranks[to], a.id, m)
 	})
 	for _, v := range a.early {
 		a.receive(v)
@@ -196,25 +203,25 @@ func (j *Job) reconsider(rank int) {
 		if member, ok := a.members[rank]; ok {
 			a.core.Gone(member, j.statusOf(rank))
 		}
-		a.early = slices.DeleteFunc(a.early, func(v vote) bool { return v.from == rank })
+		a.early = slices.DeleteFunc(a.early, func(v message) bool { return v.from == rank })
 		j.prune(a)
 	}
 }
 
-func (a *agreement) receive(v vote) {
+func (a *agreement) receive(v message) {
 	if member, ok := a.members[v.from]; ok {
 		a.core.Receive(member, v.Message)
 	}
 }
 
-func (j *Job) sendVote(to int, id uint64, m consensus.Message) {
-	j.send(to, wire.Message{msgAgree}.Uint64(id).Int(int(m.Kind)).Uint64(m.Ballot).Bytes(m.Members))
+func (j *Job) sendConsensus(to int, id uint64, m consensus.Message) {
+	j.send(to, wire.Message{msgAgree}.Uint64(id).Int(int(m.Kind)).Uint64(m.Ballot).Bytes(m.Members).Uint64(m.Vote))
 }
 
-func (j *Job) receiveVote(from int, msg []byte) error {
+func (j *Job) receiveConsensus(from int, msg []byte) error {
 	r := wire.NewReader(msg[1:])
 	id, kind := r.Uint64(), consensus.Kind(r.Int(int(consensus.Forget)))
-	v := vote{from, consensus.Message{Kind: kind, Proposal: consensus.Proposal{Ballot: r.Uint64(), Members: r.Bytes(MaxSize / 8)}}}
+	v := message{from, consensus.Message{Kind: kind, Proposal: consensus.Proposal{Ballot: r.Uint64(), Members: r.Bytes(MaxSize / 8), Vote: r.Uint64()}}}
 	if (kind == consensus.Propose || kind == consensus.Decided) && v.Members == nil {
 		r.Fail()
 	}
@@ -226,7 +233,7 @@ func (j *Job) receiveVote(from int, msg []byte) error {
 		j.prune(a)
 		j.signal()
 	} else if reply, keep := consensus.Answer(v.Message); reply != nil {
-		j.sendVote(from, id, *reply)
+		j.sendConsensus(from, id, *reply)
 	} else if keep {
 		if a = j.agreement(id); len(a.early) < 3*j.Size() { // a request, a promise and an outcome from each
 			a.early = append(a.early, v)

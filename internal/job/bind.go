@@ -46,12 +46,26 @@ func (j *Job) listenAsRoot(ctx context.Context, p bootstrap) (net.Listener, erro
 	}
 }
 
+// watchForOtherRoot is findOtherRoot, again and again if this rank may be the replacement of a lost one.
+func (j *Job) watchForOtherRoot(ctx context.Context, p bootstrap) error {
+	for {
+		if err := j.findOtherRoot(ctx, p); err != nil || j.cfg.Elastic == 0 {
+			return err
+		}
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-time.After(bindTime / 4):
+		}
+	}
+}
+
 // findOtherRoot looks once for another rank 0 of this job. If there is one, it registers there, and returns
-// the error that this causes.
+// the error that this causes. If it finds a member, it returns errRunning.
 func (j *Job) findOtherRoot(ctx context.Context, p bootstrap) error {
 	ctx, cancel := context.WithTimeout(ctx, bindTime)
 	defer cancel()
-	search := j.searchRendezvous(p)
+	search := j.searchJob(p, forJoin)
 	search.GiveUp = func(errs []error) error {
 		if slices.Contains(errs, nil) || slices.Contains(errs, address.ErrSilent) {
 			return nil
@@ -64,6 +78,9 @@ func (j *Job) findOtherRoot(ctx context.Context, p bootstrap) error {
 	}
 	frames := wire.NewConn(found.Conn)
 	defer frames.Close()
+	if answer, _ := parseHello(found.Greeting); answer.purpose == forEntry {
+		return errRunning
+	}
 	defer after.Done(ctx, frames.Close)()
 	frames.Send(j.registration(0).encode())
 	for {

@@ -38,10 +38,18 @@ type bootstrap struct {
 	requested bool // the user gave the address
 }
 
-// locate fills in c's rank and size from the launcher, and works out the bootstrap of a job of several.
+// locate fills in c's rank and size from the launcher, and works out the bootstrap. A job of one rank has
+// none, unless newcomers could find it.
 func (c *Config) locate(ctx context.Context) (p bootstrap, err error) {
+	if c.entering() {
+		if p, err = parseJoin(c.Join); err != nil {
+			return p, err
+		}
+		return p, p.makeKey(c.Token, "", c.TLS)
+	}
+	c.Join = ""
 	found, err := c.detect()
-	if err != nil || c.Size == 1 {
+	if err != nil || c.Size == 1 && (c.Addr == "" || found.OuterAddr || c.Token == "" && c.Elastic == 0) {
 		return p, err
 	}
 	if found.OuterAddr && c.Addr == os.Getenv("TUTTI_ADDR") {
@@ -71,13 +79,18 @@ func (c *Config) locate(ctx context.Context) (p bootstrap, err error) {
 		return p, err
 	}
 	p.launcher = found.Launcher
+	return p, p.makeKey(token, name, c.TLS)
+}
+
+// makeKey sets p's key. Without a token it takes the user's.
+func (p *bootstrap) makeKey(token, name string, encrypt bool) (err error) {
 	if p.fromHome = token == ""; p.fromHome {
 		if token, err = handshake.UserToken(); err != nil {
-			return p, fmt.Errorf("%w; set TUTTI_TOKEN to one secret for all ranks", err)
+			return fmt.Errorf("%w; set TUTTI_TOKEN to one secret for all ranks", err)
 		}
 	}
-	p.key, err = handshake.NewKey(token, "job "+name, c.TLS)
-	return p, err
+	p.key, err = handshake.NewKey(token, "job "+name, encrypt)
+	return err
 }
 
 // detect asks the launcher. If the caller has given a rank and size, the launcher can still tell where
@@ -179,6 +192,17 @@ func parseAddr(list string) (bootstrap, error) {
 		p.ports, p.targets = []int{int(port)}, append(p.targets, net.JoinHostPort(host, text))
 	}
 	return p, nil
+}
+
+var errJoinForm = fmt.Errorf("write a member's host and the job's port, such as node2:29400, or up to %d with commas between them", 2*address.Max)
+
+// parseJoin reads the addresses of members.
+func parseJoin(list string) (bootstrap, error) {
+	p, err := parseAddr(list)
+	if err != nil {
+		err = fmt.Errorf("TUTTI_JOIN=%.80q: %w", list, errJoinForm)
+	}
+	return p, err
 }
 
 // loopbackOf returns the loopback address that host spells out, or zero. Any other name may lead to

@@ -29,15 +29,16 @@ func (j *Job) disagreement(peer hello, err error) *fault.MismatchError {
 	return nil
 }
 
-func (j *Job) searchRendezvous(p bootstrap) *address.Search {
-	greeting := hello{version: wireVersion, from: j.Rank(), purpose: forJoin, session: j.session}.encode()
+// searchJob looks for a member of the running job or, with forJoin, for that or the rendezvous.
+func (j *Job) searchJob(p bootstrap, why purpose) *address.Search {
+	greeting := hello{version: wireVersion, from: j.Rank(), purpose: why, session: j.session}.encode()
 	return &address.Search{Targets: p.targets, Shake: func(raw net.Conn) (net.Conn, []byte, error) {
 		conn, reply, err := j.key.Client(raw, greeting)
 		if reply == nil && err != nil {
 			return nil, nil, err
 		}
 		answer, bad := parseHello(reply)
-		if bad != nil || answer.purpose != forJoin {
+		if bad != nil || answer.purpose != why && answer.purpose != forEntry && answer.version == wireVersion {
 			return nil, nil, errNotIt
 		}
 		if mismatch := j.disagreement(answer, err); mismatch != nil {
@@ -47,9 +48,9 @@ func (j *Job) searchRendezvous(p bootstrap) *address.Search {
 	}}
 }
 
-// joinOther finds the rendezvous, and joins through it.
-func (j *Job) joinOther(ctx context.Context, p bootstrap) error {
-	search := j.searchRendezvous(p)
+// findJob runs searchJob until it succeeds, is refused, or ctx ends. The log and the error call what it looks for whom.
+func (j *Job) findJob(ctx context.Context, p bootstrap, why purpose, who, whom string) (address.Found, error) {
+	search := j.searchJob(p, why)
 	search.Unlikely = p.unlikely
 	var refusedSince time.Time
 	search.GiveUp = func(errs []error) error {
@@ -66,22 +67,32 @@ func (j *Job) joinOther(ctx context.Context, p bootstrap) error {
 		}
 		return nil
 	}
-	stop := j.waitInJoin(func() string { return "rank 0 at " + search.Tried() })
+	defer j.waitInJoin(func() string { return whom + " at " + search.Tried() })()
 	found, err := search.Run(ctx)
-	stop()
 	switch {
-	case err == nil:
-		answer, _ := parseHello(found.Greeting)
-		j.session = answer.session
-		return j.runClient(ctx, found.Conn)
 	case err == handshake.ErrToken && p.fromHome:
-		return fmt.Errorf("rank %d was refused at %s; if the hosts share no home folder, set TUTTI_TOKEN to one secret for all ranks", j.Rank(), search.Tried())
+		err = fmt.Errorf("%s was refused at %s; if the hosts share no home folder, set TUTTI_TOKEN to one secret for all ranks", who, search.Tried())
 	case err == handshake.ErrToken:
-		return fmt.Errorf("rank %d was refused at %s; set TUTTI_TOKEN to one secret for all ranks", j.Rank(), search.Tried())
-	case ctx.Err() != nil:
-		return fmt.Errorf("rank %d gave up waiting for rank 0 at %s: %w", j.Rank(), search.Tried(), ctx.Err())
+		err = fmt.Errorf("%s was refused at %s; set TUTTI_TOKEN to one secret for all ranks", who, search.Tried())
+	case err != nil && ctx.Err() != nil:
+		err = fmt.Errorf("%s gave up waiting for %s at %s: %w", who, whom, search.Tried(), ctx.Err())
 	}
-	return err
+	return found, err
+}
+
+// joinOther finds the rendezvous, and joins through it.
+func (j *Job) joinOther(ctx context.Context, p bootstrap) (port int, err error) {
+	found, err := j.findJob(ctx, p, forJoin, fmt.Sprint("rank ", j.Rank()), "rank 0")
+	if err != nil {
+		return 0, err
+	}
+	answer, _ := parseHello(found.Greeting)
+	if answer.purpose == forEntry {
+		found.Socket.Close()
+		return 0, errRunning
+	}
+	j.session = answer.session
+	return int(address.Of(found.Socket.RemoteAddr()).Port()), j.runClient(ctx, found.Conn)
 }
 
 // A client is a rank's end of its connection to the rendezvous.

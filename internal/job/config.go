@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/tutti/tutti/internal/fault"
 	"github.com/tutti/tutti/internal/job/address"
 )
 
@@ -30,6 +31,8 @@ type Config struct {
 	Rank, Size int          // with Size 0, Join asks the launcher
 	Addr       string       // the rendezvous: HOST:PORT, or several with commas between them
 	Token      string       // the job's secret
+	Join       string       // with Size 0: members of a running job to enter, in Addr's form
+	Elastic    int          // the fewest members with which the job goes on, or 0
 	Listener   net.Listener // optional: rank 0 serves the rendezvous on it, and Join closes it
 
 	Timeout      time.Duration // how long a peer may give no sign of life; 0 is for ever
@@ -58,11 +61,13 @@ type variable struct {
 var variables = []variable{
 	{"TUTTI_ADDR", func(c *Config, v string) error { c.Addr = v; return nil }},
 	{"TUTTI_TOKEN", func(c *Config, v string) error { c.Token = v; return nil }},
+	{"TUTTI_JOIN", func(c *Config, v string) error { c.Join = v; _, err := parseJoin(v); return errors.Unwrap(err) }},
+	{"TUTTI_ELASTIC", func(c *Config, v string) (err error) { c.Elastic, err = parseCount(v, MaxSize); return }},
 	{"TUTTI_TRANSPORT", func(c *Config, v string) (err error) { c.Transports, err = ParseTransports(v); return }},
 	{"TUTTI_TIMEOUT", func(c *Config, v string) (err error) { c.Timeout, err = parseTimeout(v); return }},
 	{"TUTTI_IFACE", func(c *Config, v string) (err error) { c.iface, err = address.ParseFilter(v); return }},
 	{"TUTTI_PORTS", func(c *Config, v string) (err error) { c.ports, err = address.ParsePorts(v); return }},
-	{"TUTTI_STREAMS", func(c *Config, v string) (err error) { c.Streams, err = parseStreams(v); return }},
+	{"TUTTI_STREAMS", func(c *Config, v string) (err error) { c.Streams, err = parseCount(v, MaxStreams); return }},
 	{"TUTTI_TLS", func(c *Config, v string) (err error) { c.TLS, err = parseSwitch(v); return }},
 	{"TUTTI_REPRODUCIBLE", func(c *Config, v string) (err error) { c.Reproducible, err = parseSwitch(v); return }},
 	{"TUTTI_ALGORITHM", func(c *Config, v string) error { c.Algorithm = v; return nil }},
@@ -136,12 +141,18 @@ func (c *Config) complete() error {
 		return fmt.Errorf("a timeout of %v is too short; the least is %v", c.Timeout, minTimeout)
 	case len(c.Metadata) > MaxMetadata:
 		return fmt.Errorf("metadata of %d bytes is over the limit of %d", len(c.Metadata), MaxMetadata)
+	case c.Join != "":
+		_, err := parseJoin(c.Join)
+		return err
 	case c.Addr != "":
 		_, err := parseAddr(c.Addr)
 		return err
 	}
 	return nil
 }
+
+// entering reports whether the process is to enter a running job, and never to form one.
+func (c *Config) entering() bool { return c.Join != "" && c.Size == 0 }
 
 func (c *Config) allows(transport string) bool {
 	return c.Transports == nil || slices.Contains(c.Transports, transport)
@@ -174,10 +185,10 @@ func parseTimeout(value string) (time.Duration, error) {
 	return d, nil
 }
 
-func parseStreams(value string) (int, error) {
+func parseCount(value string, most int) (int, error) {
 	n, err := strconv.Atoi(value)
-	if err != nil || n < 1 || n > MaxStreams {
-		return 0, fmt.Errorf("write a number from 1 to %d", MaxStreams)
+	if err != nil || n < 1 || n > most {
+		return 0, fmt.Errorf("write a number from 1 to %d", most)
 	}
 	return n, nil
 }
@@ -224,6 +235,16 @@ func (c *Config) settings() []setting {
 		{"TUTTI_ALGORITHM", choice(c.Algorithm)},
 		{"TUTTI_COPY", choice(c.Copy)},
 	}
+}
+
+// compareSettings returns the first difference between those of two ranks.
+func compareSettings(rank int, own []setting, other int, theirs []string) error {
+	for i, s := range own {
+		if s.value = s.value[:min(len(s.value), maxName)]; theirs[i] != s.value {
+			return fault.Mismatch(s.name, rank, s.value, other, theirs[i])
+		}
+	}
+	return nil
 }
 
 func onOff(on bool) string {

@@ -4,6 +4,9 @@
 // Ranks meet at rank 0's rendezvous, which closes when all have the table of addresses. From then on
 // no rank is special. Each keeps control connections to the ranks at distances 1, 2, 4 and so on, and
 // to those that it has asked for. They carry heartbeats, small messages, and the news of lost ranks.
+//
+// A [Job] never gains a rank. To admit newcomers, the members and they meet afresh, as the job's next epoch. So a rank
+// knows only the members of today, however many have come and gone.
 package job
 
 import (
@@ -20,6 +23,7 @@ import (
 
 // A Member is what all ranks know about one.
 type Member struct {
+	ID       int // its own for the life of the job; in the first epoch, its rank
 	Host     string
 	Pid      int
 	Node     int // the lowest rank whose Unix sockets this one reaches; without shm, its own rank
@@ -42,7 +46,7 @@ type Handler interface {
 	Gone(rank int, cause error)
 }
 
-// A Job is one rank's part of a job.
+// A Job is one rank's part of one epoch of a job.
 //
 // Invariants:
 //   - A rank that is gone stays gone, and is neither heard nor let in.
@@ -54,6 +58,8 @@ type Job struct {
 	launcher  string
 	key       *handshake.Key
 	session   session
+	epoch     epoch
+	id        int             // of this member
 	ctx       context.Context // ends when Close stops waiting for close messages
 	stop      context.CancelFunc
 	running   sync.WaitGroup
@@ -76,6 +82,7 @@ type Job struct {
 	delivering bool
 	leaving    bool // Close has begun
 	closed     bool
+	admission  *admission // nil unless this is the latest epoch of a job with an address
 	losses
 	broadcasts
 	heartbeats
@@ -85,6 +92,7 @@ type Job struct {
 func newJob(cfg Config) *Job {
 	j := &Job{
 		cfg:       cfg,
+		id:        cfg.Rank,
 		haveTable: make(chan struct{}),
 		started:   make(chan struct{}),
 		peers:     map[int]*peer{},
@@ -103,8 +111,8 @@ func (j *Job) Rank() int { return j.cfg.Rank }
 // Size returns the number of ranks that joined.
 func (j *Job) Size() int { return j.cfg.Size }
 
-// ID tells this job from any other, and is no secret.
-func (j *Job) ID() string { return fmt.Sprintf("%x", sha256.Sum256(j.session[:]))[:16] }
+// ID tells this job from any other. It is the same in all epochs, and no secret.
+func (j *Job) ID() string { return fmt.Sprintf("%x", sha256.Sum256(j.epoch.job[:]))[:16] }
 
 // Member describes a rank.
 func (j *Job) Member(rank int) Member { return j.entries[rank].Member }
@@ -210,6 +218,7 @@ const (
 
 // Close tells the other ranks that this one leaves, and frees everything.
 func (j *Job) Close() error {
+	j.StopAdmitting()
 	j.mu.Lock()
 	j.awaitPeers(deliveryTime, (*peer).delivered)
 	if !j.leaving {

@@ -294,8 +294,8 @@ func TestAJobOfOneNeedsNothing(t *testing.T) {
 	if j.Rank() != 0 || j.Size() != 1 || len(j.listeners) > 0 || j.statusServer != nil {
 		t.Errorf("rank %d of %d has %d listeners", j.Rank(), j.Size(), len(j.listeners))
 	}
-	if survivors, err := j.Agree(t.Context(), "Shrink", 1, []int{0}); !slices.Equal(survivors, []int{0}) {
-		t.Errorf("Agree returned %v, %v", survivors, err)
+	if d, err := j.Agree(t.Context(), "Shrink", 1, []int{0}, 7); err != nil || !slices.Equal(d.Survivors, []int{0}) || d.Vote != 7 {
+		t.Errorf("Agree returned %v, %v", d, err)
 	}
 }
 

@@ -2,6 +2,7 @@ package job
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"flag"
 	"fmt"
@@ -57,8 +58,8 @@ func playRank() {
 		fmt.Sscan(lines.Text(), &verb, &n)
 		switch verb {
 		case "agree":
-			survivors, err := j.Agree(ctx, "Shrink", uint64(n), upTo(j.Size()))
-			fmt.Println("agreed:", survivors, err)
+			d, err := j.Agree(ctx, "Shrink", uint64(n), upTo(j.Size()), 0)
+			fmt.Println("agreed:", cmp.Or(d, new(Decision)).Survivors, err)
 		case "dial":
 			if data, err := j.Dial(ctx, n); err != nil {
 				fmt.Println("not dialled:", err)

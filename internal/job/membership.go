@@ -298,6 +298,7 @@ func (j *Job) withdraw(n departure) {
 	for _, p := range j.peers {
 		p.stopDialing(j.excluded)
 	}
+	j.spawn(j.StopAdmitting)
 	j.deliver(func() { j.handler.Gone(n.rank, cause) })
 	j.signal()
 }

@@ -172,7 +172,7 @@ func TestRanksThatLeaveTogetherHaveNotExited(t *testing.T) {
 func agreeOn(t *testing.T, id uint64, ranks []int, callers []*Job, want ...int) {
 	t.Helper()
 	each(callers, func(j *Job) {
-		if got, err := j.Agree(testContext(t), "Subset", id, ranks); !slices.Equal(got, want) {
+		if got, err := j.Agree(testContext(t), "Subset", id, ranks, 0); err != nil || !slices.Equal(got.Survivors, want) {
 			t.Errorf("rank %d got %v, %v; want %v", j.Rank(), got, err, want)
 		}
 	})
@@ -201,7 +201,7 @@ func TestAgreeGoesOnAfterItsContext(t *testing.T) {
 	jobs, _ := local(t, 2, testConfig())
 	ended, cancel := context.WithCancel(t.Context())
 	cancel()
-	_, err := jobs[0].Agree(ended, "Shrink", 1, upTo(2))
+	_, err := jobs[0].Agree(ended, "Shrink", 1, upTo(2), 0)
 	requireParts(t, err, "gave up waiting for rank 1")
 	agreeOn(t, 1, upTo(2), jobs[1:], 0, 1)
 	agreeOn(t, 1, upTo(2), jobs[:1], 0, 1)
@@ -215,7 +215,7 @@ func TestAgreeNeedsAQuorum(t *testing.T) {
 	jobs[1].mu.Unlock()
 	agreeOn(t, 1, []int{1, 0, 2, 3}, jobs[1:3], 1, 2) // half, with the first
 	each(jobs[1:3], func(j *Job) {
-		_, err := j.Agree(testContext(t), "Shrink", 2, upTo(4))
+		_, err := j.Agree(testContext(t), "Shrink", 2, upTo(4), 0)
 		if e, ok := errors.AsType[*consensus.QuorumError](err); !ok || e.Live != 2 || e.Lost != 2 {
 			t.Errorf("half of the ranks, without the first, got %v", err)
 		}
@@ -256,7 +256,7 @@ func expectAgreements(t *testing.T, j *Job, n int) {
 func startAgreeing(j *Job, id uint64, ranks []int) {
 	ended, cancel := context.WithCancel(context.Background())
 	cancel()
-	j.Agree(ended, "Subset", id, ranks)
+	j.Agree(ended, "Subset", id, ranks, 0)
 }
 
 func TestALateRankFindsAllItsAgreementsPending(t *testing.T) {
@@ -284,7 +284,7 @@ func TestAStragglerGetsADecisionThatFellLongAgo(t *testing.T) {
 	startAgreeing(jobs[1], 0, upTo(3))
 	startAgreeing(jobs[2], 0, upTo(3))
 	jobs[0].mu.Lock()
-	jobs[0].sendVote(1, 0, consensus.Message{Kind: consensus.Decided, Proposal: consensus.Proposal{Ballot: 1, Members: consensus.Set{0b111}}})
+	jobs[0].sendConsensus(1, 0, consensus.Message{Kind: consensus.Decided, Proposal: consensus.Proposal{Ballot: 1, Members: consensus.Set{0b111}}})
 	jobs[0].excluded = errors.New("is deaf")
 	jobs[0].mu.Unlock()
 	agreeOn(t, 0, upTo(3), jobs[1:2], 0, 1, 2)

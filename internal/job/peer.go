@@ -234,7 +234,7 @@ func (j *Job) receive(p *peer, msg []byte) error {
 	case msgStatusReply:
 		return j.receiveStatusReply(msg)
 	case msgAgree:
-		return j.receiveVote(p.rank, msg)
+		return j.receiveConsensus(p.rank, msg)
 	}
 	return wire.ErrMalformed
 }

@@ -14,7 +14,7 @@ import (
 )
 
 // wireVersion covers all that ranks send each other, on data links too. Raise it with any change.
-const wireVersion = 6
+const wireVersion = 7
 
 // Limits on what is read from the network.
 const (
@@ -38,6 +38,7 @@ const (
 	forLifeline                // carries nothing, and so ends in good order when its process dies
 	forData                    // the engine's
 	forReturn                  // likewise, dialled at the request of a rank that could not get through
+	forEntry                   // to a member of a running job, which also answers so to forJoin
 	notMe                      // answer: this is another rank, or another job
 	youAreGone                 // answer: the dialler has been excluded
 	iHaveLeft                  // answer: this rank is in Close
@@ -81,6 +82,10 @@ const (
 	msgReady                    // to rank 0: the rank has reached its neighbours
 	msgGo                       // from rank 0: all have
 	msgFailed                   // both ways: a failure
+
+	// A newcomer sends a member msgRegister, and then msgWaiting, which the member returns.
+	msgInvite   // to the newcomer: an invitation
+	msgAdmitted // likewise: the members have gone over to that epoch
 )
 
 // An entry is a rank's row of the table.
@@ -97,11 +102,11 @@ func (s entry) lost(rank int, cause error) *fault.PeerError {
 }
 
 func appendEntry(m wire.Message, s entry) wire.Message {
-	return appendAddrs(m.Text(s.Host, maxName).Int(s.Pid).Int(s.Node).Bytes(s.Metadata).Bool(s.RemoteGPU).Int(s.machine), s.addrs)
+	return appendAddrs(m.Int(s.ID).Text(s.Host, maxName).Int(s.Pid).Int(s.Node).Bytes(s.Metadata).Bool(s.RemoteGPU).Int(s.machine), s.addrs)
 }
 
 func readEntry(r *wire.Reader, size int) entry {
-	member := Member{Host: r.Text(maxName), Pid: r.Int(math.MaxInt32), Node: r.Int(size - 1), Metadata: r.Bytes(MaxMetadata), RemoteGPU: r.Bool()}
+	member := Member{ID: r.Int(math.MaxInt), Host: r.Text(maxName), Pid: r.Int(math.MaxInt32), Node: r.Int(size - 1), Metadata: r.Bytes(MaxMetadata), RemoteGPU: r.Bool()}
 	return entry{member, r.Int(size - 1), readAddrs(r)}
 }
 
@@ -188,6 +193,7 @@ const (
 	failedOther = iota
 	failedDeadline
 	failedMismatch
+	failedRunning
 	failedExited
 	failedPeer
 )
@@ -211,6 +217,9 @@ func encodeFailure(err error) []byte {
 		}
 		return m.Int(kind).Int(e.Rank).Text(e.Host, maxName).Int(e.Pid).Text(e.Err.Error(), maxText)
 	}
+	if err == errRunning {
+		return m.Int(failedRunning)
+	}
 	if errors.Is(err, context.DeadlineExceeded) {
 		return m.Int(failedDeadline).Text(err.Error(), maxText)
 	}
@@ -229,6 +238,8 @@ func parseFailure(msg []byte) (failure error) {
 			e.Err = ErrExited
 		}
 		failure = e
+	case failedRunning:
+		failure = errRunning
 	case failedDeadline:
 		failure = lateError(r.Text(maxText))
 	default:

@@ -16,7 +16,7 @@ import (
 	"github.com/tutti/tutti/internal/job/wire"
 )
 
-var sampleEntry = entry{Member{"b07", 4411, 1, []byte("data"), true}, 1, []netip.AddrPort{netip.MustParseAddrPort("[fd00::1]:9")}}
+var sampleEntry = entry{Member{5, "b07", 4411, 1, []byte("data"), true}, 1, []netip.AddrPort{netip.MustParseAddrPort("[fd00::1]:9")}}
 
 // checkRoundTrip requires that what parse accepts reads the same after it has been encoded again.
 func checkRoundTrip[T interface{ encode() []byte }](t *testing.T, msg []byte, parse func([]byte) (T, error)) {
@@ -80,7 +80,7 @@ func FuzzControlMessages(f *testing.F) {
 		defer j.stop()
 		j.mu.Lock()
 		defer j.mu.Unlock()
-		j.begin(j.agreement(1), upTo(4))
+		j.begin(j.agreement(1), upTo(4), 0)
 		if err := j.receive(j.peer(1), msg); err != nil && (len(j.departures) > 0 || len(j.events) > 0) {
 			t.Errorf("%q was refused, but had an effect", msg)
 		}

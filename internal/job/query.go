@@ -59,11 +59,27 @@ func (j *Job) report(all bool) status.Job {
 		report.ID, report.Joining, report.Ranks = fmt.Sprintf("%x", j.key.Derive("status")[:4]), true, []status.Rank{own}
 		return report
 	}
-	report.ID, report.Apart = fmt.Sprintf("%x", j.session[:4]), !j.active()
+	report.ID, report.Apart, report.Census = fmt.Sprintf("%x", j.epoch.job[:4]), !j.active(), j.census()
 	if all {
 		report.Ranks = j.queryStatus()
+	} else if j.cfg.Elastic > 0 {
+		report.Ranks = j.listRanks()
 	}
 	return report
+}
+
+// listRanks returns what this rank knows of all, without asking.
+func (j *Job) listRanks() []status.Rank {
+	ranks := make([]status.Rank, j.Size())
+	for rank, s := range j.entries {
+		ranks[rank] = status.Rank{Rank: rank, ID: s.ID, Host: s.Host, Pid: s.Pid}
+		if j.states[rank] != nil {
+			ranks[rank].Gone = j.states[rank].cause().Error()
+		} else if rank == j.Rank() && j.excluded != nil {
+			ranks[rank].Gone = "was excluded by the others"
+		}
+	}
+	return ranks
 }
 
 func (j *Job) queryStatus() []status.Rank {
@@ -83,17 +99,13 @@ func (j *Job) queryStatus() []status.Rank {
 		return true
 	})
 
-	ranks := make([]status.Rank, j.Size())
-	for rank, s := range j.entries {
-		r := status.Rank{Rank: rank, Host: s.Host, Pid: s.Pid}
-		if answer, ok := j.answers[rank]; j.states[rank] != nil {
-			r.Gone = j.states[rank].cause().Error()
-		} else if rank == j.Rank() && j.excluded != nil {
-			r.Gone = "was excluded by the others"
-		} else if r.Silent = !ok; ok && len(answer) > 0 && json.Unmarshal(answer, &r.Activity) != nil {
+	ranks := j.listRanks()
+	for rank := range ranks {
+		r := &ranks[rank]
+		answer, ok := j.answers[rank]
+		if r.Silent = r.Gone == "" && !ok; r.Gone == "" && len(answer) > 0 && json.Unmarshal(answer, &r.Activity) != nil {
 			r.Note = "gave an answer that cannot be read"
 		}
-		ranks[rank] = r
 	}
 	return ranks
 }

@@ -247,10 +247,8 @@ func (r *rendezvous) register(a *clientConn, msg []byte) (err error) {
 	}
 	size, _ := strconv.Atoi(a.settings[0])
 	r.expected = max(r.expected, size)
-	for i, s := range own {
-		if s.value = s.value[:min(len(s.value), maxName)]; a.settings[i] != s.value {
-			return fault.Mismatch(s.name, 0, s.value, a.rank, a.settings[i])
-		}
+	if err := compareSettings(0, own, a.rank, a.settings); err != nil {
+		return err
 	}
 	if a.rank >= r.Size() {
 		return fmt.Errorf("rank %d is not in a job of size %d", a.rank, r.Size())

@@ -35,7 +35,19 @@ func metricsAddress(config Config) (string, error) {
 }
 
 func serve(r *Recorder) (*server, error) {
-	address, err := metricsAddress(r.config)
+	config := r.config
+	if config.Newcomer { // the members keep the ports that they began with
+		for config.LocalRank = 0; config.LocalRank < r.config.LocalRank; config.LocalRank++ {
+			if s, err := serveAt(r, config); err == nil {
+				return s, nil
+			}
+		}
+	}
+	return serveAt(r, config)
+}
+
+func serveAt(r *Recorder, config Config) (*server, error) {
+	address, err := metricsAddress(config)
 	if err != nil {
 		return nil, err
 	}
@@ -89,7 +101,8 @@ func (s *server) ServeHTTP(w http.ResponseWriter, _ *http.Request) {
 	var waiting time.Duration
 	var copied uint64
 	for _, r := range recorders {
-		waiting, copied = max(waiting, r.config.Waiting()), copied+r.config.Copied()
+		g := r.config.Gauges()
+		waiting, copied = max(waiting, g.Waiting), copied+g.Copied
 		r.mu.Lock()
 		for name, t := range r.totals {
 			sum := totals[name]
@@ -106,10 +119,19 @@ func (s *server) ServeHTTP(w http.ResponseWriter, _ *http.Request) {
 			fmt.Fprintf(&text, "%s{rank=\"%d\",call=%q} %v\n", c.name, rank, name, c.value(totals[name]))
 		}
 	}
-	fmt.Fprintf(&text, "# HELP %s How long the oldest unfinished call has waited.\n# TYPE %[1]s gauge\n%[1]s{rank=\"%d\"} %v\n",
-		"tutti_waiting_seconds", rank, waiting.Seconds())
-	fmt.Fprintf(&text, "# HELP %s Bytes that the processor has copied for links to other hosts.\n# TYPE %[1]s counter\n%[1]s{rank=\"%d\"} %v\n",
-		"tutti_copied_bytes_total", rank, copied)
+	job := recorders[0].config.Gauges()
+	for _, m := range []struct {
+		name, kind, help string
+		value            any
+	}{
+		{"tutti_waiting_seconds", "gauge", "How long the oldest unfinished call has waited.", waiting.Seconds()},
+		{"tutti_copied_bytes_total", "counter", "Bytes that the processor has copied for links to other hosts.", copied},
+		{"tutti_members", "gauge", "Members of the job that live.", job.Members},
+		{"tutti_joins_total", "counter", "Newcomers that the job has admitted.", job.Joins},
+		{"tutti_losses_total", "counter", "Members that have died, been excluded or left.", job.Losses},
+	} {
+		fmt.Fprintf(&text, "# HELP %s %s\n# TYPE %[1]s %[3]s\n%[1]s{rank=\"%[4]d\"} %[5]v\n", m.name, m.help, m.kind, rank, m.value)
+	}
 	w.Header().Set("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
 	_, _ = w.Write(text.Bytes()) // the client has gone
 }

@@ -29,8 +29,15 @@ type Config struct {
 	Rank      int
 	LocalRank int // is added to the port
 	Host      string
-	Waiting   func() time.Duration // how long the oldest call has been waiting
-	Copied    func() uint64        // bytes, into and out of the links to other hosts
+	Newcomer  bool // to a running job: it takes the first of its host's ports that is free
+	Gauges    func() Gauges
+}
+
+// Gauges are what a rank is asked for whenever its metrics are read.
+type Gauges struct {
+	Waiting                time.Duration // of the oldest call
+	Copied                 uint64        // bytes, into and out of the links to other hosts
+	Members, Joins, Losses int
 }
 
 // A Recorder takes the calls of one rank, from any goroutine.

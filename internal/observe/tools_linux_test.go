@@ -59,7 +59,7 @@ func TestATraceWithoutFlock(t *testing.T) {
 
 func TestPrometheusAcceptsTheMetrics(t *testing.T) {
 	python := testenv.Conda(t, "observers") + "/bin/python"
-	r := &Recorder{config: Config{Waiting: func() time.Duration { return time.Microsecond }, Copied: func() uint64 { return 7 }}, totals: map[string]*total{}}
+	r := &Recorder{config: Config{Gauges: func() Gauges { return Gauges{Waiting: time.Microsecond, Copied: 7, Members: 3} }}, totals: map[string]*total{}}
 	r.Record(Call{Name: "AllReduce", Bytes: 1 << 40, Took: time.Nanosecond})
 	r.Record(Call{Name: "Send", Failed: true})
 	response := httptest.NewRecorder()
@@ -74,6 +74,9 @@ tutti_call_bytes counter AllReduce=1099511627776.0 Send=0.0
 tutti_call_seconds counter AllReduce=1e-09 Send=0.0
 tutti_waiting_seconds gauge 0=1e-06
 tutti_copied_bytes counter 0=7.0
+tutti_members gauge 0=3.0
+tutti_joins counter 0=0.0
+tutti_losses counter 0=0.0
 `
 	if out, err := parse.CombinedOutput(); err != nil || string(out) != want {
 		t.Errorf("got the error %v and\n%s", err, out)

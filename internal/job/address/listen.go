@@ -12,6 +12,8 @@ import (
 	"strconv"
 	"strings"
 	"syscall"
+
+	"golang.org/x/sys/unix"
 )
 
 // Ports is a range of ports. The zero value leaves the choice to the system.
@@ -78,12 +80,22 @@ func (p Ports) Listen(ip netip.Addr) (net.Listener, error) {
 }
 
 // Listen listens on a port at ip or, if that is zero, at all addresses.
-func Listen(ip netip.Addr, port int) (net.Listener, error) {
+func Listen(ip netip.Addr, port int) (net.Listener, error) { return listen(ip, port, nil) }
+
+// ListenShared is Listen on a port that several processes of one user share. Each connection goes to one of them.
+func ListenShared(ip netip.Addr, port int) (net.Listener, error) {
+	return listen(ip, port, func(_, _ string, socket syscall.RawConn) (err error) {
+		_ = socket.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_REUSEPORT, 1) }) // it is open
+		return err
+	})
+}
+
+func listen(ip netip.Addr, port int, control func(_, _ string, socket syscall.RawConn) error) (net.Listener, error) {
 	host := ""
 	if ip.IsValid() {
 		host = ip.String()
 	}
-	config := net.ListenConfig{KeepAlive: -1}
+	config := net.ListenConfig{KeepAlive: -1, Control: control}
 	config.SetMultipathTCP(false)
 	return config.Listen(context.Background(), "tcp", net.JoinHostPort(host, strconv.Itoa(port)))
 }

@@ -10,6 +10,9 @@
 // than half of the members not known to have exited, or half with the lowest among them. So two sides
 // of a partition never both decide, unless on the same value.
 //
+// Each member brings a vote, a number. The decision also has the least vote that its proposer was promised, which is at
+// most that of any survivor.
+//
 // A member that has the decision may be the only one left to tell a straggler. So each reports to the
 // first survivor that it has finished, and when all have, that one tells them to forget the agreement.
 package consensus
@@ -36,7 +39,7 @@ type Kind uint8
 // The kinds.
 const (
 	Prepare  Kind = iota // from a coordinator that lacks a promise, in case the member has finished
-	Promise              // with the last accepted proposal, if any
+	Promise              // with the last accepted proposal or, if there is none, the member's vote
 	Propose              // with a proposal
 	Accepted             // with its ballot
 	Decided              // with the members
@@ -55,6 +58,7 @@ func (s Set) Has(member int) bool { return member/8 < len(s) && s[member/8]&(1<<
 type Proposal struct {
 	Ballot  uint64
 	Members Set
+	Vote    uint64
 }
 
 // A Message goes from one member to another.
@@ -85,6 +89,7 @@ type Agreement struct {
 	// As coordinator, or in case it comes to that:
 	promised map[int]bool
 	latest   Proposal     // among the promises
+	least    uint64       // among their votes
 	awaited  map[int]bool // whose promise or acceptance is missing
 	proposed bool
 
@@ -95,21 +100,21 @@ type Agreement struct {
 }
 
 // Start begins self's part. It keeps status. send must not call the Agreement.
-func Start(self int, status []Status, send func(to int, m Message)) *Agreement {
+func Start(self int, vote uint64, status []Status, send func(to int, m Message)) *Agreement {
 	a := &Agreement{self: self, status: status, send: send, coordinator: -1, askers: map[int]bool{}, promised: map[int]bool{}}
-	a.finished = map[int]bool{}
+	a.finished, a.accepted.Vote, a.least = map[int]bool{}, vote, vote
 	a.review()
 	return a
 }
 
-// Outcome returns the survivors or a *QuorumError, once there is either. An Agreement that has one
+// Outcome returns the decision or a *QuorumError, once there is either. An Agreement that has one
 // must still be given messages and losses, until it is [Agreement.Settled].
-func (a *Agreement) Outcome() (Set, error) {
+func (a *Agreement) Outcome() (*Proposal, error) {
 	switch {
 	case a.outcome == nil:
 		return nil, nil
 	case a.outcome.Kind == Decided:
-		return a.outcome.Members, nil
+		return &a.outcome.Proposal, nil
 	}
 	return nil, &QuorumError{a.count(Live), a.count(Lost)}
 }
@@ -236,7 +241,7 @@ func (a *Agreement) review() {
 }
 
 func (a *Agreement) consider(p Proposal) {
-	if p.Ballot > a.latest.Ballot {
+	if a.least = min(a.least, p.Vote); p.Ballot > a.latest.Ballot {
 		a.latest = p
 	}
 }
@@ -254,15 +259,15 @@ func (a *Agreement) prepare() {
 }
 
 func (a *Agreement) propose() {
-	members := a.latest.Members
+	members, vote := a.latest.Members, a.latest.Vote
 	if a.latest.Ballot == 0 {
-		members = make(Set, (len(a.status)+7)/8)
+		members, vote = make(Set, (len(a.status)+7)/8), a.least
 		for _, member := range append(a.others(), a.self) {
 			members[member/8] |= 1 << (member % 8)
 		}
 	}
 	a.proposed = true
-	a.accepted = Proposal{max(uint64(a.self)<<32, a.accepted.Ballot) + 1, members}
+	a.accepted = Proposal{max(uint64(a.self)<<32, a.accepted.Ballot) + 1, members, vote}
 	for _, member := range a.others() {
 		a.awaited[member] = true
 		a.send(member, Message{Propose, a.accepted})

@@ -2,6 +2,7 @@ package consensus
 
 import (
 	"bytes"
+	"cmp"
 	"math/rand/v2"
 	"slices"
 	"testing"
@@ -53,7 +54,7 @@ func (w *world) steps() (steps []func()) {
 		}
 		if m.Agreement == nil {
 			steps = append(steps, func() {
-				m.Agreement = Start(self, slices.Clone(m.known), func(to int, msg Message) {
+				m.Agreement = Start(self, w.vote(self), slices.Clone(m.known), func(to int, msg Message) {
 					if w.members[to].side == m.side {
 						w.queues[self][to] = append(w.queues[self][to], msg)
 					}
@@ -75,6 +76,9 @@ func (w *world) steps() (steps []func()) {
 	}
 	return steps
 }
+
+// vote is a member's. They are in no order.
+func (w *world) vote(member int) uint64 { return uint64((member + 2) * 7 % 11) }
 
 // receive delivers a message. A member whose agreement has settled acts as if it had dropped it.
 func (w *world) receive(self, from int, msg Message) {
@@ -138,23 +142,23 @@ func TestSimulation(t *testing.T) {
 				steps[w.IntN(len(steps))]()
 			}
 		}
-		var decided Set
+		var decided *Proposal
 		for self, m := range w.members {
 			if m.Agreement == nil {
 				continue
 			}
-			members, err := m.Outcome()
-			if decided == nil {
-				decided = members
-			}
+			own, err := m.Outcome()
+			decided = cmp.Or(decided, own)
 			switch {
-			case members != nil && !bytes.Equal(members, decided): // also for one that crashed later
-				t.Fatalf("seed %d: both %08b and %08b were decided", seed, decided, members)
+			case own != nil && (!bytes.Equal(own.Members, decided.Members) || own.Vote != decided.Vote): // also for one that crashed later
+				t.Fatalf("seed %d: both %v and %v were decided", seed, decided, own)
+			case own != nil && own.Members.Has(self) && own.Vote > w.vote(self):
+				t.Fatalf("seed %d: member %d voted %d, and %v was decided", seed, self, w.vote(self), own)
 			case m.crashed:
-			case members == nil && err == nil:
+			case own == nil && err == nil:
 				t.Fatalf("seed %d: member %d still waits for %v", seed, self, m.Awaited())
-			case w.hasQuorum(self) && !members.Has(self):
-				t.Fatalf("seed %d: member %d is in a quorum, and got %08b, %v", seed, self, members, err)
+			case w.hasQuorum(self) && (own == nil || !own.Members.Has(self)):
+				t.Fatalf("seed %d: member %d is in a quorum, and got %v, %v", seed, self, own, err)
 			case !w.split && !m.Settled():
 				t.Fatalf("seed %d: member %d can never drop the agreement", seed, self)
 			case err != nil:
@@ -171,7 +175,7 @@ func TestSimulation(t *testing.T) {
 
 func TestALossDuringTheVoteIsLeftOut(t *testing.T) {
 	var last Message // to member 1
-	a := Start(0, make([]Status, 3), func(to int, m Message) {
+	a := Start(0, 0, make([]Status, 3), func(to int, m Message) {
 		if to == 1 {
 			last = m
 		}
@@ -181,11 +185,11 @@ func TestALossDuringTheVoteIsLeftOut(t *testing.T) {
 	first := last
 	a.Gone(2, Exited)
 	a.Receive(1, Message{Accepted, first.Proposal})
-	if members, _ := a.Outcome(); members != nil {
-		t.Fatalf("%08b was decided on a vote for an earlier proposal", members)
+	if decided, _ := a.Outcome(); decided != nil {
+		t.Fatalf("%v was decided on a vote for an earlier proposal", decided)
 	}
 	a.Receive(1, Message{Accepted, last.Proposal})
-	if members, err := a.Outcome(); !bytes.Equal(members, Set{0b011}) || last.Kind != Decided {
-		t.Errorf("got %08b, %v; the last message was %v", members, err, last)
+	if decided, err := a.Outcome(); decided == nil || !bytes.Equal(decided.Members, Set{0b011}) || last.Kind != Decided {
+		t.Errorf("got %v, %v; the last message was %v", decided, err, last)
 	}
 }

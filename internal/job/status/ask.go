@@ -87,7 +87,7 @@ func chooseRepresentatives(sources []*source) []*source {
 			job := &representatives[i].job
 			job.Ranks = append(job.Ranks, s.job.Ranks...)
 			slices.SortFunc(job.Ranks, func(a, b Rank) int { return cmp.Compare(a.Rank, b.Rank) })
-		case representatives[i].job.Apart:
+		case representatives[i].job.Apart || !s.job.Apart && s.job.Epoch > representatives[i].job.Epoch:
 			representatives[i] = s
 		}
 	}

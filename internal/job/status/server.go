@@ -20,7 +20,7 @@ const prefix = "@tutti-status/"
 
 // A client sends one of these bytes, and gets a Job as JSON.
 const (
-	askName = 'n' // with its ranks only while it is joining
+	askName = 'n' // with its ranks only while it is joining, or if it is elastic
 	askAll  = 'a'
 )
 

@@ -10,7 +10,7 @@ import (
 	"time"
 )
 
-// Patience is how long a rank has to answer.
+// Timeout is how long a rank has to answer.
 const Timeout = time.Second
 
 // noticeable is the shortest wait that makes a straggler. In a busy job somebody always waits a little.
@@ -23,12 +23,22 @@ type Job struct {
 	Size    int    `json:"size"`
 	Joining bool   `json:"joining,omitempty"` // then Ranks has only those of this host
 	Apart   bool   `json:"apart,omitempty"`   // the rank that spoke is no longer in touch with the others
-	Ranks   []Rank `json:"ranks"`
+	Census
+	Ranks []Rank `json:"ranks"` // of the latest epoch
+}
+
+// A Census counts who has come and gone.
+type Census struct {
+	Epoch   int `json:"epoch"`   // how often the job has grown
+	Members int `json:"members"` // those that live
+	Joins   int `json:"joins"`   // newcomers that were admitted
+	Losses  int `json:"losses"`  // members that have died, been excluded or left
 }
 
 // A Rank is one row of the status.
 type Rank struct {
 	Rank int    `json:"rank"`
+	ID   int    `json:"id"` // outlasts the rank
 	Host string `json:"host"`
 	Pid  int    `json:"pid"`
 	Activity
@@ -68,7 +78,11 @@ func (j *Job) markStragglers() {
 func (j *Job) Print(w io.Writer) error {
 	table := new(strings.Builder)
 	columns := tabwriter.NewWriter(table, 0, 0, 2, ' ', 0)
-	fmt.Fprintf(columns, "job %s: %s, %d ranks\n", j.ID, j.Program, j.Size)
+	fmt.Fprintf(columns, "job %s: %s, %d ranks", j.ID, j.Program, j.Size)
+	if j.Joins+j.Losses > 0 {
+		fmt.Fprintf(columns, "; %d live, %d lost, %d joined", j.Members, j.Losses, j.Joins)
+	}
+	fmt.Fprintln(columns)
 	fmt.Fprintln(columns, "rank\thost\tpid\tcall\twaited\t")
 	for _, r := range j.Ranks {
 		call, waited := r.describe()
