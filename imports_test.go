@@ -20,10 +20,10 @@ var layers = [][]string{
 	{"internal/p2p"},
 	{"internal/coll"},
 	{"internal/comm"},
-	{"internal/gpu"},
+	{"internal/gpu", "internal/elastic"},
 	{"."},
 	{"internal/bridge"},
-	{"cuda", "kvstore", "internal/kv"},
+	{"cuda", "elastic", "kvstore", "internal/kv"},
 	{"internal", "internal/kv/kvtest", "cmd", "bindings", "examples"},
 }
 

@@ -5,13 +5,16 @@
  * signals are blocked wherever Go runs: in Go's own threads for good, and in a calling thread until it returns or
  * looks up from a wait. Unwinding through Go would crash, so a thread cannot be cancelled during a call. */
 #define _GNU_SOURCE
+#include <dirent.h>
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "forward.h"
 
@@ -44,7 +47,20 @@ __attribute__((constructor)) static void prepare(void) {
 	for (size_t i = 0; i < sizeof left_to_go / sizeof *left_to_go; i++) sigdelset(&program_signals, left_to_go[i]);
 }
 
-static void note_fork(void) { inherited = 1; }
+/* The core has marked its sockets with this: see CloseOnFork in internal/job/wire. */
+enum { FORK_MARK = 61 };
+
+/* A child that kept them open would hide its parent's death from the other ranks. */
+static void note_fork(void) {
+	inherited = 1;
+	DIR *descriptors = opendir("/proc/self/fd");
+	if (!descriptors) return;
+	for (const struct dirent *entry; (entry = readdir(descriptors));) {
+		int fd = (int)strtol(entry->d_name, NULL, 10);
+		if (fcntl(fd, F_GETSIG) == FORK_MARK && !(fcntl(fd, F_GETFL) & O_ASYNC)) close(fd);
+	}
+	closedir(descriptors);
+}
 
 static void load(void) {
 	pthread_atfork(NULL, NULL, note_fork);

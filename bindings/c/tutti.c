@@ -1,5 +1,6 @@
 /* The functions of tutti.h. */
 #include "backend.h"
+#include "elastic.h"
 #include "forward.h"
 #include "runtime.h"
 
@@ -12,6 +13,7 @@ FORWARD(set_call_timeout, (tutti_comm comm, double seconds), (comm, seconds))
 FORWARD(split, (tutti_comm comm, int color, int key, tutti_comm *part), (comm, color, key, part))
 FORWARD(subset, (tutti_comm comm, const int *ranks, int count, tutti_comm *part), (comm, ranks, count, part))
 FORWARD(shrink, (tutti_comm comm, tutti_comm *survivors), (comm, survivors))
+FORWARD(grow, (tutti_comm comm, tutti_comm *grown), (comm, grown))
 FORWARD(abort, (tutti_comm comm, const char *reason), (comm, reason))
 FORWARD(close, (tutti_comm comm), (comm))
 FORWARD(collective, (tutti_comm comm, const tutti_call *call, tutti_pending *pending), (comm, call, pending))
@@ -27,6 +29,13 @@ FORWARD(private_collectives, (tutti_comm comm, const listed_call *calls, size_t 
 	(comm, calls, count, seconds, pending))
 FORWARD(private_recv_any, (tutti_comm comm, tutti_message *message, tutti_pending *pending), (comm, message, pending))
 FORWARD(private_await, (tutti_pending pending), (pending))
+FORWARD(private_elastic_join, (elastic_transfer transfer, elastic_view *view, int *newcomer), (transfer, view, newcomer))
+FORWARD(private_elastic_copy, (uint64_t stream, void *data, size_t bytes), (stream, data, bytes))
+FORWARD(private_elastic_commit, (elastic_view *view, const tutti_place *places, size_t count), (view, places, count))
+FORWARD(private_elastic_next, (elastic_view *view), (view))
+FORWARD(private_elastic_leave, (uint64_t run), (run))
+FORWARD(private_elastic_ids, (uint64_t run, int present, int64_t *ids), (run, present, ids))
+FORWARD(private_elastic_close, (uint64_t run, const char *reason), (run, reason))
 
 #define PARAMETERS tutti_comm comm, void *dst, const void *src, size_t count, tutti_type type
 #define ARGUMENTS comm, dst, src, count, type

@@ -78,6 +78,10 @@ tutti_status tutti_subset(tutti_comm comm, const int *ranks, int count, tutti_co
 /* All ranks that are left call this. It closes comm. */
 tutti_status tutti_shrink(tutti_comm comm, tutti_comm *survivors);
 
+/* Collective: admits the processes that wait to enter the job, after comm's ranks, and closes comm; their tutti_join
+ * returns the same communicator. If none waits, *grown is comm. */
+tutti_status tutti_grow(tutti_comm comm, tutti_comm *grown);
+
 /* Fails the communicator on all ranks, which are told the reason. Close or shrink it afterwards. */
 tutti_status tutti_abort(tutti_comm comm, const char *reason);
 

@@ -9,6 +9,7 @@ import (
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/job"
+	"github.com/tutti/tutti/internal/job/status"
 	"github.com/tutti/tutti/internal/plan"
 )
 
@@ -124,6 +125,9 @@ func (c *Comm) WhileUsable(ctx context.Context) (context.Context, context.Cancel
 	}()
 	return ctx, func() { cancel(nil) }
 }
+
+// Census counts who has come and gone.
+func (c *Comm) Census() status.Census { return c.instance.job.Census() }
 
 // Waiting returns how many newcomers wait at this rank.
 func (c *Comm) Waiting() int { return c.instance.job.Waiting() }

@@ -19,8 +19,8 @@ var (
 var errClosed = errors.New("this rank has left the job")
 
 const (
-	// exitGrace is the time from the end of a connection to the conclusion that its rank exited. In it, the
-	// last call of a rank that exits without Close completes, and an earlier cause gets here first.
+	// exitGrace is the time from the end of a connection to the conclusion that its rank exited, unless that is clear.
+	// In it, the last call of a rank that exits without Close completes, and an earlier cause gets here first.
 	exitGrace = 100 * time.Millisecond
 
 	// drainTime is how long news of a rank's end waits for that rank's own last messages.
@@ -222,7 +222,7 @@ func (j *Job) settle() {
 	for len(j.pending) > 0 && j.active() {
 		v := j.pending[0]
 		p := j.peers[v.rank]
-		if drained := p == nil || p.disconnected(); time.Now().Before(v.due) && !(v.final && drained) {
+		if drained := p == nil || p.disconnected(); time.Now().Before(v.due) && !(drained && (v.final || j.clearExit(v.rank))) {
 			return
 		}
 		if !v.final {
@@ -232,6 +232,13 @@ func (j *Job) settle() {
 		j.pending = j.pending[1:]
 		j.apply(v)
 	}
+}
+
+// clearExit reports whether the end of all links to a rank leaves nothing to wait for. Unix sockets and shared memory
+// hold all that it sent. Over a network its last data may still be on the way, but an elastic job would rather repeat a
+// call than wait for that.
+func (j *Job) clearExit(rank int) bool {
+	return j.entries[rank].Node == j.entries[j.Rank()].Node || j.cfg.Elastic > 0
 }
 
 // doubtExit keeps a rank that has been out of touch from taking a closed connection for an exit. The peer may have

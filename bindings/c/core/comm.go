@@ -70,12 +70,17 @@ func create(self *C.caller, out *C.tutti_comm, limit, inherited time.Duration, o
 	return supervise(self, limit, func(ctx context.Context) error {
 		made, err := open(ctx)
 		if made != nil {
-			c := &communicator{Comm: made, latest: map[route]*progress.Request{}, subsets: map[string]uint64{}}
-			c.timeout.Store(int64(inherited))
-			*out = comms.add(c)
+			*out = adopt(made, inherited)
 		}
 		return err
 	})
+}
+
+// adopt returns a handle for a communicator whose calls have a time limit.
+func adopt(made *comm.Comm, limit time.Duration) C.tutti_comm {
+	c := &communicator{Comm: made, latest: map[route]*progress.Request{}, subsets: map[string]uint64{}}
+	c.timeout.Store(int64(limit))
+	return comms.add(c)
 }
 
 //export core_join
@@ -217,6 +222,31 @@ func core_shrink(self *C.caller, handle C.tutti_comm, out *C.tutti_comm) C.int {
 			_, err = comms.take(handle)
 		}
 		return err
+	})
+}
+
+//export core_grow
+func core_grow(self *C.caller, handle C.tutti_comm, out *C.tutti_comm) C.int {
+	return withComm(self, handle, func(c *communicator) error {
+		if c.interruptedOn(self) {
+			return errNested
+		}
+		err := create(self, out, c.limit(), c.limit(), func(ctx context.Context) (*comm.Comm, error) {
+			if err := c.InTurn(ctx, func() error { return nil }); err != nil { // Grow closes c, which waits for its queue
+				return nil, err
+			}
+			next, err := c.Grow(ctx)
+			if next == c.Comm {
+				return nil, nil
+			}
+			return next, err
+		})
+		if err == nil && *out == 0 {
+			*out = handle
+		} else if err == nil {
+			_, err = comms.take(handle)
+		}
+		return c.outcome(err)
 	})
 }
 

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/tutti/tutti/internal/after"
+	"github.com/tutti/tutti/internal/job/wire"
 )
 
 const (
@@ -169,6 +170,7 @@ func (s *Search) try(ctx context.Context, i int) (Found, error) {
 	if err != nil {
 		return Found{}, plain(err, errTimedOut)
 	}
+	wire.CloseOnFork(raw)
 	s.mu.Lock()
 	if s.errs[i] == nil || s.errs[i] == syscall.ECONNREFUSED {
 		s.errs[i] = ErrSilent

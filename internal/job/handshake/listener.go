@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/tutti/tutti/internal/after"
+	"github.com/tutti/tutti/internal/job/wire"
 )
 
 // Limits on connections that have not proved themselves.
@@ -46,6 +47,7 @@ type Incoming struct {
 func NewListener(listener net.Listener, key *Key, serve func(*Incoming)) *Listener {
 	l := &Listener{inner: listener, key: key, slots: make(chan struct{}, maxPending)}
 	l.ctx, l.stop = context.WithCancel(context.Background())
+	wire.CloseOnFork(listener)
 	l.running.Go(func() { l.accept(serve) })
 	return l
 }
@@ -70,6 +72,7 @@ func (l *Listener) accept(serve func(*Incoming)) {
 			time.Sleep(10 * time.Millisecond)
 			continue
 		}
+		wire.CloseOnFork(conn)
 		l.takeSlot()
 		in := &Incoming{Socket: conn, owner: l, since: time.Now()}
 		l.mu.Lock()

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/tutti/tutti/internal/after"
+	"github.com/tutti/tutti/internal/job/wire"
 )
 
 // prefix starts the name of a server's abstract Unix socket. The user, the process and some noise follow.
@@ -38,6 +39,7 @@ func Open(report func(all bool) Job) (*Server, error) {
 	if err != nil {
 		return nil, err
 	}
+	wire.CloseOnFork(listener)
 	ctx, stop := context.WithCancel(context.Background())
 	s := &Server{listener: listener, stop: stop}
 	s.running.Go(func() {
