@@ -3,7 +3,6 @@ package faulttest
 import (
 	"bufio"
 	"bytes"
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -25,7 +24,11 @@ const seedVariable = "FAULT_RANK_SEED"
 
 func TestMain(m *testing.M) {
 	if seed, err := strconv.ParseUint(os.Getenv(seedVariable), 10, 64); err == nil {
-		if err := runRank(seed); err != nil {
+		run := func(ctx context.Context) error { return runRank(ctx, seed) }
+		if os.Getenv(memberVariable) != "" {
+			run = train
+		}
+		if err := withoutLeaks(run); err != nil {
 			fmt.Fprintln(os.Stderr, err)
 			os.Exit(1)
 		}
@@ -67,10 +70,20 @@ type rank struct {
 	dst, src []int32
 }
 
-func runRank(seed uint64) error {
-	ctx := context.Background()
+// withoutLeaks fails if run leaves a descriptor, a mapping or a goroutine.
+func withoutLeaks(run func(context.Context) error) error {
 	time.Sleep(time.Microsecond) // a timer starts Go's poller, which keeps its descriptors
 	descriptors, _ := holdings()
+	if err := run(context.Background()); err != nil {
+		return err
+	}
+	if d, m := holdings(); len(d) > len(descriptors) || m > 0 {
+		return fmt.Errorf("%d mappings are left, and the descriptors %v, where Join found %v", m, d, descriptors)
+	}
+	return goleak.Find()
+}
+
+func runRank(ctx context.Context, seed uint64) error {
 	c, err := tutti.Join(ctx)
 	if err != nil {
 		return err
@@ -90,10 +103,7 @@ func runRank(seed uint64) error {
 	if mapped {
 		err = c.Free(tutti.Of(all))
 	}
-	if d, m := holdings(); len(d) > len(descriptors) || m > 0 {
-		return fmt.Errorf("%d mappings are left, and the descriptors %v, where Join found %v", m, d, descriptors)
-	}
-	return cmp.Or(err, goleak.Find())
+	return err
 }
 
 func holdings() (descriptors []string, mappings int) {

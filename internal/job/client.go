@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -29,11 +30,21 @@ func (j *Job) disagreement(peer hello, err error) *fault.MismatchError {
 	return nil
 }
 
+// firstAnswerTime is how long a member has to answer. Each one that does not gives the next as much more.
+const firstAnswerTime = 20 * time.Millisecond
+
 // searchJob looks for a member of the running job or, with forJoin, for that or the rendezvous.
 func (j *Job) searchJob(p bootstrap, why purpose) *address.Search {
 	greeting := hello{version: wireVersion, from: j.Rank(), purpose: why, session: j.session}.encode()
+	var unanswered atomic.Int64
 	return &address.Search{Targets: p.targets, Shake: func(raw net.Conn) (net.Conn, []byte, error) {
+		if why == forEntry || j.cfg.Elastic > 0 { // the members of a host share the port, and this one may be frozen
+			raw.SetDeadline(time.Now().Add(min(firstAnswerTime*time.Duration(1+unanswered.Load()), handshake.Timeout)))
+		}
 		conn, reply, err := j.key.Client(raw, greeting)
+		if errors.Is(err, os.ErrDeadlineExceeded) {
+			unanswered.Add(1)
+		}
 		if reply == nil && err != nil {
 			return nil, nil, err
 		}

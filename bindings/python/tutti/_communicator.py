@@ -38,6 +38,7 @@ _set_call_timeout = function("set_call_timeout", c_uint64, c_double)
 _split = function("split", c_uint64, c_int, c_int, c_void_p)
 _subset = function("subset", c_uint64, c_void_p, c_int, c_void_p)
 _shrink = function("shrink", c_uint64, c_void_p)
+_grow = function("grow", c_uint64, c_void_p)
 _abort = function("abort", c_uint64, c_char_p)
 _close = function("close", c_uint64)
 _collective = function("collective", c_uint64, c_char_p, c_void_p)
@@ -54,7 +55,7 @@ def as_int(name: str, value: int) -> int:
 
 
 class Call(NamedTuple):
-    """A tutti_call on the host, with even blocks."""
+    """A tutti_call with even blocks."""
 
     operation: int
     type: int = 0
@@ -63,6 +64,10 @@ class Call(NamedTuple):
     elements: int = 0
     op: int = 0
     root: int = 0
+
+    def packed(self, place: Place) -> bytes:
+        operation, type, dst, src, elements, op, root = self
+        return _pack_call(operation, type, op, as_int("root", root), dst, src, elements, 0, 0, 0, 0, *place)
 
 
 class Message(NamedTuple):
@@ -123,6 +128,13 @@ class Communicator:
         _open.remove(self)
         return survivors
 
+    def grow(self) -> "Communicator":
+        if (handle := _create(_grow, self.handle)) == self.handle:
+            return self
+        grown = _opened(handle)
+        _open.remove(self)
+        return grown
+
     def abort(self, reason: str) -> None:
         check(_abort(self.handle, reason.encode(errors="replace")))
 
@@ -138,9 +150,7 @@ class Communicator:
             self.close()
 
     def run(self, call: Call) -> None:
-        operation, type, dst, src, elements, op, root = call
-        packed = _pack_call(operation, type, op, as_int("root", root), dst, src, elements, 0, 0, 0, 0, *HOST)
-        check(_collective(self.handle, packed, None))
+        check(_collective(self.handle, call.packed(HOST), None))
 
     def exchange(self, messages: Sequence[Message]) -> None:
         for message in messages:
@@ -181,6 +191,13 @@ def _create(create: Callable[..., int], *arguments: object) -> int:
 
 def join() -> Communicator:
     return _opened(_create(_join))
+
+
+def start(handle: int, call: Call, place: Place = HOST) -> None:
+    """Starts a call, or queues it on a GPU. A later call of the communicator tells of its failure."""
+    pending = c_uint64()
+    check(_collective(handle, call.packed(place), byref(pending) if place == HOST else None))
+    _release(pending)
 
 
 def new_id() -> bytes:

@@ -24,7 +24,9 @@ def join() -> Comm:
 
 
 class Comm:
-    """Ranks that make the same collective calls in the same order. ``join``, ``split`` and ``shrink`` make one.
+    """Ranks that make the same collective calls in the same order.
+
+    ``join``, ``split``, ``shrink`` and ``grow`` make one.
 
     ``rank`` and ``size`` count all of its ranks, and ``local_rank`` and ``local_size`` those on this host.
 
@@ -68,6 +70,11 @@ class Comm:
     def shrink(self) -> Comm:
         """Returns the ranks that are left after a failure, and closes this communicator."""
         return Comm(self._communicator.shrink())
+
+    def grow(self) -> Comm:
+        """Admits the processes that wait to enter the job, and closes this communicator. If none waits, returns it."""
+        grown = self._communicator.grow()
+        return self if grown is self._communicator else Comm(grown)
 
     def barrier(self) -> None:
         """Returns once all ranks have called it."""
