@@ -26,7 +26,7 @@ func TestCStore(t *testing.T) {
 
 func TestTheStoresManualInC(t *testing.T) {
 	lib, source := libraries(t), filepath.Join(t.TempDir(), "example.c")
-	page, err := os.ReadFile(testenv.Path(t, "docs/guide/parameter-server.md"))
+	page, err := os.ReadFile(testenv.Path(t, "docs/reference/kvstore.md"))
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -1,4 +1,4 @@
-/* tutti's parameter server: a store of tensors and embedding tables. docs/guide/parameter-server.md describes it, and
+/* tutti's parameter server: a store of tensors and embedding tables. docs/reference/kvstore.md describes it, and
  * has a whole program.
  *
  * A call that returns TUTTI_REFUSED has changed nothing, and left the store usable. Keys and names are UTF-8. */

@@ -1,5 +1,5 @@
 // Package checkpoint writes the shards of a store to a folder, and reads them back onto any number of
-// servers. docs/guide/checkpoints.md describes the format, of which every version stays readable.
+// servers. docs/reference/checkpoint-format.md describes the format, of which every version stays readable.
 package checkpoint
 
 import (
