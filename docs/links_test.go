@@ -1,4 +1,3 @@
-// Package docs tests the manual.
 package docs
 
 import (

@@ -1,4 +1,4 @@
-# Timings against other software. docs/performance.md has the method.
+# Timings against other software. docs/internals/benchmarks.md has the method.
 
 # Times tutti against Open MPI and MPICH. ARGS narrows it: make compare ARGS='training --ops all_reduce --sizes 64K'.
 .PHONY: compare

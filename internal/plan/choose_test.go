@@ -165,7 +165,7 @@ func TestOneHostReducesDirectly(t *testing.T) {
 	}
 }
 
-// These are the choices that measured fastest; docs/internals/algorithms.md says how.
+// These are the choices that measured fastest; docs/performance.md has the figures.
 func TestMeasuredChoices(t *testing.T) {
 	for _, c := range []struct {
 		op                plan.Operation

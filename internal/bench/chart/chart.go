@@ -54,7 +54,12 @@ func Draw(path, title string, rows []bench.Row) error {
 	if err != nil {
 		return err
 	}
-	canvas, err := draw.NewFormattedCanvas(12*vg.Inch, 4.8*vg.Inch, format(path))
+	return Save(path, 4.8*vg.Inch, [][]*plot.Plot{plots})
+}
+
+// Save writes rows of panels, all equally long, as one picture. A nil panel leaves a gap.
+func Save(path string, height vg.Length, grid [][]*plot.Plot) error {
+	canvas, err := draw.NewFormattedCanvas(12*vg.Inch, height, format(path))
 	if err != nil {
 		return err
 	}
@@ -62,9 +67,16 @@ func Draw(path, title string, rows []bench.Row) error {
 	page.SetColor(color.White)
 	page.Fill(page.Rectangle.Path())
 	const margin = 12
-	tiles := draw.Tiles{Rows: 1, Cols: len(plots), PadX: 2 * margin, PadTop: margin, PadBottom: margin, PadLeft: margin, PadRight: margin}
-	for i, tile := range plot.Align([][]*plot.Plot{plots}, tiles, page)[0] {
-		plots[i].Draw(tile)
+	tiles := draw.Tiles{
+		Rows: len(grid), Cols: len(grid[0]), PadX: 2 * margin, PadY: margin,
+		PadTop: margin, PadBottom: margin, PadLeft: margin, PadRight: margin,
+	}
+	for i, row := range plot.Align(grid, tiles, page) {
+		for j, tile := range row {
+			if p := grid[i][j]; p != nil {
+				p.Draw(tile)
+			}
+		}
 	}
 	var image bytes.Buffer
 	if _, err := canvas.WriteTo(&image); err != nil {

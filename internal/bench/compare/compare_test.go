@@ -137,3 +137,24 @@ func TestRatiosAreAgainstTheBestRival(t *testing.T) {
 		t.Errorf("got%s\nwant%s", &out, want)
 	}
 }
+
+// readTable undoes printTable. It returns each row's cells, by the names of their columns.
+func readTable(output, title string) (rows []map[string]string) {
+	_, text, _ := strings.Cut(output, "### "+title+" (")
+	text, _, _ = strings.Cut(text, "###")
+	var head []string
+	for line := range strings.Lines(text) {
+		switch cells := strings.Split(line, "|"); {
+		case len(cells) == 1 || strings.Contains(line, "-:"):
+		case head == nil:
+			head = cells
+		default:
+			row := map[string]string{}
+			for i := range min(len(head), len(cells)) {
+				row[strings.TrimSpace(head[i])] = strings.TrimSpace(cells[i])
+			}
+			rows = append(rows, row)
+		}
+	}
+	return rows
+}

@@ -1,7 +1,7 @@
 //go:build linux
 
 // Command compare times tutti, Open MPI and MPICH in one run and by one method, and
-// prints the ratios as Markdown tables. `make compare` runs it; docs/performance.md gives the method.
+// prints the ratios as Markdown tables. `make compare` runs it; docs/internals/benchmarks.md gives the method.
 package main
 
 import (
@@ -46,7 +46,6 @@ type options struct {
 func main() {
 	var cli struct {
 		Run    options         `cmd:"" default:"withargs" help:"Compare."`
-		Plot   plotCommand     `cmd:"" help:"Draw the all-reduce tables of a comparison that is on standard input."`
 		Worker workerCommand   `cmd:"" hidden:""`
 		KV     kvWorkerCommand `cmd:"" hidden:"" name:"kv-worker"`
 		Pin    pinCommand      `cmd:"" hidden:""`

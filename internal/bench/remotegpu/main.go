@@ -1,5 +1,5 @@
 // Command remotegpu times a GPU through a server on loopback, beside the same GPU used directly and beside plain TCP.
-// It starts itself as the server's workers and as each client. docs/guide/remote-gpu.md has the method.
+// It starts itself as the server's workers and as each client. docs/internals/benchmarks.md has the method.
 package main
 
 import (
