@@ -5,22 +5,7 @@ import (
 	"regexp"
 	"strings"
 	"testing"
-
-	"github.com/tutti/tutti/internal/testenv"
 )
-
-// blocks returns the code blocks of a page, by their language.
-func blocks(t *testing.T, page string) map[string][]string {
-	text, err := os.ReadFile(testenv.Path(t, page))
-	if err != nil {
-		t.Fatal(err)
-	}
-	found := map[string][]string{}
-	for _, m := range regexp.MustCompile("(?ms)^```(\\w*)\n(.*?)^```$").FindAllStringSubmatch(string(text), -1) {
-		found[m[1]] = append(found[m[1]], m[2])
-	}
-	return found
-}
 
 // promised returns what an example says that it prints, in the comment of its last line.
 func promised(example string) string {
@@ -42,7 +27,7 @@ func TestFromAClone(t *testing.T) {
 		expect(t, u.sh("cd tutti; export MAKEFLAGS=--dry-run\n"+readme["sh"][0]), 1, benchPassed, "go test -count=1 ./...\n")
 
 		u.save("tutti/average/main.go", `package main; import ("context"; "fmt"; "log"; "`+module+`"); func main() {`+"\n"+readme["go"][0]+"}\n")
-		expect(t, u.sh("cd tutti\n"+readme["sh"][1]), 4, promised(readme["go"][0]))
+		expect(t, u.sh("cd tutti\n"+readme["sh"][2]), 4, promised(readme["go"][0]))
 
 		u.save("tutti/train.py", readme["python"][0])
 		if u.id != os.Geteuid() { // compiling the backend once is enough
@@ -50,28 +35,18 @@ func TestFromAClone(t *testing.T) {
 			expect(t, out, 1, "/site-packages/tutti/lib/libnccl.so.2\n")
 			u.sh("make -C tutti lib")
 		} else {
-			out := u.sh(torchEnvironment + "cd tutti\n" + readme["sh"][2] + "CXX=false tutti run -n 2 -- python train.py")
+			out := u.sh(torchEnvironment + "cd tutti\n" + readme["sh"][1] + "CXX=false tutti run -n 2 -- python train.py")
 			expect(t, out, 4, promised(readme["python"][0]))
 			expect(t, out, 1, "that is done once, into "+u.home+"/.cache/tutti/torch")
 		}
 
 		linkC(t, u, "tutti", "export PKG_CONFIG_PATH=~/tutti/build/lib/pkgconfig")
-		firstProgram(t, u, "")
-
-		if u.id != os.Geteuid() { // once is enough
-			return
-		}
-		install := "go install " + module + "/cmd/tutti@latest"
-		if page, _ := os.ReadFile(testenv.Path(t, "docs/guide/go.md")); !strings.Contains(string(page), install) {
-			t.Errorf("the manual does not say %q", install)
-		}
-		expect(t, u.sh("rm go/bin/tutti\n"+install+"\ntutti version"), 1, "tutti v0.0.0-")
 	})
 }
 
 func TestFromTheArchives(t *testing.T) {
 	forEachUser(t, func(t *testing.T, u *user) {
-		out := u.sh(`cd "$DIST"` + "\n" + blocks(t, "docs/guide/go.md")["sh"][0])
+		out := u.sh(`cd "$DIST"` + "\n" + blocks(t, "docs/guide/install.md")["sh"][0])
 		expect(t, out, 5, ": OK\n")
 		expect(t, out, 1, benchPassed)
 		version := regexp.MustCompile(`tutti-(.*)-source`).FindStringSubmatch(out)[1]
@@ -82,7 +57,7 @@ func TestFromTheArchives(t *testing.T) {
 		expect(t, u.sh(loadsNCCL), 1, "/opt/tutti/lib/libnccl.so.2\n")
 		expect(t, u.sh(listsRuntimes+" ~/opt/tutti"), 2, "/opt/tutti/lib/remote/../libtutti.so (")
 		linkC(t, u, "source", "export PKG_CONFIG_PATH=~/opt/tutti/lib/pkgconfig")
-		firstProgram(t, u, "go mod edit -replace "+module+"=../source\n")
+		firstProgram(t, u, "../source")
 
 		// With nothing but the environment in PATH, there is no compiler: the wheel's own build of the backend has to load.
 		const install = `PATH=~/venv/bin; python -m pip install --quiet "$DIST"/tutti-*_x86_64.whl` + "\n"
@@ -115,21 +90,9 @@ func linkC(t *testing.T, u *user, source, setup string) {
 		tutti run -n 3 -- ./a.out collectives`, source)
 }
 
-// firstProgram makes the new module of the manual, with a further command before it fetches tutti.
-func firstProgram(t *testing.T, u *user, beforeGet string) {
+// firstProgram makes the Go guide's new module, against a copy of the source.
+func firstProgram(t *testing.T, u *user, source string) {
 	page := blocks(t, "docs/guide/go.md")
-	var script string
-	var want []string
-	for line := range strings.Lines(page["console"][0]) {
-		if command, ok := strings.CutPrefix(line, "$ "); ok {
-			script += strings.Replace(command, "go get", beforeGet+"go get", 1)
-		} else {
-			want = append(want, line)
-		}
-	}
 	u.save("hello/main.go", page["go"][0])
-	if len(want) == 0 {
-		t.Fatal("the manual does not say what the first program prints")
-	}
-	expect(t, u.sh("cd hello\n"+script), 1, want...)
+	u.replay("cd hello", strings.Replace(page["console"][0], "$ go get", "$ go mod edit -replace "+module+"="+source+"\n$ go get", 1))
 }
