@@ -168,7 +168,7 @@ func TestAnExitFailsAllRanksOnceOneNeedsIt(t *testing.T) {
 	}
 }
 
-// The sender's last words are an offer, or the start of a message.
+// The sender's last words are an RTS, or the start of a message.
 func TestAMessageThatAnExitCutsShortIsAnError(t *testing.T) {
 	for _, n := range []int{1 << 20, 1 << 23} {
 		onThreeProcesses(t, fmt.Sprint(n), func(ctx context.Context, p process) error {

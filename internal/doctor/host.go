@@ -93,7 +93,7 @@ func cards() finding {
 
 func gpus() finding { return probed(gpu.Probe()) }
 
-// probed turns a probe's result into a finding. By the project's habit, an error has its remedy after a semicolon.
+// probed turns a probe's result into a finding. By convention, an error has its remedy after a semicolon.
 func probed(description string, err error) finding {
 	if err == nil {
 		return finding{value: description}

@@ -23,7 +23,7 @@ import (
 type builder struct {
 	shape
 	rank int
-	seat
+	teamPosition
 
 	stage int    // of the current piece; algorithms advance it
 	piece moment // the current piece's stage 0
@@ -44,7 +44,7 @@ type builder struct {
 var builders = sync.Pool{New: func() any { return new(builder) }}
 
 func (b *builder) begin(s shape, rank int) {
-	b.shape, b.rank, b.seat = s, rank, seat{team: s.of[rank]}
+	b.shape, b.rank, b.teamPosition = s, rank, teamPosition{team: s.of[rank]}
 	b.stage, b.piece = 0, moment{}
 	b.batches, b.temps, b.reads, b.writes = b.batches[:0], b.temps[:0], b.reads[:0], b.writes[:0]
 	b.expected, b.held = b.expected[:0], b.held[:0]

@@ -10,21 +10,21 @@ func doublingAllReduce(b *builder) {
 	pieces := b.pieces(b.pieceBytes)
 	for k := range b.pipeline(pieces.n, 2*b.smallest, swaps+1) {
 		b.rail = k % b.smallest
-		piece, twin := pieces.at(k), b.team^1<<swaps
+		piece, sibling := pieces.at(k), b.team^1<<swaps
 		switch {
-		case twin < b.team:
+		case sibling < b.team:
 			sum := b.contribution(piece)
 			b.stage++
-			b.sendTo(twin, sum)
+			b.sendTo(sibling, sum)
 			b.stage += swaps + 1
-			b.recvFrom(twin, b.dst(piece))
+			b.recvFrom(sibling, b.dst(piece))
 			b.stage++
-		case twin < b.count():
+		case sibling < b.count():
 			b.stage++
 			sum := b.partial(piece.len())
-			b.combine(sum, false, piece, b.fromTeam(twin, true))
+			b.combine(sum, false, piece, b.fromTeam(sibling, true))
 			b.swapAll(sum, b.dst(piece), swaps)
-			b.sendTo(twin, b.dst(piece))
+			b.sendTo(sibling, b.dst(piece))
 		default:
 			b.stage++
 			b.swapAll(b.contribution(piece), b.dst(piece), swaps)

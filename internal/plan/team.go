@@ -13,8 +13,8 @@ type shape struct {
 	*teams
 }
 
-// A seat is a rank's place among the teams.
-type seat struct {
+// A teamPosition is a rank's team, and who leads the teams.
+type teamPosition struct {
 	team   int
 	rail   int  // which rank of each team leads the current piece
 	rooted bool // the root leads its team on every rail

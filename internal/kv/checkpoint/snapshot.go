@@ -13,11 +13,11 @@ import (
 
 // A Snapshot is a shard as it was at one moment. It is written a piece at a time, and between those the shard goes on.
 type Snapshot struct {
-	index  int
-	keys   []frozenKey
-	guard  sync.Locker
-	bytes  int // that may have to be copied
-	locked bool
+	index   int
+	keys    []frozenKey
+	shardMu sync.Locker
+	bytes   int // that may have to be copied
+	locked  bool
 
 	residuals bool
 }
@@ -27,10 +27,10 @@ type frozenKey struct {
 	rows   *table.Snapshot
 }
 
-// Take returns a snapshot of s's part of keys, which it has. The caller holds guard, as does whoever changes s.
+// Take returns a snapshot of s's part of keys, which it has. The caller holds shardMu, as does whoever changes s.
 // WriteShard must follow.
-func Take(s *shard.Shard, keys []shard.Meta, guard sync.Locker) *Snapshot {
-	snapshot := &Snapshot{index: s.Index, keys: make([]frozenKey, len(keys)), guard: guard}
+func Take(s *shard.Shard, keys []shard.Meta, shardMu sync.Locker) *Snapshot {
+	snapshot := &Snapshot{index: s.Index, keys: make([]frozenKey, len(keys)), shardMu: shardMu}
 	for i, meta := range keys {
 		k := s.Keys[meta.Key]
 		snapshot.keys[i].blocks = k.Blocks
@@ -47,10 +47,10 @@ func Take(s *shard.Shard, keys []shard.Meta, guard sync.Locker) *Snapshot {
 	return snapshot
 }
 
-// write writes the records. Where the host has no room for copies of all that might change, it keeps the guard.
+// write writes the records. Where the host has no room for copies of all that might change, it keeps the lock.
 func (s *Snapshot) write(ctx context.Context, w io.Writer) {
 	if table.CheckRoom(s.bytes) != nil {
-		s.guard.Lock()
+		s.shardMu.Lock()
 		s.locked = true
 	}
 	var piece []byte
@@ -71,20 +71,20 @@ func (s *Snapshot) write(ctx context.Context, w io.Writer) {
 
 func (s *Snapshot) lock() {
 	if !s.locked {
-		s.guard.Lock()
+		s.shardMu.Lock()
 	}
 }
 
 func (s *Snapshot) unlock() {
 	if !s.locked {
-		s.guard.Unlock()
+		s.shardMu.Unlock()
 	}
 }
 
 // close lets go of what has not been written.
 func (s *Snapshot) close() {
 	s.lock()
-	defer s.guard.Unlock()
+	defer s.shardMu.Unlock()
 	for _, k := range s.keys {
 		for _, b := range k.blocks {
 			b.Unpin()

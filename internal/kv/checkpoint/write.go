@@ -66,7 +66,7 @@ func (f Folder) Clean() {
 	}
 }
 
-// WriteShard writes a snapshot to a draft, unless ctx ends first, and closes it. The caller does not hold its guard.
+// WriteShard writes a snapshot to a draft, unless ctx ends first, and closes it. The caller does not hold the shard's lock.
 func (f Folder) WriteShard(ctx context.Context, draft string, s *Snapshot) (File, error) {
 	defer s.close()
 	file, err := f.WriteRecords(draft, s.index, func(w *bufio.Writer) error {

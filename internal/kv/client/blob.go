@@ -33,8 +33,8 @@ const (
 // remindAfter is how long WaitFor waits before it says so in the log.
 const remindAfter = 30 * time.Second
 
-// A board is what the notes so far have said.
-type board struct {
+// A noteState is what the notes so far have said.
+type noteState struct {
 	mu    sync.Mutex
 	read  int
 	blobs map[string][]byte
@@ -43,26 +43,26 @@ type board struct {
 }
 
 // catchUp reads the new notes, and returns a channel that is closed at the next. The caller holds mu.
-func (b *board) catchUp(c *comm.Comm) <-chan struct{} {
-	if b.blobs == nil {
-		b.blobs, b.saved = map[string][]byte{}, map[int]string{}
+func (n *noteState) catchUp(c *comm.Comm) <-chan struct{} {
+	if n.blobs == nil {
+		n.blobs, n.saved = map[string][]byte{}, map[int]string{}
 	}
 	notes, changed := c.Posted()
-	for _, note := range notes[b.read:] {
+	for _, note := range notes[n.read:] {
 		if note[0] == noteLeft {
-			b.left++
+			n.left++
 			continue
 		} else if note[0] == noteSaved {
-			b.saved[int(binary.LittleEndian.Uint64(note[1:]))] = string(note[9:])
+			n.saved[int(binary.LittleEndian.Uint64(note[1:]))] = string(note[9:])
 			continue
 		}
 		r := wire.NewReader(note[1:])
 		name, blob := r.Text(shard.MaxKey), r.Bytes(MaxBlob)
-		if _, taken := b.blobs[name]; !taken && r.End() == nil {
-			b.blobs[name] = blob
+		if _, taken := n.blobs[name]; !taken && r.End() == nil {
+			n.blobs[name] = blob
 		}
 	}
-	b.read = len(notes)
+	n.read = len(notes)
 	return changed
 }
 
@@ -83,10 +83,10 @@ func (s *Store) Publish(ctx context.Context, name string, blob []byte) (err erro
 	} else if len(blob) > MaxBlob {
 		return fmt.Errorf("%d bytes are over the limit of %d; Init a key of uint8 instead", len(blob), MaxBlob)
 	}
-	s.board.mu.Lock()
-	defer s.board.mu.Unlock()
-	s.board.catchUp(s.comm)
-	if old, taken := s.board.blobs[name]; !taken {
+	s.notes.mu.Lock()
+	defer s.notes.mu.Unlock()
+	s.notes.catchUp(s.comm)
+	if old, taken := s.notes.blobs[name]; !taken {
 		s.comm.Post(wire.Message{noteBlob}.Text(name, shard.MaxKey).Bytes(blob))
 	} else if !bytes.Equal(old, blob) {
 		return errors.New("another blob has this name already")
@@ -105,8 +105,8 @@ func (s *Store) WaitFor(ctx context.Context, name string) (_ []byte, err error) 
 		s.log.Warn(fmt.Sprintf("tutti: rank %d has waited %v for a worker to publish %q", s.comm.Rank(), remindAfter, name))
 	}).Stop()
 	var blob []byte
-	err = s.awaitBoard(ctx, func(b *board) (found bool, _ error) {
-		if blob, found = b.blobs[name]; !found && b.left > 0 && b.left == s.comm.Size()-1 {
+	err = s.awaitNotes(ctx, func(n *noteState) (found bool, _ error) {
+		if blob, found = n.blobs[name]; !found && n.left > 0 && n.left == s.comm.Size()-1 {
 			return false, errors.New("all other workers have closed the store without publishing it")
 		}
 		return found, nil
@@ -114,13 +114,13 @@ func (s *Store) WaitFor(ctx context.Context, name string) (_ []byte, err error) 
 	return slices.Clone(blob), err
 }
 
-// awaitBoard waits until look finds something, or has an error.
-func (s *Store) awaitBoard(ctx context.Context, look func(*board) (found bool, err error)) (err error) {
+// awaitNotes waits until look finds something, or has an error.
+func (s *Store) awaitNotes(ctx context.Context, look func(*noteState) (found bool, err error)) (err error) {
 	for {
-		s.board.mu.Lock()
-		changed := s.board.catchUp(s.comm)
-		found, never := look(&s.board)
-		s.board.mu.Unlock()
+		s.notes.mu.Lock()
+		changed := s.notes.catchUp(s.comm)
+		found, never := look(&s.notes)
+		s.notes.mu.Unlock()
 		if found {
 			return nil
 		} else if err = cmp.Or(err, never); err != nil {

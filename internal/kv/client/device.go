@@ -97,8 +97,8 @@ func (l *local) settle(ctx context.Context, k *key) error {
 	host, err := download(ctx, k.resident)
 	if err == nil {
 		k.eachBlock(host.Bytes(), func(b *shard.Block, part []byte) {
-			l.guard.Lock()
-			defer l.guard.Unlock()
+			l.shardMu.Lock()
+			defer l.shardMu.Unlock()
 			b.Touch()
 			copy(b.Value, part)
 		})

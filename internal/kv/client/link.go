@@ -78,13 +78,13 @@ func (l *link) run(ctx context.Context, c *channel) {
 		}
 	}
 	if c != nil {
-		c.close(farewell(ctx))
+		c.close(closeReason(ctx))
 	}
 	l.end(context.Cause(ctx))
 }
 
-// farewell returns what a server is told when ctx has ended.
-func farewell(ctx context.Context) error {
+// closeReason returns what a server is told when ctx has ended.
+func closeReason(ctx context.Context) error {
 	if cause := context.Cause(ctx); cause != errClosed {
 		return cause
 	}

@@ -27,7 +27,7 @@ import (
 type local struct {
 	*Store
 	shard   *shard.Shard
-	guard   sync.Mutex // for changing the shard, of which a snapshot may be being written
+	shardMu sync.Mutex // for changing the shard, of which a snapshot may be being written
 	unclaim func()
 	latest  int // the newest checkpoint that is known to be good
 }
@@ -108,10 +108,10 @@ func (l *local) adoptHeld(k *key) error {
 	return nil
 }
 
-// guarded runs fn, which may change a table.
-func (l *local) guarded(fn func() error) error {
-	l.guard.Lock()
-	defer l.guard.Unlock()
+// withShardLock runs fn, which may change a table.
+func (l *local) withShardLock(fn func() error) error {
+	l.shardMu.Lock()
+	defer l.shardMu.Unlock()
 	return fn()
 }
 
@@ -133,8 +133,8 @@ func (l *local) do(ctx context.Context, ops []*op) (err error) {
 		}
 	}()
 	promise := func(o *op, ids []uint64) {
-		l.guard.Lock()
-		defer l.guard.Unlock()
+		l.shardMu.Lock()
+		defer l.shardMu.Unlock()
 		room, err := o.key.held.Rows.Promise(ids)
 		releases, full = append(releases, func() { o.key.held.Rows.Release(room) }), cmp.Or(full, o.about(ops, err))
 	}
@@ -182,7 +182,7 @@ func (l *local) do(ctx context.Context, ops []*op) (err error) {
 func (l *local) pull(ctx context.Context, o *op) error {
 	switch k := o.key; {
 	case k.Sparse():
-		return l.guarded(func() error { return k.held.Rows.Pull(buffer.As[float32](o.Pull.Bytes()), o.IDs, !o.Peek) })
+		return l.withShardLock(func() error { return k.held.Rows.Pull(buffer.As[float32](o.Pull.Bytes()), o.IDs, !o.Peek) })
 	case k.resident.Device() != nil || o.Pull.Device() != nil:
 		return l.pullOnDevice(ctx, o)
 	default:
@@ -196,7 +196,7 @@ func (l *local) push(ctx context.Context, ops []*op, batches map[*op]table.Batch
 	for _, o := range ops {
 		switch k := o.key; {
 		case k.Sparse():
-			err = worse(err, o.about(ops, l.guarded(func() error { return k.held.Rows.Push(o.rate, batches[o]) })))
+			err = worse(err, o.about(ops, l.withShardLock(func() error { return k.held.Rows.Push(o.rate, batches[o]) })))
 		case o.Push.Device() != nil:
 			err = worse(err, l.pushOnDevice(ctx, o))
 		case k.codec.Kind != codec.None:
@@ -246,8 +246,8 @@ func (l *local) allReduce(ctx context.Context, dst, src []buffer.View) error {
 func (l *local) step(o *op, sum []byte) {
 	delay := optimizer.Delay{Rounds: o.key.codec.Delay()}
 	o.key.eachBlock(sum, func(b *shard.Block, part []byte) {
-		l.guard.Lock()
-		defer l.guard.Unlock()
+		l.shardMu.Lock()
+		defer l.shardMu.Unlock()
 		o.key.held.Apply(b, o.rate, delay, part)
 	})
 }
@@ -333,7 +333,7 @@ func (l *local) cut(ctx context.Context, _ bool) (write func() error, err error)
 	}
 	m, folder := checkpoint.ManifestOf(l.shard), checkpoint.Folder(l.config.Checkpoints)
 	l.describe(m.Keys)
-	snapshot := checkpoint.Take(l.shard, m.Keys, &l.guard)
+	snapshot := checkpoint.Take(l.shard, m.Keys, &l.shardMu)
 	return func() error {
 		number, err := folder.Write(m, l.latest, func(draft string) (checkpoint.File, error) { return folder.WriteShard(l.life, draft, snapshot) })
 		if err != nil {
@@ -345,8 +345,8 @@ func (l *local) cut(ctx context.Context, _ bool) (write func() error, err error)
 }
 
 func (l *local) usage(context.Context) (map[string]protocol.Usage, error) {
-	l.guard.Lock()
-	defer l.guard.Unlock()
+	l.shardMu.Lock()
+	defer l.shardMu.Unlock()
 	return protocol.UsageOf(l.shard), nil
 }
 

@@ -172,9 +172,9 @@ func (s *Store) noteSaved(number int, err error) error {
 // awaitSaved returns what has become of a checkpoint that rank 0 leads.
 func (s *Store) awaitSaved(ctx context.Context, number int) error {
 	var text string
-	err := s.awaitBoard(ctx, func(b *board) (found bool, _ error) {
-		text, found = b.saved[number]
-		delete(b.saved, number)
+	err := s.awaitNotes(ctx, func(n *noteState) (found bool, _ error) {
+		text, found = n.saved[number]
+		delete(n.saved, number)
 		return found, nil
 	})
 	if err == nil && text != "" {

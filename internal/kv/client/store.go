@@ -29,7 +29,7 @@ type Store struct {
 	comm    *comm.Comm // the store's own, so that the program's collectives may run beside it
 	log     *slog.Logger
 	backend backend
-	board   board
+	notes   noteState
 	all     []*key // for exclusive calls
 	saving
 

@@ -47,9 +47,9 @@ func (n *Network) Serve(ctx context.Context, inner net.Listener, a Acceptor) {
 		}
 	}
 	for _, socket := range sockets {
-		gate := handshake.NewListener(socket, n.key, l.admit)
-		defer gate.Wait()
-		defer gate.Close()
+		handshakes := handshake.NewListener(socket, n.key, l.admit)
+		defer handshakes.Wait()
+		defer handshakes.Close()
 	}
 	<-ctx.Done()
 }

@@ -216,11 +216,11 @@ func (s *records) reserve(more int) error {
 
 func (s *records) measure() { s.room = min(len(s.chunks)<<s.shift, (len(s.slots)-1)*2/3, maxRecords) }
 
-// remove removes the records that doomed picks, and renumbers the others.
-func (s *records) remove(doomed func(record) bool) {
+// remove removes the records that expired picks, and renumbers the others.
+func (s *records) remove(expired func(record) bool) {
 	before := s.count
 	for i := s.count - 1; i >= 0; i-- {
-		if r := s.at(i); doomed(r) {
+		if r := s.at(i); expired(r) {
 			s.count--
 			s.preserveAt(i)
 			s.preserveAt(s.count)
