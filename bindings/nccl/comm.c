@@ -3,18 +3,6 @@
 
 _Static_assert(sizeof(ncclUniqueId) == sizeof(tutti_id), "a unique id is a tutti_id");
 
-ncclResult_t check_open(const char *function, ncclComm_t comm) {
-	if (comm && comm->mark == OPEN) return ncclSuccess;
-	return fail(ncclInvalidArgument, "%s: the communicator is NULL, or has been destroyed", function);
-}
-
-ncclResult_t check_ready(const char *function, ncclComm_t comm) {
-	TRY(check_open(function, comm));
-	if (comm->finalized) return fail(ncclInvalidUsage, "%s: the communicator has been finalized", function);
-	if (comm->state != ncclInProgress) return comm->state;
-	return fail(ncclInvalidUsage, "%s: the communicator is not ready; end the group that makes it, or wait with ncclCommGetAsyncError", function);
-}
-
 static uint64_t mix(uint64_t hash, uint64_t value) { return (hash ^ value) * 0x100000001b3 + (hash >> 32); }
 
 /* NCCL_COMM_BLOCKING has the last word. */
@@ -25,7 +13,7 @@ static int is_blocking(const ncclConfig_t *config, int otherwise) {
 }
 
 /* Gives a task its child, which the program sees at once. */
-static ncclResult_t conceive(task *t, ncclComm_t *out, int device, int blocking, uint64_t clique) {
+static ncclResult_t create_child(task *t, ncclComm_t *out, int device, int blocking, uint64_t clique) {
 	ncclComm_t child = *out = calloc(1, sizeof *child);
 	if (!child) return note_in_group(no_memory());
 	child->mark = OPEN;
@@ -36,7 +24,7 @@ static ncclResult_t conceive(task *t, ncclComm_t *out, int device, int blocking,
 }
 
 /* Ends the making of a task's child, which has yielded *handle. */
-static ncclResult_t deliver(task *t, tutti_status status, const tutti_comm *handle) {
+static ncclResult_t finish_child(task *t, tutti_status status, const tutti_comm *handle) {
 	ncclComm_t child = t->child;
 	tutti_info info;
 	if (status == TUTTI_OK && (status = tutti_describe(child->handle = *handle, &info)) == TUTTI_OK)
@@ -49,8 +37,8 @@ static ncclResult_t deliver(task *t, tutti_status status, const tutti_comm *hand
 
 static ncclResult_t run_join(task *t) {
 	tutti_comm handle;
-	if (t->in_background) heed(t);
-	return deliver(t, tutti_join_id(&t->id, t->child->rank, t->child->size, 0, &handle), &handle);
+	if (t->in_background) interrupt_on_abort(t);
+	return finish_child(t, tutti_join_id(&t->id, t->child->rank, t->child->size, 0, &handle), &handle);
 }
 
 static ncclResult_t check_config(const ncclConfig_t *config) {
@@ -68,7 +56,7 @@ static ncclResult_t init(ncclComm_t *comm, int size, const ncclUniqueId *id, int
 	memcpy(&t.id, id, sizeof t.id);
 	uint64_t clique = 0;
 	for (size_t i = 0; i < sizeof id->internal; i++) clique = mix(clique, id->internal[i]);
-	TRY(conceive(&t, comm, device, blocking, clique));
+	TRY(create_child(&t, comm, device, blocking, clique));
 	t.comm = t.child;
 	t.comm->rank = rank, t.comm->size = size;
 	return submit(&t);
@@ -113,9 +101,9 @@ ncclResult_t ncclCommInitAll(ncclComm_t *comms, int size, const int *devices) {
 
 static ncclResult_t run_split(task *t) {
 	tutti_comm handle;
-	if (t->in_background) heed(t);
+	if (t->in_background) interrupt_on_abort(t);
 	tutti_status status = tutti_split(t->comm->handle, t->color, t->key, &handle);
-	return t->child ? deliver(t, status, &handle) : translate(status);
+	return t->child ? finish_child(t, status, &handle) : translate(status);
 }
 
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *part, ncclConfig_t *config) {
@@ -126,14 +114,14 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *part
 	*part = NULL;
 	task t = {.comm = comm, .kind = MANAGES, .run = run_split, .color = color, .key = key};
 	uint64_t clique = mix(mix(comm->clique, ++comm->splits), color);
-	if (color >= 0) TRY(conceive(&t, part, comm->device, is_blocking(config, comm->blocking), clique));
+	if (color >= 0) TRY(create_child(&t, part, comm->device, is_blocking(config, comm->blocking), clique));
 	return submit(&t);
 }
 
 static ncclResult_t run_shrink(task *t) {
 	tutti_comm handle;
-	if (t->in_background) heed(t);
-	return deliver(t, tutti_subset(t->comm->handle, t->ranks, t->child->size, &handle), &handle);
+	if (t->in_background) interrupt_on_abort(t);
+	return finish_child(t, tutti_subset(t->comm->handle, t->ranks, t->child->size, &handle), &handle);
 }
 
 ncclResult_t ncclCommShrink(ncclComm_t comm, int *excluded, int count, ncclComm_t *rest, ncclConfig_t *config, int flags) {
@@ -148,23 +136,23 @@ ncclResult_t ncclCommShrink(ncclComm_t comm, int *excluded, int count, ncclComm_
 		if (excluded[i] < 0 || excluded[i] >= comm->size || excluded[i] == comm->rank)
 			return fail(ncclInvalidArgument, "%s: rank %d of %d cannot exclude rank %d", __func__, comm->rank, comm->size, excluded[i]);
 	task t = {.comm = comm, .kind = MANAGES, .run = run_shrink};
-	TRY(conceive(&t, rest, comm->device, is_blocking(config, comm->blocking), mix(comm->clique, 0)));
+	TRY(create_child(&t, rest, comm->device, is_blocking(config, comm->blocking), mix(comm->clique, 0)));
 	if (!(t.ranks = calloc(comm->size, sizeof *t.ranks))) return note_in_group(no_memory());
 	for (int i = 0; i < count; i++) t.ranks[excluded[i]] = 1;
 	for (int rank = 0; rank < comm->size; rank++) /* the marks turn into the list */
 		if (!t.ranks[rank]) t.ranks[t.child->size++] = rank, t.child->clique = mix(t.child->clique, rank);
 	if (flags & NCCL_SHRINK_ABORT) {
-		comm->left = 1;
+		comm->interrupted = 1;
 		tutti_abort(comm->handle, "it called ncclCommShrink");
-		await_errands(comm);
+		await_jobs(comm);
 	}
 	return submit(&t);
 }
 
 /* Returns whether the caller is the one to close comm. */
-static int retire(ncclComm_t comm) {
+static int mark_destroyed(ncclComm_t comm) {
 	if (atomic_exchange(&comm->mark, 0) != OPEN) return 0;
-	await_errands(comm);
+	await_jobs(comm);
 	return 1;
 }
 
@@ -172,12 +160,12 @@ static int retire(ncclComm_t comm) {
 static ncclResult_t close_handle(ncclComm_t comm) {
 	if (!comm->handle || atomic_exchange(&comm->finalized, 1)) return ncclSuccess;
 	ncclResult_t result = translate(tutti_close(comm->handle));
-	return result == ncclRemoteError || comm->aborted || comm->left ? ncclSuccess : result;
+	return result == ncclRemoteError || comm->aborted || comm->interrupted ? ncclSuccess : result;
 }
 
 static void *close_unless_aborted(void *argument) {
 	const task *t = argument;
-	heed(t);
+	interrupt_on_abort(t);
 	return (void *)(uintptr_t)close_handle(t->comm);
 }
 
@@ -190,7 +178,7 @@ static ncclResult_t run_finalize(task *t) {
 	return (uintptr_t)result;
 }
 
-static ncclResult_t run_destroy(task *t) { return retire(t->comm) ? close_handle(t->comm) : ncclSuccess; }
+static ncclResult_t run_destroy(task *t) { return mark_destroyed(t->comm) ? close_handle(t->comm) : ncclSuccess; }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
 	if (!comm) return ncclSuccess;
@@ -211,7 +199,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
 	TRY(check_open(__func__, comm));
 	comm->aborted = 1;
 	if (comm->handle) tutti_abort(comm->handle, ABORTED);
-	if (retire(comm) && comm->handle && !atomic_exchange(&comm->finalized, 1)) {
+	if (mark_destroyed(comm) && comm->handle && !atomic_exchange(&comm->finalized, 1)) {
 		tutti_abort(comm->handle, ABORTED); /* it may have joined meanwhile */
 		tutti_close(comm->handle);
 	}
@@ -221,7 +209,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
 	TRY(check_open(__func__, comm));
 	NOT_NULL(state);
-	if ((*state = comm->state) != ncclSuccess || comm->finalized || comm->left) return ncclSuccess;
+	if ((*state = comm->state) != ncclSuccess || comm->finalized || comm->interrupted) return ncclSuccess;
 	tutti_status status = tutti_check(comm->handle);
 	if (!comm->finalized) *state = translate(status); /* another thread may have closed it meanwhile */
 	return ncclSuccess;

@@ -13,10 +13,6 @@ ncclResult_t note_in_group(ncclResult_t result) {
 	return result;
 }
 
-void release_tasks(task *tasks, size_t count) {
-	for (size_t i = 0; i < count; i++) free(tasks[i].ranks);
-}
-
 ncclResult_t submit(task *t) {
 	if (group.depth == 0) return launch(t, 1);
 	if (group.count == group.room) {

@@ -1,4 +1,5 @@
-/* NCCL's interface, written on tutti.h. Each call becomes a task, which runs at once or at the end of its group. */
+/* NCCL's interface, written on tutti.h. Each call becomes a task, which runs at once or at the end of its group.
+ * Calls point one way: from the files of NCCL's functions to those below, and there from each to the later ones. */
 #ifndef TUTTI_NCCL_INTERNAL_H
 #define TUTTI_NCCL_INTERNAL_H
 
@@ -32,16 +33,16 @@ typedef struct {
 /* A communicator is never freed, since one thread may abort it while another is inside a call. */
 struct ncclComm {
 	_Atomic unsigned mark;      /* OPEN, until it is destroyed */
-	_Atomic ncclResult_t state; /* how making it has gone, or the latest errand */
+	_Atomic ncclResult_t state; /* how making it has gone, or the latest asynchronous job */
 	_Atomic tutti_comm handle;
 	int rank, size, device, blocking;
 	uint64_t clique; /* the same for all of its ranks */
 	uint64_t splits;
 
-	int errands;  /* its tasks that run in the background */
-	uint8_t *met; /* for each rank, the kinds of call that have been made with it; only if it is not blocking */
+	int jobs;           /* its tasks that run in the background */
+	uint8_t *connected; /* for each rank, the kinds of call that have been made with it; only if it is not blocking */
 	_Atomic int aborted, finalized;
-	_Atomic int left; /* by a shrink that has aborted its calls */
+	_Atomic int interrupted; /* by a shrink that has aborted its calls */
 
 	factor *factors;
 	size_t factor_count;
@@ -73,26 +74,21 @@ typedef struct task {
 ncclResult_t submit(task *t);
 ncclResult_t note_in_group(ncclResult_t result);
 void discard_group(void);
+
+/* async.c: launch runs tasks and releases them, or returns ncclInProgress and does so later. */
+ncclResult_t launch(task *tasks, size_t count);
 void release_tasks(task *tasks, size_t count);
 
-/* background.c: launch runs tasks and releases them, or returns ncclInProgress and does so later. heed makes a thread
- * of the library's own give up its waits once a communicator of the task is aborted. */
-ncclResult_t launch(task *tasks, size_t count);
-void await_errands(ncclComm_t comm);
-void heed(const task *t);
-
-/* lane.c */
+/* schedule.c */
 ncclResult_t run_together(const task *tasks, size_t count);
 
-/* comm.c */
+/* state.c: set_states notes that an asynchronous job begins, with jobs 1, or has ended, with -1. interrupt_on_abort
+ * makes a thread of the library's own give up its waits once a communicator of the task is aborted. */
+void set_states(const task *tasks, size_t count, ncclResult_t state, int jobs);
+void await_jobs(ncclComm_t comm);
+void interrupt_on_abort(const task *t);
 ncclResult_t check_open(const char *function, ncclComm_t comm);
 ncclResult_t check_ready(const char *function, ncclComm_t comm);
-
-/* errors.c: both keep the message for ncclGetLastError, and print it. */
-__attribute__((format(printf, 2, 3))) ncclResult_t fail(ncclResult_t result, const char *format, ...);
-ncclResult_t translate(tutti_status status);
-#define no_memory() fail(ncclSystemError, "out of memory")
-#define NOT_NULL(pointer) TRY((pointer) ? ncclSuccess : fail(ncclInvalidArgument, "%s: %s is NULL", __func__, #pointer))
 
 /* settings.c: passes the NCCL_ variables on to tutti. */
 void adopt_settings(void);
@@ -106,6 +102,12 @@ ncclResult_t follow(int device, cudaStream_t later, cudaStream_t earlier);
 /* cuda.c: a remote GPU's graphs can hold a call, by making it again at each launch. */
 int can_capture(const tutti_place *place);
 ncclResult_t capture(const tutti_place *place, runtime_replay replay, const void *data, size_t bytes);
+
+/* errors.c: both keep the message for ncclGetLastError, and print it. */
+__attribute__((format(printf, 2, 3))) ncclResult_t fail(ncclResult_t result, const char *format, ...);
+ncclResult_t translate(tutti_status status);
+#define no_memory() fail(ncclSystemError, "out of memory")
+#define NOT_NULL(pointer) TRY((pointer) ? ncclSuccess : fail(ncclInvalidArgument, "%s: %s is NULL", __func__, #pointer))
 
 #pragma GCC visibility pop
 
