@@ -4,7 +4,9 @@ package bindings
 
 import (
 	"debug/elf"
+	"net"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -13,7 +15,7 @@ import (
 )
 
 // ncclLayers lists libnccl's files from the bottom up. Any other holds only NCCL's functions.
-var ncclLayers = []string{"errors", "cuda", "settings", "state", "schedule", "async", "group", "calls"}
+var ncclLayers = []string{"errors", "cuda", "state", "schedule", "async", "group", "calls"}
 
 func TestNCCLCallsPointDown(t *testing.T) {
 	folder := t.TempDir()
@@ -51,4 +53,31 @@ func TestNCCLCallsPointDown(t *testing.T) {
 	if len(users["submit"]) == 0 {
 		t.Error("found no calls between the files")
 	}
+}
+
+func TestNCCLCases(t *testing.T) {
+	program := compileNCCL(t, libraries(t))
+	for _, args := range []string{
+		"answers", "revocation", "settings",
+		"grow", "grow_in_group", "grow_refusals", "grow_nonblocking", "grow_after_shrink", "grow_killed",
+		"newcomer_lost killed", "newcomer_lost frozen", "member_lost killed", "member_lost frozen", "maker_lost killed", "maker_lost frozen",
+	} {
+		t.Run(args, func(t *testing.T) {
+			run(t, []string{"TUTTI_IFACE=lo"}, append([]string{program}, strings.Fields(args)...)...)
+		})
+	}
+	t.Run("bounds", func(t *testing.T) {
+		log := run(t, []string{"TUTTI_IFACE=lo", "NCCL_DEBUG=INFO"}, program, "bounds")
+		if got := strings.Join(regexp.MustCompile(`blocks=\d+`).FindAllString(log, -1), " "); got != "blocks=8 blocks=8 blocks=2 blocks=64" {
+			t.Errorf("got %q in:\n%s", got, log)
+		}
+	})
+	t.Run("comm_id", func(t *testing.T) {
+		free, err := net.Listen("tcp", "127.0.0.1:0")
+		if err != nil {
+			t.Fatal(err)
+		}
+		free.Close()
+		run(t, []string{"TUTTI_IFACE=lo", "HOME=" + t.TempDir(), "NCCL_COMM_ID=" + free.Addr().String()}, program, "comm_id")
+	})
 }

@@ -296,7 +296,7 @@ func TestRuntimeSymbols(t *testing.T) {
 func TestNCCLOnRemoteGPU(t *testing.T) {
 	program, lender := compileNCCL(t, libraries(t)), serve(t)
 	for _, args := range []string{
-		"one_thread gpu", "reductions gpu", "split gpu", "endings gpu",
+		"one_thread gpu", "reductions gpu", "split gpu", "endings gpu", "grow_in_group gpu", "revocation gpu",
 		"group_streams", "own_stream", "finalize_waits", "nonblocking_calls", "group_order", "group_order_of_ranks", "graph",
 	} {
 		t.Run(args, func(t *testing.T) {

@@ -1,6 +1,7 @@
 /* The functions of tutti.h. */
 #include "backend.h"
 #include "forward.h"
+#include "libnccl.h"
 #include "runtime.h"
 
 FORWARD(join, (tutti_comm *comm), (comm))
@@ -27,6 +28,21 @@ FORWARD(private_collectives, (tutti_comm comm, const listed_call *calls, size_t 
 	(comm, calls, count, seconds, pending))
 FORWARD(private_recv_any, (tutti_comm comm, tutti_message *message, tutti_pending *pending), (comm, message, pending))
 FORWARD(private_await, (tutti_pending pending), (pending))
+FORWARD(private_limit_blocks, (tutti_comm comm, int most), (comm, most))
+FORWARD(private_nccl_id, (tutti_id *id), (id))
+FORWARD(private_grow_id, (tutti_comm parent, tutti_id *id), (parent, id))
+FORWARD(private_grow, (tutti_comm parent, tutti_id *id, int rank, int size, tutti_comm *grown), (parent, id, rank, size, grown))
+
+/* FORWARD needs a parameter. */
+tutti_status tutti_private_nccl_settings(void) {
+	static void *_Atomic function;
+	sigset_t saved;
+	caller *self = enter("core_private_nccl_settings", &function, &saved);
+	if (!self) return TUTTI_FAILED;
+	tutti_status status = ((int (*)(caller *))function)(self);
+	leave(&saved);
+	return status;
+}
 
 #define PARAMETERS tutti_comm comm, void *dst, const void *src, size_t count, tutti_type type
 #define ARGUMENTS comm, dst, src, count, type

@@ -21,8 +21,8 @@ static int is_first(const task *t) {
 static int needs_job(const task *tasks, size_t count) {
 	int may_wait = 0;
 	for (const task *t = tasks; t < tasks + count; t++) {
-		if (t->comm->blocking || t->kind == DESTROYS) return 0;
-		may_wait |= t->kind == MANAGES || (t->place.on_gpu && !can_capture(&t->place) && is_first(t));
+		if ((t->kind == GROWS ? t->child : t->comm)->blocking || t->kind == DESTROYS) return 0;
+		may_wait |= t->kind != COMMUNICATES || (t->place.on_gpu && !can_capture(&t->place) && is_first(t));
 	}
 	return may_wait;
 }

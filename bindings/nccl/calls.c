@@ -1,4 +1,4 @@
-/* Collectives, messages, reductions and memory. */
+/* Collectives, messages and reductions. */
 #include "internal.h"
 
 static const struct { tutti_type type; size_t size; } types[ncclNumTypes] = {
@@ -18,7 +18,7 @@ static ncclResult_t check_type(const char *function, ncclDataType_t type) {
 
 /* Checks what all calls have. The rank is a root or a peer. */
 static ncclResult_t check_call(const char *function, ncclComm_t comm, ncclDataType_t type, int rank) {
-	TRY(check_ready(function, comm));
+	TRY(check_active(function, comm));
 	if (rank < 0 || rank >= comm->size)
 		return fail(ncclInvalidArgument, "%s: there is no rank %d; the ranks are 0 to %d", function, rank, comm->size - 1);
 	return check_type(function, type);
@@ -127,24 +127,4 @@ ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm) {
 	if (!f) return fail(ncclInvalidArgument, "%s: this communicator has no pre-multiplied sum %d", __func__, op);
 	f->in_use = 0;
 	return ncclSuccess;
-}
-
-ncclResult_t ncclMemAlloc(void **memory, size_t bytes) {
-	return translate(tutti_alloc(bytes, &(tutti_place){.on_gpu = count_devices() > 0, .device = current_device()}, memory));
-}
-
-ncclResult_t ncclMemFree(void *memory) { return translate(tutti_free(memory)); }
-
-/* tutti registers memory by itself, on first use. */
-ncclResult_t ncclCommRegister(ncclComm_t comm, void *memory, size_t bytes, void **handle) {
-	(void)bytes;
-	TRY(check_open(__func__, comm));
-	NOT_NULL(handle);
-	*handle = memory;
-	return ncclSuccess;
-}
-
-ncclResult_t ncclCommDeregister(ncclComm_t comm, void *handle) {
-	(void)handle;
-	return check_open(__func__, comm);
 }

@@ -11,6 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "libnccl.h"
 #include "nccl.h"
 #include "runtime.h"
 
@@ -36,13 +37,15 @@ struct ncclComm {
 	_Atomic ncclResult_t state; /* how making it has gone, or the latest asynchronous job */
 	_Atomic tutti_comm handle;
 	int rank, size, device, blocking;
+	int max_blocks;  /* of its kernels, or 0 */
 	uint64_t clique; /* the same for all of its ranks */
 	uint64_t splits;
 
 	int jobs;           /* its tasks that run in the background */
 	uint8_t *connected; /* for each rank, the kinds of call that have been made with it; only if it is not blocking */
-	_Atomic int aborted, finalized;
-	_Atomic int interrupted; /* by a shrink that has aborted its calls */
+	_Atomic int aborted, finalized, revoked, suspended;
+	_Atomic int interrupted;  /* its calls have been aborted, by ncclCommShrink or ncclCommRevoke */
+	_Atomic int interrupting; /* while that waits for its asynchronous jobs */
 
 	factor *factors;
 	size_t factor_count;
@@ -54,7 +57,7 @@ typedef struct task {
 	ncclComm_t comm;
 	enum phase { IN_ORDER, MESSAGE, LAST } phase; /* a group's messages are one exchange, after its collectives */
 	ncclResult_t (*run)(struct task *);           /* NULL for a message */
-	enum { COMMUNICATES, MANAGES, DESTROYS } kind;
+	enum { COMMUNICATES, MANAGES, GROWS, DESTROYS } kind;
 	int in_background;
 	tutti_place place;
 
@@ -83,15 +86,16 @@ void release_tasks(task *tasks, size_t count);
 ncclResult_t run_together(const task *tasks, size_t count);
 
 /* state.c: set_states notes that an asynchronous job begins, with jobs 1, or has ended, with -1. interrupt_on_abort
- * makes a thread of the library's own give up its waits once a communicator of the task is aborted. */
+ * makes a thread of the library's own give up its waits once a communicator of the task is aborted. If comm only_grows,
+ * a failure of the tasks is its child's alone. Each check includes the one before it. */
 void set_states(const task *tasks, size_t count, ncclResult_t state, int jobs);
+ncclResult_t state_of(ncclComm_t comm);
 void await_jobs(ncclComm_t comm);
 void interrupt_on_abort(const task *t);
+int only_grows(ncclComm_t comm, const task *tasks, size_t count);
 ncclResult_t check_open(const char *function, ncclComm_t comm);
 ncclResult_t check_ready(const char *function, ncclComm_t comm);
-
-/* settings.c: passes the NCCL_ variables on to tutti. */
-void adopt_settings(void);
+ncclResult_t check_active(const char *function, ncclComm_t comm);
 
 /* cuda.c: all of these work without a driver. */
 int current_device(void);

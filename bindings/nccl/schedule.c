@@ -78,7 +78,7 @@ static int replay(const void *captured, size_t bytes, uintptr_t stream) {
 	memcpy(tasks, captured, bytes);
 	size_t count = bytes / sizeof *tasks;
 	for (task *t = tasks; t < tasks + count; t++) t->place.stream = (cudaStream_t)stream;
-	ncclResult_t result = check_ready("cudaGraphLaunch", tasks->comm);
+	ncclResult_t result = check_active("cudaGraphLaunch", tasks->comm);
 	if (result == ncclSuccess) result = run_together(tasks, count);
 	free(tasks);
 	return result;
@@ -109,7 +109,8 @@ static ncclResult_t run_tasks(const queue *q) {
 
 static void finish(queue *q, ncclResult_t result) {
 	/* The group's other ranks must not wait for a queue that will not go on. */
-	if (result != ncclSuccess && has_other_ranks(q)) tutti_abort(q->comm->handle, ncclGetLastError(q->comm));
+	if (result != ncclSuccess && has_other_ranks(q) && !only_grows(q->comm, q->batch->tasks, q->batch->task_count))
+		tutti_abort(q->comm->handle, ncclGetLastError(q->comm));
 	pthread_mutex_lock(&q->batch->lock);
 	q->result = result, q->done = 1;
 	pthread_cond_broadcast(&q->batch->progress);

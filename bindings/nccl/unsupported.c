@@ -5,14 +5,10 @@
 #define REFUSE(name, what) \
 	ncclResult_t name(void) { return fail(ncclInvalidUsage, #name " is not supported: tutti's libnccl has no " what); }
 
-#define DEVICE_API "windows, one-sided calls or device API"
-REFUSE(ncclCommWindowRegister, DEVICE_API)
-REFUSE(ncclCommWindowDeregister, DEVICE_API)
-REFUSE(ncclWinGetUserPtr, DEVICE_API)
+#define DEVICE_API "one-sided calls or device API"
 REFUSE(ncclPutSignal, DEVICE_API)
 REFUSE(ncclSignal, DEVICE_API)
 REFUSE(ncclWaitSignal, DEVICE_API)
-REFUSE(ncclCommQueryProperties, DEVICE_API)
 REFUSE(ncclDevCommCreate, DEVICE_API)
 REFUSE(ncclDevCommDestroy, DEVICE_API)
 REFUSE(ncclGetLsaDevicePointer, DEVICE_API)
@@ -28,12 +24,6 @@ REFUSE(ncclGinInboxA2ACreateRequirement, DEVICE_API)
 REFUSE(ncclGinOutboxCreateRequirement, DEVICE_API)
 REFUSE(ncclLLA2ACreateRequirement, DEVICE_API)
 REFUSE(ncclLsaBarrierCreateRequirement, DEVICE_API)
-REFUSE(ncclCommGetUniqueId, "way to add ranks; make a new communicator")
-REFUSE(ncclCommGrow, "way to add ranks; make a new communicator")
-REFUSE(ncclCommRevoke, "revoked state; call ncclCommShrink with NCCL_SHRINK_ABORT, or ncclCommAbort")
-REFUSE(ncclCommSuspend, "memory to suspend")
-REFUSE(ncclCommResume, "memory to suspend")
-REFUSE(ncclCommMemStats, "memory to suspend")
 REFUSE(ncclSetEncryption, "keys of the program's own; set TUTTI_TLS=1")
 
 #define PARAMETERS "parameters of NCCL's; see docs/reference/settings.md"

@@ -3,7 +3,11 @@
 #define LAST_ERROR ncclGetLastError(NULL)
 #include "check.h"
 
+#include <dirent.h>
 #include <dlfcn.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
 #include <stdint.h>
 #include <sys/mman.h>
 
@@ -13,6 +17,7 @@ enum { SIZE = 3, TOTAL = 0 + 1 + 2, COUNT = 50000 };
 static ncclComm_t comms[SIZE];
 static cudaStream_t streams[SIZE + 1];
 static void *libcudart;
+static const char *variant = ""; /* the second argument */
 
 #define CUDA(name, ...) OK(((int (*)())dlsym(libcudart, #name))(__VA_ARGS__))
 
@@ -302,7 +307,9 @@ static void nonblocking(void) {
 	OK(ncclCommInitRankConfig(&never, 1, id, 0, &background) || ncclCommDestroy(never));
 }
 
+#include "nccl_answers.h"
 #include "nccl_gpu.h"
+#include "nccl_grow.h"
 
 static void version(void) {
 	int number;
@@ -311,7 +318,8 @@ static void version(void) {
 }
 
 int main(int argc, char **argv) {
-	if (argc > 2 && strcmp(argv[2], "gpu") == 0) use_gpu();
+	if (argc > 2) variant = argv[2];
+	if (strcmp(variant, "gpu") == 0) use_gpu();
 	CASE(one_thread);
 	CASE(reductions);
 	CASE(split);
@@ -319,6 +327,20 @@ int main(int argc, char **argv) {
 	CASE(processes);
 	CASE(endings);
 	CASE(nonblocking);
+	CASE(answers);
+	CASE(revocation);
+	CASE(settings);
+	CASE(bounds);
+	CASE(comm_id);
+	CASE(grow);
+	CASE(grow_in_group);
+	CASE(grow_refusals);
+	CASE(grow_nonblocking);
+	CASE(grow_after_shrink);
+	CASE(newcomer_lost);
+	CASE(member_lost);
+	CASE(maker_lost);
+	CASE(grow_killed);
 	CASE(nonblocking_calls);
 	CASE(own_stream);
 	CASE(group_streams);

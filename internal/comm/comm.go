@@ -1,6 +1,7 @@
 package comm
 
 import (
+	"cmp"
 	"io"
 	"time"
 
@@ -54,8 +55,15 @@ func (c *Comm) LocalSize() int { return c.group.localSize }
 // Member describes a rank.
 func (c *Comm) Member(rank int) job.Member { return c.instance.job.Member(c.group.members[rank]) }
 
-// Config returns the job's settings.
-func (c *Comm) Config() job.Config { return c.instance.job.Config() }
+// Config returns the job's settings, as they apply to c.
+func (c *Comm) Config() job.Config {
+	config := c.instance.job.Config()
+	config.GPUBlocks = cmp.Or(config.GPUBlocks, int(c.group.gpuBlocks.Load()))
+	return config
+}
+
+// LimitGPUBlocks bounds the kernels of c, unless the job has a bound. It must come before c's first call on a GPU.
+func (c *Comm) LimitGPUBlocks(most int32) { c.group.gpuBlocks.Store(most) }
 
 // LastAlgorithm returns the algorithm of the latest collective on host memory.
 func (c *Comm) LastAlgorithm() plan.Algorithm {

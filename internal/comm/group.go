@@ -41,6 +41,7 @@ type group struct {
 	suspected time.Time
 
 	notes      notes
+	gpuBlocks  atomic.Int32
 	attachment struct {
 		sync.Mutex
 		io.Closer

@@ -37,6 +37,7 @@ type Config struct {
 	Streams      int           // TCP connections of a busy link; 0 is one
 	TLS          bool
 	Reproducible bool
+	GPUBlocks    int // the most that one of tutti's kernels has; 0 is the default
 
 	Algorithm, Copy, Trace, Metrics string // as the user wrote them; the engine checks them
 

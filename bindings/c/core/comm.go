@@ -19,6 +19,7 @@ import (
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/job"
 	"github.com/tutti/tutti/internal/job/uniqueid"
+	"github.com/tutti/tutti/internal/nccl"
 	"github.com/tutti/tutti/internal/progress"
 )
 
@@ -27,6 +28,7 @@ type communicator struct {
 	*comm.Comm
 	timeout      atomic.Int64
 	interrupting sync.Map // the threads whose handlers are running in the middle of one of its collectives
+	parent       nccl.Parent
 
 	mu      sync.Mutex
 	latest  map[route]*progress.Request // the last queued exchange of each route that has one
@@ -242,6 +244,7 @@ func core_close(self *C.caller, handle C.tutti_comm) C.int {
 		if err != nil {
 			return err
 		}
+		c.parent.Close()
 		if c.interruptedOn(self) { // waiting for the call, or for those behind it, would be waiting for this thread
 			c.Abort(errors.New("closed by a handler that had interrupted a collective"))
 			go c.Close()

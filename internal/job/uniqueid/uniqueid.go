@@ -14,6 +14,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 
@@ -26,28 +27,51 @@ import (
 type ID [tokenEnd + len(addrList{})]byte
 
 const (
-	mark     = "tut1"
-	tokenEnd = len(mark) + 16
+	mark        = "tut1"
+	growMark    = "tug1"
+	addressMark = "tua1" // followed only by the text of an address
+	tokenEnd    = len(mark) + 16
 )
 
 // An addrList is a port, and then as many addresses as fit, each after its length.
 type addrList [108]byte
 
 // New starts a bootstrap root, which closes when all ranks have asked it.
-func New() (id ID, err error) {
-	rand.Read(id[copy(id[:], mark):tokenEnd])
+func New() (ID, error) {
+	id, listener, key, err := open(mark)
+	if err == nil {
+		startRoot(listener, key)
+	}
+	return id, err
+}
+
+// open makes an id of one kind, with the listener and the key of its root.
+func open(kind string) (id ID, _ net.Listener, _ *handshake.Key, _ error) {
+	rand.Read(id[copy(id[:], kind):tokenEnd])
 	key, err := id.key()
 	if err != nil {
-		return ID{}, err
+		return ID{}, nil, nil, err
 	}
 	listener, at, err := listen()
 	if err != nil {
-		return ID{}, err
+		return ID{}, nil, nil, err
 	}
 	copy(id[tokenEnd:], at[:])
-	startRoot(listener, key)
+	return id, listener, key, nil
+}
+
+// At returns the id of a job whose rank 0 serves the rendezvous at HOST:PORT. It is the same in every process, so it has
+// no root and no secret: the token is that of a job which is started by hand.
+func At(addr string) (id ID, err error) {
+	host, text, err := net.SplitHostPort(addr)
+	port, badPort := strconv.ParseUint(text, 10, 16)
+	if err != nil || badPort != nil || host == "" || port == 0 || copy(id[:], addressMark+addr) < len(addressMark+addr) {
+		return ID{}, errors.New("write rank 0's host and a port, such as node1:29400, 10.0.0.1:29400 or [fd00::1]:29400")
+	}
 	return id, nil
 }
+
+func (id *ID) has(kind string) bool { return string(id[:len(kind)]) == kind }
 
 func (id *ID) token() string { return hex.EncodeToString(id[len(mark):tokenEnd]) }
 
@@ -56,10 +80,22 @@ func (id *ID) key() (*handshake.Key, error) { return handshake.NewKey(id.token()
 // ErrInvalid is the error for bytes that are no id.
 var ErrInvalid = errors.New("the id was not made by tutti; all ranks need the same library, and all 128 bytes of the id")
 
+// An invalidError is an id of the wrong kind.
+type invalidError string
+
+func (e invalidError) Error() string { return string(e) }
+func (e invalidError) Unwrap() error { return ErrInvalid }
+
 // Resolve gives c, which has its rank and size, the job's token and rendezvous. It waits for rank 0.
 func (id *ID) Resolve(ctx context.Context, c *job.Config) error {
 	root := (*addrList)(id[tokenEnd:]).targets()
-	if string(id[:len(mark)]) != mark || len(root) == 0 {
+	switch {
+	case id.has(addressMark):
+		c.Addr = strings.TrimRight(string(id[len(addressMark):]), "\x00")
+		return nil
+	case id.has(growMark):
+		return invalidError("the id is from ncclCommGetUniqueId, and serves only ncclCommGrow")
+	case !id.has(mark) || len(root) == 0:
 		return ErrInvalid
 	}
 	h := hello{Rank: int32(c.Rank), Size: int32(c.Size)}
