@@ -2,6 +2,7 @@
 #include "backend.h"
 #include "elastic.h"
 #include "forward.h"
+#include "libnccl.h"
 #include "runtime.h"
 
 FORWARD(join, (tutti_comm *comm), (comm))
@@ -36,6 +37,21 @@ FORWARD(private_elastic_next, (elastic_view *view), (view))
 FORWARD(private_elastic_leave, (uint64_t run), (run))
 FORWARD(private_elastic_ids, (uint64_t run, int present, int64_t *ids), (run, present, ids))
 FORWARD(private_elastic_close, (uint64_t run, const char *reason), (run, reason))
+FORWARD(private_limit_blocks, (tutti_comm comm, int most), (comm, most))
+FORWARD(private_nccl_id, (tutti_id *id), (id))
+FORWARD(private_grow_id, (tutti_comm parent, tutti_id *id), (parent, id))
+FORWARD(private_grow, (tutti_comm parent, tutti_id *id, int rank, int size, tutti_comm *grown), (parent, id, rank, size, grown))
+
+/* FORWARD needs a parameter. */
+tutti_status tutti_private_nccl_settings(void) {
+	static void *_Atomic function;
+	sigset_t saved;
+	caller *self = enter("core_private_nccl_settings", &function, &saved);
+	if (!self) return TUTTI_FAILED;
+	tutti_status status = ((int (*)(caller *))function)(self);
+	leave(&saved);
+	return status;
+}
 
 #define PARAMETERS tutti_comm comm, void *dst, const void *src, size_t count, tutti_type type
 #define ARGUMENTS comm, dst, src, count, type
