@@ -3,12 +3,13 @@
 # Times tutti against Open MPI and MPICH. ARGS narrows it: make compare ARGS='training --ops all_reduce --sizes 64K'.
 .PHONY: compare
 compare:
-	@case " $(ARGS) " in "  " | " -"* | *" torch "* | *" kv "*) $(MAKE) -s python-site >&2 ;; esac
+	@case " $(ARGS) " in "  " | " -"* | *" torch "* | *" recovery "* | *" kv "*) $(MAKE) -s python-site >&2 ;; esac
 	@case " $(ARGS) " in "  " | " -"* | *" callers "*) $(MAKE) -s lib >&2 ;; esac
 	@CGO_ENABLED=0 go build -o build/compare ./internal/bench/compare
 	@openmpi=$$(scripts/install openmpi) && mpich=$$(scripts/install mpich) && pytorch=$$(scripts/install torch-newest) && \
+		torchft=$$(scripts/install torchft) && \
 		PYTHONPATH=$$PWD/build/python build/compare run --tutti "$(abspath $(BUILD))" \
-		--openmpi "$$openmpi" --mpich "$$mpich" --pytorch "$$pytorch" $(ARGS)
+		--openmpi "$$openmpi" --mpich "$$mpich" --pytorch "$$pytorch" --torchft "$$torchft" $(ARGS)
 
 # Times start-up against mpirun, and an all-reduce on 1 Gbit/s links against one TCP stream and Open MPI.
 .PHONY: compare-launch

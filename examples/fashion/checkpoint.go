@@ -14,16 +14,11 @@ import (
 )
 
 // resume starts from the checkpoint if there is one, and else from random weights.
-func (t *trainer) resume(announce bool) error {
-	say := func(format string, args ...any) {
-		if announce {
-			fmt.Fprintf(t.out, format+"\n", args...)
-		}
-	}
+func (t *trainer) resume() error {
 	copy(t.Weights[:], network.Random(1))
 	if t.checkpoint == "" {
 		if restart := os.Getenv("TUTTI_RESTART"); restart != "" && restart != "0" {
-			say("starting over; with -checkpoint FILE, a restart resumes")
+			t.start = "starting over; with -checkpoint FILE, a restart resumes"
 		}
 		return nil
 	}
@@ -32,7 +27,7 @@ func (t *trainer) resume(announce bool) error {
 		return nil
 	}
 	if err == nil {
-		say("resuming from %s at step %d", t.checkpoint, t.Step)
+		t.start = fmt.Sprintf("resuming from %s at step %d", t.checkpoint, t.Step)
 	}
 	return err
 }
@@ -68,5 +63,5 @@ func (s *state) load(path string) error {
 	if len(content) != size+4 || crc32.ChecksumIEEE(content[:size]) != binary.LittleEndian.Uint32(content[size:]) {
 		return fmt.Errorf("%s is damaged, or no checkpoint of this program; remove it, or name another file", path)
 	}
-	return binary.Read(bytes.NewReader(content), binary.LittleEndian, s)
+	return s.Load(bytes.NewReader(content))
 }

@@ -1,7 +1,7 @@
 // Fashion trains a small network on Fashion-MNIST, with each batch shared among the ranks.
 //
 //	tutti run -n 2 -- fashion
-//	tutti run -n 3 --keep-going -- fashion                       # the survivors go on
+//	tutti run -n 3 --elastic 2 -- fashion                        # the survivors go on, and the lost are replaced
 //	tutti run -n 3 --restarts 2 -- fashion -checkpoint weights   # all resume from the file
 package main
 
@@ -12,8 +12,10 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"os/signal"
+	"syscall"
 
-	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/elastic"
 	"github.com/tutti/tutti/examples/internal/dataset"
 )
 
@@ -44,37 +46,18 @@ func command(args []string, out io.Writer) int {
 	return 0
 }
 
-// run joins the job and trains. Whenever a rank is lost, it goes on with the others.
+// run joins the job and trains. At SIGTERM it leaves after the step.
 func run(ctx context.Context, t *trainer) error {
-	comm, err := tutti.Join(ctx)
+	// Any rank may be the first to survive, so each one looks.
+	if err := t.resume(); err != nil {
+		return err
+	}
+	job, err := elastic.Join(ctx, &t.state)
 	if err != nil {
 		return err
 	}
-	// Any rank may become rank 0 before it has heard from the first one, so each one looks.
-	if err = t.resume(comm.Rank() == 0); err == nil {
-		err = t.work(ctx, comm)
-	}
-	for {
-		lost, ok := errors.AsType[*tutti.PeerError](err)
-		if !ok {
-			break
-		}
-		survivors, shrinkErr := comm.Shrink(ctx)
-		if shrinkErr != nil {
-			err = errors.Join(err, shrinkErr)
-			break
-		}
-		comm.Close()
-		comm = survivors
-		if comm.Rank() == 0 {
-			fmt.Fprintf(t.out, "lost rank %d at step %d; going on with %d\n", lost.Rank, t.Step, comm.Size())
-		}
-		err = t.work(ctx, comm)
-	}
-	if err != nil {
-		comm.Abort(err) // tells the other ranks why
-		comm.Close()
-		return err
-	}
-	return comm.Close()
+	told, stop := signal.NotifyContext(ctx, syscall.SIGTERM)
+	defer stop()
+	defer context.AfterFunc(told, job.Leave)()
+	return errors.Join(t.work(ctx, job), job.Close())
 }

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"math"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -18,13 +19,17 @@ import (
 
 // dieAt names a variable that makes the test binary act as the program, with one difference: in
 // the first attempt, the first rank 0 is killed as soon as it has printed the variable's text.
-const dieAt = "FASHION_TEST_DIE_AT"
+// With always set too, so is any rank.
+const (
+	dieAt  = "FASHION_TEST_DIE_AT"
+	always = "FASHION_TEST_ALWAYS"
+)
 
 type fuse string
 
 func (text fuse) Write(p []byte) (int, error) {
 	n, err := os.Stdout.Write(p)
-	if strings.Contains(string(p), string(text)) && os.Getenv("RANK") == "0" && os.Getenv("TUTTI_RESTART") == "0" {
+	if strings.Contains(string(p), string(text)) && (os.Getenv(always) != "" || os.Getenv("RANK") == "0" && os.Getenv("TUTTI_RESTART") == "0") {
 		syscall.Kill(os.Getpid(), syscall.SIGKILL)
 		time.Sleep(time.Minute)
 	}
@@ -96,10 +101,28 @@ func TestTransportsGiveTheSameWeights(t *testing.T) {
 
 func TestSurvivorsGoOn(t *testing.T) {
 	out, _ := launch(t, dieAt+"=10/20", "-n", "3", "--keep-going", "--", os.Args[0], "-data", datasettest.Small(t, 1200), "-epochs", "2")
-	if !regexp.MustCompile(`lost rank 0 at step (9|10); going on with 2`).MatchString(out) {
+	if !regexp.MustCompile(`going on with 2 of 3 ranks: rank 0 .* exited`).MatchString(out) {
 		t.Errorf("no word of the loss in:\n%s", out)
 	}
 	wantResult(t, out, 2)
+}
+
+func TestTwentyKillsCostNoAccuracy(t *testing.T) {
+	if testing.Short() {
+		t.Skip("trains for several seconds")
+	}
+	datasettest.Real(t)
+	var accuracy [2]float64
+	for i, variable := range []string{dieAt + "=never", dieAt + "=images/s " + always + "=1"} {
+		out, err := launch(t, variable, "-n", "3", "--elastic", "3", "--", os.Args[0], "-epochs", "1")
+		if kills := strings.Count(out, "going on with 2 of 3"); err != nil || kills != 20*i {
+			t.Fatalf("%d kills, and the error %v:\n%s", kills, err, out)
+		}
+		accuracy[i], _ = strconv.ParseFloat(lastLines.FindStringSubmatch(out)[1], 64)
+	}
+	if t.Logf("accuracy %v with no kill, %v with 20", accuracy[0], accuracy[1]); accuracy[0] < 0.8 || math.Abs(accuracy[0]-accuracy[1]) > 0.005 {
+		t.Error("want them within half a point, and over 0.8")
+	}
 }
 
 func TestRestartResumes(t *testing.T) {

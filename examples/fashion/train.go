@@ -1,11 +1,14 @@
 package main
 
 import (
+	"bytes"
 	"context"
+	"encoding/binary"
 	"fmt"
 	"io"
 
 	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/elastic"
 	"github.com/tutti/tutti/examples/internal/dataset"
 	"github.com/tutti/tutti/examples/internal/network"
 	"github.com/tutti/tutti/examples/internal/progress"
@@ -30,35 +33,35 @@ type trainer struct {
 	train, test dataset.Set
 	epochs      int
 	checkpoint  string
+	start       string // where the state has come from, if that needs saying
 	out         io.Writer
 }
 
-// work trains to the end on comm, from the state of its rank 0, and reports the result.
-func (t *trainer) work(ctx context.Context, comm *tutti.Comm) error {
-	if err := t.agree(ctx, comm); err != nil {
+// Save and Load carry the state to a rank that joins late.
+func (s *state) Save(w io.Writer) error { return binary.Write(w, binary.LittleEndian, s) }
+func (s *state) Load(r io.Reader) error { return binary.Read(r, binary.LittleEndian, s) }
+
+// work trains to the end, and reports the result.
+func (t *trainer) work(ctx context.Context, job *elastic.Run) error {
+	if t.start != "" && job.Rank() == 0 {
+		fmt.Fprintln(t.out, t.start)
+	}
+	if err := t.learn(ctx, job); err != nil {
 		return err
 	}
-	if err := t.learn(ctx, comm); err != nil {
+	var report bytes.Buffer
+	if err := job.Do(ctx, func(comm *tutti.Comm) error {
+		report.Reset()
+		correct := network.Correct(t.Weights[:], t.test, dataset.Share(t.test.Order(0), comm.Rank(), comm.Size()))
+		return replica.Report(ctx, comm, &report, t.Weights[:], correct, t.test.Len())
+	}); err != nil {
 		return err
 	}
-	correct := network.Correct(t.Weights[:], t.test, dataset.Share(t.test.Order(0), comm.Rank(), comm.Size()))
-	return replica.Report(ctx, comm, t.out, t.Weights[:], correct, t.test.Len())
+	_, err := report.WriteTo(t.out)
+	return err
 }
 
-// agree gives every rank the state of rank 0. After a failure, some may be a step ahead of others.
-// A failed call leaves its buffer undefined, so this works on a copy.
-func (t *trainer) agree(ctx context.Context, comm *tutti.Comm) error {
-	next, step := t.state, []int64{t.Step}
-	for _, buffer := range []tutti.Buffer{tutti.Of(step), tutti.Of(next.Weights[:]), tutti.Of(next.Velocity[:])} {
-		if err := comm.Broadcast(ctx, buffer, 0); err != nil {
-			return err
-		}
-	}
-	t.state, t.Step = next, step[0]
-	return nil
-}
-
-func (t *trainer) learn(ctx context.Context, comm *tutti.Comm) error {
+func (t *trainer) learn(ctx context.Context, job *elastic.Run) error {
 	perEpoch := (t.train.Len() + batchSize - 1) / batchSize
 	steps := t.epochs * perEpoch
 	display := progress.New(t.out, steps, batchSize)
@@ -73,21 +76,26 @@ func (t *trainer) learn(ctx context.Context, comm *tutti.Comm) error {
 		}
 		batch := order[at:min(at+batchSize, len(order))]
 
-		*loss = network.Gradient(gradient, t.Weights[:], t.train, dataset.Share(batch, comm.Rank(), comm.Size()))
-		if err := comm.AllReduce(ctx, tutti.Of(sums), tutti.Of(sums), tutti.Sum); err != nil {
+		// If a rank is lost meanwhile, the others share the batch again.
+		if err := job.Do(ctx, func(comm *tutti.Comm) error {
+			*loss = network.Gradient(gradient, t.Weights[:], t.train, dataset.Share(batch, comm.Rank(), comm.Size()))
+			return comm.AllReduce(ctx, tutti.Of(sums), tutti.Of(sums), tutti.Sum)
+		}); err != nil {
 			return err
 		}
 		t.update(gradient, firstRate*(1-float32(step)/float32(steps))/batchSize)
 
-		if comm.Rank() != 0 {
-			continue
-		}
-		if t.checkpoint != "" && (t.Step%saveEvery == 0 || step == steps-1) {
-			if err := t.save(t.checkpoint); err != nil {
-				return fmt.Errorf("cannot save the checkpoint: %w", err)
+		if job.Rank() == 0 {
+			if t.checkpoint != "" && (t.Step%saveEvery == 0 || step == steps-1) {
+				if err := t.save(t.checkpoint); err != nil {
+					return fmt.Errorf("cannot save the checkpoint: %w", err)
+				}
 			}
+			display.Step(step+1, *loss/float32(len(batch)))
 		}
-		display.Step(step+1, *loss/float32(len(batch)))
+		if err := job.Next(ctx); err != nil {
+			return err
+		}
 	}
 	return nil
 }

@@ -12,7 +12,7 @@ import (
 var costs = []struct {
 	name    string
 	measure func(*run) error
-}{{"callers", (*run).callers}, {"torch", (*run).torch}, {"kv", (*run).kv}, {"scaling", (*run).scaling}, {"idle", (*run).idle}, {"memory", (*run).memory}}
+}{{"callers", (*run).callers}, {"torch", (*run).torch}, {"recovery", (*run).recovery}, {"kv", (*run).kv}, {"scaling", (*run).scaling}, {"idle", (*run).idle}, {"memory", (*run).memory}}
 
 // once starts a peer for one order.
 func (r *run) once(p *peer, ranks int, o order) (bench.Batch, error) {

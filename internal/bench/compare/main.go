@@ -41,6 +41,7 @@ type options struct {
 	OpenMPI string `name:"openmpi" placeholder:"DIR" help:"Where Open MPI is installed."`
 	MPICH   string `name:"mpich" placeholder:"DIR" help:"Where MPICH is installed."`
 	PyTorch string `name:"pytorch" placeholder:"DIR" help:"Where a Python with PyTorch is installed. It must find the package tutti."`
+	TorchFT string `name:"torchft" placeholder:"DIR" help:"Where a Python with torchft is installed."`
 }
 
 func main() {
@@ -117,7 +118,7 @@ func (r *run) all() error {
 		}
 	}
 	for _, c := range costs {
-		if selected(r.Suites, c.name) && (r.wants(tuttiGo) || c.name == "torch") {
+		if selected(r.Suites, c.name) && (r.wants(tuttiGo) || c.name == "torch" || c.name == "recovery") {
 			if err := c.measure(r); err != nil {
 				return fmt.Errorf("%s: %w", c.name, err)
 			}

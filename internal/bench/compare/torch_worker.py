@@ -8,7 +8,7 @@ import socket
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -126,12 +126,21 @@ def trainer(way: str, size: int) -> tuple[Callable[[], None], Callable[[], Tenso
     torch.manual_seed(0)
     width = max(1, math.isqrt(size // 4 // BLOCKS // 8))
     blocks = [nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)) for _ in range(BLOCKS)]
-    model = parallelize(way, nn.Sequential(*blocks))
+    model: nn.Module = nn.Sequential(*blocks)
+    steps: Iterator[int] = itertools.count()
+    if BACKEND == "elastic":
+        import tutti
+
+        run = tutti.Elastic(model)
+        model, steps = run.model, run.steps(10**9)
+    else:
+        model = parallelize(way, nn.Sequential(*blocks))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     probe = torch.rand(8, width)
     batch = probe + (0 if way == "tensor_parallel" else RANK)
 
     def step() -> None:
+        next(steps)
         optimizer.zero_grad()
         nn.functional.mse_loss(model(batch), batch).backward()
         optimizer.step()
@@ -149,6 +158,9 @@ def time_steps(way: str, size: int, count: int) -> tuple[int, int]:
 
 
 def join() -> None:
+    if BACKEND == "elastic":  # which joins with its model, at a port that follows from the folder's name
+        os.environ.update(MASTER_ADDR="localhost", MASTER_PORT=Path(FOLDER).name, TUTTI_TOKEN=FOLDER)
+        return
     if BACKEND == "fake":
         from torch.testing._internal.distributed.fake_pg import FakeStore
 
