@@ -22,6 +22,7 @@ type kubeCommand struct {
 	RDMA      []string          `name:"rdma" placeholder:"RESOURCE[=K]" help:"Give each pod an RDMA device, such as rdma/hca."`
 	Servers   int               `placeholder:"S" help:"Add S pods of parameter servers. The image must then have tutti."`
 	Restarts  int               `placeholder:"K" help:"Restart servers that die, up to K times in all."`
+	Elastic   *int              `placeholder:"MIN" help:"Replace single pods that fail, and go on while MIN ranks live."`
 	Template  *string           `placeholder:"FILE" help:"Start from the pod template or workload in this file. Its first container runs the ranks."`
 
 	Program program `arg:"" passthrough:"partial" help:"The program and its arguments."`
@@ -34,7 +35,7 @@ func (kubeCommand) Help() string {
 func (c *kubeCommand) Run() (err error) {
 	job := kube.Job{
 		Name: c.Name, Namespace: c.Namespace, Labels: c.Label, Image: c.Image, Ranks: c.Ranks, PerPod: c.PerPod,
-		Resources: map[string]int{}, Servers: c.Servers, Restarts: c.Restarts,
+		Resources: map[string]int{}, Servers: c.Servers, Restarts: c.Restarts, Elastic: c.Elastic,
 	}
 	if job.Command, err = c.Program.words(); err != nil {
 		return err

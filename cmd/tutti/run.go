@@ -38,6 +38,10 @@ type runCommand struct {
 	NoBind    bool      `help:"Do not give each rank its own share of the cores."`
 	Unmarked  bool      `help:"Do not mark lines of output with their rank."`
 
+	Elastic *int    `group:"Surviving failures" placeholder:"MIN" help:"Replace lost ranks and hosts, and go on while MIN ranks live."`
+	Join    *string `group:"Surviving failures" placeholder:"HOST:PORT" help:"Add the ranks to the elastic job that has a member there."`
+	Port    *int    `group:"Surviving failures" placeholder:"P" help:"The port of an elastic job, on all its hosts. Default: any free one."`
+
 	Nodes    *int   `group:"One node's share of a larger job" placeholder:"M" help:"The job has M nodes of N ranks each. Default: $$PET_NNODES."`
 	NodeRank *int   `group:"One node's share of a larger job" placeholder:"K" help:"This is node K, from 0. Default: $$PET_NODE_RANK."`
 	Addr     string `group:"One node's share of a larger job" placeholder:"HOST:PORT" help:"A free port of node 0. Default: $$TUTTI_ADDR, or the port after $$MASTER_PORT."`
@@ -69,7 +73,7 @@ func (c *runCommand) Run() error {
 	if c.Ranks != nil || job.Hosts != nil {
 		return runJob(job)
 	}
-	if c.Copy.given || c.KeepGoing || c.Restarts != 0 || c.Servers != 0 || c.Debug != nil || c.Grace != nil || job.Share != nil {
+	if c.Copy.given || c.KeepGoing || c.Restarts != 0 || c.Servers != 0 || c.Debug != nil || c.Grace != nil || job.Share != nil || job.Elastic != nil {
 		return errors.New("these options are for ranks that tutti run starts; add -n N or hosts")
 	}
 	status, err := launch.Become(job)
@@ -93,6 +97,9 @@ func (c *runCommand) job() (job launch.Job, err error) {
 	if c.Grace != nil {
 		job.Grace = cmp.Or(time.Duration(*c.Grace), time.Nanosecond) // 0 would be the default
 	}
+	if job.Elastic, err = c.elastic(); err != nil {
+		return job, err
+	}
 	if c.Hostfile != nil {
 		job.Hosts, err = hostfile.Read(*c.Hostfile)
 	} else if c.Hosts != nil {
@@ -106,6 +113,29 @@ func (c *runCommand) job() (job launch.Job, err error) {
 	}
 	withPython(&job)
 	return job, err
+}
+
+func (c *runCommand) elastic() (*launch.Elastic, error) {
+	switch {
+	case c.Elastic == nil && c.Join != nil:
+		return nil, errors.New("--join adds ranks to an elastic job; add --elastic MIN, with the MIN of the first tutti run")
+	case c.Elastic == nil && c.Port != nil:
+		return nil, errors.New("--port is that of an elastic job; add --elastic MIN, or name the ports of any job in TUTTI_PORTS")
+	case c.Elastic == nil:
+		return nil, nil
+	}
+	elastic := &launch.Elastic{Min: *c.Elastic}
+	if c.Join != nil {
+		if elastic.Join = *c.Join; elastic.Join == "" {
+			return nil, errors.New("--join is empty; write a member's host and the job's port, such as node1:29400")
+		}
+	}
+	if c.Port != nil {
+		if elastic.Port = *c.Port; elastic.Port == 0 {
+			return nil, errors.New("--port is 0; leave it out for any free port")
+		}
+	}
+	return elastic, nil
 }
 
 func (c *runCommand) listedHosts(command []string) ([]hostfile.Host, error) {
@@ -146,7 +176,7 @@ func isLauncher(word string) bool {
 // share returns this node's place in a larger job, if the flags give it one or, as for torchrun, Kubeflow does.
 func (c *runCommand) share() (*launch.Share, error) {
 	nodes, node := c.Nodes, c.NodeRank
-	if c.Ranks != nil && c.Hosts == nil && c.Hostfile == nil {
+	if c.Ranks != nil && c.Hosts == nil && c.Hostfile == nil && c.Join == nil {
 		var errNodes, errNode error
 		if nodes == nil {
 			nodes, errNodes = numberIn("PET_NNODES")

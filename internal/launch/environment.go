@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net"
 	"os"
 	"slices"
 	"strconv"
@@ -71,20 +70,31 @@ func newRunID(job Job) string {
 	return detect.RunIDPrefix + "-" + strings.ToLower(rand.Text()[:12])
 }
 
+// rankVariables are those of one of a node's ranks, given by its number there.
+func (l *launcher) rankVariables(n *node, local int, meeting rendezvous, store bool) []string {
+	return slices.Concat(l.attemptVariables(), meeting.variables(store), n.servers, n.variables(local))
+}
+
 // attemptVariables are the same for all ranks of one attempt. They include those of torchrun.
-func (l *launcher) attemptVariables(restart int) []string {
+func (l *launcher) attemptVariables() []string {
 	hosts := len(l.places)
 	if l.Share != nil {
 		hosts = l.Share.Nodes
 	}
 	env := []string{
 		"WORLD_SIZE=" + strconv.Itoa(l.size), "ROLE_WORLD_SIZE=" + strconv.Itoa(l.size), "ROLE_NAME=default",
-		"GROUP_WORLD_SIZE=" + strconv.Itoa(hosts), "TUTTI_RESTART=" + strconv.Itoa(restart),
-		"TORCHELASTIC_RESTART_COUNT=" + strconv.Itoa(restart), "TORCHELASTIC_MAX_RESTARTS=" + strconv.Itoa(l.Restarts),
+		"GROUP_WORLD_SIZE=" + strconv.Itoa(hosts), "TUTTI_RESTART=" + strconv.Itoa(l.restart),
+		"TORCHELASTIC_RESTART_COUNT=" + strconv.Itoa(l.restart), "TORCHELASTIC_MAX_RESTARTS=" + strconv.Itoa(l.Restarts),
 		"TORCHELASTIC_RUN_ID=" + l.runID,
 	}
-	if l.Share == nil && !l.hasOutsideServers() { // the launchers of shares cannot agree on a token, so their ranks find one themselves
-		env = append(env, "TUTTI_TOKEN="+rand.Text())
+	if l.token != "" {
+		env = append(env, "TUTTI_TOKEN="+l.token)
+	}
+	if l.Elastic != nil {
+		env = append(env, "TUTTI_ELASTIC="+strconv.Itoa(l.Elastic.Min), "TUTTI_JOIN")
+	}
+	if l.joins() {
+		env = append(env, "TUTTI_JOIN="+joinAddresses(l.shared.hosts(), l.shared.port))
 	}
 	if l.Debug != nil {
 		env = append(env, "TUTTI_TIMEOUT=off")
@@ -103,13 +113,16 @@ func (p place) variables(local int) []string {
 // rendezvous is where ranks meet. PyTorch has a port of its own there, since a program may use both.
 type rendezvous struct {
 	host             string
+	others           []string // where else an elastic job may be found
 	port, masterPort int
 }
+
+func (r rendezvous) hosts() []string { return append([]string{r.host}, r.others...) }
 
 // variables say where ranks meet, and whether they find PyTorch's store there.
 func (r rendezvous) variables(store bool) []string {
 	master := strconv.Itoa(r.masterPort)
-	env := []string{"TUTTI_ADDR=" + net.JoinHostPort(r.host, strconv.Itoa(r.port)), "MASTER_ADDR=" + r.host, "MASTER_PORT=" + master}
+	env := []string{"TUTTI_ADDR=" + joinAddresses(r.hosts(), r.port), "MASTER_ADDR=" + r.host, "MASTER_PORT=" + master}
 	if store {
 		return append(env, "TORCHELASTIC_USE_AGENT_STORE=True", "TUTTI_STORE_PORT="+master)
 	}
@@ -121,11 +134,11 @@ func (r rendezvous) variables(store bool) []string {
 func sharedRendezvous(addr string) (r rendezvous, err error) {
 	master := func(name string) string { return cmp.Or(os.Getenv("PET_"+name), os.Getenv(name)) }
 	addr = cmp.Or(addr, os.Getenv("TUTTI_ADDR"))
-	host, port, masterPort := master("MASTER_ADDR"), "", master("MASTER_PORT")
+	hosts, port, masterPort := []string{master("MASTER_ADDR")}, "", master("MASTER_PORT")
 	if addr != "" {
-		host, port, err = net.SplitHostPort(addr)
+		hosts, port, err = splitAddresses(addr)
 	}
-	if err != nil || host == "" || port == "" && masterPort == "" {
+	if err != nil || hosts[0] == "" || port == "" && masterPort == "" {
 		return r, errors.New("--nodes needs the place where ranks meet; add --addr HOST:PORT, with a free port of node 0")
 	}
 	parse := func(text string) int {
@@ -135,7 +148,7 @@ func sharedRendezvous(addr string) (r rendezvous, err error) {
 		}
 		return n
 	}
-	r = rendezvous{host, parse(port), parse(masterPort)}
+	r = rendezvous{hosts[0], hosts[1:], parse(port), parse(masterPort)}
 	if r.port == 0 {
 		r.port = r.masterPort + 1
 	} else if r.masterPort == 0 || r.masterPort == r.port {

@@ -23,8 +23,12 @@ func rankFailure(exit agent.Exit, host string, tail *tail) failure {
 	if exit.Signal != "" {
 		how = "was killed by " + exit.Signal
 	}
+	what := fmt.Sprintf("rank %d (host %s, pid %d) %s", exit.Rank, host, exit.Pid, how)
+	if exit.Error != "" {
+		what = fmt.Sprintf("rank %d (host %s) did not start: %s", exit.Rank, host, exit.Error)
+	}
 	return failure{
-		what:   fmt.Sprintf("rank %d (host %s, pid %d) %s", exit.Rank, host, exit.Pid, how),
+		what:   what,
 		status: exit.Status,
 		// C++ aborts on an exception that nobody catches, and a pipe breaks because its other end has gone.
 		struck: exit.Signal != "" && exit.Signal != "SIGABRT" && exit.Signal != "SIGPIPE",

@@ -5,6 +5,7 @@
 package launch
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -35,7 +36,8 @@ type Job struct {
 	Copy  bool     // ship the program to hosts that lack it
 	Files []string // and these files and folders
 
-	KeepGoing bool // let the others run when a rank fails
+	Elastic   *Elastic // set if lost ranks are replaced
+	KeepGoing bool     // let the others run when a rank fails
 	Restarts  int
 	Debug     *int          // the rank that gets the terminal
 	Grace     time.Duration // 0 is DefaultGrace
@@ -130,10 +132,15 @@ type launcher struct {
 	setup   agent.Setup // what all hosts have in common
 	sources []string    // where the files of setup.Bundle are read from
 	runID   string
-	shared  rendezvous // with a Share
+	shared  rendezvous // with a Share, or of the job to join
 	console *console
 	input   *input
 	signals chan os.Signal
+
+	// These are those of the current attempt.
+	restart int
+	token   string // empty to leave it to the ranks
+	private error  // why no other launcher can know the token of an elastic job
 }
 
 func newLauncher(job Job) (*launcher, error) {
@@ -160,6 +167,11 @@ func newLauncher(job Job) (*launcher, error) {
 			return nil, err
 		}
 	}
+	if l.setup.Elastic = job.Elastic != nil; l.joins() {
+		if l.shared, err = parseJoin(job.Elastic.Join); err != nil {
+			return nil, err
+		}
+	}
 	if job.Copy {
 		if l.sources, err = pack(&l.setup, job.Files); err != nil {
 			return nil, err
@@ -180,5 +192,5 @@ func (l *launcher) check() error {
 	case l.Debug != nil && (*l.Debug < 0 || *l.Debug >= l.size):
 		return fmt.Errorf("--debug is %d, but the ranks are 0 to %d", *l.Debug, l.size-1)
 	}
-	return l.checkServers()
+	return cmp.Or(l.checkElastic(), l.checkServers())
 }

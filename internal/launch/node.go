@@ -26,7 +26,10 @@ const (
 // node is the launcher's end of one agent.
 type node struct {
 	place
-	proxied   bool // its ssh waits for its turn
+	proxied   bool            // its ssh waits for its turn
+	again     bool            // it takes the place of one that was lost
+	ctx       context.Context // ends with hangUp
+	hangUp    context.CancelFunc
 	process   *os.Process
 	to, from  *os.File
 	exited    chan struct{}
@@ -59,7 +62,8 @@ func startNode(ctx context.Context, p place, cmd *exec.Cmd, stderr *stream) (*no
 		return nil, errors.Join(err, to.Close(), from.Close())
 	}
 	n.process = cmd.Process
-	context.AfterFunc(ctx, func() { to.Close() })
+	n.ctx, n.hangUp = context.WithCancel(ctx)
+	context.AfterFunc(n.ctx, func() { to.Close() })
 	go func() {
 		n.exitError = cmd.Wait()
 		stderr.flush()
@@ -78,11 +82,11 @@ func localAgent(self string) *exec.Cmd {
 }
 
 // connect waits for the agent, and returns its platform. A remote login may be silent for limit at a time.
-func (n *node) connect(ctx context.Context, env []string, limit time.Duration) (platform string, err error) {
+func (n *node) connect(env []string, limit time.Duration) (platform string, err error) {
 	login := &impatientReader{file: n.from}
 	from := bufio.NewReader(login)
 	if n.proxied {
-		defer takeTurn(ctx, n.to)()
+		defer takeTurn(n.ctx, n.to)()
 	}
 	if n.remote {
 		login.limit = limit
@@ -98,7 +102,7 @@ func (n *node) connect(ctx context.Context, env []string, limit time.Duration) (
 		return "", err
 	}
 	n.conn = agent.NewConn(from, n.to)
-	context.AfterFunc(ctx, func() { n.conn.Close(ctx.Err()) })
+	context.AfterFunc(n.ctx, func() { n.conn.Close(n.ctx.Err()) })
 	hello, err := agent.Expect[agent.Hello](n.conn)
 	return hello.Platform, err
 }
@@ -155,6 +159,14 @@ func (n *node) abandon() {
 	if n.remote {
 		_ = n.process.Kill()
 	}
+}
+
+// close hangs up on a node, and waits for its process.
+func (n *node) close() {
+	n.hangUp()
+	limit, cancel := context.WithTimeout(context.Background(), hangUpLimit)
+	defer cancel()
+	n.await(limit)
 }
 
 // await waits for the process of a node that was hung up on.

@@ -73,18 +73,14 @@ func (l *launcher) findServers(nodes []*node) error {
 func (l *launcher) newServers() map[int]*rank {
 	servers := map[int]*rank{}
 	for number := range l.Servers {
-		mark, both := fmt.Sprintf("[server %d] ", number), new(tail)
-		servers[agent.ServerRank(number)] = &rank{
-			stdout: &stream{outlet: l.console.stdout, mark: mark, tail: both},
-			stderr: &stream{outlet: l.console.stderr, mark: mark, tail: both},
-		}
+		servers[agent.ServerRank(number)] = newRank(l.console, fmt.Sprintf("[server %d] ", number), false)
 	}
 	return servers
 }
 
 // serverExited ends the job unless the server has been restarted, since no rank can do without it.
 func (s *supervisor) serverExited(n *node, exit agent.ServerExit) {
-	f := serviceFailure(fmt.Sprint("server ", agent.ServerRank(exit.Rank)), exit.Exit, n.host.Name, s.servers[exit.Rank].stderr.tail)
+	f := serviceFailure(fmt.Sprint("server ", agent.ServerRank(exit.Rank)), exit.Exit, n.host.Name, s.servers[exit.Rank].streams(0).stderr.tail)
 	if exit.Restart > 0 {
 		s.console.say("%s; restarting it (%d of %d)", f.what, exit.Restart, s.Restarts)
 	} else {

@@ -42,7 +42,9 @@ func (s *supervisor) forward(sig syscall.Signal) {
 		time.Sleep(settleTime)
 		_ = syscall.Kill(os.Getpid(), syscall.SIGSTOP)
 	default:
-		s.signal(sig)
+		if s.signal(sig); sig == syscall.SIGCONT && s.elastic != nil {
+			s.elastic.resume()
+		}
 	}
 }
 

@@ -2,11 +2,13 @@ package launch
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"slices"
+	"strings"
 	"sync"
 	"syscall"
 	"time"
@@ -35,12 +37,18 @@ type outcome struct {
 
 // attempt runs the job once, with fresh agents, ports and token.
 func (l *launcher) attempt(restart int) outcome {
+	if l.restart, l.token = restart, ""; l.Share == nil && !l.hasOutsideServers() {
+		l.token = rand.Text() // the launchers of shares cannot agree on one, so their ranks find one themselves
+	}
 	ctx, hangUp := context.WithCancel(context.Background())
 	restoreTerminal := noteTerminal()
 	nodes, err := l.startNodes(ctx)
 	started := false
 	defer func() {
 		hangUp()
+		for _, n := range nodes {
+			n.hangUp() // one that came later has a context of its own
+		}
 		limit, cancel := context.WithTimeout(context.Background(), hangUpLimit)
 		defer cancel()
 		for _, n := range nodes {
@@ -54,7 +62,10 @@ func (l *launcher) attempt(restart int) outcome {
 	var meeting []rendezvous
 	go func() {
 		if err == nil {
-			meeting, err = l.prepare(ctx, nodes)
+			meeting, err = l.prepare(nodes)
+		}
+		if err == nil && l.Elastic != nil {
+			err = l.meetElastic(nodes, meeting)
 		}
 		prepared <- err
 	}()
@@ -73,23 +84,17 @@ func (l *launcher) attempt(restart int) outcome {
 				return outcome{status: statusOf(err)}
 			}
 			started = true
-			l.startRanks(nodes, meeting, restart)
-			return l.supervise(ctx, nodes)
+			l.startRanks(nodes, meeting)
+			return l.supervise(ctx, nodes, meeting)
 		}
 	}
 }
 
 // startNodes starts a process for each host, and returns those that it could start.
 func (l *launcher) startNodes(ctx context.Context) (nodes []*node, err error) {
-	self, err := agent.Self()
-	if err != nil {
-		return nil, err
-	}
 	commands, proxied := make([]*exec.Cmd, len(l.places)), make([]bool, len(l.places))
 	err = inParallel(l.places, func(i int, p place) (err error) {
-		if commands[i] = localAgent(self); p.remote {
-			commands[i], proxied[i], err = remoteAgent(ctx, p.host, l.setup.Timeout)
-		}
+		commands[i], proxied[i], err = l.agentCommand(ctx, p)
 		return err
 	})
 	for i := 0; i < len(l.places) && err == nil; i++ {
@@ -103,6 +108,15 @@ func (l *launcher) startNodes(ctx context.Context) (nodes []*node, err error) {
 		err = fmt.Errorf("%w; raise ulimit -n", err)
 	}
 	return nodes, err
+}
+
+// agentCommand returns the command that is a host's agent, or leads to it, and whether that waits for its turn.
+func (l *launcher) agentCommand(ctx context.Context, p place) (cmd *exec.Cmd, proxied bool, err error) {
+	if p.remote {
+		return remoteAgent(ctx, p.host, l.setup.Timeout)
+	}
+	self, err := agent.Self()
+	return localAgent(self), false, err
 }
 
 // inParallel calls do for all items at once. It returns at the first error, and leaves the other calls running.
@@ -138,9 +152,9 @@ func (l *launcher) onHost(n *node, err error) error {
 }
 
 // prepare makes all hosts ready, and returns where each finds the rendezvous. No rank starts unless all can.
-func (l *launcher) prepare(ctx context.Context, nodes []*node) ([]rendezvous, error) {
+func (l *launcher) prepare(nodes []*node) ([]rendezvous, error) {
 	err := l.eachNode(nodes, func(_ int, n *node) (err error) {
-		n.ready, err = l.setUp(ctx, n)
+		n.ready, err = l.setUp(n)
 		return err
 	})
 	if err == nil {
@@ -154,11 +168,11 @@ func (l *launcher) prepare(ctx context.Context, nodes []*node) ([]rendezvous, er
 			nodes[0].ready.Program, nodes[0].host.Name, nodes[i].ready.Program, nodes[i].host.Name)
 	}
 	offer := nodes[0].ready.Offer
-	if l.Share != nil {
-		return []rendezvous{l.shared}, nil
+	if l.Share != nil || l.joins() {
+		return slices.Repeat([]rendezvous{l.shared}, len(nodes)), nil
 	}
 	loopback := offer.Addresses[len(offer.Addresses)-1]
-	meeting := slices.Repeat([]rendezvous{{loopback, offer.Port, offer.MasterPort}}, len(nodes))
+	meeting := slices.Repeat([]rendezvous{{host: loopback, port: offer.Port, masterPort: offer.MasterPort}}, len(nodes))
 	var first sync.Once
 	err = l.eachNode(nodes[1:], func(i int, n *node) error {
 		n.conn.Send(offer)
@@ -175,14 +189,17 @@ func (l *launcher) prepare(ctx context.Context, nodes []*node) ([]rendezvous, er
 	return meeting, err
 }
 
-func (l *launcher) setUp(ctx context.Context, n *node) (agent.Ready, error) {
-	if !l.Copy { // which may well take long
+func (l *launcher) setUp(n *node) (agent.Ready, error) {
+	if !l.Copy && !n.again { // copying may well take long
 		defer time.AfterFunc(slowLogin, func() { l.console.say("still waiting for %s to get ready", n.host.Name) }).Stop()
 	}
 	limit := loginLimit(l.setup.Timeout)
-	platform, err := n.connect(ctx, l.setup.Env, limit)
+	platform, err := n.connect(l.setup.Env, limit)
 	if err == nil && l.Copy {
 		err = l.checkPlatform(platform)
+	}
+	if err == nil && l.Elastic != nil && !strings.HasPrefix(platform, "linux/") {
+		err = fmt.Errorf("--elastic needs Linux to see which ranks are members, and this is %s", platform)
 	}
 	if err != nil {
 		return agent.Ready{}, err
@@ -194,7 +211,7 @@ func (l *launcher) setUp(ctx context.Context, n *node) (agent.Ready, error) {
 		setup.Path = os.Getenv("PATH")
 	}
 	switch setup.Servers = l.serversOn(n.place); {
-	case n.index > 0 && setup.Servers.Numbers == nil || l.Share != nil:
+	case n.index > 0 && setup.Servers.Numbers == nil || l.Share != nil || l.joins() || n.again:
 	case len(l.places) == 1:
 		setup.Meeting = agent.OneHost
 	default:
@@ -214,15 +231,21 @@ func (l *launcher) setUp(ctx context.Context, n *node) (agent.Ready, error) {
 	return agent.Expect[agent.Ready](n.conn)
 }
 
-func (l *launcher) startRanks(nodes []*node, meeting []rendezvous, restart int) {
-	common, store := l.attemptVariables(restart), l.Python != "" && !slices.Contains(l.setup.Env, agent.NoStore)
+// startOrder returns what all hosts' orders to start have in common.
+func (l *launcher) startOrder() agent.Start {
+	return agent.Start{Args: l.Command, Bind: !l.NoBind, Grace: l.Grace}
+}
+
+func (l *launcher) startRanks(nodes []*node, meeting []rendezvous) {
+	// An elastic job can lose any host, and so could not keep a store.
+	store := l.Python != "" && !slices.Contains(l.setup.Env, agent.NoStore) && l.Elastic == nil
 	for i, n := range nodes {
-		start := agent.Start{Args: l.Command, Bind: !l.NoBind, Grace: l.Grace}
+		start := l.startOrder()
 		if n.index == 0 && store {
 			start.Store = &agent.Store{Port: meeting[i].masterPort, Private: l.Share == nil && len(nodes) == 1}
 		}
 		for local, rank := range n.ranks {
-			r := agent.Rank{Rank: rank, Env: slices.Concat(common, meeting[i].variables(store), n.servers, n.variables(local))}
+			r := agent.Rank{Rank: rank, Env: l.rankVariables(n, local, meeting[i], store)}
 			if rank == l.reader() {
 				r.Stdin, r.Window = l.stdinFor(n.place), windowSize()
 			}

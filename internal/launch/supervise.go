@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -33,7 +34,8 @@ type supervisor struct {
 	servers map[int]*rank // likewise
 	events  chan event
 	taken   chan struct{}
-	working int // nodes that are neither done nor lost
+	elastic *replacer // nil unless the job is
+	working int       // nodes that are neither done nor lost
 
 	failures []failure
 	failedAt time.Time // of the first
@@ -55,9 +57,32 @@ type supervisor struct {
 }
 
 type rank struct {
-	stdout, stderr *stream
-	ended, frozen  bool
+	// The streams of its latest two processes: the last output of one may come after the start of the next.
+	recent        [2]atomic.Pointer[streams]
+	newStreams    func() *streams
+	ended, frozen bool
 }
+
+// streams are those of one process.
+type streams struct{ stdout, stderr *stream }
+
+func newRank(c *console, mark string, direct bool) *rank {
+	r := &rank{newStreams: func() *streams {
+		both := new(tail)
+		return &streams{
+			stdout: &stream{outlet: c.stdout, mark: mark, direct: direct, tail: both},
+			stderr: &stream{outlet: c.stderr, mark: mark, direct: direct, tail: both},
+		}
+	}}
+	r.renew(0)
+	r.renew(1)
+	return r
+}
+
+// streams returns those of the process that the rank has after so many restarts.
+func (r *rank) streams(restart int) *streams { return r.recent[restart%2].Load() }
+
+func (r *rank) renew(restart int) { r.recent[restart%2].Store(r.newStreams()) }
 
 // event is a message from a node, or the error that ended its connection.
 type event struct {
@@ -65,13 +90,17 @@ type event struct {
 	message any
 }
 
-func (l *launcher) supervise(ctx context.Context, nodes []*node) outcome {
+func (l *launcher) supervise(ctx context.Context, nodes []*node, meeting []rendezvous) outcome {
 	s := &supervisor{launcher: l, nodes: nodes, working: len(nodes),
 		ranks: map[int]*rank{}, servers: l.newServers(), events: make(chan event), taken: make(chan struct{}, 1)}
 	for _, n := range nodes {
 		for _, r := range n.ranks {
 			s.ranks[r] = l.newRank(r)
 		}
+	}
+	var ticks <-chan time.Time
+	if l.Elastic != nil {
+		s.elastic, ticks = newReplacer(ctx, s, meeting), time.Tick(pollTime)
 	}
 	for _, n := range nodes {
 		if stdin := l.stdinFor(n.place); n.holds(l.reader()) && stdin != agent.Inherited {
@@ -91,6 +120,8 @@ func (l *launcher) supervise(ctx context.Context, nodes []*node) outcome {
 		case <-broken:
 			broken = nil
 			s.interrupt(syscall.SIGPIPE, syscall.SIGTERM)
+		case <-ticks:
+			s.elastic.decide()
 		case <-s.timer:
 			s.timer = nil
 			s.onTimer()
@@ -104,11 +135,7 @@ func (l *launcher) newRank(r int) *rank {
 	if !direct && !l.Unmarked {
 		mark = fmt.Sprintf("[%*d] ", len(strconv.Itoa(l.size-1)), r)
 	}
-	both := new(tail)
-	return &rank{
-		stdout: &stream{outlet: l.console.stdout, mark: mark, direct: direct, tail: both},
-		stderr: &stream{outlet: l.console.stderr, mark: mark, direct: direct, tail: both},
-	}
+	return newRank(l.console, mark, direct)
 }
 
 // listen passes a node's messages on, the last being Done or an error.
@@ -151,10 +178,14 @@ func (s *supervisor) post(ctx context.Context, e event) {
 func (s *supervisor) print(n *node, output <-chan agent.Output) {
 	printed := 0
 	for m := range output {
-		if r := cmp.Or(s.ranks[m.Rank], s.servers[m.Rank]); r != nil && m.Stderr {
-			_, _ = r.stderr.Write(m.Data)
-		} else if r != nil {
-			_, _ = r.stdout.Write(m.Data)
+		if r := cmp.Or(s.ranks[m.Rank], s.servers[m.Rank]); r != nil {
+			out := r.streams(m.Restart).stdout
+			if m.Stderr {
+				out = r.streams(m.Restart).stderr
+			}
+			if _, _ = out.Write(m.Data); len(m.Data) == 0 {
+				out.flush()
+			}
 		}
 		if printed++; printed == agent.OutputWindow/4 {
 			n.conn.Send(agent.Printed{Count: printed})
@@ -162,12 +193,26 @@ func (s *supervisor) print(n *node, output <-chan agent.Output) {
 		}
 	}
 	for _, r := range n.ranks {
-		s.ranks[r].stdout.flush()
-		s.ranks[r].stderr.flush()
+		for restart := range 2 {
+			s.ranks[r].streams(restart).stdout.flush()
+			s.ranks[r].streams(restart).stderr.flush()
+		}
 	}
 }
 
 func (s *supervisor) handle(e event) {
+	if s.elastic == nil || !s.elastic.handle(e) {
+		s.note(e)
+	}
+	if s.elastic != nil {
+		s.elastic.decide()
+	} else {
+		s.dismiss()
+		s.decide()
+	}
+}
+
+func (s *supervisor) note(e event) {
 	switch m := e.message.(type) {
 	case agent.Exit:
 		s.exited(e.node, m)
@@ -184,8 +229,6 @@ func (s *supervisor) handle(e event) {
 	case drained:
 		s.working--
 	}
-	s.dismiss()
-	s.decide()
 }
 
 func (s *supervisor) exited(n *node, exit agent.Exit) {
@@ -198,7 +241,7 @@ func (s *supervisor) exited(n *node, exit agent.Exit) {
 	// Once the ranks have been asked to end, a failure is the launcher's own doing. SIGKILL before its time is not.
 	if s.stopped.IsZero() || s.interrupted != 0 && !s.failedFirst || exit.Signal == "SIGKILL" && !s.killed {
 		s.spoiled = s.spoiled || s.finished > 0 && exit.Signal == ""
-		s.fail(rankFailure(exit, n.host.Name, r.stderr.tail))
+		s.fail(rankFailure(exit, n.host.Name, r.streams(exit.Restart).stderr.tail))
 	}
 }
 

@@ -50,14 +50,18 @@ func Serve() {
 		conn.Close(errors.New("the guard is gone"))
 	}()
 	if err := serve(conn, early); err != nil {
-		failure := Failure{Text: err.Error(), Status: 1}
-		errors.As(err, &failure)
-		conn.Send(failure)
+		conn.Send(failureOf(err))
 	}
 	// The launcher hangs up once it has read everything.
 	for conn.ctx.Err() == nil {
 		_, _ = conn.Receive()
 	}
+}
+
+func failureOf(err error) Failure {
+	failure := Failure{Text: err.Error(), Status: 1}
+	errors.As(err, &failure)
+	return failure
 }
 
 func serve(conn *Conn, early chan os.Signal) error {
@@ -75,12 +79,13 @@ func serve(conn *Conn, early chan os.Signal) error {
 	if err != nil {
 		return err
 	}
-	place, err := reserve(setup.Meeting)
+	place, err := reserve(setup)
 	if err != nil {
 		return err
 	}
 	defer place.release()
-	conn.Send(Ready{Program: program, Offer: place.offer, ServerPorts: ports})
+	host, _ := os.Hostname()
+	conn.Send(Ready{Program: program, Host: host, Offer: place.offer, ServerPorts: ports})
 	for {
 		message, err := conn.Receive()
 		if err != nil {
@@ -93,12 +98,15 @@ func serve(conn *Conn, early chan os.Signal) error {
 				return err
 			}
 			conn.Send(Reached{Address: address})
+		case Hold:
+			conn.Send(place.holdFor(message))
 		case Start:
 			place.handOver()
 			signals := make(chan os.Signal, 1)
 			signal.Notify(signals, endings...)
 			signal.Stop(early)
 			f := newFamily(conn, servers)
+			f.elastic = setup.Elastic
 			if message.Store != nil {
 				if f.store, err = message.Store.start(setup.Python, message.Ranks); err != nil {
 					return err

@@ -34,9 +34,14 @@ type meetingPlace struct {
 	listener net.Listener // answers probes
 }
 
-func reserve(meeting Meeting) (*meetingPlace, error) {
+func reserve(setup Setup) (*meetingPlace, error) {
 	m := &meetingPlace{offer: Offer{Addresses: []string{address.Loopback().String()}}}
-	if meeting == Elsewhere {
+	if setup.Meeting == ManyHosts || setup.Elastic {
+		if err := m.offerAddresses(); err != nil {
+			return nil, err
+		}
+	}
+	if setup.Meeting == Elsewhere {
 		return m, nil
 	}
 	ports, err := address.PortsFromEnv()
@@ -57,7 +62,7 @@ func reserve(meeting Meeting) (*meetingPlace, error) {
 	if m.offer.MasterPort = masterPort; !portsCanBeHeld {
 		m.hold.Close()
 	}
-	if err == nil && meeting == ManyHosts {
+	if err == nil && setup.Meeting == ManyHosts {
 		err = m.answerProbes()
 	}
 	return m, err
@@ -104,8 +109,23 @@ func bind(port int, reuse bool) (*os.File, error) {
 	return os.NewFile(uintptr(fd), "port"), nil
 }
 
-// answerProbes offers this host's addresses, and tells whoever connects to one that it is the right host.
-func (m *meetingPlace) answerProbes() error {
+// holdFor carries out a Hold. All probes are over by then.
+func (m *meetingPlace) holdFor(order Hold) (held Held) {
+	m.release()
+	ports, err := address.PortsFromEnv()
+	if held.Port = order.Port; held.Port != 0 {
+		m.hold, err = bind(held.Port, true)
+	} else if err == nil {
+		m.hold, held.Port, err = holdPort(cmp.Or(ports, address.DefaultPorts))
+	}
+	if err != nil {
+		held.Error = err.Error()
+	}
+	return held
+}
+
+// offerAddresses adds this host's addresses to the offer.
+func (m *meetingPlace) offerAddresses() error {
 	filter, err := address.FilterFromEnv()
 	if err != nil {
 		return err
@@ -122,6 +142,11 @@ func (m *meetingPlace) answerProbes() error {
 	for _, ip := range slices.Backward(addresses) {
 		m.offer.Addresses = slices.Insert(m.offer.Addresses, 0, ip.String())
 	}
+	return nil
+}
+
+// answerProbes tells whoever connects to the port that this is the right host.
+func (m *meetingPlace) answerProbes() (err error) {
 	if m.listener, err = address.Listen(netip.Addr{}, m.offer.Port); err != nil {
 		return err
 	}

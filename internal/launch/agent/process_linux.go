@@ -60,23 +60,30 @@ func processes() (table []process) {
 	}
 	entries, _ := os.ReadDir("/proc")
 	for _, entry := range entries {
-		pid, err := strconv.Atoi(entry.Name())
-		if err != nil {
-			continue
-		}
-		// The line reads "PID (NAME) STATE PARENT GROUP ...", and NAME may hold anything.
-		stat, _ := os.ReadFile("/proc/" + entry.Name() + "/stat")
-		open, shut := bytes.IndexByte(stat, '('), bytes.LastIndexByte(stat, ')')
-		if fields := strings.Fields(string(stat[shut+1:])); len(fields) > 31 {
-			p := process{pid: pid, name: string(stat[open+1 : shut])}
-			p.parent, _ = strconv.Atoi(fields[1])
-			p.group, _ = strconv.Atoi(fields[2])
-			p.ignored, _ = strconv.ParseUint(fields[30], 10, 64)
-			p.caught, _ = strconv.ParseUint(fields[31], 10, 64)
+		if p := describeProcess(entry.Name()); p.pid != 0 {
 			table = append(table, p)
 		}
 	}
 	return table
+}
+
+// describeProcess returns the row for a name in /proc, which is zero if that is no process.
+func describeProcess(name string) (p process) {
+	pid, err := strconv.Atoi(name)
+	if err != nil {
+		return p
+	}
+	// The line reads "PID (NAME) STATE PARENT GROUP ...", and NAME may hold anything.
+	stat, _ := os.ReadFile("/proc/" + name + "/stat")
+	open, shut := bytes.IndexByte(stat, '('), bytes.LastIndexByte(stat, ')')
+	if fields := strings.Fields(string(stat[shut+1:])); len(fields) > 31 {
+		p = process{pid: pid, name: string(stat[open+1 : shut])}
+		p.parent, _ = strconv.Atoi(fields[1])
+		p.group, _ = strconv.Atoi(fields[2])
+		p.ignored, _ = strconv.ParseUint(fields[30], 10, 64)
+		p.caught, _ = strconv.ParseUint(fields[31], 10, 64)
+	}
+	return p
 }
 
 // Guard runs the agent as its child, with the given arguments, and kills whatever that leaves behind. Either of the

@@ -16,6 +16,8 @@ func Guard(...string) error { Serve(); return nil }
 
 func processes() []process { return nil }
 
+func describeProcess(string) process { return process{} }
+
 func adoptOrphans(string) error { return nil }
 
 func killDescendants() {}

@@ -9,7 +9,7 @@ import (
 
 // Protocol numbers the messages below. A launcher only uses an agent with its own number, so raise it with any
 // change to them.
-const Protocol = 2
+const Protocol = 3
 
 // Greeting is the line with which an agent begins. What comes before it is a login script's chatter.
 const Greeting = "tutti-agent"
@@ -48,6 +48,7 @@ type (
 		Timeout time.Duration // how long the launcher may be silent; 0 is forever
 		Meeting Meeting
 		Servers Servers
+		Elastic bool
 	}
 
 	// Want lists the files that the host lacks, by their index in Bundle.All.
@@ -56,9 +57,10 @@ type (
 	// Chunk is a piece of the next wanted file. An empty one ends the file.
 	Chunk struct{ Data []byte }
 
-	// Ready says that the ranks can start. The first host, and any with servers, adds where it is found.
+	// Ready says that the ranks can start. The first host, any with servers, and all of an elastic job add where they are found.
 	Ready struct {
 		Program     string // where it was found
+		Host        string // its own name
 		Offer       Offer
 		ServerPorts []int
 	}
@@ -77,16 +79,17 @@ type (
 	Start struct {
 		Args  []string
 		Ranks []Rank
+		Later bool // they wait for their Spawn
 		Bind  bool
 		Store *Store        // on the first host of a job in Python
 		Grace time.Duration // from a signal to the agent itself until it kills the ranks
 	}
 
-	// Output is something that a rank wrote.
+	// Output is something that a rank wrote. An empty one ends a stream.
 	Output struct {
-		Rank   int
-		Stderr bool
-		Data   []byte
+		Rank, Restart int
+		Stderr        bool
+		Data          []byte
 	}
 
 	// Printed makes room for so many more Output messages.
@@ -94,9 +97,10 @@ type (
 
 	// Exit says that a rank has ended. Its last Output may follow.
 	Exit struct {
-		Rank, Pid int
-		Status    int    // as a shell gives it
-		Signal    string // such as "SIGKILL", if one ended it
+		Rank, Restart, Pid int
+		Status             int    // as a shell gives it
+		Signal             string // such as "SIGKILL", if one ended it
+		Error              string // why it could not be started, in place of a Pid
 	}
 
 	// Stopped says that a signal has stopped a rank, or let it go on.
@@ -144,10 +148,11 @@ const (
 
 // Rank is one process to start.
 type Rank struct {
-	Rank   int
-	Env    []string
-	Stdin  Stdin
-	Window Window // for Terminal
+	Rank    int
+	Restart int // how many it has had before, in an elastic job
+	Env     []string
+	Stdin   Stdin
+	Window  Window // for Terminal
 }
 
 // Stdin says what a rank reads.

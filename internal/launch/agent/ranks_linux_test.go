@@ -15,13 +15,10 @@ func TestARankWhoseGroupWasSeenEmptyStillEnds(t *testing.T) {
 	defer cmd.Process.Release()
 	silence, open := io.Pipe()
 	defer open.Close()
-	f := &family{conn: NewConn(silence, io.Discard), ranks: map[int]int{cmd.Process.Pid: 0}, servers: new(serverPool)}
-	f.gone.Store(cmd.Process.Pid, true)
-	ended := make(chan struct{})
-	f.reap(f.ranks, ended)
-	select {
-	case <-ended:
-	default:
+	f, pid := newFamily(NewConn(silence, io.Discard), new(serverPool)), cmd.Process.Pid
+	f.ranks[pid], f.running[pid] = 0, new(child)
+	f.gone.Store(pid, true)
+	if f.reap(); len(f.running) > 0 {
 		t.Error("the rank's end went unnoticed")
 	}
 }

@@ -45,6 +45,7 @@ func (f *family) forward(sig syscall.Signal) {
 	case !Ends(sig):
 		f.ask(sig, map[int]bool{})
 	case !f.stopping.Swap(true):
+		notify(f.changed)
 		asked := map[int]bool{}
 		f.ask(sig, asked)
 		f.servers.suspend(unix.SIGCONT)
@@ -67,17 +68,18 @@ func (f *family) kill() {
 		}
 	}
 	f.killed.Store(true)
+	notify(f.changed)
 }
 
 // ask signals each rank, and notes in asked whom it has signalled. Where processes cannot be listed, the whole
 // groups get the signal.
 func (f *family) ask(sig syscall.Signal, asked map[int]bool) {
-	table := processes()
+	ranks, table := f.groups(), processes()
 	if table == nil {
 		f.signal(sig)
 	}
 	for _, p := range table {
-		if _, isRank := f.ranks[p.pid]; isRank && p.parent == os.Getpid() {
+		if _, isRank := ranks[p.pid]; isRank && p.parent == os.Getpid() {
 			p.ask(sig, asked, table)
 		}
 	}
@@ -85,8 +87,9 @@ func (f *family) ask(sig syscall.Signal, asked map[int]bool) {
 
 // askOrphans signals what is left in the groups of ranks that have ended. Such a rank may have been a mere wrapper.
 func (f *family) askOrphans(sig syscall.Signal, asked map[int]bool, table []process) {
+	ranks := f.groups()
 	for _, p := range table {
-		if _, ofRank := f.ranks[p.group]; ofRank && p.parent == os.Getpid() && !asked[p.pid] &&
+		if _, ofRank := ranks[p.group]; ofRank && p.parent == os.Getpid() && !asked[p.pid] &&
 			!slices.ContainsFunc(table, func(leader process) bool { return leader.pid == p.group }) {
 			p.ask(sig, asked, table)
 		}
@@ -113,7 +116,7 @@ func (p process) ask(sig syscall.Signal, asked map[int]bool, table []process) {
 
 // signal signals the process groups of all ranks, and reports whether any has a process left.
 func (f *family) signal(sig syscall.Signal) (alive bool) {
-	for pid := range f.ranks {
+	for pid := range f.groups() {
 		alive = f.signalGroup(pid, sig) || alive
 	}
 	return alive

@@ -41,7 +41,7 @@ func (f *family) openFiles(rank Rank) (files []*os.File, err error) {
 		if err != nil {
 			return files, err
 		}
-		f.relay(r, Output{Rank: rank.Rank, Stderr: stderr})
+		f.relay(r, Output{Rank: rank.Rank, Restart: rank.Restart, Stderr: stderr})
 		files = append(files, w)
 	}
 	return files, nil
@@ -61,8 +61,12 @@ func noInput() (*os.File, error) {
 
 // relay sends what it reads from a file as copies of the given message, in the background.
 func (f *family) relay(file *os.File, output Output) {
-	f.outputs = append(f.outputs, file)
+	f.outputs.Store(file, true)
 	f.relays.Go(func() {
+		if f.elastic { // which may start any number of processes
+			defer f.outputs.Delete(file)
+			defer file.Close()
+		}
 		buf := make([]byte, 64<<10)
 		for {
 			n, err := file.Read(buf)
@@ -71,13 +75,16 @@ func (f *family) relay(file *os.File, output Output) {
 				continue
 			}
 			output.Data = bytes.Clone(buf[:n])
-			if err != nil {
+			if err != nil && !f.elastic {
 				return
 			}
 			select {
 			case f.unprinted <- struct{}{}:
 				f.conn.Send(output)
 			case <-f.conn.ctx.Done():
+				return
+			}
+			if err != nil {
 				return
 			}
 		}
@@ -97,8 +104,8 @@ func readable(file *os.File) (ready bool) {
 
 // drain waits until all output is on its way.
 func (f *family) drain() {
-	for _, file := range f.outputs {
-		_ = file.SetReadDeadline(time.Now().Add(drainLimit))
+	for file := range f.outputs.Range {
+		_ = file.(*os.File).SetReadDeadline(time.Now().Add(drainLimit))
 	}
 	f.relays.Wait()
 }

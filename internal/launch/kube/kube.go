@@ -4,6 +4,7 @@ package kube
 
 import (
 	"bytes"
+	"cmp"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -32,6 +33,7 @@ type Job struct {
 	PerPod    int            // ranks; with more than one, the image must have tutti
 	Servers   int            // parameter servers
 	Restarts  int            // of those
+	Elastic   *int           // the fewest ranks with which it goes on, if lost pods are replaced
 	Resources map[string]int // the devices of each pod
 	Template  *Template      // from ReadTemplate; Manifest changes it
 }
@@ -61,7 +63,7 @@ func Manifest(job Job) ([]byte, error) {
 	if own, ok := job.Template.metadata["namespace"]; ok && job.Namespace == "" {
 		job.Namespace = fmt.Sprint(own)
 	}
-	if err := job.check(); err != nil {
+	if err := cmp.Or(job.check(), job.checkElastic()); err != nil {
 		return nil, err
 	}
 	servers, err := job.addServers()
@@ -73,7 +75,7 @@ func Manifest(job Job) ([]byte, error) {
 		return nil, err
 	}
 	secret := object{"apiVersion": "v1", "kind": "Secret", "metadata": job.metadata(), "stringData": object{"token": rand.Text()}}
-	own := slices.Concat([]object{secret}, job.objects(template, 0), servers) // one failed pod ends the job
+	own := slices.Concat([]object{secret}, job.objects(template, 0), servers) // one failed pod ends the job, unless it is elastic
 	var documents [][]byte
 	for _, o := range slices.Concat(job.others(own), own) {
 		document, err := yaml.Marshal(o)
@@ -118,6 +120,13 @@ func (j Job) metadata() object {
 
 // objects returns the Service and the Job of j's pods.
 func (j Job) objects(template object, backoffLimit int) []object {
+	spec := merge(j.Template.settings, object{
+		"completionMode": "Indexed", "completions": j.pods(), "parallelism": j.pods(),
+		"backoffLimit": backoffLimit, "template": template,
+	})
+	if j.Elastic != nil {
+		j.replaceSinglePods(spec)
+	}
 	return []object{
 		{"apiVersion": "v1", "kind": "Service", "metadata": j.metadata(), "spec": object{
 			"clusterIP": "None",
@@ -125,10 +134,7 @@ func (j Job) objects(template object, backoffLimit int) []object {
 			// Ranks need each other in order to become ready.
 			"publishNotReadyAddresses": true,
 		}},
-		{"apiVersion": "batch/v1", "kind": "Job", "metadata": merge(j.Template.metadata, j.metadata()), "spec": merge(j.Template.settings, object{
-			"completionMode": "Indexed", "completions": j.pods(), "parallelism": j.pods(),
-			"backoffLimit": backoffLimit, "template": template,
-		})},
+		{"apiVersion": "batch/v1", "kind": "Job", "metadata": merge(j.Template.metadata, j.metadata()), "spec": spec},
 	}
 }
 

@@ -81,7 +81,11 @@ func (j Job) fillContainer(e *editor, container object) {
 	var command []string
 	if j.PerPod > 1 {
 		command = []string{"tutti", "run", "-n", strconv.Itoa(j.PerPod),
-			"--nodes", strconv.Itoa(j.pods()), "--node-rank", "$(JOB_COMPLETION_INDEX)", "--"}
+			"--nodes", strconv.Itoa(j.pods()), "--node-rank", "$(JOB_COMPLETION_INDEX)"}
+		if j.Elastic != nil {
+			command = append(command, "--elastic", strconv.Itoa(*j.Elastic))
+		}
+		command = append(command, "--")
 	}
 	for _, word := range j.Command {
 		command = append(command, literal(word))
@@ -102,10 +106,17 @@ func (j Job) fillContainer(e *editor, container object) {
 func (j Job) environment(e *editor, own []object) []object {
 	plain := func(name, value string) object { return object{"name": name, "value": value} }
 	first := j.Name + "-0." + j.Name
+	addr := first + ":" + rendezvousPort
+	if j.Elastic != nil { // the Service's own name stands for all pods
+		addr += "," + j.Name + ":" + rendezvousPort
+	}
 	env := []object{
-		plain("MASTER_ADDR", first), plain("MASTER_PORT", masterPort), plain("TUTTI_ADDR", first+":"+rendezvousPort),
+		plain("MASTER_ADDR", first), plain("MASTER_PORT", masterPort), plain("TUTTI_ADDR", addr),
 		{"name": "TUTTI_TOKEN", "valueFrom": object{"secretKeyRef": object{"name": j.Name, "key": "token"}}},
 		plain("WORLD_SIZE", strconv.Itoa(j.Ranks)),
+	}
+	if j.Elastic != nil {
+		env = append(env, plain("TUTTI_ELASTIC", strconv.Itoa(*j.Elastic)))
 	}
 	if j.PerPod == 1 {
 		index := object{"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}

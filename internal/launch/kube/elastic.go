@@ -1,0 +1,37 @@
+package kube
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"syscall"
+)
+
+// maxFailures is how often an index of an elastic job may fail. Kubernetes never forgets a failure, so this is more than
+// tutti run allows in a row.
+const maxFailures = 20
+
+func (j Job) checkElastic() error {
+	switch {
+	case j.Elastic == nil:
+	case *j.Elastic < 1 || *j.Elastic > j.Ranks:
+		return fmt.Errorf("--elastic is %d, and must be the fewest ranks with which the job may go on: 1 to %d", *j.Elastic, j.Ranks)
+	case j.Servers > 0:
+		return errors.New("--elastic cannot be used with --servers, whose workers are fixed")
+	}
+	return nil
+}
+
+// replaceSinglePods changes a Job's spec so that each index has its own retries. A pod that is evicted, preempted or
+// deleted uses up none. The Job fails as a whole once too few indexes are left.
+func (j Job) replaceSinglePods(spec object) {
+	delete(spec, "backoffLimit")
+	spec["backoffLimitPerIndex"] = maxFailures
+	spec["maxFailedIndexes"] = j.pods() - (*j.Elastic+j.PerPod-1)/j.PerPod
+	policy, _ := spec["podFailurePolicy"].(object)
+	own, _ := policy["rules"].([]any) // the first rule that matches counts
+	spec["podFailurePolicy"] = object{"rules": append(slices.Clone(own),
+		object{"action": "Ignore", "onPodConditions": []object{{"type": "DisruptionTarget", "status": "True"}}},
+		object{"action": "Ignore", "onExitCodes": object{"operator": "In", "values": []int{128 + int(syscall.SIGTERM)}}},
+	)}
+}
