@@ -73,6 +73,9 @@ func (j *Job) listRanks() []status.Rank {
 	ranks := make([]status.Rank, j.Size())
 	for rank, s := range j.entries {
 		ranks[rank] = status.Rank{Rank: rank, ID: s.ID, Host: s.Host, Pid: s.Pid}
+		for _, a := range s.addrs {
+			ranks[rank].Addrs = append(ranks[rank].Addrs, a.Addr().String())
+		}
 		if j.states[rank] != nil {
 			ranks[rank].Gone = j.states[rank].cause().Error()
 		} else if rank == j.Rank() && j.excluded != nil {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math/rand/v2"
 	"net"
 	"slices"
 	"strings"
@@ -119,8 +120,8 @@ func (s *Search) scan(ctx context.Context, first int, promoted func(int)) {
 }
 
 func (s *Search) keepTrying(ctx context.Context, stop func(error), i int, found chan<- Found, failed chan<- struct{}) {
-	for start := time.Now(); ; {
-		f, err := s.try(ctx, i)
+	for start, reached := time.Now(), false; ; {
+		f, err := s.try(ctx, i, &reached)
 		if err == nil {
 			select {
 			case found <- f:
@@ -158,16 +159,30 @@ func (s *Search) note(i int, err error, giveUp func([]error) error) error {
 	return giveUp(s.errs)
 }
 
-func (s *Search) try(ctx context.Context, i int) (Found, error) {
+// anyHost returns a target with one of its name's addresses, drawn by lot. A name may stand for all hosts of a job, and
+// a dialler would always take the first that listens.
+func anyHost(ctx context.Context, target string) string {
+	host, port, _ := net.SplitHostPort(target)
+	ips, err := net.DefaultResolver.LookupHost(ctx, host)
+	if err != nil { // the dialler will say so
+		return target
+	}
+	return net.JoinHostPort(ips[rand.IntN(len(ips))], port)
+}
+
+// try makes one attempt. reached says whether the one before has connected, to somebody who was not the peer.
+func (s *Search) try(ctx context.Context, i int, reached *bool) (Found, error) {
 	s.mu.Lock()
 	network, target := "tcp", s.Targets[i]
 	s.mu.Unlock()
 	if strings.HasPrefix(target, "@") {
 		network = "unix"
+	} else if *reached {
+		target = anyHost(ctx, target)
 	}
 	dialer := net.Dialer{Timeout: connectTime, KeepAlive: -1}
 	raw, err := dialer.DialContext(ctx, network, target)
-	if err != nil {
+	if *reached = err == nil; err != nil {
 		return Found{}, plain(err, errTimedOut)
 	}
 	wire.CloseOnFork(raw)

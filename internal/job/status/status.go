@@ -37,10 +37,11 @@ type Census struct {
 
 // A Rank is one row of the status.
 type Rank struct {
-	Rank int    `json:"rank"`
-	ID   int    `json:"id"` // outlasts the rank
-	Host string `json:"host"`
-	Pid  int    `json:"pid"`
+	Rank  int      `json:"rank"`
+	ID    int      `json:"id"` // outlasts the rank
+	Host  string   `json:"host"`
+	Pid   int      `json:"pid"`
+	Addrs []string `json:"addrs,omitempty"` // of its host, in a job that uses the network
 	Activity
 	Gone      string `json:"gone,omitempty"`   // why
 	Silent    bool   `json:"silent,omitempty"` // it gave no answer
