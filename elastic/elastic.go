@@ -38,8 +38,8 @@ type State interface {
 	Load(r io.Reader) error
 }
 
-// ErrLeft is the error of [Run.Next] after [Run.Leave]. Find it with [errors.Is].
-var ErrLeft = elastic.ErrLeft
+// ErrLeft is the error of [Run.Next] after [Run.Leave].
+var ErrLeft = errors.New("tutti: this rank has left the job, as it was told to")
 
 // A Run is one member's part in the training. Only Leave may be called beside another method.
 type Run struct{ inner *elastic.Run }
@@ -72,7 +72,12 @@ func (r *Run) Do(ctx context.Context, fn func(*tutti.Comm) error) error {
 
 // Next is for all members to call between two steps. It admits newcomers, sends them the state, and lets members
 // leave. While the job has fewer than TUTTI_ELASTIC it waits, for at most TUTTI_TIMEOUT. With nothing to do, it makes no call.
-func (r *Run) Next(ctx context.Context) error { return r.inner.Next(ctx) }
+func (r *Run) Next(ctx context.Context) error {
+	if err := r.inner.Next(ctx); err != elastic.ErrLeft {
+		return err
+	}
+	return ErrLeft
+}
 
 // Rank returns this member's rank in the latest Do, Next or Join.
 func (r *Run) Rank() int { return r.inner.Participants().Rank() }

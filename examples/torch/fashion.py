@@ -31,9 +31,13 @@ def load(folder: Path, part: str, device: torch.device) -> tuple[Tensor, Tensor]
     return read("images-idx3", 16).view(-1, 28 * 28), read("labels-idx1", 8).long()
 
 
-def build(way: str, device: torch.device) -> nn.Module:
+def network(device: torch.device) -> nn.Sequential:
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10)).to(device)
+    return nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10)).to(device)
+
+
+def build(way: str, device: torch.device) -> nn.Module:
+    model = network(device)
     if way == "ddp":
         return DistributedDataParallel(model)
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))

@@ -69,8 +69,7 @@ func (r *Run) settle(ctx context.Context, grown bool) (err error) {
 	for err == nil {
 		switch news := r.latest.sum; {
 		case r.latest.own.leaving > 0:
-			r.Abort(ErrLeft)
-			return fmt.Errorf("tutti: this rank has left the job, as %w", ErrLeft)
+			return r.quit(ErrLeft)
 		case news.leaving > 0:
 			err = r.poll(ctx)
 		case news.waiting > 0 && (!grown || r.short()):

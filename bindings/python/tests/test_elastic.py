@@ -6,8 +6,11 @@ import multiprocessing
 import os
 import signal
 import socket
+import subprocess
 import time
+import urllib.request
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -72,6 +75,11 @@ def start(tmp_path):
     for process in itertools.chain(*(job.processes for job in jobs)):
         process.kill()
         process.join()
+
+
+def is_free(port):
+    with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
 
 
 def die(*_):
@@ -281,6 +289,36 @@ def test_calls_of_the_default_group(start):
         dist.destroy_process_group()
 
     assert start(3, program).wait() == [0, -signal.SIGKILL, 0]
+
+
+def test_grow_and_what_the_status_and_the_metrics_say_of_it(start):
+    port = next(port for port in range(19000, 20000, 2) if is_free(port) and is_free(port + 1))
+
+    def program(number, log):
+        comm = tutti.join()
+        if number < 2:
+            assert comm.grow() is comm
+            comm.barrier()
+        if number == 0:
+            die()
+        elif number == 1:
+            comm = comm.shrink()
+        while comm.size < 2:
+            comm = comm.grow()
+        assert comm.all_gather(numpy.array(number)).tolist() == [1, 2]
+        comm.barrier()
+        status = subprocess.check_output(["tutti", "status", str(os.getpid())], text=True)
+        assert "2 ranks; 2 live, 1 lost, 1 joined" in status
+        for offset, member in enumerate([2, 1]):
+            metrics = urllib.request.urlopen(f"http://127.0.0.1:{port + offset}").read().decode()
+            for name, value in ("members", 2), ("joins_total", 1), ("losses_total", 1):
+                assert f'tutti_{name}{{rank="{member}"}} {value}\n' in metrics
+        comm.barrier()
+
+    job = start(2, program, TUTTI_METRICS=f"127.0.0.1:{port}")
+    job.wait(1)
+    job.add()
+    assert job.wait()[1:] == [0, 0]
 
 
 def test_what_is_not_covered_is_refused(start):

@@ -58,9 +58,14 @@ def main(package: Path) -> None:
         for node in ast.parse(source.read_bytes()).body:
             match node:
                 case ast.Assign([ast.Name("__all__")], names) if is_public(source.stem):
-                    for name in ast.literal_eval(names):
-                        for line in sorted(set(describe(f"{module}.{name}", name, source))) or [f"{module}.{name}"]:
-                            print("python", line)
+                    public = ast.literal_eval(names)
+                case ast.If(ast.Name("TYPE_CHECKING"), imports) if source.stem == "__init__":  # loaded on first use
+                    public = [a.name for i in imports if isinstance(i, ast.ImportFrom) for a in i.names if a.asname]
+                case _:
+                    public = []
+            for name in public:
+                for line in sorted(set(describe(f"{module}.{name}", name, source))) or [f"{module}.{name}"]:
+                    print("python", line)
 
 
 if __name__ == "__main__":

@@ -54,7 +54,9 @@ func (r *run) recovery() error {
 			for range r.Runs {
 				step := t.steady()
 				kill, join := t.loseOne(step)
-				steps, kills, joins = append(steps, step.Seconds()), append(kills, kill.Seconds()), append(joins, join.Seconds())
+				if steps, kills = append(steps, step.Seconds()), append(kills, kill.Seconds()); join > 0 {
+					joins = append(joins, join.Seconds())
+				}
 			}
 		}); err != nil {
 			return err
@@ -67,7 +69,7 @@ func (r *run) recovery() error {
 			return r.judge(fmt.Sprintf("%.3f", seconds), seconds <= longestPause)
 		}
 		row := []string{s.name, median(steps), median(kills), fmt.Sprintf("%.3f", slices.Max(kills)), cell(kill - step), ""}
-		if s.name != "torchrun" { // whose ranks all start again
+		if joins != nil { // two ranks have gone on alone
 			row[5] = cell(bench.Median(joins) - step)
 		}
 		rows, lost = append(rows, row), append(lost, kill)

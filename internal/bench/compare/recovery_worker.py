@@ -73,7 +73,7 @@ def with_torchft() -> None:
         t.optimizer.load_state_dict(state[1])
 
     manager = torchft.Manager(
-        pg=torchft.ProcessGroupGloo(timeout=timedelta(seconds=5)),
+        pg=torchft.ProcessGroupGloo(timeout=timedelta(seconds=1)),
         load_state_dict=load,
         state_dict=lambda: [t.net.state_dict(), t.optimizer.state_dict()],
         min_replica_size=RANKS - 1,

@@ -42,7 +42,8 @@ func run() error {
 		series{"tutti", blue, steps.column("tutti")}, series{"Gloo", grey, steps.column("Gloo")})
 	right, errRight := bars("tutti's all-reduce (higher is better)", "speed, relative to the best MPI", "%.2f",
 		ordinary.columns, againstMPI("all_reduce")...)
-	if err := errors.Join(errLeft, errRight); err != nil {
+	kills, errKills := course("images/kills.csv")
+	if err := errors.Join(errLeft, errRight, errKills); err != nil {
 		return err
 	}
 	right.Legend.Add("the best MPI", addParity(right))
@@ -60,7 +61,8 @@ func run() error {
 		grid[i/across][i%across] = p
 	}
 	return errors.Join(
-		chart.Save("images/headline.svg", 3.6*vg.Inch, [][]*plot.Plot{{left, right}}),
+		chart.Save("images/headline.svg", 3.6*vg.Inch, [][]*plot.Plot{{left, right, kills}}),
+		chart.Save("images/kills.svg", 3*vg.Inch, [][]*plot.Plot{{kills}}),
 		chart.Save("images/collectives.svg", 4.6*vg.Inch, grid))
 }
 
