@@ -28,6 +28,7 @@ var completions = [][2]string{
 	{"tutti bench reduce --memory al", "tutti bench reduce --memory alloc"},
 	{"tutti plan reduce -o av", "tutti plan reduce -o avg"},
 	{"tutti plan barrier --algorithm dis", "tutti plan barrier --algorithm dissemination"},
+	{"tutti run --ela", "tutti run --elastic"},
 	{"tutti run --hosts=a:4,b:4 --keep", "tutti run --hosts=a:4,b:4 --keep-going"},
 	{"tutti run --hostfile che", "tutti run --hostfile checkpoint.file"},
 	{"tutti run --hostfile=che", "tutti run --hostfile=checkpoint.file"},

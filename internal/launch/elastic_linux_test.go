@@ -189,6 +189,22 @@ func TestElasticOnOneHost(t *testing.T) {
 		}
 		w.finishes(3)
 	})
+	t.Run("a wrapper that outlives its rank", func(t *testing.T) {
+		w := elastic(t, "-n 3 --elastic 1 --grace 100ms", `[ $RANK = 2 ] && exec "$0"; "$0" || sleep 600`)
+		pids := w.formed(3)
+		w.signal(syscall.SIGKILL, pids[1], pids[2])
+		w.says(`rank 1 \(host host0, pid \d+\) is no longer in the job, and was killed; starting it again`)
+		w.members(3, all, pids[1], pids[2])
+		w.finishes(3)
+	})
+	t.Run("a frozen newcomer", func(t *testing.T) {
+		w := elastic(t, "-n 2 --elastic 1", `[ $TUTTI_RESTART = 1 ] && kill -STOP $$; exec "$0"`, "TUTTI_TIMEOUT=2s")
+		lost := w.formed(2)[1]
+		w.signal(syscall.SIGKILL, lost)
+		w.says(`rank 1 .* gave no sign of life for 4s, and was killed; starting it again`)
+		w.members(2, upTo(2), lost)
+		w.finishes(2)
+	})
 	const broken = `[ $TUTTI_RESTART = 0 ] && exec "$0"; echo no device; exit 7`
 	t.Run("a rank that keeps failing", func(t *testing.T) {
 		w := elastic(t, "-n 2 --elastic 1", broken)
@@ -201,7 +217,7 @@ func TestElasticOnOneHost(t *testing.T) {
 	t.Run("too few are left", func(t *testing.T) {
 		w := elastic(t, "-n 2 --elastic 2", broken, "TUTTI_TIMEOUT=3s")
 		w.signal(syscall.SIGKILL, w.formed(2)[1])
-		w.ends(7, `\[0\] left\n`, `tutti: only 1 of the 2 ranks that --elastic needs has been left for 3s; rank 1 .* status 7; its last lines:\n    no device\n$`)
+		w.ends(7, `\[0\] left\n`, `tutti: for 3s the job has had only 1 of the 2 ranks that --elastic needs; rank 1 .* status 7; its last lines:\n    no device\n$`)
 	})
 	t.Run("none is left", func(t *testing.T) {
 		w := elastic(t, "-n 2 --elastic 1", direct, "TUTTI_TIMEOUT=1h")
@@ -260,6 +276,13 @@ func TestElasticOnOneHost(t *testing.T) {
 	t.Run("a job that is over at once", func(t *testing.T) {
 		tutti(t, "-n 3 --elastic 2", sumProgram(t)).exits(0).prints(sums(3)...)
 	})
+	t.Run("on loopback alone", func(t *testing.T) {
+		w := elastic(t, "-n 1 --elastic 1 --port 7000", direct, "TUTTI_IFACE=lo")
+		if w.formed(1); strings.Fields(on(t, 0, "ss -Hlnt sport = :7000"))[3] != "127.0.0.1:7000" {
+			t.Error("the job listens elsewhere")
+		}
+		w.finishes(1)
+	})
 	t.Run("a lost agent", func(t *testing.T) {
 		w := elastic(t, "-n 2 --elastic 1", direct)
 		w.signal(syscall.SIGKILL, parentOf(t, w.formed(2)[0]))
@@ -272,24 +295,39 @@ func TestElasticOverSSH(t *testing.T) {
 		return
 	}
 	t.Run("the first host is lost and comes back", func(t *testing.T) {
-		w := elastic(t, "--hosts host1,host2,host0 --elastic 2", direct, "TUTTI_TIMEOUT=4s")
+		plugIn := func() { must(t, exec.Command("ip", "-n", "switch", "link", "set", "port1", "master", "bridge").Run()) }
+		defer plugIn()
+		w := elastic(t, "--hosts host1,host2,host0 --elastic 2", direct, "TUTTI_TIMEOUT=3s")
 		pids := w.formed(3)
 		must(t, exec.Command("ip", "-n", "switch", "link", "set", "port1", "nomaster").Run())
-		w.says(`lost host host1, with rank 0: no sign of life for 4s; trying it again`)
-		w.signal(syscall.SIGKILL, pids[1])
+		w.says(`lost host host1, with rank 0: no sign of life for 3s; trying it again`)
+		on(t, 2, fmt.Sprint("kill -9 ", pids[1]))
 		w.members(2, []int{1, 2}, pids[1])
 		w.says(`cannot start on host1: .*; trying on`)
-		must(t, exec.Command("ip", "-n", "switch", "link", "set", "port1", "master", "bridge").Run())
+		plugIn()
 		w.says("host host1 is back")
-		if w.members(3, upTo(3), pids[0]); !isGone(pids[0]) {
-			t.Error("the process that was cut off is left")
+		w.members(3, upTo(3), pids[0])
+		eventually(t, "the process that was cut off is gone", func() bool { return on(t, 1, fmt.Sprintf("ls /proc/%d/stat || :", pids[0]))[0] != '/' })
+		w.finishes(3)
+	})
+	t.Run("a host that only the launcher reaches", func(t *testing.T) {
+		testenv.Program(t, "nft")
+		w := elastic(t, "--hosts host1,host0:2 --elastic 2", direct, "TUTTI_TIMEOUT=2s")
+		cut := w.formed(3)[0]
+		on(t, 1, `nft 'add table ip f; add chain ip f in { type filter hook input priority 0; }; add rule ip f in iifname eth0 tcp dport != 22 drop
+			add chain ip f out { type filter hook output priority 0; }; add rule ip f out oifname eth0 tcp sport != 22 drop'`)
+		w.members(2, []int{1, 2})
+		w.says(`tutti: rank 0 \(host host1, .*; starting it again`)
+		on(t, 1, "nft delete table ip f")
+		if w.members(3, upTo(3), cut); regexp.MustCompile(`(?m)^tutti: rank [12] .*starting it again`).MatchString(w.String()) {
+			t.Error("a rank of the larger side was replaced")
 		}
 		w.finishes(3)
 	})
 	t.Run("a host's agent is asked to end", func(t *testing.T) {
 		w := elastic(t, "--hosts host1:2,host2 --elastic 1", direct)
 		pids := w.formed(3)
-		w.signal(syscall.SIGTERM, parentOf(t, pids[0]))
+		on(t, 1, fmt.Sprintf("kill $(cut -d' ' -f4 /proc/%d/stat)", pids[0]))
 		w.says(`(?s)\] left.*\] left.*host host1 is back`)
 		w.members(3, upTo(3), pids[0], pids[1])
 		w.finishes(3)
@@ -322,10 +360,13 @@ func TestASecondLauncherAddsRanks(t *testing.T) {
 	stranger := prepare(t, "on", slices.Concat([]string{"host1", testenv.Build(t, "cmd/tutti"), "run", "-n", "1"}, strings.Fields(flags), []string{memberProgram(t)})...)
 	stranger.with("TUTTI_TIMEOUT=2s").exits(1, "token").prints()
 
+	on(t, 1, "hostname unknown1") // a name need not resolve
+	on(t, 2, "hostname unknown2")
 	second := elastic(t, flags+" --hosts host1,host2", direct)
 	added := second.members(4, upTo(2))
+	first.says("the job has 4 members, 2 of them started elsewhere")
 	second.says(`(?s)has joined the job.*has joined the job`)
-	second.signal(syscall.SIGKILL, added[1])
+	on(t, 2, fmt.Sprint("kill -9 ", added[1]))
 	second.members(4, upTo(2), added[1])
 
 	// The first launcher's ranks come back through those of the second, which are enough for the job.

@@ -10,6 +10,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/tutti/tutti/internal/testenv"
@@ -82,7 +83,8 @@ type pod struct {
 		Name                string
 		Labels, Annotations map[string]string
 	}
-	Spec struct {
+	Status struct{ Phase string }
+	Spec   struct {
 		Hostname, Subdomain string
 		NodeSelector        map[string]string
 		SecurityContext     struct{ RunAsUser int }
@@ -138,7 +140,9 @@ var (
 
 // runPod does a kubelet's part on a test host: it runs the pod's command with the pod's name, user and variables,
 // on read-only file systems and with no home.
-func (k controlPlane) runPod(p pod, host int) *run {
+func (k controlPlane) runPod(p pod, host int) *run { return k.preparePod(p, host).start() }
+
+func (k controlPlane) preparePod(p pod, host int) *run {
 	values := map[string]string{"$$": "$"}
 	expand := func(text string) string {
 		return reference.ReplaceAllStringFunc(text, func(match string) string {
@@ -167,7 +171,7 @@ func (k controlPlane) runPod(p pod, host int) *run {
 	contain := fmt.Sprintf(`hostname %s; cd /; for m in / /run /dev/shm; do mount -o remount,bind,ro $m; done
 		exec setpriv --reuid %d --regid %[2]d --clear-groups --no-new-privs --bounding-set -all env -i "$@"`,
 		p.Spec.Hostname, p.Spec.SecurityContext.RunAsUser)
-	return prepare(k.t, "on", slices.Concat([]string{fmt.Sprint("host", host), "unshare", "--mount", "--uts", "sh", "-ec", contain, "pod"}, words)...).start()
+	return prepare(k.t, "on", slices.Concat([]string{fmt.Sprint("host", host), "unshare", "--mount", "--uts", "sh", "-ec", contain, "pod"}, words)...)
 }
 
 // publish does cluster DNS's part for pods that run on the hosts of their index.
@@ -177,11 +181,38 @@ func publish(t *testing.T, pods []pod) {
 	}
 }
 
+// publishService gives a headless Service's name the addresses of the first hosts.
+func publishService(t *testing.T, name string, hosts int) {
+	for i := range hosts {
+		on(t, 0, fmt.Sprintf("echo 10.88.0.%d %s >>/etc/hosts", i+1, name))
+	}
+}
+
+// stopPods asks the pods of an elastic job to end.
+func stopPods(t *testing.T, runs []*watched) {
+	for _, r := range runs {
+		r.signal(syscall.SIGTERM, r.containerPid())
+		r.ends(143, "left")
+	}
+}
+
+// containerPid returns the first process of a pod. On another host it is the child of the one that has entered that.
+func (w *watched) containerPid() int {
+	pid := w.Process.Pid
+	if name, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", pid)); string(name) == "nsenter\n" {
+		children, err := os.ReadFile(fmt.Sprintf("/proc/%d/task/%[1]d/children", pid))
+		must(w.t, err)
+		_, err = fmt.Sscan(string(children), &pid)
+		must(w.t, err)
+	}
+	return pid
+}
+
 func TestKubernetes(t *testing.T) {
 	if testenv.Conda(t, "kubernetes"); !enter(t) {
 		return
 	}
-	for _, program := range []string{sumProgram(t), storeProgram(t), testenv.Build(t, "cmd/tutti")} {
+	for _, program := range []string{sumProgram(t), memberProgram(t), storeProgram(t), testenv.Build(t, "cmd/tutti")} {
 		on(t, 0, "install -d -m 755 /run/image; install -m 755 '"+program+"' /run/image")
 	}
 	k := startControlPlane(t)
@@ -239,6 +270,48 @@ func TestKubernetes(t *testing.T) {
 		k.kubectl("patch", "pod", pods[1].Metadata.Name, "--subresource=status", "-p", `{"status": {"phase": "Failed"}}`).exits(0)
 		k.kubectl("wait", "--timeout=1m", "--for=condition=FailureTarget", "job/doomed").exits(0)
 		k.kubectl("wait", "--timeout=1m", "--for=delete", "pod/"+pods[0].Metadata.Name).exits(0)
+	})
+	t.Run("an elastic job replaces single pods", func(t *testing.T) {
+		k.t = t
+		pods := k.submit("spot", 3, "-n", "3", "--elastic", "2", "--name", "spot", "--image", "example", "--", "member")
+		publish(t, pods)
+		publishService(t, "spot", 3)
+		runs := []*watched{watch(k.preparePod(pods[0], 0)), watch(k.preparePod(pods[1], 1)), watch(k.preparePod(pods[2], 2))}
+		runs[1].members(3, upTo(1))
+		on(t, 0, fmt.Sprint("kill -9 ", runs[0].members(3, upTo(1))[0]))
+		runs[1].members(2, upTo(1))
+		k.kubectl("patch", "pod", pods[0].Metadata.Name, "--subresource=status", "-p", `{"status": {"phase": "Failed",
+			"conditions": [{"type": "DisruptionTarget", "status": "True"}]}}`).exits(0)
+
+		next := k.pods("spot", 4)
+		next = slices.DeleteFunc(next, func(p pod) bool { return p.Status.Phase == "Failed" })
+		if len(next) != 3 || next[1].Metadata.Name != pods[1].Metadata.Name || next[2].Metadata.Name != pods[2].Metadata.Name {
+			t.Fatalf("it is not the first pod alone that was replaced: %+v", next)
+		}
+		if count := next[0].Metadata.Annotations["batch.kubernetes.io/job-index-failure-count"]; count != "0" {
+			t.Errorf("after an eviction the index has %q failures", count)
+		}
+		runs[0] = watch(k.preparePod(next[0], 0))
+		for _, r := range runs {
+			r.members(3, upTo(1))
+		}
+		stopPods(t, runs)
+	})
+	t.Run("elastic pods with several ranks", func(t *testing.T) {
+		k.t = t
+		pods := k.submit("pairs", 2, "-n", "4", "--per-pod", "2", "--elastic", "2", "--name", "pairs", "--image", "example", "--", "member")
+		publish(t, pods)
+		publishService(t, "pairs", 2)
+		first, second := watch(k.preparePod(pods[0], 0)), watch(k.preparePod(pods[1], 1))
+		lost := second.members(4, []int{2, 3})[3]
+		on(t, 1, fmt.Sprint("kill -9 ", lost))
+		second.members(4, []int{2, 3}, lost)
+		first.members(4, upTo(2))
+		stopPods(t, []*watched{first})
+		second.members(2, []int{2, 3})
+		first = watch(k.preparePod(pods[0], 0))
+		first.members(4, upTo(2))
+		stopPods(t, []*watched{first, second})
 	})
 	t.Run("a job as kubectl prints it is a template", func(t *testing.T) {
 		k.t = t

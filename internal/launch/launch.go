@@ -2,6 +2,8 @@
 //
 // The launcher starts no rank itself. Each host has an agent that does, and that reports back over its standard
 // output. So this host and a remote one differ only in how their agent is started.
+//
+// A supervisor follows one attempt at a job. If that is elastic, its replacer decides what is started, killed and ended.
 package launch
 
 import (

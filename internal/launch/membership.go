@@ -23,6 +23,7 @@ type membership struct {
 	view        *agent.View
 	rows        map[identity]status.Rank // of view
 	ended       map[identity]bool        // this launcher's processes that a view may yet list: whether they ended well
+	added       int                      // how many members of other launchers the user was last told of
 	unreachable bool                     // the other launchers' members in view do not answer
 }
 
@@ -75,6 +76,20 @@ func (e *replacer) note(h *host, report agent.Report) {
 				e.console.say("rank %d (host %s, pid %d) has joined the job", s.number, h.host.Name, s.Pid)
 			}
 		}
+	}
+	if !slices.ContainsFunc(e.slots, func(s *slot) bool { return s.rank.ended || s.admitted.IsZero() }) {
+		e.latest = nil
+	}
+	e.announceOthers()
+}
+
+// announceOthers says when other launchers have added ranks, or lost them.
+func (e *replacer) announceOthers() {
+	// Until each of this launcher's processes has spoken as a member, it could be taken for another's.
+	unknown := slices.ContainsFunc(e.slots, func(s *slot) bool { return !s.rank.ended && s.State != agent.Member })
+	if added := len(e.otherMembers()); added != e.added && e.founds() && !unknown && e.finishedAt.IsZero() {
+		e.added = added
+		e.console.say("the job has %d members, %d of them started elsewhere", e.view.Members, added)
 	}
 }
 
@@ -146,6 +161,10 @@ func (e *replacer) others() []status.Rank {
 	return slices.Collect(maps.Values(rows))
 }
 
+func (e *replacer) otherMembers() []status.Rank {
+	return slices.DeleteFunc(e.others(), func(row status.Rank) bool { return !lives(row) })
+}
+
 func lives(row status.Rank) bool { return row.Gone == "" }
 
 // hasLeft reports whether a rank has closed its communicators, as all do when their work is done.
@@ -153,7 +172,7 @@ func hasLeft(row status.Rank) bool { return row.Gone == job.ErrLeft.Error() }
 
 // open reports whether the job has a member to admit a newcomer, as far as can be known.
 func (e *replacer) open() bool {
-	return e.members() > 0 || e.finishedAt.IsZero() && !e.unreachable && slices.ContainsFunc(e.others(), lives)
+	return e.members() > 0 || e.finishedAt.IsZero() && !e.unreachable && len(e.otherMembers()) > 0
 }
 
 // count returns how many ranks the job has not lost. It includes those that have left it but are still at work, since one
@@ -202,8 +221,8 @@ func (e *replacer) contacts(home *host) string {
 			rest = append(rest, addresses)
 		}
 	}
-	for _, row := range slices.DeleteFunc(e.others(), func(row status.Rank) bool { return !lives(row) }) {
-		likely = append(likely, []string{row.Host})
+	for _, row := range e.otherMembers() {
+		likely = append(likely, append(slices.Clip(row.Addrs), row.Host))
 	}
 	if !e.founds() {
 		rest = append(rest, home.meeting.hosts())

@@ -1,6 +1,7 @@
 package launch
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -40,8 +41,8 @@ type replacer struct {
 	slots []*slot // by host
 
 	finishedAt time.Time // when a rank last exited with 0, unless the job has grown since
-	latest     *failure
-	doomed     bool // something has failed that the first Join cannot do without
+	latest     *failure  // unless all ranks are members again
+	doomed     bool      // something has failed that the first Join cannot do without
 
 	// Since when: too few members have lived, none has, and this launcher has had no way to see any.
 	short, deserted, blind stopwatch
@@ -55,6 +56,7 @@ type slot struct {
 	number, local int
 	restarts      int
 	failures      int       // in a row
+	joins         [2]int    // the job's, at the start of its last two processes
 	due           time.Time // when it is to be started again; zero for never
 	loss          *loss     // of its last member, until it has the next
 }
@@ -64,7 +66,6 @@ type process struct {
 	agent.Standing
 	started, seen    time.Time // seen is when its latest report was asked for
 	admitted         time.Time // when it was first seen as a member
-	joins            int       // the job's, when it started
 	silent, excluded stopwatch
 	killed           bool
 	why              string // for which it was killed; empty if it is merely not needed
@@ -111,6 +112,7 @@ func (e *replacer) handle(ev event) bool {
 		e.note(h, m)
 	case agent.Exit:
 		s := h.slots[slices.Index(h.ranks, m.Rank)]
+		s.Pid = cmp.Or(s.Pid, m.Pid)
 		if e.bury(s, m.Status == 0); !e.stopped.IsZero() {
 			return s.killed // the rest is as in any job
 		}
@@ -173,8 +175,9 @@ func (e *replacer) record(s *slot, f failure, outside bool) {
 		ending := !e.finishedAt.IsZero() || e.formed && !e.open()
 		s.loss = &loss{failure: f, at: now, spoils: ending && !outside}
 	}
-	// A process can be admitted and killed between two reports. Then only the job's count shows that it was.
-	if member && now.Sub(s.admitted) >= provenTime || outside && (member || e.view != nil && e.view.Joins > s.joins) {
+	// A process can be admitted and killed between two reports. Then only the job's count shows that it was, and
+	// only by the time of the next one's end.
+	if member && now.Sub(s.admitted) >= provenTime || outside && (member || e.view != nil && e.view.Joins > s.joins[0]) {
 		s.failures = 0
 	}
 	switch s.failures++; {
@@ -219,7 +222,7 @@ func (e *replacer) judge() {
 	count := e.count()
 	switch {
 	case e.short.past(members > 0 && count < e.Elastic.Min && e.finishedAt.IsZero(), e.timeout()):
-		e.giveUp(fmt.Sprintf("only %d of the %d ranks that --elastic needs %s been left for %v", count, e.Elastic.Min, have(count), e.timeout()), e.lastFailure())
+		e.giveUp(fmt.Sprintf("for %v the job has had only %d of the %d ranks that --elastic needs", e.timeout(), count, e.Elastic.Min), e.lastFailure())
 	case e.running() == 0 && !e.mayRestart():
 		e.conclude()
 	case !e.confirmed():
@@ -228,13 +231,6 @@ func (e *replacer) judge() {
 	case e.doomed || !e.finishedAt.IsZero() && slices.ContainsFunc(e.slots, (*slot).waiting):
 		e.giveUp("", e.causes())
 	}
-}
-
-func have(count int) string {
-	if count == 1 {
-		return "has"
-	}
-	return "have"
 }
 
 // confirmed reports whether all processes that run have been seen for confirmTime without a member among them.
@@ -268,7 +264,7 @@ func (e *replacer) start(s *slot) {
 	s.restarts++
 	s.process, s.due, s.rank.ended = process{started: time.Now()}, time.Time{}, false
 	if e.view != nil {
-		s.joins = e.view.Joins
+		s.joins = [2]int{s.joins[1], e.view.Joins}
 	}
 	s.renew(s.restarts)
 	env := append(e.rankVariables(s.host.node, s.local, s.host.meeting, false), "TUTTI_RESTART="+strconv.Itoa(e.restart+s.restarts))

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"syscall"
 )
 
@@ -22,12 +23,16 @@ func (j Job) checkElastic() error {
 	return nil
 }
 
-// replaceSinglePods changes a Job's spec so that each index has its own retries. A pod that is evicted, preempted or
-// deleted uses up none. The Job fails as a whole once too few indexes are left.
+// replaceSinglePods changes a Job's spec so that each index has its own retries. A pod that is evicted or preempted,
+// or that leaves at SIGTERM, uses up none. The Job fails as a whole once too few indexes are left.
 func (j Job) replaceSinglePods(spec object) {
 	delete(spec, "backoffLimit")
 	spec["backoffLimitPerIndex"] = maxFailures
 	spec["maxFailedIndexes"] = j.pods() - (*j.Elastic+j.PerPod-1)/j.PerPod
+	if own := j.Template.successPolicy; own != nil {
+		spec["successPolicy"] = own
+		j.Template.LeftOut = slices.DeleteFunc(j.Template.LeftOut, func(path string) bool { return strings.HasSuffix(path, ".successPolicy") })
+	}
 	policy, _ := spec["podFailurePolicy"].(object)
 	own, _ := policy["rules"].([]any) // the first rule that matches counts
 	spec["podFailurePolicy"] = object{"rules": append(slices.Clone(own),

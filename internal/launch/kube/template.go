@@ -28,7 +28,9 @@ type Template struct {
 	metadata object   // of the workload around it
 	settings object   // the spec of the Job around it
 	others   []object // the file's other objects
-	LeftOut  []string // what the job cannot take over
+
+	successPolicy any      // of that Job; only an elastic job can use it
+	LeftOut       []string // what the job cannot take over
 }
 
 // ReadTemplate reads YAML or JSON that holds one pod template: bare, as a pod's spec, or in a Pod or any workload.

@@ -111,6 +111,9 @@ func (t *Template) takeWorkload(s site, kind string) {
 				t.settings = merge(t.settings, object{key: value})
 			case isJob && depth == len(s.around)-2 && key == "metadata":
 				t.metadata = merge(t.metadata, kept(value, "labels", "annotations"))
+			case isJob && depth == len(s.around)-1 && key == "successPolicy":
+				t.successPolicy = value
+				fallthrough
 			default:
 				t.LeftOut = append(t.LeftOut, kind+"."+strings.Join(append(slices.Clip(keys[:depth]), key), "."))
 			}
