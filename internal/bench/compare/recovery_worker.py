@@ -12,6 +12,8 @@ import torch
 import torch._dynamo  # which an optimizer would load in each process that is forked
 import torch.distributed as dist
 from torch import nn
+from torch._C._distributed_c10d import PrefixStore, TCPStore
+from torch.distributed.rendezvous import rendezvous
 
 SYSTEM, REPORTS = sys.argv[1:3]
 RANKS, WIDTH, STEPS = 3, 256, 10**9
@@ -53,8 +55,8 @@ def with_tutti() -> None:
 def with_torchrun() -> None:
     """It has nothing to load when it starts again, which flatters it."""
     t, attempt = Trainer(), os.environ["TORCHELASTIC_RESTART_COUNT"]
-    store, rank, size = next(dist.rendezvous("env://"))
-    dist.init_process_group("gloo", store=dist.PrefixStore(attempt, store), rank=rank, world_size=size)
+    store, rank, size = next(rendezvous("env://"))
+    dist.init_process_group("gloo", store=PrefixStore(attempt, store), rank=rank, world_size=size)
     model = nn.parallel.DistributedDataParallel(t.net)
     for step in range(STEPS):
         t.optimizer.zero_grad()
@@ -66,7 +68,7 @@ def with_torchrun() -> None:
 def with_torchft() -> None:
     import torchft
 
-    t, store = Trainer(), dist.TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
+    t, store = Trainer(), TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
 
     def load(state: list[dict[str, object]]) -> None:
         t.net.load_state_dict(state[0])
@@ -124,9 +126,10 @@ def keep_forking(train: Callable[[], None], pause: float) -> None:
         ranks[start(train, rank)] = rank
 
 
-{
+programs: dict[str, Callable[[], None]] = {
     "tutti": with_tutti,
     "torchrun": with_torchrun,
     "tutti-forked": lambda: keep_forking(with_tutti, 0),
     "torchft": lambda: keep_forking(with_torchft, 3),
-}[SYSTEM]()
+}
+programs[SYSTEM]()

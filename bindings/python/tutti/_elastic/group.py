@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _create_work_from_future
+from torch._C._distributed_c10d import HashStore, _create_work_from_future
 
 from .._communicator import ALL_REDUCE, BROADCAST, OPS
 from .._errors import PeerError, RefusedError
@@ -20,7 +20,7 @@ class Group(dist.ProcessGroup):
     """``entering`` is set while the process is a newcomer that has not begun a step, and the others wait in one."""
 
     def __init__(self, member: Member) -> None:
-        super().__init__(0, 1)  # type: ignore[call-arg, arg-type]
+        super().__init__(0, 1)
         self._member, self.entering = member, member.newcomer
 
     def rank(self) -> int:
@@ -53,7 +53,7 @@ class Group(dist.ProcessGroup):
             raise error
         return _finished(tensors, results)
 
-    def barrier(self, opts: Any = None) -> Any:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> Any:
         if not self.entering:  # the others have passed it long ago
             self._member.commit()
         return _finished([], [])
@@ -79,7 +79,11 @@ class Group(dist.ProcessGroup):
 
 
 for _call in dir(dist.ProcessGroup):
-    if _call.strip("_").replace("_", "").startswith(("allgather", "alltoall", "gather", "reduce", "scatter", "send", "recv")):
+    if (
+        _call.strip("_")
+        .replace("_", "")
+        .startswith(("allgather", "alltoall", "gather", "reduce", "scatter", "send", "recv"))
+    ):
         setattr(Group, _call, Group._refuse)
 
 
@@ -100,5 +104,5 @@ def make_default(member: Member) -> Group:
         return group
 
     dist.Backend.register_backend(_NAME, create, extended_api=True, devices=["cpu", "cuda"])
-    dist.init_process_group(_NAME, store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group(_NAME, store=HashStore(), rank=0, world_size=1)
     return group
