@@ -88,6 +88,7 @@ func (e invalidError) Unwrap() error { return ErrInvalid }
 
 // Resolve gives c, which has its rank and size, the job's token and rendezvous. It waits for rank 0.
 func (id *ID) Resolve(ctx context.Context, c *job.Config) error {
+	c.Elastic = 0 // that is for the launcher's job, which has an address
 	root := (*addrList)(id[tokenEnd:]).targets()
 	switch {
 	case id.has(addressMark):
