@@ -12,6 +12,17 @@ import (
 // tutti run allows in a row.
 const maxFailures = 20
 
+// namedPods is how many pods a newcomer tries by their own names.
+const namedPods = 8
+
+// members returns where a pod looks for the job: at the first pods, and at the Service's name, which stands for all.
+func (j Job) members() (list string) {
+	for i := range min(j.pods(), namedPods) {
+		list += fmt.Sprintf("%[1]s-%[2]d.%[1]s:%[3]s,", j.Name, i, rendezvousPort)
+	}
+	return list + j.Name + ":" + rendezvousPort
+}
+
 func (j Job) checkElastic() error {
 	switch {
 	case j.Elastic == nil:

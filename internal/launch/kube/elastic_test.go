@@ -12,7 +12,7 @@ func TestElasticJobsReplaceSinglePods(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	for _, part := range []string{"backoffLimitPerIndex: 20", "maxFailedIndexes: 2", "succeededCount: 3", "value: train-py-0.train-py:29501,train-py:29501\n"} {
+	for _, part := range []string{"backoffLimitPerIndex: 20", "maxFailedIndexes: 2", "succeededCount: 3", "train-py-3.train-py:29501,train-py:29501\n"} {
 		if !strings.Contains(text, part) {
 			t.Errorf("%q is not in\n%s", part, text)
 		}

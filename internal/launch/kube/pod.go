@@ -107,8 +107,8 @@ func (j Job) environment(e *editor, own []object) []object {
 	plain := func(name, value string) object { return object{"name": name, "value": value} }
 	first := j.Name + "-0." + j.Name
 	addr := first + ":" + rendezvousPort
-	if j.Elastic != nil { // the Service's own name stands for all pods
-		addr += "," + j.Name + ":" + rendezvousPort
+	if j.Elastic != nil {
+		addr = j.members()
 	}
 	env := []object{
 		plain("MASTER_ADDR", first), plain("MASTER_PORT", masterPort), plain("TUTTI_ADDR", addr),
