@@ -65,7 +65,8 @@ func (c *Comm) Err() error {
 // that it has talked to have all its data; on a failed communicator it waits for no rank. It returns a
 // failure that no call has returned yet. Closing twice, or closing nil, does nothing.
 //
-// The process leaves the job when it closes its last communicator.
+// The process leaves the job when it closes its last communicator. In an elastic job, closing that of the whole job
+// waits until all members do so, unless it has failed.
 func (c *Comm) Close() error {
 	if c == nil {
 		return nil

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -146,4 +147,28 @@ func TestANewcomerThatDoesNotFitIsRefused(t *testing.T) {
 		}
 	}
 	j.drop(j.add(comms, 1, tutti.WithJoin(j.addr)), 3)
+}
+
+func TestElasticMembersCloseTogether(t *testing.T) {
+	t.Setenv("TUTTI_ELASTIC", "1")
+	j := newGrowingJob(t)
+	var lastIsClosing atomic.Bool
+	j.each(j.found(3), func(rank int, c *tutti.Comm) (*tutti.Comm, error) {
+		if rank == 2 {
+			time.Sleep(100 * time.Millisecond)
+			lastIsClosing.Store(true)
+		}
+		if err := c.Close(); err != nil || !lastIsClosing.Load() {
+			return nil, fmt.Errorf("Close has returned %v, and the last rank's has begun: %v", err, lastIsClosing.Load())
+		}
+		return nil, nil
+	})
+
+	// One that the others still need is not held, even if it has never talked to them.
+	j.each(j.found(3), func(rank int, c *tutti.Comm) (_ *tutti.Comm, err error) {
+		if rank > 0 {
+			err = wantPeer(c.Barrier(j.ctx), 0, "closed")
+		}
+		return nil, errors.Join(err, c.Close())
+	})
 }

@@ -88,5 +88,6 @@ func (r *Run) Size() int { return r.inner.Participants().Size() }
 // Leave has this member leave at the end of a step, where [Run.Next] returns [ErrLeft].
 func (r *Run) Leave() { r.inner.Leave() }
 
-// Close leaves the job. Closing twice does nothing.
+// Close leaves the job. It is an error if a member was lost after the latest Do, since that may have been the one to
+// save the result. Under "tutti run --elastic" it waits until all members are closing. Closing twice does nothing.
 func (r *Run) Close() error { return r.inner.Close() }

@@ -11,13 +11,15 @@ typedef struct {
 	uint64_t changes; /* grows whenever the participants may have changed */
 	int rank, size;   /* among those of the latest transaction */
 	int committed;    /* else the transaction has to be repeated */
+	int newcomer;     /* it has entered a running job */
 	int left;         /* this member has, as it was told to */
 } elastic_view;
 
-/* Saves or loads the state by tutti_private_elastic_copy, on a thread of its own. It returns 0 for success. */
+/* Saves or loads the state by tutti_private_elastic_copy, on a thread of its own. It returns 0 for success.
+ * A load changes nothing before it has all. */
 typedef int (*elastic_transfer)(uint64_t stream, int load);
 
-tutti_status tutti_private_elastic_join(elastic_transfer transfer, elastic_view *view, int *newcomer);
+tutti_status tutti_private_elastic_join(elastic_transfer transfer, elastic_view *view);
 tutti_status tutti_private_elastic_copy(uint64_t stream, void *data, size_t bytes);
 
 /* First waits for the streams that have the transaction's calls on GPUs. */

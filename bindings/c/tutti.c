@@ -30,7 +30,7 @@ FORWARD(private_collectives, (tutti_comm comm, const listed_call *calls, size_t 
 	(comm, calls, count, seconds, pending))
 FORWARD(private_recv_any, (tutti_comm comm, tutti_message *message, tutti_pending *pending), (comm, message, pending))
 FORWARD(private_await, (tutti_pending pending), (pending))
-FORWARD(private_elastic_join, (elastic_transfer transfer, elastic_view *view, int *newcomer), (transfer, view, newcomer))
+FORWARD(private_elastic_join, (elastic_transfer transfer, elastic_view *view), (transfer, view))
 FORWARD(private_elastic_copy, (uint64_t stream, void *data, size_t bytes), (stream, data, bytes))
 FORWARD(private_elastic_commit, (elastic_view *view, const tutti_place *places, size_t count), (view, places, count))
 FORWARD(private_elastic_next, (elastic_view *view), (view))

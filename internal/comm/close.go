@@ -49,6 +49,9 @@ func (c *Comm) Close() error {
 		h := newHandshake(g.contexts[i])
 		_ = g.scope.Do(context.Background(), &h.request, h) // an error is g's
 	}
+	if g.world && !g.grown && c.Config().Elastic > 0 {
+		g.finishTogether()
+	}
 	if peer, ok := g.err().(*fault.PeerError); ok && peer.Rank == g.rank {
 		g.reported = true // the others' complaint is that this rank has closed
 	}

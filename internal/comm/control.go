@@ -17,6 +17,7 @@ type control struct {
 	Mismatch *fault.MismatchError `json:",omitempty"` // it has failed
 	Peer     *peerControl         `json:",omitempty"` // likewise
 	Closed   bool                 `json:",omitempty"` // the sender has closed it
+	Finished bool                 `json:",omitempty"` // the sender is closing it, and waits for all to be
 	Question *question            `json:",omitempty"`
 	Reset    *p2p.Reset           `json:",omitempty"` // about the link to the sender, and no communicator
 	Note     []byte               `json:",omitempty"` // for Posted
@@ -95,6 +96,9 @@ func (in jobEvents) Message(from int, text []byte) {
 		c.group.fail(&fault.PeerError{Rank: n.Peer.Rank, Host: n.Peer.Host, Pid: n.Peer.Pid, Err: cause})
 	case n.Note != nil:
 		c.group.notes.add(n.Note)
+	case n.Finished:
+		c.group.noteLeft(from)
+		c.group.noteFinished(from)
 	case n.Closed:
 		c.group.noteLeft(from)
 		in.job.Absent(c.group.id, from)
@@ -113,6 +117,7 @@ func (in jobEvents) Gone(rank int, cause error) {
 	in.worker.HangUp(rank, ended(cause))
 	for _, g := range in.groups {
 		g.lose(rank, cause)
+		g.finish.wake()
 	}
 }
 

@@ -38,12 +38,14 @@ type group struct {
 	watched   atomic.Bool // somebody has asked for failed
 	reported  bool        // a call has returned the cause
 	closing   bool
+	grown     bool          // the next epoch has taken its place
 	agreeing  bool          // on its survivors
 	decision  *job.Decision // who they are
 	suspicion error         // the cause to fail with if no better one comes
 	suspected time.Time
 
 	notes      notes
+	finish     finish
 	gpuBlocks  atomic.Int32
 	attachment struct {
 		sync.Mutex

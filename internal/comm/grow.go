@@ -48,6 +48,7 @@ func (c *Comm) Grow(ctx context.Context) (*Comm, error) {
 	}
 	if g.moves(d) {
 		next, err := start(growth.Commit(), in.settings, in.recorder)
+		g.grown = true
 		if cause := c.Close(); cause != nil { // the next epoch knows of that rank too
 			in.log.Debug("tutti: closing the communicator that has grown", "error", cause)
 		}

@@ -68,17 +68,18 @@ func (r *Run) settle(ctx context.Context, grown bool) (err error) {
 	config, since := r.comm.Config(), time.Now()
 	for err == nil {
 		switch news := r.latest.sum; {
+		case news.waiting > 0 && (!grown || r.short() && news.leaving == 0): // first, as those who leave may be the last
+			err, grown = r.grow(ctx), true
 		case r.latest.own.leaving > 0:
 			return r.quit(ErrLeft)
 		case news.leaving > 0:
 			err = r.poll(ctx)
-		case news.waiting > 0 && (!grown || r.short()):
-			err, grown = r.grow(ctx), true
 		case !r.short():
 			r.stepped, r.expired = false, false
 			return nil
 		case news.expired > 0:
-			return r.quit(fmt.Errorf("tutti: the job has had %d of the %d ranks that it needs for %v, and no newcomer has come",
+			return r.quit(fmt.Errorf("tutti: the job has had %d of the %d ranks that it needs for %v, and no newcomer has come; "+
+				"if they start slowly, raise TUTTI_TIMEOUT",
 				r.latest.comm.Size(), config.Elastic, config.Timeout))
 		default:
 			time.Sleep(pollTime)

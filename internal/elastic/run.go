@@ -28,7 +28,8 @@ type Run struct {
 	comm    *comm.Comm
 	state   State
 	leaving atomic.Bool
-	expired bool // this member has waited too long for newcomers
+	lost    *fault.PeerError // the latest loss
+	expired bool             // this member has waited too long for newcomers
 
 	committed, held uint64 // transactions of this epoch
 	attempt, latest round  // the one that is held, and the one that was committed last
@@ -105,7 +106,7 @@ func (r *Run) Recover(ctx context.Context, failure error) (bool, error) {
 	if next.Rank() == 0 {
 		next.Config().Log.Warn(fmt.Sprintf("tutti: going on with %d of %d ranks: %v", next.Size(), r.comm.Size(), lost))
 	}
-	if r.comm = next; reached <= r.committed {
+	if r.comm, r.lost = next, lost; reached <= r.committed {
 		r.held = r.committed
 		return false, nil
 	}
@@ -125,12 +126,20 @@ func (r *Run) quit(cause error) error {
 // Abort leaves the job at once. The others go on, and are told the cause.
 func (r *Run) Abort(cause error) { _ = r.quit(cause) }
 
-// Close leaves the job. The loss of another member is no error, since all that was committed stands.
+// Close leaves the job. The loss of a participant of the latest transaction is an error, since nobody has taken over
+// what that one was to do next, such as saving the result.
 func (r *Run) Close() error {
-	if err := r.comm.Close(); !errors.As(err, new(*fault.PeerError)) {
-		return err
+	if errors.Is(r.comm.Usable(), comm.ErrClosed) {
+		return nil
 	}
-	return nil
+	_ = r.comm.Close() // Err has that too
+	lost, ok := errors.AsType[*fault.PeerError](r.comm.Err())
+	if r.comm.Size() < r.latest.comm.Size() {
+		lost = r.lost
+	} else if !ok || lost.Rank == r.comm.Rank() { // the others train on, and have missed this one
+		return nil
+	}
+	return fmt.Errorf("tutti: after the last step, %w; what it had left to do is not done", lost)
 }
 
 func count(set bool) int64 {

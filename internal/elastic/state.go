@@ -24,6 +24,12 @@ type State interface {
 	Load(r io.Reader) error
 }
 
+// An AtomicState is one whose Load changes nothing if r fails. A first member can then still stand in for rank 0.
+type AtomicState interface {
+	State
+	Atomic()
+}
+
 // What a member has. The best that any has goes to the others.
 const (
 	noState      uint8 = iota // it is a newcomer, or a Load was cut short
@@ -67,7 +73,9 @@ func (r *Run) share(ctx context.Context, have uint8) error {
 		if c.Rank() == source {
 			err = s.save(r.state)
 		} else {
-			have = noState
+			if _, atomic := r.state.(AtomicState); !atomic {
+				have = noState
+			}
 			if err = s.load(r.state); err == nil {
 				have = presentState
 			}

@@ -37,8 +37,9 @@ const firstAnswerTime = 20 * time.Millisecond
 func (j *Job) searchJob(p bootstrap, why purpose) *address.Search {
 	greeting := hello{version: wireVersion, from: j.Rank(), purpose: why, session: j.session}.encode()
 	var unanswered atomic.Int64
-	return &address.Search{Targets: p.targets, Shake: func(raw net.Conn) (net.Conn, []byte, error) {
-		if why == forEntry || j.cfg.Elastic > 0 { // the members of a host share the port, and this one may be frozen
+	toMembers := why == forEntry || j.cfg.Elastic > 0
+	return &address.Search{Targets: p.targets, ManyHosts: toMembers, Shake: func(raw net.Conn) (net.Conn, []byte, error) {
+		if toMembers { // the members of a host share the port, and this one may be frozen
 			raw.SetDeadline(time.Now().Add(min(firstAnswerTime*time.Duration(1+unanswered.Load()), handshake.Timeout)))
 		}
 		conn, reply, err := j.key.Client(raw, greeting)

@@ -37,6 +37,8 @@ var (
 // A foreignState is saved and loaded by the program.
 type foreignState struct{ transfer C.elastic_transfer }
 
+func (foreignState) Atomic() {}
+
 func (s foreignState) Save(w io.Writer) error { return s.call(w.Write, 0) }
 
 func (s foreignState) Load(r io.Reader) error {
@@ -76,7 +78,7 @@ func withRun(self *C.caller, handle C.uint64_t, body func(*elasticRun) error) C.
 }
 
 //export core_private_elastic_join
-func core_private_elastic_join(self *C.caller, transfer C.elastic_transfer, view *C.elastic_view, newcomer *C.int) C.int {
+func core_private_elastic_join(self *C.caller, transfer C.elastic_transfer, view *C.elastic_view) C.int {
 	return guard(self, func() error {
 		adoptEnvironment()
 		config, err := job.FromEnv()
@@ -88,7 +90,7 @@ func core_private_elastic_join(self *C.caller, transfer C.elastic_transfer, view
 			if err != nil {
 				return err
 			}
-			*newcomer = C.int(min(c.Census().Epoch, 1))
+			view.newcomer = C.int(min(c.Census().Epoch, 1))
 			r := new(elasticRun)
 			if r.Run, err = elastic.Start(ctx, c, foreignState{transfer}); err == nil {
 				view.run = runs.add(r)

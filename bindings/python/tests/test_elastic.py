@@ -233,6 +233,104 @@ def test_a_rank_that_raises_or_is_told_to_stop_is_lost(start, capfd):
     assert 'raise ValueError("a bad batch")' in said and "was told to stop" in said
 
 
+@pytest.mark.parametrize("moment", ["in the last step", "while it saves", "never"])
+def test_the_job_ends_well_only_if_the_result_is_saved(start, capfd, moment):
+    def program(number, log):
+        run = tutti.Elastic(nn.Linear(1, 1))
+        for _ in run.steps(1):
+            run.model(torch.ones(1)).backward()
+            if number == 0 and moment == "in the last step":
+                die()
+        if run.rank == 0:
+            time.sleep(0.5)
+            die() if moment == "while it saves" else log(0, "saved")
+
+    job = start(3, program)
+    job.processes[2].join(PATIENCE / 2)
+    if moment == "while it saves":
+        assert job.wait()[1:] == [1, 1] and "after the last step, rank 0" in capfd.readouterr().err
+    else:
+        assert list(job.records()[0].values()) == ["saved"] and job.wait()[1:] == [0, 0]
+
+
+def test_a_rank_that_exits_early_holds_nobody_up(start):
+    def program(number, log):
+        run = tutti.Elastic(nn.Linear(1, 1))
+        for step in run.steps(3):
+            if (number, step) == (0, 1):
+                return
+            run.model(torch.ones(1)).backward()
+
+    assert start(3, program).wait() == [0, 0, 0]
+
+
+def test_a_newcomer_enters_the_loop_and_the_phase_that_the_job_is_in(start):
+    def program(number, log):
+        net = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1).requires_grad_(False))
+        optimizer, scheduler = trainer(net)
+        run = tutti.Elastic(net, optimizer, scheduler)
+        for stop in 100, 4, 6, 8:
+            for step in run.steps(stop):
+                if step == 1:
+                    net[0].requires_grad_(False).eval(), net[1].requires_grad_(True)
+                    break
+                if (number, step) == (0, 4):
+                    die()
+                optimizer.zero_grad()
+                run.model(torch.full([1], number + 1.0)).backward()
+                optimizer.step()
+                log(step, (stop, scheduler.last_epoch, net[0].training, net.state_dict()))
+            scheduler.step()
+
+    job = start(2, program, TUTTI_ELASTIC="2")
+    job.wait(1)
+    job.add()
+    assert job.wait()[1:] == [0, 0]
+    for step, want in (5, (6, 2, False)), (7, (8, 3, False)):
+        member, newcomer = job.records()[step][1], job.records()[step][2]
+        assert member[:3] == newcomer[:3] == want
+        torch.testing.assert_close(member[3], newcomer[3], rtol=0, atol=0)
+
+
+def test_the_last_member_hands_over_and_its_workers_outlast_sigterm(start):
+    def program(number, log):
+        loader = tutti.ElasticLoader(range(9), 1, num_workers=1)
+        run = tutti.Elastic(nn.Linear(1, 1), loader)
+        for step in run.steps(3):
+            next(loader)
+            if step == 0:
+                while "the members of the job to call Grow" not in status(newcomer):
+                    time.sleep(0.05)
+                time.sleep(0.5)  # for the member to hear it
+                pids = [os.getpid(), *(worker.pid for worker in multiprocessing.active_children())]
+                subprocess.run(["sh", "-c", 'kill "$@"', "kill", *map(str, pids)], check=True)
+                for _ in range(5):
+                    next(loader)
+            run.model(torch.ones(1)).backward()
+            log(step, run.members)
+
+    def status(pid):
+        return subprocess.run(["tutti", "status", str(pid.value)], capture_output=True, text=True).stdout
+
+    newcomer = FORK.Value("i", 1)
+    job = start(1, program)
+    job.add()
+    newcomer.value = job.processes[1].pid
+    assert job.wait() == [128 + signal.SIGTERM, 0]
+    assert job.records()[2] == {1: (1,)}
+
+
+def test_rank_0_dies_while_it_sends_the_first_state(start):
+    class Fatal:
+        def state_dict(self):
+            return die() if os.environ["RANK"] == "0" else os.environ["RANK"]
+
+        def load_state_dict(self, state):
+            assert state == "1"
+
+    assert start(3, lambda *_: tutti.Elastic(nn.Linear(1, 1), Fatal())).wait() == [-signal.SIGKILL, 0, 0]
+
+
 def test_too_few_ranks_end_the_job(start):
     def program(number, log):
         run = tutti.Elastic(nn.Linear(1, 1))
@@ -244,14 +342,12 @@ def test_too_few_ranks_end_the_job(start):
     assert start(2, program, TUTTI_ELASTIC="2", TUTTI_TIMEOUT="3s").wait() == [-signal.SIGKILL, 0]
 
 
-def test_a_newcomer_with_another_model_harms_nobody(start):
+def test_a_newcomer_with_another_model_harms_nobody(start, capfd):
     def program(number, log):
         if number == 2:
-            with pytest.raises(RuntimeError, match="size mismatch for weight"):
-                tutti.Elastic(nn.Linear(2, 1))
-            return
+            next(tutti.Elastic(nn.Linear(2, 1)).steps(3))
         run = tutti.Elastic(nn.Linear(1, 1))
-        for step in run.steps(2):
+        for step in run.steps(3):
             if number == 0:
                 die()
             run.model(torch.ones(1)).backward()
@@ -262,8 +358,8 @@ def test_a_newcomer_with_another_model_harms_nobody(start):
     job.add()
     job.processes[2].join(PATIENCE / 2)
     job.add()
-    assert job.wait() == [-signal.SIGKILL, 0, 0, 0]
-    assert job.records()[1] == {1: (1, 3), 3: (1, 3)}
+    assert job.wait() == [-signal.SIGKILL, 0, 1, 0] and "size mismatch for weight" in capfd.readouterr().err
+    assert job.records()[2] == {1: (1, 3), 3: (1, 3)}
 
 
 def test_calls_of_the_default_group(start):
@@ -271,6 +367,11 @@ def test_calls_of_the_default_group(start):
         net = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
         net[0].requires_grad_(False)
         run = tutti.Elastic(net)
+        with pytest.warns(RuntimeWarning, match="a newcomer cannot communicate before its first step"):
+            dist.all_reduce(torch.ones(1))
+        next(run.steps(1))
+        with pytest.raises(tutti.RefusedError, match="steps are counted through all loops"):
+            next(run.steps(1))
         dist.broadcast_object_list(words := [f"from {number}"], src=1)
         dist.all_reduce(most := torch.full((3, 2), number).t(), dist.ReduceOp.MAX, async_op=True).wait()
         assert words == ["from 1"] and most.eq(2).all()

@@ -40,6 +40,9 @@ type Search struct {
 	// Unlikely targets are looked at in turn, so that their number costs time and not load. One that listens joins Targets.
 	Unlikely []string
 
+	// ManyHosts says that a name may stand for several hosts, so that the first of them to listen need not be the peer.
+	ManyHosts bool
+
 	// Shake checks who has answered. It returns the connection to go on with and the peer's greeting.
 	Shake func(net.Conn) (net.Conn, []byte, error)
 
@@ -120,8 +123,8 @@ func (s *Search) scan(ctx context.Context, first int, promoted func(int)) {
 }
 
 func (s *Search) keepTrying(ctx context.Context, stop func(error), i int, found chan<- Found, failed chan<- struct{}) {
-	for start, reached := time.Now(), false; ; {
-		f, err := s.try(ctx, i, &reached)
+	for start := time.Now(); ; {
+		f, err := s.try(ctx, i)
 		if err == nil {
 			select {
 			case found <- f:
@@ -159,8 +162,7 @@ func (s *Search) note(i int, err error, giveUp func([]error) error) error {
 	return giveUp(s.errs)
 }
 
-// anyHost returns a target with one of its name's addresses, drawn by lot. A name may stand for all hosts of a job, and
-// a dialler would always take the first that listens.
+// anyHost returns a target with one of its name's addresses, drawn by lot.
 func anyHost(ctx context.Context, target string) string {
 	host, port, _ := net.SplitHostPort(target)
 	ips, err := net.DefaultResolver.LookupHost(ctx, host)
@@ -170,19 +172,18 @@ func anyHost(ctx context.Context, target string) string {
 	return net.JoinHostPort(ips[rand.IntN(len(ips))], port)
 }
 
-// try makes one attempt. reached says whether the one before has connected, to somebody who was not the peer.
-func (s *Search) try(ctx context.Context, i int, reached *bool) (Found, error) {
+func (s *Search) try(ctx context.Context, i int) (Found, error) {
 	s.mu.Lock()
 	network, target := "tcp", s.Targets[i]
 	s.mu.Unlock()
 	if strings.HasPrefix(target, "@") {
 		network = "unix"
-	} else if *reached {
+	} else if s.ManyHosts {
 		target = anyHost(ctx, target)
 	}
 	dialer := net.Dialer{Timeout: connectTime, KeepAlive: -1}
 	raw, err := dialer.DialContext(ctx, network, target)
-	if *reached = err == nil; err != nil {
+	if err != nil {
 		return Found{}, plain(err, errTimedOut)
 	}
 	wire.CloseOnFork(raw)

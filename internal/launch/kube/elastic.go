@@ -12,15 +12,9 @@ import (
 // tutti run allows in a row.
 const maxFailures = 20
 
-// namedPods is how many pods a newcomer tries by their own names.
-const namedPods = 8
-
-// members returns where a pod looks for the job: at the first pods, and at the Service's name, which stands for all.
-func (j Job) members() (list string) {
-	for i := range min(j.pods(), namedPods) {
-		list += fmt.Sprintf("%[1]s-%[2]d.%[1]s:%[3]s,", j.Name, i, rendezvousPort)
-	}
-	return list + j.Name + ":" + rendezvousPort
+// members returns where a pod looks for the job: at the first pod, and at the Service's name, which stands for all.
+func (j Job) members() string {
+	return fmt.Sprintf("%[1]s-0.%[1]s:%[2]s,%[1]s:%[2]s", j.Name, rendezvousPort)
 }
 
 func (j Job) checkElastic() error {
@@ -35,11 +29,13 @@ func (j Job) checkElastic() error {
 }
 
 // replaceSinglePods changes a Job's spec so that each index has its own retries. A pod that is evicted or preempted,
-// or that leaves at SIGTERM, uses up none. The Job fails as a whole once too few indexes are left.
+// or that leaves at SIGTERM, uses up none. The Job fails as a whole once too few indexes are left. It is complete once a
+// pod has succeeded, since the members finish together, and a replacement may still be waiting for a node.
 func (j Job) replaceSinglePods(spec object) {
 	delete(spec, "backoffLimit")
 	spec["backoffLimitPerIndex"] = maxFailures
 	spec["maxFailedIndexes"] = j.pods() - (*j.Elastic+j.PerPod-1)/j.PerPod
+	spec["successPolicy"] = object{"rules": []object{{"succeededCount": 1}}}
 	if own := j.Template.successPolicy; own != nil {
 		spec["successPolicy"] = own
 		j.Template.LeftOut = slices.DeleteFunc(j.Template.LeftOut, func(path string) bool { return strings.HasSuffix(path, ".successPolicy") })

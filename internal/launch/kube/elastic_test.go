@@ -12,13 +12,16 @@ func TestElasticJobsReplaceSinglePods(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	for _, part := range []string{"backoffLimitPerIndex: 20", "maxFailedIndexes: 2", "succeededCount: 3", "train-py-3.train-py:29501,train-py:29501\n"} {
+	for _, part := range []string{"backoffLimitPerIndex: 20", "maxFailedIndexes: 2", "succeededCount: 3", "train-py-0.train-py:29501,train-py:29501\n"} {
 		if !strings.Contains(text, part) {
 			t.Errorf("%q is not in\n%s", part, text)
 		}
 	}
 	if own := strings.Index(text, "- 42"); own < 0 || own > strings.Index(text, "DisruptionTarget") || strings.Contains(text, "backoffLimit:") {
 		t.Errorf("the template's rule does not come first, or one limit counts for all pods:\n%s", text)
+	}
+	if text, _ := manifest("", func(j *Job) { j.Elastic = new(1) }); !strings.Contains(text, "succeededCount: 1") {
+		t.Errorf("a pod that is pending would keep the Job from completing:\n%s", text)
 	}
 	for complaint, change := range map[string]func(*Job){
 		"--elastic is 0":            func(j *Job) { j.Elastic = new(0) },

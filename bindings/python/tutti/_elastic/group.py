@@ -1,5 +1,6 @@
 """PyTorch's default process group in an elastic job. Each of its calls is a transaction."""
 
+import warnings
 from typing import Any, NoReturn
 
 import torch
@@ -17,11 +18,9 @@ _OP_NAMES |= {"BAND": "and", "BOR": "or", "BXOR": "xor"}
 
 
 class Group(dist.ProcessGroup):
-    """``entering`` is set while the process is a newcomer that has not begun a step, and the others wait in one."""
-
     def __init__(self, member: Member) -> None:
         super().__init__(0, 1)
-        self._member, self.entering = member, member.newcomer
+        self._member = member
 
     def rank(self) -> int:
         return self._member.rank
@@ -54,16 +53,19 @@ class Group(dist.ProcessGroup):
         return _finished(tensors, results)
 
     def barrier(self, opts: Any = None) -> Any:
-        if not self.entering:  # the others have passed it long ago
+        if self._member.training or not self._member.newcomer:  # else the others have passed it long ago
             self._member.commit()
         return _finished([], [])
 
     def _transact(self, tensors: list[Tensor], start: Any) -> list[Tensor]:
-        if self.entering:
-            raise RefusedError(
+        if not self._member.training:
+            advice = (
                 "tutti: a newcomer cannot communicate before its first step, since the other ranks are in theirs; "
-                "move the call into the loop, or hand Elastic an object whose state_dict has the value"
+                "hand Elastic an object whose state_dict has the value, and begin a loop over epochs at run.step"
             )
+            if self._member.newcomer:
+                raise RefusedError(advice)
+            warnings.warn(advice, RuntimeWarning, stacklevel=5)
         copies = [torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device) for tensor in tensors]
 
         def part() -> None:
@@ -95,7 +97,7 @@ def _finished(tensors: list[Tensor], results: list[Tensor]) -> Any:
     return _create_work_from_future(future)
 
 
-def make_default(member: Member) -> Group:
+def make_default(member: Member) -> None:
     group = Group(member)
 
     def create(options: Any, _: object) -> Group:
@@ -105,4 +107,3 @@ def make_default(member: Member) -> Group:
 
     dist.Backend.register_backend(_NAME, create, extended_api=True, devices=["cpu", "cuda"])
     dist.init_process_group(_NAME, store=HashStore(), rank=0, world_size=1)
-    return group

@@ -2,7 +2,10 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -55,6 +58,20 @@ class _Forecast:
             yield taken[first : first + self.batch_size]
 
 
+def _start_worker(then: Callable[[int], None] | None, number: int) -> None:
+    """A scheduler sends SIGTERM to all processes, and the rank needs its workers until the end of the step."""
+
+    def obey_only_the_rank() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=obey_only_the_rank, daemon=True).start()
+    if then:
+        then(number)
+
+
 class ElasticLoader:
     """An endless DataLoader that uses each sample once in an epoch, whoever dies or joins.
 
@@ -71,6 +88,7 @@ class ElasticLoader:
         self._forecast = _Forecast(self._queue, batch_size)
         self._batches: Iterator[Any] | None = None
         options.setdefault("persistent_workers", options.get("num_workers", 0) > 0)
+        options["worker_init_fn"] = functools.partial(_start_worker, options.get("worker_init_fn"))
         self._loader = DataLoader(dataset, batch_sampler=self._forecast, **options)
 
     @property
@@ -83,8 +101,8 @@ class ElasticLoader:
 
     def __next__(self) -> Any:
         member, forecast = self._member, self._forecast
-        if member is None:
-            raise RefusedError("tutti: pass the ElasticLoader to tutti.Elastic before you take a batch")
+        if member is None or not member.training:  # a newcomer would take batches that the others do not deal
+            raise RefusedError("tutti: pass the ElasticLoader to tutti.Elastic, and take batches only in its steps")
         if self._batches is None or (forecast.rank, forecast.size) != (member.rank, member.size):
             forecast.queue, forecast.rank, forecast.size = self._queue, member.rank, member.size
             self._batches = iter(self._loader)

@@ -1,7 +1,9 @@
 """This process's part in an elastic job, as elastic.h declares it."""
 
 import ctypes
+import os
 import struct
+import sys
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from typing import Protocol
@@ -16,7 +18,7 @@ from .._library import check, function, heed_signals
 _Transfer = ctypes.CFUNCTYPE(c_int, c_uint64, c_int)
 _pack_place = struct.Struct("iiP").pack
 
-_join = function("private_elastic_join", _Transfer, c_void_p, c_void_p)
+_join = function("private_elastic_join", _Transfer, c_void_p)
 _copy = function("private_elastic_copy", c_uint64, c_void_p, c_size_t)
 _commit = function("private_elastic_commit", c_void_p, c_char_p, c_size_t)
 _next = function("private_elastic_next", c_void_p)
@@ -30,7 +32,7 @@ _TYPES = {getattr(torch, name): number for name, number in TYPES.items()}
 class _View(ctypes.Structure):
     _fields_ = (
         *((name, c_uint64) for name in ("run", "comm", "changes")),
-        *((name, c_int) for name in ("rank", "size", "committed", "left")),
+        *((name, c_int) for name in ("rank", "size", "committed", "newcomer", "left")),
     )
 
 
@@ -40,13 +42,15 @@ Copy = Callable[[int, int], None]
 
 class State(Protocol):
     def save(self, write: Copy) -> None: ...
-    def load(self, read: Copy) -> None: ...
+    def load(self, read: Copy) -> None:
+        """Changes nothing before it has read all."""
 
 
 class Member:
     """Runs transactions: calls that are repeated, without the ranks that are lost meanwhile, until they stand.
 
-    ``rank``, ``size`` and ``ids`` are those of the latest transaction, and the same on all members.
+    ``rank``, ``size`` and ``ids`` are those of the latest transaction, and the same on all members. ``training`` is set
+    from this process's first step on.
     """
 
     def __init__(self, state: State) -> None:
@@ -57,11 +61,11 @@ class Member:
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._changes = 0
         self.commits = 0
+        self.training = False
         self.ids: tuple[int, ...] = ()
         heed_signals()
-        newcomer = c_int()
-        self._update(_join(self._transfer, byref(self._view), byref(newcomer)))
-        self.newcomer = bool(newcomer)
+        self._update(_join(self._transfer, byref(self._view)))
+        self.newcomer = bool(self._view.newcomer)
         close_at_exit(self)
 
     @property
@@ -121,13 +125,20 @@ class Member:
     def leave(self) -> None:
         check(_leave(self._view.run))
 
-    def close(self, reason: bytes | None = None) -> None:
-        handle, self._view.run = self._view.run, 0
-        if handle:
-            check(_close(handle, reason))
+    def close(self) -> None:
+        """Is for the end of the process. A job whose result may not have been saved must not end well."""
+        try:
+            if self.newcomer and not self.training:
+                self.abandon(error := Error("tutti: this newcomer has not come to the loop that the job is in"))
+                raise error
+            check(_close(self._view.run, None))
+        except Error as error:
+            sys.stdout.flush()
+            print(error, file=sys.stderr, flush=True)
+            os._exit(1)  # an exit handler has no other way to set the status
 
     def abandon(self, cause: BaseException) -> None:
-        self.close(f"{type(cause).__name__}: {cause}".encode(errors="replace"))
+        check(_close(self._view.run, f"{type(cause).__name__}: {cause}".encode(errors="replace")))
 
     def _stream(self, device: torch.device) -> torch.cuda.Stream:
         if device not in self._streams:

@@ -6,9 +6,9 @@ after the commit, so a bucket can be filled again if a rank is lost.
 
 import ctypes
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -63,8 +63,13 @@ class Reducer:
     def __init__(self, module: nn.Module, member: Member, on_commit: Callable[[], None]) -> None:
         self.enabled = True
         self.in_pass = False
-        self._module, self._member, self._on_commit = module, member, on_commit
-        self._hooks: list[Any] = []
+        self._member, self._on_commit = member, on_commit
+        # Gradients mostly come in the reverse order of their parameters.
+        self._everything = [p for p in module.parameters() if p.is_floating_point() or p.is_complex()][::-1]
+        for parameter in self._everything:
+            trained = parameter.requires_grad  # one that is frozen may thaw
+            parameter.requires_grad_(True).register_post_accumulate_grad_hook(self._ready)
+            parameter.requires_grad_(trained)
         self._reduced_at: int | None = None
         self._buffer_slots = [
             (owner._buffers, name)
@@ -87,29 +92,29 @@ class Reducer:
         return [buffer.data for owner, name in self._buffer_slots if (buffer := owner[name]) is not None]
 
     def _arrange(self) -> None:
-        """Gradients mostly come in the reverse order of their parameters."""
-        everything = list(self._module.parameters())[::-1]
-        self._parameters = [p for p in everything if p.requires_grad]
-        self._frozen = [p for p in everything if not p.requires_grad]
+        """The buckets follow from which parameters are trained now, so they are the same on a newcomer."""
+        self._trained = [parameter.requires_grad for parameter in self._everything]
+        self._parameters = list(itertools.compress(self._everything, self._trained))
         self._buckets = list(_buckets(self._parameters))
-        self._flags = bytearray(len(self._parameters) + 1)  # whether each has a gradient, and whether one came late
-        self._flag_tensor = torch.frombuffer(self._flags, dtype=torch.uint8)
-        for hook in self._hooks:
-            hook.remove()
-        self._hooks = [
-            self._parameters[number].register_post_accumulate_grad_hook(functools.partial(self._ready, index, number))
+        self._places = {
+            id(self._parameters[number]): (index, number)
             for index, bucket in enumerate(self._buckets)
             for number in bucket.numbers
-        ]
+        }
+        self._flags = bytearray(len(self._parameters) + 1)  # whether each has a gradient, and whether one came late
+        self._flag_tensor = torch.frombuffer(self._flags, dtype=torch.uint8)
 
-    def _ready(self, index: int, number: int, _: Tensor) -> None:
+    def _ready(self, parameter: Tensor) -> None:
         if not self.enabled:
             self._reduced_at = None
             return
         if not self.in_pass:
             self.in_pass = True
+            if self._trained != [each.requires_grad for each in self._everything]:
+                self._arrange()
             self._begin()
             _at_end_of_pass(self._end_of_pass)
+        index, number = self._places[id(parameter)]
         self._late |= index < self._started  # a reentrant pass has added to a gradient that is under way
         self._missing[index].discard(number)
         while self._started < len(self._buckets) and not self._missing[self._started]:
@@ -165,9 +170,7 @@ class Reducer:
             member.commit()
             # A hook's own all-reduce has committed some buckets early, perhaps with a rank that is lost since.
             uneven = member.commits > self._commits + 1 and member.ids != self._ids
-            if any(parameter.requires_grad for parameter in self._frozen):
-                self._arrange()
-            elif not uneven and not self._flags[-1]:
+            if not uneven and not self._flags[-1]:
                 break
             self._begin()
 

@@ -4,7 +4,7 @@ import contextlib
 import signal
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -38,31 +38,56 @@ class _Model(nn.Module):
             self._reducer.enabled = before
 
 
+class _Snapshot(NamedTuple):
+    step: int
+    stop: int  # of the loop that the job is in
+    states: list[Any]
+    gradients: list[Tensor | None]
+    trained: list[bool]
+    modes: list[bool]
+
+
 class _State:
-    """What a newcomer gets."""
+    """What a newcomer gets. It waits in ``received`` until ``restore``."""
 
     def __init__(self, module: nn.Module, objects: list[Any]) -> None:
-        self.step = 0
+        self.step = self.stop = 0
         self.reducer: Reducer | None = None
+        self.received: _Snapshot | None = None
         self._module, self._objects = module, [module, *objects]
         self._gpus = sorted({p.device for p in module.parameters() if p.is_cuda}, key=str)
 
     def save(self, write: Copy) -> None:
         self._synchronize()
         accumulating = self.reducer is not None and self.reducer.accumulating()
-        gradients = [p.grad if accumulating else None for p in self._module.parameters()]
-        send((self.step, [each.state_dict() for each in self._objects], gradients), write)
+        snapshot = self.received or _Snapshot(
+            self.step,
+            self.stop,
+            [each.state_dict() for each in self._objects],
+            [parameter.grad if accumulating else None for parameter in self._module.parameters()],
+            [parameter.requires_grad for parameter in self._module.parameters()],
+            [part.training for part in self._module.modules()],
+        )
+        send(snapshot, write)
 
     def load(self, read: Copy) -> None:
+        self.received = received = receive(read, self._gpus[0] if self._gpus else torch.device("cpu"))
+        self.step, self.stop = received.step, received.stop
         self._synchronize()
-        self.step, states, gradients = receive(read, self._gpus[0] if self._gpus else torch.device("cpu"))
-        if len(states) != len(self._objects):
-            raise RefusedError(f"tutti: Elastic has {len(self._objects)} objects here, and {len(states)} in the job")
-        for each, state in zip(self._objects, states, strict=True):
+
+    def restore(self) -> None:
+        received, self.received = self.received, None
+        if received is None:
+            return
+        if len(received.states) != len(self._objects):
+            here, there = len(self._objects), len(received.states)
+            raise RefusedError(f"tutti: Elastic has {here} arguments here, and {there} in the job")
+        for each, state in zip(self._objects, received.states, strict=True):
             each.load_state_dict(state)
-        for parameter, gradient in zip(self._module.parameters(), gradients, strict=True):
-            parameter.grad = None if gradient is None else torch.empty_like(parameter).copy_(gradient)
-        self._synchronize()
+        for p, gradient, trained in zip(self._module.parameters(), received.gradients, received.trained, strict=True):
+            p.requires_grad_(trained).grad = None if gradient is None else torch.empty_like(p).copy_(gradient)
+        for part, mode in zip(self._module.modules(), received.modes, strict=True):
+            part.training = mode
 
     def _synchronize(self) -> None:
         """Saving and loading have a thread, and so streams, of their own."""
@@ -81,8 +106,8 @@ class Elastic:
             optimizer.step()
 
     It joins the job, and takes the places of ``init_process_group`` and DDP. After the module come any objects that
-    have a ``state_dict``. All ranks begin with those of rank 0, and a newcomer with those of the running job. Each rank
-    holds the whole model: sharded ones are not covered.
+    have a ``state_dict``. All ranks begin with those of rank 0. A newcomer has the running job's from its first step
+    on. Each rank holds the whole model: sharded ones are not covered.
     """
 
     def __init__(self, module: nn.Module, *objects: Any) -> None:
@@ -90,9 +115,10 @@ class Elastic:
         self._loaders = [each for each in objects if isinstance(each, ElasticLoader)]
         self._state = _State(module, list(objects))
         self._member = Member(self._state)
+        if not self._member.newcomer:
+            self._state.restore()
         self._reducer = self._state.reducer = Reducer(module, self._member, self._settle)
-        self._group = make_default(self._member)
-        self._stepped = False
+        make_default(self._member)
         for loader in self._loaders:
             loader._member = self._member
         self.model = _Model(module, self._reducer)
@@ -112,22 +138,36 @@ class Elastic:
         """Their ids, by rank. A process keeps its id, and no other gets it."""
         return self._member.ids
 
+    @property
+    def step(self) -> int:
+        """How many steps the job has begun. Outside a loop, that is the number of the next."""
+        return self._state.step
+
     def steps(self, stop: int, start: int = 0) -> Iterator[int]:
         """Yields the numbers of the job's steps, from where it stands or start, up to stop.
 
         Newcomers enter between two steps. There too, a rank that has had SIGTERM leaves, by ``SystemExit(143)``.
         """
-        state = self._state
-        state.step = max(state.step, start)
+        state, member = self._state, self._member
+        if member.newcomer and not member.training:
+            if stop != state.stop:  # the others have left this loop
+                return
+            state.restore()  # only now, so that nothing that the program has done meanwhile counts
+        elif member.training and stop <= state.step:
+            raise RefusedError(f"tutti: steps are counted through all loops, and {state.step} are done; {stop} is past")
+        else:
+            state.step, state.stop = max(state.step, start), stop
         with self._leaving_on_sigterm():
             while state.step < stop:
                 if self._reducer.in_pass:
                     raise Error("tutti: a backward pass has not finished, so this rank cannot go on with the others")
-                if self._stepped and not self._member.next():
+                if member.training and not member.next():
                     raise SystemExit(128 + signal.SIGTERM)
-                self._stepped, self._group.entering = True, False
+                member.training = True
                 state.step += 1
                 yield state.step - 1
+            if member.training:  # so that the rank 0 that saves the result is not one that died in the last step
+                member.commit()
 
     def _settle(self) -> None:
         for loader in self._loaders:
