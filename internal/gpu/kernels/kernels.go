@@ -58,6 +58,7 @@ type Work struct {
 type Set struct {
 	driver    driver.Driver
 	functions [len(Names)]driver.Function
+	transfer  driver.Function
 	maxBlocks int
 }
 
