@@ -135,7 +135,7 @@ func (c *Comm) collective(ctx context.Context, call *comm.Call) error {
 	if err := c.inner.Check(call); err != nil {
 		return err
 	}
-	return c.inner.Collective(ctx, call)
+	return c.told(c.inner.Collective(ctx, call))
 }
 
 // AllReduceMany reduces each src[i] into dst[i], as one call that sends small tensors together. All have
@@ -151,7 +151,7 @@ func (c *Comm) AllReduceMany(ctx context.Context, dst, src []Buffer, op Op) erro
 			*l = append(*l, b.view)
 		}
 	}
-	return c.inner.AllReduceMany(ctx, (*l)[:len(dst)], (*l)[len(dst):], elem.Op(op))
+	return c.told(c.inner.AllReduceMany(ctx, (*l)[:len(dst)], (*l)[len(dst):], elem.Op(op)))
 }
 
 // BroadcastBytes returns root's data on every rank. Only root needs to know its length; the others' data
@@ -160,5 +160,6 @@ func (c *Comm) BroadcastBytes(ctx context.Context, data []byte, root int) ([]byt
 	if err := c.checkCall(ctx); err != nil {
 		return nil, inCall("BroadcastBytes", err)
 	}
-	return c.inner.BroadcastBytes(ctx, data, root)
+	data, err := c.inner.BroadcastBytes(ctx, data, root)
+	return data, c.told(err)
 }

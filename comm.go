@@ -58,7 +58,15 @@ func (c *Comm) Err() error {
 	if c == nil {
 		return fmt.Errorf("tutti: %w", errNilComm)
 	}
-	return c.inner.Err()
+	return c.told(c.inner.Err())
+}
+
+// told returns an error that is on its way to the program, and so lets the GPU streams that a failure holds go on.
+func (c *Comm) told(err error) error {
+	if err != nil {
+		c.inner.Acknowledge()
+	}
+	return err
 }
 
 // Close frees the communicator. It waits for the functions that [Comm.Go] has queued, and until the ranks
@@ -81,6 +89,7 @@ func (c *Comm) Abort(cause error) {
 	}
 	if c != nil {
 		c.inner.Abort(cause)
+		c.inner.Acknowledge()
 	}
 }
 
@@ -92,7 +101,7 @@ func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
 		return nil, inCall("Split", err)
 	}
 	child, err := c.inner.Split(ctx, color, key)
-	return commOf(child), err
+	return commOf(child), c.told(err)
 }
 
 // Shrink returns a communicator of the ranks that are left, in their old order, and closes c. All of them
@@ -106,5 +115,5 @@ func (c *Comm) Shrink(ctx context.Context) (*Comm, error) {
 		return nil, inCall("Shrink", err)
 	}
 	next, err := c.inner.Shrink(ctx)
-	return commOf(next), err
+	return commOf(next), c.told(err)
 }

@@ -13,7 +13,7 @@ func (c *Comm) Send(ctx context.Context, buf Buffer, to, tag int) error {
 	if err := c.checkMessage(ctx, &m[0], "to"); err != nil {
 		return inCall("Send", err)
 	}
-	return c.inner.Exchange(ctx, nil, m[:])
+	return c.told(c.inner.Exchange(ctx, nil, m[:]))
 }
 
 // Recv receives the next message with a tag from a rank. One of another length or type than buf is a
@@ -24,7 +24,7 @@ func (c *Comm) Recv(ctx context.Context, buf Buffer, from, tag int) error {
 	if err := c.checkMessage(ctx, &m[0], "from"); err != nil {
 		return inCall("Recv", err)
 	}
-	return c.inner.Exchange(ctx, m[:], nil)
+	return c.told(c.inner.Exchange(ctx, m[:], nil))
 }
 
 func (c *Comm) checkMessage(ctx context.Context, m *comm.Message, peerName string) error {
@@ -58,5 +58,5 @@ func (c *Comm) Exchange(ctx context.Context, recvs, sends []Message) error {
 	if err := c.inner.CheckExchange(in, out); err != nil {
 		return err
 	}
-	return c.inner.Exchange(ctx, in, out)
+	return c.told(c.inner.Exchange(ctx, in, out))
 }

@@ -52,8 +52,11 @@ func (c *Comm) Close() error {
 	if peer, ok := g.err().(*fault.PeerError); ok && peer.Rank == g.rank {
 		g.reported = true // the others' complaint is that this rank has closed
 	}
-	if cause := g.err(); cause != nil && !g.reported {
-		err = callError("Close", 0, cause)
+	if err == nil && !g.reported {
+		err = g.err()
+	}
+	if err != nil {
+		err = callError("Close", 0, err)
 	}
 	return errors.Join(err, g.release())
 }

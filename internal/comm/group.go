@@ -40,6 +40,8 @@ type group struct {
 	suspicion error // the cause to fail with if no better one comes
 	suspected time.Time
 
+	acknowledged atomic.Bool // the program has been told of the cause
+
 	notes      notes
 	attachment struct {
 		sync.Mutex

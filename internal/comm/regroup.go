@@ -99,6 +99,7 @@ func (c *Comm) Shrink(ctx context.Context) (*Comm, error) {
 	}
 	g.abort(errors.New("it called Shrink"))
 	g.reported, g.shrinking = true, true
+	g.acknowledged.Store(true)
 	next := in.reserve(g.successorID())
 	in.engine.Unlock()
 
