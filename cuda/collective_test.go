@@ -31,6 +31,7 @@ type call struct {
 	uneven    bool
 	inPlace   bool
 	shift     int // bytes by which the buffers are misaligned
+	replays   int // of a graph that captures it; zero for an ordinary call
 }
 
 // block returns the elements that one rank has for another.
@@ -193,14 +194,24 @@ func (c call) check(r *rank, space tutti.Buffer) {
 	image := bytes.Repeat([]byte{0xA5}, max(dstAt+sum(dstParts)*width, srcAt+len(sources[me]))+margin)
 	copy(image[srcAt:], sources[me])
 	space = space.Slice(0, len(image))
-	r.must(cuda.Copy(r.ctx, space, tutti.Of(image)))
+	want := slices.Clone(image)
+	copy(want[dstAt:], c.result(me, sources))
 
-	if err := c.make(r, r.view(space, dstAt, sum(dstParts), c.typ), r.view(space, srcAt, sum(srcParts), c.typ)); err != nil {
-		r.Fatalf("rank %d: %+v: %v", me, c, err)
+	call := func() {
+		if err := c.make(r, r.view(space, dstAt, sum(dstParts), c.typ), r.view(space, srcAt, sum(srcParts), c.typ)); err != nil {
+			r.Fatalf("rank %d: %+v: %v", me, c, err)
+		}
 	}
-	copy(image[dstAt:], c.result(me, sources))
-	if !bytes.Equal(download[uint8](r, space), image) {
-		expect(r, fmt.Sprintf("%v %v %v %+v, dst at %d", c.operation, c.typ, c.op, c, dstAt), space, image...)
+	if c.replays > 0 {
+		graph := r.capture(call)
+		defer graph.Destroy()
+		call = func() { graph.Launch(r.handle()) }
+	}
+	for range max(c.replays, 1) {
+		r.must(cuda.Copy(r.ctx, space, tutti.Of(image)))
+		if call(); !bytes.Equal(download[uint8](r, space), want) {
+			expect(r, fmt.Sprintf("%v %v %v %+v, dst at %d", c.operation, c.typ, c.op, c, dstAt), space, want...)
+		}
 	}
 }
 

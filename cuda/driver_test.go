@@ -31,7 +31,7 @@ func TestCallsBesideACapture(t *testing.T) {
 			r.must(r.driver.Err())
 			r.must(r.Barrier(r.ctx))
 			r.must(cuda.Free(b))
-		})
+		}).Destroy()
 		r.must(captured.Close())
 	})
 }

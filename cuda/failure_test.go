@@ -13,6 +13,7 @@ import (
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/cuda"
+	"github.com/tutti/tutti/internal/bridge"
 )
 
 // outcome returns the error of a call, or else of its stream, which must not be stuck either way.
@@ -144,7 +145,7 @@ func TestNoWriteAfterFailure(t *testing.T) {
 	})
 }
 
-// Freeing memory waits for all streams, inside the driver.
+// Freeing memory waits for all streams, inside the driver. Another goroutine hears of the failure.
 func TestFailureReachesAStreamBehindFree(t *testing.T) {
 	t.Parallel()
 	run(t, []layout{twoProcesses, hosts}, oneQueue(true), func(host *rank) {
@@ -158,6 +159,10 @@ func TestFailureReachesAStreamBehindFree(t *testing.T) {
 			}
 			r.must(r.AllReduce(r.ctx, b, b, tutti.Sum))
 			r.must(host.Barrier(r.ctx))
+			go func() {
+				<-bridge.Engine(r.Comm).Failed()
+				_ = r.Err()
+			}()
 			r.must(r.driver.Free(cuda.Addr(spare)))
 			failsWith[*tutti.MismatchError](r, "Sync", r.stream.Sync(r.ctx))
 		})

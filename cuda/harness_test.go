@@ -3,6 +3,8 @@
 package cuda_test
 
 import (
+	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -47,11 +49,15 @@ type layout struct {
 	processes []int // of each rank; all zero is goroutines of the test's own process
 	gpus      []int // of each rank, which the one GPU poses as; nil for no pose
 	isolated  bool  // those GPUs have no peer access
+	astray    bool  // between GPUs 0 and 1, peer access is granted and moves nothing
+	pieces    int   // the bytes of a staging buffer; zero for the usual
 	transport string
-	hosts     []int // of each process, in a testenv.Cluster; nil for this one
-	servers   []int // of each process, from 1, or 0 for a GPU of its own; nil for no servers
-	roomy     bool  // it has processes of its own, with as many hardware queues as CUDA allows
+	env       []string // of its processes
+	hosts     []int    // of each process, in a testenv.Cluster; nil for this one
+	servers   []int    // of each process, from 1, or 0 for a GPU of its own; nil for no servers
+	roomy     bool     // it has processes of its own, with as many hardware queues as CUDA allows
 	options   []tutti.Option
+	lastWords map[int]string // a pattern for each process that tutti is to end
 }
 
 var (
@@ -72,7 +78,7 @@ var (
 
 // inRankOrder reports whether floats are summed from rank 0 upwards.
 func (l layout) inRankOrder() bool {
-	return len(l.processes) <= 2 || !l.isolated && l.transport == "" && l.hosts == nil && l.oneServer() || os.Getenv("TUTTI_REPRODUCIBLE") != ""
+	return len(l.processes) <= 2 || !l.isolated && !l.astray && l.transport == "" && l.hosts == nil && l.oneServer() || os.Getenv("TUTTI_REPRODUCIBLE") != ""
 }
 
 // A rank is what a test has on one rank.
@@ -132,7 +138,7 @@ func runProcesses(t *testing.T, l layout) {
 		addr = freeAddress(t)
 	}
 	env := append(os.Environ(), "TEST_ADDR="+addr, "TEST_DIR="+t.TempDir())
-	if l.roomy {
+	if env = append(env, l.env...); l.roomy {
 		env = append(env, "CUDA_DEVICE_MAX_CONNECTIONS=32")
 	}
 	var children sync.WaitGroup
@@ -146,7 +152,12 @@ func runProcesses(t *testing.T, l layout) {
 		child.Env = append(slices.Clip(env), "TEST_PROCESS="+strconv.Itoa(process), "GORACE=atexit_sleep_ms=0")
 		child.Env = append(child.Env, serverEnv[process]...)
 		children.Go(func() {
-			if out, err := child.CombinedOutput(); err != nil && child.ProcessState.ExitCode() != victimStatus {
+			out, err := child.CombinedOutput()
+			if want := l.lastWords[process]; want != "" {
+				if err == nil || !regexp.MustCompile(want).Match(out) || bytes.Contains(out, []byte("_test.go")) {
+					t.Errorf("process %d ended with %v, and was to say %q:\n%s", process, err, want, out)
+				}
+			} else if err != nil && child.ProcessState.ExitCode() != victimStatus {
 				t.Errorf("process %d: %v\n%s", process, err, out)
 			}
 		})
@@ -240,12 +251,17 @@ func openDevices(t *testing.T, l layout, fake oneQueue) (drv driver.Driver, devi
 	for number := range slices.Max(append([]int{0}, l.gpus...)) + 1 {
 		posed := drv
 		if l.gpus != nil {
-			posed = gputest.Pose{Driver: drv, Number: number, Isolated: l.isolated, Dir: dir}
+			pose := gputest.Pose{Driver: drv, Number: number, Isolated: l.isolated, Dir: dir}
+			if l.astray && number == 0 {
+				pose.Astray = []int{1}
+			}
+			posed = pose
 		}
 		d, err := gpu.NewDevice(posed)
 		if err != nil {
 			t.Fatal(err)
 		}
+		d.StagingBytes = cmp.Or(l.pieces, d.StagingBytes)
 		devices = append(devices, cuda.DeviceOn(d))
 	}
 	return drv, devices

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/cuda"
@@ -122,5 +123,69 @@ func TestMemoryOfAnotherGPUIsStaged(t *testing.T) {
 		r.driver.(*gputest.Fake).OnAnotherGPU(cuda.Addr(b))
 		r.must(r.AllReduce(r.ctx, b, b, tutti.Sum))
 		expect(r, "the sum", b, int32(r.Size()))
+	})
+}
+
+// eventually waits for what tutti does in the background.
+func (r *rank) eventually(what string, done func() bool) {
+	for r.Helper(); !done(); time.Sleep(10 * time.Millisecond) {
+		if r.ctx.Err() != nil {
+			r.Fatalf("rank %d has waited in vain until %s", r.Rank(), what)
+		}
+	}
+}
+
+func TestFreedMemoryIsUnmappedWithoutACall(t *testing.T) {
+	if gputest.Real() {
+		t.Skip("only the fake counts its memory")
+	}
+	t.Parallel()
+	run(t, []layout{twoProcesses}, oneQueue(true), func(r *rank) {
+		const size = 64 << 20
+		b, fake := r.space(size), r.driver.(*gputest.Fake)
+		r.must(r.outcome(r.AllReduce(r.ctx, b.Slice(0, 1), b.Slice(0, 1), tutti.Sum)))
+		r.must(r.driver.Free(cuda.Addr(b))) // as another library would
+		r.eventually("the peer's buffer is unmapped", func() bool { bytes, _ := fake.Holdings(); return bytes < size })
+		r.must(r.Barrier(r.ctx))
+	})
+}
+
+func withPieces(bytes int, layouts ...layout) []layout {
+	for i := range layouts {
+		layouts[i].pieces = bytes
+	}
+	return layouts
+}
+
+// Some ranks' memory is staged, which the others learn only if they run the kernels.
+func TestCallsOfManyPieces(t *testing.T) {
+	run(t, withPieces(16<<10, twoProcesses, localPeers, peers, teams), oneQueue(true), func(r *rank) {
+		const size = 1 << 20
+		spaces := [2]tutti.Buffer{r.space(size)}
+		spaces[1], _ = r.stream.Wrap(gputest.Unexportable(r, r.driver, r.handle(), size), size, tutti.TypeOf[uint8]())
+		for i, c := range calls(elem.BFloat16, elem.Sum, 19001, r.Size()) {
+			if i%3 == 0 && slices.Max(r.processes) == r.Size()-1 {
+				c.replays = 2
+			}
+			c.check(r, spaces[min((i+r.Rank())%3, 1)])
+		}
+	})
+}
+
+func TestScratchMemoryIsBounded(t *testing.T) {
+	if gputest.Real() {
+		t.Skip("only the fake counts its memory")
+	}
+	run(t, withPieces(256<<10, twoProcesses, teams), oneQueue(true), func(r *rank) {
+		const size = 12 << 20
+		fake := r.driver.(*gputest.Fake)
+		b, err := r.stream.Wrap(gputest.Unexportable(r, fake, r.handle(), size), size/4, tutti.TypeOf[float32]())
+		r.must(err)
+		r.must(r.outcome(r.AllReduce(r.ctx, b.Slice(0, size/16), b.Slice(0, size/16), tutti.Sum)))
+		before, _ := fake.Holdings()
+		r.must(r.outcome(r.AllReduce(r.ctx, b, b, tutti.Sum)))
+		if after, _ := fake.Holdings(); after-before >= size/2 { // a worker may have mapped its mate's
+			r.Errorf("a call of %d bytes took %d more than a quarter of it", size, after-before)
+		}
 	})
 }

@@ -101,9 +101,7 @@ func TestRefusalsLeaveTheCommunicatorUsable(t *testing.T) {
 				r.refused(err, "CUDA graph")
 				r.refused(r.stream.Sync(r.ctx), "CUDA graph")
 				r.refused(cuda.Free(b), "CUDA graph")
-				r.refused(r.AllReduce(r.ctx, b, b, tutti.Sum), "CUDA graph")
-				r.refused(r.Recv(r.ctx, b, 1, 0), "CUDA graph")
-			})
+			}).Destroy()
 			r.must(other.Close())
 			r.refused(r.Broadcast(r.ctx, elsewhere, 0), "stream is closed")
 		}

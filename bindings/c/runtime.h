@@ -18,6 +18,9 @@ typedef struct {
 /* Sets *error to a cudaError_t, whose message tutti_error has. It fails only if the core cannot be used. */
 tutti_status tutti_private_runtime(const runtime_call *call, int *error);
 
+/* tutti_check for a watchdog thread: the streams that a failure holds stay held, until the communicator is aborted. */
+tutti_status tutti_private_peek(tutti_comm comm);
+
 /* A call of libnccl that a graph has captured. It gets a copy of the data that was captured with it. */
 typedef int (*runtime_replay)(const void *data, size_t bytes, uintptr_t stream);
 

@@ -22,6 +22,7 @@ FORWARD_UNLESS(pending == SUCCEEDED, wait, (tutti_pending pending, double second
 FORWARD_UNLESS(pending == SUCCEEDED || !pending, release, (tutti_pending pending), (pending))
 FORWARD(alloc, (size_t bytes, const tutti_place *place, void **memory), (bytes, place, memory))
 FORWARD(free, (void *memory), (memory))
+FORWARD(private_peek, (tutti_comm comm), (comm))
 FORWARD(private_runtime, (const runtime_call *call, int *error), (call, error))
 FORWARD(private_collectives, (tutti_comm comm, const listed_call *calls, size_t count, double seconds, tutti_pending *pending),
 	(comm, calls, count, seconds, pending))

@@ -222,7 +222,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
 	TRY(check_open(__func__, comm));
 	NOT_NULL(state);
 	if ((*state = comm->state) != ncclSuccess || comm->finalized || comm->left) return ncclSuccess;
-	tutti_status status = tutti_check(comm->handle);
+	tutti_status status = tutti_private_peek(comm->handle);
 	if (!comm->finalized) *state = translate(status); /* another thread may have closed it meanwhile */
 	return ncclSuccess;
 }

@@ -13,6 +13,8 @@ import (
 //     addresses, so they alone launch: their streams wait for every ready flag, and run their shares.
 //  3. The first worker's stream waits for the others' worked flags, and writes p to done. All streams wait for that.
 //
+// If any mate stages a buffer, it and the workers do steps 2 and 3 for each piece. The others notice nothing.
+//
 // The first mate on each GPU waits a moment, so that it is usually the GPU's one worker: processes take turns on a
 // GPU, and a kernel from another costs a switch of 145 µs. No mate waits longer, or needs a background launch.
 //
@@ -20,11 +22,8 @@ import (
 //   - A mate arrives only after its post is complete, and the set of workers is fixed by the last arrival.
 //   - Once all have arrived at pass p, all are through with the posts of p-1. The last to arrive clears that slot,
 //     and then sets complete to p. So pass p may take its slot once complete exceeds p - len(slots).
-//   - failed is set before any gate is shut or any flag released.
 type board struct {
 	boardFlags
-	failed   atomic.Bool
-	_        [60]byte
 	complete cell
 	posted   [maxMates]cell
 	slots    [256]boardSlot
@@ -43,8 +42,18 @@ type boardSlot struct {
 
 type post struct {
 	signature signature
-	dst, src  ref
+	dst, src  loan
+	flags     flagsRef // of a captured pass, from the leader
 }
+
+// A loan is how workers reach a buffer.
+type loan struct {
+	ref
+	staged bool // it holds one piece at a time
+}
+
+// pieceBits is the low bits of the flags, which number the pieces of a pass. They are all set in the last.
+const pieceBits = 20
 
 func (b *board) slot(pass uint64) *boardSlot { return &b.slots[pass%uint64(len(b.slots))] }
 

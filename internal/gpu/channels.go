@@ -74,6 +74,9 @@ func (s *Stream) Connect(ctx context.Context, c *comm.Comm, window buffer.View) 
 			return nil, fmt.Errorf("rank %d: %w", rank, errNotServed)
 		}
 	}
+	if err := s.usable(); err != nil {
+		return nil, err
+	}
 	ss, err := s.sessionOf(c)
 	if err != nil {
 		return nil, err
@@ -142,7 +145,16 @@ func (ch *Channels) openPorts(ctx context.Context, offers []channelOffer) error 
 	var recvs, sends []comm.Message
 	for rank := range offers {
 		if ch.session.near(rank) {
-			mapped[rank] = ch.tryMapping(rank, &offers[rank])
+			proved := offers[rank].card.gpu == d.card.gpu
+			if !proved {
+				if err := ch.session.connect(ctx, []int{rank}); err != nil {
+					return err
+				}
+				proved = ch.session.pairWith(rank) != nil
+			}
+			if proved {
+				mapped[rank] = ch.tryMapping(rank, &offers[rank])
+			}
 			able[rank] = mapped[rank] != nil
 			recvs = append(recvs, comm.Message{Buf: raw(mutual[rank:][:1]), Peer: rank})
 			sends = append(sends, comm.Message{Buf: raw(able[rank:][:1]), Peer: rank})
@@ -176,7 +188,7 @@ func (ch *Channels) tryMapping(rank int, o *channelOffer) *mappedPort {
 	if rank != me {
 		d.hold(o.card.process)
 		ch.held = append(ch.held, o.card.process)
-		if o.window.addr == 0 || o.table.addr == 0 || !d.reaches(&o.card) {
+		if o.window.addr == 0 || o.table.addr == 0 || d.reaches(&o.card) != nil {
 			return nil
 		}
 		m.window, _ = d.resolve(o.card.process, &o.window)

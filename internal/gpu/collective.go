@@ -7,20 +7,23 @@ import (
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu/kernels"
 	"github.com/tutti/tutti/internal/plan"
+	"github.com/tutti/tutti/internal/reduce"
 )
 
 // A collective is one call, as this rank sees it. A buffer that does not matter on this rank is empty.
 type collective struct {
 	plan.Request
 	dst, src region
+	finish   *reduce.Spec // of a relayed all-reduce, if its results are narrower than its sources
 }
 
 // Collective queues a call on s. It is part of comm.Device.
 func (s *Stream) Collective(ctx context.Context, c *comm.Comm, call comm.Call) error {
-	ss, err := s.sessionOf(c)
+	ss, capture, err := s.prepare(c)
 	if err != nil {
 		return err
 	}
+	began := ss.startClock(s)
 	op := collective{Request: call.Request}
 	dst, src := call.Dst, call.Src
 	if call.Operation == plan.Broadcast && c.Rank() == call.Root {
@@ -36,13 +39,25 @@ func (s *Stream) Collective(ctx context.Context, c *comm.Comm, call comm.Call) e
 	if err != nil {
 		return ss.abort(err)
 	}
-	l, err := ss.begin(ctx, s)
+	l, err := ss.begin(ctx, s, capture)
 	if err != nil {
 		return err
 	}
-	l.follow(ss.last)
-	t.collective(l, &op)
-	ss.last, err = l.end()
+	sig := signatureOf(&op.Request)
+	if l.graph == nil {
+		l.follow(ss.last)
+		t.collective(l, sig, &op)
+		ss.last, err = l.end(began)
+		return err
+	}
+	ss.captures++
+	sig.capture = ss.captures
+	l.followInGraph(ss.lastCaptured)
+	t.collective(l, sig, &op)
+	if _, err = l.end(began); err == nil {
+		capture, err = s.capture()
+		ss.lastCaptured = capturedCall{capture, l}
+	}
 	return err
 }
 
@@ -67,30 +82,37 @@ func blocksOf(r *plan.Request) blocks {
 }
 
 // collective chooses how a call runs; the same way on all ranks.
-func (t *team) collective(l *lane, op *collective) {
-	s, sig := t.session, signatureOf(&op.Request)
+func (t *team) collective(l *lane, sig signature, op *collective) {
+	s := t.session
 	alone := len(t.mates) == s.comm.Size()
-	if op.Operation == plan.AllToAll && op.InPlace && (alone || op.Uneven) {
-		op.src = l.stage(op.src, false) // blocks would be overwritten before they are read
+	if op.Operation == plan.AllToAll && op.InPlace && (op.Uneven || alone && t.party != nil) {
+		op.src = l.clone(op.src) // blocks would be overwritten before they are read
 	}
 	switch {
 	case op.Pairwise():
 		if alone { // an empty call compares the signatures
-			t.run(l, sig, pass{spec: kernels.Spec{In: elem.Uint8, Out: elem.Uint8}}, region{}, region{})
+			t.run(l, sig, &pass{spec: kernels.Spec{In: elem.Uint8, Out: elem.Uint8}}, region{}, region{})
 		} else {
 			l.relay(s.data, sig, &collective{Request: plan.Request{Operation: plan.Broadcast, Type: elem.Uint8}})
 		}
 		transfers := op.transfers(s.comm.Rank())
 		if l.flush() && l.check(s.connect(l.ctx, peersOf(transfers))) {
-			l.exchange(transfers)
+			l.exchange(transfers, false)
 		}
 	case alone:
-		t.run(l, sig, pass{shapeOf(op.Operation), t.specOf(op), blocksOf(&op.Request)}, op.dst, op.src)
+		p := t.passOf(op)
+		t.run(l, sig, &p, op.dst, op.src)
 	case t.combines(op):
 		t.combine(l, sig, op)
 	default:
 		l.relay(s.data, sig, op)
 	}
+}
+
+// passOf returns the one pass in which a team of all ranks would make a call.
+func (t *team) passOf(op *collective) pass {
+	all := blocksOf(&op.Request)
+	return pass{shape: shapeOf(op.Operation), spec: t.specOf(op), blocks: all, ranks: t.session.comm.Size(), window: window{0, all.longest()}}
 }
 
 func (t *team) specOf(op *collective) kernels.Spec {
@@ -104,7 +126,7 @@ func (t *team) specOf(op *collective) kernels.Spec {
 // combines reports whether the teams can lessen what leaves their GPUs.
 func (t *team) combines(op *collective) bool {
 	switch {
-	case t.leaders == nil || op.Op != 0 && t.session.comm.Config().Reproducible:
+	case t.teamOf == nil || op.Op != 0 && t.session.comm.Config().Reproducible:
 		return false
 	case op.Operation == plan.AllGather || op.Operation == plan.ReduceScatter:
 		return t.contiguous
@@ -112,57 +134,74 @@ func (t *team) combines(op *collective) bool {
 	return shapeOf(op.Operation) == whole
 }
 
-// combine runs a call in three steps: each team combines its sources in its leader's scratch memory, the leaders
-// relay that, and each team takes its results from there. Sums stay wide until the last step.
-func (t *team) combine(l *lane, sig signature, op *collective) {
-	finish := t.specOf(op)
-	if op.Op != 0 {
-		finish.In = op.Type.Partial(op.Op)
-	}
-	all := blocksOf(&op.Request)
-	total := blocks{count: op.Count}
-	if shapeOf(op.Operation) != whole {
-		total.count = all.before(len(t.teamOf))
-	}
-	inward := pass{whole, kernels.Spec{In: op.Type, Out: finish.In, Op: op.Op}, total}
-	outward := pass{whole, finish, total}
-	switch op.Operation {
-	case plan.AllGather:
-		inward.shape, inward.blocks = collect, all
-	case plan.ReduceScatter:
-		outward.shape, outward.blocks = distribute, all
-	}
+// leastRailBytes is what another rail is worth: less crosses a network in about the time of its latency.
+const leastRailBytes = 32 << 10
 
-	var middle region
-	if t.me == 0 {
-		middle = l.takeScratch(total.count * finish.In.Size())
+// combine runs a call window by window, in three steps. Each team combines its sources, in the scratch memory of as
+// many mates as there are rails. Each of those relays its share, with the mates of that place in the other teams. Then
+// each team takes its results from there. Sums stay wide until they are complete.
+func (t *team) combine(l *lane, sig signature, op *collective) {
+	all, wide := t.passOf(op), op.Type
+	if op.Op != 0 {
+		wide = op.Type.Partial(op.Op)
 	}
-	t.run(l, sig, inward, middle, op.src)
-	if t.me == 0 {
-		l.relay(t.leaders, sig, t.amongLeaders(op, finish.In, middle))
+	blocks := 1
+	if all.shape != whole {
+		blocks = all.ranks
 	}
-	t.run(l, sig, outward, op.dst, middle)
+	all.rails = min(all.blocks.before(blocks, everything)*wide.Size()/leastRailBytes+1, t.rails)
+	inward, outward := all, all
+	inward.inward, inward.spec, outward.spec.In = true, kernels.Spec{In: op.Type, Out: wide, Op: op.Op}, wide
+	var finish *reduce.Spec
+	switch {
+	case op.Operation == plan.AllGather:
+		outward.shape = blockwise
+	case op.Operation == plan.ReduceScatter:
+		inward.shape = blockwise
+	case op.Operation == plan.AllReduce && wide != op.Type && all.blocks.count*wide.Size() >= leastRailBytes:
+		finish = &reduce.Spec{Type: op.Type, Op: op.Op, Divide: all.spec.Divide}
+		outward.spec = kernels.Spec{In: op.Type, Out: op.Type}
+	}
+	length := all.lengthFor(2*t.session.device.StagingBytes, wide.Size()) * all.rails
+	for i := 0; i < all.window.parts(length) && l.err == nil; i++ {
+		w, scratch, pinned := all.window.part(i, length), l.scratch.cursor, l.pinned.cursor
+		inward.window, outward.window = w, w
+		var middle region
+		rail := w.share(t.me, all.rails)
+		if t.me < all.rails {
+			middle = l.takeScratch(all.blocks.before(blocks, rail) * wide.Size())
+		}
+		t.run(l, sig, &inward, middle, op.src)
+		if t.me < all.rails {
+			among := t.alongRail(op, wide, rail, middle)
+			among.finish = finish
+			l.relay(t.rail, sig, among)
+		}
+		t.run(l, sig, &outward, op.dst, middle)
+		l.scratch.rewind(scratch)
+		l.pinned.rewind(pinned)
+	}
 }
 
-// amongLeaders returns the leaders' part of a call, in place in middle.
-func (t *team) amongLeaders(op *collective, typ elem.Type, middle region) *collective {
-	r := plan.Request{Operation: op.Operation, Type: typ, Op: op.Op, Root: t.teamOf[op.Root], Count: op.Count}
+// alongRail returns a rail's part of a call, in place in middle.
+func (t *team) alongRail(op *collective, typ elem.Type, rail window, middle region) *collective {
+	r := plan.Request{Operation: op.Operation, Type: typ, Op: op.Op, Root: t.teamOf[op.Root], Count: rail.clip(op.Count)}
 	if r.Op == elem.Avg {
 		r.Op = elem.Sum
 	}
 	if shapeOf(op.Operation) == whole {
-		return &collective{r, middle, middle}
+		return &collective{Request: r, dst: middle, src: middle}
 	}
-	r.Uneven, r.Count, r.Counts = true, 0, make([]int, t.leaders.Size())
+	r.Uneven, r.Count, r.Counts = true, 0, make([]int, t.rail.Size())
 	for rank, team := range t.teamOf {
-		r.Counts[team] += blocksOf(&op.Request).of(rank)
+		r.Counts[team] += rail.clip(blocksOf(&op.Request).of(rank))
 	}
-	me := t.leaders.Rank()
-	own := middle.slice(blocksOf(&r).before(me)*typ.Size(), r.Counts[me]*typ.Size())
+	me := t.rail.Rank()
+	own := middle.slice(blocksOf(&r).before(me, everything)*typ.Size(), r.Counts[me]*typ.Size())
 	if op.Operation == plan.AllGather {
-		return &collective{r, middle, own}
+		return &collective{Request: r, dst: middle, src: own}
 	}
-	return &collective{r, own, middle}
+	return &collective{Request: r, dst: own, src: middle}
 }
 
 // transfers returns the messages of a pairwise call.
@@ -170,7 +209,7 @@ func (op *collective) transfers(rank int) (list []transfer) {
 	add := func(r region, send bool, first int, counts ...int) {
 		for i, offset := 0, 0; i < len(counts); i++ {
 			bytes := counts[i] * op.Type.Size()
-			list = append(list, transfer{r.slice(offset, bytes), route{first + i, blockTag, send}, payload{counts[i], op.Type}})
+			list = append(list, transfer{r.slice(offset, bytes), route{first + i, blockTag, send}, payload{count: counts[i], typ: op.Type}})
 			offset += bytes
 		}
 	}

@@ -3,6 +3,7 @@ package gpu
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -14,21 +15,31 @@ import (
 
 // A Device is one GPU, as this process uses it. It lives as long as the process.
 type Device struct {
+	// StagingBytes is the most of one buffer that a collective stages at once; a rank relays twice that. It must be
+	// the same on all ranks.
+	StagingBytes int
+
 	driver  driver.Driver
 	server  *remote.Device // the same driver, if the GPU is a server's
+	graphs  driver.Graphs  // the same driver, if it can capture calls
 	kernels *kernels.Set
 	setup   driver.Stream // never waits for a flag
 	card    card
 	keys    atomic.Uint64 // of gates
+	probes  atomic.Uint64
 	exports exports
 	imports imports
+
+	scratchBytes atomic.Int64 // that all lanes have, pinned memory included
+	sideStreams  atomic.Bool  // a call has come on a stream of another library, and not the default one
 
 	allocated sync.Map // the ids of what Stream.Alloc has returned
 	windows   sync.Map // for each open *Channels, the id of the allocation that holds its window
 	abandoned sync.Map // the ids of allocations that a peer may write to for good, which are never freed
 
-	mu      sync.Mutex
-	wrapped map[driver.Stream]*Stream
+	mu       sync.Mutex
+	wrapped  map[driver.Stream]*Stream
+	sessions []*session // replaced, never changed
 }
 
 // A card tells a peer which GPU a rank uses, and lets it try whether it can map that GPU's memory.
@@ -103,16 +114,23 @@ func NewDevice(drv driver.Driver) (*Device, error) {
 		return nil, fmt.Errorf("loading tutti's kernels: %w", err)
 	}
 	info := drv.Info()
-	d := &Device{driver: guarded{drv}, kernels: set, wrapped: map[driver.Stream]*Stream{}}
+	d := &Device{StagingBytes: stagingBytes, driver: guarded{drv}, kernels: set, wrapped: map[driver.Stream]*Stream{}}
 	d.exports.byID, d.imports.owners = map[uint64]ref{}, map[process]*owner{}
 	d.card = card{process: thisProcess().process, gpu: info.UUID, ordinal: info.Ordinal}
 	if d.server, _ = drv.(*remote.Device); d.server != nil {
 		d.card.worker = d.server.Worker()
+	} else if err := set.LoadTransfer(); err != nil {
+		return nil, fmt.Errorf("loading tutti's kernels: %w", err)
 	}
+	d.graphs, _ = drv.(driver.Graphs)
 	if d.setup, err = drv.NewStream(true); err != nil {
 		return nil, err
 	}
-	gates, err := d.allocFrom(make([]byte, 8*gateSlots))
+	size := 8 * gateSlots
+	if d.server == nil {
+		size += probeSlots * probeSlotBytes
+	}
+	gates, err := d.allocFrom(make([]byte, size))
 	if err != nil {
 		return nil, err
 	}
@@ -120,6 +138,20 @@ func NewDevice(drv driver.Driver) (*Device, error) {
 		d.card.gates = ref{addr: gates.addr} // other processes find that they cannot map this GPU
 	}
 	return d, nil
+}
+
+func (d *Device) openSessions() []*session {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.sessions
+}
+
+func (d *Device) setOpen(s *session, open bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.sessions = slices.DeleteFunc(slices.Clone(d.sessions), func(o *session) bool { return o == s }); open {
+		d.sessions = append(d.sessions, s)
+	}
 }
 
 // Driver returns the device's driver.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
@@ -28,8 +29,9 @@ const blockTag = -1
 
 // A payload is what both ends of a message must agree on.
 type payload struct {
-	count int
-	typ   elem.Type
+	count   int
+	typ     elem.Type
+	capture uint64 // which of its route's captured messages it is, from 1; otherwise zero
 }
 
 // An end describes one end of a message, for errors.
@@ -42,14 +44,14 @@ type end struct {
 func (e end) String() string {
 	verb := map[bool]string{false: "Recv", true: "Send"}[e.send]
 	if e.tag == blockTag {
-		return fmt.Sprintf("a block to %s of %v x %d on a GPU", verb, e.typ, e.count)
+		return fmt.Sprintf("a block to %s of %v x %d on a GPU%s", verb, e.typ, e.count, captured(e.capture))
 	}
-	return fmt.Sprintf("%s(%v x %d, tag %d) on a GPU", verb, e.typ, e.count, e.tag)
+	return fmt.Sprintf("%s(%v x %d, tag %d) on a GPU%s", verb, e.typ, e.count, e.tag, captured(e.capture))
 }
 
 // agreeOn fails the communicator unless the peer's end of t has the same payload.
 func (s *session) agreeOn(t *transfer, theirs payload) error {
-	if theirs == t.payload || theirs.count == 0 && t.count == 0 {
+	if theirs == t.payload || theirs.count == 0 && t.count == 0 && theirs.capture == t.capture {
 		return nil
 	}
 	return s.mismatch(s.comm.Rank(), end{t.payload, t.tag, t.send}, t.peer, end{theirs, t.tag, !t.send})
@@ -57,10 +59,11 @@ func (s *session) agreeOn(t *transfer, theirs payload) error {
 
 // Exchange queues receives and sends on s. It is part of comm.Device.
 func (s *Stream) Exchange(ctx context.Context, c *comm.Comm, recvs, sends []comm.Message) error {
-	ss, err := s.sessionOf(c)
+	ss, capture, err := s.prepare(c)
 	if err != nil {
 		return err
 	}
+	began := ss.startClock(s)
 	transfers, perPeer := make([]transfer, 0, len(recvs)+len(sends)), map[int]int{}
 	for i, m := range slices.Concat(recvs, sends) {
 		r, err := s.region("a message", m.Buf)
@@ -70,19 +73,21 @@ func (s *Stream) Exchange(ctx context.Context, c *comm.Comm, recvs, sends []comm
 		if perPeer[m.Peer]++; perPeer[m.Peer] > pairEntries {
 			return fmt.Errorf("more than %d messages on a GPU are for rank %d; split the exchange", pairEntries, m.Peer)
 		}
-		transfers = append(transfers, transfer{r, route{m.Peer, m.Tag, i >= len(recvs)}, payload{m.Buf.Len(), m.Buf.Type()}})
+		transfers = append(transfers, transfer{r, route{m.Peer, m.Tag, i >= len(recvs)}, payload{count: m.Buf.Len(), typ: m.Buf.Type()}})
 	}
 	c.Mark(recvs, sends)
 	ss.ringStrangers(transfers)
 	if err := ss.connect(ctx, peersOf(transfers)); err != nil {
 		return ss.abort(err)
 	}
-	l, err := ss.begin(ctx, s)
+	l, err := ss.begin(ctx, s, capture)
 	if err != nil {
 		return err
 	}
-	l.exchange(transfers)
-	_, err = l.end()
+	if waits := l.exchange(transfers, l.mustNotBlock(transfers)); waits && (len(recvs) == 0 || len(sends) == 0) {
+		began = time.Time{} // the peer may be waiting for this rank's next call
+	}
+	_, err = l.end(began)
 	return err
 }
 
@@ -93,12 +98,16 @@ func peersOf(transfers []transfer) (peers []int) {
 	return peers
 }
 
-// exchange queues transfers whose peers are connected. All that waits for nobody comes first.
-func (l *lane) exchange(transfers []transfer) {
+// exchange queues transfers whose peers are connected. All that waits for nobody comes first. It reports whether
+// some peer may have yet to call.
+func (l *lane) exchange(transfers []transfer, mustNotBlock bool) (early bool) {
 	var near []meeting
 	var far []transfer
 	var served []protocol.Part
 	for _, t := range l.copyOwn(transfers) {
+		if l.graph != nil {
+			t.capture = l.session.countCapture(t.route)
+		}
 		if p := l.session.pairWith(t.peer); p != nil {
 			near = append(near, meeting{transfer: t, pair: p})
 		} else if p := l.session.partyWith(t.peer); p != nil {
@@ -108,15 +117,26 @@ func (l *lane) exchange(transfers []transfer) {
 		}
 	}
 	l.post(near)
-	flows := l.startFlows(far)
-	l.serve(near)
-	l.meet(served)
-	l.finishFlows(flows)
-	for _, m := range near {
-		if m.match == nil && l.err == nil {
-			l.wait(m.pair.done(m.pair.side, m.entry), m.round)
-		}
+	flows := l.startFlows(far, mustNotBlock)
+	answers, waits := l.stepsOf(near)
+	switch l.meet(served); {
+	case len(flows) == 0:
+		l.runSteps(answers, waits, mustNotBlock)
+	case mustNotBlock:
+		l.runSteps(answers, append(waits, l.lastSteps(flows)...), true)
+	default:
+		l.answer(answers)
+		l.finishFlows(flows)
+		l.runInOrder(waits)
 	}
+	return len(waits)+len(flows) > 0
+}
+
+func (s *session) countCapture(r route) uint64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.capturedMessages[r]++
+	return s.capturedMessages[r]
 }
 
 // copyOwn copies the messages of which both ends are among the transfers, and returns the other transfers.

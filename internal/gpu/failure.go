@@ -2,6 +2,8 @@ package gpu
 
 import (
 	"errors"
+	"fmt"
+	"os"
 	"time"
 
 	"github.com/tutti/tutti/internal/comm"
@@ -27,15 +29,11 @@ func (s *Stream) refuse(c *comm.Comm, err error) error {
 // giveUp follows a fault of the GPU, after which no stream will pass anything.
 func (s *session) giveUp(fault error) {
 	s.comm.Fail(fault)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for _, l := range s.lanes {
-		l.finished.Store(released)
-	}
+	s.faulted.Store(true)
 }
 
-// releaseOnFailure frees the streams of a failed communicator. It repeats itself, because a stream that is running
-// through its calls writes small values over the released ones.
+// releaseOnFailure holds the streams of a failed communicator until the program knows, and then frees them. It
+// repeats that, because a stream that is running through its calls writes small values over the released ones.
 func (s *session) releaseOnFailure() {
 	select {
 	case <-s.quit:
@@ -44,28 +42,84 @@ func (s *session) releaseOnFailure() {
 	if s.comm.Err() == nil { // after a failure, the other leaders must learn its cause and not that this one has closed
 		return
 	}
+	failed := time.Now()
+	// A peer may exit the moment that its last call is complete, which this rank's stream is then about to see.
+	for !s.told(failed) && time.Since(failed) < watchPeriod && s.pause() {
+	}
 	s.markFailed()
 	s.shutGates()
-	for start := time.Now(); ; time.Sleep(time.Millisecond) {
-		s.release(time.Since(start) > grace)
+	shut := time.Now()
+	for moved := shut; !s.told(failed); {
 		if !s.busy() {
+			moved = time.Now()
+		} else if limit := s.comm.Config().Timeout; limit > 0 && time.Since(moved) > limit {
+			s.endProcess(fmt.Sprintf("a GPU call has failed, and the program has not asked about it for %v", limit), s.cause())
+		}
+		if !s.pause() {
 			return
+		}
+	}
+	for ok := true; ok; ok = s.pause() {
+		if s.busy() {
+			s.release(time.Since(shut) > grace)
 		}
 	}
 }
 
-// markFailed lets every Sync that the failure cuts short know of it, here and on the peers.
+// pause waits a moment, and reports whether the session goes on.
+func (s *session) pause() bool {
+	moment := time.Millisecond
+	if !s.busy() {
+		moment *= 20
+	}
+	select {
+	case <-s.quit:
+		return false
+	case <-time.After(moment):
+		return true
+	}
+}
+
+// told reports whether the program knows of a failure, or is in a call that will return it.
+func (s *session) told(failed time.Time) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.listeners > 0 {
+		s.err = s.cause()
+		s.comm.Acknowledge()
+	}
+	return s.hold.cell == nil || s.comm.Acknowledged(failed.Add(-grace))
+}
+
+// known reports whether the communicator has failed, and the program has been told.
+func (s *session) known() bool {
+	return s.cause() != nil && s.comm.Acknowledged(time.Now().Add(-grace))
+}
+
+// listen counts a caller in or out. On its way out, the caller must pass on the failure that it gets.
+func (s *session) listen(callers int) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.listeners += callers
+	return s.err
+}
+
+// endProcess is the only way left to keep a program from waiting for ever, or from using what is no result.
+func (s *session) endProcess(why string, cause error) {
+	fmt.Fprintf(os.Stderr, "tutti: ending rank %d, since %s: %v\n", s.comm.Rank(), why, cause)
+	os.Exit(1)
+}
+
+// markFailed holds the streams here and on the peers, and lets every Sync that the failure cuts short know of it.
 func (s *session) markFailed() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.err = s.cause()
-	if t := s.team; t != nil {
-		if t.board.failed.Store(true); t.leaders != nil {
-			t.leaders.Fail(s.err)
-		}
+	for _, g := range s.guards {
+		overlay[cell](g.hold).CompareAndSwap(notHeld, held)
 	}
-	for _, p := range s.pairs {
-		p.board.failed.Store(true)
+	if t := s.team; t != nil && t.rail != nil {
+		t.rail.Fail(s.err)
 	}
 	for _, p := range s.parties {
 		p.Cancel()
@@ -77,6 +131,9 @@ func (s *session) markFailed() {
 func (s *session) release(all bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if s.hold.cell != nil {
+		s.hold.Store(released)
+	}
 	if s.team != nil {
 		s.team.release(all)
 	}
@@ -84,7 +141,9 @@ func (s *session) release(all bool) {
 		p.release(all)
 	}
 	for _, l := range s.lanes {
-		l.queue.done.Store(released)
+		if l.queue.done.Store(released); l.graph != nil && all {
+			l.graph.release()
+		}
 	}
 }
 
@@ -97,10 +156,7 @@ func (s *session) fail(cause error) {
 // failure returns why calls were cancelled or released. A peer may have done that a moment before its reason arrives.
 func (s *session) failure() error {
 	s.mu.Lock()
-	err, cancelled := s.err, s.team != nil && s.team.board.failed.Load()
-	for _, p := range s.pairs {
-		cancelled = cancelled || p.board.failed.Load()
-	}
+	err, cancelled := s.err, s.hold.cell != nil && s.hold.Load() != notHeld
 	for _, p := range s.parties {
 		cancelled = cancelled || p.failed.Load()
 	}

@@ -17,7 +17,8 @@ type flow struct {
 	transfer
 	pinned   []byte
 	at       driver.Ptr // of pinned
-	previous *flow      // on the same route
+	net      *comm.Comm
+	previous *flow // on the same route of net
 	steps    chan struct{}
 	ended    chan struct{}
 }
@@ -36,23 +37,46 @@ func (f *flow) piece(i int) (offset, bytes int) {
 	return offset, min(pieceBytes(2), f.bytes-offset)
 }
 
-// startFlows queues the start of the transfers, and the copies of all that they send.
-func (l *lane) startFlows(transfers []transfer) []*flow {
+// A sequence is the flows that follow each other.
+type sequence struct {
+	route
+	net *comm.Comm
+}
+
+// startFlows queues the start of the transfers, and the copies of all that they send. With whole set, lastSteps
+// follows it, and otherwise finishFlows.
+func (l *lane) startFlows(transfers []transfer, whole bool) []flow {
 	if len(transfers) == 0 {
 		return nil
 	}
 	s, triggers := l.session, 2
-	flows := make([]*flow, len(transfers))
+	flows := make([]flow, len(transfers))
 	for i, t := range transfers {
-		f := &flow{transfer: t, ended: make(chan struct{})}
-		f.pinned, f.at = l.takePinned(t.bytes)
-		f.steps = make(chan struct{}, f.pieces())
-		flows[i], triggers = f, triggers+f.pieces()
-		s.mu.Lock()
-		f.previous, s.flows[t.route] = s.flows[t.route], f
-		s.mu.Unlock()
+		f := &flows[i]
+		f.transfer, f.net = t, s.messages
+		if t.tag == blockTag {
+			f.net = s.data
+		}
+		if f.pinned, f.at = l.takePinned(t.bytes); l.graph != nil {
+			f.net = s.replayed(f.net)
+		}
+		if f.send || !whole {
+			triggers += f.pieces()
+		}
 	}
-	if !l.assign(task{triggers, func(ctx context.Context, t trigger) error { return s.advance(ctx, flows, t) }}) {
+	// An ordinary call takes its place among the messages now, and a captured one at each replay.
+	var open []*flow
+	captured := l.graph != nil
+	if !captured {
+		open = s.openFlows(flows)
+	}
+	handle := func(ctx context.Context, t trigger) error {
+		if captured && t.a == flowsStart {
+			open = s.openFlows(flows)
+		}
+		return s.advance(ctx, open, t)
+	}
+	if !l.assign(task{triggers: triggers, handle: handle}) {
 		return nil
 	}
 	l.push(trigger{a: flowsStart})
@@ -66,8 +90,31 @@ func (l *lane) startFlows(transfers []transfer) []*flow {
 	return flows
 }
 
+// openFlows returns copies of flows that can run once, each behind the latest of its sequence.
+func (s *session) openFlows(flows []flow) (open []*flow) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, f := range flows {
+		f.steps, f.ended = make(chan struct{}, f.pieces()), make(chan struct{})
+		f.previous, s.flows[sequence{f.route, f.net}] = s.flows[sequence{f.route, f.net}], &f
+		open = append(open, &f)
+	}
+	return open
+}
+
+// lastSteps returns the wait for the end of the flows, and then the copies of all that they receive.
+func (l *lane) lastSteps(flows []flow) (steps []step) {
+	end := flagValue{l.queue.done, l.push(trigger{a: flowsEnd})}
+	for _, f := range flows {
+		if !f.send {
+			steps = append(steps, step{wait: end, dst: f.addr, src: f.at, bytes: f.bytes})
+		}
+	}
+	return append(steps, step{wait: end})
+}
+
 // finishFlows queues the copies of all that the flows receive, and the wait for their end.
-func (l *lane) finishFlows(flows []*flow) {
+func (l *lane) finishFlows(flows []flow) {
 	for i, f := range flows {
 		for piece := 0; !f.send && piece < f.pieces(); piece++ {
 			offset, bytes := f.piece(piece)
@@ -75,9 +122,7 @@ func (l *lane) finishFlows(flows []*flow) {
 			l.copy(f.addr+driver.Ptr(offset), f.at+driver.Ptr(offset), bytes)
 		}
 	}
-	if len(flows) > 0 {
-		l.wait(l.queue.done, l.push(trigger{a: flowsEnd}))
-	}
+	l.wait(l.queue.done, l.push(trigger{a: flowsEnd}))
 }
 
 // advance is the proxy's part.
@@ -116,8 +161,8 @@ func (s *session) runFlow(ctx context.Context, f *flow) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if f.previous = nil; s.flows[f.route] == f {
-		delete(s.flows, f.route)
+	if f.previous = nil; s.flows[sequence{f.route, f.net}] == f {
+		delete(s.flows, sequence{f.route, f.net})
 	}
 	close(f.ended)
 }
@@ -128,10 +173,7 @@ func (s *session) carry(ctx context.Context, f *flow) error {
 			return err
 		}
 	}
-	net, tag := s.messages, f.tag
-	if tag == blockTag {
-		net, tag = s.data, 0
-	}
+	net, tag := f.net, max(f.tag, 0)
 	header := []payload{f.payload}
 	if err := move(ctx, net, raw(header), route{f.peer, tag, f.send}); err != nil {
 		return err

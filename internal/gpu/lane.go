@@ -1,73 +1,99 @@
 package gpu
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/kernels"
 )
 
-// A lane is what a session keeps for one stream. A call holds it from begin to end, and queues its work through it.
+// A lane is what a session keeps for one stream, or for one stream of one capture. A call holds it from begin to
+// end, and queues its work through it.
 //
 // Invariants:
-//   - The stream writes a call's number to finished as the last thing in that call, even after an error.
+//   - The stream waits for the session's hold flag, and then writes the call's number to finished, as the last things
+//     in a call, even after an error.
 //   - Scratch and pinned memory are handed out afresh in each call. The stream's order makes that safe.
 //   - After the first error of a call, the methods that queue work do nothing, and end reports the error.
 type lane struct {
 	session  *session
 	driver   driver.Driver
+	graph    *graph // nil unless the calls are captured
 	pages    *pages
 	finished flag
+	asked    flag // see recording
 	issued   atomic.Uint64
 	queue    queue // consumed by the lane's proxy
 	tasks    chan task
+	nudges   []level // under the session's lock; see step
 
 	mu       sync.Mutex
 	stream   *Stream // changes under both mu and the session's
 	ctx      context.Context
 	err      error
+	ended    bool            // a kernel does the last things
 	ops      []driver.FlagOp // not yet given to the driver
 	promises []level         // the writes among ops; see wait
 	pushed   uint64          // triggers
-	scratch  arena[region]
-	pinned   arena[*pages]
-	returns  []copyBack
+	counters region          // of the transfer kernel
 	batch    kernels.Batch
+	pacing   pacing
+
+	scratch, pinned, lent arena
+	borrowers             int    // of lent
+	trimmed               uint64 // issued, when trimScratch last looked
 }
 
-type lanePage struct{ finished, done cell }
+type lanePage struct{ finished, asked, done cell }
 
 const laneSlots = 64
 
-// A mark is the end of a call.
+// A mark is the end of a call that was not captured, or of none.
 type mark struct {
 	lane *lane
 	call uint64
 }
 
+func (m mark) passed() bool { return m.lane == nil || m.lane.finished.Load() >= m.call }
+
+// busy reports whether the stream has a call to pass. Of a graph's, only those that have begun are known.
+func (l *lane) busy() bool {
+	if l.graph != nil {
+		return l.finished.Load() != 0
+	}
+	return l.finished.Load() < l.issued.Load()
+}
+
 // begin starts a call on a stream.
-func (s *session) begin(ctx context.Context, stream *Stream) (*lane, error) {
-	l, err := s.laneOf(stream)
+func (s *session) begin(ctx context.Context, stream *Stream, capture driver.Capture) (*lane, error) {
+	l, err := s.laneOf(stream, capture)
 	if err != nil {
 		return nil, s.abort(err)
 	}
 	catchUp()
 	stream.note(s)
+	s.listen(1) // the driver keeps a call while its queue is full
 	l.mu.Lock()
 	l.issued.Add(1)
-	l.ctx, l.err, l.scratch.used, l.pinned.used = ctx, nil, 0, 0
-	if isClosed(s.comm.Failed()) { // the waits may have been released for the last time
+	l.ctx, l.err, l.ended = ctx, nil, false
+	l.scratch.rewind(cursor{})
+	l.pinned.rewind(cursor{})
+	if isClosed(s.comm.Failed()) {
 		l.err = s.cause()
+	} else if l.graph != nil {
+		l.write(l.finished, replaying)
 	}
 	return l, nil
 }
 
 // laneOf returns the stream's lane, or takes over that of a closed stream, or makes one.
-func (s *session) laneOf(stream *Stream) (*lane, error) {
-	if l := s.findLane(stream, nil); l != nil {
+func (s *session) laneOf(stream *Stream, capture driver.Capture) (*lane, error) {
+	if l := s.findLane(stream, capture.ID, nil); l != nil {
 		return l, nil
 	}
 	p, err := pinnedPages(s.device.driver, sizeOf[lanePage]()+laneSlots*slotBytes)
@@ -76,25 +102,31 @@ func (s *session) laneOf(stream *Stream) (*lane, error) {
 	}
 	page := overlay[lanePage](p)
 	fresh := &lane{
-		session: s, driver: s.device.driver, pages: p, stream: stream, finished: p.flag(&page.finished),
+		session: s, driver: s.device.driver, pages: p, stream: stream, finished: p.flag(&page.finished), asked: p.flag(&page.asked),
 		queue: newQueue(p, &page.done, sizeOf[lanePage](), laneSlots),
 	}
-	if l := s.findLane(stream, fresh); l != fresh {
+	if p.hide(); capture.ID != 0 {
+		fresh.graph = &graph{capture: capture.ID, peers: map[pagesName]*pages{}}
+		if fresh.graph.gone, err = s.device.graphs.Watch(capture.Graph); err != nil {
+			return nil, errors.Join(err, p.Close())
+		}
+	}
+	if l := s.findLane(stream, capture.ID, fresh); l != fresh {
 		return l, p.Close()
 	}
 	return fresh, nil
 }
 
-func (s *session) findLane(stream *Stream, otherwise *lane) *lane {
+func (s *session) findLane(stream *Stream, capture uint64, otherwise *lane) *lane {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, l := range s.lanes {
-		if l.stream == stream {
+		if l.stream == stream && (l.graph == nil && capture == 0 || l.graph != nil && l.graph.capture == capture) {
 			return l
 		}
 	}
 	for _, l := range s.lanes {
-		if l.stream.closed.Load() && l.mu.TryLock() {
+		if capture == 0 && l.graph == nil && l.stream.closed.Load() && l.mu.TryLock() {
 			l.stream = stream
 			l.mu.Unlock()
 			return l
@@ -106,21 +138,41 @@ func (s *session) findLane(stream *Stream, otherwise *lane) *lane {
 	return otherwise
 }
 
-// end ends the call. An error fails the communicator.
-func (l *lane) end() (mark, error) {
+// ending returns the wait and the write with which the call ends.
+func (l *lane) ending() (hold, finished flagValue) {
+	if s := l.session; s.comm.Size() > 1 {
+		hold = flagValue{s.hold, notHeld}
+	}
+	if l.graph != nil {
+		return hold, flagValue{l.finished, 0}
+	}
+	return hold, flagValue{l.finished, l.issued.Load()}
+}
+
+// end ends the call. An error fails the communicator. Unless began is zero, it spares the time slice.
+func (l *lane) end(began time.Time) (mark, error) {
 	defer l.mu.Unlock()
-	l.copyBack()
 	err, call := l.err, l.issued.Load()
 	if err != nil {
 		err = l.session.abort(err)
 	}
 	l.ctx, l.err = nil, nil
-	l.write(l.finished, call)
-	if l.flush(); l.err != nil {
+	if hold, finished := l.ending(); !l.ended {
+		if hold.cell != nil {
+			l.add(driver.FlagOp{Wait: true, Flag: hold.addr, Value: hold.value})
+		}
+		l.write(finished.flag, finished.value)
+	}
+	if l.flush(); l.err != nil && l.graph != nil { // a capture can fail with the GPU in good health
+		err = l.session.abort(l.err)
+	} else if l.err != nil {
 		l.session.giveUp(l.err)
 		err = l.session.cause()
 	}
-	return mark{l, call}, err
+	if err == nil && l.graph == nil && !began.IsZero() {
+		l.spareTimeSlice(began)
+	}
+	return mark{l, call}, cmp.Or(err, l.session.listen(-1))
 }
 
 // check keeps err if it is the call's first, and reports whether the call goes on.
@@ -138,7 +190,7 @@ func (l *lane) await(done func() bool) bool {
 
 // write has the stream set a flag.
 func (l *lane) write(f flag, value uint64) {
-	if l.add(driver.FlagOp{Flag: f.addr, Value: value}) && l.session.crowded {
+	if l.add(driver.FlagOp{Flag: f.addr, Value: value}) && l.session.crowded && l.graph == nil {
 		l.promises = append(l.promises, level{f.cell, value})
 	}
 }
@@ -149,6 +201,10 @@ func (l *lane) write(f flag, value uint64) {
 // driver's own waits for all streams would never end. A rank that shares its process therefore first waits here
 // until the flag is set, or promised: until such a rank has queued the write, behind no wait that breaks this rule.
 func (l *lane) wait(f flag, value uint64) {
+	if l.graph != nil {
+		l.add(driver.FlagOp{Wait: true, Flag: f.addr, Value: value})
+		return
+	}
 	if l.session.crowded && !l.await(func() bool { return f.Load() >= value || f.promised.Load() >= value }) {
 		return
 	}
@@ -196,12 +252,12 @@ func (l *lane) folds(spec kernels.Spec) *kernels.Batch {
 }
 
 func (l *lane) close() error {
-	err := l.pages.Close()
-	for _, r := range l.scratch.blocks {
-		err = errors.Join(err, l.driver.Free(r.addr))
+	err := errors.Join(l.dropScratch(), l.pages.Close())
+	if l.counters.addr != 0 {
+		err = errors.Join(err, l.driver.Free(l.counters.addr))
 	}
-	for _, p := range l.pinned.blocks {
-		err = errors.Join(err, p.Close())
+	if l.graph != nil {
+		err = errors.Join(err, l.graph.close())
 	}
 	return err
 }

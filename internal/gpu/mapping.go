@@ -53,16 +53,32 @@ func (d *Device) drop(p process) (err error) {
 	return err
 }
 
-// reaches reports whether kernels on d can use the memory of the GPU that c describes, whose process must be held.
-func (d *Device) reaches(c *card) bool {
-	if c.process == d.card.process {
-		return d.driver.Reach(c.ordinal) == nil
-	}
-	if c.gates.in.ID == 0 {
-		return false
+// reaches says why kernels on d cannot use the memory of the GPU that c describes, whose process must be held.
+func (d *Device) reaches(c *card) error {
+	switch {
+	case c.process == d.card.process:
+		return d.driver.Reach(c.ordinal)
+	case c.gates.in.ID == 0:
+		return errNotExportable
 	}
 	_, err := d.resolve(c.process, &c.gates)
-	return err == nil
+	return err
+}
+
+// giveBack does, where no call comes to do it, what lets the GPU have freed memory again: it tells peers what this
+// process has freed, and unmaps what they have. Errors follow only a fault, which the next call reports.
+func (d *Device) giveBack() {
+	d.exports.Lock()
+	d.exports.sweep(d.driver)
+	d.exports.Unlock()
+	d.imports.Lock()
+	for _, o := range d.imports.owners {
+		if o.pages != nil {
+			_ = o.unmapFreed(d.driver)
+		}
+	}
+	d.imports.Unlock()
+	catchUp()
 }
 
 // resolve returns the address at which d sees the memory of a held process.

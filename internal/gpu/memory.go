@@ -1,6 +1,7 @@
 package gpu
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -30,7 +31,8 @@ func (s *Stream) Alloc(count int, t elem.Type) (buffer.View, error) {
 	return s.View(r.addr, count, t), nil
 }
 
-// Free releases all of an allocation, after the work on s. While another stream waits for a peer, that is put off.
+// Free releases all of an allocation, after the work on s, whose failure it returns. While another stream waits for a
+// peer, the release is put off.
 func (s *Stream) Free(v buffer.View) error {
 	r, err := s.device.find(v.Addr(), v.Size())
 	if err != nil || r.bytes == 0 {
@@ -46,17 +48,19 @@ func (s *Stream) Free(v buffer.View) error {
 			return errors.New("the buffer holds the window of open channels, which peers may write to; close those first")
 		}
 	}
-	if !s.closed.Load() {
-		if err := s.drain(); err != nil {
-			return err
-		}
+	if err = s.usable(); err == errCapturing {
+		return err
+	} else if err == errStreamClosed {
+		err = nil
+	} else {
+		err = s.drain()
 	}
 	s.device.allocated.Delete(r.in.ID)
 	if _, ok := s.device.abandoned.Load(r.in.ID); ok {
-		return nil
+		return err
 	}
 	defer s.device.exports.stale.Store(true)
-	return s.device.driver.Free(r.addr)
+	return cmp.Or(err, s.device.driver.Free(r.addr))
 }
 
 // Copy copies between views of one size, in the order of s. If either is host memory, it waits as Sync does.

@@ -17,7 +17,7 @@ const MultiplyRoom = 256 << 10
 // Multiply queues dst = src times the one element of factor, which is on the host or the GPU. It lays a run of
 // factors out in room, and folds each piece of src with that, so it needs no kernel of its own.
 func (s *Stream) Multiply(dst, src, factor, room buffer.View) error {
-	err := s.usable()
+	var err error
 	for _, v := range []buffer.View{dst, src, factor, room} {
 		if v.Device() != nil {
 			_, bad := s.region("a buffer", v)

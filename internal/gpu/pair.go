@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"sync"
 	"sync/atomic"
 )
@@ -16,7 +17,6 @@ import (
 //   - An entry is free while done has reached its latest round. Its note is open from its posting until the peer
 //     takes it, and only changes, or is read, under the lock.
 //   - Of the open notes that match, the oldest is taken.
-//   - failed is set before any gate is shut or any flag released.
 type pair struct {
 	peer        int
 	process     process
@@ -38,7 +38,6 @@ type pairFlags struct {
 
 type pairBoard struct {
 	pairFlags
-	failed atomic.Bool
 	lock   atomic.Bool
 	latest int64 // the time of the latest note
 	open   [2][pairEntries / 64]atomic.Uint64
@@ -53,6 +52,7 @@ type note struct {
 	round uint64
 	time  int64 // on the host's monotonic clock
 	ref   ref
+	flags flagsRef
 }
 
 func (p *pair) ready(side, entry int) flag { return p.pages.flag(&p.board.entries[side][entry].ready) }
@@ -111,28 +111,59 @@ func (s *session) formPair(ctx context.Context, peer int, result *pairing) error
 	if err != nil {
 		return errors.Join(err, own.Close())
 	}
+	s.noteSharing(&theirs.card)
 	d.hold(theirs.card.process)
 	p := &pair{peer: peer, process: theirs.card.process, sameContext: theirs.card.sameContext(&d.card), pages: own}
-	able := s.canShare(&theirs)
-	if able && peer < s.comm.Rank() {
-		if lower, err := openPages(theirs.board); err == nil {
+	guards, why := s.reach(&theirs)
+	if why == nil && peer < s.comm.Rank() {
+		var lower *pages
+		if lower, why = openPages(theirs.board); why == nil {
 			p.side, p.pages = 1, lower
 			defer own.Close() // after the peer has tried it
-		} else {
-			able = false
 		}
 	}
-	able = able && p.pages.pin(d.driver, sizeOf[pairFlags]()) == nil
-	peerAble, err := swap(ctx, s.control, peer, able)
-	if err != nil || !able || !peerAble {
+	if why == nil {
+		why = p.pages.pin(d.driver, sizeOf[pairFlags]())
+	}
+	able, err := swap(ctx, s.control, peer, why == nil)
+	if err == nil && why == nil && able && theirs.card.gpu != d.card.gpu {
+		if able, err = s.prove(ctx, peer, &theirs.card); !able {
+			why = errBrokenPeerAccess
+		}
+	}
+	if err != nil || why != nil || !able {
+		if err == nil && why != nil {
+			s.logRelaying(peer, why)
+		}
+		if guards.hold != nil {
+			err = errors.Join(err, guards.hold.Close())
+		}
 		return errors.Join(err, p.pages.Close(), d.drop(p.process))
 	}
 	p.pages.hide()
-	p.board, err = overlay[pairBoard](p.pages), s.noteGate(&theirs)
+	p.board, err = overlay[pairBoard](p.pages), s.keepGuards(guards)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	result.pair, s.pairs = p, append(s.pairs, p)
 	return err
+}
+
+// reach opens the guards of a rank, whose process must be held, or says why this one cannot use its GPU's memory.
+func (s *session) reach(o *offer) (guards, error) {
+	if o.card.gpu != s.device.card.gpu && s.comm.Config().NoPeerAccess {
+		return guards{}, errors.New("TUTTI_GPU_P2P is off")
+	} else if err := s.device.reaches(&o.card); err != nil {
+		return guards{}, err
+	}
+	return s.openGuards(o)
+}
+
+func (s *session) logRelaying(peer int, why error) {
+	log := s.comm.Config().Log.Info
+	if why == errBrokenPeerAccess {
+		log = s.comm.Config().Log.Warn
+	}
+	log(fmt.Sprintf("tutti: ranks %d and %d relay GPU data through the host's memory: %v", s.comm.Rank(), peer, why))
 }
 
 // unmatched reports whether this rank has left a note that the peer has not taken.

@@ -4,49 +4,7 @@ import (
 	"time"
 
 	"github.com/tutti/tutti/internal/gpu/driver"
-	"github.com/tutti/tutti/internal/gpu/kernels"
 )
-
-// A pass is one fused step of a team. Mates that have no source or no destination in it post none.
-type pass struct {
-	shape  shape
-	spec   kernels.Spec
-	blocks blocks // for the shape whole, only count
-}
-
-// A shape says which sources go to which destinations.
-type shape uint8
-
-const (
-	whole      shape = iota // all sources, folded, to all destinations
-	collect                 // each mate's source to its rank's block of all destinations
-	distribute              // each mate's block of all sources, folded, to its destination
-	transpose               // block j of mate i's source to block i of mate j's destination
-)
-
-// blocks gives the elements of each rank's block: count, unless there is a list.
-type blocks struct {
-	count  int
-	counts []int
-}
-
-func (b blocks) of(rank int) int {
-	if b.counts == nil {
-		return b.count
-	}
-	return b.counts[rank]
-}
-
-// before returns the elements in the blocks of all lower ranks.
-func (b blocks) before(rank int) (sum int) {
-	if b.counts == nil {
-		return b.count * rank
-	}
-	for _, n := range b.counts[:rank] {
-		sum += n
-	}
-	return sum
-}
 
 // patience returns how long this mate waits to become a worker: about what it would cost if it did not. On one GPU
 // that is two switches between processes; on several, also the time for others to move its share. The first miss of
@@ -65,120 +23,208 @@ func (t *team) patience(bytes int) time.Duration {
 }
 
 // run queues this mate's part of a pass, as the comment on board lays out.
-func (t *team) run(l *lane, sig signature, p pass, dst, src region) {
-	b := t.board
-	if t.passes++; t.party != nil {
+func (t *team) run(l *lane, sig signature, p *pass, dst, src region) {
+	if t.party != nil {
 		t.meet(l, sig, p, dst, src)
 		return
 	}
-	mine := post{sig, l.lend(dst, true, t.sameContext), l.lend(src, false, t.sameContext)}
-	if !l.await(func() bool { return b.complete.Load()+uint64(len(b.slots)) > t.passes }) {
-		return
+	defer l.scratch.rewind(l.scratch.cursor)
+	overwritten := p.shape == transpose && dst.addr == src.addr // blocks would be, before they are read
+	mine := post{signature: sig, dst: t.lend(l, p, dst, false), src: t.lend(l, p, src, overwritten)}
+	var workers crew
+	if l.graph != nil {
+		workers = t.meetInCapture(l, &mine)
+	} else {
+		workers = t.arrive(l, &mine, t.patience(max(dst.bytes, src.bytes)))
+		if t.missed = workers == 0; !t.missed {
+			t.readPosts(l, true)
+		}
 	}
-	b.slot(t.passes).posts[t.me] = mine
-	workers := b.arrive(t.passes, t.me, len(t.mates), t.patience(max(dst.bytes, src.bytes)))
-	t.missed = workers == 0
+	length, pieces := max(p.window.length(), 1), 1
+	if mine.dst.staged || mine.src.staged || workers != 0 && t.staged != [2]crew{} {
+		length = t.pieceLength(p)
+		pieces = p.window.parts(length)
+	}
+	for i := 0; i < pieces && l.err == nil; i++ {
+		piece, step := p.window.part(i, length), t.passes<<pieceBits|uint64(i)
+		if i == pieces-1 {
+			step |= 1<<pieceBits - 1
+		}
+		dstBlocked, srcBlocked := p.shape.blocked()
+		if mine.src.staged {
+			t.runs(p, piece, srcBlocked, p.spec.In.Size(), func(at, staged driver.Ptr, bytes int) { l.copy(mine.src.addr+staged, src.addr+at, bytes) })
+		}
+		if l.graph != nil {
+			t.replayPiece(l, p, piece, workers)
+		} else {
+			t.runPiece(l, p, piece, workers, step)
+		}
+		if mine.dst.staged {
+			t.runs(p, piece, dstBlocked, p.spec.Out.Size(), func(at, staged driver.Ptr, bytes int) { l.copy(dst.addr+at, mine.dst.addr+staged, bytes) })
+		}
+	}
+}
+
+// pieceLength returns the length of the windows that fit a staging buffer.
+func (t *team) pieceLength(p *pass) int {
+	return p.lengthFor(t.session.device.StagingBytes, max(p.spec.In.Size(), p.spec.Out.Size()))
+}
+
+// lend returns how the workers reach a buffer: in place, or else piece by piece in a staging buffer.
+func (t *team) lend(l *lane, p *pass, r region, stage bool) loan {
+	if direct, ok := l.reachable(r, t.sameContext); ok && (!stage || r.bytes == 0) {
+		return loan{ref: direct}
+	}
+	bytes := t.pieceLength(p) * max(p.spec.In.Size(), p.spec.Out.Size())
+	if p.shape != whole {
+		bytes *= p.ranks
+	}
+	return loan{l.stagingBuffer(min(bytes, r.bytes), t.sameContext), true}
+}
+
+// runs visits the runs of bytes that a piece has in one of this mate's buffers, with their offsets there and in the
+// staging buffer.
+func (t *team) runs(p *pass, piece window, blocked bool, size int, visit func(at, staged driver.Ptr, bytes int)) {
+	switch {
+	case !blocked:
+		visit(driver.Ptr(piece.from*size), 0, piece.clip(p.blocks.of(t.mates[t.me].rank))*size)
+	case piece.from == 0 && piece.to >= p.blocks.longest():
+		visit(0, 0, p.blocks.before(p.ranks, piece)*size)
+	default:
+		for rank := range p.ranks {
+			at, staged := p.blocks.before(rank, everything)+piece.from, p.blocks.before(rank, piece)
+			visit(driver.Ptr(at*size), driver.Ptr(staged*size), piece.clip(p.blocks.of(rank))*size)
+		}
+	}
+}
+
+// arrive posts for the next pass. It returns the workers if this mate is one of them.
+func (t *team) arrive(l *lane, mine *post, patience time.Duration) crew {
+	b := t.board
+	if t.passes++; !l.await(func() bool { return b.complete.Load()+uint64(len(b.slots)) > t.passes }) {
+		return 0
+	}
+	b.slot(t.passes).posts[t.me] = *mine
+	return b.arrive(t.passes, t.me, len(t.mates), patience)
+}
+
+// readPosts checks the posts of a pass at which all have arrived, and notes who stages. A worker maps the buffers.
+func (t *team) readPosts(l *lane, worker bool) {
+	s, posts := t.session, t.board.slot(t.passes).posts[:len(t.mates)]
+	for i, m := range t.mates {
+		if l.err == nil && posts[i].signature != posts[0].signature {
+			l.check(s.mismatch(t.mates[0].rank, posts[0].signature, m.rank, posts[i].signature))
+		}
+	}
+	t.staged = [2]crew{}
+	for i := 0; i < len(posts) && l.err == nil; i++ {
+		for side, lent := range [2]*loan{&posts[i].dst, &posts[i].src} {
+			if lent.staged {
+				t.staged[side] |= 1 << i
+			}
+			if worker {
+				addr, err := s.device.resolve(t.mates[i].process, &lent.ref)
+				t.operands(side)[i] = operand{addr, everything}
+				l.check(err)
+			}
+		}
+	}
+}
+
+// operands returns the destinations for side 0, and the sources for side 1.
+func (t *team) operands(side int) *[maxMates]operand {
+	if side == 0 {
+		return &t.dst
+	}
+	return &t.src
+}
+
+func (t *team) runPiece(l *lane, p *pass, piece window, workers crew, step uint64) {
+	b := t.board
 	if workers != 1<<t.me {
-		l.write(t.pages.flag(&b.ready[t.me]), t.passes)
+		l.write(t.pages.flag(&b.ready[t.me]), step)
 	}
 	if workers != 0 {
-		t.work(l, p, workers)
+		for i := range t.mates {
+			if i != t.me {
+				l.wait(t.pages.flag(&b.ready[i]), step)
+			}
+		}
+		if t.work(l, p, piece, workers); workers.first() != t.me {
+			l.write(t.pages.flag(&b.worked[t.me]), step)
+		}
 	}
 	switch done := t.pages.flag(&b.done); {
 	case workers.first() != t.me:
-		l.wait(done, t.passes)
+		l.wait(done, step)
 	case len(t.mates) > 1:
 		for i := range t.mates {
 			if i != t.me && workers.has(i) {
-				l.wait(t.pages.flag(&b.worked[i]), t.passes)
+				l.wait(t.pages.flag(&b.worked[i]), step)
 			}
 		}
-		l.write(done, t.passes)
+		l.write(done, step)
 	}
-	l.copyBack()
 }
 
-// work checks the posts, and queues this worker's share.
-func (t *team) work(l *lane, p pass, workers crew) {
-	s, posts := t.session, t.board.slot(t.passes).posts[:len(t.mates)]
-	for i, m := range t.mates {
-		if posts[i].signature != posts[0].signature {
-			l.check(s.mismatch(t.mates[0].rank, posts[0].signature, m.rank, posts[i].signature))
-			return
-		}
-	}
-	for i, m := range t.mates {
-		var err1, err2 error
-		t.dst[i], err1 = s.device.resolve(m.process, &posts[i].dst)
-		t.src[i], err2 = s.device.resolve(m.process, &posts[i].src)
-		if !l.check(err1) || !l.check(err2) {
-			return
-		}
-	}
-	for i := range t.mates {
-		if i != t.me {
-			l.wait(t.pages.flag(&t.board.ready[i]), t.passes)
+// work queues this worker's share of a piece.
+func (t *team) work(l *lane, p *pass, piece window, workers crew) {
+	for side, staged := range t.staged {
+		for ; staged != 0; staged &= staged - 1 {
+			t.operands(side)[staged.first()].holds = piece
 		}
 	}
 	if l.flush() {
 		batch := l.folds(p.spec)
-		t.addMoves(batch, p, workers)
+		t.addMoves(batch, p, piece, workers)
 		l.check(batch.End())
-	}
-	if workers.first() != t.me {
-		l.write(t.pages.flag(&t.board.worked[t.me]), t.passes)
 	}
 }
 
-// addMoves adds this worker's share of a pass to a batch.
-func (t *team) addMoves(batch interface {
-	Add(dsts, srcs []driver.Ptr, count int)
-}, p pass, workers crew) {
-	dstSpace, srcSpace := &t.space[0], &t.space[1]
-	add := func(dsts []driver.Ptr, dstAt int, srcs []driver.Ptr, srcAt, count int) {
-		if srcs = present(srcSpace[:0], srcs, srcAt*p.spec.In.Size()); len(srcs) > 0 {
-			batch.Add(present(dstSpace[:0], dsts, dstAt*p.spec.Out.Size()), srcs, count)
-		}
+// meetInCapture is arrive and readPosts for a captured pass, whose workers are the first mates of all GPUs. It waits
+// for all mates, and then until all have opened the leader's flags.
+func (t *team) meetInCapture(l *lane, mine *post) crew {
+	meet := func() {
+		t.arrive(l, mine, 0)
+		l.await(func() bool { return t.board.complete.Load() >= t.passes })
 	}
-	dst, src := t.dst[:len(t.mates)], t.src[:len(t.mates)]
-	if p.shape == whole {
-		const unit = 256 // elements, so that every share is as well aligned as the whole
-		share := (p.blocks.count + workers.size()*unit - 1) / (workers.size() * unit) * unit
-		from := min(share*workers.place(t.me), p.blocks.count)
-		add(dst, from, src, from, min(share, p.blocks.count-from))
-		return
+	workers := t.firstOnGPUs()
+	if t.me == 0 {
+		mine.flags = l.newFlags(2 * workers.size() * len(t.mates))
 	}
-	for i, m := range t.mates {
-		if !t.serves(i, workers) {
-			continue
-		}
-		switch at, count := p.blocks.before(m.rank), p.blocks.of(m.rank); p.shape {
-		case collect:
-			add(dst, at, src[i:i+1], 0, count)
-		case distribute:
-			add(dst[i:i+1], 0, src, at, count)
-		case transpose:
-			for j, to := range t.mates {
-				add(dst[j:j+1], at, src[i:i+1], p.blocks.before(to.rank), count)
+	meet()
+	t.readPosts(l, workers.has(t.me))
+	t.flags = t.board.slot(t.passes).posts[0].flags
+	l.flag(t.flags, 0)
+	meet()
+	return workers
+}
+
+func (t *team) firstOnGPUs() (first crew) {
+	for _, m := range t.mates {
+		first |= 1 << m.gpu
+	}
+	return first
+}
+
+// replayPiece is runPiece for a graph, which has a ready flag and a done flag between each worker and each mate.
+func (t *team) replayPiece(l *lane, p *pass, piece window, workers crew) {
+	const ready, done = 0, 1
+	between := func(worker, mate, kind int) flag {
+		return l.flag(t.flags, 2*(workers.place(worker)*len(t.mates)+mate)+kind)
+	}
+	others := func(among crew, do func(int)) {
+		for i := range t.mates {
+			if i != t.me && among.has(i) {
+				do(i)
 			}
 		}
 	}
-}
-
-// present appends the addresses that are not zero, moved by offset.
-func present(to, addrs []driver.Ptr, offset int) []driver.Ptr {
-	for _, p := range addrs {
-		if p != 0 {
-			to = append(to, p+driver.Ptr(offset))
-		}
+	others(workers, func(w int) { l.write(between(w, t.me, ready), raised) })
+	if workers.has(t.me) {
+		others(^crew(0), func(i int) { l.consume(between(t.me, i, ready)) })
+		t.work(l, p, piece, workers)
+		others(^crew(0), func(i int) { l.write(between(t.me, i, done), raised) })
 	}
-	return to
-}
-
-// serves reports whether this worker moves a mate's block: the worker on that mate's GPU does, if there is one.
-func (t *team) serves(mate int, workers crew) bool {
-	if local := t.mates[mate].gpu; workers.has(local) {
-		return local == t.me
-	}
-	return mate%workers.size() == workers.place(t.me)
+	others(workers, func(w int) { l.consume(between(w, t.me, done)) })
 }

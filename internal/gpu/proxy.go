@@ -264,6 +264,9 @@ func (p *Proxy) release() {
 	}
 }
 
+// listen is part of releaser. A kernel learns of a failure from its own waits, so nothing is held back.
+func (p *Proxy) listen(int) error { return nil }
+
 func (p *Proxy) failure() error {
 	if isClosed(p.stopped) {
 		return p.err

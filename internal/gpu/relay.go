@@ -8,6 +8,7 @@ import (
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/plan"
+	"github.com/tutti/tutti/internal/reduce"
 )
 
 // pieceBytes returns the most that goes to the network at once, among so many ranks. Between two ranks on loopback,
@@ -20,12 +21,17 @@ const depth = 3
 
 // A task is the host's part of one call: what the lane's proxy does for each of the call's triggers.
 type task struct {
-	triggers int
-	handle   func(ctx context.Context, t trigger) error
+	triggers   int
+	handle     func(ctx context.Context, t trigger) error
+	collective bool
 }
 
 // assign gives the proxy a task, before its triggers are pushed.
 func (l *lane) assign(t task) bool {
+	if l.graph != nil {
+		l.record(t)
+		return l.err == nil
+	}
 	if l.tasks == nil {
 		l.tasks = make(chan task, 256)
 		l.session.running.Go(l.proxy)
@@ -38,6 +44,9 @@ func (l *lane) assign(t task) bool {
 
 // push has the stream push a trigger, and returns the value that the queue's done flag has once it is handled.
 func (l *lane) push(t trigger) uint64 {
+	if l.graph != nil {
+		return l.pushRecorded(t)
+	}
 	q, ticket := &l.queue, l.pushed
 	if l.pushed++; l.pushed > laneSlots {
 		l.wait(q.done, l.pushed-laneSlots)
@@ -66,7 +75,7 @@ func (l *lane) proxy() {
 				err = next.handle(ctx, t)
 			}
 			if err != nil {
-				s.explain(err) // the leaders' communicator numbers the ranks differently
+				s.explain(err) // a rail's communicator numbers the ranks differently
 				return
 			}
 			l.queue.finish()
@@ -81,12 +90,14 @@ type relay struct {
 	net      *comm.Comm
 	step     int // the elements that a piece takes from a block
 	dst, src side
+	finish   *reduce.Spec
 }
 
 // A side is one buffer of a relay: its blocks, and room for a piece of them in each of the slots.
 type side struct {
 	addr   driver.Ptr
 	counts []int
+	size   int // of an element
 	room   int // bytes
 	pinned []byte
 	at     driver.Ptr // of pinned
@@ -94,6 +105,13 @@ type side struct {
 
 // relay queues a collective among the ranks of net.
 func (l *lane) relay(net *comm.Comm, sig signature, op *collective) {
+	s := l.session
+	if l.graph != nil { // a rank that is not capturing would otherwise wait for ever
+		if !l.await(s.last.passed) || !l.check(s.agree(l.ctx, net, sig)) {
+			return
+		}
+		net = s.replayed(net)
+	}
 	r := newRelay(net, op)
 	longest := max(r.Count, 1)
 	for _, n := range r.Counts {
@@ -104,7 +122,6 @@ func (l *lane) relay(net *comm.Comm, sig signature, op *collective) {
 		s.room = r.bytes(s, 0)
 		s.pinned, s.at = l.takePinned(min(pieces, depth) * s.room)
 	}
-	s := l.session
 	handle := func(ctx context.Context, t trigger) error {
 		if t.a == 0 {
 			if err := s.agree(ctx, net, sig); err != nil {
@@ -113,7 +130,7 @@ func (l *lane) relay(net *comm.Comm, sig signature, op *collective) {
 		}
 		return r.run(ctx, int(t.a))
 	}
-	if !l.assign(task{pieces, handle}) {
+	if !l.assign(task{pieces, handle, true}) {
 		return
 	}
 	var done [depth]uint64
@@ -130,7 +147,11 @@ func (l *lane) relay(net *comm.Comm, sig signature, op *collective) {
 }
 
 func newRelay(net *comm.Comm, op *collective) *relay {
-	r := &relay{Request: op.Request, net: net, dst: side{addr: op.dst.addr}, src: side{addr: op.src.addr}}
+	r := &relay{Request: op.Request, net: net, finish: op.finish}
+	r.dst, r.src = side{addr: op.dst.addr, size: r.Type.Size()}, side{addr: op.src.addr, size: r.Type.Size()}
+	if r.finish != nil { // in place, a piece of the results then lies over sources that have left
+		r.dst.size = r.finish.Type.Size()
+	}
 	r.InPlace = false
 	every, ranks := r.Counts, net.Size()
 	if !r.Operation.HasBlocks() {
@@ -155,14 +176,14 @@ func (r *relay) clip(count, piece int) int { return min(max(count-piece*r.step, 
 
 func (r *relay) bytes(s *side, piece int) (sum int) {
 	for _, n := range s.counts {
-		sum += r.clip(n, piece) * r.Type.Size()
+		sum += r.clip(n, piece) * s.size
 	}
 	return sum
 }
 
 // parts visits a piece's part of each block, with its addresses on the GPU and in the piece's slot.
 func (r *relay) parts(s *side, piece int, visit func(gpu, host driver.Ptr, bytes int)) {
-	size := r.Type.Size()
+	size := s.size
 	gpu, host := s.addr+driver.Ptr(piece*r.step*size), s.at+driver.Ptr(piece%depth*s.room)
 	for _, n := range s.counts {
 		bytes := r.clip(n, piece) * size
@@ -173,10 +194,11 @@ func (r *relay) parts(s *side, piece int, visit func(gpu, host driver.Ptr, bytes
 
 // run is the host's collective on one piece.
 func (r *relay) run(ctx context.Context, piece int) error {
-	view := func(s *side) buffer.View {
-		return buffer.FromBytes(s.pinned[piece%depth*s.room:][:r.bytes(s, piece)], r.Type)
+	dst, src := r.dst.pinned[piece%depth*r.dst.room:][:r.bytes(&r.dst, piece)], r.src.pinned[piece%depth*r.src.room:][:r.bytes(&r.src, piece)]
+	if r.finish != nil {
+		return r.narrow(ctx, dst, src)
 	}
-	call := comm.Call{Request: r.Request, Dst: view(&r.dst), Src: view(&r.src)}
+	call := comm.Call{Request: r.Request, Dst: buffer.FromBytes(dst, r.Type), Src: buffer.FromBytes(src, r.Type)}
 	call.Count, call.Counts = r.clip(r.Count, piece), nil
 	for _, n := range r.Counts {
 		call.Counts = append(call.Counts, r.clip(n, piece))
@@ -185,4 +207,23 @@ func (r *relay) run(ctx context.Context, piece int) error {
 		call.Dst, call.Src = call.Src, call.Dst
 	}
 	return r.net.Collective(ctx, &call)
+}
+
+// narrow is an all-reduce in its two halves. Each rank rounds its share of the sums between them, so that the second
+// half carries the narrow type.
+func (r *relay) narrow(ctx context.Context, dst, src []byte) error {
+	count, ranks, me := len(src)/r.src.size, r.net.Size(), r.net.Rank()
+	counts := make([]int, ranks)
+	for i := range counts {
+		counts[i] = (i+1)*count/ranks - i*count/ranks
+	}
+	at := me * count / ranks
+	sums, results := src[at*r.src.size:][:counts[me]*r.src.size], dst[at*r.dst.size:][:counts[me]*r.dst.size]
+	request := plan.Request{Operation: plan.ReduceScatter, Type: r.Type, Op: r.Op, Uneven: true, Counts: counts, InPlace: true}
+	if err := r.net.Collective(ctx, &comm.Call{Request: request, Dst: buffer.FromBytes(sums, r.Type), Src: buffer.FromBytes(src, r.Type)}); err != nil {
+		return err
+	}
+	reduce.Fold(*r.finish, [][]byte{results}, []reduce.Source{{Data: sums, Wide: true}}, counts[me])
+	request.Operation, request.Type, request.Op = plan.AllGather, r.finish.Type, 0
+	return r.net.Collective(ctx, &comm.Call{Request: request, Dst: buffer.FromBytes(dst, request.Type), Src: buffer.FromBytes(results, request.Type)})
 }

@@ -77,7 +77,7 @@ func (s *session) pairOnServer(ctx context.Context, peer int, result *pairing) e
 	if err != nil {
 		return err
 	}
-	able := s.canShare(&theirs)
+	able := s.sharesServer(&theirs)
 	if peerAble, err := swap(ctx, s.control, peer, able); err != nil || !able || !peerAble {
 		return err
 	}
@@ -89,6 +89,10 @@ func (s *session) pairOnServer(ctx context.Context, peer int, result *pairing) e
 	defer s.mu.Unlock()
 	result.party = p
 	return err
+}
+
+func (s *session) sharesServer(o *offer) bool {
+	return o.card.worker == s.device.server.Worker() && s.device.server.Reach(o.card.ordinal) == nil
 }
 
 func (s *session) partyWith(peer int) *party {
@@ -103,17 +107,19 @@ func (s *session) partyWith(peer int) *party {
 func rangeOf(r region) protocol.Range { return protocol.Range{Addr: r.addr, Bytes: r.bytes} }
 
 // meet is run for a team with a party.
-func (t *team) meet(l *lane, sig signature, p pass, dst, src region) {
+func (t *team) meet(l *lane, sig signature, p *pass, dst, src region) {
+	t.passes++
 	part := protocol.Part{
 		Group: t.party.ID(), Number: t.passes, Member: t.me, Members: len(t.mates),
 		Signature: buffer.Raw([]signature{sig}), Dst: rangeOf(dst), Src: rangeOf(src),
 	}
 	if t.me == 0 {
 		for i := range t.mates {
-			t.dst[i], t.src[i] = driver.Ptr(i+1)<<mateShift, driver.Ptr(i+1)<<mateShift
+			t.dst[i] = operand{driver.Ptr(i+1) << mateShift, everything}
+			t.src[i] = t.dst[i]
 		}
 		part.In, part.Out, part.Op, part.Divide = p.spec.In, p.spec.Out, p.spec.Op, p.spec.Divide
-		t.addMoves((*moves)(&part.Moves), p, 1)
+		t.addMoves((*moves)(&part.Moves), p, p.window, 1)
 	}
 	l.meet([]protocol.Part{part})
 }
@@ -184,7 +190,7 @@ func (s *session) cancelled(p *party, why *protocol.Cancelled) {
 		if a != 0 {
 			x, y = y, x
 		}
-		sent, received := end{payload{x.count, elem.Type(x.typ)}, x.tag, true}, end{payload{y.count, elem.Type(y.typ)}, y.tag, false}
+		sent, received := end{payload{count: x.count, typ: elem.Type(x.typ)}, x.tag, true}, end{payload{count: y.count, typ: elem.Type(y.typ)}, y.tag, false}
 		s.comm.Mismatch(x.from, sent.String(), s.comm.Rank()+p.ranks[0]-x.from, received.String())
 	} else { // the cause is usually on its way
 		time.AfterFunc(grace, func() { s.comm.Fail(errGivenUp) })

@@ -13,50 +13,81 @@ import (
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
+	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/kernels"
 	"github.com/tutti/tutti/internal/plan"
 )
 
 // A session is the GPU's side of one rank of one communicator. It is made by the first call, and ends with Close.
 type session struct {
-	comm    *comm.Comm
-	device  *Device
-	gate    kernels.Gate
-	crowded bool // this process has other ranks of comm; see lane.wait
+	comm     *comm.Comm
+	device   *Device
+	gate     kernels.Gate
+	hold     flag // none on a server
+	holdName pagesName
+	crowded  bool // this process has other ranks of comm; see lane.wait
+	queues   int  // of the hardware
 
 	// Other contexts of comm. Callers' goroutines use control, and lanes' proxies the others.
 	control  *comm.Comm // cards
 	data     *comm.Comm // pieces of collectives, and the messages that stand for uneven ones
 	messages *comm.Comm // pieces of the program's messages, under its tags
 
-	last     mark         // the latest collective; only collectives, which come one at a time, touch it
-	checking atomic.Bool  // a goroutine is asking the driver for faults
-	limit    atomic.Int64 // a time.Duration; see Stream.Limit
-	agreeing atomic.Int32 // proxies that wait for all ranks
+	// Only collectives, which come one at a time, touch these.
+	last         mark
+	lastCaptured capturedCall
+	captures     uint64
 
-	mu       sync.Mutex
-	team     *team
-	lanes    []*lane
-	pairings map[int]*pairing
-	pairs    []*pair
-	parties  []*party        // of the team and the pairs, on a server
-	flows    map[route]*flow // the latest of each route, until it ends
-	channels []*Channels
-	gates    []kernels.Gate // of the team and the pairs
-	err      error          // why waits were released
+	checking   atomic.Bool  // a goroutine is asking the driver for faults
+	tidying    atomic.Bool  // a goroutine is giving memory back
+	replaying  atomic.Bool  // serveReplays has been started
+	faulted    atomic.Bool  // no stream will pass anything
+	sharesGPU  atomic.Bool  // with a rank of another process
+	limit      atomic.Int64 // a time.Duration; see Stream.Limit
+	agreeing   atomic.Int32 // proxies that wait for all ranks
+	replayTurn sync.Mutex
+
+	mu        sync.Mutex
+	team      *team
+	lanes     []*lane
+	pairings  map[int]*pairing
+	pairs     []*pair
+	parties   []*party           // of the team and the pairs, on a server
+	flows     map[sequence]*flow // the latest of each, until it ends
+	channels  []*Channels
+	guards    []guards // its own, the team's and the pairs'
+	listeners int
+	overdue   mark
+	replays   uint64 // how often the watcher has found that a graph had moved
+	err       error  // why waits were released
+
+	capturedMessages map[route]uint64
 
 	quit    chan struct{}
 	running sync.WaitGroup
 }
 
+// prepare returns c's session, and the capture that s is in.
+func (s *Stream) prepare(c *comm.Comm) (*session, driver.Capture, error) {
+	ss, err := s.sessionOf(c)
+	if err != nil {
+		return nil, driver.Capture{}, err
+	}
+	capture, err := s.capture()
+	if err != nil {
+		return nil, capture, s.refuse(c, err)
+	}
+	return ss, capture, nil
+}
+
 // sessionOf returns c's session, which must be on s's GPU.
 func (s *Stream) sessionOf(c *comm.Comm) (*session, error) {
-	if err := s.usable(); err != nil {
-		return nil, s.refuse(c, err)
+	if s.closed.Load() {
+		return nil, errStreamClosed
 	}
-	attached, err := c.Attachment(func() (io.Closer, error) { return newSession(c, s.device), nil })
+	attached, err := c.Attachment(func() (io.Closer, error) { return newSession(c, s.device) })
 	if err != nil {
-		return nil, err
+		return nil, s.refuse(c, err)
 	}
 	ss := attached.(*session)
 	if ss.device != s.device {
@@ -65,10 +96,14 @@ func (s *Stream) sessionOf(c *comm.Comm) (*session, error) {
 	return ss, nil
 }
 
-func newSession(c *comm.Comm, d *Device) *session {
-	s := &session{comm: c, device: d, pairings: map[int]*pairing{}, flows: map[route]*flow{}, quit: make(chan struct{})}
-	s.gate = gateAt(d.card.gates.addr, d.keys.Add(1))
-	s.gates = []kernels.Gate{s.gate}
+func newSession(c *comm.Comm, d *Device) (*session, error) {
+	s := &session{
+		comm: c, device: d, queues: hardwareQueues(), quit: make(chan struct{}),
+		pairings: map[int]*pairing{}, flows: map[sequence]*flow{}, capturedMessages: map[route]uint64{},
+	}
+	if err := s.makeGuards(); err != nil {
+		return nil, err
+	}
 	s.control = c.NextContext()
 	s.data = s.control.NextContext()
 	s.messages = s.data.NextContext()
@@ -80,7 +115,26 @@ func newSession(c *comm.Comm, d *Device) *session {
 	s.running.Go(s.watch)
 	s.running.Go(s.releaseOnFailure)
 	s.running.Go(s.answerStrangers)
-	return s
+	d.setOpen(s, true)
+	return s, nil
+}
+
+// replayed returns the context in which graphs do what ordinary calls do in net. The host cannot tell in which order
+// the two kinds run.
+func (s *session) replayed(net *comm.Comm) *comm.Comm {
+	switch net {
+	case s.data:
+		return s.messages.NextContext()
+	case s.messages:
+		return s.messages.NextContext().NextContext()
+	}
+	return net.NextContext()
+}
+
+func (s *session) noteSharing(c *card) {
+	if own := &s.device.card; c.gpu == own.gpu && c.process != own.process && s.device.server == nil {
+		s.sharesGPU.Store(true)
+	}
 }
 
 // region checks a buffer of a call that is queued on s.
@@ -95,7 +149,9 @@ func (s *Stream) region(name string, v buffer.View) (region, error) {
 	return r, nil
 }
 
-func (s *session) offer(board *pages) offer { return offer{s.device.card, board.name, s.gate.Key} }
+func (s *session) offer(board *pages) offer {
+	return offer{s.device.card, board.name, s.gate.Key, s.holdName}
+}
 
 // near reports whether a rank may share GPU memory with this one: both are on one host, or both use servers.
 func (s *session) near(rank int) bool {
@@ -143,6 +199,7 @@ func swap[T any](ctx context.Context, c *comm.Comm, peer int, mine T) (T, error)
 
 // Close waits for the calls that are queued, and frees all that the session holds.
 func (s *session) Close() (err error) {
+	known := s.known()
 	s.mu.Lock()
 	channels := slices.Clone(s.channels)
 	s.mu.Unlock()
@@ -151,23 +208,56 @@ func (s *session) Close() (err error) {
 			err = errors.Join(err, closeErr)
 		}
 	}
-	for wait := (poller{}); s.busy(); {
-		wait.pause()
+	if s.busy() {
+		s.listen(1)
+		for wait := (poller{}); s.busy(); {
+			wait.pause()
+		}
+		s.listen(-1)
+		if cause := s.failure(); cause != nil && !known {
+			err = errors.Join(err, fmt.Errorf("GPU calls that were queued have no result: %w", abandoned{cause}))
+		}
 	}
 	_ = s.failure() // keeps it for a later Sync
 	close(s.quit)
 	s.running.Wait()
+	s.device.setOpen(s, false)
 
 	s.mu.Lock()
-	lanes, pairs, team := s.lanes, s.pairs, s.team
-	parties := s.parties
-	s.lanes, s.pairs, s.team, s.parties = nil, nil, nil, nil
+	team, parties := s.team, s.parties
+	s.parties = nil
 	s.mu.Unlock()
 	for _, p := range parties {
 		p.Close()
 	}
+	if team != nil {
+		team.closeRail()
+	}
+	if s.dropGraphs(); s.hasGraphs() {
+		go s.outlastGraphs()
+		return err
+	}
+	return errors.Join(err, s.free())
+}
+
+// ErrAbandoned is found by errors.Is in what Close returns if it is the first to tell of calls that have failed.
+var ErrAbandoned = errors.New("GPU calls were abandoned")
+
+type abandoned struct{ error }
+
+func (a abandoned) Unwrap() []error { return []error{a.error, ErrAbandoned} }
+
+// free frees the memory that streams use.
+func (s *session) free() (err error) {
+	s.mu.Lock()
+	lanes, pairs, team, guards := s.lanes, s.pairs, s.team, s.guards
+	s.lanes, s.pairs, s.team, s.guards, s.hold, s.overdue = nil, nil, nil, nil, flag{}, mark{}
+	s.mu.Unlock()
 	for _, l := range lanes {
 		err = errors.Join(err, l.close())
+	}
+	for _, g := range guards {
+		err = errors.Join(err, g.hold.Close())
 	}
 	for _, p := range pairs {
 		err = errors.Join(err, p.pages.Close(), s.device.drop(p.process))

@@ -18,10 +18,11 @@ type signature struct {
 	uneven    bool
 	root      int32
 	count     uint64 // of an uneven call, a digest of the counts that all ranks know
+	capture   uint64 // which of the captured collectives it is, from 1; otherwise zero
 }
 
 func signatureOf(r *plan.Request) signature {
-	sig := signature{r.Operation, r.Type, r.Op, r.Uneven, int32(r.Root), 0}
+	sig := signature{r.Operation, r.Type, r.Op, r.Uneven, int32(r.Root), 0, 0}
 	if !r.Uneven {
 		sig.count = uint64(r.Count)
 	} else if r.Pairwise() {
@@ -48,7 +49,14 @@ func (s signature) String() string {
 	if s.operation.Rooted() {
 		text += fmt.Sprintf(", root %d", s.root)
 	}
-	return text + ", on a GPU)"
+	return text + ", on a GPU)" + captured(s.capture)
+}
+
+func captured(number uint64) string {
+	if number == 0 {
+		return ""
+	}
+	return fmt.Sprintf(" as capture #%d", number)
 }
 
 // mismatch fails the communicator, and returns its error.
@@ -62,13 +70,13 @@ func (s *session) agree(ctx context.Context, net *comm.Comm, sig signature) erro
 	s.agreeing.Add(1)
 	defer s.agreeing.Add(-1)
 	words := buffer.As[uint64](raw([]signature{sig}).Bytes())
-	bounds := []uint64{words[0], words[1], ^words[0], ^words[1]} // their maxima give each word's highest and lowest
+	bounds := []uint64{words[0], words[1], words[2], ^words[0], ^words[1], ^words[2]} // their maxima give each word's highest and lowest
 	view := buffer.Of(bounds, elem.Uint64)
 	request := plan.Request{Operation: plan.AllReduce, Type: elem.Uint64, Op: elem.Max, Count: len(bounds), InPlace: true}
 	if err := net.Collective(ctx, &comm.Call{Request: request, Dst: view, Src: view}); err != nil {
 		return err
 	}
-	if bounds[0] == ^bounds[2] && bounds[1] == ^bounds[3] {
+	if bounds[0] == ^bounds[3] && bounds[1] == ^bounds[4] && bounds[2] == ^bounds[5] {
 		return nil
 	}
 	type signed struct {

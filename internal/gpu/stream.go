@@ -29,6 +29,7 @@ type Stream struct {
 type releaser interface {
 	failure() error
 	fail(cause error)
+	listen(callers int) error
 }
 
 // NewStream makes a stream, which does not wait for the default stream.
@@ -68,8 +69,8 @@ func (s *Stream) View(addr uintptr, count int, t elem.Type) buffer.View {
 
 var (
 	errStreamClosed = errors.New("the stream is closed")
-	errCapturing    = errors.New("the stream is being captured into a CUDA graph, which cannot replay tutti's calls; " +
-		"make the call outside the capture")
+	errCapturing    = errors.New("the stream is being captured into a CUDA graph, which cannot replay this call; " +
+		"make it outside the capture")
 )
 
 // Params returns the layout of a kernel's parameters, or nil if the driver cannot tell, as none before 550 can.
@@ -103,7 +104,7 @@ func (s *Stream) Launch(f driver.Function, grid driver.Grid, params []byte, prox
 	return proxies[0].serve(s.handle, func() error { return s.Launch(f, grid, params, proxies[1:]...) })
 }
 
-// usable refuses a stream on which no call can be queued.
+// usable refuses a stream that is closed, or being captured.
 func (s *Stream) usable() error {
 	if s.closed.Load() {
 		return errStreamClosed
@@ -115,14 +116,6 @@ func (s *Stream) usable() error {
 	return err
 }
 
-// drain waits for the work on s. To try that during a capture would spoil the capture.
-func (s *Stream) drain() error {
-	if capturing, _ := s.device.driver.Capturing(s.handle); capturing { // Sync reports a fault
-		return errCapturing
-	}
-	return s.device.driver.Sync(s.handle)
-}
-
 func (s *Stream) note(r releaser) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -132,16 +125,37 @@ func (s *Stream) note(r releaser) {
 }
 
 // Sync waits for the work on s, and returns the failure of any communicator or queue that has had work on it since
-// the last Sync. If ctx ends first, it fails those, which ends their waits.
+// the last Sync, or may have by a graph. If ctx ends first, it fails those, which ends their waits.
 func (s *Stream) Sync(ctx context.Context) error {
-	if s.closed.Load() {
-		return errStreamClosed
+	if err := s.usable(); err == errStreamClosed || err == errCapturing { // to wait during a capture would spoil it
+		return err
 	}
 	s.mu.Lock()
 	pending := s.unsynced
 	s.unsynced = nil
 	s.mu.Unlock()
+	for _, ss := range s.device.openSessions() {
+		if ss.hasGraphs() && !slices.Contains(pending, releaser(ss)) {
+			pending = append(pending, ss)
+		}
+	}
+	return s.wait(ctx, pending)
+}
 
+// drain waits for the work on s. Of failures it returns only those that the program must know before that can end.
+func (s *Stream) drain() error {
+	var holding []releaser
+	s.mu.Lock()
+	for _, ss := range s.device.openSessions() {
+		if (slices.Contains(s.unsynced, releaser(ss)) || ss.hasGraphs()) && ss.busy() && !ss.known() {
+			holding = append(holding, ss)
+		}
+	}
+	s.mu.Unlock()
+	return s.wait(context.Background(), holding)
+}
+
+func (s *Stream) wait(ctx context.Context, pending []releaser) error {
 	if ctx.Done() != nil && len(pending) > 0 {
 		defer context.AfterFunc(ctx, func() {
 			for _, r := range pending {
@@ -149,16 +163,13 @@ func (s *Stream) Sync(ctx context.Context) error {
 			}
 		})()
 	}
-	err := s.drain()
-	if err == errCapturing {
-		for _, r := range pending {
-			s.note(r)
-		}
-		return err
+	for _, r := range pending {
+		r.listen(1)
 	}
+	err := s.device.driver.Sync(s.handle)
 	catchUp()
 	for _, r := range pending {
-		err = cmp.Or(err, r.failure())
+		err = cmp.Or(err, r.listen(-1), r.failure())
 	}
 	return err
 }

@@ -3,16 +3,18 @@ package gpu
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 
 	"github.com/tutti/tutti/internal/comm"
+	"github.com/tutti/tutti/internal/fault"
 	"github.com/tutti/tutti/internal/gpu/driver"
 )
 
 // maxMates is the most ranks of a team. A set of them fits half a word, and a move among them one launch.
 const maxMates = 32
 
-// A team is ranks that can all map each other's GPU memory: those of a host, or else those of one GPU, or else one.
+// A team is ranks of one host that can all use each other's GPU memory.
 type team struct {
 	session     *session
 	mates       []mate // by rank; the first is the leader
@@ -24,14 +26,17 @@ type team struct {
 	party       *party // on a server, where the board is not shared
 
 	// Only where there are several teams, and some have more than one rank.
-	leaders    *comm.Comm // of use on a leader only
-	teamOf     []int      // for each rank, the rank of its leader in leaders
+	rail       *comm.Comm // the mates of this one's place in all teams, if all have one
+	rails      int        // the size of the smallest team
+	teamOf     []int      // for each rank, the number of its team, which is a rank of each rail
 	contiguous bool       // each team's ranks are consecutive
 
 	passes uint64
 	missed bool // this mate was no worker in the last pass
-	dst    [maxMates]driver.Ptr
-	src    [maxMates]driver.Ptr
+	dst    [maxMates]operand
+	src    [maxMates]operand
+	staged [2]crew                 // the mates whose dst, and whose src, is a staging buffer
+	flags  flagsRef                // of a captured pass
 	space  [2][maxMates]driver.Ptr // for addMoves
 }
 
@@ -46,16 +51,8 @@ type offer struct {
 	card  card
 	board pagesName
 	key   uint64 // of its gate
+	hold  pagesName
 }
-
-// A reach is how many of its host's ranks a rank can share GPU memory with.
-type reach uint8
-
-const (
-	reachesNone reach = iota
-	reachesOwnGPU
-	reachesHost
-)
 
 // joinTeam forms the teams, by trying what can be mapped. All ranks call it, in their first collective.
 func (s *session) joinTeam(ctx context.Context) (*team, error) {
@@ -71,12 +68,13 @@ func (s *session) joinTeam(ctx context.Context) (*team, error) {
 	}
 	t = &team{session: s, pages: own}
 	if err := t.form(ctx); err != nil {
+		t.closeRail()
 		return nil, errors.Join(err, t.close())
 	}
 	s.mu.Lock()
 	s.team = t
 	s.mu.Unlock()
-	return t, s.pairEarly(ctx)
+	return t, nil
 }
 
 // pairEarly pairs with the ranks of this host while all are at hand, so that no message has to wait for its peer.
@@ -100,16 +98,20 @@ func (t *team) form(ctx context.Context) error {
 		return err
 	}
 	for rank, o := range offers {
-		if s.near(rank) {
+		if s.noteSharing(&o.card); s.near(rank) {
 			s.device.hold(o.card.process)
 			defer s.device.drop(o.card.process)
 		}
 	}
-	reaches, err := allGather(ctx, s.control, s.tryReach(offers))
+	if err := s.pairEarly(ctx); err != nil {
+		return err
+	}
+	candidates := s.candidates(offers)
+	reaches, err := allGather(ctx, s.control, s.tryReach(offers, candidates[s.comm.Rank()]))
 	if err != nil {
 		return err
 	}
-	teamOf := s.divide(offers, reaches)
+	teamOf := divide(candidates, reaches)
 	if err := t.enlist(offers, teamOf); err != nil {
 		return err
 	}
@@ -131,79 +133,105 @@ func (t *team) form(ctx context.Context) error {
 	if err := t.pages.pin(s.device.driver, sizeOf[boardFlags]()); err != nil {
 		return err
 	}
-	if teams := slices.Max(teamOf) + 1; teams > 1 && teams < len(teamOf) {
-		t.teamOf, t.contiguous = teamOf, slices.IsSorted(teamOf)
-		t.leaders, err = s.data.Split(ctx, min(t.me, 1), 0)
+	sizes := make([]int, slices.Max(teamOf)+1)
+	for _, team := range teamOf {
+		sizes[team]++
 	}
+	if len(sizes) > 1 && len(sizes) < len(teamOf) {
+		t.teamOf, t.contiguous, t.rails = teamOf, slices.IsSorted(teamOf), slices.Min(sizes)
+		t.rail, err = s.data.Split(ctx, min(t.me, t.rails), teamOf[s.comm.Rank()])
+	}
+	t.logPath(len(sizes))
 	return err
 }
 
-func (s *session) tryReach(offers []offer) reach {
-	result, onHost, onGPU := reachesHost, 0, 0
-	for rank := range offers {
-		if !s.near(rank) || offers[rank].card.worker != s.device.card.worker {
-			continue
-		}
-		limit := reachesOwnGPU
-		if onHost++; offers[rank].card.gpu == s.device.card.gpu {
-			limit, onGPU = reachesNone, onGPU+1
-		}
-		if result > limit && (onHost > maxMates || !s.canShare(&offers[rank])) {
-			result = limit
-		}
+func (t *team) logPath(teams int) {
+	if t.me != 0 {
+		return
 	}
-	if onGPU > maxMates {
-		return reachesNone
+	var ranks []int
+	for _, m := range t.mates {
+		ranks = append(ranks, m.rank)
 	}
-	return result
+	text := fmt.Sprintf("tutti: the GPU team of %s works in the memory of %d GPUs", fault.NameRanks(ranks), t.firstOnGPUs().size())
+	if !t.severalGPUs {
+		text = fmt.Sprintf("tutti: the GPU team of %s works in the memory of one GPU", fault.NameRanks(ranks))
+	}
+	if teams > 1 {
+		text += fmt.Sprintf("; it is one of %d, which relay through the host's memory", teams)
+	}
+	t.session.comm.Config().Log.Info(text)
 }
 
-// canShare tries to map the GPU and the pages of an offer, whose process must be held.
-func (s *session) canShare(o *offer) bool {
-	if server := s.device.server; server != nil {
-		return o.card.worker == server.Worker() && server.Reach(o.card.ordinal) == nil
+// candidates returns, for each rank, the ranks with which it may form a team, itself included: those of its GPU's
+// host, or else those of its GPU, unless these too are too many.
+func (s *session) candidates(offers []offer) [][]int {
+	type place struct {
+		node        int
+		worker, gpu [16]byte
 	}
-	p, err := openPages(o.board)
-	return err == nil && p.Close() == nil && s.device.reaches(&o.card)
-}
-
-// divide returns each rank's team. Teams are numbered in the order of their leaders.
-func (s *session) divide(offers []offer, reaches []reach) []int {
-	type host struct { // of a rank's GPU
-		node   int
-		worker [16]byte
-	}
-	hostOf := func(rank int) host {
+	placesOf := func(rank int) [2]place {
+		host := place{node: -1, worker: offers[rank].card.worker}
 		if m := s.comm.Member(rank); !m.RemoteGPU {
-			return host{node: m.Node}
+			host.node = m.Node
 		}
-		return host{-1, offers[rank].card.worker}
+		return [2]place{host, {host.node, host.worker, offers[rank].card.gpu}}
 	}
-	least := map[host]reach{}
-	for rank, r := range reaches {
-		node := hostOf(rank)
-		if known, ok := least[node]; !ok || r < known {
-			least[node] = r
+	ranksAt := [2]map[place][]int{{}, {}}
+	for rank := range offers {
+		for i, p := range placesOf(rank) {
+			ranksAt[i][p] = append(ranksAt[i][p], rank)
 		}
 	}
-	type key struct {
-		node host
-		rank int
-		gpu  [16]byte
+	all := make([][]int, len(offers))
+	for rank := range all {
+		places := placesOf(rank)
+		if all[rank] = ranksAt[0][places[0]]; len(all[rank]) > maxMates {
+			all[rank] = ranksAt[1][places[1]]
+		}
+		if len(all[rank]) > maxMates {
+			all[rank] = []int{rank}
+		}
 	}
-	numbers, teamOf := map[key]int{}, make([]int, len(offers))
-	for rank, o := range offers {
-		k := key{node: hostOf(rank)}
-		switch least[k.node] {
-		case reachesOwnGPU:
-			k.gpu = o.card.gpu
-		case reachesNone:
-			k.rank = rank
+	return all
+}
+
+// tryReach returns the candidates whose GPU memory this rank can use.
+func (s *session) tryReach(offers []offer, candidates []int) (reached crew) {
+	for i, rank := range candidates {
+		o, able := &offers[rank], s.pairWith(rank) != nil
+		if s.device.server != nil {
+			able = s.sharesServer(o)
+		} else if !able && o.card.gpu == s.device.card.gpu { // which needs no pair to prove it
+			g, err := s.reach(o)
+			able = err == nil && g.hold.Close() == nil
 		}
-		if _, ok := numbers[k]; !ok {
-			numbers[k] = len(numbers)
+		if able {
+			reached |= 1 << i
 		}
-		teamOf[rank] = numbers[k]
+	}
+	return reached
+}
+
+// divide returns each rank's team: the first whose mates it all reaches, and is reached by. Teams are numbered in the
+// order of their leaders.
+func divide(candidates [][]int, reaches []crew) []int {
+	var teams []crew // among their candidates
+	teamOf := make([]int, len(candidates))
+	for rank, among := range candidates {
+		me := slices.Index(among, rank)
+		var mutual crew
+		for i, other := range among[:me] {
+			if reaches[rank].has(i) && reaches[other].has(me) {
+				mutual |= 1 << i
+			}
+		}
+		if i := slices.IndexFunc(among[:me], func(other int) bool { return teams[teamOf[other]]&^mutual == 0 }); i >= 0 {
+			teamOf[rank] = teamOf[among[i]]
+		} else {
+			teamOf[rank], teams = len(teams), append(teams, 0)
+		}
+		teams[teamOf[rank]] |= 1 << me
 	}
 	return teamOf
 }
@@ -225,8 +253,11 @@ func (t *team) enlist(offers []offer, teamOf []int) (err error) {
 		t.mates = append(t.mates, mate{rank, o.card.process, slices.Index(gpus, o.card.gpu)})
 		t.severalGPUs = t.severalGPUs || o.card.gpu != d.card.gpu
 		t.sameContext = t.sameContext && o.card.sameContext(&d.card)
-		if d.server == nil {
-			err = errors.Join(err, t.session.noteGate(&o))
+		if d.server == nil && rank != me && t.session.pairWith(rank) == nil && err == nil {
+			var g guards
+			if g, err = t.session.openGuards(&o); err == nil {
+				err = t.session.keepGuards(g)
+			}
 		}
 	}
 	return err
@@ -239,8 +270,11 @@ func (t *team) close() error {
 	for _, m := range t.mates {
 		err = errors.Join(err, t.session.device.drop(m.process))
 	}
-	if t.leaders != nil {
-		_ = t.leaders.Close() // its failure is the parent's, whose Close reports it
-	}
 	return err
+}
+
+func (t *team) closeRail() {
+	if t.rail != nil {
+		_ = t.rail.Close() // its failure is the parent's, whose Close reports it
+	}
 }

@@ -14,19 +14,36 @@ const (
 
 // busy reports whether a call is queued that its stream has not passed.
 func (s *session) busy() bool {
-	_, busy := s.progress()
-	return busy
-}
-
-// progress returns how many calls the streams have passed, and whether any are left.
-func (s *session) progress() (passed uint64, busy bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	return !s.faulted.Load() && slices.ContainsFunc(s.lanes, (*lane).busy)
+}
+
+// progress returns a number that changes if the streams have moved since it was last called, and whether they are busy.
+func (s *session) progress() (passed uint64, busy bool) {
+	s.mu.Lock()
 	for _, l := range s.lanes {
-		finished := l.finished.Load()
-		passed, busy = passed+finished, busy || finished < l.issued.Load()
+		if l.graph == nil {
+			passed += l.finished.Load()
+		} else if l.finished.CompareAndSwap(replaying, stalled) {
+			s.replays++
+		}
 	}
-	return passed, busy
+	passed += s.replays
+	s.mu.Unlock()
+	return passed, s.busy()
+}
+
+// tidy gives memory back, on a goroutine of its own since the driver may be locked until the streams move.
+func (s *session) tidy() {
+	if !slices.ContainsFunc(s.device.openSessions(), (*session).inReplay) && !s.tidying.Swap(true) {
+		s.running.Go(func() {
+			defer s.tidying.Store(false)
+			s.dropGraphs()
+			s.trimScratch()
+			s.device.giveBack()
+		})
+	}
 }
 
 // watch looks into streams that stand still.
@@ -40,10 +57,11 @@ func (s *session) watch() {
 			return
 		case <-tick.C:
 		}
+		s.tidy()
 		passed, busy := s.progress()
 		if still++; !busy || passed != before {
 			still = 0
-		} else if still > 1 {
+		} else if s.nudge(); still > 1 {
 			s.inquire(still)
 		}
 		before = passed

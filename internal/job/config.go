@@ -37,6 +37,7 @@ type Config struct {
 	Streams      int           // TCP connections of a busy link; 0 is one
 	TLS          bool
 	Reproducible bool
+	NoPeerAccess bool // between GPUs
 
 	Algorithm, Copy, Trace, Metrics string // as the user wrote them; the engine checks them
 
@@ -73,6 +74,11 @@ var variables = []variable{
 	{"TUTTI_GPU", func(c *Config, _ string) error { c.remoteGPU = true; return nil }},
 	{"TUTTI_GLOO", nil},
 	{"TUTTI_GPU_JOB", nil},
+	{"TUTTI_GPU_P2P", func(c *Config, v string) error {
+		on, err := parseSwitch(v)
+		c.NoPeerAccess = !on
+		return err
+	}},
 	{"TUTTI_GPU_TOKEN", nil},
 	{"TUTTI_RDMA_DEVICE", nil},
 	{"TUTTI_RDMA_CLASS", nil},

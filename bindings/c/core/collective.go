@@ -116,7 +116,7 @@ func (c *communicator) run(s *supervisor, k *collective) (err error) {
 	if k.origin.Len() > 0 {
 		err = k.place.copy(k.Dst, k.origin)
 	} else if k.factor.Len() > 0 && k.Src.Len() > 0 {
-		room := k.place.scratch()
+		room := &scratch{place: k.place, comm: c.Comm}
 		defer room.release()
 		k.Src, err = room.multiply(k.Src, k.factor)
 		k.InPlace = false

@@ -57,8 +57,16 @@ func withComm(self *C.caller, handle C.tutti_comm, body func(*communicator) erro
 		if err != nil {
 			return err
 		}
-		return body(c)
+		return c.told(body(c))
 	})
+}
+
+// told returns an error that is on its way to the program, and so lets the GPU streams that a failure holds go on.
+func (c *communicator) told(err error) error {
+	if err != nil && !errors.As(err, new(refusal)) {
+		c.Acknowledge()
+	}
+	return err
 }
 
 // create hands out the communicator that open makes, if any.
@@ -149,6 +157,17 @@ func core_check(self *C.caller, handle C.tutti_comm) C.int {
 	return withComm(self, handle, func(c *communicator) error { return c.Err() })
 }
 
+//export core_private_peek
+func core_private_peek(self *C.caller, handle C.tutti_comm) C.int {
+	return guard(self, func() error {
+		c, err := comms.get(handle)
+		if err != nil {
+			return err
+		}
+		return c.Err()
+	})
+}
+
 //export core_set_call_timeout
 func core_set_call_timeout(self *C.caller, handle C.tutti_comm, seconds C.double) C.int {
 	return withComm(self, handle, func(c *communicator) error {
@@ -228,6 +247,7 @@ func core_abort(self *C.caller, handle C.tutti_comm, reason *C.char) C.int {
 		} else {
 			c.Abort(errors.New(C.GoString(reason)))
 		}
+		c.Acknowledge()
 		return nil
 	})
 }

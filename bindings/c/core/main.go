@@ -23,6 +23,7 @@ import (
 	"unsafe"
 
 	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/internal/gpu"
 )
 
 func main() {}
@@ -67,6 +68,9 @@ func report(self *C.caller, err error) C.int {
 	message := unsafe.Slice((*byte)(unsafe.Pointer(&self.message)), len(self.message))
 	message[copy(message[:len(message)-1], text)] = 0
 	self.rank = -1
+	if errors.Is(err, gpu.ErrAbandoned) { // programs excuse a peer's failure as they close
+		return C.TUTTI_FAILED
+	}
 	if peer, ok := errors.AsType[*tutti.PeerError](err); ok {
 		self.rank = C.int(peer.Rank)
 		return C.TUTTI_PEER

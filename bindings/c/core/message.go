@@ -79,21 +79,36 @@ func (c *communicator) readExchange(messages []C.tutti_message, at *C.tutti_plac
 	return x, nil
 }
 
-// separate has what x both sends and overwrites sent from a copy, which lasts until release.
-func (x exchange) separate() (release func(), err error) {
-	var rooms []*scratch
+// A delivery is a message that has been received in scratch memory.
+type delivery struct{ dst, src buffer.View }
+
+// separate moves into room what overlaps: a message is sent from a copy if x overwrites it, and of two that x receives
+// into one buffer, the later is delivered afterwards.
+func (x exchange) separate(room *scratch) (late []delivery, err error) {
+	overwritten := func(v buffer.View, by []comm.Message) bool {
+		return slices.ContainsFunc(by, func(r comm.Message) bool { return r.Buf.Overlaps(v) })
+	}
 	for i := 0; i < len(x.sends) && err == nil; i++ {
-		m := &x.sends[i]
-		if slices.ContainsFunc(x.recvs, func(r comm.Message) bool { return r.Buf.Overlaps(m.Buf) }) {
-			rooms = append(rooms, x.place.scratch())
-			m.Buf, err = rooms[len(rooms)-1].clone(m.Buf)
+		if m := &x.sends[i]; overwritten(m.Buf, x.recvs) {
+			m.Buf, err = room.clone(m.Buf)
 		}
 	}
-	return func() {
-		for _, room := range rooms {
-			room.release()
+	for i := len(x.recvs) - 1; i > 0 && err == nil; i-- {
+		if m, dst := &x.recvs[i], x.recvs[i].Buf; overwritten(dst, x.recvs[:i]) {
+			m.Buf, err = room.like(dst)
+			late = append(late, delivery{dst, m.Buf})
 		}
-	}, err
+	}
+	return late, err
+}
+
+func (x exchange) deliver(late []delivery) error {
+	for _, d := range slices.Backward(late) {
+		if err := x.place.copy(d.dst, d.src); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // exchange does x on this goroutine.
@@ -104,21 +119,42 @@ func (c *communicator) exchange(s *supervisor, x exchange) error {
 		return err
 	}
 	defer done()
-	release, err := x.separate()
-	defer release()
+	room := scratch{place: x.place, comm: c.Comm}
+	defer room.release()
+	late, err := x.separate(&room)
 	if err == nil {
 		err = c.CheckExchange(x.recvs, x.sends)
+	}
+	if err == nil {
+		err = c.Exchange(s, x.recvs, x.sends)
 	}
 	if err != nil {
 		return err
 	}
-	return c.Exchange(s, x.recvs, x.sends)
+	return x.deliver(late)
 }
 
 // startExchange begins one of host memory, which may stand for as long as the program likes.
 func (c *communicator) startExchange(x exchange) *progress.Request {
-	_, _ = x.separate() // on the host it cannot fail, and the copies are the garbage collector's
-	return c.StartExchange(x.recvs, x.sends)
+	late, _ := x.separate(&scratch{}) // on the host it cannot fail, and the copies are the garbage collector's
+	r, e := c.StartExchange(x.recvs, x.sends), c.Engine()
+	if len(late) == 0 {
+		return r
+	}
+	var views []buffer.View
+	for _, d := range late {
+		views = append(views, d.dst)
+	}
+	release := hold(views...)
+	e.Lock()
+	defer e.Unlock()
+	return e.Go(func() error {
+		defer release()
+		if err := r.Wait(); err != nil {
+			return err
+		}
+		return x.deliver(late)
+	}, r)
 }
 
 // A route is a sequence of messages that are matched in order.

@@ -8,11 +8,11 @@ import "C"
 import (
 	"bytes"
 	"context"
-	"math/bits"
 	"sync"
 	"unsafe"
 
 	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/cudart"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu"
@@ -71,52 +71,28 @@ func (p place) copy(dst, src buffer.View) error {
 	return nil
 }
 
-// A scratch is memory for one call. That of a GPU then serves later calls on the same stream, whose order makes
-// this safe, and is never freed, which would wait for all streams.
+// A scratch is memory for one call.
 type scratch struct {
 	place
-	held buffer.View
-}
-
-type shelf struct {
-	place
-	class int // blocks have 1<<class bytes
-}
-
-var spare = struct {
-	sync.Mutex
-	blocks map[shelf][]buffer.View
-}{blocks: map[shelf][]buffer.View{}}
-
-func (p place) scratch() *scratch { return &scratch{place: p} }
-
-func (s *scratch) shelfFor(bytes int) shelf {
-	return shelf{s.place, bits.Len(uint(max(bytes, 1<<20) - 1))}
+	comm     *comm.Comm
+	releases []func()
 }
 
 // like returns memory with the length and type of v.
-func (s *scratch) like(v buffer.View) (_ buffer.View, err error) {
+func (s *scratch) like(v buffer.View) (buffer.View, error) {
 	if !s.onGPU() {
 		return buffer.FromBytes(make([]byte, v.Size()), v.Type()), nil
 	}
-	from := s.shelfFor(v.Size())
-	spare.Lock()
-	if list := spare.blocks[from]; len(list) > 0 {
-		s.held, spare.blocks[from] = list[len(list)-1], list[:len(list)-1]
+	own, release, err := s.stream.Borrow(s.comm, v)
+	if err == nil {
+		s.releases = append(s.releases, release)
 	}
-	spare.Unlock()
-	if s.held.Len() == 0 {
-		s.held, err = s.stream.Alloc(1<<from.class, elem.Uint8)
-	}
-	return s.stream.View(s.held.Addr(), v.Len(), v.Type()), err
+	return own, err
 }
 
 func (s *scratch) release() {
-	if s.held.Len() > 0 {
-		spare.Lock()
-		defer spare.Unlock()
-		to := s.shelfFor(s.held.Len())
-		spare.blocks[to] = append(spare.blocks[to], s.held)
+	for _, release := range s.releases {
+		release()
 	}
 }
 
@@ -135,9 +111,7 @@ func (s *scratch) multiply(src, factor buffer.View) (buffer.View, error) {
 		return product, err
 	}
 	if s.onGPU() {
-		work := s.scratch()
-		defer work.release()
-		room, err := work.like(s.stream.View(0, gpu.MultiplyRoom, elem.Uint8))
+		room, err := s.like(s.stream.View(0, gpu.MultiplyRoom, elem.Uint8))
 		if err != nil {
 			return product, err
 		}

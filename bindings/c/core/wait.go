@@ -194,7 +194,7 @@ func core_wait(self *C.caller, handle C.tutti_pending, seconds C.double) C.int {
 		case !done || s.err != nil:
 			return cmp.Or(s.err, errPending)
 		case r.comm != nil:
-			return r.comm.outcome(err)
+			return r.comm.told(r.comm.outcome(err))
 		default:
 			return err
 		}

@@ -18,6 +18,7 @@ import (
 
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/gpu/kernels"
 )
 
 // A Fake is a driver whose streams are goroutines. Other processes can map its memory, as with a real GPU. Work that
@@ -38,6 +39,9 @@ type Fake struct {
 	shared   *queue
 	standard queue // the default stream
 	names    []string
+	captures map[driver.Stream]*fakeGraph
+	graphs   []*fakeGraph
+	waiting  sync.Map // for a stream whose latest kernel waits beside its hardware queue, a channel that closes after it
 	fault    atomic.Pointer[error]
 }
 
@@ -50,9 +54,8 @@ type block struct {
 
 type queue struct {
 	sync.Mutex
-	work      []func()
-	running   bool
-	capturing bool
+	work    []func()
+	running bool
 }
 
 func (f *Fake) Info() driver.Info {
@@ -249,12 +252,29 @@ func (f *Fake) queue(s driver.Stream) *queue {
 func (f *Fake) run(s driver.Stream, work func()) error {
 	f.freeing.Lock()
 	defer f.freeing.Unlock()
+	if g := f.captureOf(s); g != nil {
+		g.work = append(g.work, work)
+		return nil
+	}
 	f.queue(s).add(func() {
-		if f.Err() == nil {
+		if f.join(s); f.Err() == nil {
 			work()
 		}
 	})
 	return f.Err()
+}
+
+// beside lets the other streams of a hardware queue pass a kernel, until its own stream has more work.
+func (f *Fake) beside(s driver.Stream, kernel func()) {
+	done := make(chan struct{})
+	f.waiting.Store(s, done)
+	go func() { kernel(); close(done) }()
+}
+
+func (f *Fake) join(s driver.Stream) {
+	if done, ok := f.waiting.LoadAndDelete(s); ok {
+		<-done.(chan struct{})
+	}
 }
 
 func (q *queue) add(work func()) {
@@ -280,12 +300,12 @@ func (q *queue) drain() {
 
 func (f *Fake) Sync(s driver.Stream) error {
 	done := make(chan struct{})
-	f.queue(s).add(func() { close(done) })
+	f.queue(s).add(func() { f.join(s); close(done) })
 	<-done
 	return f.Err()
 }
 
-func (f *Fake) Capturing(s driver.Stream) (bool, error) { return f.queue(s).capturing, nil }
+func (f *Fake) Capturing(s driver.Stream) (bool, error) { return f.captureOf(s) != nil, nil }
 
 func (f *Fake) Zero(s driver.Stream, p driver.Ptr, bytes int) error {
 	return f.run(s, func() { clear(f.Bytes(p, bytes)) })
@@ -334,5 +354,8 @@ func (f *Fake) Launch(s driver.Stream, fn driver.Function, grid driver.Grid, par
 	name := f.names[fn-1]
 	f.mu.Unlock()
 	params = append(make([]byte, 0, len(params)+8), params...)
+	if f.OneQueue && name == kernels.TransferName && f.captureOf(s) == nil {
+		return f.run(s, func() { f.beside(s, func() { transfer(f, name, grid, params) }) })
+	}
 	return f.run(s, func() { kernelNamed(name)(f, name, grid, params) })
 }

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"sync"
 	"testing"
 	"unsafe"
 
@@ -28,6 +29,7 @@ type Pose struct {
 	driver.Driver
 	Number   int
 	Isolated bool   // it has no peer access
+	Astray   []int  // the GPUs whose memory it seems to map, but does not reach
 	Dir      string // shared by all processes of the test
 }
 
@@ -60,7 +62,31 @@ func (p Pose) Map(h *driver.Handle) (driver.Ptr, error) {
 	if _, err := os.Stat(p.mark(h)); err != nil && p.Isolated {
 		return 0, errNoPeerAccess
 	}
+	for _, number := range p.Astray {
+		if _, err := os.Stat((Pose{Number: number, Dir: p.Dir}).mark(h)); err == nil {
+			mem, err := p.Alloc(4 << 20)
+			astray.Store(mem, true)
+			return mem, err
+		}
+	}
 	return p.Driver.Map(h)
+}
+
+var astray sync.Map // what Map has returned in place of a peer's memory
+
+func (p Pose) Unmap(addr driver.Ptr) error {
+	if _, ok := astray.LoadAndDelete(addr); ok {
+		return p.Free(addr)
+	}
+	return p.Driver.Unmap(addr)
+}
+
+func (p Pose) Capture(s driver.Stream) (driver.Capture, error) {
+	return p.Driver.(driver.Graphs).Capture(s)
+}
+func (p Pose) Watch(g driver.Graph) (func() bool, error) { return p.Driver.(driver.Graphs).Watch(g) }
+func (p Pose) Follow(s driver.Stream, nodes []driver.Node) error {
+	return p.Driver.(driver.Graphs).Follow(s, nodes)
 }
 
 // Unexportable returns memory that other processes cannot map, as the stream-ordered allocator's. It is never freed.
@@ -79,24 +105,6 @@ func Unexportable(t testing.TB, d driver.Driver, s driver.Stream, bytes int) dri
 
 // OnAnotherGPU makes the fake's allocation at p one that copies reach, but tutti's kernels do not.
 func (f *Fake) OnAnotherGPU(p driver.Ptr) { f.find(p, false).foreign = true }
-
-// Capture runs fn while s is being captured into a graph, in CUDA's default mode. It fails if that spoils the capture.
-func Capture(t testing.TB, d driver.Driver, s driver.Stream, fn func()) {
-	if f, ok := d.(*Fake); ok {
-		f.queue(s).capturing = true
-		fn()
-		f.queue(s).capturing = false
-		return
-	}
-	const global = 0
-	runtime.LockOSThread() // such a capture must end on the thread where it began
-	defer runtime.UnlockOSThread()
-	graph := new(uintptr)
-	call(t, s, "cuStreamBeginCapture_v2", uintptr(s), global)
-	fn()
-	call(t, s, "cuStreamEndCapture", uintptr(s), uintptr(unsafe.Pointer(graph)))
-	call(t, s, "cuGraphDestroy", *graph)
-}
 
 // call calls the real driver, in the context of s.
 //

@@ -50,7 +50,7 @@ func kernelNamed(name string) kernel {
 		return k
 	}
 	crash := func(f *Fake, _ string, _ driver.Grid, _ []byte) { f.Fault(errors.New("unspecified launch failure")) }
-	return map[string]kernel{"produce": produce, "script": script, "crash": crash}[name]
+	return map[string]kernel{"produce": produce, "script": script, "crash": crash, kernels.TransferName: transfer}[name]
 }
 
 func fold(f *Fake, name string, grid driver.Grid, params []byte) {
@@ -87,6 +87,29 @@ func fold(f *Fake, name string, grid driver.Grid, params []byte) {
 		for _, dst := range dsts {
 			copy(dst, srcs[0].Data)
 		}
+	}
+}
+
+func transfer(f *Fake, _ string, _ driver.Grid, params []byte) {
+	w := &buffer.As[kernels.Transfers](params)[0]
+	var all sync.WaitGroup
+	for _, t := range w.List[:w.Count] {
+		all.Go(func() {
+			if f.reach(t.Wait.Addr, t.Wait.Value); t.Bytes > 0 && f.Word(w.Gate.Addr).Load() != w.Gate.Key {
+				copy(f.Bytes(t.Dst, t.Bytes), f.Bytes(t.Src, t.Bytes))
+			}
+			for _, flag := range t.Writes {
+				if flag.Addr != 0 {
+					f.Word(flag.Addr).Store(flag.Value)
+				}
+			}
+		})
+	}
+	if all.Wait(); w.Hold.Addr != 0 {
+		f.reach(w.Hold.Addr, w.Hold.Value)
+	}
+	if w.Finished.Addr != 0 {
+		f.Word(w.Finished.Addr).Store(w.Finished.Value)
 	}
 }
 

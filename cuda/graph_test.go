@@ -1,0 +1,137 @@
+//go:build linux && !tutti_static
+
+package cuda_test
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/cuda"
+	"github.com/tutti/tutti/internal/elem"
+	"github.com/tutti/tutti/internal/gpu/gputest"
+	"github.com/tutti/tutti/internal/plan"
+)
+
+func (r *rank) capture(fn func()) gputest.Graph { return gputest.Capture(r, r.driver, r.handle(), fn) }
+
+// The first capture is also the communicator's first call.
+func TestCapturedCollectives(t *testing.T) {
+	run(t, []layout{alone, twoProcesses, goroutines, teams, peers, hosts}, oneQueue(false), func(r *rank) {
+		space := r.space(1 << 20)
+		for _, c := range calls(elem.BFloat16, elem.Avg, 9001, r.Size()) {
+			if c.replays = 2; c.inPlace == c.uneven || c.operation == plan.AllToAll || gputest.Real() {
+				c.check(r, space)
+			}
+		}
+	})
+}
+
+// Each round is queued before the one before it has run, and takes its input from that.
+func TestReplaysAmongOrdinaryCalls(t *testing.T) {
+	oneQueueEach := twoProcesses
+	oneQueueEach.name, oneQueueEach.env = "1queue", []string{"CUDA_DEVICE_MAX_CONNECTIONS=1"}
+	run(t, []layout{twoProcesses, processes, peers, teams, oneQueueEach, hosts}, oneQueue(false), func(r *rank) {
+		n, me := r.Size(), r.Rank()
+		own, got := upload(r, int64(me+1)), upload(r, make([]int64, n)...)
+		pass := func() { // each rank gets the next one's
+			var recvs, sends []tutti.Message
+			for peer := range n {
+				recvs, sends = append(recvs, tutti.Message{Buf: got.Slice(peer, peer+1), Peer: peer}), append(sends, tutti.Message{Buf: own, Peer: peer})
+			}
+			r.must(r.Exchange(r.ctx, recvs, sends))
+			r.must(cuda.Copy(r.ctx, own, got.Slice((me+1)%n, (me+1)%n+1)))
+		}
+		total := upload[int64](r, 0)
+		add := func() { // rank 0 gets the sum, by way of the last rank
+			r.must(r.AllReduce(r.ctx, total, own, tutti.Sum))
+			if me == n-1 {
+				r.must(r.Send(r.ctx, total, 0, 0))
+			} else if me == 0 {
+				r.must(r.Recv(r.ctx, own, n-1, 0))
+			}
+		}
+		add()
+		passing, adding := r.capture(pass), r.capture(add)
+		defer passing.Destroy()
+		defer adding.Destroy()
+		want := filled(n, func(i int) int64 { return int64(i + 1) })
+		model := func() {
+			for _, v := range want[1:] {
+				want[0] += v
+			}
+		}
+		model()
+		for round := range 12 {
+			if want = append(want[1:], want[0]); round%3 == 2 {
+				pass()
+			} else {
+				passing.Launch(r.handle())
+			}
+			if model(); round%4 == 1 {
+				add()
+			} else {
+				adding.Launch(r.handle())
+			}
+		}
+		expect(r, "the last round", own, want[me])
+	})
+}
+
+func TestCaptureOnOneRankOnly(t *testing.T) {
+	t.Parallel()
+	run(t, []layout{twoProcesses, hosts}, oneQueue(false), func(host *rank) {
+		for _, message := range []bool{false, true} {
+			if message && host.transport != "" { // such ends wait for each other
+				continue
+			}
+			host.apart(func(r *rank) {
+				b := upload[int32](r, 1)
+				r.must(r.outcome(r.AllReduce(r.ctx, b, b, tutti.Sum)))
+				r.must(host.Barrier(r.ctx))
+				var err error
+				call := func() {
+					if !message {
+						err = r.AllReduce(r.ctx, b, b, tutti.Sum)
+					} else if r.Rank() == 0 {
+						err = r.Send(r.ctx, b, 1, 0)
+					} else {
+						err = r.Recv(r.ctx, b, 0, 0)
+					}
+				}
+				if r.Rank() == 1 {
+					call()
+				} else {
+					graph := r.capture(call)
+					defer graph.Destroy()
+					if err == nil {
+						graph.Launch(r.handle())
+					}
+				}
+				err = r.outcome(err)
+				failsWith[*tutti.MismatchError](r, fmt.Sprint("a message: ", message), err)
+				r.refused(err, "as capture #1")
+			})
+		}
+	})
+}
+
+func TestDestroyedGraphsLeaveNothing(t *testing.T) {
+	if gputest.Real() {
+		t.Skip("only the fake counts its memory")
+	}
+	t.Parallel()
+	run(t, []layout{twoProcesses, hosts}, oneQueue(false), func(r *rank) {
+		b, fake := upload[int32](r, 1), r.driver.(*gputest.Fake)
+		sum := func() { r.must(r.AllReduce(r.ctx, b, b, tutti.Sum)) }
+		sum()
+		before := fake.Blocks()
+		for range 3 {
+			graph := r.capture(sum)
+			graph.Launch(r.handle())
+			r.must(r.stream.Sync(r.ctx))
+			graph.Destroy()
+		}
+		r.eventually("the graphs' memory is freed", func() bool { return fake.Blocks() <= before+1 }) // or the peer's buffer is mapped
+	})
+}

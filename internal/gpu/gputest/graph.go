@@ -1,0 +1,91 @@
+//go:build linux && !tutti_static
+
+package gputest
+
+import (
+	"errors"
+	"runtime"
+	"sync/atomic"
+	"testing"
+	"unsafe"
+
+	"github.com/tutti/tutti/internal/gpu/driver"
+)
+
+// A Graph is captured work.
+type Graph struct {
+	Launch  func(s driver.Stream)
+	Destroy func() // once its launches are over
+}
+
+// Capture returns what fn queues on s, which it captures in CUDA's default mode. It fails if fn spoils the capture.
+func Capture(t testing.TB, d driver.Driver, s driver.Stream, fn func()) Graph {
+	if f, ok := d.(*Fake); ok {
+		return f.capture(t, s, fn)
+	}
+	const global = 0
+	runtime.LockOSThread() // such a capture must end on the thread where it began
+	defer runtime.UnlockOSThread()
+	graph, instance := new(uintptr), new(uintptr)
+	call(t, s, "cuStreamBeginCapture_v2", uintptr(s), global)
+	fn()
+	call(t, s, "cuStreamEndCapture", uintptr(s), uintptr(unsafe.Pointer(graph)))
+	call(t, s, "cuGraphInstantiateWithFlags", uintptr(unsafe.Pointer(instance)), *graph, 0)
+	call(t, s, "cuGraphDestroy", *graph)
+	return Graph{
+		Launch:  func(on driver.Stream) { call(t, on, "cuGraphLaunch", *instance, uintptr(on)) },
+		Destroy: func() { call(t, s, "cuGraphExecDestroy", *instance) },
+	}
+}
+
+// A fakeGraph is the work of one stream.
+type fakeGraph struct {
+	number int // from 1
+	work   []func()
+	gone   atomic.Bool
+}
+
+func (f *Fake) capture(t testing.TB, s driver.Stream, fn func()) Graph {
+	f.mu.Lock()
+	g := &fakeGraph{number: len(f.graphs) + 1}
+	if f.graphs = append(f.graphs, g); f.captures == nil {
+		f.captures = map[driver.Stream]*fakeGraph{}
+	}
+	f.captures[s] = g
+	f.mu.Unlock()
+	fn()
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	delete(f.captures, s)
+	launch := func(on driver.Stream) {
+		for _, work := range g.work {
+			if err := f.run(on, work); err != nil {
+				t.Fatal(err)
+			}
+		}
+	}
+	return Graph{launch, func() { g.gone.Store(true) }}
+}
+
+func (f *Fake) captureOf(s driver.Stream) *fakeGraph {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.captures[s]
+}
+
+func (f *Fake) Capture(s driver.Stream) (driver.Capture, error) {
+	if g := f.captureOf(s); g != nil {
+		return driver.Capture{ID: uint64(g.number), Graph: driver.Graph(g.number)}, nil
+	}
+	return driver.Capture{}, nil
+}
+
+func (f *Fake) Follow(driver.Stream, []driver.Node) error {
+	return errors.New("the fake's captures have one stream")
+}
+
+func (f *Fake) Watch(g driver.Graph) (func() bool, error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.graphs[g-1].gone.Load, nil
+}

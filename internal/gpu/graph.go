@@ -1,0 +1,192 @@
+package gpu
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/gpu/driver"
+)
+
+// A graph is what a lane has in addition if its stream is being captured. It lasts as long as the CUDA graph does.
+//
+// A replay repeats the values that were captured, so flags cannot count. Each captured call has flags of its own
+// instead, each with one writer, which raises it, and one waiter, which lowers it again.
+//
+// Invariants:
+//   - Flags come in twos, one for each direction. A waiter lowers its flag before it answers, and a writer raises its
+//     flag only after the last answer. So no raising is lost.
+//   - The lane's finished flag is replaying from the start of a call, and zero from its end. The watcher turns it to
+//     stalled, and so knows by the next tick whether the stream has moved.
+type graph struct {
+	capture uint64
+	gone    func() bool
+	own     []*pages // of flags; the last has some left
+	used    int
+	peers   map[pagesName]*pages
+
+	mu      sync.Mutex
+	awaited []*cell
+	tasks   []*recording
+	serving bool // a goroutine is in one of the tasks
+}
+
+// The values of flags in a graph.
+const (
+	raised             = 2 // see nudged
+	replaying, stalled = 1, 2
+)
+
+// A flagsRef names some consecutive flags to a peer.
+type flagsRef struct {
+	pages pagesName
+	first int
+}
+
+// capture returns the capture that s is in, if any.
+func (s *Stream) capture() (driver.Capture, error) {
+	capturing, err := s.device.driver.Capturing(s.handle)
+	if !capturing || err != nil {
+		return driver.Capture{}, err
+	} else if s.device.graphs == nil {
+		return driver.Capture{}, errCapturing
+	}
+	c, err := s.device.graphs.Capture(s.handle)
+	if c.ID == 0 {
+		return c, errors.Join(errSpoiltCapture, err)
+	}
+	return c, nil
+}
+
+var errSpoiltCapture = errors.New("the stream's capture into a CUDA graph has failed, or it is the default stream, which cannot be captured")
+
+// newFlags returns so many flags that are lowered.
+func (l *lane) newFlags(n int) flagsRef {
+	const chunk = 256
+	g := l.graph
+	if len(g.own) == 0 || (g.used+n)*sizeOf[cell]() > len(g.own[len(g.own)-1].mem) {
+		p, err := createPages(max(n, chunk)*sizeOf[cell](), false)
+		if !l.check(err) {
+			return flagsRef{}
+		} else if g.own, g.used = append(g.own, p), 0; !l.check(p.pin(l.driver, len(p.mem))) {
+			return flagsRef{}
+		}
+	}
+	g.used += n
+	return flagsRef{g.own[len(g.own)-1].name, g.used - n}
+}
+
+// flag returns one of the flags that this lane, or a peer's, has made.
+func (l *lane) flag(r flagsRef, i int) flag {
+	g := l.graph
+	p := g.peers[r.pages]
+	if own := slices.IndexFunc(g.own, func(p *pages) bool { return p.name == r.pages }); own >= 0 {
+		p = g.own[own]
+	} else if p == nil && l.err == nil {
+		var err error
+		if p, err = openPages(r.pages); err != nil {
+			l.check(fmt.Errorf("a peer has destroyed its CUDA graph before this rank had captured the same call: %w", err))
+		} else {
+			g.peers[r.pages] = p
+			l.check(p.pin(l.driver, len(p.mem)))
+		}
+	}
+	if l.err != nil {
+		return flag{cell: new(cell)}
+	}
+	return p.flag(&buffer.As[cell](p.mem)[r.first+i])
+}
+
+// consume holds the stream until a flag of the graph is raised, and lowers it.
+func (l *lane) consume(f flag) {
+	l.graph.noteWait(f.cell)
+	l.wait(f, raised)
+	l.write(f, 0)
+}
+
+func (g *graph) noteWait(c *cell) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.awaited = append(g.awaited, c)
+}
+
+func (g *graph) release() {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for _, c := range g.awaited {
+		c.Store(released)
+	}
+}
+
+func (g *graph) close() (err error) {
+	for _, p := range g.peers {
+		err = errors.Join(err, p.Close())
+	}
+	for _, p := range g.own {
+		err = errors.Join(err, p.Close())
+	}
+	return err
+}
+
+// A capturedCall is the end of a collective in a graph.
+type capturedCall struct {
+	driver.Capture
+	lane *lane
+}
+
+// followInGraph orders a captured collective after the one before it, if that is on another branch of the graph.
+func (l *lane) followInGraph(before capturedCall) {
+	if before.ID == l.graph.capture && before.lane != l && l.err == nil {
+		l.check(l.session.device.graphs.Follow(l.stream.handle, before.Last))
+	}
+}
+
+// hasGraphs reports whether any stream may run calls of s.
+func (s *session) hasGraphs() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.ContainsFunc(s.lanes, (*lane).isCaptured)
+}
+
+func (l *lane) isCaptured() bool { return l.graph != nil }
+
+// inReplay reports whether a graph is in a call, whose waits the guard knows nothing of.
+func (s *session) inReplay() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.ContainsFunc(s.lanes, func(l *lane) bool { return l.graph != nil && l.busy() })
+}
+
+// dropGraphs frees the lanes of the graphs that are gone.
+func (s *session) dropGraphs() {
+	var gone []*lane
+	s.mu.Lock()
+	s.lanes = slices.DeleteFunc(s.lanes, func(l *lane) bool {
+		over := l.graph != nil && l.graph.gone() && !l.graph.isServing()
+		if over {
+			gone = append(gone, l)
+		}
+		return over
+	})
+	s.mu.Unlock()
+	for _, l := range gone {
+		_ = l.close() // it fails only after a fault, which the next call reports
+	}
+}
+
+// outlastGraphs keeps the memory of a closed session until no graph can use it.
+func (s *session) outlastGraphs() {
+	var before uint64
+	for moved := time.Now(); s.hasGraphs(); s.dropGraphs() {
+		time.Sleep(watchPeriod)
+		if passed, busy := s.progress(); !busy || passed != before {
+			moved, before = time.Now(), passed
+		} else if limit := s.comm.Config().Timeout; limit > 0 && time.Since(moved) > limit {
+			s.endProcess(fmt.Sprintf("a CUDA graph has stood still for %v", limit), errors.New("it replays a call of a closed communicator"))
+		}
+	}
+	_ = s.free() // nobody is left to tell
+}

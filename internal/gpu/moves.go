@@ -1,0 +1,182 @@
+package gpu
+
+import (
+	"math"
+
+	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/gpu/kernels"
+)
+
+// A pass is one fused step of a team. Mates that have no source or no destination in it post none.
+type pass struct {
+	shape  shape
+	spec   kernels.Spec
+	blocks blocks
+	ranks  int    // of the communicator, and so how many blocks there are
+	window window // the part of each block that moves
+
+	// Between teams, the window is cut into so many rails. One side of the pass is then the buffers of the first
+	// mates, each of which holds just its rail: the destinations if inward is set, and else the sources.
+	rails  int
+	inward bool
+}
+
+// A shape says which sources go to which destinations.
+type shape uint8
+
+const (
+	whole      shape = iota // all sources, folded, to all destinations
+	collect                 // each mate's source to its rank's block of all destinations
+	distribute              // each mate's block of all sources, folded, to its destination
+	transpose               // block j of mate i's source to block i of mate j's destination
+	blockwise               // as whole, for each block
+)
+
+// blocked reports whether the destinations, and the sources, have a block for each rank.
+func (s shape) blocked() (dst, src bool) {
+	return s != whole && s != distribute, s != whole && s != collect
+}
+
+// blocks gives the elements of each rank's block: count, unless there is a list.
+type blocks struct {
+	count  int
+	counts []int
+}
+
+func (b blocks) of(rank int) int {
+	if b.counts == nil {
+		return b.count
+	}
+	return b.counts[rank]
+}
+
+func (b blocks) longest() int {
+	longest := b.count
+	for _, n := range b.counts {
+		longest = max(longest, n)
+	}
+	return longest
+}
+
+// before returns the elements that a window has in the blocks of all lower ranks.
+func (b blocks) before(rank int, w window) (sum int) {
+	if b.counts == nil {
+		return w.clip(b.count) * rank
+	}
+	for _, n := range b.counts[:rank] {
+		sum += w.clip(n)
+	}
+	return sum
+}
+
+// A window is a range of elements, the same in every block. A buffer holds one window of its blocks, back to back.
+type window struct{ from, to int }
+
+var everything = window{0, math.MaxInt}
+
+// clip returns how many of a block's elements are in w.
+func (w window) clip(count int) int { return max(min(count, w.to)-w.from, 0) }
+
+func (w window) length() int { return w.to - w.from }
+
+// parts returns how many parts of a length w has; at least one.
+func (w window) parts(length int) int { return max((w.length()+length-1)/length, 1) }
+
+func (w window) part(i, length int) window {
+	from := min(w.from+i*length, w.to)
+	return window{from, min(from+length, w.to)}
+}
+
+// unit is a number of elements by which each part of a buffer is as well aligned as the whole.
+const unit = 256
+
+// share returns one of n parts of w.
+func (w window) share(i, n int) window { return w.part(i, roundUp(w.parts(n), unit)) }
+
+// lengthFor returns the length of the windows whose elements, of a size, take at most so many bytes.
+func (p *pass) lengthFor(bytes, size int) int {
+	if p.shape != whole {
+		size *= p.ranks
+	}
+	return max(bytes/size/unit*unit, unit)
+}
+
+// An operand is a mate's buffer in a pass.
+type operand struct {
+	addr  driver.Ptr // zero for none
+	holds window
+}
+
+type batch interface {
+	Add(dsts, srcs []driver.Ptr, count int)
+}
+
+// addMoves adds this worker's share of a piece of a pass, whose operands are in t, to a batch.
+func (t *team) addMoves(b batch, p *pass, piece window, workers crew) {
+	dst, src := t.dst[:len(t.mates)], t.src[:len(t.mates)]
+	if p.rails == 0 {
+		t.addWindow(b, p, piece, workers, dst, src)
+	}
+	for i := range p.rails {
+		rail := p.window.share(i, p.rails)
+		common := window{max(rail.from, piece.from), min(rail.to, piece.to)}
+		if common.length() <= 0 {
+			continue
+		} else if p.inward {
+			dst[i].holds = rail
+			t.addWindow(b, p, common, workers, dst[i:i+1], src)
+		} else {
+			src[i].holds = rail
+			t.addWindow(b, p, common, workers, dst, src[i:i+1])
+		}
+	}
+}
+
+func (t *team) addWindow(b batch, p *pass, w window, workers crew, dst, src []operand) {
+	// A buffer with one block has it where one with many has its first.
+	addresses := func(list []driver.Ptr, operands []operand, block, size int) []driver.Ptr {
+		for _, o := range operands {
+			if o.addr != 0 {
+				list = append(list, o.addr+driver.Ptr((p.blocks.before(block, o.holds)+w.from-o.holds.from)*size))
+			}
+		}
+		return list
+	}
+	add := func(dst []operand, dstBlock int, src []operand, srcBlock, count int) {
+		if srcs := addresses(t.space[1][:0], src, srcBlock, p.spec.In.Size()); len(srcs) > 0 {
+			b.Add(addresses(t.space[0][:0], dst, dstBlock, p.spec.Out.Size()), srcs, w.clip(count))
+		}
+	}
+	switch p.shape {
+	case whole:
+		w = w.share(workers.place(t.me), workers.size())
+		add(dst, 0, src, 0, p.blocks.count)
+	case blockwise:
+		for rank := workers.place(t.me); rank < p.ranks; rank += workers.size() {
+			add(dst, rank, src, rank, p.blocks.of(rank))
+		}
+	}
+	for i, m := range t.mates {
+		if !t.serves(i, workers) {
+			continue
+		}
+		switch count := p.blocks.of(m.rank); p.shape {
+		case collect:
+			add(dst, m.rank, src[i:i+1], 0, count)
+		case distribute:
+			add(dst[i:i+1], 0, src, m.rank, count)
+		case transpose:
+			for j, to := range t.mates {
+				add(dst[j:j+1], m.rank, src[i:i+1], to.rank, count)
+			}
+		}
+	}
+}
+
+// serves reports whether this worker moves a mate's block: the worker on that mate's GPU does, if there is one.
+func (t *team) serves(mate int, workers crew) bool {
+	if local := t.mates[mate].gpu; workers.has(local) {
+		return local == t.me
+	}
+	return mate%workers.size() == workers.place(t.me)
+}

@@ -1,0 +1,74 @@
+package gpu
+
+import "time"
+
+// Processes take turns on a GPU. A stream that waits for a flag gives its turn up, but one that waits for an event
+// keeps it for the whole time slice. Frameworks join their side streams by events, so a call on one would cost two
+// slices: 4,470 µs on an H200, against 305 if the host waits first.
+//
+// So in a process that has brought such a stream, and shares its GPU, a call waits for its own end. The limits keep
+// calls that depend on later ones from hanging.
+const (
+	absentPeerPatience = 20 * time.Millisecond
+	queuedWorkPatience = 100 * time.Millisecond
+
+	// Calls that follow each other within backToBack have no event between them. After backToBackRun of those, which
+	// is more than most groups have, the next ones do not wait.
+	backToBack    = 6 * time.Microsecond
+	backToBackRun = 4
+)
+
+// pacing is what a lane knows of its latest calls.
+type pacing struct {
+	returned time.Time
+	run      int
+}
+
+// startClock returns the time if a call on a stream has to spare the time slice, and otherwise zero.
+func (s *session) startClock(stream *Stream) time.Time {
+	if stream.foreign && stream.handle > legacyStream {
+		s.device.sideStreams.Store(true)
+	}
+	if stream.foreign && s.sharesGPU.Load() && s.device.sideStreams.Load() {
+		return time.Now()
+	}
+	return time.Time{}
+}
+
+// legacyStream is the highest handle of the default stream.
+const legacyStream = 1
+
+// spareTimeSlice waits a limited time for the end of the call that the lane has just queued, and began at a time.
+func (l *lane) spareTimeSlice(began time.Time) {
+	s, call, p := l.session, l.issued.Load(), &l.pacing
+	defer func() { p.returned = time.Now() }()
+	if p.run++; began.Sub(p.returned) > backToBack {
+		p.run = 0
+	}
+	if p.run >= backToBackRun || s.isOverdue() {
+		return
+	}
+	for wait := (poller{}); l.finished.Load() < call; {
+		waited := wait.pause()
+		if waited > queuedWorkPatience || waited > absentPeerPatience && (!s.local() || len(s.late()) > 0) {
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			s.overdue = mark{l, call}
+			return
+		}
+	}
+}
+
+// isOverdue reports whether a call that has outlasted its wait is still there. Those after it need not try.
+func (s *session) isOverdue() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return !s.overdue.passed()
+}
+
+// local reports whether late knows of all ranks.
+func (s *session) local() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return len(s.pairs) == s.comm.Size()-1
+}
