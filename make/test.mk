@@ -68,4 +68,4 @@ gpu-tests: export CGO_ENABLED = 0
 gpu-tests:
 	go build -ldflags='-s -w' -o build/gpu-tests/ ./cmd/tutti ./examples/gpuring ./internal/bench/remotegpu
 	go test -ldflags='-s -w' -c -o build/gpu-tests/ ./cuda ./internal/reduce ./internal/gpu/remote
-	cp scripts/gpu-tests scripts/gpu-figures.py build/gpu-tests/
+	cp scripts/gpu-* build/gpu-tests/
