@@ -39,7 +39,7 @@ func (s *Stream) Collective(ctx context.Context, c *comm.Comm, call comm.Call) e
 	if err != nil {
 		return ss.abort(err)
 	}
-	l, err := ss.begin(ctx, s, capture)
+	l, err := ss.begin(ctx, s, capture, began)
 	if err != nil {
 		return err
 	}
@@ -47,14 +47,14 @@ func (s *Stream) Collective(ctx context.Context, c *comm.Comm, call comm.Call) e
 	if l.graph == nil {
 		l.follow(ss.last)
 		t.collective(l, sig, &op)
-		ss.last, err = l.end(began)
+		ss.last, err = l.end()
 		return err
 	}
 	ss.captures++
 	sig.capture = ss.captures
 	l.followInGraph(ss.lastCaptured)
 	t.collective(l, sig, &op)
-	if _, err = l.end(began); err == nil {
+	if _, err = l.end(); err == nil {
 		capture, err = s.capture()
 		ss.lastCaptured = capturedCall{capture, l}
 	}

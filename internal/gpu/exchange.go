@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"time"
 
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
@@ -80,14 +79,14 @@ func (s *Stream) Exchange(ctx context.Context, c *comm.Comm, recvs, sends []comm
 	if err := ss.connect(ctx, peersOf(transfers)); err != nil {
 		return ss.abort(err)
 	}
-	l, err := ss.begin(ctx, s, capture)
+	l, err := ss.begin(ctx, s, capture, began)
 	if err != nil {
 		return err
 	}
 	if waits := l.exchange(transfers, l.mustNotBlock(transfers)); waits && (len(recvs) == 0 || len(sends) == 0) {
-		began = time.Time{} // the peer may be waiting for this rank's next call
+		l.pacing.on = false // the peer may be waiting for this rank's next call
 	}
-	_, err = l.end(began)
+	_, err = l.end()
 	return err
 }
 

@@ -69,8 +69,8 @@ func (l *lane) busy() bool {
 	return l.finished.Load() < l.issued.Load()
 }
 
-// begin starts a call on a stream.
-func (s *session) begin(ctx context.Context, stream *Stream, capture driver.Capture) (*lane, error) {
+// begin starts a call on a stream, with the time that startClock has returned.
+func (s *session) begin(ctx context.Context, stream *Stream, capture driver.Capture, began time.Time) (*lane, error) {
 	l, err := s.laneOf(stream, capture)
 	if err != nil {
 		return nil, s.abort(err)
@@ -81,6 +81,7 @@ func (s *session) begin(ctx context.Context, stream *Stream, capture driver.Capt
 	l.mu.Lock()
 	l.issued.Add(1)
 	l.ctx, l.err, l.ended = ctx, nil, false
+	l.pacing.begin(began)
 	l.scratch.rewind(cursor{})
 	l.pinned.rewind(cursor{})
 	if isClosed(s.comm.Failed()) {
@@ -149,8 +150,8 @@ func (l *lane) ending() (hold, finished flagValue) {
 	return hold, flagValue{l.finished, l.issued.Load()}
 }
 
-// end ends the call. An error fails the communicator. Unless began is zero, it spares the time slice.
-func (l *lane) end(began time.Time) (mark, error) {
+// end ends the call. An error fails the communicator.
+func (l *lane) end() (mark, error) {
 	defer l.mu.Unlock()
 	err, call := l.err, l.issued.Load()
 	if err != nil {
@@ -169,8 +170,8 @@ func (l *lane) end(began time.Time) (mark, error) {
 		l.session.giveUp(l.err)
 		err = l.session.cause()
 	}
-	if err == nil && l.graph == nil && !began.IsZero() {
-		l.spareTimeSlice(began)
+	if err == nil && l.graph == nil {
+		l.spareTimeSlice()
 	}
 	return mark{l, call}, cmp.Or(err, l.session.listen(-1))
 }
@@ -209,7 +210,7 @@ func (l *lane) wait(f flag, value uint64) {
 		return
 	}
 	if f.Load() < value && l.add(driver.FlagOp{Wait: true, Flag: f.addr, Value: value}) {
-		noteWait(f.cell, value)
+		l.noteWait(f, value)
 	}
 }
 

@@ -9,11 +9,15 @@ import (
 // patience returns how long this mate waits to become a worker: about what it would cost if it did not. On one GPU
 // that is two switches between processes; on several, also the time for others to move its share. The first miss of
 // a series is dearer, since the mate that steps in may have to map every buffer.
-func (t *team) patience(bytes int) time.Duration {
+//
+// A paced call waits for the worker, so there the last to arrive had better be that, and never wait.
+func (t *team) patience(l *lane, bytes int) time.Duration {
 	const switches, longest, bytesPerNanosecond = 300 * time.Microsecond, 3 * time.Millisecond, 100
 	switch {
 	case t.mates[t.me].gpu != t.me:
 		return 0
+	case l.pacing.on:
+		return switches / 6
 	case !t.missed:
 		return longest
 	case t.severalGPUs:
@@ -35,7 +39,7 @@ func (t *team) run(l *lane, sig signature, p *pass, dst, src region) {
 	if l.graph != nil {
 		workers = t.meetInCapture(l, &mine)
 	} else {
-		workers = t.arrive(l, &mine, t.patience(max(dst.bytes, src.bytes)))
+		workers = t.arrive(l, &mine, t.patience(l, max(dst.bytes, src.bytes)))
 		if t.missed = workers == 0; !t.missed {
 			t.readPosts(l, true)
 		}

@@ -1,13 +1,16 @@
 package gpu
 
-import "time"
+import (
+	"slices"
+	"time"
+)
 
 // Processes take turns on a GPU. A stream that waits for a flag gives its turn up, but one that waits for an event
 // keeps it for the whole time slice. Frameworks join their side streams by events, so a call on one would cost two
 // slices: 4,470 µs on an H200, against 305 if the host waits first.
 //
-// So in a process that has brought such a stream, and shares its GPU, a call waits for its own end. The limits keep
-// calls that depend on later ones from hanging.
+// So in a process that has brought such a stream, and shares its GPU, a call is paced: it returns once the flags that
+// its stream waits for are there. The limits keep calls that depend on later ones from hanging.
 const (
 	absentPeerPatience = 20 * time.Millisecond
 	queuedWorkPatience = 100 * time.Millisecond
@@ -20,6 +23,8 @@ const (
 
 // pacing is what a lane knows of its latest calls.
 type pacing struct {
+	on       bool    // for the current call
+	awaited  []level // by its stream
 	returned time.Time
 	run      int
 }
@@ -38,24 +43,37 @@ func (s *session) startClock(stream *Stream) time.Time {
 // legacyStream is the highest handle of the default stream.
 const legacyStream = 1
 
-// spareTimeSlice waits a limited time for the end of the call that the lane has just queued, and began at a time.
-func (l *lane) spareTimeSlice(began time.Time) {
-	s, call, p := l.session, l.issued.Load(), &l.pacing
-	defer func() { p.returned = time.Now() }()
+// begin decides whether a call is paced, given what startClock has returned.
+func (p *pacing) begin(began time.Time) {
 	if p.run++; began.Sub(p.returned) > backToBack {
 		p.run = 0
 	}
-	if p.run >= backToBackRun || s.isOverdue() {
-		return
+	p.on, p.awaited = !began.IsZero() && p.run < backToBackRun, p.awaited[:0]
+}
+
+// noteWait records that the stream is about to wait for a flag.
+func (l *lane) noteWait(f flag, value uint64) {
+	if noteWait(f.cell, value); l.pacing.on {
+		l.pacing.awaited = append(l.pacing.awaited, level{f.cell, value})
 	}
-	for wait := (poller{}); l.finished.Load() < call; {
-		waited := wait.pause()
-		if waited > queuedWorkPatience || waited > absentPeerPatience && (!s.local() || len(s.late()) > 0) {
-			s.mu.Lock()
-			defer s.mu.Unlock()
-			s.overdue = mark{l, call}
-			return
+}
+
+// spareTimeSlice waits a limited time for the flags of the call that the lane has just queued.
+func (l *lane) spareTimeSlice() {
+	s, p := l.session, &l.pacing
+	if p.on && !s.isOverdue() {
+		for wait := (poller{}); len(p.awaited) > 0; p.awaited = slices.DeleteFunc(p.awaited, level.reached) {
+			waited := wait.pause()
+			if waited > queuedWorkPatience || waited > absentPeerPatience && (!s.local() || len(s.late()) > 0) {
+				s.mu.Lock()
+				s.overdue = mark{l, l.issued.Load()}
+				s.mu.Unlock()
+				break
+			}
 		}
+	}
+	if s.sharesGPU.Load() {
+		p.returned = time.Now()
 	}
 }
 

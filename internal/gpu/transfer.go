@@ -133,7 +133,7 @@ func (l *lane) runInKernel(steps []step, blocks int, last bool) {
 				Writes: [2]kernels.Flag{s.writes[0].forKernel(), s.writes[1].forKernel()},
 			}
 			if l.graph == nil {
-				noteWait(s.wait.cell, s.wait.value)
+				l.noteWait(s.wait.flag, s.wait.value)
 			}
 		}
 		ends := last && w.Count == len(steps)
