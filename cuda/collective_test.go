@@ -262,7 +262,7 @@ func TestLongCollectives(t *testing.T) {
 	}
 	list := []layout{hosts}
 	if gputest.Real() {
-		list = []layout{goroutines, twoProcesses, peers, teams, hosts}
+		list = []layout{goroutines, twoProcesses, peers, localPeers, teams, hosts}
 	}
 	run(t, list, oneQueue(true), func(r *rank) {
 		count := 1<<19 + 3
@@ -284,7 +284,7 @@ func TestTypesAndReductions(t *testing.T) {
 	if gputest.Real() {
 		count = 40003
 	}
-	run(t, []layout{alone, goroutines, twoProcesses, localTeams}, oneQueue(true), func(r *rank) {
+	run(t, []layout{alone, goroutines, twoProcesses, localTeams, localPeers}, oneQueue(true), func(r *rank) {
 		space := r.space(1 << 20)
 		for typ := elem.Int8; typ <= elem.LastType; typ++ {
 			for op := elem.Sum; op <= elem.LastOp; op++ {

@@ -60,7 +60,7 @@ func TestMismatches(t *testing.T) {
 		},
 	}
 	t.Parallel() // it mostly waits
-	for _, l := range []layout{goroutines, twoProcesses, teams, hosts, servedPeers, served} {
+	for _, l := range []layout{goroutines, twoProcesses, distinct, teams, hosts, servedPeers, served} {
 		t.Run(l.name, func(t *testing.T) {
 			t.Parallel()
 			run(t, []layout{l}, oneQueue(true), func(host *rank) {
@@ -80,7 +80,7 @@ func TestMismatches(t *testing.T) {
 // A rank dies after the others have queued calls that wait for it. They shrink, and go on.
 func TestDeadPeer(t *testing.T) {
 	t.Parallel()
-	run(t, []layout{processes, peers, teams, hosts, twoServers, served}, oneQueue(true), func(r *rank) {
+	run(t, []layout{processes, peers, distinct, teams, hosts, twoServers, served}, oneQueue(true), func(r *rank) {
 		b, victim, partner := upload[int32](r, 1), r.Size()-1, 0
 		if !r.isolated { // the rank that has run the kernels
 			victim, partner = partner, victim

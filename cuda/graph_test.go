@@ -17,7 +17,7 @@ func (r *rank) capture(fn func()) gputest.Graph { return gputest.Capture(r, r.dr
 
 // The first capture is also the communicator's first call.
 func TestCapturedCollectives(t *testing.T) {
-	run(t, []layout{alone, twoProcesses, goroutines, teams, peers, hosts}, oneQueue(false), func(r *rank) {
+	runKernels(t, []layout{alone, twoProcesses, goroutines, teams, distinct, hosts}, func(r *rank) {
 		space := r.space(1 << 20)
 		for _, c := range calls(elem.BFloat16, elem.Avg, 9001, r.Size()) {
 			if c.replays = 2; c.inPlace == c.uneven || c.operation == plan.AllToAll || gputest.Real() {
@@ -31,7 +31,7 @@ func TestCapturedCollectives(t *testing.T) {
 func TestReplaysAmongOrdinaryCalls(t *testing.T) {
 	oneQueueEach := twoProcesses
 	oneQueueEach.name, oneQueueEach.env = "1queue", []string{"CUDA_DEVICE_MAX_CONNECTIONS=1"}
-	run(t, []layout{twoProcesses, processes, peers, teams, oneQueueEach, hosts}, oneQueue(false), func(r *rank) {
+	run(t, []layout{twoProcesses, processes, peers, distinct, teams, oneQueueEach, hosts}, oneQueue(false), func(r *rank) {
 		n, me := r.Size(), r.Rank()
 		own, got := upload(r, int64(me+1)), upload(r, make([]int64, n)...)
 		pass := func() { // each rank gets the next one's

@@ -49,6 +49,7 @@ type layout struct {
 	processes []int // of each rank; all zero is goroutines of the test's own process
 	gpus      []int // of each rank, which the one GPU poses as; nil for no pose
 	isolated  bool  // those GPUs have no peer access
+	island    int   // or only within runs of so many
 	astray    bool  // between GPUs 0 and 1, peer access is granted and moves nothing
 	pieces    int   // the bytes of a staging buffer; zero for the usual
 	transport string
@@ -67,18 +68,24 @@ var (
 	processes    = layout{name: "4processes", processes: []int{0, 1, 2, 3}}
 	mixed        = layout{name: "mixed", processes: []int{0, 1, 1}}
 	peers        = layout{name: "peers", processes: []int{0, 1, 2}, gpus: []int{0, 1, 1}}
+	distinct     = layout{name: "3gpus", processes: []int{0, 1, 2}, gpus: []int{0, 1, 2}}
 	localPeers   = layout{name: "goroutine-peers", processes: []int{0, 0, 0}, gpus: []int{0, 1, 2}}
 	teams        = layout{name: "teams", processes: []int{0, 1, 2, 3}, gpus: []int{0, 0, 1, 1}, isolated: true}
 	localTeams   = layout{name: "goroutine-teams", processes: []int{0, 0, 0}, gpus: []int{0, 1, 0}, isolated: true}
 	hosts        = layout{name: "hosts", processes: []int{0, 1}, transport: "tcp"}
 	localHosts   = layout{name: "goroutine-hosts", processes: []int{0, 0, 0}, transport: "tcp"}
 
-	layouts = []layout{alone, goroutines, twoProcesses, processes, mixed, peers, localPeers, teams, localTeams, hosts, localHosts}
+	layouts = []layout{alone, goroutines, twoProcesses, processes, mixed, peers, localPeers, teams, localTeams, hosts, localHosts, distinct}
 )
 
 // inRankOrder reports whether floats are summed from rank 0 upwards.
 func (l layout) inRankOrder() bool {
 	return len(l.processes) <= 2 || !l.isolated && !l.astray && l.transport == "" && l.hosts == nil && l.oneServer() || os.Getenv("TUTTI_REPRODUCIBLE") != ""
+}
+
+// kernelsMeet reports whether ranks of one process pose as a GPU each, and so need hardware queues of their own.
+func (l layout) kernelsMeet() bool {
+	return l.gpus != nil && len(l.gpus) == slices.Max(l.gpus)+1 && len(l.processes) > slices.Max(l.processes)+1
 }
 
 // A rank is what a test has on one rank.
@@ -103,6 +110,10 @@ func run(t *testing.T, layouts []layout, fake oneQueue, body func(r *rank)) {
 	for i, l := range layouts {
 		if brief() && i%2 == 0 && len(layouts) > 2 {
 			continue
+		}
+		fake := fake
+		if l.kernelsMeet() {
+			l.roomy, fake = gputest.Real(), false
 		}
 		t.Run(l.name, func(t *testing.T) {
 			if process := os.Getenv("TEST_PROCESS"); process != "" || slices.Max(l.processes) == 0 && !l.roomy {
@@ -251,11 +262,7 @@ func openDevices(t *testing.T, l layout, fake oneQueue) (drv driver.Driver, devi
 	for number := range slices.Max(append([]int{0}, l.gpus...)) + 1 {
 		posed := drv
 		if l.gpus != nil {
-			pose := gputest.Pose{Driver: drv, Number: number, Isolated: l.isolated, Dir: dir}
-			if l.astray && number == 0 {
-				pose.Astray = []int{1}
-			}
-			posed = pose
+			posed = l.pose(drv, number, dir)
 		}
 		d, err := gpu.NewDevice(posed)
 		if err != nil {
@@ -265,6 +272,14 @@ func openDevices(t *testing.T, l layout, fake oneQueue) (drv driver.Driver, devi
 		devices = append(devices, cuda.DeviceOn(d))
 	}
 	return drv, devices
+}
+
+func (l layout) pose(drv driver.Driver, number int, dir string) gputest.Pose {
+	pose := gputest.Pose{Driver: drv, Number: number, Isolated: l.isolated, Island: l.island, Dir: dir}
+	if l.astray && number == 0 {
+		pose.Astray = []int{1}
+	}
+	return pose
 }
 
 // must ends the rank on an error.

@@ -27,7 +27,7 @@ func TestStreamIsHeldUntilTheProgramKnows(t *testing.T) {
 	t.Parallel()
 	three := layout{name: "3processes", processes: []int{0, 1, 2}}
 	relayed := layout{name: "3hosts", processes: []int{0, 1, 2}, transport: "tcp"}
-	for _, l := range []layout{three, relayed} {
+	for _, l := range []layout{three, distinct, relayed} {
 		for _, form := range []string{"call", "replay"} {
 			t.Run(l.name+"-"+form, func(t *testing.T) {
 				t.Parallel()

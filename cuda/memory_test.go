@@ -47,7 +47,8 @@ func TestCloseFreesEverything(t *testing.T) {
 	if gputest.Real() {
 		t.Skip("only the fake counts its memory")
 	}
-	run(t, []layout{twoProcesses, hosts}, oneQueue(true), func(r *rank) {
+	twoGPUs := layout{name: "2gpus", processes: []int{0, 1}, gpus: []int{0, 1}}
+	run(t, []layout{twoProcesses, twoGPUs, hosts}, oneQueue(true), func(r *rank) {
 		fake := r.driver.(*gputest.Fake)
 		before := fake.Blocks()
 		var b tutti.Buffer
@@ -118,7 +119,7 @@ func TestMemoryOfAnotherGPUIsStaged(t *testing.T) {
 	if gputest.Real() {
 		t.Skip("needs two GPUs")
 	}
-	run(t, []layout{goroutines, twoProcesses}, oneQueue(true), func(r *rank) {
+	run(t, []layout{goroutines, twoProcesses, distinct}, oneQueue(true), func(r *rank) {
 		b := upload[int32](r, 1)
 		r.driver.(*gputest.Fake).OnAnotherGPU(cuda.Addr(b))
 		r.must(r.AllReduce(r.ctx, b, b, tutti.Sum))

@@ -30,7 +30,7 @@ func (r *rank) inTurn(reverse bool, fn func()) {
 
 // Each rank makes its calls only after those of the rank before it have returned.
 func TestCallsReturnAtOnce(t *testing.T) {
-	run(t, []layout{twoProcesses, peers, teams, hosts}, oneQueue(true), func(host *rank) {
+	run(t, []layout{twoProcesses, peers, distinct, teams, hosts}, oneQueue(true), func(host *rank) {
 		host.apart(func(r *rank) {
 			n, me := r.Size(), r.Rank()
 			count := 1
@@ -52,7 +52,7 @@ func TestCallsReturnAtOnce(t *testing.T) {
 
 // The calls are more than the board has slots, and each reads what the one before it wrote on another stream.
 func TestManyCallsOnTwoStreams(t *testing.T) {
-	run(t, []layout{goroutines, twoProcesses, peers, hosts}, oneQueue(false), func(r *rank) {
+	run(t, []layout{goroutines, twoProcesses, peers, localPeers, hosts}, oneQueue(false), func(r *rank) {
 		other := r.newStream()
 		b := upload(r, uint64(r.Rank()))
 		moved, err := other.Wrap(cuda.Addr(b), 1, b.Type())

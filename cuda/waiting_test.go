@@ -78,8 +78,8 @@ func TestManyWaitingStreams(t *testing.T) {
 
 // Rank 1 calls first, but its stream reaches its message from rank 0 only by way of rank 2's, which is called later.
 func TestMessagesOfAnExchangeInAnyOrder(t *testing.T) {
-	oneGPU, threeGPUs := layout{name: "1gpu", processes: []int{0, 1, 2}}, layout{name: "3gpus", processes: []int{0, 1, 2}, gpus: []int{0, 1, 2}}
-	run(t, []layout{oneGPU, threeGPUs}, oneQueue(false), func(r *rank) {
+	oneGPU := layout{name: "1gpu", processes: []int{0, 1, 2}}
+	run(t, []layout{oneGPU, distinct}, oneQueue(false), func(r *rank) {
 		const count = 1 << 18
 		data := filled(count, func(i int) int32 { return int32(i) })
 		b, passedOn := upload(r, make([]int32, count)...), upload(r, make([]int32, count)...)

@@ -2,6 +2,7 @@ package comm
 
 import (
 	"io"
+	"slices"
 	"time"
 
 	"github.com/tutti/tutti/internal/coll"
@@ -53,6 +54,17 @@ func (c *Comm) LocalSize() int { return c.group.localSize }
 
 // Member describes a rank.
 func (c *Comm) Member(rank int) job.Member { return c.instance.job.Member(c.group.members[rank]) }
+
+// SpansProcess reports whether c has all the ranks that its job has in this process.
+func (c *Comm) SpansProcess() bool {
+	j, me := c.instance.job, c.Member(c.Rank())
+	for rank := range j.Size() {
+		if m := j.Member(rank); m.Pid == me.Pid && m.Host == me.Host && !slices.Contains(c.group.members, rank) {
+			return false
+		}
+	}
+	return true
+}
 
 // Config returns the job's settings.
 func (c *Comm) Config() job.Config { return c.instance.job.Config() }

@@ -101,7 +101,11 @@ func (t *team) collective(l *lane, sig signature, op *collective) {
 		}
 	case alone:
 		p := t.passOf(op)
-		t.run(l, sig, &p, op.dst, op.src)
+		if p.last = true; t.pulls(l) && t.sharesOut(&p) {
+			t.pullInTwo(l, sig, &p, op)
+		} else {
+			t.run(l, sig, &p, op.dst, op.src)
+		}
 	case t.combines(op):
 		t.combine(l, sig, op)
 	default:
@@ -112,7 +116,10 @@ func (t *team) collective(l *lane, sig signature, op *collective) {
 // passOf returns the one pass in which a team of all ranks would make a call.
 func (t *team) passOf(op *collective) pass {
 	all := blocksOf(&op.Request)
-	return pass{shape: shapeOf(op.Operation), spec: t.specOf(op), blocks: all, ranks: t.session.comm.Size(), window: window{0, all.longest()}}
+	return pass{
+		shape: shapeOf(op.Operation), spec: t.specOf(op), blocks: all, ranks: t.session.comm.Size(), window: window{0, all.longest()},
+		rooted: op.Operation == plan.Broadcast || op.Operation == plan.Scatter, root: op.Root,
+	}
 }
 
 func (t *team) specOf(op *collective) kernels.Spec {
@@ -145,11 +152,7 @@ func (t *team) combine(l *lane, sig signature, op *collective) {
 	if op.Op != 0 {
 		wide = op.Type.Partial(op.Op)
 	}
-	blocks := 1
-	if all.shape != whole {
-		blocks = all.ranks
-	}
-	all.rails = min(all.blocks.before(blocks, everything)*wide.Size()/leastRailBytes+1, t.rails)
+	all.rails = min(all.elements(everything)*wide.Size()/leastRailBytes+1, t.rails)
 	inward, outward := all, all
 	inward.inward, inward.spec, outward.spec.In = true, kernels.Spec{In: op.Type, Out: wide, Op: op.Op}, wide
 	var finish *reduce.Spec
@@ -163,21 +166,28 @@ func (t *team) combine(l *lane, sig signature, op *collective) {
 		outward.spec = kernels.Spec{In: op.Type, Out: op.Type}
 	}
 	length := all.lengthFor(2*t.session.device.StagingBytes, wide.Size()) * all.rails
-	for i := 0; i < all.window.parts(length) && l.err == nil; i++ {
-		w, scratch, pinned := all.window.part(i, length), l.scratch.cursor, l.pinned.cursor
-		inward.window, outward.window = w, w
+	t.inWindows(l, sig, op, &inward, &outward, length, func(rail window, middle region) {
+		among := t.alongRail(op, wide, rail, middle)
+		among.finish = finish
+		l.relay(t.rail, sig, among)
+	})
+}
+
+// inWindows runs two passes on each window of a length. Between them, the owners of rails have their shares in middle.
+func (t *team) inWindows(l *lane, sig signature, op *collective, inward, outward *pass, length int, between func(rail window, middle region)) {
+	all, last := inward.window, outward.last
+	for i := 0; i < all.parts(length) && l.err == nil; i++ {
+		scratch, pinned := l.scratch.cursor, l.pinned.cursor
+		inward.window = all.part(i, length)
+		outward.window, outward.last = inward.window, last && i+1 == all.parts(length)
 		var middle region
-		rail := w.share(t.me, all.rails)
-		if t.me < all.rails {
-			middle = l.takeScratch(all.blocks.before(blocks, rail) * wide.Size())
+		if t.me < inward.rails {
+			middle = l.takeScratch(inward.elements(inward.rail(t.me)) * inward.spec.Out.Size())
 		}
-		t.run(l, sig, &inward, middle, op.src)
-		if t.me < all.rails {
-			among := t.alongRail(op, wide, rail, middle)
-			among.finish = finish
-			l.relay(t.rail, sig, among)
+		if t.run(l, sig, inward, middle, op.src); t.me < inward.rails {
+			between(inward.rail(t.me), middle)
 		}
-		t.run(l, sig, &outward, op.dst, middle)
+		t.run(l, sig, outward, op.dst, middle)
 		l.scratch.rewind(scratch)
 		l.pinned.rewind(pinned)
 	}

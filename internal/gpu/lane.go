@@ -150,6 +150,18 @@ func (l *lane) ending() (hold, finished flagValue) {
 	return hold, flagValue{l.finished, l.issued.Load()}
 }
 
+// kernelEnding is ending for the call's last kernel, whose launch endInKernel must follow.
+func (l *lane) kernelEnding(counter driver.Ptr) kernels.Ending {
+	hold, finished := l.ending()
+	return kernels.Ending{Counter: counter, Hold: hold.forKernel(), Finished: finished.forKernel()}
+}
+
+func (l *lane) endInKernel() {
+	if l.ended = true; l.session.crowded && l.graph == nil {
+		l.finished.promised.Store(l.issued.Load())
+	}
+}
+
 // end ends the call. An error fails the communicator.
 func (l *lane) end() (mark, error) {
 	defer l.mu.Unlock()
@@ -247,8 +259,9 @@ func (l *lane) copy(dst, src driver.Ptr, bytes int) {
 }
 
 // folds begins a batch of kernels, which the caller ends.
-func (l *lane) folds(spec kernels.Spec) *kernels.Batch {
+func (l *lane) folds(spec kernels.Spec, withPeers bool) *kernels.Batch {
 	l.batch.Begin(l.session.device.kernels, l.stream.handle, spec, l.session.gate)
+	l.batch.Bound(l.session.blocks(withPeers))
 	return &l.batch
 }
 

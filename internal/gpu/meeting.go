@@ -125,7 +125,7 @@ func (l *lane) answerTo(m *meeting) step {
 	if !l.check(l.session.agreeOn(&m.transfer, theirs.payload)) {
 		return step{}
 	}
-	s := step{dst: m.addr, bytes: m.bytes, withPeer: true, foreign: m.in.Foreign}
+	s := step{dst: m.addr, bytes: m.bytes, withPeer: true, acrossGPUs: p.otherGPU, foreign: m.in.Foreign}
 	if s.foreign {
 		if s.dst = m.lent.addr; !m.send {
 			s.unstage = m.region

@@ -14,12 +14,21 @@ type pass struct {
 	blocks blocks
 	ranks  int    // of the communicator, and so how many blocks there are
 	window window // the part of each block that moves
+	rooted bool   // only the root has a source
+	root   int
+	last   bool // nothing follows it in its call
 
-	// Between teams, the window is cut into so many rails. One side of the pass is then the buffers of the first
-	// mates, each of which holds just its rail: the destinations if inward is set, and else the sources.
+	// Between teams, and in the halves of pullInTwo, the window is cut into so many rails. One side of the pass is
+	// then the buffers of the first mates, each of which holds just its rail: the destinations if inward is set, and
+	// else the sources.
 	rails  int
 	inward bool
 }
+
+func (p *pass) outward() bool { return p.rails > 0 && !p.inward }
+
+// rail returns one rail's share of the window, or all of that if there are no rails.
+func (p *pass) rail(i int) window { return p.window.share(i, max(p.rails, 1)) }
 
 // A shape says which sources go to which destinations.
 type shape uint8
@@ -93,6 +102,14 @@ const unit = 256
 // share returns one of n parts of w.
 func (w window) share(i, n int) window { return w.part(i, roundUp(w.parts(n), unit)) }
 
+// elements returns how many a window has in all blocks.
+func (p *pass) elements(w window) int {
+	if p.shape == whole {
+		return p.blocks.before(1, w)
+	}
+	return p.blocks.before(p.ranks, w)
+}
+
 // lengthFor returns the length of the windows whose elements, of a size, take at most so many bytes.
 func (p *pass) lengthFor(bytes, size int) int {
 	if p.shape != whole {
@@ -118,7 +135,7 @@ func (t *team) addMoves(b batch, p *pass, piece window, workers crew) {
 		t.addWindow(b, p, piece, workers, dst, src)
 	}
 	for i := range p.rails {
-		rail := p.window.share(i, p.rails)
+		rail := p.rail(i)
 		common := window{max(rail.from, piece.from), min(rail.to, piece.to)}
 		if common.length() <= 0 {
 			continue

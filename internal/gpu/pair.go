@@ -22,6 +22,7 @@ type pair struct {
 	process     process
 	side        int // 0 on the lower rank
 	sameContext bool
+	otherGPU    bool
 	pages       *pages
 	board       *pairBoard
 
@@ -114,6 +115,7 @@ func (s *session) formPair(ctx context.Context, peer int, result *pairing) error
 	s.noteSharing(&theirs.card)
 	d.hold(theirs.card.process)
 	p := &pair{peer: peer, process: theirs.card.process, sameContext: theirs.card.sameContext(&d.card), pages: own}
+	p.otherGPU = theirs.card.gpu != d.card.gpu
 	guards, why := s.reach(&theirs)
 	if why == nil && peer < s.comm.Rank() {
 		var lower *pages
@@ -126,7 +128,7 @@ func (s *session) formPair(ctx context.Context, peer int, result *pairing) error
 		why = p.pages.pin(d.driver, sizeOf[pairFlags]())
 	}
 	able, err := swap(ctx, s.control, peer, why == nil)
-	if err == nil && why == nil && able && theirs.card.gpu != d.card.gpu {
+	if err == nil && why == nil && able && p.otherGPU {
 		if able, err = s.prove(ctx, peer, &theirs.card); !able {
 			why = errBrokenPeerAccess
 		}

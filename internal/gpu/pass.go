@@ -31,6 +31,9 @@ func (t *team) run(l *lane, sig signature, p *pass, dst, src region) {
 	if t.party != nil {
 		t.meet(l, sig, p, dst, src)
 		return
+	} else if t.pulls(l) {
+		t.pull(l, sig, p, dst, src)
+		return
 	}
 	defer l.scratch.rewind(l.scratch.cursor)
 	overwritten := p.shape == transpose && dst.addr == src.addr // blocks would be, before they are read
@@ -56,7 +59,7 @@ func (t *team) run(l *lane, sig signature, p *pass, dst, src region) {
 		}
 		dstBlocked, srcBlocked := p.shape.blocked()
 		if mine.src.staged {
-			t.runs(p, piece, srcBlocked, p.spec.In.Size(), func(at, staged driver.Ptr, bytes int) { l.copy(mine.src.addr+staged, src.addr+at, bytes) })
+			t.runs(p, everything, piece, srcBlocked, p.spec.In.Size(), func(at, staged driver.Ptr, bytes int) { l.copy(mine.src.addr+staged, src.addr+at, bytes) })
 		}
 		if l.graph != nil {
 			t.replayPiece(l, p, piece, workers)
@@ -64,7 +67,7 @@ func (t *team) run(l *lane, sig signature, p *pass, dst, src region) {
 			t.runPiece(l, p, piece, workers, step)
 		}
 		if mine.dst.staged {
-			t.runs(p, piece, dstBlocked, p.spec.Out.Size(), func(at, staged driver.Ptr, bytes int) { l.copy(dst.addr+at, mine.dst.addr+staged, bytes) })
+			t.runs(p, everything, piece, dstBlocked, p.spec.Out.Size(), func(at, staged driver.Ptr, bytes int) { l.copy(dst.addr+at, mine.dst.addr+staged, bytes) })
 		}
 	}
 }
@@ -86,17 +89,17 @@ func (t *team) lend(l *lane, p *pass, r region, stage bool) loan {
 	return loan{l.stagingBuffer(min(bytes, r.bytes), t.sameContext), true}
 }
 
-// runs visits the runs of bytes that a piece has in one of this mate's buffers, with their offsets there and in the
-// staging buffer.
-func (t *team) runs(p *pass, piece window, blocked bool, size int, visit func(at, staged driver.Ptr, bytes int)) {
+// runs visits the runs of bytes that a piece has in one of this mate's buffers, which holds a window, with their
+// offsets there and in the staging buffer.
+func (t *team) runs(p *pass, holds, piece window, blocked bool, size int, visit func(at, staged driver.Ptr, bytes int)) {
 	switch {
 	case !blocked:
-		visit(driver.Ptr(piece.from*size), 0, piece.clip(p.blocks.of(t.mates[t.me].rank))*size)
-	case piece.from == 0 && piece.to >= p.blocks.longest():
+		visit(driver.Ptr((piece.from-holds.from)*size), 0, piece.clip(p.blocks.of(t.mates[t.me].rank))*size)
+	case piece.from == holds.from && piece.to >= min(holds.to, p.blocks.longest()):
 		visit(0, 0, p.blocks.before(p.ranks, piece)*size)
 	default:
 		for rank := range p.ranks {
-			at, staged := p.blocks.before(rank, everything)+piece.from, p.blocks.before(rank, piece)
+			at, staged := p.blocks.before(rank, holds)+piece.from-holds.from, p.blocks.before(rank, piece)
 			visit(driver.Ptr(at*size), driver.Ptr(staged*size), piece.clip(p.blocks.of(rank))*size)
 		}
 	}
@@ -179,7 +182,7 @@ func (t *team) work(l *lane, p *pass, piece window, workers crew) {
 		}
 	}
 	if l.flush() {
-		batch := l.folds(p.spec)
+		batch := l.folds(p.spec, t.severalGPUs)
 		t.addMoves(batch, p, piece, workers)
 		l.check(batch.End())
 	}

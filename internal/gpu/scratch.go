@@ -14,6 +14,9 @@ const (
 	// stagingBytes is large because each piece costs processes that share a GPU two switches, or 300 µs.
 	stagingBytes = 32 << 20
 
+	// allocationGranule is the least that the driver gives an allocation of its own, and does not pack with others.
+	allocationGranule = 2 << 20
+
 	// keptBytes is how much scratch and pinned memory a Device's lanes keep while they are idle.
 	keptBytes = 192 << 20
 )
@@ -128,7 +131,7 @@ type cursor struct{ block, offset int }
 func (a *arena) rewind(to cursor) { a.cursor = to }
 
 func (a *arena) take(l *lane, bytes int, alloc func(int) (block, error)) (block, int, error) {
-	const alignment, granule = 256, 2 << 20
+	const alignment = 256
 	unused := a.block + min(a.offset, 1)
 	for at := a.cursor; at.block < len(a.blocks); at = (cursor{at.block + 1, 0}) {
 		if at.offset+bytes <= a.blocks[at.block].bytes {
@@ -141,7 +144,7 @@ func (a *arena) take(l *lane, bytes int, alloc func(int) (block, error)) (block,
 			return block{}, 0, err
 		}
 	}
-	b, err := alloc(roundUp(bytes, min(max(1<<bits.Len(uint(bytes-1)), granule), stagingBytes)))
+	b, err := alloc(roundUp(bytes, min(max(1<<bits.Len(uint(bytes-1)), allocationGranule), stagingBytes)))
 	if err != nil {
 		return block{}, 0, err
 	}

@@ -20,13 +20,14 @@ import (
 
 // A session is the GPU's side of one rank of one communicator. It is made by the first call, and ends with Close.
 type session struct {
-	comm     *comm.Comm
-	device   *Device
-	gate     kernels.Gate
-	hold     flag // none on a server
-	holdName pagesName
-	crowded  bool // this process has other ranks of comm; see lane.wait
-	queues   int  // of the hardware
+	comm      *comm.Comm
+	device    *Device
+	gate      kernels.Gate
+	hold      flag // none on a server
+	holdName  pagesName
+	crowded   bool // this process has other ranks of comm; see lane.wait
+	maxBlocks int  // as the user has set it
+	queues    int  // of the hardware
 
 	// Other contexts of comm. Callers' goroutines use control, and lanes' proxies the others.
 	control  *comm.Comm // cards
@@ -98,7 +99,7 @@ func (s *Stream) sessionOf(c *comm.Comm) (*session, error) {
 
 func newSession(c *comm.Comm, d *Device) (*session, error) {
 	s := &session{
-		comm: c, device: d, queues: hardwareQueues(), quit: make(chan struct{}),
+		comm: c, device: d, queues: hardwareQueues(), maxBlocks: c.Config().GPUBlocks, quit: make(chan struct{}),
 		pairings: map[int]*pairing{}, flows: map[sequence]*flow{}, capturedMessages: map[route]uint64{},
 	}
 	if err := s.makeGuards(); err != nil {
@@ -129,6 +130,15 @@ func (s *session) replayed(net *comm.Comm) *comm.Comm {
 		return s.messages.NextContext().NextContext()
 	}
 	return net.NextContext()
+}
+
+// blocks returns the most that a kernel may have, or zero for no bound. One that waits for peers, or for the links to
+// their GPUs, leaves most multiprocessors to the program's own; NCCL's take as many.
+func (s *session) blocks(withPeers bool) int {
+	if s.maxBlocks == 0 && withPeers {
+		return 32
+	}
+	return s.maxBlocks
 }
 
 func (s *session) noteSharing(c *card) {

@@ -23,7 +23,8 @@ type team struct {
 	severalGPUs bool
 	pages       *pages
 	board       *board
-	party       *party // on a server, where the board is not shared
+	peers       *peerBuffers // if each mate has a GPU of its own
+	party       *party       // on a server, where the board is not shared
 
 	// Only where there are several teams, and some have more than one rank.
 	rail       *comm.Comm // the mates of this one's place in all teams, if all have one
@@ -133,6 +134,9 @@ func (t *team) form(ctx context.Context) error {
 	if err := t.pages.pin(s.device.driver, sizeOf[boardFlags]()); err != nil {
 		return err
 	}
+	if err := t.sharePeerBuffers(ctx); err != nil {
+		return err
+	}
 	sizes := make([]int, slices.Max(teamOf)+1)
 	for _, team := range teamOf {
 		sizes[team]++
@@ -156,6 +160,11 @@ func (t *team) logPath(teams int) {
 	text := fmt.Sprintf("tutti: the GPU team of %s works in the memory of %d GPUs", fault.NameRanks(ranks), t.firstOnGPUs().size())
 	if !t.severalGPUs {
 		text = fmt.Sprintf("tutti: the GPU team of %s works in the memory of one GPU", fault.NameRanks(ranks))
+	}
+	if t.peers != nil {
+		text += ", through buffers that are mapped once"
+	} else if t.severalGPUs {
+		text += ", some of which serve other ranks too"
 	}
 	if teams > 1 {
 		text += fmt.Sprintf("; it is one of %d, which relay through the host's memory", teams)
@@ -267,6 +276,9 @@ func (c *card) sameContext(other *card) bool { return c.process == other.process
 
 func (t *team) close() error {
 	err := t.pages.Close()
+	if t.peers != nil {
+		err = errors.Join(err, t.peers.close())
+	}
 	for _, m := range t.mates {
 		err = errors.Join(err, t.session.device.drop(m.process))
 	}

@@ -1,6 +1,7 @@
 package gpu
 
 import (
+	"cmp"
 	"os"
 	"slices"
 	"strconv"
@@ -20,13 +21,14 @@ import (
 // A waiting kernel keeps its process's turn on a shared GPU. There the stream first waits for all the flags to be
 // nudged, which is less than they are raised to, and what the watcher raises them to if nothing moves.
 type step struct {
-	wait     flagValue
-	dst, src driver.Ptr
-	bytes    int
-	writes   [2]flagValue
-	withPeer bool   // dst or src is a peer's
-	foreign  bool   // the message's buffer is on another GPU, where only a copy reaches it
-	unstage  region // that buffer, if dst stands for it
+	wait       flagValue
+	dst, src   driver.Ptr
+	bytes      int
+	writes     [2]flagValue
+	withPeer   bool   // dst or src is a peer's
+	acrossGPUs bool   // and that peer has another GPU
+	foreign    bool   // the message's buffer is on another GPU, where only a copy reaches it
+	unstage    region // that buffer, if dst stands for it
 }
 
 // A flagValue is a flag, or none, with a value.
@@ -38,9 +40,6 @@ type flagValue struct {
 func (f flagValue) forKernel() kernels.Flag { return kernels.Flag{Addr: f.addr, Value: f.value} }
 
 func nudged(value uint64) uint64 { return value - 1 }
-
-// transferBlocks bounds a kernel that may wait for long, so that others run beside it. NCCL's take as many.
-const transferBlocks = 32
 
 // hardwareQueues returns how many CUDA gives to the streams of this process.
 func hardwareQueues() int {
@@ -75,7 +74,7 @@ func (l *lane) mayWaitInKernel() bool { return l.session.device.server == nil &&
 // for those that will call later.
 func (l *lane) runSteps(answers, waits []step, mustNotBlock bool) {
 	if all := slices.Concat(answers, waits); mustNotBlock || len(answers) > 1 && !l.session.sharesGPU.Load() && l.fitKernel(all) {
-		l.runInKernel(all, transferBlocks, true)
+		l.runInKernel(all, l.session.blocks(true), true)
 		return
 	}
 	l.answer(answers)
@@ -92,7 +91,7 @@ func (l *lane) answer(steps []step) {
 		l.wait(s.wait.flag, nudged(s.wait.value))
 		l.noteNudge(level{s.wait.cell, nudged(s.wait.value)})
 	}
-	l.runInKernel(steps, 2*l.driver.Info().Multiprocessors, false)
+	l.runInKernel(steps, cmp.Or(l.session.blocks(!l.session.sharesGPU.Load()), 2*l.driver.Info().Multiprocessors), false)
 }
 
 func (l *lane) fitKernel(steps []step) bool {
@@ -104,7 +103,7 @@ func (l *lane) runInOrder(steps []step) {
 		if l.wait(s.wait.flag, s.wait.value); !s.withPeer {
 			l.copy(s.dst, s.src, s.bytes)
 		} else if l.flush() { // a kernel, for its gate
-			batch := l.folds(kernels.Spec{In: elem.Uint8, Out: elem.Uint8})
+			batch := l.folds(kernels.Spec{In: elem.Uint8, Out: elem.Uint8}, s.acrossGPUs)
 			batch.Add([]driver.Ptr{s.dst}, []driver.Ptr{s.src}, s.bytes)
 			l.check(batch.End())
 		}
@@ -121,7 +120,7 @@ func (l *lane) runInKernel(steps []step, blocks int, last bool) {
 	d := l.session.device
 	if l.counters.addr == 0 && l.err == nil {
 		var err error
-		if l.counters, err = d.alloc(kernels.CounterBytes); l.check(err) {
+		if l.counters, err = d.alloc(kernels.CounterBytes + 4); l.check(err) {
 			l.check(l.driver.Zero(l.stream.handle, l.counters.addr, l.counters.bytes))
 		}
 	}
@@ -138,10 +137,11 @@ func (l *lane) runInKernel(steps []step, blocks int, last bool) {
 		}
 		ends := last && w.Count == len(steps)
 		if ends {
-			hold, finished := l.ending()
-			w.Hold, w.Finished = hold.forKernel(), finished.forKernel()
+			w.Ending = l.kernelEnding(l.counters.addr + kernels.CounterBytes)
 		}
-		l.ended = l.check(d.kernels.Transfer(l.stream.handle, w, blocks)) && ends
+		if l.check(d.kernels.Transfer(l.stream.handle, w, blocks)) && ends {
+			l.endInKernel()
+		}
 	}
 }
 

@@ -36,7 +36,8 @@ func (s *session) progress() (passed uint64, busy bool) {
 
 // tidy gives memory back, on a goroutine of its own since the driver may be locked until the streams move.
 func (s *session) tidy() {
-	if !slices.ContainsFunc(s.device.openSessions(), (*session).inReplay) && !s.tidying.Swap(true) {
+	waits := func(s *session) bool { return s.inReplay() || isClosed(s.comm.Failed()) && s.busy() }
+	if !slices.ContainsFunc(s.device.openSessions(), waits) && !s.tidying.Swap(true) {
 		s.running.Go(func() {
 			defer s.tidying.Store(false)
 			s.dropGraphs()

@@ -21,6 +21,7 @@ const (
 	MaxStreams  = 16       // TCP connections of one link
 	MaxMessage  = 64 << 10 // bytes given to Send or Broadcast
 
+	maxGPUBlocks   = 1024
 	defaultTimeout = 30 * time.Second
 	minTimeout     = 100 * time.Millisecond
 )
@@ -38,6 +39,7 @@ type Config struct {
 	TLS          bool
 	Reproducible bool
 	NoPeerAccess bool // between GPUs
+	GPUBlocks    int  // the most that one of tutti's kernels has; 0 is the default
 
 	Algorithm, Copy, Trace, Metrics string // as the user wrote them; the engine checks them
 
@@ -73,6 +75,7 @@ var variables = []variable{
 	{"TUTTI_LOG", func(c *Config, v string) (err error) { c.Log, err = parseLog(v); return }},
 	{"TUTTI_GPU", func(c *Config, _ string) error { c.remoteGPU = true; return nil }},
 	{"TUTTI_GLOO", nil},
+	{"TUTTI_GPU_BLOCKS", func(c *Config, v string) (err error) { c.GPUBlocks, err = parseCount(v, maxGPUBlocks); return }},
 	{"TUTTI_GPU_JOB", nil},
 	{"TUTTI_GPU_P2P", func(c *Config, v string) error {
 		on, err := parseSwitch(v)
@@ -180,10 +183,12 @@ func parseTimeout(value string) (time.Duration, error) {
 	return d, nil
 }
 
-func parseStreams(value string) (int, error) {
+func parseStreams(value string) (int, error) { return parseCount(value, MaxStreams) }
+
+func parseCount(value string, most int) (int, error) {
 	n, err := strconv.Atoi(value)
-	if err != nil || n < 1 || n > MaxStreams {
-		return 0, fmt.Errorf("write a number from 1 to %d", MaxStreams)
+	if err != nil || n < 1 || n > most {
+		return 0, fmt.Errorf("write a number from 1 to %d", most)
 	}
 	return n, nil
 }

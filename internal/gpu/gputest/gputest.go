@@ -29,6 +29,7 @@ type Pose struct {
 	driver.Driver
 	Number   int
 	Isolated bool   // it has no peer access
+	Island   int    // or, if this is set too, only within its process and each run of so many numbers
 	Astray   []int  // the GPUs whose memory it seems to map, but does not reach
 	Dir      string // shared by all processes of the test
 }
@@ -42,7 +43,7 @@ func (p Pose) Info() driver.Info {
 }
 
 func (p Pose) Reach(ordinal int) error {
-	if p.Isolated && ordinal != p.Number {
+	if island := max(p.Island, 1); p.Isolated && ordinal/island != p.Number/island {
 		return errNoPeerAccess
 	}
 	return nil

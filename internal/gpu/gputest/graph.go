@@ -30,11 +30,20 @@ func Capture(t testing.TB, d driver.Driver, s driver.Stream, fn func()) Graph {
 	call(t, s, "cuStreamBeginCapture_v2", uintptr(s), global)
 	fn()
 	call(t, s, "cuStreamEndCapture", uintptr(s), uintptr(unsafe.Pointer(graph)))
-	call(t, s, "cuGraphInstantiateWithFlags", uintptr(unsafe.Pointer(instance)), *graph, 0)
-	call(t, s, "cuGraphDestroy", *graph)
+	// The default mode also refuses the calls below, on any thread, while another rank of the process is capturing.
+	relaxed := func(s driver.Stream, name string, args ...uintptr) {
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		mode := new(uint32(2))
+		rawCall(t, "cuThreadExchangeStreamCaptureMode", uintptr(unsafe.Pointer(mode)))
+		call(t, s, name, args...)
+		rawCall(t, "cuThreadExchangeStreamCaptureMode", uintptr(unsafe.Pointer(mode)))
+	}
+	relaxed(s, "cuGraphInstantiateWithFlags", uintptr(unsafe.Pointer(instance)), *graph, 0)
+	relaxed(s, "cuGraphDestroy", *graph)
 	return Graph{
-		Launch:  func(on driver.Stream) { call(t, on, "cuGraphLaunch", *instance, uintptr(on)) },
-		Destroy: func() { call(t, s, "cuGraphExecDestroy", *instance) },
+		Launch:  func(on driver.Stream) { relaxed(on, "cuGraphLaunch", *instance, uintptr(on)) },
+		Destroy: func() { relaxed(s, "cuGraphExecDestroy", *instance) },
 	}
 }
 

@@ -55,7 +55,12 @@ func kernelNamed(name string) kernel {
 
 func fold(f *Fake, name string, grid driver.Grid, params []byte) {
 	w := &buffer.As[kernels.Work](params)[0]
-	if f.Word(w.Gate.Addr).Load() == w.Gate.Key {
+	open := f.Word(w.Gate.Addr).Load() != w.Gate.Key
+	if w.Barrier.State != 0 {
+		meet(f, &w.Barrier, open)
+	}
+	defer end(f, &w.Ending)
+	if !open || w.Words[0] == 0 {
 		return
 	}
 	in, out := w.In, w.Out
@@ -105,11 +110,31 @@ func transfer(f *Fake, _ string, _ driver.Grid, params []byte) {
 			}
 		})
 	}
-	if all.Wait(); w.Hold.Addr != 0 {
-		f.reach(w.Hold.Addr, w.Hold.Value)
+	all.Wait()
+	end(f, &w.Ending)
+}
+
+func meet(f *Fake, b *kernels.Barrier, copies bool) {
+	if copies && b.Bytes > 0 {
+		copy(f.Bytes(b.Dst, int(b.Bytes)), f.Bytes(b.Src, int(b.Bytes)))
 	}
-	if w.Finished.Addr != 0 {
-		f.Word(w.Finished.Addr).Store(w.Finished.Value)
+	for rank := range driver.Ptr(b.Ranks) {
+		peer := driver.Ptr(f.Word(b.State + kernels.BarrierPeers + 8*rank).Load())
+		f.Word(peer + 8*driver.Ptr(b.Me)).Store(b.Number)
+	}
+	for rank := range driver.Ptr(b.Ranks) {
+		for i := 0; f.Word(b.State+8*rank).Load() < b.Number && f.Word(b.Hold).Load() <= 1 && f.Err() == nil; i++ {
+			pause(i)
+		}
+	}
+}
+
+func end(f *Fake, e *kernels.Ending) {
+	if e.Hold.Addr != 0 {
+		f.reach(e.Hold.Addr, e.Hold.Value)
+	}
+	if e.Finished.Addr != 0 && f.Err() == nil {
+		f.Word(e.Finished.Addr).Store(e.Finished.Value)
 	}
 }
 

@@ -1,25 +1,41 @@
 // The kernels behind every collective: each folds some sources, from left to right, into some destinations.
 // They give the bits that internal/reduce gives. Row y of the grid does move y of the launch.
 
+#include "flags.cuh"
+
 using u8 = unsigned char;
 using u16 = unsigned short;
-using u32 = unsigned int;
-using u64 = unsigned long long;
 
 // These mirror internal/elem.
 enum Type : u8 { Float16 = 7, BFloat16 = 8, Float32 = 9, Float8E4M3 = 13, Float8E5M2 = 14 };
 enum Op : u8 { Sum = 1, Prod, Min, Max, Avg, And, Or, Xor };
 
-// Work mirrors kernels.Work.
+// These mirror kernels.BarrierState, kernels.Barrier and kernels.Work.
+struct BarrierState {
+  u64 reached[32];
+  BarrierState* peers[32];
+};
+
+struct Barrier {
+  BarrierState* state;  // null for no barrier
+  u64 number;
+  const volatile u64* hold;
+  u64 dst, src;
+  u32 bytes;
+  u16 me, ranks;
+};
+
 struct Work {
-  const u64* gate;  // the launch touches nothing if this holds key
+  const u64* gate;  // the launch moves nothing if this holds key
   u64 key;
   u32 divide;
   u16 sources, destinations;
   Type in, out;
   Op op;
   bool is_signed;
-  u64 words[124];  // for each move: its count, its sources, its destinations
+  Barrier barrier;
+  Ending ending;
+  u64 words[113];  // for each move: its count, its sources, its destinations
 };
 
 // A Chunk is what one thread moves at once.
@@ -59,10 +75,28 @@ __device__ void store(u64 p, u32 bytes, uint4 v) {
   else store_ragged(p, bytes, v);
 }
 
+// The first block copies and signals, and all blocks wait. None depends on any but the first, so a grid of any size will
+// do. After a failure the host ends the wait, through a word of its own memory, which is too slow to read at each poll.
+__device__ void meet(const Barrier& b, bool copies) {
+  const u32 mine = threadIdx.x;
+  if (blockIdx.x == 0 && blockIdx.y == 0) {
+    BarrierState* peer = mine < b.ranks ? b.state->peers[mine] : nullptr;
+    for (u32 at = 16 * mine; copies && at < b.bytes; at += 16 * blockDim.x) {
+      const u32 n = min(b.bytes - at, 16u);
+      store(b.dst + at, n, load(b.src + at, n));
+    }
+    __syncthreads();
+    if (peer) write({peer->reached + b.me, b.number});
+  }
+  if (mine < b.ranks) {
+    for (u32 polls = 1; !reached({b.state->reached + mine, b.number}) && (polls % 1024 || *b.hold <= 1);) polls++;
+  }
+  __syncthreads();
+}
+
 // A format F says how F::N elements are decoded, combined and encoded, and how many bytes one takes.
 template <class F>
 __device__ void fold(const Work& w) {
-  if (__ldg(w.gate) == w.key) return;
   const u64* move = w.words + blockIdx.y * (1 + w.sources + w.destinations);
   const u64 count = move[0], *src = move + 1, *dst = src + w.sources;
   const u32 in = F::size(w.in), out = F::size(w.out);
@@ -245,8 +279,17 @@ struct Mixed : Floats<float, 4> {
   }
 };
 
+template <class F>
+__device__ void run(const Work& w) {
+  const bool open = __ldg(w.gate) != w.key;
+  if (w.barrier.state) meet(w.barrier, open);
+  if (open) fold<F>(w);
+  end(w.ending);
+}
+
+// The bounds keep a thread to 40 registers, so that a multiprocessor holds 1,536.
 #define KERNEL(name, ...) \
-  extern "C" __global__ void __launch_bounds__(256) name(const __grid_constant__ Work w) { fold<__VA_ARGS__>(w); }
+  extern "C" __global__ void __launch_bounds__(768, 2) name(const __grid_constant__ Work w) { run<__VA_ARGS__>(w); }
 
 KERNEL(fold_copy, Bytes)
 KERNEL(fold_int8, Integers<u8, u32>)

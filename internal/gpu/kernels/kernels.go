@@ -31,7 +31,8 @@ var kernelOf = [elem.LastType + 1]int{
 	elem.Float8E4M3: foldMixed, elem.Float8E5M2: foldMixed,
 }
 
-const threads = 256
+// The threads of a block. A bounded grid has large ones, to keep enough loads in flight.
+const threads, boundedThreads = 256, 768
 
 // blocksPerMultiprocessor bounds a grid; threads then loop. On an H100, an all-reduce of 256 MiB took 419 µs with 6,
 // 408 with 32, and 393 with no loop.
@@ -51,7 +52,9 @@ type Work struct {
 	In, Out               elem.Type
 	Op                    elem.Op
 	Signed                bool
-	Words                 [124]uintptr // for each move: its count, its sources, its destinations
+	Barrier               Barrier
+	Ending                Ending
+	Words                 [113]uintptr // for each move: its count, its sources, its destinations
 }
 
 // A Set is the kernels, loaded on one GPU.
@@ -87,6 +90,7 @@ type Batch struct {
 	kernel  int
 	scale   int // the kernel's elements in one of the caller's
 	chunk   int // the kernel's elements that a thread takes at once
+	bound   int
 	moves   int
 	longest int
 	err     error
@@ -95,7 +99,7 @@ type Batch struct {
 
 // Begin starts a batch on a stream.
 func (b *Batch) Begin(set *Set, stream driver.Stream, spec Spec, gate Gate) {
-	b.set, b.stream, b.moves, b.longest, b.err = set, stream, 0, 0, nil
+	b.set, b.stream, b.bound, b.moves, b.longest, b.err = set, stream, 0, 0, 0, nil
 	if spec.In == elem.Bool {
 		spec = boolAsBytes(spec)
 	}
@@ -108,8 +112,12 @@ func (b *Batch) Begin(set *Set, stream driver.Stream, spec Spec, gate Gate) {
 	}
 	w := &b.work
 	w.Gate, w.Divide, w.In, w.Out, w.Op = gate, uint32(spec.Divide), spec.In, spec.Out, spec.Op
+	w.Barrier, w.Ending = Barrier{}, Ending{}
 	w.Signed = spec.In == elem.Int8 || spec.In == elem.Int16 || spec.In == elem.Int32 || spec.In == elem.Int64
 }
+
+// Bound limits each launch to so many blocks, and so multiprocessors, unless that is zero.
+func (b *Batch) Bound(blocks int) { b.bound = blocks }
 
 func boolAsBytes(spec Spec) Spec {
 	spec.In, spec.Out = elem.Uint8, elem.Uint8
@@ -128,10 +136,11 @@ func (b *Batch) Add(dsts, srcs []driver.Ptr, count int) {
 		return
 	}
 	w, size := &b.work, 1+len(srcs)+len(dsts)
-	if int(w.Sources) != len(srcs) || int(w.Destinations) != len(dsts) || (b.moves+1)*size > len(w.Words) {
+	fits := int(w.Sources) == len(srcs) && int(w.Destinations) == len(dsts) && (b.moves+1)*size <= len(w.Words)
+	if b.moves > 0 && (!fits || b.moves == b.bound) {
 		b.launch()
-		w.Sources, w.Destinations = uint16(len(srcs)), uint16(len(dsts))
 	}
+	w.Sources, w.Destinations = uint16(len(srcs)), uint16(len(dsts))
 	move := w.Words[b.moves*size:]
 	move[0] = uintptr(count * b.scale)
 	copy(move[1:], srcs)
@@ -141,17 +150,24 @@ func (b *Batch) Add(dsts, srcs []driver.Ptr, count int) {
 
 // End launches what is left, and returns the first error of the batch.
 func (b *Batch) End() error {
+	if b.moves == 0 && b.work.Barrier.State != 0 {
+		b.work.Words[0], b.moves, b.longest = 0, 1, 1
+	}
 	b.launch()
 	return b.err
 }
 
 func (b *Batch) launch() {
 	if b.moves > 0 && b.err == nil {
+		threads, most := threads, b.set.maxBlocks
+		if b.bound > 0 {
+			threads, most = boundedThreads, b.bound
+		}
 		perBlock := threads * b.chunk
-		blocks := min((b.longest+perBlock-1)/perBlock, max(b.set.maxBlocks/b.moves, 1))
+		blocks := min((b.longest+perBlock-1)/perBlock, max(most/b.moves, 1))
 		grid := driver.Grid{Blocks: [3]int{blocks, b.moves}, Threads: [3]int{threads}}
 		params := unsafe.Slice((*byte)(unsafe.Pointer(&b.work)), unsafe.Sizeof(b.work))
 		b.err = b.set.driver.Launch(b.stream, b.set.functions[b.kernel], grid, params)
 	}
-	b.moves, b.longest = 0, 0
+	b.moves, b.longest, b.work.Barrier = 0, 0, Barrier{}
 }

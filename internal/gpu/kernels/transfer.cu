@@ -3,15 +3,9 @@
 // Every block copies its share of every message, and the last one through with a message writes its flags. So no
 // block waits for another, and a grid of any size will do. The host ends the waits by raising their flags.
 
-using u32 = unsigned int;
-using u64 = unsigned long long;
+#include "flags.cuh"
 
-// These mirror kernels.Flag, kernels.Transfer and kernels.Transfers.
-struct Flag {
-  u64* at;  // null for none
-  u64 value;
-};
-
+// These mirror kernels.Transfer and kernels.Transfers.
 struct Transfer {
   Flag wait;
   u64 dst, src, bytes;
@@ -23,31 +17,11 @@ constexpr u32 kMost = 48;
 struct Transfers {
   u64* gate;  // nothing is copied once this holds key
   u64 key;
-  u32* counters;  // kMost + 1, which are zero between launches
-  Flag hold, finished;
+  u32* counters;  // kMost, which are zero between launches
+  Ending ending;
   u64 count;
   Transfer list[kMost];
 };
-
-__device__ u64 acquire(const u64* at) {
-  u64 value;
-  asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(value) : "l"(at) : "memory");
-  return value;
-}
-
-__device__ bool reached(Flag f) { return !f.at || acquire(f.at) >= f.value; }
-
-__device__ void write(Flag f) {
-  if (f.at) asm volatile("st.release.sys.u64 [%0], %1;" ::"l"(f.at), "l"(f.value) : "memory");
-}
-
-// is_last counts a block in, once all its threads have fenced their stores.
-__device__ bool is_last(u32* counter) {
-  __threadfence();
-  const bool last = atomicInc(counter, gridDim.x - 1) == gridDim.x - 1;
-  __threadfence();
-  return last;
-}
 
 // copy moves whole words from the byte at done on, and returns where they end.
 template <class Word>
@@ -91,9 +65,5 @@ extern "C" __global__ void __launch_bounds__(512) transfer(const __grid_constant
     }
     pending &= ~ready;
   }
-  __syncthreads();
-  if (mine == 0 && w.finished.at && is_last(w.counters + kMost)) {
-    while (!reached(w.hold)) __nanosleep(1000);
-    write(w.finished);
-  }
+  end(w.ending);
 }

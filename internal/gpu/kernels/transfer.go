@@ -32,17 +32,16 @@ const (
 	// MaxTransfers is how many the parameters of one launch hold.
 	MaxTransfers = 48
 	// CounterBytes is the size of Transfers.Counters.
-	CounterBytes = 4 * (MaxTransfers + 1)
+	CounterBytes = 4 * MaxTransfers
 )
 
-// Transfers is the parameter of the kernel, as transfer.cu declares it. The transfers run in any order. After all of
-// them the kernel waits for Hold and writes Finished, unless that is none.
+// Transfers is the parameter of the kernel, as transfer.cu declares it. The transfers run in any order.
 type Transfers struct {
-	Gate           Gate
-	Counters       driver.Ptr // zeroed GPU memory, which one launch uses at a time
-	Hold, Finished Flag
-	Count          int
-	List           [MaxTransfers]Transfer
+	Gate     Gate
+	Counters driver.Ptr // zeroed GPU memory, which one launch uses at a time
+	Ending   Ending
+	Count    int
+	List     [MaxTransfers]Transfer
 }
 
 // LoadTransfer loads the kernel of [Set.Transfer], which needs a GPU that reaches the host's memory.
