@@ -27,29 +27,33 @@ type lane struct {
 	pages    *pages
 	finished flag
 	asked    flag // see recording
+	returned flag // how many pieces returns has copied to the GPU
 	issued   atomic.Uint64
 	queue    queue // consumed by the lane's proxy
 	tasks    chan task
 	nudges   []level // under the session's lock; see step
 
-	mu       sync.Mutex
-	stream   *Stream // changes under both mu and the session's
-	ctx      context.Context
-	err      error
-	ended    bool            // a kernel does the last things
-	ops      []driver.FlagOp // not yet given to the driver
-	promises []level         // the writes among ops; see wait
-	pushed   uint64          // triggers
-	counters region          // of the transfer kernel
-	batch    kernels.Batch
-	pacing   pacing
+	mu        sync.Mutex
+	stream    *Stream // changes under both mu and the session's
+	ctx       context.Context
+	err       error
+	ended     bool            // a kernel does the last things
+	ops       []driver.FlagOp // not yet given to the driver
+	promises  []level         // the writes among ops; see wait
+	pushed    uint64          // triggers
+	counters  region          // of the transfer kernel
+	returns   driver.Stream   // zero until a relay needs it
+	onReturns bool            // work goes there, and not to stream
+	returning uint64          // pieces
+	batch     kernels.Batch
+	pacing    pacing
 
 	scratch, pinned, lent arena
 	borrowers             int    // of lent
 	trimmed               uint64 // issued, when trimScratch last looked
 }
 
-type lanePage struct{ finished, asked, done cell }
+type lanePage struct{ finished, asked, done, returned cell }
 
 const laneSlots = 64
 
@@ -104,7 +108,7 @@ func (s *session) laneOf(stream *Stream, capture driver.Capture) (*lane, error) 
 	page := overlay[lanePage](p)
 	fresh := &lane{
 		session: s, driver: s.device.driver, pages: p, stream: stream, finished: p.flag(&page.finished), asked: p.flag(&page.asked),
-		queue: newQueue(p, &page.done, sizeOf[lanePage](), laneSlots),
+		returned: p.flag(&page.returned), queue: newQueue(p, &page.done, sizeOf[lanePage](), laneSlots),
 	}
 	if p.hide(); capture.ID != 0 {
 		fresh.graph = &graph{capture: capture.ID, peers: map[pagesName]*pages{}}
@@ -170,6 +174,9 @@ func (l *lane) end() (mark, error) {
 		err = l.session.abort(err)
 	}
 	l.ctx, l.err = nil, nil
+	if err != nil && l.returned.Load() < l.returning { // a relay has been cut short
+		l.add(driver.FlagOp{Wait: true, Flag: l.returned.addr, Value: l.returning})
+	}
 	if hold, finished := l.ending(); !l.ended {
 		if hold.cell != nil {
 			l.add(driver.FlagOp{Wait: true, Flag: hold.addr, Value: hold.value})
@@ -233,6 +240,13 @@ func (l *lane) follow(m mark) {
 	}
 }
 
+func (l *lane) handle() driver.Stream {
+	if l.onReturns {
+		return l.returns
+	}
+	return l.stream.handle
+}
+
 func (l *lane) add(op driver.FlagOp) bool {
 	if l.err != nil || len(l.ops) == driver.MaxFlagOps && !l.flush() {
 		return false
@@ -243,7 +257,7 @@ func (l *lane) add(op driver.FlagOp) bool {
 
 // flush gives the driver the writes and waits so far, and reports whether the call goes on.
 func (l *lane) flush() bool {
-	if l.err == nil && len(l.ops) > 0 && l.check(l.driver.Flags(l.stream.handle, l.ops)) {
+	if l.err == nil && len(l.ops) > 0 && l.check(l.driver.Flags(l.handle(), l.ops)) {
 		for _, p := range l.promises {
 			p.cell.promised.Store(p.value)
 		}
@@ -254,7 +268,7 @@ func (l *lane) flush() bool {
 
 func (l *lane) copy(dst, src driver.Ptr, bytes int) {
 	if bytes > 0 && l.flush() {
-		l.check(l.driver.Copy(l.stream.handle, dst, src, bytes))
+		l.check(l.driver.Copy(l.handle(), dst, src, bytes))
 	}
 }
 
@@ -267,6 +281,9 @@ func (l *lane) folds(spec kernels.Spec, withPeers bool) *kernels.Batch {
 
 func (l *lane) close() error {
 	err := errors.Join(l.dropScratch(), l.pages.Close())
+	if l.returns != 0 {
+		err = errors.Join(err, l.driver.CloseStream(l.returns))
+	}
 	if l.counters.addr != 0 {
 		err = errors.Join(err, l.driver.Free(l.counters.addr))
 	}

@@ -10,15 +10,17 @@ import (
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/shared"
 )
 
 // pages are zeroed host memory that the GPU, and other processes of this host, can map.
 type pages struct {
-	mem    []byte
-	name   pagesName
-	driver driver.Driver // once pinned
-	pinned int
-	addr   driver.Ptr
+	mem     []byte
+	name    pagesName
+	segment bool          // they came from shared.Alloc
+	driver  driver.Driver // once pinned
+	pinned  int
+	addr    driver.Ptr
 }
 
 // A pagesName lets another process open pages while their maker holds them. The zero name opens nothing.
@@ -39,6 +41,19 @@ func pinnedPages(drv driver.Driver, bytes int) (*pages, error) {
 	return p, nil
 }
 
+// networkPages is pinnedPages for what links carry. They treat it as Alloc memory: a card registers it once.
+func networkPages(drv driver.Driver, bytes int) (*pages, error) {
+	mem, err := shared.Alloc(bytes)
+	if err != nil {
+		return nil, err
+	}
+	p := &pages{mem: mem, segment: true}
+	if err := p.pin(drv, bytes); err != nil {
+		return nil, errors.Join(err, p.Close())
+	}
+	return p, nil
+}
+
 // pin lets the GPU use the first bytes of p.
 func (p *pages) pin(drv driver.Driver, bytes int) (err error) {
 	page := os.Getpagesize()
@@ -52,10 +67,17 @@ func (p *pages) pin(drv driver.Driver, bytes int) (err error) {
 
 func (p *pages) Close() error {
 	if p.hide(); p.driver == nil {
-		return p.unmap()
+		return p.free()
 	}
 	forgetWaits(p)
-	return dispose(disposal{do: func() error { return errors.Join(p.driver.Unpin(p.mem[:p.pinned]), p.unmap()) }})
+	return dispose(disposal{do: func() error { return errors.Join(p.driver.Unpin(p.mem[:p.pinned]), p.free()) }})
+}
+
+func (p *pages) free() error {
+	if p.segment {
+		return shared.Free(p.mem)
+	}
+	return p.unmap()
 }
 
 // released is what a failure raises flags to: no wait asks for more.

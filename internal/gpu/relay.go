@@ -134,15 +134,47 @@ func (l *lane) relay(net *comm.Comm, sig signature, op *collective) {
 		return
 	}
 	var done [depth]uint64
+	overlaps := pieces > depth && l.graph == nil && s.device.server == nil && r.dst.room > 0 && r.src.room > 0
 	for piece := 0; piece < pieces+depth && l.err == nil; piece++ {
 		if back := piece - depth; back >= 0 {
-			l.wait(l.queue.done, done[back%depth])
-			r.parts(&r.dst, back, func(gpu, host driver.Ptr, bytes int) { l.copy(gpu, host, bytes) })
+			copyBack := func() {
+				l.wait(l.queue.done, done[back%depth])
+				r.parts(&r.dst, back, func(gpu, host driver.Ptr, bytes int) { l.copy(gpu, host, bytes) })
+			}
+			if overlaps {
+				l.beside(copyBack)
+				l.wait(l.queue.done, done[back%depth])
+			} else {
+				copyBack()
+			}
 		}
 		if piece < pieces {
 			r.parts(&r.src, piece, func(gpu, host driver.Ptr, bytes int) { l.copy(host, gpu, bytes) })
+		}
+		if overlaps { // before the host fills that slot again, or the call ends
+			l.wait(l.returned, l.returning)
+		}
+		if piece < pieces {
 			done[piece%depth] = l.push(trigger{a: uint64(piece)})
 		}
+	}
+}
+
+// beside queues a piece's return on a second stream, so that copies in both directions overlap. Each of its waits has
+// a twin on the call's stream, next in the order of queueing, so it is safe on any hardware queue where that is.
+func (l *lane) beside(copyBack func()) {
+	if l.returns == 0 && l.err == nil {
+		var err error
+		l.returns, err = l.driver.NewStream(false)
+		l.check(err)
+	}
+	if l.onReturns = l.flush(); l.onReturns {
+		copyBack()
+		l.write(l.returned, l.returning+1)
+		if l.flush() {
+			l.returning++
+		}
+		l.onReturns = false
 	}
 }
 

@@ -111,7 +111,7 @@ func (l *lane) deviceBlock(bytes int) (block, error) {
 }
 
 func (l *lane) pinnedBlock(bytes int) (block, error) {
-	p, err := pinnedPages(l.driver, bytes)
+	p, err := networkPages(l.driver, bytes)
 	if err != nil {
 		return block{}, err
 	}
