@@ -135,3 +135,34 @@ func TestDestroyedGraphsLeaveNothing(t *testing.T) {
 		r.eventually("the graphs' memory is freed", func() bool { return fake.Blocks() <= before+1 }) // or the peer's buffer is mapped
 	})
 }
+
+// Rank 0's replay waits for what follows its later send. To free memory in between, the driver would wait for it.
+func TestFreeingWhileAReplayWaits(t *testing.T) {
+	run(t, []layout{twoProcesses}, oneQueue(false), func(r *rank) {
+		b, spare := upload(r, int32(r.Rank())), r.space(4<<20)
+		signal, other := r.onNewStream(upload[int32](r, 0))
+		spare, err := other.Wrap(cuda.Addr(spare), spare.Len(), spare.Type())
+		r.must(err)
+		r.must(r.outcome(r.Broadcast(r.ctx, signal, 0)))
+		r.must(other.Sync(r.ctx))
+		graph := r.capture(func() {
+			if r.Rank() == 0 {
+				r.must(r.Recv(r.ctx, b, 1, 0))
+			} else {
+				r.must(r.Send(r.ctx, b, 0, 0))
+			}
+		})
+		defer graph.Destroy()
+		if r.Rank() == 0 {
+			graph.Launch(r.handle())
+			r.must(cuda.Free(spare))
+			r.must(r.Send(r.ctx, signal, 1, 1))
+		} else {
+			r.must(r.Recv(r.ctx, signal, 0, 1))
+			r.must(other.Sync(r.ctx))
+			graph.Launch(r.handle())
+		}
+		expect[int32](r, "the message", b, 1)
+		r.must(other.Close())
+	})
+}

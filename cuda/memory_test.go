@@ -185,6 +185,9 @@ func TestScratchMemoryIsBounded(t *testing.T) {
 		r.must(r.outcome(r.AllReduce(r.ctx, b.Slice(0, size/16), b.Slice(0, size/16), tutti.Sum)))
 		before, _ := fake.Holdings()
 		r.must(r.outcome(r.AllReduce(r.ctx, b, b, tutti.Sum)))
+		const half = size / 8
+		counts := slices.Repeat([]int{half / r.Size()}, r.Size())
+		r.must(r.outcome(r.AllToAllV(r.ctx, b.Slice(0, half), b.Slice(half, 2*half), counts, counts)))
 		if after, _ := fake.Holdings(); after-before >= size/2 { // a worker may have mapped its mate's
 			r.Errorf("a call of %d bytes took %d more than a quarter of it", size, after-before)
 		}

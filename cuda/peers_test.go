@@ -13,6 +13,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/cuda"
 	"github.com/tutti/tutti/internal/buffer"
@@ -164,10 +166,11 @@ func BenchmarkAllReduceOnDistinctGPUs(b *testing.B) {
 	if err != nil {
 		b.Fatal(err)
 	}
+	start := newStartFlag(b, drv)
 	for _, bytes := range []int{1 << 10, 1 << 20, 256 << 20} {
 		b.Run(fmt.Sprint(bytes), func(b *testing.B) {
 			err := tutti.Local(b.Context(), len(streams), func(ctx context.Context, c *tutti.Comm) error {
-				return timeAllReduce(ctx, b, c, streams[c.Rank()], bytes/4)
+				return timeAllReduce(ctx, b, c, streams[c.Rank()], bytes/4, start)
 			})
 			if err != nil {
 				b.Fatal(err)
@@ -176,17 +179,50 @@ func BenchmarkAllReduceOnDistinctGPUs(b *testing.B) {
 	}
 }
 
-func timeAllReduce(ctx context.Context, b *testing.B, c *tutti.Comm, s *cuda.Stream, count int) error {
+// timeAllReduce also times calls that are all queued beforehand, since launches of one context take turns.
+func timeAllReduce(ctx context.Context, b *testing.B, c *tutti.Comm, s *cuda.Stream, count int, start *startFlag) error {
 	buf, err := cuda.Alloc[float32](s, count)
-	batch := func(calls int, then func()) {
+	queue := func(calls int) {
 		for i := 0; i < calls && err == nil; i++ {
 			err = c.AllReduce(ctx, buf, buf, tutti.Sum)
 		}
+	}
+	finish := func(then func()) {
 		if err = errors.Join(err, s.Sync(ctx), c.Barrier(ctx)); c.Rank() == 0 {
 			then()
 		}
 	}
-	batch(3, b.ResetTimer)
-	batch(b.N, b.StopTimer)
+	queue(3)
+	finish(b.ResetTimer)
+	queue(b.N)
+	if finish(b.StopTimer); count <= 1<<10 {
+		const queued = 200
+		wait := driver.FlagOp{Wait: true, Flag: start.addr, Value: start.Load() + 1}
+		err = errors.Join(err, start.driver.Flags(cuda.Inner(s).Handle(), []driver.FlagOp{wait}))
+		queue(queued)
+		err = errors.Join(err, c.Barrier(ctx))
+		began := time.Now()
+		start.Store(wait.Value)
+		finish(func() { b.ReportMetric(float64(time.Since(began))/queued, "ns/queued-op") })
+	}
 	return errors.Join(err, cuda.Free(buf))
+}
+
+// A startFlag is a word of the host that streams can wait for.
+type startFlag struct {
+	*atomic.Uint64
+	addr   driver.Ptr
+	driver driver.Driver
+}
+
+func newStartFlag(b *testing.B, drv driver.Driver) *startFlag {
+	page, err := unix.Mmap(-1, 0, os.Getpagesize(), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
+	if err != nil {
+		b.Fatal(err)
+	}
+	addr, err := drv.Pin(page)
+	if err != nil {
+		b.Fatal(err)
+	}
+	return &startFlag{&buffer.As[atomic.Uint64](page)[0], addr, drv}
 }

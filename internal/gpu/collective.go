@@ -32,7 +32,9 @@ func (s *Stream) Collective(ctx context.Context, c *comm.Comm, call comm.Call) e
 	if op.dst, err = s.region("dst", dst); err != nil {
 		return s.refuse(c, err)
 	}
-	if op.src, err = s.region("src", src); err != nil {
+	if src == dst {
+		op.src = op.dst
+	} else if op.src, err = s.region("src", src); err != nil {
 		return s.refuse(c, err)
 	}
 	t, err := ss.joinTeam(ctx)
@@ -97,7 +99,7 @@ func (t *team) collective(l *lane, sig signature, op *collective) {
 		}
 		transfers := op.transfers(s.comm.Rank())
 		if l.flush() && l.check(s.connect(l.ctx, peersOf(transfers))) {
-			l.exchange(transfers, false)
+			l.exchangeInRounds(transfers)
 		}
 	case alone:
 		p := t.passOf(op)

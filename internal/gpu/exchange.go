@@ -83,8 +83,12 @@ func (s *Stream) Exchange(ctx context.Context, c *comm.Comm, recvs, sends []comm
 	if err != nil {
 		return err
 	}
-	if waits := l.exchange(transfers, l.mustNotBlock(transfers)); waits && (len(recvs) == 0 || len(sends) == 0) {
-		l.pacing.on = false // the peer may be waiting for this rank's next call
+	oneWay := len(recvs) == 0 || len(sends) == 0 // so the peer may be waiting for this rank's next call
+	if oneWay && l.graph != nil {
+		l.graph.awaitLaterCalls()
+	}
+	if waits := l.exchange(transfers, l.mustNotBlock(transfers)); waits && oneWay {
+		l.pacing.on = false
 	}
 	_, err = l.end()
 	return err
@@ -129,6 +133,30 @@ func (l *lane) exchange(transfers []transfer, mustNotBlock bool) (early bool) {
 		l.runInOrder(waits)
 	}
 	return len(waits)+len(flows) > 0
+}
+
+// exchangeInRounds is exchange for the blocks of a collective. Each round has one piece of every block, which bounds
+// the memory that is staged or pinned. No round waits for a later one, since all ranks are in the same call.
+func (l *lane) exchangeInRounds(transfers []transfer) {
+	const leastPiece = 256 << 10 // of very many ranks
+	staging := l.session.device.StagingBytes
+	piece := roundUp(max(2*staging/l.session.comm.Size(), min(leastPiece, staging)), unit)
+	for l.err == nil && len(transfers) > 0 {
+		var rest []transfer
+		for i, t := range transfers {
+			if t.bytes > piece {
+				transfers[i].region, t.region = t.slice(0, piece), t.slice(piece, t.bytes-piece)
+				rest = append(rest, t)
+			}
+		}
+		scratch, pinned := l.scratch.cursor, l.pinned.cursor
+		l.goesOn = len(rest) > 0
+		l.exchange(transfers, false)
+		l.scratch.rewind(scratch)
+		l.pinned.rewind(pinned)
+		transfers = rest
+	}
+	l.goesOn = false
 }
 
 func (s *session) countCapture(r route) uint64 {

@@ -24,6 +24,7 @@ import (
 type graph struct {
 	capture uint64
 	gone    func() bool
+	noted   bool     // by noteGraphs
 	own     []*pages // of flags; the last has some left
 	used    int
 	peers   map[pagesName]*pages
@@ -113,6 +114,14 @@ func (g *graph) noteWait(c *cell) {
 	g.awaited = append(g.awaited, c)
 }
 
+// awaitLaterCalls notes that a replay may wait for what this process has yet to queue.
+func (g *graph) awaitLaterCalls() {
+	if !g.noted {
+		g.noted = true
+		noteGraphs(1)
+	}
+}
+
 func (g *graph) release() {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -122,6 +131,10 @@ func (g *graph) release() {
 }
 
 func (g *graph) close() (err error) {
+	if g.noted {
+		noteGraphs(-1)
+		defer catchUp()
+	}
 	for _, p := range g.peers {
 		err = errors.Join(err, p.Close())
 	}

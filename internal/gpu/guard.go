@@ -19,9 +19,12 @@ import (
 // Invariants:
 //   - A wait is noted before the driver hears of it, and stays noted until its flag is there or its pages go.
 //   - A disposal runs under the lock, and only if no wait is noted. It may wait for kernels, which end by themselves.
+//   - Nothing tells of a graph's launch. So while there is a graph that may wait for a later call of this process,
+//     disposals run only for a call that finds no room.
 var guard struct {
 	sync.Mutex
 	waits   []level
+	graphs  int // of that kind
 	backlog []disposal
 	behind  atomic.Bool // the backlog is not empty
 }
@@ -54,12 +57,18 @@ func makeRoomFor(call func() (driver.Ptr, error)) (driver.Ptr, error) {
 	if !behind || !errors.Is(err, driver.ErrNoRoom) {
 		return p, err
 	}
-	for wait := (poller{}); guard.behind.Load(); catchUp() {
+	for wait := (poller{}); !makeRoom(); {
 		if wait.pause() > roomPatience {
 			return 0, fmt.Errorf("%w; freed memory cannot be given back while a stream waits for a peer, as one has for %v", err, roomPatience)
 		}
 	}
 	return call()
+}
+
+func makeRoom() bool {
+	guard.Lock()
+	defer guard.Unlock()
+	return clearBacklog()
 }
 
 func (g guarded) Free(p driver.Ptr) error {
@@ -85,6 +94,13 @@ func noteWait(c *cell, value uint64) {
 	guard.waits = append(guard.waits, level{c, value})
 }
 
+// noteGraphs counts graphs that may wait for a later call of this process in or out.
+func noteGraphs(n int) {
+	guard.Lock()
+	defer guard.Unlock()
+	guard.graphs += n
+}
+
 // forgetWaits drops the waits for flags in p. Only a failure leaves any that are not over.
 func forgetWaits(p *pages) {
 	guard.Lock()
@@ -98,7 +114,7 @@ func forgetWaits(p *pages) {
 func dispose(d disposal) error {
 	guard.Lock()
 	defer guard.Unlock()
-	if clearBacklog() {
+	if guard.graphs == 0 && clearBacklog() {
 		return d.do()
 	}
 	guard.backlog = append(guard.backlog, d)
@@ -111,7 +127,9 @@ func catchUp() {
 	if guard.behind.Load() {
 		guard.Lock()
 		defer guard.Unlock()
-		clearBacklog()
+		if guard.graphs == 0 {
+			clearBacklog()
+		}
 	}
 }
 

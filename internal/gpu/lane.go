@@ -37,6 +37,7 @@ type lane struct {
 	stream    *Stream // changes under both mu and the session's
 	ctx       context.Context
 	err       error
+	goesOn    bool            // more follows the current exchange
 	ended     bool            // a kernel does the last things
 	ops       []driver.FlagOp // not yet given to the driver
 	promises  []level         // the writes among ops; see wait
@@ -91,7 +92,9 @@ func (s *session) begin(ctx context.Context, stream *Stream, capture driver.Capt
 	if isClosed(s.comm.Failed()) {
 		l.err = s.cause()
 	} else if l.graph != nil {
-		l.write(l.finished, replaying)
+		if l.write(l.finished, replaying); s.crowded {
+			l.graph.awaitLaterCalls()
+		}
 	}
 	return l, nil
 }

@@ -74,7 +74,7 @@ func (l *lane) mayWaitInKernel() bool { return l.session.device.server == nil &&
 // for those that will call later.
 func (l *lane) runSteps(answers, waits []step, mustNotBlock bool) {
 	if all := slices.Concat(answers, waits); mustNotBlock || len(answers) > 1 && !l.session.sharesGPU.Load() && l.fitKernel(all) {
-		l.runInKernel(all, l.session.blocks(true), true)
+		l.runInKernel(all, l.session.blocks(true), !l.goesOn)
 		return
 	}
 	l.answer(answers)
