@@ -21,6 +21,8 @@ var layers = [][]string{
 	{"internal/coll"},
 	{"internal/comm"},
 	{"internal/gpu"},
+	{"internal/remotegpu", "internal/gpu/gputest"},
+	{"internal/devices"},
 	{"."},
 	{"internal/bridge"},
 	{"cuda", "kvstore", "internal/kv"},

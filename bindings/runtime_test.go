@@ -18,8 +18,8 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/tutti/tutti/internal/gpu/remote/remotetest"
-	"github.com/tutti/tutti/internal/gpu/remote/server"
+	"github.com/tutti/tutti/internal/remotegpu/remotetest"
+	"github.com/tutti/tutti/internal/remotegpu/server"
 	"github.com/tutti/tutti/internal/testenv"
 )
 

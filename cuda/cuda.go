@@ -21,6 +21,7 @@ import (
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/internal/bridge"
+	"github.com/tutti/tutti/internal/devices"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu"
 )
@@ -30,13 +31,13 @@ type Device struct{ inner *gpu.Device }
 
 // Count returns the number of GPUs. With no driver, that is an error.
 func Count() (int, error) {
-	n, err := gpu.Count()
+	n, err := devices.Count()
 	return n, inCall("Count", err)
 }
 
 // Open returns a GPU, counted from 0.
 func Open(ordinal int) (*Device, error) {
-	d, err := gpu.Open(ordinal)
+	d, err := devices.Open(ordinal)
 	if err != nil {
 		return nil, inCall("Open", err)
 	}

@@ -23,11 +23,12 @@ import (
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/cuda"
+	"github.com/tutti/tutti/internal/devices"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu"
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/gputest"
-	"github.com/tutti/tutti/internal/gpu/remote"
+	"github.com/tutti/tutti/internal/remotegpu"
 	"github.com/tutti/tutti/internal/testenv"
 )
 
@@ -35,8 +36,8 @@ import (
 
 func TestMain(m *testing.M) {
 	workForServer()
-	if !gputest.Real() && !remote.Wanted() { // for the examples
-		if err := gpu.Adopt(&gputest.Fake{}); err != nil {
+	if !gputest.Real() && !remotegpu.Wanted() { // for the examples
+		if err := devices.Adopt(&gputest.Fake{}); err != nil {
 			log.Fatal(err)
 		}
 	}
@@ -245,7 +246,7 @@ func runRanks(t *testing.T, l layout, process int, fake oneQueue, body func(r *r
 var realDriver = sync.OnceValues(func() (driver.Driver, error) { return driver.Open(0) })
 
 func openDevices(t *testing.T, l layout, fake oneQueue) (drv driver.Driver, devices []*cuda.Device) {
-	if remote.Wanted() {
+	if remotegpu.Wanted() {
 		return openServed(t, l)
 	}
 	drv = &gputest.Fake{OneQueue: bool(fake)}

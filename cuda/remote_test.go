@@ -18,10 +18,10 @@ import (
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/gputest"
-	"github.com/tutti/tutti/internal/gpu/remote"
-	"github.com/tutti/tutti/internal/gpu/remote/remotetest"
-	"github.com/tutti/tutti/internal/gpu/remote/server"
 	"github.com/tutti/tutti/internal/plan"
+	"github.com/tutti/tutti/internal/remotegpu"
+	"github.com/tutti/tutti/internal/remotegpu/remotetest"
+	"github.com/tutti/tutti/internal/remotegpu/server"
 )
 
 var (
@@ -60,7 +60,7 @@ func openServed(t *testing.T, l layout) (drv driver.Driver, devices []*cuda.Devi
 		devices[i], err = cuda.Open(i % count)
 	}
 	if err == nil {
-		drv, err = remote.Open(0)
+		drv, err = remotegpu.Open(0)
 	}
 	if err != nil {
 		t.Fatal(err)
@@ -70,9 +70,9 @@ func openServed(t *testing.T, l layout) (drv driver.Driver, devices []*cuda.Devi
 
 // job returns what this rank's server says of its job.
 func (r *rank) job() server.Job {
-	config, err := remote.FromEnv("")
+	config, err := remotegpu.FromEnv("")
 	r.must(err)
-	text, err := remote.Status(config)
+	text, err := remotegpu.Status(config)
 	r.must(err)
 	var status server.Status
 	r.must(json.Unmarshal(text, &status))
@@ -147,7 +147,7 @@ func TestServedMemoryIsBeyondQueuesAndChannels(t *testing.T) {
 	run(t, []layout{halfServed}, oneQueue(false), func(r *rank) {
 		_, err := cuda.Connect(r.ctx, r.Comm, upload[int64](r, 0))
 		r.refused(err, "rank 2: a kernel on a GPU server")
-		if remote.Wanted() {
+		if remotegpu.Wanted() {
 			_, err = r.device.NewQueue(1, func(_, _ uint64) error { return nil })
 			r.refused(err, "a kernel on a GPU server")
 		}
@@ -183,7 +183,7 @@ func TestLostWorkerFailsEveryRank(t *testing.T) {
 							time.Sleep(time.Millisecond)
 						}
 					}
-					for name == "known" && remote.Wanted() && r.stream.Sync(r.ctx) == nil { // so the call is never queued
+					for name == "known" && remotegpu.Wanted() && r.stream.Sync(r.ctx) == nil { // so the call is never queued
 						time.Sleep(time.Millisecond)
 					}
 					r.refused(r.outcome(r.AllReduce(r.ctx, b, b, tutti.Sum)), "lost the GPU server at 127.0.0.1")

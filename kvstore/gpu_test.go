@@ -7,7 +7,7 @@ import (
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/cuda"
-	"github.com/tutti/tutti/internal/gpu"
+	"github.com/tutti/tutti/internal/devices"
 	"github.com/tutti/tutti/internal/gpu/gputest"
 	"github.com/tutti/tutti/kvstore"
 )
@@ -15,7 +15,7 @@ import (
 // openGPU returns the host's first GPU, or else a stand-in for its driver.
 func openGPU(t *testing.T) *cuda.Device {
 	if !gputest.Real() {
-		if err := gpu.Adopt(&gputest.Fake{}); err != nil {
+		if err := devices.Adopt(&gputest.Fake{}); err != nil {
 			t.Fatal(err)
 		}
 	}

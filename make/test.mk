@@ -67,5 +67,5 @@ python-site: wheel
 gpu-tests: export CGO_ENABLED = 0
 gpu-tests:
 	go build -ldflags='-s -w' -o build/gpu-tests/ ./cmd/tutti ./examples/gpuring ./internal/bench/remotegpu
-	go test -ldflags='-s -w' -c -o build/gpu-tests/ ./cuda ./internal/reduce ./internal/gpu/remote
+	go test -ldflags='-s -w' -c -o build/gpu-tests/ ./cuda ./internal/reduce ./internal/remotegpu
 	cp scripts/gpu-* build/gpu-tests/

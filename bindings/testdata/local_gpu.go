@@ -7,19 +7,19 @@ import "C"
 import (
 	"unsafe"
 
-	"github.com/tutti/tutti/internal/gpu"
+	"github.com/tutti/tutti/internal/devices"
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/gputest"
-	"github.com/tutti/tutti/internal/gpu/remote"
+	"github.com/tutti/tutti/internal/remotegpu"
 )
 
 var fake gputest.Fake
 
 func init() {
-	if !remote.Wanted() {
+	if !remotegpu.Wanted() {
 		fake.NewStream(false) // CUDA keeps the handles 1 and 2 for its default streams
 		fake.NewStream(false)
-		if err := gpu.Adopt(&fake); err != nil {
+		if err := devices.Adopt(&fake); err != nil {
 			panic(err)
 		}
 	}

@@ -15,11 +15,11 @@ import (
 
 	"github.com/tutti/tutti/internal/bench"
 	"github.com/tutti/tutti/internal/gpu/driver"
-	"github.com/tutti/tutti/internal/gpu/remote"
-	"github.com/tutti/tutti/internal/gpu/remote/protocol"
-	"github.com/tutti/tutti/internal/gpu/remote/server"
 	"github.com/tutti/tutti/internal/job"
 	"github.com/tutti/tutti/internal/launch/agent"
+	"github.com/tutti/tutti/internal/remotegpu"
+	"github.com/tutti/tutti/internal/remotegpu/protocol"
+	"github.com/tutti/tutti/internal/remotegpu/server"
 )
 
 type gpuCommand struct {
@@ -48,7 +48,7 @@ func (c *gpuServeCommand) Run() error {
 		return err
 	}
 	if _, _, err := net.SplitHostPort(c.Listen); err != nil {
-		if c.Listen, err = remote.ParseAddr(c.Listen); err != nil {
+		if c.Listen, err = remotegpu.ParseAddr(c.Listen); err != nil {
 			return err
 		}
 	}
@@ -112,7 +112,7 @@ type gpuStatusCommand struct {
 }
 
 func (c *gpuStatusCommand) Run() error {
-	if c.Server == "" && !remote.Wanted() {
+	if c.Server == "" && !remotegpu.Wanted() {
 		c.Server = "127.0.0.1"
 	}
 	status, err := askServer(c.Server)
@@ -125,11 +125,11 @@ func (c *gpuStatusCommand) Run() error {
 }
 
 func askServer(addr string) (status server.Status, err error) {
-	config, err := remote.FromEnv(addr)
+	config, err := remotegpu.FromEnv(addr)
 	if err != nil {
 		return status, err
 	}
-	text, err := remote.Status(config)
+	text, err := remotegpu.Status(config)
 	if err != nil {
 		return status, err
 	}

@@ -15,8 +15,8 @@ import (
 	"time"
 
 	"github.com/tutti/tutti/internal/gpu/gputest"
-	"github.com/tutti/tutti/internal/gpu/remote"
-	"github.com/tutti/tutti/internal/gpu/remote/server"
+	"github.com/tutti/tutti/internal/remotegpu"
+	"github.com/tutti/tutti/internal/remotegpu/server"
 	"github.com/tutti/tutti/internal/testenv"
 )
 
@@ -97,11 +97,11 @@ func TestHostsShareAServer(t *testing.T) {
 func TestStatusAndAKilledServer(t *testing.T) {
 	addr, serve := serveFake(t, "--jobs", "3", "--memory", "1G")
 	tutti := testenv.Build(t, "cmd/tutti")
-	config, err := remote.FromEnv(addr)
+	config, err := remotegpu.FromEnv(addr)
 	if err != nil {
 		t.Fatal(err)
 	}
-	client, err := remote.Dial(config)
+	client, err := remotegpu.Dial(config)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -11,14 +11,14 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/tutti/tutti/internal/gpu/remote"
 	"github.com/tutti/tutti/internal/launch"
+	"github.com/tutti/tutti/internal/remotegpu"
 )
 
 // withServer has a job's program use the GPUs of a server. A Go program needs only the address. Others need tutti's
 // libnccl and CUDA runtime, which each rank puts on its path as for [withNCCL].
 func withServer(job *launch.Job, addr string) error {
-	addr, err := remote.ParseAddr(strings.TrimSpace(addr))
+	addr, err := remotegpu.ParseAddr(strings.TrimSpace(addr))
 	if err != nil {
 		return err
 	}

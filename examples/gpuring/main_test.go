@@ -6,13 +6,13 @@ import (
 	"testing"
 
 	"github.com/tutti/tutti"
-	"github.com/tutti/tutti/internal/gpu"
+	"github.com/tutti/tutti/internal/devices"
 	"github.com/tutti/tutti/internal/gpu/gputest"
 )
 
 func TestRing(t *testing.T) {
 	if !gputest.Real() {
-		if err := gpu.Adopt(&gputest.Fake{}); err != nil {
+		if err := devices.Adopt(&gputest.Fake{}); err != nil {
 			t.Fatal(err)
 		}
 	}

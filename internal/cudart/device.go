@@ -9,11 +9,11 @@ import (
 	"slices"
 
 	"github.com/tutti/tutti/internal/gpu/driver"
-	"github.com/tutti/tutti/internal/gpu/remote"
+	"github.com/tutti/tutti/internal/remotegpu"
 )
 
 type device struct {
-	gpu        *remote.Device
+	gpu        *remotegpu.Device
 	ordinal    int
 	attributes attributes
 	memory     int
@@ -56,7 +56,7 @@ func count(out *int32) error {
 	if out == nil {
 		return errNoPlace
 	}
-	n, err := remote.Count()
+	n, err := remotegpu.Count()
 	if *out = int32(n); err != nil {
 		return noDevice.errorf("%w", err)
 	}
@@ -78,7 +78,7 @@ func openDevice(ordinal int) (d *device, err error) {
 		ordinal: ordinal, streams: map[*stream]bool{}, perThread: map[uintptr]*stream{}, blocks: map[driver.Ptr]bool{},
 		modules: map[uint64]driver.Module{}, kernels: map[*symbol]*kernel{}, variables: map[*symbol]variable{},
 	}
-	if d.gpu, err = remote.Open(ordinal); err != nil {
+	if d.gpu, err = remotegpu.Open(ordinal); err != nil {
 		return nil, err
 	}
 	copy(d.attributes[:], d.gpu.Attributes())

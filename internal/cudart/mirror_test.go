@@ -9,8 +9,8 @@ import (
 
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/gputest"
-	"github.com/tutti/tutti/internal/gpu/remote/remotetest"
-	"github.com/tutti/tutti/internal/gpu/remote/server"
+	"github.com/tutti/tutti/internal/remotegpu/remotetest"
+	"github.com/tutti/tutti/internal/remotegpu/server"
 )
 
 func TestMain(m *testing.M) {

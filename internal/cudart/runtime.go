@@ -12,7 +12,7 @@ import (
 	"fmt"
 	"sync"
 
-	"github.com/tutti/tutti/internal/gpu/remote"
+	"github.com/tutti/tutti/internal/remotegpu"
 )
 
 // A Thread is a thread of the program, during one call.
@@ -115,7 +115,7 @@ func Code(err error) int {
 		return 0
 	} else if e, ok := errors.AsType[codedError](err); ok {
 		return int(e.code)
-	} else if e, ok := errors.AsType[*remote.Error](err); ok {
+	} else if e, ok := errors.AsType[*remotegpu.Error](err); ok {
 		return int(e.Code)
 	}
 	return int(unavailable)

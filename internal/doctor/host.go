@@ -9,7 +9,7 @@ import (
 	"runtime"
 	"strings"
 
-	"github.com/tutti/tutti/internal/gpu"
+	"github.com/tutti/tutti/internal/devices"
 	"github.com/tutti/tutti/internal/job/address"
 	"github.com/tutti/tutti/internal/machine"
 	"github.com/tutti/tutti/internal/reduce"
@@ -91,7 +91,7 @@ func cards() finding {
 	return probed(rdma.Probe(settings))
 }
 
-func gpus() finding { return probed(gpu.Probe()) }
+func gpus() finding { return probed(devices.Probe()) }
 
 // probed turns a probe's result into a finding. By convention, an error has its remedy after a semicolon.
 func probed(description string, err error) finding {

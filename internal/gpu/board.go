@@ -1,7 +1,6 @@
 package gpu
 
 import (
-	"math/bits"
 	"sync/atomic"
 	"time"
 )
@@ -56,16 +55,6 @@ type loan struct {
 const pieceBits = 20
 
 func (b *board) slot(pass uint64) *boardSlot { return &b.slots[pass%uint64(len(b.slots))] }
-
-// A crew is a set of mates.
-type crew uint32
-
-func (c crew) has(mate int) bool { return c>>mate&1 != 0 }
-func (c crew) size() int         { return bits.OnesCount32(uint32(c)) }
-func (c crew) first() int        { return bits.TrailingZeros32(uint32(c)) }
-
-// place returns how many of the crew come before a mate.
-func (c crew) place(mate int) int { return (c & (1<<mate - 1)).size() }
 
 // arrive counts a mate in. With some patience, it waits that long to become a worker. It returns the workers if the
 // mate is one of them, and else none.

@@ -115,8 +115,8 @@ func (ch *Channels) open(ctx context.Context) (err error) {
 		return err
 	}
 	mine := channelOffer{offer: ch.session.offer(ch.inbox), size: ch.window.bytes}
-	mine.window, _ = d.export(ch.window) // peers relay to a window that they cannot map
-	mine.table, _ = d.export(ch.table)
+	mine.window, _ = d.exports.export(ch.window) // peers relay to a window that they cannot map
+	mine.table, _ = d.exports.export(ch.table)
 	offers, err := allGather(ctx, ch.session.comm, mine)
 	if err != nil {
 		return err
@@ -186,13 +186,13 @@ func (ch *Channels) tryMapping(rank int, o *channelOffer) *mappedPort {
 	d, me := ch.session.device, ch.net.Rank()
 	m := &mappedPort{channels: ch, window: ch.window.addr, table: ch.table.addr, name: o.board}
 	if rank != me {
-		d.hold(o.card.process)
+		d.imports.hold(o.card.process)
 		ch.held = append(ch.held, o.card.process)
 		if o.window.addr == 0 || o.table.addr == 0 || d.reaches(&o.card) != nil {
 			return nil
 		}
-		m.window, _ = d.resolve(o.card.process, &o.window)
-		m.table, _ = d.resolve(o.card.process, &o.table)
+		m.window, _ = d.imports.resolve(o.card.process, &o.window)
+		m.table, _ = d.imports.resolve(o.card.process, &o.table)
 	}
 	var err error
 	if m.table == 0 || m.window == 0 && rank != me {

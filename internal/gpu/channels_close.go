@@ -118,7 +118,7 @@ func (ch *Channels) free() (err error) {
 		}
 	}
 	for _, p := range ch.held {
-		err = cmp.Or(err, d.drop(p))
+		err = cmp.Or(err, d.imports.drop(p))
 	}
 	if ch.relays != nil {
 		err = cmp.Or(err, ch.relays.close())

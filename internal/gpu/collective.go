@@ -63,26 +63,6 @@ func (s *Stream) Collective(ctx context.Context, c *comm.Comm, call comm.Call) e
 	return err
 }
 
-// shapeOf returns how an operation's blocks move.
-func shapeOf(o plan.Operation) shape {
-	switch dst, src := o.Extents(true); {
-	case dst == plan.AllBlocks && src == plan.AllBlocks:
-		return transpose
-	case dst == plan.AllBlocks:
-		return collect
-	case src == plan.AllBlocks:
-		return distribute
-	}
-	return whole
-}
-
-func blocksOf(r *plan.Request) blocks {
-	if r.Uneven {
-		return blocks{counts: r.Counts}
-	}
-	return blocks{count: r.Count}
-}
-
 // collective chooses how a call runs; the same way on all ranks.
 func (t *team) collective(l *lane, sig signature, op *collective) {
 	s := t.session

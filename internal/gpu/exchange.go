@@ -7,7 +7,7 @@ import (
 
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
-	"github.com/tutti/tutti/internal/gpu/remote/protocol"
+	"github.com/tutti/tutti/internal/gpu/driver"
 )
 
 // A transfer is this rank's end of one message.
@@ -106,7 +106,7 @@ func peersOf(transfers []transfer) (peers []int) {
 func (l *lane) exchange(transfers []transfer, mustNotBlock bool) (early bool) {
 	var near []meeting
 	var far []transfer
-	var served []protocol.Part
+	var served []driver.Part
 	for _, t := range l.copyOwn(transfers) {
 		if l.graph != nil {
 			t.capture = l.session.countCapture(t.route)

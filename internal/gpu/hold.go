@@ -39,7 +39,7 @@ type guards struct {
 
 // openGuards finds the guards of a rank, whose process must be held for as long as they are used.
 func (s *session) openGuards(o *offer) (guards, error) {
-	base, err := s.device.resolve(o.card.process, &o.card.gates)
+	base, err := s.device.imports.resolve(o.card.process, &o.card.gates)
 	if err != nil {
 		return guards{}, err
 	}

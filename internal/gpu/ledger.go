@@ -75,33 +75,40 @@ func (k *keeper) strike(line int) {
 	k.vacant = append(k.vacant, line)
 }
 
-// exports are the allocations of a Device that peers may have mapped.
+// exports are the allocations of a GPU that peers may have mapped.
 type exports struct {
-	sync.Mutex
-	byID  map[uint64]ref
-	uses  int         // since the last sweep
-	stale atomic.Bool // something has been freed
+	driver driver.Driver
+	mu     sync.Mutex
+	byID   map[uint64]ref
+	uses   int         // since the last sweep
+	stale  atomic.Bool // something has been freed
 }
+
+// newExports returns those of a GPU that has exported nothing.
+func newExports(drv driver.Driver) *exports { return &exports{driver: drv, byID: map[uint64]ref{}} }
+
+// self returns the name of this process.
+func self() process { return thisProcess().process }
 
 // sweepEvery bounds how many exports pass between sweeps, each of which takes a call of the driver per allocation.
 const sweepEvery = 1024
 
+// errNotExportable is what export returns for such memory as the stream-ordered allocator's.
 var errNotExportable = errors.New("the memory cannot be shared with other processes")
 
 // export returns a ref to r that other processes can resolve.
-func (d *Device) export(r region) (ref, error) {
+func (e *exports) export(r region) (ref, error) {
 	if !r.in.Exportable {
 		return ref{}, errNotExportable
 	}
-	e := &d.exports
-	e.Lock()
-	defer e.Unlock()
+	e.mu.Lock()
+	defer e.mu.Unlock()
 	known, ok := e.byID[r.in.ID]
 	if e.uses++; !ok || e.uses >= sweepEvery || e.stale.Load() {
-		e.sweep(d.driver)
+		e.sweep()
 	}
 	if !ok {
-		handle, err := d.driver.Export(r.in.Base)
+		handle, err := e.driver.Export(r.in.Base)
 		if err != nil {
 			return ref{}, err
 		}
@@ -116,12 +123,21 @@ func (d *Device) export(r region) (ref, error) {
 	return known, nil
 }
 
-// sweep forgets the allocations that have been freed. Frameworks do not tell when they free one.
-func (e *exports) sweep(drv driver.Driver) {
+// noteFree has the next export look for what has been freed.
+func (e *exports) noteFree() { e.stale.Store(true) }
+
+// withdrawFreed tells peers of the allocations that have been freed. Frameworks do not tell when they free one.
+func (e *exports) withdrawFreed() {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.sweep()
+}
+
+func (e *exports) sweep() {
 	e.uses = 0
 	e.stale.Store(false)
 	for id, r := range e.byID {
-		if now, err := drv.Find(r.in.Base); err == nil && now.ID != id {
+		if now, err := e.driver.Find(r.in.Base); err == nil && now.ID != id {
 			delete(e.byID, id)
 			thisProcess().strike(r.line)
 		}

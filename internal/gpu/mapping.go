@@ -8,9 +8,10 @@ import (
 	"github.com/tutti/tutti/internal/gpu/driver"
 )
 
-// imports are a Device's mappings of the allocations of other processes.
+// imports are a GPU's mappings of the allocations of other processes.
 type imports struct {
-	sync.Mutex
+	driver driver.Driver
+	mu     sync.Mutex
 	owners map[process]*owner
 }
 
@@ -26,26 +27,32 @@ type mapping struct {
 	line int
 }
 
-// hold keeps the mappings of p's memory until the matching drop.
-func (d *Device) hold(p process) {
-	d.imports.Lock()
-	defer d.imports.Unlock()
-	if d.imports.owners[p] == nil {
-		d.imports.owners[p] = &owner{mappings: map[uint64]mapping{}}
-	}
-	d.imports.owners[p].holds++
+// newImports returns those of a GPU that has mapped nothing.
+func newImports(drv driver.Driver) *imports {
+	return &imports{driver: drv, owners: map[process]*owner{}}
 }
 
-func (d *Device) drop(p process) (err error) {
-	d.imports.Lock()
-	defer d.imports.Unlock()
-	o := d.imports.owners[p]
+// hold keeps the mappings of p's memory until the matching drop.
+func (im *imports) hold(p process) {
+	im.mu.Lock()
+	defer im.mu.Unlock()
+	if im.owners[p] == nil {
+		im.owners[p] = &owner{mappings: map[uint64]mapping{}}
+	}
+	im.owners[p].holds++
+}
+
+// drop undoes hold.
+func (im *imports) drop(p process) (err error) {
+	im.mu.Lock()
+	defer im.mu.Unlock()
+	o := im.owners[p]
 	if o.holds--; o.holds > 0 {
 		return nil
 	}
-	delete(d.imports.owners, p)
+	delete(im.owners, p)
 	for _, m := range o.mappings {
-		err = errors.Join(err, d.driver.Unmap(m.addr))
+		err = errors.Join(err, im.driver.Unmap(m.addr))
 	}
 	if o.pages != nil {
 		err = errors.Join(err, o.pages.Close())
@@ -53,54 +60,37 @@ func (d *Device) drop(p process) (err error) {
 	return err
 }
 
-// reaches says why kernels on d cannot use the memory of the GPU that c describes, whose process must be held.
-func (d *Device) reaches(c *card) error {
-	switch {
-	case c.process == d.card.process:
-		return d.driver.Reach(c.ordinal)
-	case c.gates.in.ID == 0:
-		return errNotExportable
-	}
-	_, err := d.resolve(c.process, &c.gates)
-	return err
-}
-
-// giveBack does, where no call comes to do it, what lets the GPU have freed memory again: it tells peers what this
-// process has freed, and unmaps what they have. Errors follow only a fault, which the next call reports.
-func (d *Device) giveBack() {
-	d.exports.Lock()
-	d.exports.sweep(d.driver)
-	d.exports.Unlock()
-	d.imports.Lock()
-	for _, o := range d.imports.owners {
+// unmapFreed gives up the mappings of what their owners have withdrawn.
+func (im *imports) unmapFreed() {
+	im.mu.Lock()
+	defer im.mu.Unlock()
+	for _, o := range im.owners {
 		if o.pages != nil {
-			_ = o.unmapFreed(d.driver)
+			_ = o.prune(im.driver) // it fails only after a fault, which the next call reports
 		}
 	}
-	d.imports.Unlock()
-	catchUp()
 }
 
-// resolve returns the address at which d sees the memory of a held process.
-func (d *Device) resolve(p process, r *ref) (_ driver.Ptr, err error) {
-	if p == d.card.process || r.addr == 0 {
+// resolve returns the address at which the GPU sees the memory of a held process.
+func (im *imports) resolve(p process, r *ref) (_ driver.Ptr, err error) {
+	if p == self() || r.addr == 0 {
 		return r.addr, nil
 	}
-	d.imports.Lock()
-	defer d.imports.Unlock()
-	o := d.imports.owners[p]
+	im.mu.Lock()
+	defer im.mu.Unlock()
+	o := im.owners[p]
 	if o.pages == nil {
 		if o.pages, err = openPages(p.ledger); err != nil {
 			return 0, err
 		}
 	}
-	if err := o.unmapFreed(d.driver); err != nil {
+	if err := o.prune(im.driver); err != nil {
 		return 0, err
 	}
 	m, ok := o.mappings[r.in.ID]
 	if !ok {
 		handle := r.handle
-		if m.addr, err = d.driver.Map(&handle); err != nil {
+		if m.addr, err = im.driver.Map(&handle); err != nil {
 			return 0, fmt.Errorf("mapping a peer's GPU memory: %w", err)
 		}
 		m.line = r.line
@@ -109,8 +99,8 @@ func (d *Device) resolve(p process, r *ref) (_ driver.Ptr, err error) {
 	return m.addr + (r.addr - r.in.Base), nil
 }
 
-// unmapFreed gives up the mappings of what the owner has freed. No queued work uses such memory.
-func (o *owner) unmapFreed(drv driver.Driver) (err error) {
+// prune gives up the mappings of what the owner has freed. No queued work uses such memory.
+func (o *owner) prune(drv driver.Driver) (err error) {
 	ledger := overlay[ledger](o.pages)
 	frees := ledger.frees.Load()
 	if frees == o.frees {

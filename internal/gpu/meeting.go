@@ -132,7 +132,7 @@ func (l *lane) answerTo(m *meeting) step {
 		}
 	}
 	var err error
-	if s.src, err = l.session.device.resolve(p.process, &theirs.ref); l.check(err) && m.send {
+	if s.src, err = l.session.device.imports.resolve(p.process, &theirs.ref); l.check(err) && m.send {
 		s.dst, s.src = s.src, s.dst
 	}
 	s.wait, s.writes[1] = l.flagsOf(p, 1-p.side, theirs.entry, theirs.round, theirs.flags)

@@ -8,6 +8,7 @@ import (
 
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/elem"
+	"github.com/tutti/tutti/internal/gpu/driver"
 )
 
 // Alloc returns count elements of new memory, zeroed in the order of s.
@@ -59,7 +60,7 @@ func (s *Stream) Free(v buffer.View) error {
 	if _, ok := s.device.abandoned.Load(r.in.ID); ok {
 		return err
 	}
-	defer s.device.exports.stale.Store(true)
+	defer s.device.exports.noteFree()
 	return cmp.Or(err, s.device.driver.Free(r.addr))
 }
 
@@ -94,4 +95,28 @@ func (s *Stream) Copy(ctx context.Context, dst, src buffer.View) error {
 	default:
 		return drv.Copy(s.handle, dst.Addr(), src.Addr(), src.Size())
 	}
+}
+
+func (d *Device) alloc(bytes int) (region, error) {
+	p, err := d.driver.Alloc(bytes)
+	if err != nil {
+		return region{}, fmt.Errorf("allocating %d bytes on %v: %w", bytes, d, err)
+	}
+	return d.find(p, bytes)
+}
+
+// allocFrom returns new memory that holds content for every stream.
+func (d *Device) allocFrom(content []byte) (region, error) {
+	r, err := d.alloc(len(content))
+	if err != nil {
+		return r, err
+	}
+	if err := d.driver.Upload(d.setup, r.addr, content); err != nil {
+		return region{}, errors.Join(err, d.driver.Free(r.addr))
+	}
+	return r, nil
+}
+
+func (d *Device) find(addr driver.Ptr, bytes int) (region, error) {
+	return findRegion(d.driver, addr, bytes)
 }

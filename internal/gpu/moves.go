@@ -1,122 +1,6 @@
 package gpu
 
-import (
-	"math"
-
-	"github.com/tutti/tutti/internal/gpu/driver"
-	"github.com/tutti/tutti/internal/gpu/kernels"
-)
-
-// A pass is one fused step of a team. Mates that have no source or no destination in it post none.
-type pass struct {
-	shape  shape
-	spec   kernels.Spec
-	blocks blocks
-	ranks  int    // of the communicator, and so how many blocks there are
-	window window // the part of each block that moves
-	rooted bool   // only the root has a source
-	root   int
-	last   bool // nothing follows it in its call
-
-	// Between teams, and in the halves of pullInTwo, the window is cut into so many rails. One side of the pass is
-	// then the buffers of the first mates, each of which holds just its rail: the destinations if inward is set, and
-	// else the sources.
-	rails  int
-	inward bool
-}
-
-func (p *pass) outward() bool { return p.rails > 0 && !p.inward }
-
-// rail returns one rail's share of the window, or all of that if there are no rails.
-func (p *pass) rail(i int) window { return p.window.share(i, max(p.rails, 1)) }
-
-// A shape says which sources go to which destinations.
-type shape uint8
-
-const (
-	whole      shape = iota // all sources, folded, to all destinations
-	collect                 // each mate's source to its rank's block of all destinations
-	distribute              // each mate's block of all sources, folded, to its destination
-	transpose               // block j of mate i's source to block i of mate j's destination
-	blockwise               // as whole, for each block
-)
-
-// blocked reports whether the destinations, and the sources, have a block for each rank.
-func (s shape) blocked() (dst, src bool) {
-	return s != whole && s != distribute, s != whole && s != collect
-}
-
-// blocks gives the elements of each rank's block: count, unless there is a list.
-type blocks struct {
-	count  int
-	counts []int
-}
-
-func (b blocks) of(rank int) int {
-	if b.counts == nil {
-		return b.count
-	}
-	return b.counts[rank]
-}
-
-func (b blocks) longest() int {
-	longest := b.count
-	for _, n := range b.counts {
-		longest = max(longest, n)
-	}
-	return longest
-}
-
-// before returns the elements that a window has in the blocks of all lower ranks.
-func (b blocks) before(rank int, w window) (sum int) {
-	if b.counts == nil {
-		return w.clip(b.count) * rank
-	}
-	for _, n := range b.counts[:rank] {
-		sum += w.clip(n)
-	}
-	return sum
-}
-
-// A window is a range of elements, the same in every block. A buffer holds one window of its blocks, back to back.
-type window struct{ from, to int }
-
-var everything = window{0, math.MaxInt}
-
-// clip returns how many of a block's elements are in w.
-func (w window) clip(count int) int { return max(min(count, w.to)-w.from, 0) }
-
-func (w window) length() int { return w.to - w.from }
-
-// parts returns how many parts of a length w has; at least one.
-func (w window) parts(length int) int { return max((w.length()+length-1)/length, 1) }
-
-func (w window) part(i, length int) window {
-	from := min(w.from+i*length, w.to)
-	return window{from, min(from+length, w.to)}
-}
-
-// unit is a number of elements by which each part of a buffer is as well aligned as the whole.
-const unit = 256
-
-// share returns one of n parts of w.
-func (w window) share(i, n int) window { return w.part(i, roundUp(w.parts(n), unit)) }
-
-// elements returns how many a window has in all blocks.
-func (p *pass) elements(w window) int {
-	if p.shape == whole {
-		return p.blocks.before(1, w)
-	}
-	return p.blocks.before(p.ranks, w)
-}
-
-// lengthFor returns the length of the windows whose elements, of a size, take at most so many bytes.
-func (p *pass) lengthFor(bytes, size int) int {
-	if p.shape != whole {
-		size *= p.ranks
-	}
-	return max(bytes/size/unit*unit, unit)
-}
+import "github.com/tutti/tutti/internal/gpu/driver"
 
 // An operand is a mate's buffer in a pass.
 type operand struct {
@@ -124,12 +8,13 @@ type operand struct {
 	holds window
 }
 
+// A batch takes moves, as kernels.Batch does.
 type batch interface {
 	Add(dsts, srcs []driver.Ptr, count int)
 }
 
 // addMoves adds this worker's share of a piece of a pass, whose operands are in t, to a batch.
-func (t *team) addMoves(b batch, p *pass, piece window, workers crew) {
+func (t *layout) addMoves(b batch, p *pass, piece window, workers crew) {
 	dst, src := t.dst[:len(t.mates)], t.src[:len(t.mates)]
 	if p.rails == 0 {
 		t.addWindow(b, p, piece, workers, dst, src)
@@ -149,7 +34,7 @@ func (t *team) addMoves(b batch, p *pass, piece window, workers crew) {
 	}
 }
 
-func (t *team) addWindow(b batch, p *pass, w window, workers crew, dst, src []operand) {
+func (t *layout) addWindow(b batch, p *pass, w window, workers crew, dst, src []operand) {
 	// A buffer with one block has it where one with many has its first.
 	addresses := func(list []driver.Ptr, operands []operand, block, size int) []driver.Ptr {
 		for _, o := range operands {
@@ -191,9 +76,51 @@ func (t *team) addWindow(b batch, p *pass, w window, workers crew, dst, src []op
 }
 
 // serves reports whether this worker moves a mate's block: the worker on that mate's GPU does, if there is one.
-func (t *team) serves(mate int, workers crew) bool {
+func (t *layout) serves(mate int, workers crew) bool {
 	if local := t.mates[mate].gpu; workers.has(local) {
 		return local == t.me
 	}
 	return mate%workers.size() == workers.place(t.me)
+}
+
+// runs visits the runs of bytes that a piece has in one of this mate's buffers, which holds a window, with their
+// offsets there and in the staging buffer.
+func (t *layout) runs(p *pass, holds, piece window, blocked bool, size int, visit func(at, staged driver.Ptr, bytes int)) {
+	switch {
+	case !blocked:
+		visit(driver.Ptr((piece.from-holds.from)*size), 0, piece.clip(p.blocks.of(t.mates[t.me].rank))*size)
+	case piece.from == holds.from && piece.to >= min(holds.to, p.blocks.longest()):
+		visit(0, 0, p.blocks.before(p.ranks, piece)*size)
+	default:
+		for rank := range p.ranks {
+			at, staged := p.blocks.before(rank, holds)+piece.from-holds.from, p.blocks.before(rank, piece)
+			visit(driver.Ptr(at*size), driver.Ptr(staged*size), piece.clip(p.blocks.of(rank))*size)
+		}
+	}
+}
+
+// addPulls adds the moves that give this mate its results for a piece, out of a slot of all mates' buffers. A slot
+// has room for a piece of each rail.
+func (t *layout) addPulls(b batch, p *pass, results driver.Ptr, buffers []driver.Ptr, slot driver.Ptr, room int, piece func(rail int) window) {
+	dst, src := t.dst[:len(t.mates)], t.src[:len(t.mates)]
+	clear(dst)
+	dst[t.me] = operand{results, everything}
+	if p.outward() {
+		for rail := range p.rails {
+			clear(src)
+			src[rail] = operand{buffers[rail] + slot, piece(rail)}
+			t.addWindow(b, p, piece(rail), 1<<t.me, dst, src)
+		}
+		return
+	}
+	rail := 0
+	if p.inward {
+		rail, dst[t.me].holds = t.me, p.rail(t.me)
+	}
+	for i, m := range t.mates {
+		if src[i] = (operand{}); !p.rooted || m.rank == p.root {
+			src[i] = operand{buffers[i] + slot + driver.Ptr(rail*room), piece(rail)}
+		}
+	}
+	t.addWindow(b, p, piece(rail), 1<<t.me, dst, src)
 }

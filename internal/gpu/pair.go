@@ -113,7 +113,7 @@ func (s *session) formPair(ctx context.Context, peer int, result *pairing) error
 		return errors.Join(err, own.Close())
 	}
 	s.noteSharing(&theirs.card)
-	d.hold(theirs.card.process)
+	d.imports.hold(theirs.card.process)
 	p := &pair{peer: peer, process: theirs.card.process, sameContext: theirs.card.sameContext(&d.card), pages: own}
 	p.otherGPU = theirs.card.gpu != d.card.gpu
 	guards, why := s.reach(&theirs)
@@ -140,7 +140,7 @@ func (s *session) formPair(ctx context.Context, peer int, result *pairing) error
 		if guards.hold != nil {
 			err = errors.Join(err, guards.hold.Close())
 		}
-		return errors.Join(err, p.pages.Close(), d.drop(p.process))
+		return errors.Join(err, p.pages.Close(), d.imports.drop(p.process))
 	}
 	p.pages.hide()
 	p.board, err = overlay[pairBoard](p.pages), s.keepGuards(guards)

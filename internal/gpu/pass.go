@@ -89,22 +89,6 @@ func (t *team) lend(l *lane, p *pass, r region, stage bool) loan {
 	return loan{l.stagingBuffer(min(bytes, r.bytes), t.sameContext), true}
 }
 
-// runs visits the runs of bytes that a piece has in one of this mate's buffers, which holds a window, with their
-// offsets there and in the staging buffer.
-func (t *team) runs(p *pass, holds, piece window, blocked bool, size int, visit func(at, staged driver.Ptr, bytes int)) {
-	switch {
-	case !blocked:
-		visit(driver.Ptr((piece.from-holds.from)*size), 0, piece.clip(p.blocks.of(t.mates[t.me].rank))*size)
-	case piece.from == holds.from && piece.to >= min(holds.to, p.blocks.longest()):
-		visit(0, 0, p.blocks.before(p.ranks, piece)*size)
-	default:
-		for rank := range p.ranks {
-			at, staged := p.blocks.before(rank, holds)+piece.from-holds.from, p.blocks.before(rank, piece)
-			visit(driver.Ptr(at*size), driver.Ptr(staged*size), piece.clip(p.blocks.of(rank))*size)
-		}
-	}
-}
-
 // arrive posts for the next pass. It returns the workers if this mate is one of them.
 func (t *team) arrive(l *lane, mine *post, patience time.Duration) crew {
 	b := t.board
@@ -130,7 +114,7 @@ func (t *team) readPosts(l *lane, worker bool) {
 				t.staged[side] |= 1 << i
 			}
 			if worker {
-				addr, err := s.device.resolve(t.mates[i].process, &lent.ref)
+				addr, err := s.device.imports.resolve(t.processes[i], &lent.ref)
 				t.operands(side)[i] = operand{addr, everything}
 				l.check(err)
 			}
@@ -205,13 +189,6 @@ func (t *team) meetInCapture(l *lane, mine *post) crew {
 	l.flag(t.flags, 0)
 	meet()
 	return workers
-}
-
-func (t *team) firstOnGPUs() (first crew) {
-	for _, m := range t.mates {
-		first |= 1 << m.gpu
-	}
-	return first
 }
 
 // replayPiece is runPiece for a graph, which has a ready flag and a done flag between each worker and each mate.

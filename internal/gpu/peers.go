@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"sync"
 
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/gpu/driver"
@@ -73,8 +72,8 @@ func (t *team) sharePeerBuffers(ctx context.Context) (err error) {
 	if err != nil || slices.ContainsFunc(t.mates, func(m mate) bool { return all[m.rank].addr == 0 }) {
 		return err
 	}
-	for _, m := range t.mates {
-		if err := b.open(d, m.process, &all[m.rank]); err != nil {
+	for i, m := range t.mates {
+		if err := b.open(d, t.processes[i], &all[m.rank]); err != nil {
 			return fmt.Errorf("mapping the GPU memory of rank %d: %w", m.rank, err)
 		}
 	}
@@ -90,7 +89,7 @@ func (b *peerBuffers) allocate(d *Device) (own ref, err error) {
 	if err != nil {
 		return ref{}, err
 	}
-	release, _ := localBuffers.use(r.in.ID, r.addr, d.driver)
+	release, _ := useLocal(r.in.ID, r.addr, d.driver)
 	own, b.releases = ref{addr: r.addr, in: r.in}, append(b.releases, release)
 	if err = d.driver.Upload(d.setup, r.addr, make([]byte, peerHeaderBytes)); err == nil && d.card.gates.in.ID != 0 {
 		own.handle, err = d.driver.Export(r.addr)
@@ -102,7 +101,7 @@ func (b *peerBuffers) allocate(d *Device) (own ref, err error) {
 func (b *peerBuffers) open(d *Device, owner process, r *ref) (err error) {
 	addr, release, ok := r.addr, func() error { return nil }, true
 	if owner == d.card.process {
-		if release, ok = localBuffers.use(r.in.ID, r.addr, nil); !ok {
+		if release, ok = useLocal(r.in.ID, r.addr, nil); !ok {
 			return errGivenUp
 		}
 	} else if addr, err = d.driver.Map(&r.handle); err != nil {
@@ -112,49 +111,4 @@ func (b *peerBuffers) open(d *Device, owner process, r *ref) (err error) {
 	}
 	b.bases, b.releases = append(b.bases, addr), append(b.releases, release)
 	return nil
-}
-
-// localBuffers counts the users of this process's peer buffers, since freeing one waits only for its own GPU.
-var localBuffers = bufferUsers{byName: map[bufferName]*usedBuffer{}}
-
-type bufferUsers struct {
-	sync.Mutex
-	byName map[bufferName]*usedBuffer
-}
-
-type bufferName struct {
-	id   uint64
-	addr driver.Ptr
-}
-
-type usedBuffer struct {
-	owner driver.Driver
-	users int
-}
-
-// use counts a user in, unless the buffer is gone. The first names its owner, and the last to leave frees it.
-func (u *bufferUsers) use(id uint64, addr driver.Ptr, owner driver.Driver) (release func() error, ok bool) {
-	u.Lock()
-	defer u.Unlock()
-	name := bufferName{id, addr}
-	if owner != nil {
-		u.byName[name] = &usedBuffer{owner: owner}
-	}
-	b := u.byName[name]
-	if b == nil {
-		return nil, false
-	}
-	b.users++
-	return func() error {
-		u.Lock()
-		b.users--
-		last := b.users == 0
-		if last {
-			delete(u.byName, name)
-		}
-		if u.Unlock(); !last {
-			return nil
-		}
-		return b.owner.Free(addr)
-	}, true
 }

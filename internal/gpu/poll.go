@@ -38,12 +38,3 @@ func (p *poller) pause() time.Duration {
 	}
 	return waited
 }
-
-func isClosed(c <-chan struct{}) bool {
-	select {
-	case <-c:
-		return true
-	default:
-		return false
-	}
-}

@@ -37,7 +37,7 @@ func (s *session) prove(ctx context.Context, peer int, c *card) (bool, error) {
 	rand.Read(mine.pattern[:])
 	copy(content, mine.pattern[:])
 	here := probeAt(d.card.gates.addr, mine.slot)
-	gates, err := d.resolve(c.process, &c.gates)
+	gates, err := d.imports.resolve(c.process, &c.gates)
 	if err = errors.Join(err, d.driver.Upload(d.setup, here, content)); err != nil {
 		return false, err
 	}

@@ -46,7 +46,7 @@ func (t *team) pull(l *lane, sig signature, p *pass, dst, src region) {
 		t.stage(l, p, src, slot, room, func(rail int) window { return p.rail(rail).part(i, length) }, &barrier)
 		batch := l.folds(p.spec, true)
 		batch.After(barrier)
-		t.addPulls(batch, p, results, slot, room, func(rail int) window { return p.rail(rail).part(i, length) })
+		t.addPulls(batch, p, results.addr, t.peers.bases, slot, room, func(rail int) window { return p.rail(rail).part(i, length) })
 		ends := p.last && i == pieces-1 && !dst.in.Foreign
 		if ends {
 			batch.Then(l.kernelEnding(t.peers.counter()))
@@ -82,31 +82,6 @@ func (t *team) stage(l *lane, p *pass, src region, slot driver.Ptr, room int, pi
 		}
 	}
 	l.check(batch.End())
-}
-
-// addPulls adds the moves that give this mate its results for a piece.
-func (t *team) addPulls(b batch, p *pass, results region, slot driver.Ptr, room int, piece func(rail int) window) {
-	dst, src := t.dst[:len(t.mates)], t.src[:len(t.mates)]
-	clear(dst)
-	dst[t.me] = operand{results.addr, everything}
-	if p.outward() {
-		for rail := range p.rails {
-			clear(src)
-			src[rail] = operand{t.peers.bases[rail] + slot, piece(rail)}
-			t.addWindow(b, p, piece(rail), 1<<t.me, dst, src)
-		}
-		return
-	}
-	rail := 0
-	if p.inward {
-		rail, dst[t.me].holds = t.me, p.rail(t.me)
-	}
-	for i, m := range t.mates {
-		if src[i] = (operand{}); !p.rooted || m.rank == p.root {
-			src[i] = operand{t.peers.bases[i] + slot + driver.Ptr(rail*room), piece(rail)}
-		}
-	}
-	t.addWindow(b, p, piece(rail), 1<<t.me, dst, src)
 }
 
 // leastSharedBytes is about what NVLink carries in the time of a second barrier. It has not been tuned on real peers.

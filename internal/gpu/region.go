@@ -1,7 +1,6 @@
 package gpu
 
 import (
-	"errors"
 	"fmt"
 
 	"github.com/tutti/tutti/internal/gpu/driver"
@@ -18,32 +17,12 @@ func (r region) slice(offset, bytes int) region {
 	return region{r.addr + driver.Ptr(offset), bytes, r.in}
 }
 
-func (d *Device) alloc(bytes int) (region, error) {
-	p, err := d.driver.Alloc(bytes)
-	if err != nil {
-		return region{}, fmt.Errorf("allocating %d bytes on %v: %w", bytes, d, err)
-	}
-	return d.find(p, bytes)
-}
-
-// allocFrom returns new memory that holds content for every stream.
-func (d *Device) allocFrom(content []byte) (region, error) {
-	r, err := d.alloc(len(content))
-	if err != nil {
-		return r, err
-	}
-	if err := d.driver.Upload(d.setup, r.addr, content); err != nil {
-		return region{}, errors.Join(err, d.driver.Free(r.addr))
-	}
-	return r, nil
-}
-
-// find looks a run of bytes up, and refuses one on which a kernel would fault.
-func (d *Device) find(addr driver.Ptr, bytes int) (region, error) {
+// findRegion looks a run of bytes up, and refuses one on which a kernel would fault.
+func findRegion(drv driver.Driver, addr driver.Ptr, bytes int) (region, error) {
 	if bytes == 0 {
 		return region{}, nil
 	}
-	in, err := d.driver.Find(addr)
+	in, err := drv.Find(addr)
 	switch {
 	case err != nil:
 		return region{}, err

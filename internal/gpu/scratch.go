@@ -29,7 +29,7 @@ func (l *lane) reachable(r region, sameContext bool) (ref, bool) {
 	} else if sameContext && !r.in.Foreign {
 		return ref{addr: r.addr}, true
 	}
-	exported, err := l.session.device.export(r)
+	exported, err := l.session.device.exports.export(r)
 	return exported, err == nil
 }
 
@@ -165,7 +165,7 @@ func (a *arena) drop(l *lane, first int) (err error) {
 			err = errors.Join(err, b.pages.Close())
 		} else {
 			err = errors.Join(err, l.driver.Free(b.addr))
-			l.session.device.exports.stale.Store(true)
+			l.session.device.exports.noteFree()
 		}
 	}
 	a.blocks = a.blocks[:first]

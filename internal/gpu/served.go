@@ -13,14 +13,12 @@ import (
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu/driver"
-	"github.com/tutti/tutti/internal/gpu/remote"
-	"github.com/tutti/tutti/internal/gpu/remote/protocol"
 )
 
 // A party stands in for the board of a team or a pair whose GPUs are those of one server. Each rank sends its part of
 // a pass there, in one message that it does not wait for. The server matches the parts, and launches the kernels.
 type party struct {
-	*remote.Group
+	driver.Group
 	ranks   []int // of a team's mates, or a pair's peer
 	pair    bool
 	failed  atomic.Bool
@@ -39,7 +37,7 @@ func (s *session) join(ranks []int, pair bool, offers ...offer) (_ *party, err e
 		name.Write(buffer.Raw([]uint64{uint64(o.card.ordinal), o.key}))
 	}
 	p := &party{ranks: ranks, pair: pair, numbers: map[route]uint64{}}
-	if p.Group, err = s.device.server.Join([16]byte(name.Sum(nil)), func(why *protocol.Cancelled) { s.cancelled(p, why) }); err != nil {
+	if p.Group, err = s.device.server.Join([16]byte(name.Sum(nil)), func(why *driver.Cancellation) { s.cancelled(p, why) }); err != nil {
 		return nil, err
 	}
 	s.mu.Lock()
@@ -92,7 +90,7 @@ func (s *session) pairOnServer(ctx context.Context, peer int, result *pairing) e
 }
 
 func (s *session) sharesServer(o *offer) bool {
-	return o.card.worker == s.device.server.Worker() && s.device.server.Reach(o.card.ordinal) == nil
+	return o.card.worker == s.device.server.Worker() && s.device.driver.Reach(o.card.ordinal) == nil
 }
 
 func (s *session) partyWith(peer int) *party {
@@ -104,12 +102,12 @@ func (s *session) partyWith(peer int) *party {
 	return nil
 }
 
-func rangeOf(r region) protocol.Range { return protocol.Range{Addr: r.addr, Bytes: r.bytes} }
+func rangeOf(r region) driver.Range { return driver.Range{Addr: r.addr, Bytes: r.bytes} }
 
 // meet is run for a team with a party.
 func (t *team) meet(l *lane, sig signature, p *pass, dst, src region) {
 	t.passes++
-	part := protocol.Part{
+	part := driver.Part{
 		Group: t.party.ID(), Number: t.passes, Member: t.me, Members: len(t.mates),
 		Signature: buffer.Raw([]signature{sig}), Dst: rangeOf(dst), Src: rangeOf(src),
 	}
@@ -121,17 +119,17 @@ func (t *team) meet(l *lane, sig signature, p *pass, dst, src region) {
 		part.In, part.Out, part.Op, part.Divide = p.spec.In, p.spec.Out, p.spec.Op, p.spec.Divide
 		t.addMoves((*moves)(&part.Moves), p, p.window, 1)
 	}
-	l.meet([]protocol.Part{part})
+	l.meet([]driver.Part{part})
 }
 
-func (l *lane) meet(parts []protocol.Part) {
+func (l *lane) meet(parts []driver.Part) {
 	if len(parts) > 0 && l.flush() {
 		l.check(l.session.device.server.Meet(l.stream.handle, parts))
 	}
 }
 
 // moves takes the moves of a pass whose addresses only name a mate, from the bit mateShift up, and an offset.
-type moves []protocol.Move
+type moves []driver.Move
 
 const mateShift = 56
 
@@ -142,7 +140,7 @@ func (m *moves) Add(dsts, srcs []driver.Ptr, count int) {
 		}
 		return mates, offset
 	}
-	move := protocol.Move{Count: count}
+	move := driver.Move{Count: count}
 	move.Dsts, move.DstAt = split(dsts)
 	move.Srcs, move.SrcAt = split(srcs)
 	if count > 0 {
@@ -154,15 +152,15 @@ func (m *moves) Add(dsts, srcs []driver.Ptr, count int) {
 type slip struct{ count, typ, tag, from int }
 
 // part returns this rank's part of a message within a pair.
-func (s *session) part(p *party, t transfer) protocol.Part {
+func (s *session) part(p *party, t transfer) driver.Part {
 	s.mu.Lock()
 	p.numbers[t.route]++
-	part := protocol.Part{Group: p.ID(), Channel: uint64(t.tag) << 1, Number: p.numbers[t.route], Members: 2}
+	part := driver.Part{Group: p.ID(), Channel: uint64(t.tag) << 1, Number: p.numbers[t.route], Members: 2}
 	s.mu.Unlock()
 	from, to := s.comm.Rank(), t.peer
 	if t.send {
 		part.Src, part.In, part.Out = rangeOf(t.region), elem.Uint8, elem.Uint8
-		part.Moves = []protocol.Move{{Dsts: 1 << 1, Srcs: 1 << 0, Count: t.bytes}}
+		part.Moves = []driver.Move{{Dsts: 1 << 1, Srcs: 1 << 0, Count: t.bytes}}
 	} else {
 		part.Dst, part.Member, from, to = rangeOf(t.region), 1, to, from
 	}
@@ -178,7 +176,7 @@ func (s *session) part(p *party, t transfer) protocol.Part {
 }
 
 // cancelled hears from the server that a party's passes no longer run. It must not wait.
-func (s *session) cancelled(p *party, why *protocol.Cancelled) {
+func (s *session) cancelled(p *party, why *driver.Cancellation) {
 	p.failed.Store(true)
 	a, b := why.Members[0], why.Members[1]
 	if x, y, ok := decodeBoth[signature](why); ok && !p.pair && max(a, b) < len(p.ranks) {
@@ -197,7 +195,7 @@ func (s *session) cancelled(p *party, why *protocol.Cancelled) {
 	}
 }
 
-func decodeBoth[T any](why *protocol.Cancelled) (x, y T, ok bool) {
+func decodeBoth[T any](why *driver.Cancellation) (x, y T, ok bool) {
 	both := make([]T, 2)
 	ok = len(why.Signatures[0]) == sizeOf[T]() && len(why.Signatures[1]) == sizeOf[T]()
 	copy(buffer.Raw(both), slices.Concat(why.Signatures[:]...))

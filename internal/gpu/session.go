@@ -270,10 +270,19 @@ func (s *session) free() (err error) {
 		err = errors.Join(err, g.hold.Close())
 	}
 	for _, p := range pairs {
-		err = errors.Join(err, p.pages.Close(), s.device.drop(p.process))
+		err = errors.Join(err, p.pages.Close(), s.device.imports.drop(p.process))
 	}
 	if team != nil {
 		err = errors.Join(err, team.close())
 	}
 	return err
+}
+
+func isClosed(c <-chan struct{}) bool {
+	select {
+	case <-c:
+		return true
+	default:
+		return false
+	}
 }

@@ -8,18 +8,14 @@ import (
 
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/fault"
-	"github.com/tutti/tutti/internal/gpu/driver"
 )
-
-// maxMates is the most ranks of a team. A set of them fits half a word, and a move among them one launch.
-const maxMates = 32
 
 // A team is ranks of one host that can all use each other's GPU memory.
 type team struct {
+	layout
+	processes   []process // of the mates
 	session     *session
-	mates       []mate // by rank; the first is the leader
-	me          int    // index into mates
-	sameContext bool   // all are in this process and on this GPU
+	sameContext bool // all are in this process and on this GPU
 	severalGPUs bool
 	pages       *pages
 	board       *board
@@ -33,18 +29,9 @@ type team struct {
 	contiguous bool       // each team's ranks are consecutive
 
 	passes uint64
-	missed bool // this mate was no worker in the last pass
-	dst    [maxMates]operand
-	src    [maxMates]operand
-	staged [2]crew                 // the mates whose dst, and whose src, is a staging buffer
-	flags  flagsRef                // of a captured pass
-	space  [2][maxMates]driver.Ptr // for addMoves
-}
-
-type mate struct {
-	rank    int
-	process process
-	gpu     int // the index of the first mate on the same GPU
+	missed bool     // this mate was no worker in the last pass
+	staged [2]crew  // the mates whose dst, and whose src, is a staging buffer
+	flags  flagsRef // of a captured pass
 }
 
 // An offer is what a rank tells those with which it may share GPU memory.
@@ -100,8 +87,8 @@ func (t *team) form(ctx context.Context) error {
 	}
 	for rank, o := range offers {
 		if s.noteSharing(&o.card); s.near(rank) {
-			s.device.hold(o.card.process)
-			defer s.device.drop(o.card.process)
+			s.device.imports.hold(o.card.process)
+			defer s.device.imports.drop(o.card.process)
 		}
 	}
 	if err := s.pairEarly(ctx); err != nil {
@@ -257,9 +244,9 @@ func (t *team) enlist(offers []offer, teamOf []int) (err error) {
 		if rank == me {
 			t.me = len(t.mates)
 		}
-		d.hold(o.card.process)
+		d.imports.hold(o.card.process)
 		gpus = append(gpus, o.card.gpu)
-		t.mates = append(t.mates, mate{rank, o.card.process, slices.Index(gpus, o.card.gpu)})
+		t.mates, t.processes = append(t.mates, mate{rank, slices.Index(gpus, o.card.gpu)}), append(t.processes, o.card.process)
 		t.severalGPUs = t.severalGPUs || o.card.gpu != d.card.gpu
 		t.sameContext = t.sameContext && o.card.sameContext(&d.card)
 		if d.server == nil && rank != me && t.session.pairWith(rank) == nil && err == nil {
@@ -279,8 +266,8 @@ func (t *team) close() error {
 	if t.peers != nil {
 		err = errors.Join(err, t.peers.close())
 	}
-	for _, m := range t.mates {
-		err = errors.Join(err, t.session.device.drop(m.process))
+	for _, p := range t.processes {
+		err = errors.Join(err, t.session.device.imports.drop(p))
 	}
 	return err
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/cudart"
+	"github.com/tutti/tutti/internal/devices"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu"
 	"github.com/tutti/tutti/internal/reduce"
@@ -30,7 +31,7 @@ func placeOf(p *C.tutti_place) (place, error) {
 	if p == nil || p.on_gpu == 0 {
 		return place{}, nil
 	}
-	device, err := gpu.Open(int(p.device))
+	device, err := devices.Open(int(p.device))
 	if err != nil {
 		return place{}, refusal{err}
 	}

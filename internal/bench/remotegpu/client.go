@@ -17,7 +17,7 @@ import (
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/cuda"
 	"github.com/tutti/tutti/internal/bench"
-	"github.com/tutti/tutti/internal/gpu/remote"
+	"github.com/tutti/tutti/internal/remotegpu"
 )
 
 //go:generate ../../../scripts/ptx kernels.cu
@@ -54,7 +54,7 @@ func play(role string, o options, out io.Writer) (err error) {
 	if err != nil {
 		return err
 	}
-	if maps, _ := os.ReadFile("/proc/self/maps"); remote.Wanted() && bytes.Contains(maps, []byte("libcuda")) {
+	if maps, _ := os.ReadFile("/proc/self/maps"); remotegpu.Wanted() && bytes.Contains(maps, []byte("libcuda")) {
 		return errors.New("a client of the server has loaded the driver")
 	}
 	return c.out.Encode(result)

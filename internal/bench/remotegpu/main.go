@@ -17,7 +17,7 @@ import (
 
 	"github.com/tutti/tutti/internal/bench"
 	"github.com/tutti/tutti/internal/gpu/driver"
-	"github.com/tutti/tutti/internal/gpu/remote/server"
+	"github.com/tutti/tutti/internal/remotegpu/server"
 )
 
 // options are the same for all processes.

@@ -10,10 +10,10 @@ import (
 	"testing"
 
 	"github.com/tutti/tutti/internal/buffer"
-	"github.com/tutti/tutti/internal/gpu"
+	"github.com/tutti/tutti/internal/devices"
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/gputest"
-	"github.com/tutti/tutti/internal/gpu/remote"
+	"github.com/tutti/tutti/internal/remotegpu"
 )
 
 var fake = &gputest.Host{Kernels: map[string]gputest.Kernel{
@@ -28,8 +28,8 @@ func TestMain(m *testing.M) {
 		return
 	}
 	var err error
-	if own, _ := fake.Open(0); !remote.Wanted() {
-		err = gpu.Adopt(own)
+	if own, _ := fake.Open(0); !remotegpu.Wanted() {
+		err = devices.Adopt(own)
 	}
 	if err == nil {
 		err = execute(fake, os.Args[1:], os.Stdout)

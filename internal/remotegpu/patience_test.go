@@ -1,0 +1,150 @@
+//go:build linux && !tutti_static
+
+package remotegpu_test
+
+import (
+	"errors"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/remotegpu/protocol"
+	"github.com/tutti/tutti/internal/remotegpu/server"
+)
+
+// The server would stop reading before the stream is released, or the client would keep all its copies.
+func TestCallerWaitsWhenFarAheadOfAStream(t *testing.T) {
+	for _, c := range []struct{ bytes, calls, mostAhead int }{{16 << 10, 1000, 512}, {64 * mib, 9, 8}} {
+		u := dial(t, serve(t).Config, "job")
+		p, other, data := u.alloc(c.bytes), u.stream(), make([]byte, c.bytes)
+		release := u.holdUp(0)
+		var queued atomic.Int64
+		var caller sync.WaitGroup
+		caller.Go(func() {
+			for i := range c.calls {
+				if data[0] = byte(i); u.UploadAsync(0, p, data) == nil {
+					queued.Add(1)
+				}
+			}
+		})
+		for before := int64(-1); queued.Load() != before || before < int64(c.mostAhead/2); time.Sleep(200 * time.Millisecond) {
+			before = queued.Load()
+		}
+		if ahead := int(queued.Load()); ahead > c.mostAhead {
+			t.Errorf("%d uploads of %d bytes wait, want at most %d", ahead, c.bytes, c.mostAhead)
+		}
+		u.expect(other, p, word(0))
+		release()
+		caller.Wait()
+		u.expect(0, p, []byte{byte(c.calls - 1)})
+	}
+}
+
+func TestTooMuchBehindManyStreamsIsAnError(t *testing.T) {
+	t.Parallel()
+	config := serve(t).Config
+	config.Timeout = 3 * time.Second
+	u := dial(t, config, "job")
+	data := make([]byte, 16<<10)
+	p := u.alloc(len(data))
+	for range 40 {
+		s, err := u.NewStream(false)
+		released := make(chan struct{})
+		defer close(released)
+		if err == nil {
+			err = u.Call(s, func(error) { <-released })
+		}
+		for i := 0; i < 450 && err == nil; i++ {
+			err = u.UploadAsync(s, p, data)
+		}
+	}
+	refused(t, second(u.Alloc(1)), protocol.Unavailable, "more than 256 MiB of calls")
+}
+
+func TestUploadsThatHoldUpOtherStreamsAreNamed(t *testing.T) {
+	t.Parallel()
+	s := serve(t)
+	for _, c := range []struct{ bytes, calls int }{{9 * mib, 1}, {8, 300}} {
+		config := s.Config
+		config.Timeout = 3 * time.Second
+		log := logged(&config)
+		u, mate := dial(t, config, "job"), dial(t, s.Config, "job")
+		advance := mate.kernel("advance")
+		flag, p, data := u.alloc(8), u.alloc(c.bytes), noise(c.bytes)
+		u.must(u.Upload(0, p, make([]byte, c.bytes))) // pinning the staging memory may wait for kernels
+		u.launch(0, u.kernel("await"), flag)
+		ended := make(chan error)
+		go func() {
+			var err error
+			for range c.calls {
+				err = errors.Join(err, u.UploadAsync(0, p, data))
+			}
+			ended <- errors.Join(err, u.Sync(0))
+		}()
+		select {
+		case line := <-log:
+			if !strings.Contains(line, "behind a running kernel") {
+				t.Errorf("got the warning %s", line)
+			}
+		case err := <-ended:
+			t.Fatalf("%d uploads of %d bytes ended with no warning (%v)", c.calls, c.bytes, err)
+		}
+		mate.launch(0, advance, flag, 1)
+		u.must(mate.Sync(0), <-ended)
+		u.expect(0, p, data)
+	}
+}
+
+func TestSilentClientIsDroppedBehindAKernelWithoutEnd(t *testing.T) {
+	t.Parallel()
+	s := serve(t)
+	config := s.Config
+	addr, cut := cable(t, config.Addr)
+	config.Addr, config.Timeout = addr, 3*time.Second
+	u, mate := dial(t, config, "job"), dial(t, s.Config, "job")
+	spare := u.alloc(8)
+	mate.launch(0, mate.kernel("await"), mate.alloc(8))
+	s.Await(t, "the launch", func(s server.Status) bool { return s.Jobs[0].Kernels == 1 })
+	u.must(u.Free(spare)) // the driver waits for that kernel
+	time.Sleep(config.Timeout + time.Second/2)
+	u.must(u.Err())
+	cut.toServer.Store(true)
+	refused(t, second(u.Alloc(1)), protocol.Unavailable, "has dropped this process: it gave no sign of life for 3s")
+	s.Await(t, "its end", func(s server.Status) bool { return s.Jobs[0].Clients == 1 })
+}
+
+func TestFrozenClientIsDroppedWithItsCallsUnread(t *testing.T) {
+	t.Parallel()
+	s := serve(t)
+	config := s.Config
+	addr, cut := cable(t, config.Addr)
+	config.Addr, config.Timeout = addr, 3*time.Second
+	u, mate := dial(t, config, "job"), dial(t, s.Config, "job")
+	spare, p := u.alloc(8), u.alloc(32*mib)
+	mate.launch(0, mate.kernel("await"), mate.alloc(8))
+	s.Await(t, "the launch", func(s server.Status) bool { return s.Jobs[0].Kernels == 1 })
+	u.must(u.Free(spare)) // the driver waits for that kernel
+	go u.UploadAsync(0, p, make([]byte, 32*mib))
+	time.Sleep(config.Timeout * 3 / 2) // a live client takes the filler
+	u.must(u.Err())
+	cut.frozen.Store(true)
+	s.Await(t, "its end", func(s server.Status) bool { return s.Jobs[0].Clients == 1 })
+}
+
+func TestFaultEndsTheWaitForItsRank(t *testing.T) {
+	s := serve(t)
+	faulty, mate := dial(t, s.Config, "job"), dial(t, s.Config, "job")
+	group, err := mate.Join([16]byte{}, func(*driver.Cancellation) {})
+	mate.must(err, mate.Meet(0, []protocol.Part{{Group: group.ID(), Members: 2}}))
+	waited := make(chan error)
+	go func() { waited <- mate.Sync(0) }()
+	for group.Late() == 0 {
+		time.Sleep(10 * time.Millisecond)
+	}
+	faulty.launch(0, faulty.kernel("advance"), 0x1000, 1)
+	refused(t, faulty.Sync(0), illegalAddress, "illegal memory access")
+	refused(t, <-waited, illegalAddress, "illegal memory access")
+}

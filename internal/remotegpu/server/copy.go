@@ -1,0 +1,203 @@
+package server
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/job/wire"
+	"github.com/tutti/tutti/internal/remotegpu/protocol"
+)
+
+// staging is the pinned memory through which a guest's payloads pass. It goes to the job's next guest, since
+// unpinning would wait for all streams.
+type staging struct{ small, large chan chunk }
+
+type chunk struct {
+	mem  []byte
+	addr driver.Ptr
+	home chan chunk
+}
+
+const (
+	smallChunk, smallChunks = 4 << 10, 256
+	largeChunks             = 32
+	downloadChunks          = 4 // the most that one download takes
+)
+
+func (w *worker) takeStaging(d *device) (*staging, error) {
+	w.mu.Lock()
+	if n := len(w.staging); n > 0 {
+		defer w.mu.Unlock()
+		s := w.staging[n-1]
+		w.staging = w.staging[:n-1]
+		return s, nil
+	}
+	w.mu.Unlock()
+	mem, err := unix.Mmap(-1, 0, smallChunk*smallChunks+protocol.MaxPayload*largeChunks, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
+	if err != nil {
+		return nil, protocol.Errorf(protocol.OutOfMemory, "the GPU server has no host memory for copies: %v", err)
+	}
+	addr, err := d.Pin(mem)
+	if err != nil {
+		return nil, errors.Join(d.failed(err), unix.Munmap(mem))
+	}
+	cut := func(count, size int) chan chunk {
+		home := make(chan chunk, count)
+		for range count {
+			home <- chunk{mem[:size], addr, home}
+			mem, addr = mem[size:], addr+driver.Ptr(size)
+		}
+		return home
+	}
+	return &staging{cut(smallChunks, smallChunk), cut(largeChunks, protocol.MaxPayload)}, nil
+}
+
+func (w *worker) keepStaging(s *staging) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if s != nil {
+		w.staging = append(w.staging, s)
+	}
+}
+
+// takeChunk waits for a chunk, which only the GPU and the network can keep from it.
+func (g *guest) takeChunk(bytes int) (chunk, error) {
+	from := g.staging.large
+	if bytes <= smallChunk {
+		from = g.staging.small
+	}
+	var c chunk
+	select {
+	case c = <-from:
+	default:
+		defer g.warnOfStall().Stop()
+		select {
+		case c = <-from:
+		case <-g.conn.Closed():
+			return chunk{}, net.ErrClosed
+		}
+	}
+	c.mem = c.mem[:bytes]
+	return c, nil
+}
+
+func (c chunk) giveBack() { c.home <- c }
+
+// streamFor returns the stream of a call on blocks of the guest's memory.
+func (g *guest) streamFor(id protocol.ID, blocks ...driver.Block) (*stream, error) {
+	for _, b := range blocks {
+		if err := g.memory.Check(b); err != nil {
+			return nil, err
+		}
+	}
+	return lookUp[*stream](g, id)
+}
+
+// stagedStreamFor is streamFor for a call that needs chunks.
+func (g *guest) stagedStreamFor(id protocol.ID, b driver.Block) (*stream, error) {
+	s, err := g.streamFor(id, b)
+	if err == nil && g.staging == nil {
+		g.staging, err = g.worker.takeStaging(s.device)
+	}
+	return s, err
+}
+
+func (g *guest) fill(m *protocol.Fill) error {
+	s, err := g.streamFor(m.Stream, m.Dst)
+	if err == nil {
+		s.submitWork(0, func() error { return s.device.Fill2D(s.handle, m.Dst, m.Value) }, m.Dst.Addr)
+	}
+	return err
+}
+
+func (g *guest) copy(m *protocol.Copy) error {
+	s, err := g.streamFor(m.Stream, m.Dst, driver.Block{Addr: m.Src, Width: m.Dst.Width, Rows: m.Dst.Rows, Pitch: m.SrcPitch})
+	if err == nil {
+		s.submitWork(0, func() error { return s.device.Copy2D(s.handle, m.Dst, m.Src, m.SrcPitch) }, m.Dst.Addr, m.Src)
+	}
+	return err
+}
+
+func (g *guest) upload(m *protocol.Upload) error {
+	s, err := g.stagedStreamFor(m.Stream, m.Dst)
+	if err != nil {
+		return err
+	} else if m.Dst.Width*m.Dst.Rows != g.unread {
+		return fmt.Errorf("%w: %d bytes for %d rows of %d", wire.ErrMalformed, g.unread, m.Dst.Rows, m.Dst.Width)
+	}
+	bytes := g.unread
+	read, kept := g.readPayload, 0
+	if !s.idle() { // the payload must not keep a chunk from other streams meanwhile
+		payload := make([]byte, bytes)
+		if err := g.readPayload(payload); err != nil {
+			return err
+		}
+		read, kept = func(b []byte) error { copy(b, payload); return nil }, bytes
+	}
+	s.submitWork(kept, func() error {
+		c, err := g.takeChunk(bytes)
+		if err != nil {
+			return err
+		}
+		defer s.after(func(error) { c.giveBack() })
+		if err := read(c.mem); err != nil {
+			return err
+		}
+		return s.device.Copy2D(s.handle, m.Dst, c.addr, m.Dst.Width)
+	}, m.Dst.Addr)
+	return nil
+}
+
+// download holds its stream until all data has been sent, so that no answer overtakes it, from any stream that follows.
+func (g *guest) download(m *protocol.Download, ticket uint64) error {
+	s, err := g.stagedStreamFor(m.Stream, m.Src)
+	if err != nil {
+		return err
+	}
+	s.submit(0, func() {
+		s.hold()
+		go func() {
+			defer s.resume()
+			queueErr := s.queueDownload(m.Src, ticket)
+			s.mu.Lock()
+			s.using = nil // the answer lets the client free it
+			s.mu.Unlock()
+			sent := make(chan struct{})
+			s.after(func(err error) {
+				s.answer(ticket, cmp.Or(s.device.failed(queueErr), err))
+				close(sent)
+			})
+			<-sent
+		}()
+	}, m.Src.Addr)
+	return errAnswersLater
+}
+
+func (s *stream) queueDownload(src driver.Block, ticket uint64) error {
+	taken := make(chan struct{}, downloadChunks)
+	for piece := range protocol.Pieces(src) {
+		taken <- struct{}{}
+		c, err := s.guest.takeChunk(piece.Width * piece.Rows)
+		if err != nil {
+			return err
+		}
+		s.catchUp()
+		queueErr := s.device.Copy2D(s.handle, driver.Block{Addr: c.addr, Width: piece.Width, Rows: piece.Rows, Pitch: piece.Width}, piece.Addr, piece.Pitch)
+		s.after(func(err error) {
+			if queueErr == nil && err == nil {
+				s.guest.conn.Send(ticket, &protocol.Data{}, c.mem)
+			}
+			c.giveBack()
+			<-taken
+		})
+		if queueErr != nil || s.guest.gone.Load() {
+			return queueErr
+		}
+	}
+	return nil
+}

@@ -1,0 +1,194 @@
+package server
+
+import (
+	"bytes"
+	"debug/elf"
+	"encoding/binary"
+	"slices"
+	"sync"
+
+	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/job/wire"
+	"github.com/tutti/tutti/internal/remotegpu/protocol"
+)
+
+type module struct {
+	guest     *guest
+	id        protocol.ID
+	device    *device
+	bytes     int // charged to the quota
+	functions []protocol.ID
+
+	mu     sync.RWMutex // keeps it loaded during a launch
+	handle driver.Module
+}
+
+type function struct {
+	module *module
+	handle driver.Function
+	params []driver.Param
+}
+
+func (*function) destroy() {}
+
+func (m *module) destroy() {
+	g := m.guest
+	for _, id := range m.functions {
+		if f, ok := g.objects[id].(*function); ok && f.module == m {
+			delete(g.objects, id)
+		}
+	}
+	g.memory.Remove(m.id)
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	_ = m.device.Unload(m.handle) // it fails only after a fault, which other calls report
+	m.handle = 0
+	g.worker.refund(m.bytes)
+}
+
+func (g *guest) extendImage() error {
+	have := len(g.image)
+	if have+g.unread > protocol.MaxImage {
+		return wire.ErrMalformed
+	}
+	g.image = slices.Grow(g.image, g.unread)[:have+g.unread]
+	return g.readPayload(g.image[have:])
+}
+
+func (g *guest) load(m *protocol.Load) error {
+	image := g.image
+	g.image = nil
+	return g.add(m.ID, func() (object, error) {
+		d, err := g.worker.device(m.Device)
+		if err != nil {
+			return nil, err
+		} else if !whole(image) {
+			return nil, protocol.Errorf(protocol.InvalidImage, "the module of %d bytes is cut short, or is no PTX, cubin or fat binary", len(image))
+		} else if err := g.worker.charge(len(image)); err != nil {
+			return nil, err
+		}
+		handle, err := d.Load(image)
+		if err != nil {
+			g.worker.refund(len(image))
+		}
+		return &module{guest: g, id: m.ID, device: d, bytes: len(image), handle: handle}, d.failed(err)
+	})
+}
+
+// whole reports whether an image is as long as its headers say. The driver is not told its length.
+func whole(image []byte) bool {
+	const fatBinary, fatWrapper = "\x50\xed\x55\xba", "\xb1\x43\x62\x46"
+	order, size := binary.LittleEndian, uint64(len(image))
+	within := func(offset, length uint64) bool { return offset <= size && length <= size-offset }
+	switch {
+	case bytes.HasPrefix(image, []byte(fatWrapper)): // it holds only a pointer
+		return false
+	case bytes.HasPrefix(image, []byte(fatBinary)):
+		return size >= 16 && within(uint64(order.Uint16(image[6:])), order.Uint64(image[8:]))
+	case !bytes.HasPrefix(image, []byte(elf.ELFMAG)):
+		return size > 0
+	}
+	var h elf.Header64
+	if _, err := binary.Decode(image, order, &h); err != nil ||
+		!within(h.Phoff, uint64(h.Phnum)*uint64(h.Phentsize)) || !within(h.Shoff, uint64(h.Shnum)*uint64(h.Shentsize)) {
+		return false
+	}
+	for i := range uint64(h.Shnum) {
+		var s elf.Section64
+		_, err := binary.Decode(image[h.Shoff+i*uint64(h.Shentsize):], order, &s)
+		// NVIDIA's own types include some for memory that the file does not hold.
+		if stored := elf.SectionType(s.Type) != elf.SHT_NOBITS && elf.SectionType(s.Type) < elf.SHT_LOPROC; err != nil || stored && !within(s.Off, s.Size) {
+			return false
+		}
+	}
+	return true
+}
+
+func (g *guest) findFunction(m *protocol.Function) (layout []uint64, err error) {
+	owner, err := lookUp[*module](g, m.Module)
+	if err != nil {
+		return nil, err
+	}
+	err = g.add(m.ID, func() (_ object, err error) {
+		f := &function{module: owner}
+		if f.handle, err = owner.device.Function(owner.handle, m.Name); err == nil {
+			f.params, err = owner.device.Params(f.handle)
+		}
+		if err != nil {
+			return nil, owner.device.failed(err)
+		} else if len(f.params) > protocol.MaxParams {
+			return nil, protocol.Errorf(protocol.NotSupported, "the kernel has %d parameters; they may take %d bytes", len(f.params), protocol.MaxParams)
+		}
+		for _, p := range f.params {
+			layout = append(layout, uint64(p.Offset), uint64(p.Size))
+		}
+		owner.functions = append(owner.functions, m.ID)
+		return f, nil
+	})
+	return layout, err
+}
+
+func (g *guest) findGlobal(m *protocol.Global) ([]uint64, error) {
+	owner, err := lookUp[*module](g, m.Module)
+	if err != nil {
+		return nil, err
+	}
+	addr, bytes, err := owner.device.Global(owner.handle, m.Name)
+	if err == nil {
+		g.memory.Add(protocol.Entry{Range: protocol.Range{Addr: addr, Bytes: bytes}, Device: owner.device.ordinal, Module: m.Module})
+	}
+	return []uint64{uint64(addr), uint64(bytes)}, owner.device.failed(err)
+}
+
+func (g *guest) attribute(m *protocol.Attribute) ([]uint64, error) {
+	f, err := lookUp[*function](g, m.Function)
+	if err != nil {
+		return nil, err
+	}
+	d, value := f.module.device, int(m.Value)
+	if m.Set {
+		err = d.SetFuncAttribute(f.handle, m.Which, value)
+	} else {
+		value, err = d.FuncAttribute(f.handle, m.Which)
+	}
+	return []uint64{uint64(value)}, d.failed(err)
+}
+
+func (g *guest) occupancy(m *protocol.Occupancy) ([]uint64, error) {
+	f, err := lookUp[*function](g, m.Function)
+	if err != nil {
+		return nil, err
+	}
+	blocks, err := f.module.device.Occupancy(f.handle, m.Threads, m.SharedBytes)
+	return []uint64{uint64(blocks)}, f.module.device.failed(err)
+}
+
+func (g *guest) launch(m *protocol.Launch) error {
+	s, err := lookUp[*stream](g, m.Stream)
+	if err != nil {
+		return err
+	}
+	f, err := lookUp[*function](g, m.Function)
+	if err != nil {
+		return err
+	} else if f.module.device != s.device {
+		return protocol.Errorf(protocol.InvalidHandle, "the kernel and the stream are on different GPUs")
+	} else if err := m.Check(f.params); err != nil {
+		return err
+	}
+	if n := len(f.params); n > 0 { // the driver refuses a struct's padding
+		m.Params = m.Params[:f.params[n-1].Offset+f.params[n-1].Size]
+	}
+	s.submitWork(len(m.Params), func() error {
+		f.module.mu.RLock()
+		defer f.module.mu.RUnlock()
+		if f.module.handle == 0 {
+			return protocol.Errorf(protocol.InvalidHandle, "the kernel's module was unloaded before the launch")
+		}
+		if g.worker.kernels.Add(1); m.Cooperative {
+			return s.device.LaunchCooperative(s.handle, f.handle, m.Grid, m.Params)
+		}
+		return s.device.Launch(s.handle, f.handle, m.Grid, m.Params)
+	})
+	return nil
+}

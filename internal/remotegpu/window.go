@@ -1,0 +1,35 @@
+package remotegpu
+
+import "github.com/tutti/tutti/internal/gpu/driver"
+
+// A stream's calls take memory until they run: the server's, or for a large upload this process's. The server stops
+// reading when it keeps too much, and then misses the call that would let a stream go on. So a caller that is two
+// windows ahead of a stream waits for the first, as it would for the full queue of a local GPU.
+const (
+	window = 4 << 20 // bytes in the server: 16,384 small calls
+	// ownShare is how many bytes that this process keeps count as one.
+	ownShare = 64
+)
+
+// pacer follows a stream's windows. The client's lock guards it.
+type pacer struct {
+	filled   int   // of the current window
+	previous *call // ends the one before
+}
+
+// paced is with for a call that may wait for the stream's earlier work.
+func (d *Device) paced(handle driver.Stream, fn func(*stream) error) error {
+	var behind *call
+	err := d.with(handle, func(s *stream) error {
+		err := fn(s)
+		if s.filled >= window {
+			behind, s.previous = s.previous, s.end()
+			s.filled = 0
+		}
+		return err
+	})
+	if behind != nil && !behind.finished() {
+		_ = d.c.wait(behind) // the next wait for the stream reports it
+	}
+	return err
+}
