@@ -13,6 +13,8 @@ import (
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/gpu/ipc"
+	"github.com/tutti/tutti/internal/gpu/mem"
 	"github.com/tutti/tutti/internal/plan"
 )
 
@@ -20,14 +22,14 @@ import (
 type Channels struct {
 	session *session
 	net     *comm.Comm // fails with the session's
-	window  region
-	table   region // a tutti::detail::Peer for each rank
-	inbox   *pages // a mailbox for each rank
+	window  mem.Region
+	table   mem.Region // a tutti::detail::Peer for each rank
+	inbox   *mem.Pages // a mailbox for each rank
 	copies  *copier
 	ports   []port
 	sizes   []int // of the ranks' windows
-	held    []process
-	relays  *switchboard // nil if all peers are mapped
+	held    []ipc.Process
+	relays  *relayHub // nil if all peers are mapped
 	proxy   *Proxy
 	warned  map[int]time.Time // when a wait for each rank was last logged
 	live    bool              // peers may have begun to use the window
@@ -49,7 +51,7 @@ type mailbox struct {
 // The other values of mailbox.left.
 const leftByClosing, leftByFailing = 1, 2
 
-func mailboxes(inbox *pages) []mailbox { return buffer.As[mailbox](inbox.mem) }
+func mailboxes(inbox *mem.Pages) []mailbox { return buffer.As[mailbox](inbox.Mem) }
 
 const (
 	channelSlots = 512
@@ -57,10 +59,10 @@ const (
 	peerArrived  = 16 // the offset of its field arrived
 )
 
-// A channelOffer is what a rank tells all others about its window.
-type channelOffer struct {
-	offer
-	window, table ref
+// A windowInfo is what a rank tells all others about its window.
+type windowInfo struct {
+	peerInfo
+	window, table ipc.Ref
 	size          int
 }
 
@@ -84,7 +86,7 @@ func (s *Stream) Connect(ctx context.Context, c *comm.Comm, window buffer.View) 
 	ch := &Channels{session: ss, warned: map[int]time.Time{}, left: make(chan struct{}), done: make(chan struct{})}
 	if ch.window, err = s.region("the window", window); err != nil {
 		return nil, s.refuse(c, err)
-	} else if ch.window.bytes > maxWindow || c.Size() > maxChannelRanks {
+	} else if ch.window.Bytes > maxWindow || c.Size() > maxChannelRanks {
 		return nil, fmt.Errorf("channels take windows of under 64 GiB, and at most %d ranks", maxChannelRanks)
 	}
 	if err = s.Sync(ctx); err == nil {
@@ -108,16 +110,16 @@ func (ch *Channels) open(ctx context.Context) (err error) {
 	if ch.table, err = d.alloc(size * peerBytes); err != nil {
 		return err
 	}
-	if ch.inbox, err = pinnedPages(d.driver, size*sizeOf[mailbox]()); err != nil {
+	if ch.inbox, err = mem.PinnedPages(d.driver, size*mem.SizeOf[mailbox]()); err != nil {
 		return err
 	}
 	if ch.copies, err = newCopier(d.driver); err != nil {
 		return err
 	}
-	mine := channelOffer{offer: ch.session.offer(ch.inbox), size: ch.window.bytes}
-	mine.window, _ = d.exports.export(ch.window) // peers relay to a window that they cannot map
-	mine.table, _ = d.exports.export(ch.table)
-	offers, err := allGather(ctx, ch.session.comm, mine)
+	mine := windowInfo{peerInfo: ch.session.peerInfo(ch.inbox), size: ch.window.Bytes}
+	mine.window, _ = d.exports.Export(ch.window) // peers relay to a window that they cannot map
+	mine.table, _ = d.exports.Export(ch.table)
+	peerInfos, err := allGather(ctx, ch.session.comm, mine)
 	if err != nil {
 		return err
 	}
@@ -125,27 +127,27 @@ func (ch *Channels) open(ctx context.Context) (err error) {
 		return err
 	}
 	ch.net.Quiet() // listeners wait for as long as no kernel sends
-	if err := ch.openPorts(ctx, offers); err != nil {
+	if err := ch.openPorts(ctx, peerInfos); err != nil {
 		return err
 	}
 	if ch.proxy, err = d.newProxy(channelSlots, ch); err != nil {
 		return err
 	}
 	ch.live = true
-	d.windows.Store(ch, ch.window.in.ID)
+	d.windows.Store(ch, ch.window.In.ID)
 	ch.running.Go(ch.leaveOnFailure)
 	ch.running.Go(ch.watchCopies)
 	return ch.barrier(ctx) // no peer signals into a table that is yet to be filled
 }
 
 // openPorts maps the peers that can also map this rank, and relays to the others.
-func (ch *Channels) openPorts(ctx context.Context, offers []channelOffer) error {
+func (ch *Channels) openPorts(ctx context.Context, peerInfos []windowInfo) error {
 	d, me := ch.session.device, ch.net.Rank()
-	mapped, able, mutual := make([]*mappedPort, len(offers)), make([]bool, len(offers)), make([]bool, len(offers))
+	mapped, able, mutual := make([]*mappedPort, len(peerInfos)), make([]bool, len(peerInfos)), make([]bool, len(peerInfos))
 	var recvs, sends []comm.Message
-	for rank := range offers {
+	for rank := range peerInfos {
 		if ch.session.near(rank) {
-			proved := offers[rank].card.gpu == d.card.gpu
+			proved := peerInfos[rank].identity.gpu == d.identity.gpu
 			if !proved {
 				if err := ch.session.connect(ctx, []int{rank}); err != nil {
 					return err
@@ -153,18 +155,18 @@ func (ch *Channels) openPorts(ctx context.Context, offers []channelOffer) error 
 				proved = ch.session.pairWith(rank) != nil
 			}
 			if proved {
-				mapped[rank] = ch.tryMapping(rank, &offers[rank])
+				mapped[rank] = ch.tryMapping(rank, &peerInfos[rank])
 			}
 			able[rank] = mapped[rank] != nil
-			recvs = append(recvs, comm.Message{Buf: raw(mutual[rank:][:1]), Peer: rank})
-			sends = append(sends, comm.Message{Buf: raw(able[rank:][:1]), Peer: rank})
+			recvs = append(recvs, comm.Message{Buf: mem.Raw(mutual[rank:][:1]), Peer: rank})
+			sends = append(sends, comm.Message{Buf: mem.Raw(able[rank:][:1]), Peer: rank})
 		}
 	}
 	err := ch.net.Exchange(ctx, recvs, sends)
 	var table []byte
 	relayed := map[int]*relayedPort{}
 	for rank, m := range mapped {
-		ch.sizes = append(ch.sizes, offers[rank].size)
+		ch.sizes = append(ch.sizes, peerInfos[rank].size)
 		if m != nil && mutual[rank] {
 			ch.ports = append(ch.ports, m)
 			table = appendWords(table, m.window, m.table+driver.Ptr(me*peerBytes+peerArrived), 0, 0, 0)
@@ -176,28 +178,28 @@ func (ch *Channels) openPorts(ctx context.Context, offers []channelOffer) error 
 		ch.ports, table = append(ch.ports, relayed[rank]), appendWords(table, 0, 0, 0, 0, 0)
 	}
 	if err == nil && len(relayed) > 0 {
-		ch.relays = &switchboard{channels: ch, ports: relayed}
+		ch.relays = &relayHub{channels: ch, ports: relayed}
 		err = ch.relays.open()
 	}
-	return cmp.Or(err, d.driver.Upload(d.setup, ch.table.addr, table))
+	return cmp.Or(err, d.driver.Upload(d.setup, ch.table.Addr, table))
 }
 
-func (ch *Channels) tryMapping(rank int, o *channelOffer) *mappedPort {
+func (ch *Channels) tryMapping(rank int, o *windowInfo) *mappedPort {
 	d, me := ch.session.device, ch.net.Rank()
-	m := &mappedPort{channels: ch, window: ch.window.addr, table: ch.table.addr, name: o.board}
+	m := &mappedPort{channels: ch, window: ch.window.Addr, table: ch.table.Addr, name: o.controlBlock}
 	if rank != me {
-		d.imports.hold(o.card.process)
-		ch.held = append(ch.held, o.card.process)
-		if o.window.addr == 0 || o.table.addr == 0 || d.reaches(&o.card) != nil {
+		d.imports.Hold(o.identity.process)
+		ch.held = append(ch.held, o.identity.process)
+		if o.window.Addr == 0 || o.table.Addr == 0 || d.reaches(&o.identity) != nil {
 			return nil
 		}
-		m.window, _ = d.imports.resolve(o.card.process, &o.window)
-		m.table, _ = d.imports.resolve(o.card.process, &o.table)
+		m.window, _ = d.imports.Resolve(o.identity.process, &o.window)
+		m.table, _ = d.imports.Resolve(o.identity.process, &o.table)
 	}
 	var err error
 	if m.table == 0 || m.window == 0 && rank != me {
 		return nil
-	} else if m.inbox, err = openPages(o.board); err != nil {
+	} else if m.inbox, err = mem.OpenPages(o.controlBlock); err != nil {
 		return nil
 	}
 	return m
@@ -212,7 +214,7 @@ func (ch *Channels) Proxy() *Proxy { return ch.proxy }
 
 // AppendParam appends the tutti::Channels that a kernel takes.
 func (ch *Channels) AppendParam(b []byte) []byte {
-	b = appendWords(ch.proxy.AppendParam(b), ch.window.addr, ch.table.addr, ch.inbox.addr)
+	b = appendWords(ch.proxy.AppendParam(b), ch.window.Addr, ch.table.Addr, ch.inbox.Addr)
 	b = binary.LittleEndian.AppendUint32(b, uint32(ch.net.Rank()))
 	return binary.LittleEndian.AppendUint32(b, uint32(ch.net.Size()))
 }

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/tutti/tutti/internal/fault"
+	"github.com/tutti/tutti/internal/gpu/mem"
 )
 
 // Channels end in two steps. A rank leaves, when it closes or fails: once its kernels and copies are over, it says so
@@ -58,8 +59,8 @@ func (ch *Channels) Close() error {
 		_ = ch.net.Close() // the barrier has reported its failure
 	}
 	if writers := ch.lingering(); writers != nil {
-		s.device.abandoned.Store(ch.window.in.ID, true)
-		ch.table = region{} // they may write to that too
+		s.device.abandoned.Store(ch.window.In.ID, true)
+		ch.table = mem.Region{} // they may write to that too
 		warning := fmt.Sprintf("a kernel of %s has not ended, and may still write to the window of rank %d; do not use that memory again",
 			fault.NameRanks(writers), s.comm.Rank())
 		s.comm.Config().Log.Warn("tutti: " + warning)
@@ -95,8 +96,8 @@ func (ch *Channels) lingering() (ranks []int) {
 	start := time.Now()
 	for rank, p := range ch.ports {
 		m, mapped := p.(*mappedPort)
-		for wait := (poller{}); ch.live && mapped && mailboxes(ch.inbox)[rank].left.Load() == 0; wait.pause() {
-			if waited := time.Since(start); waited > grace && !m.name.held() {
+		for wait := (mem.Poller{}); ch.live && mapped && mailboxes(ch.inbox)[rank].left.Load() == 0; wait.Pause() {
+			if waited := time.Since(start); waited > grace && !m.name.Held() {
 				break
 			} else if waited > longestLinger {
 				ranks = append(ranks, rank)
@@ -118,7 +119,7 @@ func (ch *Channels) free() (err error) {
 		}
 	}
 	for _, p := range ch.held {
-		err = cmp.Or(err, d.imports.drop(p))
+		err = cmp.Or(err, d.imports.Drop(p))
 	}
 	if ch.relays != nil {
 		err = cmp.Or(err, ch.relays.close())
@@ -129,8 +130,8 @@ func (ch *Channels) free() (err error) {
 	if ch.inbox != nil {
 		err = cmp.Or(err, ch.inbox.Close())
 	}
-	if ch.table.addr != 0 {
-		err = cmp.Or(err, d.driver.Free(ch.table.addr))
+	if ch.table.Addr != 0 {
+		err = cmp.Or(err, d.driver.Free(ch.table.Addr))
 	}
 	return err
 }

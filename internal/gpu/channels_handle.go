@@ -3,6 +3,8 @@ package gpu
 import (
 	"fmt"
 	"time"
+
+	"github.com/tutti/tutti/internal/gpu/mem"
 )
 
 // The fields of a channel's trigger, as tutti.cuh packs them. One of no kind is a report.
@@ -33,9 +35,9 @@ func (ch *Channels) handle(t trigger) (err error) {
 		return ch.handleReport(peer, dst, time.Duration(src)*time.Millisecond)
 	}
 	if kind&kindPut != 0 {
-		if src+size > ch.window.bytes || dst+size > ch.sizes[peer] {
+		if src+size > ch.window.Bytes || dst+size > ch.sizes[peer] {
 			return fmt.Errorf("a kernel put %d bytes from offset %d of rank %d's window of %d bytes to offset %d of rank %d's window of %d bytes",
-				size, src, ch.net.Rank(), ch.window.bytes, dst, peer, ch.sizes[peer])
+				size, src, ch.net.Rank(), ch.window.Bytes, dst, peer, ch.sizes[peer])
 		} else if peer == ch.net.Rank() && src < dst+size && dst < src+size { // the driver leaves the result undefined
 			return fmt.Errorf("a kernel of rank %d put %d bytes from offset %d to offset %d of its own window, which overlap", peer, size, src, dst)
 		}
@@ -72,6 +74,6 @@ func (ch *Channels) release(cause error) {
 	ch.session.comm.Fail(cause)
 	ch.net.Fail(cause)
 	for rank := range ch.ports {
-		mailboxes(ch.inbox)[rank].signals.Store(released)
+		mailboxes(ch.inbox)[rank].signals.Store(mem.Released)
 	}
 }

@@ -5,7 +5,9 @@ import (
 
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
+	"github.com/tutti/tutti/internal/gpu/coll"
 	"github.com/tutti/tutti/internal/gpu/kernels"
+	"github.com/tutti/tutti/internal/gpu/mem"
 	"github.com/tutti/tutti/internal/plan"
 	"github.com/tutti/tutti/internal/reduce"
 )
@@ -13,7 +15,7 @@ import (
 // A collective is one call, as this rank sees it. A buffer that does not matter on this rank is empty.
 type collective struct {
 	plan.Request
-	dst, src region
+	dst, src mem.Region
 	finish   *reduce.Spec // of a relayed all-reduce, if its results are narrower than its sources
 }
 
@@ -41,66 +43,66 @@ func (s *Stream) Collective(ctx context.Context, c *comm.Comm, call comm.Call) e
 	if err != nil {
 		return ss.abort(err)
 	}
-	l, err := ss.begin(ctx, s, capture, began)
+	st, err := ss.begin(ctx, s, capture, began)
 	if err != nil {
 		return err
 	}
 	sig := signatureOf(&op.Request)
-	if l.graph == nil {
-		l.follow(ss.last)
-		t.collective(l, sig, &op)
-		ss.last, err = l.end()
+	if st.graph == nil {
+		st.follow(ss.last)
+		t.collective(st, sig, &op)
+		ss.last, err = st.end()
 		return err
 	}
 	ss.captures++
 	sig.capture = ss.captures
-	l.followInGraph(ss.lastCaptured)
-	t.collective(l, sig, &op)
-	if _, err = l.end(); err == nil {
+	st.followInGraph(ss.lastCaptured)
+	t.collective(st, sig, &op)
+	if _, err = st.end(); err == nil {
 		capture, err = s.capture()
-		ss.lastCaptured = capturedCall{capture, l}
+		ss.lastCaptured = capturedCall{capture, st}
 	}
 	return err
 }
 
 // collective chooses how a call runs; the same way on all ranks.
-func (t *team) collective(l *lane, sig signature, op *collective) {
+func (t *team) collective(st *streamState, sig signature, op *collective) {
 	s := t.session
-	alone := len(t.mates) == s.comm.Size()
-	if op.Operation == plan.AllToAll && op.InPlace && (op.Uneven || alone && t.party != nil) {
-		op.src = l.clone(op.src) // blocks would be overwritten before they are read
+	alone := len(t.LocalRanks) == s.comm.Size()
+	if op.Operation == plan.AllToAll && op.InPlace && (op.Uneven || alone && t.serverGroup != nil) {
+		op.src = st.clone(op.src) // blocks would be overwritten before they are read
 	}
 	switch {
 	case op.Pairwise():
 		if alone { // an empty call compares the signatures
-			t.run(l, sig, &pass{spec: kernels.Spec{In: elem.Uint8, Out: elem.Uint8}}, region{}, region{})
+			t.run(st, sig, &coll.Pass{Spec: kernels.Spec{In: elem.Uint8, Out: elem.Uint8}}, mem.Region{}, mem.Region{})
 		} else {
-			l.relay(s.data, sig, &collective{Request: plan.Request{Operation: plan.Broadcast, Type: elem.Uint8}})
+			st.relay(s.data, sig, &collective{Request: plan.Request{Operation: plan.Broadcast, Type: elem.Uint8}})
 		}
 		transfers := op.transfers(s.comm.Rank())
-		if l.flush() && l.check(s.connect(l.ctx, peersOf(transfers))) {
-			l.exchangeInRounds(transfers)
+		if st.flush() && st.check(s.connect(st.ctx, peersOf(transfers))) {
+			st.exchangeInRounds(transfers)
 		}
 	case alone:
 		p := t.passOf(op)
-		if p.last = true; t.pulls(l) && t.sharesOut(&p) {
-			t.pullInTwo(l, sig, &p, op)
+		if p.Last = true; t.pulls(st) && t.sharesOut(&p) {
+			t.pullInTwo(st, sig, &p, op)
 		} else {
-			t.run(l, sig, &p, op.dst, op.src)
+			t.run(st, sig, &p, op.dst, op.src)
 		}
 	case t.combines(op):
-		t.combine(l, sig, op)
+		t.combine(st, sig, op)
 	default:
-		l.relay(s.data, sig, op)
+		st.relay(s.data, sig, op)
 	}
 }
 
 // passOf returns the one pass in which a team of all ranks would make a call.
-func (t *team) passOf(op *collective) pass {
-	all := blocksOf(&op.Request)
-	return pass{
-		shape: shapeOf(op.Operation), spec: t.specOf(op), blocks: all, ranks: t.session.comm.Size(), window: window{0, all.longest()},
-		rooted: op.Operation == plan.Broadcast || op.Operation == plan.Scatter, root: op.Root,
+func (t *team) passOf(op *collective) coll.Pass {
+	all := coll.BlocksOf(&op.Request)
+	return coll.Pass{
+		Shape: coll.ShapeOf(op.Operation), Spec: t.specOf(op), Blocks: all, Ranks: t.session.comm.Size(),
+		Window: coll.Window{To: all.Longest()}, Rooted: op.Operation == plan.Broadcast || op.Operation == plan.Scatter, Root: op.Root,
 	}
 }
 
@@ -120,76 +122,78 @@ func (t *team) combines(op *collective) bool {
 	case op.Operation == plan.AllGather || op.Operation == plan.ReduceScatter:
 		return t.contiguous
 	}
-	return shapeOf(op.Operation) == whole
+	return coll.ShapeOf(op.Operation) == coll.Whole
 }
 
 // leastRailBytes is what another rail is worth: less crosses a network in about the time of its latency.
 const leastRailBytes = 32 << 10
 
 // combine runs a call window by window, in three steps. Each team combines its sources, in the scratch memory of as
-// many mates as there are rails. Each of those relays its share, with the mates of that place in the other teams. Then
-// each team takes its results from there. Sums stay wide until they are complete.
-func (t *team) combine(l *lane, sig signature, op *collective) {
+// many local ranks as there are rails. Each of those relays its share, with the local ranks of that place in the other
+// teams. Then each team takes its results from there. Sums stay wide until they are complete.
+func (t *team) combine(st *streamState, sig signature, op *collective) {
 	all, wide := t.passOf(op), op.Type
 	if op.Op != 0 {
 		wide = op.Type.Partial(op.Op)
 	}
-	all.rails = min(all.elements(everything)*wide.Size()/leastRailBytes+1, t.rails)
+	all.Rails = min(all.Elements(coll.Everything)*wide.Size()/leastRailBytes+1, t.rails)
 	inward, outward := all, all
-	inward.inward, inward.spec, outward.spec.In = true, kernels.Spec{In: op.Type, Out: wide, Op: op.Op}, wide
+	inward.Inward, inward.Spec, outward.Spec.In = true, kernels.Spec{In: op.Type, Out: wide, Op: op.Op}, wide
 	var finish *reduce.Spec
 	switch {
 	case op.Operation == plan.AllGather:
-		outward.shape = blockwise
+		outward.Shape = coll.Blockwise
 	case op.Operation == plan.ReduceScatter:
-		inward.shape = blockwise
-	case op.Operation == plan.AllReduce && wide != op.Type && all.blocks.count*wide.Size() >= leastRailBytes:
-		finish = &reduce.Spec{Type: op.Type, Op: op.Op, Divide: all.spec.Divide}
-		outward.spec = kernels.Spec{In: op.Type, Out: op.Type}
+		inward.Shape = coll.Blockwise
+	case op.Operation == plan.AllReduce && wide != op.Type && all.Blocks.Count*wide.Size() >= leastRailBytes:
+		finish = &reduce.Spec{Type: op.Type, Op: op.Op, Divide: all.Spec.Divide}
+		outward.Spec = kernels.Spec{In: op.Type, Out: op.Type}
 	}
-	length := all.lengthFor(2*t.session.device.StagingBytes, wide.Size()) * all.rails
-	t.inWindows(l, sig, op, &inward, &outward, length, func(rail window, middle region) {
+	length := all.LengthFor(2*t.session.device.StagingBytes, wide.Size()) * all.Rails
+	t.inWindows(st, sig, op, &inward, &outward, length, func(rail coll.Window, middle mem.Region) {
 		among := t.alongRail(op, wide, rail, middle)
 		among.finish = finish
-		l.relay(t.rail, sig, among)
+		st.relay(t.rail, sig, among)
 	})
 }
 
 // inWindows runs two passes on each window of a length. Between them, the owners of rails have their shares in middle.
-func (t *team) inWindows(l *lane, sig signature, op *collective, inward, outward *pass, length int, between func(rail window, middle region)) {
-	all, last := inward.window, outward.last
-	for i := 0; i < all.parts(length) && l.err == nil; i++ {
-		scratch, pinned := l.scratch.cursor, l.pinned.cursor
-		inward.window = all.part(i, length)
-		outward.window, outward.last = inward.window, last && i+1 == all.parts(length)
-		var middle region
-		if t.me < inward.rails {
-			middle = l.takeScratch(inward.elements(inward.rail(t.me)) * inward.spec.Out.Size())
+func (t *team) inWindows(st *streamState, sig signature, op *collective, inward, outward *coll.Pass, length int,
+	between func(rail coll.Window, middle mem.Region),
+) {
+	all, last := inward.Window, outward.Last
+	for i := 0; i < all.Parts(length) && st.err == nil; i++ {
+		scratch, pinned := st.scratch.cursor, st.pinned.cursor
+		inward.Window = all.Part(i, length)
+		outward.Window, outward.Last = inward.Window, last && i+1 == all.Parts(length)
+		var middle mem.Region
+		if t.Me < inward.Rails {
+			middle = st.takeScratch(inward.Elements(inward.Rail(t.Me)) * inward.Spec.Out.Size())
 		}
-		if t.run(l, sig, inward, middle, op.src); t.me < inward.rails {
-			between(inward.rail(t.me), middle)
+		if t.run(st, sig, inward, middle, op.src); t.Me < inward.Rails {
+			between(inward.Rail(t.Me), middle)
 		}
-		t.run(l, sig, outward, op.dst, middle)
-		l.scratch.rewind(scratch)
-		l.pinned.rewind(pinned)
+		t.run(st, sig, outward, op.dst, middle)
+		st.scratch.rewind(scratch)
+		st.pinned.rewind(pinned)
 	}
 }
 
 // alongRail returns a rail's part of a call, in place in middle.
-func (t *team) alongRail(op *collective, typ elem.Type, rail window, middle region) *collective {
-	r := plan.Request{Operation: op.Operation, Type: typ, Op: op.Op, Root: t.teamOf[op.Root], Count: rail.clip(op.Count)}
+func (t *team) alongRail(op *collective, typ elem.Type, rail coll.Window, middle mem.Region) *collective {
+	r := plan.Request{Operation: op.Operation, Type: typ, Op: op.Op, Root: t.teamOf[op.Root], Count: rail.Clip(op.Count)}
 	if r.Op == elem.Avg {
 		r.Op = elem.Sum
 	}
-	if shapeOf(op.Operation) == whole {
+	if coll.ShapeOf(op.Operation) == coll.Whole {
 		return &collective{Request: r, dst: middle, src: middle}
 	}
 	r.Uneven, r.Count, r.Counts = true, 0, make([]int, t.rail.Size())
 	for rank, team := range t.teamOf {
-		r.Counts[team] += rail.clip(blocksOf(&op.Request).of(rank))
+		r.Counts[team] += rail.Clip(coll.BlocksOf(&op.Request).Of(rank))
 	}
 	me := t.rail.Rank()
-	own := middle.slice(blocksOf(&r).before(me, everything)*typ.Size(), r.Counts[me]*typ.Size())
+	own := middle.Slice(coll.BlocksOf(&r).Before(me, coll.Everything)*typ.Size(), r.Counts[me]*typ.Size())
 	if op.Operation == plan.AllGather {
 		return &collective{Request: r, dst: middle, src: own}
 	}
@@ -198,10 +202,10 @@ func (t *team) alongRail(op *collective, typ elem.Type, rail window, middle regi
 
 // transfers returns the messages of a pairwise call.
 func (op *collective) transfers(rank int) (list []transfer) {
-	add := func(r region, send bool, first int, counts ...int) {
+	add := func(r mem.Region, send bool, first int, counts ...int) {
 		for i, offset := 0, 0; i < len(counts); i++ {
 			bytes := counts[i] * op.Type.Size()
-			list = append(list, transfer{r.slice(offset, bytes), route{first + i, blockTag, send}, payload{count: counts[i], typ: op.Type}})
+			list = append(list, transfer{r.Slice(offset, bytes), route{first + i, blockTag, send}, payload{count: counts[i], typ: op.Type}})
 			offset += bytes
 		}
 	}

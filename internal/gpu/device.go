@@ -7,7 +7,9 @@ import (
 	"sync/atomic"
 
 	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/gpu/ipc"
 	"github.com/tutti/tutti/internal/gpu/kernels"
+	"github.com/tutti/tutti/internal/gpu/mem"
 )
 
 // A Device is one GPU, as this process uses it. It lives as long as the process.
@@ -16,18 +18,18 @@ type Device struct {
 	// the same on all ranks.
 	StagingBytes int
 
-	driver  driver.Driver
-	server  driver.Served // the same driver, if the GPU is a server's
-	graphs  driver.Graphs // the same driver, if it can capture calls
-	kernels *kernels.Set
-	setup   driver.Stream // never waits for a flag
-	card    card
-	keys    atomic.Uint64 // of gates
-	probes  atomic.Uint64
-	exports *exports
-	imports *imports
+	driver   driver.Driver
+	server   driver.Served // the same driver, if the GPU is a server's
+	graphs   driver.Graphs // the same driver, if it can capture calls
+	kernels  *kernels.Set
+	setup    driver.Stream // never waits for a flag
+	identity identity
+	keys     atomic.Uint64 // of abort flags
+	probes   atomic.Uint64
+	exports  *ipc.Exports
+	imports  *ipc.Imports
 
-	scratchBytes atomic.Int64 // that all lanes have, pinned memory included
+	scratchBytes atomic.Int64 // that all stream states have, pinned memory included
 	sideStreams  atomic.Bool  // a call has come on a stream of another library, and not the default one
 
 	allocated sync.Map // the ids of what Stream.Alloc has returned
@@ -39,13 +41,13 @@ type Device struct {
 	sessions []*session // replaced, never changed
 }
 
-// A card tells a peer which GPU a rank uses, and lets it try whether it can map that GPU's memory.
-type card struct {
-	process process
-	gpu     [16]byte
-	ordinal int
-	gates   ref
-	worker  [16]byte // that holds the GPU on a server; zero for one of this host
+// An identity tells a peer which GPU a rank uses, and lets it try whether it can map that GPU's memory.
+type identity struct {
+	process    ipc.Process
+	gpu        [16]byte
+	ordinal    int
+	abortFlags ipc.Ref
+	worker     [16]byte // that holds the GPU on a server; zero for one of this host
 }
 
 // NewDevice returns a Device on any driver.
@@ -55,11 +57,11 @@ func NewDevice(drv driver.Driver) (*Device, error) {
 		return nil, fmt.Errorf("loading tutti's kernels: %w", err)
 	}
 	info := drv.Info()
-	d := &Device{StagingBytes: stagingBytes, driver: guarded{drv}, kernels: set, wrapped: map[driver.Stream]*Stream{}}
-	d.exports, d.imports = newExports(d.driver), newImports(d.driver)
-	d.card = card{process: self(), gpu: info.UUID, ordinal: info.Ordinal}
+	d := &Device{StagingBytes: stagingBytes, driver: mem.Deferring{Driver: drv}, kernels: set, wrapped: map[driver.Stream]*Stream{}}
+	d.exports, d.imports = ipc.NewExports(d.driver), ipc.NewImports(d.driver)
+	d.identity = identity{process: ipc.Self(), gpu: info.UUID, ordinal: info.Ordinal}
 	if d.server, _ = drv.(driver.Served); d.server != nil {
-		d.card.worker = d.server.Worker()
+		d.identity.worker = d.server.Worker()
 	} else if err := set.LoadTransfer(); err != nil {
 		return nil, fmt.Errorf("loading tutti's kernels: %w", err)
 	}
@@ -67,16 +69,16 @@ func NewDevice(drv driver.Driver) (*Device, error) {
 	if d.setup, err = drv.NewStream(true); err != nil {
 		return nil, err
 	}
-	size := 8 * gateSlots
+	size := 8 * abortFlagSlots
 	if d.server == nil {
 		size += probeSlots * probeSlotBytes
 	}
-	gates, err := d.allocFrom(make([]byte, size))
+	abortFlags, err := d.allocFrom(make([]byte, size))
 	if err != nil {
 		return nil, err
 	}
-	if d.card.gates, err = d.exports.export(gates); err != nil {
-		d.card.gates = ref{addr: gates.addr} // other processes find that they cannot map this GPU
+	if d.identity.abortFlags, err = d.exports.Export(abortFlags); err != nil {
+		d.identity.abortFlags = ipc.Ref{Addr: abortFlags.Addr} // other processes find that they cannot map this GPU
 	}
 	return d, nil
 }
@@ -107,21 +109,21 @@ func (d *Device) String() string {
 }
 
 // reaches says why kernels on d cannot use the memory of the GPU that c describes, whose process must be held.
-func (d *Device) reaches(c *card) error {
+func (d *Device) reaches(c *identity) error {
 	switch {
-	case c.process == d.card.process:
+	case c.process == d.identity.process:
 		return d.driver.Reach(c.ordinal)
-	case c.gates.in.ID == 0:
-		return errNotExportable
+	case c.abortFlags.In.ID == 0:
+		return ipc.ErrNotExportable
 	}
-	_, err := d.imports.resolve(c.process, &c.gates)
+	_, err := d.imports.Resolve(c.process, &c.abortFlags)
 	return err
 }
 
 // giveBack does, where no call comes to do it, what lets the GPU have freed memory again: it tells peers what this
 // process has freed, and unmaps what they have. Errors follow only a fault, which the next call reports.
 func (d *Device) giveBack() {
-	d.exports.withdrawFreed()
-	d.imports.unmapFreed()
-	catchUp()
+	d.exports.WithdrawFreed()
+	d.imports.UnmapFreed()
+	mem.CatchUp()
 }

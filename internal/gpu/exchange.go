@@ -7,12 +7,14 @@ import (
 
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
+	"github.com/tutti/tutti/internal/gpu/coll"
 	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/gpu/mem"
 )
 
 // A transfer is this rank's end of one message.
 type transfer struct {
-	region
+	mem.Region
 	route
 	payload
 }
@@ -75,22 +77,22 @@ func (s *Stream) Exchange(ctx context.Context, c *comm.Comm, recvs, sends []comm
 		transfers = append(transfers, transfer{r, route{m.Peer, m.Tag, i >= len(recvs)}, payload{count: m.Buf.Len(), typ: m.Buf.Type()}})
 	}
 	c.Mark(recvs, sends)
-	ss.ringStrangers(transfers)
+	ss.requestPairs(transfers)
 	if err := ss.connect(ctx, peersOf(transfers)); err != nil {
 		return ss.abort(err)
 	}
-	l, err := ss.begin(ctx, s, capture, began)
+	st, err := ss.begin(ctx, s, capture, began)
 	if err != nil {
 		return err
 	}
 	oneWay := len(recvs) == 0 || len(sends) == 0 // so the peer may be waiting for this rank's next call
-	if oneWay && l.graph != nil {
-		l.graph.awaitLaterCalls()
+	if oneWay && st.graph != nil {
+		st.graph.awaitLaterCalls()
 	}
-	if waits := l.exchange(transfers, l.mustNotBlock(transfers)); waits && oneWay {
-		l.pacing.on = false
+	if waits := st.exchange(transfers, st.mustNotBlock(transfers)); waits && oneWay {
+		st.pacing.on = false
 	}
-	_, err = l.end()
+	_, err = st.end()
 	return err
 }
 
@@ -103,60 +105,60 @@ func peersOf(transfers []transfer) (peers []int) {
 
 // exchange queues transfers whose peers are connected. All that waits for nobody comes first. It reports whether
 // some peer may have yet to call.
-func (l *lane) exchange(transfers []transfer, mustNotBlock bool) (early bool) {
-	var near []meeting
+func (st *streamState) exchange(transfers []transfer, mustNotBlock bool) (early bool) {
+	var near []rendezvous
 	var far []transfer
 	var served []driver.Part
-	for _, t := range l.copyOwn(transfers) {
-		if l.graph != nil {
-			t.capture = l.session.countCapture(t.route)
+	for _, t := range st.copyOwn(transfers) {
+		if st.graph != nil {
+			t.capture = st.session.countCapture(t.route)
 		}
-		if p := l.session.pairWith(t.peer); p != nil {
-			near = append(near, meeting{transfer: t, pair: p})
-		} else if p := l.session.partyWith(t.peer); p != nil {
-			served = append(served, l.session.part(p, t))
+		if p := st.session.pairWith(t.peer); p != nil {
+			near = append(near, rendezvous{transfer: t, pair: p})
+		} else if p := st.session.serverGroupWith(t.peer); p != nil {
+			served = append(served, st.session.part(p, t))
 		} else {
 			far = append(far, t)
 		}
 	}
-	l.post(near)
-	flows := l.startFlows(far, mustNotBlock)
-	answers, waits := l.stepsOf(near)
-	switch l.meet(served); {
+	st.post(near)
+	flows := st.startFlows(far, mustNotBlock)
+	answers, waits := st.stepsOf(near)
+	switch st.meet(served); {
 	case len(flows) == 0:
-		l.runSteps(answers, waits, mustNotBlock)
+		st.runSteps(answers, waits, mustNotBlock)
 	case mustNotBlock:
-		l.runSteps(answers, append(waits, l.lastSteps(flows)...), true)
+		st.runSteps(answers, append(waits, st.lastSteps(flows)...), true)
 	default:
-		l.answer(answers)
-		l.finishFlows(flows)
-		l.runInOrder(waits)
+		st.answer(answers)
+		st.finishFlows(flows)
+		st.runInOrder(waits)
 	}
 	return len(waits)+len(flows) > 0
 }
 
 // exchangeInRounds is exchange for the blocks of a collective. Each round has one piece of every block, which bounds
 // the memory that is staged or pinned. No round waits for a later one, since all ranks are in the same call.
-func (l *lane) exchangeInRounds(transfers []transfer) {
+func (st *streamState) exchangeInRounds(transfers []transfer) {
 	const leastPiece = 256 << 10 // of very many ranks
-	staging := l.session.device.StagingBytes
-	piece := roundUp(max(2*staging/l.session.comm.Size(), min(leastPiece, staging)), unit)
-	for l.err == nil && len(transfers) > 0 {
+	staging := st.session.device.StagingBytes
+	piece := roundUp(max(2*staging/st.session.comm.Size(), min(leastPiece, staging)), coll.Unit)
+	for st.err == nil && len(transfers) > 0 {
 		var rest []transfer
 		for i, t := range transfers {
-			if t.bytes > piece {
-				transfers[i].region, t.region = t.slice(0, piece), t.slice(piece, t.bytes-piece)
+			if t.Bytes > piece {
+				transfers[i].Region, t.Region = t.Slice(0, piece), t.Slice(piece, t.Bytes-piece)
 				rest = append(rest, t)
 			}
 		}
-		scratch, pinned := l.scratch.cursor, l.pinned.cursor
-		l.goesOn = len(rest) > 0
-		l.exchange(transfers, false)
-		l.scratch.rewind(scratch)
-		l.pinned.rewind(pinned)
+		scratch, pinned := st.scratch.cursor, st.pinned.cursor
+		st.goesOn = len(rest) > 0
+		st.exchange(transfers, false)
+		st.scratch.rewind(scratch)
+		st.pinned.rewind(pinned)
 		transfers = rest
 	}
-	l.goesOn = false
+	st.goesOn = false
 }
 
 func (s *session) countCapture(r route) uint64 {
@@ -167,8 +169,8 @@ func (s *session) countCapture(r route) uint64 {
 }
 
 // copyOwn copies the messages of which both ends are among the transfers, and returns the other transfers.
-func (l *lane) copyOwn(transfers []transfer) []transfer {
-	me := l.session.comm.Rank()
+func (st *streamState) copyOwn(transfers []transfer) []transfer {
+	me := st.session.comm.Rank()
 	for i := 0; i < len(transfers); i++ {
 		recv := transfers[i]
 		if recv.peer != me || recv.send {
@@ -178,8 +180,8 @@ func (l *lane) copyOwn(transfers []transfer) []transfer {
 		if j < 0 {
 			continue
 		}
-		if send := transfers[j]; l.check(l.session.agreeOn(&recv, send.payload)) && recv.addr != send.addr {
-			l.copy(recv.addr, send.addr, recv.bytes)
+		if send := transfers[j]; st.check(st.session.agreeOn(&recv, send.payload)) && recv.Addr != send.Addr {
+			st.copy(recv.Addr, send.Addr, recv.Bytes)
 		}
 		transfers = slices.Delete(transfers, max(i, j), max(i, j)+1)
 		transfers = slices.Delete(transfers, min(i, j), min(i, j)+1)

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/tutti/tutti/internal/comm"
+	"github.com/tutti/tutti/internal/gpu/mem"
 )
 
 // grace is how long a peer's kernel may still write to this rank's buffers after a failure. Kernels that start
@@ -15,7 +16,8 @@ const grace = time.Second
 
 var errGivenUp = errors.New("a peer has given up the GPU calls of this communicator")
 
-// refuse returns why a call was not queued. If the GPU itself has failed then so does c, whose other ranks would wait for the call.
+// refuse returns why a call was not queued. If the GPU itself has failed then so does c, whose other ranks would wait
+// for the call.
 func (s *Stream) refuse(c *comm.Comm, err error) error {
 	if err == errCapturing { // a question to the driver would spoil the capture
 		return err
@@ -47,7 +49,7 @@ func (s *session) releaseOnFailure() {
 	for !s.told(failed) && time.Since(failed) < watchPeriod && s.pause() {
 	}
 	s.markFailed()
-	s.shutGates()
+	s.setAbortFlags()
 	shut := time.Now()
 	for moved := shut; !s.told(failed); {
 		if !s.busy() {
@@ -88,7 +90,7 @@ func (s *session) told(failed time.Time) bool {
 		s.err = s.cause()
 		s.comm.Acknowledge()
 	}
-	return s.hold.cell == nil || s.comm.Acknowledged(failed.Add(-grace))
+	return s.hold.Cell == nil || s.comm.Acknowledged(failed.Add(-grace))
 }
 
 // known reports whether the communicator has failed, and the program has been told.
@@ -115,13 +117,13 @@ func (s *session) markFailed() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.err = s.cause()
-	for _, g := range s.guards {
-		overlay[cell](g.hold).CompareAndSwap(notHeld, held)
+	for _, g := range s.failureFlags {
+		mem.Overlay[mem.Cell](g.hold).CompareAndSwap(notHeld, held)
 	}
 	if t := s.team; t != nil && t.rail != nil {
 		t.rail.Fail(s.err)
 	}
-	for _, p := range s.parties {
+	for _, p := range s.serverGroups {
 		p.Cancel()
 	}
 }
@@ -131,8 +133,8 @@ func (s *session) markFailed() {
 func (s *session) release(all bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.hold.cell != nil {
-		s.hold.Store(released)
+	if s.hold.Cell != nil {
+		s.hold.Store(mem.Released)
 	}
 	if s.team != nil {
 		s.team.release(all)
@@ -140,9 +142,9 @@ func (s *session) release(all bool) {
 	for _, p := range s.pairs {
 		p.release(all)
 	}
-	for _, l := range s.lanes {
-		if l.queue.done.Store(released); l.graph != nil && all {
-			l.graph.release()
+	for _, st := range s.streamStates {
+		if st.queue.done.Store(mem.Released); st.graph != nil && all {
+			st.graph.release()
 		}
 	}
 }
@@ -156,8 +158,8 @@ func (s *session) fail(cause error) {
 // failure returns why calls were cancelled or released. A peer may have done that a moment before its reason arrives.
 func (s *session) failure() error {
 	s.mu.Lock()
-	err, cancelled := s.err, s.hold.cell != nil && s.hold.Load() != notHeld
-	for _, p := range s.parties {
+	err, cancelled := s.err, s.hold.Cell != nil && s.hold.Load() != notHeld
+	for _, p := range s.serverGroups {
 		cancelled = cancelled || p.failed.Load()
 	}
 	s.mu.Unlock()

@@ -7,6 +7,7 @@ import (
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/gpu/mem"
 )
 
 // A flow is a transfer that is relayed: its payload, and then its pieces, as messages of the host.
@@ -30,11 +31,11 @@ const (
 	flowsEnd
 )
 
-func (f *flow) pieces() int { return (f.bytes + pieceBytes(2) - 1) / pieceBytes(2) }
+func (f *flow) pieces() int { return (f.Bytes + pieceBytes(2) - 1) / pieceBytes(2) }
 
 func (f *flow) piece(i int) (offset, bytes int) {
 	offset = i * pieceBytes(2)
-	return offset, min(pieceBytes(2), f.bytes-offset)
+	return offset, min(pieceBytes(2), f.Bytes-offset)
 }
 
 // A sequence is the flows that follow each other.
@@ -45,11 +46,11 @@ type sequence struct {
 
 // startFlows queues the start of the transfers, and the copies of all that they send. With whole set, lastSteps
 // follows it, and otherwise finishFlows.
-func (l *lane) startFlows(transfers []transfer, whole bool) []flow {
+func (st *streamState) startFlows(transfers []transfer, whole bool) []flow {
 	if len(transfers) == 0 {
 		return nil
 	}
-	s, triggers := l.session, 2
+	s, triggers := st.session, 2
 	flows := make([]flow, len(transfers))
 	for i, t := range transfers {
 		f := &flows[i]
@@ -57,7 +58,7 @@ func (l *lane) startFlows(transfers []transfer, whole bool) []flow {
 		if t.tag == blockTag {
 			f.net = s.data
 		}
-		if f.pinned, f.at = l.takePinned(t.bytes); l.graph != nil {
+		if f.pinned, f.at = st.takePinned(t.Bytes); st.graph != nil {
 			f.net = s.replayed(f.net)
 		}
 		if f.send || !whole {
@@ -66,7 +67,7 @@ func (l *lane) startFlows(transfers []transfer, whole bool) []flow {
 	}
 	// An ordinary call takes its place among the messages now, and a captured one at each replay.
 	var open []*flow
-	captured := l.graph != nil
+	captured := st.graph != nil
 	if !captured {
 		open = s.openFlows(flows)
 	}
@@ -76,15 +77,15 @@ func (l *lane) startFlows(transfers []transfer, whole bool) []flow {
 		}
 		return s.advance(ctx, open, t)
 	}
-	if !l.assign(task{triggers: triggers, handle: handle}) {
+	if !st.assign(task{triggers: triggers, handle: handle}) {
 		return nil
 	}
-	l.push(trigger{a: flowsStart})
+	st.push(trigger{a: flowsStart})
 	for i, f := range flows {
 		for piece := 0; f.send && piece < f.pieces(); piece++ {
 			offset, bytes := f.piece(piece)
-			l.copy(f.at+driver.Ptr(offset), f.addr+driver.Ptr(offset), bytes)
-			l.push(trigger{flowPiece, uint64(i)})
+			st.copy(f.at+driver.Ptr(offset), f.Addr+driver.Ptr(offset), bytes)
+			st.push(trigger{flowPiece, uint64(i)})
 		}
 	}
 	return flows
@@ -103,26 +104,26 @@ func (s *session) openFlows(flows []flow) (open []*flow) {
 }
 
 // lastSteps returns the wait for the end of the flows, and then the copies of all that they receive.
-func (l *lane) lastSteps(flows []flow) (steps []step) {
-	end := flagValue{l.queue.done, l.push(trigger{a: flowsEnd})}
+func (st *streamState) lastSteps(flows []flow) (steps []step) {
+	end := flagValue{st.queue.done, st.push(trigger{a: flowsEnd})}
 	for _, f := range flows {
 		if !f.send {
-			steps = append(steps, step{wait: end, dst: f.addr, src: f.at, bytes: f.bytes})
+			steps = append(steps, step{wait: end, dst: f.Addr, src: f.at, bytes: f.Bytes})
 		}
 	}
 	return append(steps, step{wait: end})
 }
 
 // finishFlows queues the copies of all that the flows receive, and the wait for their end.
-func (l *lane) finishFlows(flows []flow) {
+func (st *streamState) finishFlows(flows []flow) {
 	for i, f := range flows {
 		for piece := 0; !f.send && piece < f.pieces(); piece++ {
 			offset, bytes := f.piece(piece)
-			l.wait(l.queue.done, l.push(trigger{flowPiece, uint64(i)}))
-			l.copy(f.addr+driver.Ptr(offset), f.at+driver.Ptr(offset), bytes)
+			st.wait(st.queue.done, st.push(trigger{flowPiece, uint64(i)}))
+			st.copy(f.Addr+driver.Ptr(offset), f.at+driver.Ptr(offset), bytes)
 		}
 	}
-	l.wait(l.queue.done, l.push(trigger{a: flowsEnd}))
+	st.wait(st.queue.done, st.push(trigger{a: flowsEnd}))
 }
 
 // advance is the proxy's part.
@@ -175,7 +176,7 @@ func (s *session) carry(ctx context.Context, f *flow) error {
 	}
 	net, tag := f.net, max(f.tag, 0)
 	header := []payload{f.payload}
-	if err := move(ctx, net, raw(header), route{f.peer, tag, f.send}); err != nil {
+	if err := move(ctx, net, mem.Raw(header), route{f.peer, tag, f.send}); err != nil {
 		return err
 	}
 	if err := s.agreeOn(&f.transfer, header[0]); err != nil {

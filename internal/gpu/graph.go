@@ -9,9 +9,11 @@ import (
 
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/gpu/mem"
 )
 
-// A graph is what a lane has in addition if its stream is being captured. It lasts as long as the CUDA graph does.
+// A graph is what a stream state has in addition if its stream is being captured. It lasts as long as the CUDA graph
+// does.
 //
 // A replay repeats the values that were captured, so flags cannot count. Each captured call has flags of its own
 // instead, each with one writer, which raises it, and one waiter, which lowers it again.
@@ -19,18 +21,18 @@ import (
 // Invariants:
 //   - Flags come in twos, one for each direction. A waiter lowers its flag before it answers, and a writer raises its
 //     flag only after the last answer. So no raising is lost.
-//   - The lane's finished flag is replaying from the start of a call, and zero from its end. The watcher turns it to
+//   - The stream's finished flag is replaying from the start of a call, and zero from its end. The watcher turns it to
 //     stalled, and so knows by the next tick whether the stream has moved.
 type graph struct {
 	capture uint64
 	gone    func() bool
-	noted   bool     // by noteGraphs
-	own     []*pages // of flags; the last has some left
+	noted   bool         // by noteGraphs
+	own     []*mem.Pages // of flags; the last has some left
 	used    int
-	peers   map[pagesName]*pages
+	peers   map[mem.PagesName]*mem.Pages
 
 	mu      sync.Mutex
-	awaited []*cell
+	awaited []*mem.Cell
 	tasks   []*recording
 	serving bool // a goroutine is in one of the tasks
 }
@@ -43,7 +45,7 @@ const (
 
 // A flagsRef names some consecutive flags to a peer.
 type flagsRef struct {
-	pages pagesName
+	pages mem.PagesName
 	first int
 }
 
@@ -65,50 +67,50 @@ func (s *Stream) capture() (driver.Capture, error) {
 var errSpoiltCapture = errors.New("the stream's capture into a CUDA graph has failed, or it is the default stream, which cannot be captured")
 
 // newFlags returns so many flags that are lowered.
-func (l *lane) newFlags(n int) flagsRef {
+func (st *streamState) newFlags(n int) flagsRef {
 	const chunk = 256
-	g := l.graph
-	if len(g.own) == 0 || (g.used+n)*sizeOf[cell]() > len(g.own[len(g.own)-1].mem) {
-		p, err := createPages(max(n, chunk)*sizeOf[cell](), false)
-		if !l.check(err) {
+	g := st.graph
+	if len(g.own) == 0 || (g.used+n)*mem.SizeOf[mem.Cell]() > len(g.own[len(g.own)-1].Mem) {
+		p, err := mem.CreatePages(max(n, chunk)*mem.SizeOf[mem.Cell](), false)
+		if !st.check(err) {
 			return flagsRef{}
-		} else if g.own, g.used = append(g.own, p), 0; !l.check(p.pin(l.driver, len(p.mem))) {
+		} else if g.own, g.used = append(g.own, p), 0; !st.check(p.Pin(st.driver, len(p.Mem))) {
 			return flagsRef{}
 		}
 	}
 	g.used += n
-	return flagsRef{g.own[len(g.own)-1].name, g.used - n}
+	return flagsRef{g.own[len(g.own)-1].Name, g.used - n}
 }
 
-// flag returns one of the flags that this lane, or a peer's, has made.
-func (l *lane) flag(r flagsRef, i int) flag {
-	g := l.graph
+// flag returns one of the flags that this stream state, or a peer's, has made.
+func (st *streamState) flag(r flagsRef, i int) mem.Flag {
+	g := st.graph
 	p := g.peers[r.pages]
-	if own := slices.IndexFunc(g.own, func(p *pages) bool { return p.name == r.pages }); own >= 0 {
+	if own := slices.IndexFunc(g.own, func(p *mem.Pages) bool { return p.Name == r.pages }); own >= 0 {
 		p = g.own[own]
-	} else if p == nil && l.err == nil {
+	} else if p == nil && st.err == nil {
 		var err error
-		if p, err = openPages(r.pages); err != nil {
-			l.check(fmt.Errorf("a peer has destroyed its CUDA graph before this rank had captured the same call: %w", err))
+		if p, err = mem.OpenPages(r.pages); err != nil {
+			st.check(fmt.Errorf("a peer has destroyed its CUDA graph before this rank had captured the same call: %w", err))
 		} else {
 			g.peers[r.pages] = p
-			l.check(p.pin(l.driver, len(p.mem)))
+			st.check(p.Pin(st.driver, len(p.Mem)))
 		}
 	}
-	if l.err != nil {
-		return flag{cell: new(cell)}
+	if st.err != nil {
+		return mem.Flag{Cell: new(mem.Cell)}
 	}
-	return p.flag(&buffer.As[cell](p.mem)[r.first+i])
+	return p.Flag(&buffer.As[mem.Cell](p.Mem)[r.first+i])
 }
 
 // consume holds the stream until a flag of the graph is raised, and lowers it.
-func (l *lane) consume(f flag) {
-	l.graph.noteWait(f.cell)
-	l.wait(f, raised)
-	l.write(f, 0)
+func (st *streamState) consume(f mem.Flag) {
+	st.graph.noteWait(f.Cell)
+	st.wait(f, raised)
+	st.write(f, 0)
 }
 
-func (g *graph) noteWait(c *cell) {
+func (g *graph) noteWait(c *mem.Cell) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.awaited = append(g.awaited, c)
@@ -118,7 +120,7 @@ func (g *graph) noteWait(c *cell) {
 func (g *graph) awaitLaterCalls() {
 	if !g.noted {
 		g.noted = true
-		noteGraphs(1)
+		mem.NoteGraphs(1)
 	}
 }
 
@@ -126,14 +128,14 @@ func (g *graph) release() {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	for _, c := range g.awaited {
-		c.Store(released)
+		c.Store(mem.Released)
 	}
 }
 
 func (g *graph) close() (err error) {
 	if g.noted {
-		noteGraphs(-1)
-		defer catchUp()
+		mem.NoteGraphs(-1)
+		defer mem.CatchUp()
 	}
 	for _, p := range g.peers {
 		err = errors.Join(err, p.Close())
@@ -147,13 +149,13 @@ func (g *graph) close() (err error) {
 // A capturedCall is the end of a collective in a graph.
 type capturedCall struct {
 	driver.Capture
-	lane *lane
+	streamState *streamState
 }
 
 // followInGraph orders a captured collective after the one before it, if that is on another branch of the graph.
-func (l *lane) followInGraph(before capturedCall) {
-	if before.ID == l.graph.capture && before.lane != l && l.err == nil {
-		l.check(l.session.device.graphs.Follow(l.stream.handle, before.Last))
+func (st *streamState) followInGraph(before capturedCall) {
+	if before.ID == st.graph.capture && before.streamState != st && st.err == nil {
+		st.check(st.session.device.graphs.Follow(st.stream.handle, before.Last))
 	}
 }
 
@@ -161,32 +163,32 @@ func (l *lane) followInGraph(before capturedCall) {
 func (s *session) hasGraphs() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return slices.ContainsFunc(s.lanes, (*lane).isCaptured)
+	return slices.ContainsFunc(s.streamStates, (*streamState).isCaptured)
 }
 
-func (l *lane) isCaptured() bool { return l.graph != nil }
+func (st *streamState) isCaptured() bool { return st.graph != nil }
 
-// inReplay reports whether a graph is in a call, whose waits the guard knows nothing of.
+// inReplay reports whether a graph is in a call, whose waits package mem knows nothing of.
 func (s *session) inReplay() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return slices.ContainsFunc(s.lanes, func(l *lane) bool { return l.graph != nil && l.busy() })
+	return slices.ContainsFunc(s.streamStates, func(st *streamState) bool { return st.graph != nil && st.busy() })
 }
 
-// dropGraphs frees the lanes of the graphs that are gone.
+// dropGraphs frees the stream states of the graphs that are gone.
 func (s *session) dropGraphs() {
-	var gone []*lane
+	var gone []*streamState
 	s.mu.Lock()
-	s.lanes = slices.DeleteFunc(s.lanes, func(l *lane) bool {
-		over := l.graph != nil && l.graph.gone() && !l.graph.isServing()
+	s.streamStates = slices.DeleteFunc(s.streamStates, func(st *streamState) bool {
+		over := st.graph != nil && st.graph.gone() && !st.graph.isServing()
 		if over {
-			gone = append(gone, l)
+			gone = append(gone, st)
 		}
 		return over
 	})
 	s.mu.Unlock()
-	for _, l := range gone {
-		_ = l.close() // it fails only after a fault, which the next call reports
+	for _, st := range gone {
+		_ = st.close() // it fails only after a fault, which the next call reports
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/gpu/mem"
 )
 
 // Alloc returns count elements of new memory, zeroed in the order of s.
@@ -25,27 +26,27 @@ func (s *Stream) Alloc(count int, t elem.Type) (buffer.View, error) {
 	if err != nil {
 		return buffer.View{}, err
 	}
-	if err := s.device.driver.Zero(s.handle, r.addr, r.bytes); err != nil {
-		return buffer.View{}, errors.Join(err, s.device.driver.Free(r.addr))
+	if err := s.device.driver.Zero(s.handle, r.Addr, r.Bytes); err != nil {
+		return buffer.View{}, errors.Join(err, s.device.driver.Free(r.Addr))
 	}
-	s.device.allocated.Store(r.in.ID, true)
-	return s.View(r.addr, count, t), nil
+	s.device.allocated.Store(r.In.ID, true)
+	return s.View(r.Addr, count, t), nil
 }
 
 // Free releases all of an allocation, after the work on s, whose failure it returns. While another stream waits for a
 // peer, the release is put off.
 func (s *Stream) Free(v buffer.View) error {
 	r, err := s.device.find(v.Addr(), v.Size())
-	if err != nil || r.bytes == 0 {
+	if err != nil || r.Bytes == 0 {
 		return err
 	}
-	if _, ok := s.device.allocated.Load(r.in.ID); !ok {
+	if _, ok := s.device.allocated.Load(r.In.ID); !ok {
 		return errors.New("the memory did not come from Alloc; leave it to the library that allocated it")
-	} else if r.addr != r.in.Base {
-		return fmt.Errorf("the buffer starts %d bytes into its allocation; pass what Alloc returned", r.addr-r.in.Base)
+	} else if r.Addr != r.In.Base {
+		return fmt.Errorf("the buffer starts %d bytes into its allocation; pass what Alloc returned", r.Addr-r.In.Base)
 	}
 	for _, id := range s.device.windows.Range {
-		if id == r.in.ID {
+		if id == r.In.ID {
 			return errors.New("the buffer holds the window of open channels, which peers may write to; close those first")
 		}
 	}
@@ -56,12 +57,12 @@ func (s *Stream) Free(v buffer.View) error {
 	} else {
 		err = s.drain()
 	}
-	s.device.allocated.Delete(r.in.ID)
-	if _, ok := s.device.abandoned.Load(r.in.ID); ok {
+	s.device.allocated.Delete(r.In.ID)
+	if _, ok := s.device.abandoned.Load(r.In.ID); ok {
 		return err
 	}
-	defer s.device.exports.noteFree()
-	return cmp.Or(err, s.device.driver.Free(r.addr))
+	defer s.device.exports.NoteFree()
+	return cmp.Or(err, s.device.driver.Free(r.Addr))
 }
 
 // Copy copies between views of one size, in the order of s. If either is host memory, it waits as Sync does.
@@ -97,26 +98,26 @@ func (s *Stream) Copy(ctx context.Context, dst, src buffer.View) error {
 	}
 }
 
-func (d *Device) alloc(bytes int) (region, error) {
+func (d *Device) alloc(bytes int) (mem.Region, error) {
 	p, err := d.driver.Alloc(bytes)
 	if err != nil {
-		return region{}, fmt.Errorf("allocating %d bytes on %v: %w", bytes, d, err)
+		return mem.Region{}, fmt.Errorf("allocating %d bytes on %v: %w", bytes, d, err)
 	}
 	return d.find(p, bytes)
 }
 
 // allocFrom returns new memory that holds content for every stream.
-func (d *Device) allocFrom(content []byte) (region, error) {
+func (d *Device) allocFrom(content []byte) (mem.Region, error) {
 	r, err := d.alloc(len(content))
 	if err != nil {
 		return r, err
 	}
-	if err := d.driver.Upload(d.setup, r.addr, content); err != nil {
-		return region{}, errors.Join(err, d.driver.Free(r.addr))
+	if err := d.driver.Upload(d.setup, r.Addr, content); err != nil {
+		return mem.Region{}, errors.Join(err, d.driver.Free(r.Addr))
 	}
 	return r, nil
 }
 
-func (d *Device) find(addr driver.Ptr, bytes int) (region, error) {
-	return findRegion(d.driver, addr, bytes)
+func (d *Device) find(addr driver.Ptr, bytes int) (mem.Region, error) {
+	return mem.Find(d.driver, addr, bytes)
 }

@@ -27,7 +27,7 @@ func (s *Stream) Multiply(dst, src, factor, room buffer.View) error {
 	if err != nil {
 		return err
 	}
-	// The first word of room is the kernels' gate, which stays open. The run is the second half.
+	// The first word of room is the kernels' abort flag, which stays open. The run is the second half.
 	drv, size := s.device.driver, src.Type().Size()
 	run, piece := room.Addr()+MultiplyRoom/2, min(MultiplyRoom/2, src.Size())
 	writes, filled := []driver.FlagOp{{Flag: room.Addr()}}, size
@@ -44,7 +44,8 @@ func (s *Stream) Multiply(dst, src, factor, room buffer.View) error {
 		return err
 	}
 	var batch kernels.Batch
-	batch.Begin(s.device.kernels, s.handle, kernels.Spec{In: src.Type(), Out: src.Type(), Op: elem.Prod}, kernels.Gate{Addr: room.Addr(), Key: 1})
+	product := kernels.Spec{In: src.Type(), Out: src.Type(), Op: elem.Prod}
+	batch.Begin(s.device.kernels, s.handle, product, kernels.AbortFlag{Addr: room.Addr(), Key: 1})
 	for done := 0; done < src.Size(); done += piece {
 		at := driver.Ptr(done)
 		batch.Add([]driver.Ptr{dst.Addr() + at}, []driver.Ptr{src.Addr() + at, run}, min(piece, src.Size()-done)/size)

@@ -7,24 +7,27 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
+
+	"github.com/tutti/tutti/internal/gpu/ipc"
+	"github.com/tutti/tutti/internal/gpu/mem"
 )
 
-// A pair is two ranks that can map each other's GPU memory. Their messages meet on a board in shared memory: the
-// first end to be called leaves a note, and the second queues the copy on its own stream.
+// A pair is two ranks that can map each other's GPU memory. Their messages meet on a control block in shared memory: the
+// first end to be called posts its message, and the second queues the copy on its own stream.
 //
 // Invariants:
 //   - In each round of an entry, its owner's stream sets ready to the round. The stream that copies sets done.
-//   - An entry is free while done has reached its latest round. Its note is open from its posting until the peer
+//   - An entry is free while done has reached its latest round. Its message is open from its posting until the peer
 //     takes it, and only changes, or is read, under the lock.
-//   - Of the open notes that match, the oldest is taken.
+//   - Of the open messages that match, the oldest is taken.
 type pair struct {
-	peer        int
-	process     process
-	side        int // 0 on the lower rank
-	sameContext bool
-	otherGPU    bool
-	pages       *pages
-	board       *pairBoard
+	peer         int
+	process      ipc.Process
+	side         int // 0 on the lower rank
+	sameContext  bool
+	otherGPU     bool
+	pages        *mem.Pages
+	controlBlock *pairControlBlock
 
 	mu     sync.Mutex
 	rounds [pairEntries]uint64
@@ -34,46 +37,50 @@ type pair struct {
 const pairEntries = 512
 
 type pairFlags struct {
-	entries [2][pairEntries]struct{ ready, done cell }
+	entries [2][pairEntries]struct{ ready, done mem.Cell }
 }
 
-type pairBoard struct {
+type pairControlBlock struct {
 	pairFlags
 	lock   atomic.Bool
-	latest int64 // the time of the latest note
+	latest int64 // the time of the latest posting
 	open   [2][pairEntries / 64]atomic.Uint64
-	notes  [2][pairEntries]note
+	posted [2][pairEntries]postedMessage
 }
 
-type note struct {
+type postedMessage struct {
 	payload
 	tag   int
 	send  bool
 	entry int
 	round uint64
 	time  int64 // on the host's monotonic clock
-	ref   ref
+	ref   ipc.Ref
 	flags flagsRef
 }
 
-func (p *pair) ready(side, entry int) flag { return p.pages.flag(&p.board.entries[side][entry].ready) }
-func (p *pair) done(side, entry int) flag  { return p.pages.flag(&p.board.entries[side][entry].done) }
+func (p *pair) ready(side, entry int) mem.Flag {
+	return p.pages.Flag(&p.controlBlock.entries[side][entry].ready)
+}
+func (p *pair) done(side, entry int) mem.Flag {
+	return p.pages.Flag(&p.controlBlock.entries[side][entry].done)
+}
 
 // A pairing is the attempt to form a pair.
 type pairing struct {
-	once  sync.Once
-	pair  *pair  // nil if the ranks cannot share memory
-	party *party // in its place, on a server
-	err   error
+	once        sync.Once
+	pair        *pair        // nil if the ranks cannot share memory
+	serverGroup *serverGroup // in its place, on a server
+	err         error
 }
 
 // connect tries to pair with each new peer on this host. That waits for the peer to try too: in its first
-// collective, or once it is rung.
+// collective, or once it is asked to.
 func (s *session) connect(ctx context.Context, peers []int) (err error) {
 	var attempts sync.WaitGroup
 	var pairings []*pairing
 	for _, peer := range peers {
-		if peer == s.comm.Rank() || !s.near(peer) || s.pairWith(peer) != nil || s.partyWith(peer) != nil {
+		if peer == s.comm.Rank() || !s.near(peer) || s.pairWith(peer) != nil || s.serverGroupWith(peer) != nil {
 			continue
 		}
 		s.mu.Lock()
@@ -104,32 +111,32 @@ func (s *session) formPair(ctx context.Context, peer int, result *pairing) error
 	if d.server != nil {
 		return s.pairOnServer(ctx, peer, result)
 	}
-	own, err := createPages(sizeOf[pairBoard](), false)
+	own, err := mem.CreatePages(mem.SizeOf[pairControlBlock](), false)
 	if err != nil {
 		return err
 	}
-	theirs, err := swap(ctx, s.control, peer, s.offer(own))
+	theirs, err := swap(ctx, s.control, peer, s.peerInfo(own))
 	if err != nil {
 		return errors.Join(err, own.Close())
 	}
-	s.noteSharing(&theirs.card)
-	d.imports.hold(theirs.card.process)
-	p := &pair{peer: peer, process: theirs.card.process, sameContext: theirs.card.sameContext(&d.card), pages: own}
-	p.otherGPU = theirs.card.gpu != d.card.gpu
-	guards, why := s.reach(&theirs)
+	s.noteSharing(&theirs.identity)
+	d.imports.Hold(theirs.identity.process)
+	p := &pair{peer: peer, process: theirs.identity.process, sameContext: theirs.identity.sameContext(&d.identity), pages: own}
+	p.otherGPU = theirs.identity.gpu != d.identity.gpu
+	failureFlags, why := s.reach(&theirs)
 	if why == nil && peer < s.comm.Rank() {
-		var lower *pages
-		if lower, why = openPages(theirs.board); why == nil {
+		var lower *mem.Pages
+		if lower, why = mem.OpenPages(theirs.controlBlock); why == nil {
 			p.side, p.pages = 1, lower
 			defer own.Close() // after the peer has tried it
 		}
 	}
 	if why == nil {
-		why = p.pages.pin(d.driver, sizeOf[pairFlags]())
+		why = p.pages.Pin(d.driver, mem.SizeOf[pairFlags]())
 	}
 	able, err := swap(ctx, s.control, peer, why == nil)
 	if err == nil && why == nil && able && p.otherGPU {
-		if able, err = s.prove(ctx, peer, &theirs.card); !able {
+		if able, err = s.prove(ctx, peer, &theirs.identity); !able {
 			why = errBrokenPeerAccess
 		}
 	}
@@ -137,27 +144,27 @@ func (s *session) formPair(ctx context.Context, peer int, result *pairing) error
 		if err == nil && why != nil {
 			s.logRelaying(peer, why)
 		}
-		if guards.hold != nil {
-			err = errors.Join(err, guards.hold.Close())
+		if failureFlags.hold != nil {
+			err = errors.Join(err, failureFlags.hold.Close())
 		}
-		return errors.Join(err, p.pages.Close(), d.imports.drop(p.process))
+		return errors.Join(err, p.pages.Close(), d.imports.Drop(p.process))
 	}
-	p.pages.hide()
-	p.board, err = overlay[pairBoard](p.pages), s.keepGuards(guards)
+	p.pages.Hide()
+	p.controlBlock, err = mem.Overlay[pairControlBlock](p.pages), s.keepFailureFlags(failureFlags)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	result.pair, s.pairs = p, append(s.pairs, p)
 	return err
 }
 
-// reach opens the guards of a rank, whose process must be held, or says why this one cannot use its GPU's memory.
-func (s *session) reach(o *offer) (guards, error) {
-	if o.card.gpu != s.device.card.gpu && s.comm.Config().NoPeerAccess {
-		return guards{}, errors.New("TUTTI_GPU_P2P is off")
-	} else if err := s.device.reaches(&o.card); err != nil {
-		return guards{}, err
+// reach opens the failure flags of a rank, whose process must be held, or says why this one cannot use its GPU's memory.
+func (s *session) reach(o *peerInfo) (failureFlags, error) {
+	if o.identity.gpu != s.device.identity.gpu && s.comm.Config().NoPeerAccess {
+		return failureFlags{}, errors.New("TUTTI_GPU_P2P is off")
+	} else if err := s.device.reaches(&o.identity); err != nil {
+		return failureFlags{}, err
 	}
-	return s.openGuards(o)
+	return s.openFailureFlags(o)
 }
 
 func (s *session) logRelaying(peer int, why error) {
@@ -168,10 +175,10 @@ func (s *session) logRelaying(peer int, why error) {
 	log(fmt.Sprintf("tutti: ranks %d and %d relay GPU data through the host's memory: %v", s.comm.Rank(), peer, why))
 }
 
-// unmatched reports whether this rank has left a note that the peer has not taken.
+// unmatched reports whether this rank has posted a message that the peer has not taken.
 func (p *pair) unmatched() bool {
-	for i := range p.board.open[p.side] {
-		if p.board.open[p.side][i].Load() != 0 {
+	for i := range p.controlBlock.open[p.side] {
+		if p.controlBlock.open[p.side][i].Load() != 0 {
 			return true
 		}
 	}
@@ -180,9 +187,9 @@ func (p *pair) unmatched() bool {
 
 func (p *pair) release(all bool) {
 	for i := range pairEntries {
-		p.ready(1-p.side, i).Store(released)
+		p.ready(1-p.side, i).Store(mem.Released)
 		if all {
-			p.done(p.side, i).Store(released)
+			p.done(p.side, i).Store(mem.Released)
 		}
 	}
 }

@@ -1,6 +1,9 @@
 package gpu
 
-import "github.com/tutti/tutti/internal/gpu/driver"
+import (
+	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/gpu/mem"
+)
 
 // A port carries the proxy's requests to one peer. A way to let the network read GPU memory would be a third kind.
 type port interface {
@@ -14,12 +17,12 @@ type port interface {
 type mappedPort struct {
 	channels      *Channels
 	window, table driver.Ptr // the peer's
-	inbox         *pages
-	name          pagesName // of inbox, which the peer holds until it closes or dies
+	inbox         *mem.Pages
+	name          mem.PagesName // of inbox, which the peer holds until it closes or dies
 }
 
 func (p *mappedPort) put(dst, src, size int) error {
-	return p.channels.copies.copy(p.window+driver.Ptr(dst), p.channels.window.addr+driver.Ptr(src), size)
+	return p.channels.copies.copy(p.window+driver.Ptr(dst), p.channels.window.Addr+driver.Ptr(src), size)
 }
 
 func (p *mappedPort) signal() error {

@@ -10,33 +10,34 @@ import (
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/gpu/mem"
 )
 
-// A switchboard holds what all relayed ports share, so that one which is never used costs no link and no memory.
+// A relayHub holds what all relayed ports share, so that one which is never used costs no link and no memory.
 //
 // Invariants:
-//   - A port opens at both ends or at neither: the end that needs it first rings the other.
+//   - A port opens at both ends or at neither: the end that needs it first asks the other.
 //   - Each end of an open port sends a last request once its rank has left, and listens until the other's has come.
-//   - A rank that has rung comes to Close's barrier only after that. So no port opens once the barrier is passed.
-type switchboard struct {
+//   - A rank that has asked comes to Close's barrier only after that. So no port opens once the barrier is passed.
+type relayHub struct {
 	channels *Channels
 	ports    map[int]*relayedPort
-	pinned   *pages   // a piece on its way out, and the landings, where pieces come in
-	vacant   chan int // offsets of landings
-	arrivals *copier  // whose stream all listeners share, since a GPU has few hardware queues
+	pinned   *mem.Pages // a piece on its way out, and the bounce buffers, where pieces come in
+	vacant   chan int   // offsets of bounce buffers
+	arrivals *copier    // whose stream all listeners share, since a GPU has few hardware queues
 
-	mu      sync.Mutex // for opening ports
-	landing sync.Mutex // for arrivals
+	mu     sync.Mutex // for opening ports
+	bounce sync.Mutex // for arrivals
 }
 
 const (
-	portPiece   = 1 << 20
-	maxLandings = 4
+	portPiece        = 1 << 20
+	maxBounceBuffers = 4
 )
 
-func (b *switchboard) open() (err error) {
-	drv, count := b.channels.session.device.driver, min(len(b.ports), maxLandings)
-	if b.pinned, err = pinnedPages(drv, (1+count)*portPiece); err != nil {
+func (b *relayHub) open() (err error) {
+	drv, count := b.channels.session.device.driver, min(len(b.ports), maxBounceBuffers)
+	if b.pinned, err = mem.PinnedPages(drv, (1+count)*portPiece); err != nil {
 		return err
 	}
 	if b.arrivals, err = newCopier(drv); err != nil {
@@ -50,9 +51,9 @@ func (b *switchboard) open() (err error) {
 	return nil
 }
 
-// answer opens the ports of the peers that ring.
-func (b *switchboard) answer() {
-	answerRings(b.channels.net, b.channels.done, func(peer int) {
+// answer opens the ports of the peers that ask.
+func (b *relayHub) answer() {
+	serveRequests(b.channels.net, b.channels.done, func(peer int) {
 		if p := b.ports[peer]; p != nil {
 			p.open(false)
 		}
@@ -60,7 +61,7 @@ func (b *switchboard) answer() {
 }
 
 // awaitEnds waits until the peers of the open ports have left, or the channels have failed.
-func (b *switchboard) awaitEnds() {
+func (b *relayHub) awaitEnds() {
 	for _, p := range b.ports {
 		b.mu.Lock()
 		ended := p.ended
@@ -71,7 +72,7 @@ func (b *switchboard) awaitEnds() {
 	}
 }
 
-func (b *switchboard) close() (err error) {
+func (b *relayHub) close() (err error) {
 	if b.arrivals != nil {
 		err = b.arrivals.close()
 	}
@@ -101,7 +102,7 @@ func (p *relayedPort) open(first bool) {
 	}
 	p.ended = make(chan struct{})
 	if first && p.peer != ch.net.Rank() {
-		ring(ch.net, p.peer)
+		requestConnection(ch.net, p.peer)
 	}
 	ch.running.Go(func() {
 		defer close(p.ended)
@@ -109,7 +110,7 @@ func (p *relayedPort) open(first bool) {
 	})
 	ch.running.Go(func() {
 		<-ch.left
-		p.check(p.move(raw([]request{{}}), true))
+		p.check(p.move(mem.Raw([]request{{}}), true))
 	})
 }
 
@@ -126,17 +127,17 @@ func (p *relayedPort) move(v buffer.View, send bool) error {
 
 func (p *relayedPort) ask(r request) error {
 	p.open(true)
-	return p.move(raw([]request{r}), true)
+	return p.move(mem.Raw([]request{r}), true)
 }
 
 func (p *relayedPort) put(dst, src, size int) error {
 	ch, pinned := p.channels, p.channels.relays.pinned
 	for at := 0; at < size; at += portPiece {
 		bytes := min(portPiece, size-at)
-		if err := cmp.Or(ch.copies.copy(pinned.addr, ch.window.addr+driver.Ptr(src+at), bytes), ch.copies.sync()); err != nil {
+		if err := cmp.Or(ch.copies.copy(pinned.Addr, ch.window.Addr+driver.Ptr(src+at), bytes), ch.copies.sync()); err != nil {
 			return err
 		}
-		if err := cmp.Or(p.ask(request{kindPut, dst + at, bytes}), p.move(buffer.Of(pinned.mem[:bytes], elem.Uint8), true)); err != nil {
+		if err := cmp.Or(p.ask(request{kindPut, dst + at, bytes}), p.move(buffer.Of(pinned.Mem[:bytes], elem.Uint8), true)); err != nil {
 			return err
 		}
 	}
@@ -150,7 +151,7 @@ func (p *relayedPort) leave(uint64)  {} // an open port has a goroutine for that
 func (p *relayedPort) listen() error {
 	box := &mailboxes(p.channels.inbox)[p.peer]
 	for next := make([]request, 1); ; {
-		if err := p.move(raw(next), false); err != nil {
+		if err := p.move(mem.Raw(next), false); err != nil {
 			return err
 		}
 		switch r := next[0]; r.kind {
@@ -170,16 +171,16 @@ func (p *relayedPort) listen() error {
 // land receives the data of a put, and copies it into the window.
 func (p *relayedPort) land(r request) error {
 	b, window := p.channels.relays, p.channels.window
-	if r.size < 0 || r.size > portPiece || r.offset < 0 || r.offset > window.bytes-r.size {
-		return fmt.Errorf("rank %d put %d bytes at offset %d of a window of %d", p.peer, r.size, r.offset, window.bytes)
+	if r.size < 0 || r.size > portPiece || r.offset < 0 || r.offset > window.Bytes-r.size {
+		return fmt.Errorf("rank %d put %d bytes at offset %d of a window of %d", p.peer, r.size, r.offset, window.Bytes)
 	}
-	landing := <-b.vacant // whoever holds one waits only for data that is already being sent
-	defer func() { b.vacant <- landing }()
-	if err := p.move(buffer.Of(b.pinned.mem[landing:][:r.size], elem.Uint8), false); err != nil {
+	bounce := <-b.vacant // whoever holds one waits only for data that is already being sent
+	defer func() { b.vacant <- bounce }()
+	if err := p.move(buffer.Of(b.pinned.Mem[bounce:][:r.size], elem.Uint8), false); err != nil {
 		return err
 	}
-	b.landing.Lock()
-	defer b.landing.Unlock()
+	b.bounce.Lock()
+	defer b.bounce.Unlock()
 	c := b.arrivals
-	return cmp.Or(c.copy(window.addr+driver.Ptr(r.offset), b.pinned.addr+driver.Ptr(landing), r.size), c.sync())
+	return cmp.Or(c.copy(window.Addr+driver.Ptr(r.offset), b.pinned.Addr+driver.Ptr(bounce), r.size), c.sync())
 }

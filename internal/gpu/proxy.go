@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/gpu/mem"
 )
 
 // A Proxy is a trigger queue for kernels, and the goroutine that consumes it.
@@ -24,10 +25,10 @@ import (
 type Proxy struct {
 	device  *Device
 	handler handler
-	pages   *pages
+	pages   *mem.Pages
 	shifts  *[shifts]shift
 	queue   queue
-	local   region // the producers' counters
+	local   mem.Region // the producers' counters
 
 	mu     sync.Mutex // held by a launch, and by stop
 	closed bool
@@ -44,10 +45,10 @@ type Proxy struct {
 
 const shifts = 64
 
-type shift struct{ stage, served cell }
+type shift struct{ stage, served mem.Cell }
 
 type proxyPage struct {
-	done   cell
+	done   mem.Cell
 	shifts [shifts]shift
 }
 
@@ -85,14 +86,14 @@ func (d *Device) newProxy(slots int, h handler) (p *Proxy, err error) {
 		return nil, fmt.Errorf("a queue cannot have %d slots; choose a power of two up to %d", slots, maxSlots)
 	}
 	p = &Proxy{device: d, handler: h, wake: make(chan struct{}, 1), stopped: make(chan struct{})}
-	if p.pages, err = pinnedPages(d.driver, sizeOf[proxyPage]()+slots*slotBytes); err != nil {
+	if p.pages, err = mem.PinnedPages(d.driver, mem.SizeOf[proxyPage]()+slots*slotBytes); err != nil {
 		return nil, err
 	}
 	if p.local, err = d.allocFrom(make([]byte, 256)); err != nil {
 		return nil, errors.Join(err, p.pages.Close())
 	}
-	page := overlay[proxyPage](p.pages)
-	p.shifts, p.queue = &page.shifts, newQueue(p.pages, &page.done, sizeOf[proxyPage](), slots)
+	page := mem.Overlay[proxyPage](p.pages)
+	p.shifts, p.queue = &page.shifts, newQueue(p.pages, &page.done, mem.SizeOf[proxyPage](), slots)
 	p.running.Go(p.consume)
 	p.running.Go(p.watch)
 	return p, nil
@@ -100,7 +101,7 @@ func (d *Device) newProxy(slots int, h handler) (p *Proxy, err error) {
 
 // AppendParam appends the tutti::Queue that a kernel takes.
 func (p *Proxy) AppendParam(b []byte) []byte {
-	return appendWords(b, p.queue.addr, p.queue.done.addr, p.local.addr, uintptr(len(p.queue.ring)))
+	return appendWords(b, p.queue.addr, p.queue.done.Addr, p.local.Addr, uintptr(len(p.queue.ring)))
 }
 
 func appendWords(b []byte, words ...uintptr) []byte {
@@ -115,25 +116,25 @@ func (p *Proxy) serve(s driver.Stream, launch func() error) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	i := 0
-	for wait := (poller{}); ; i = (i + 1) % shifts {
+	for wait := (mem.Poller{}); ; i = (i + 1) % shifts {
 		if p.closed || isClosed(p.stopped) {
 			return cmp.Or(p.failure(), errors.New("the queue is closed"))
 		}
 		if p.idle(i) {
 			break
 		} else if i == shifts-1 {
-			wait.pause()
+			wait.Pause()
 		}
 	}
 	round := p.rounds[i].Add(1)
-	noteWait(&p.shifts[i].stage, 2*round) // the kernel, too, may wait for the host
+	mem.NoteWait(&p.shifts[i].stage, 2*round) // the kernel, too, may wait for the host
 	p.open.Or(1 << i)
 	select {
 	case p.wake <- struct{}{}:
 	default:
 	}
 	launchErr := launch()
-	stage, served := addressIn(p.pages, &p.shifts[i].stage), addressIn(p.pages, &p.shifts[i].served)
+	stage, served := mem.AddressIn(p.pages, &p.shifts[i].stage), mem.AddressIn(p.pages, &p.shifts[i].served)
 	err := p.device.driver.Flags(s, []driver.FlagOp{
 		{Flag: stage, Value: 2*round - 1}, {Flag: served, Value: round, Wait: true}, {Flag: stage, Value: 2 * round},
 	})
@@ -147,14 +148,14 @@ func (p *Proxy) serve(s driver.Stream, launch func() error) error {
 func (p *Proxy) idle(i int) bool { return p.shifts[i].stage.Load() == 2*p.rounds[i].Load() }
 
 func (p *Proxy) consume() {
-	var wait poller
+	var wait mem.Poller
 	for !isClosed(p.stopped) {
 		if p.open.Load() == 0 {
 			select {
 			case <-p.wake:
 			case <-p.stopped:
 			}
-			wait = poller{}
+			wait = mem.Poller{}
 			continue
 		}
 		ended, before := p.ended(), p.queue.taken
@@ -167,9 +168,9 @@ func (p *Proxy) consume() {
 		if err != nil {
 			p.fail(err)
 		} else if p.queue.taken != before {
-			wait = poller{}
+			wait = mem.Poller{}
 		} else {
-			wait.pause()
+			wait.Pause()
 		}
 	}
 	if p.err != nil {
@@ -258,9 +259,9 @@ func (p *Proxy) fail(cause error) {
 
 func (p *Proxy) release() {
 	p.handler.release(p.err)
-	p.queue.done.Store(released)
+	p.queue.done.Store(mem.Released)
 	for i := range p.shifts {
-		p.shifts[i].served.Store(released)
+		p.shifts[i].served.Store(mem.Released)
 	}
 }
 
@@ -283,8 +284,8 @@ func (p *Proxy) stop() error {
 	}
 	p.closed = true
 	for i := range shifts {
-		for wait := (poller{}); !p.idle(i) && p.device.driver.Err() == nil; {
-			wait.pause()
+		for wait := (mem.Poller{}); !p.idle(i) && p.device.driver.Err() == nil; {
+			wait.Pause()
 		}
 	}
 	p.fail(nil)
@@ -297,5 +298,5 @@ func (p *Proxy) Close() error {
 	if p.freed.Swap(true) {
 		return nil
 	}
-	return cmp.Or(p.stop(), errors.Join(p.pages.Close(), p.device.driver.Free(p.local.addr)))
+	return cmp.Or(p.stop(), errors.Join(p.pages.Close(), p.device.driver.Free(p.local.Addr)))
 }

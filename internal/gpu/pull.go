@@ -2,101 +2,107 @@ package gpu
 
 import (
 	"github.com/tutti/tutti/internal/elem"
+	"github.com/tutti/tutti/internal/gpu/coll"
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/kernels"
+	"github.com/tutti/tutti/internal/gpu/mem"
 )
 
 // inKernelCopyBytes is the most that one block stages in less time than another launch takes.
 const inKernelCopyBytes = 32 << 10
 
-// pulls reports whether the team's passes on a lane go through its peer buffers. Those of a graph do not, since a
-// replay may run beside any other call.
-func (t *team) pulls(l *lane) bool { return t.peers != nil && l.graph == nil }
+// pulls reports whether the team's passes on a stream state go through its peer buffers. Those of a graph do not, since
+// a replay may run beside any other call.
+func (t *team) pulls(st *streamState) bool { return t.peers != nil && st.graph == nil }
 
-// pull is run for a team with peer buffers. For each piece, every mate copies its source into its buffer, and one
-// kernel then meets the others and folds this mate's own results out of all buffers. So no host waits for another,
+// pull is run for a team with peer buffers. For each piece, every local rank copies its source into its buffer, and one
+// kernel then meets the others and folds this local rank's own results out of all buffers. So no host waits for another,
 // and no kernel touches a peer's memory outside those buffers.
-func (t *team) pull(l *lane, sig signature, p *pass, dst, src region) {
-	if t.arrive(l, &post{signature: sig}, 0) != 0 { // no kernel passes its barrier before the last mate has launched
-		t.readPosts(l, false)
+func (t *team) pull(st *streamState, sig signature, p *coll.Pass, dst, src mem.Region) {
+	if t.arrive(st, &descriptor{signature: sig}, 0) != 0 { // no kernel passes its barrier before the last local rank has launched
+		t.readDescriptors(st, false)
 	}
-	defer l.scratch.rewind(l.scratch.cursor)
-	if src.in.Foreign {
-		src = l.clone(src)
+	defer st.scratch.rewind(st.scratch.cursor)
+	if src.In.Foreign {
+		src = st.clone(src)
 	}
 	results := dst
-	if dst.in.Foreign {
-		results = l.takeScratch(dst.bytes)
-		defer l.copy(dst.addr, results.addr, dst.bytes)
+	if dst.In.Foreign {
+		results = st.takeScratch(dst.Bytes)
+		defer st.copy(dst.Addr, results.Addr, dst.Bytes)
 	}
 	room := t.peers.slotBytes
-	if p.inward { // a slot has a part of each rail, so that all their owners have work
-		room = room / p.rails / unit * unit
+	if p.Inward { // a slot has a part of each rail, so that all their owners have work
+		room = room / p.Rails / coll.Unit * coll.Unit
 	}
-	length := room / p.spec.In.Size()
-	if _, blocked := p.shape.blocked(); blocked {
-		length /= p.ranks
+	length := room / p.Spec.In.Size()
+	if _, blocked := p.Shape.Blocked(); blocked {
+		length /= p.Ranks
 	}
-	if length > unit {
-		length -= length % unit
+	if length > coll.Unit {
+		length -= length % coll.Unit
 	}
-	pieces := p.rail(0).parts(length)
-	for i := 0; i < pieces && l.flush(); i++ {
+	pieces := p.Rail(0).Parts(length)
+	for i := 0; i < pieces && st.flush(); i++ {
 		barrier, slot := t.peers.next(t.session.hold)
-		t.stage(l, p, src, slot, room, func(rail int) window { return p.rail(rail).part(i, length) }, &barrier)
-		batch := l.folds(p.spec, true)
+		piece := func(rail int) coll.Window { return p.Rail(rail).Part(i, length) }
+		t.stage(st, p, src, slot, room, piece, &barrier)
+		batch := st.folds(p.Spec, true)
 		batch.After(barrier)
-		t.addPulls(batch, p, results.addr, t.peers.bases, slot, room, func(rail int) window { return p.rail(rail).part(i, length) })
-		ends := p.last && i == pieces-1 && !dst.in.Foreign
+		t.AddPulls(batch, p, results.Addr, t.peers.bases, slot, room, piece)
+		ends := p.Last && i == pieces-1 && !dst.In.Foreign
 		if ends {
-			batch.Then(l.kernelEnding(t.peers.counter()))
+			batch.Then(st.kernelEnding(t.peers.counter()))
 		}
-		l.noteWait(l.finished, l.issued.Load())
-		if l.err == nil && l.check(batch.End()) && ends {
-			l.endInKernel()
+		st.noteWait(st.finished, st.issued.Load())
+		if st.err == nil && st.check(batch.End()) && ends {
+			st.endInKernel()
 		}
 	}
 }
 
-// stage copies this mate's source for a piece into its slot, or leaves that to the barrier.
-func (t *team) stage(l *lane, p *pass, src region, slot driver.Ptr, room int, piece func(rail int) window, barrier *kernels.Barrier) {
-	if src.bytes == 0 {
+// stage copies this local rank's source for a piece into its slot, or leaves that to the barrier.
+func (t *team) stage(st *streamState, p *coll.Pass, src mem.Region, slot driver.Ptr, room int,
+	piece func(rail int) coll.Window, barrier *kernels.Barrier,
+) {
+	if src.Bytes == 0 {
 		return
 	}
-	_, blocked := p.shape.blocked()
-	batch := l.folds(kernels.Spec{In: elem.Uint8, Out: elem.Uint8}, true)
-	stage := func(holds, piece window, to driver.Ptr) {
-		t.runs(p, holds, piece, blocked, p.spec.In.Size(), func(at, staged driver.Ptr, bytes int) {
+	_, blocked := p.Shape.Blocked()
+	batch := st.folds(kernels.Spec{In: elem.Uint8, Out: elem.Uint8}, true)
+	stage := func(holds, piece coll.Window, to driver.Ptr) {
+		t.Runs(p, holds, piece, blocked, p.Spec.In.Size(), func(at, staged driver.Ptr, bytes int) {
 			if bytes <= inKernelCopyBytes && barrier.Bytes == 0 {
-				barrier.Dst, barrier.Src, barrier.Bytes = to+staged, src.addr+at, uint32(bytes)
+				barrier.Dst, barrier.Src, barrier.Bytes = to+staged, src.Addr+at, uint32(bytes)
 			} else {
-				batch.Add([]driver.Ptr{to + staged}, []driver.Ptr{src.addr + at}, bytes)
+				batch.Add([]driver.Ptr{to + staged}, []driver.Ptr{src.Addr + at}, bytes)
 			}
 		})
 	}
-	if own := t.peers.bases[t.me] + slot; p.outward() {
-		stage(p.rail(t.me), piece(t.me), own)
+	if own := t.peers.bases[t.Me] + slot; p.Outward() {
+		stage(p.Rail(t.Me), piece(t.Me), own)
 	} else {
-		for rail := range max(p.rails, 1) {
-			stage(everything, piece(rail), own+driver.Ptr(rail*room))
+		for rail := range max(p.Rails, 1) {
+			stage(coll.Everything, piece(rail), own+driver.Ptr(rail*room))
 		}
 	}
-	l.check(batch.End())
+	st.check(batch.End())
 }
 
 // leastSharedBytes is about what NVLink carries in the time of a second barrier. It has not been tuned on real peers.
 const leastSharedBytes = 1 << 20
 
-// sharesOut reports whether a pass is better made in two, since each mate would otherwise pull all of every source.
-func (t *team) sharesOut(p *pass) bool {
-	return p.shape == whole && p.blocks.count*p.spec.In.Size()*(len(t.mates)-2) > leastSharedBytes
+// sharesOut reports whether a pass is better made in two, since each local rank would otherwise pull all of every
+// source.
+func (t *team) sharesOut(p *coll.Pass) bool {
+	return p.Shape == coll.Whole && p.Blocks.Count*p.Spec.In.Size()*(len(t.LocalRanks)-2) > leastSharedBytes
 }
 
-// pullInTwo has each mate fold a share of the sources, and then pull the others' shares.
-func (t *team) pullInTwo(l *lane, sig signature, all *pass, op *collective) {
-	all.rails = len(t.mates)
+// pullInTwo has each local rank fold a share of the sources, and then pull the others' shares.
+func (t *team) pullInTwo(st *streamState, sig signature, all *coll.Pass, op *collective) {
+	all.Rails = len(t.LocalRanks)
 	inward, outward := *all, *all
-	inward.inward, inward.last, outward.spec = true, false, kernels.Spec{In: op.Type, Out: op.Type}
-	length := all.lengthFor(t.peers.slotBytes, op.Type.Size()) * all.rails
-	t.inWindows(l, sig, op, &inward, &outward, length, func(window, region) {})
+	inward.Inward, inward.Last, outward.Spec = true, false, kernels.Spec{In: op.Type, Out: op.Type}
+	length := all.LengthFor(t.peers.slotBytes, op.Type.Size()) * all.Rails
+	t.inWindows(st, sig, op, &inward, &outward, length, func(coll.Window, mem.Region) {})
 }

@@ -5,12 +5,13 @@ import (
 
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/gpu/mem"
 )
 
 // A trigger is a request from the GPU: 63 bits in each word.
 type trigger struct{ a, b uint64 }
 
-// A queue is the host's end of a ring of triggers. Its producers are kernels, by tutti.cuh, or a lane's stream.
+// A queue is the host's end of a ring of triggers. Its producers are kernels, by tutti.cuh, or a stream.
 //
 // Invariants:
 //   - Ticket t uses slot t mod len(ring), and is written only once more than t - len(ring) triggers are done.
@@ -18,7 +19,7 @@ type trigger struct{ a, b uint64 }
 //     the last lap's, and a whole one from half of one, without ever writing to the ring.
 //   - One goroutine consumes, in the order of the tickets. done is at most the number that it has handled.
 type queue struct {
-	done  flag
+	done  mem.Flag
 	ring  []slot // a power of two
 	addr  driver.Ptr
 	taken uint64
@@ -29,8 +30,8 @@ type slot struct{ a, b atomic.Uint64 }
 const slotBytes = 16
 
 // newQueue lays a queue over p, from offset on.
-func newQueue(p *pages, done *cell, offset, slots int) queue {
-	return queue{done: p.flag(done), ring: buffer.As[slot](p.mem[offset:])[:slots], addr: p.addr + driver.Ptr(offset)}
+func newQueue(p *mem.Pages, done *mem.Cell, offset, slots int) queue {
+	return queue{done: p.Flag(done), ring: buffer.As[slot](p.Mem[offset:])[:slots], addr: p.Addr + driver.Ptr(offset)}
 }
 
 // place returns the slot of a ticket, and the top bit of its words.

@@ -19,7 +19,7 @@ func pieceBytes(ranks int) int { return min(ranks, 16) << 20 }
 // depth is how many pieces are under way: one leaves the GPU, one crosses the network, and one returns.
 const depth = 3
 
-// A task is the host's part of one call: what the lane's proxy does for each of the call's triggers.
+// A task is the host's part of one call: what the stream's proxy does for each of the call's triggers.
 type task struct {
 	triggers   int
 	handle     func(ctx context.Context, t trigger) error
@@ -27,50 +27,50 @@ type task struct {
 }
 
 // assign gives the proxy a task, before its triggers are pushed.
-func (l *lane) assign(t task) bool {
-	if l.graph != nil {
-		l.record(t)
-		return l.err == nil
+func (st *streamState) assign(t task) bool {
+	if st.graph != nil {
+		st.record(t)
+		return st.err == nil
 	}
-	if l.tasks == nil {
-		l.tasks = make(chan task, 256)
-		l.session.running.Go(l.proxy)
+	if st.tasks == nil {
+		st.tasks = make(chan task, 256)
+		st.session.running.Go(st.proxy)
 	}
-	if l.await(func() bool { return len(l.tasks) < cap(l.tasks) }) {
-		l.tasks <- t
+	if st.await(func() bool { return len(st.tasks) < cap(st.tasks) }) {
+		st.tasks <- t
 	}
-	return l.err == nil
+	return st.err == nil
 }
 
 // push has the stream push a trigger, and returns the value that the queue's done flag has once it is handled.
-func (l *lane) push(t trigger) uint64 {
-	if l.graph != nil {
-		return l.pushRecorded(t)
+func (st *streamState) push(t trigger) uint64 {
+	if st.graph != nil {
+		return st.pushRecorded(t)
 	}
-	q, ticket := &l.queue, l.pushed
-	if l.pushed++; l.pushed > laneSlots {
-		l.wait(q.done, l.pushed-laneSlots)
+	q, ticket := &st.queue, st.pushed
+	if st.pushed++; st.pushed > streamStateSlots {
+		st.wait(q.done, st.pushed-streamStateSlots)
 	}
 	i, lap := q.place(ticket)
 	at := q.addr + driver.Ptr(i*slotBytes)
-	l.add(driver.FlagOp{Flag: at, Value: t.a | lap})
-	l.add(driver.FlagOp{Flag: at + 8, Value: t.b | lap})
-	return l.pushed
+	st.add(driver.FlagOp{Flag: at, Value: t.a | lap})
+	st.add(driver.FlagOp{Flag: at + 8, Value: t.b | lap})
+	return st.pushed
 }
 
-// proxy consumes the lane's queue. It sleeps while it has no task, and ends with the session or its failure.
-func (l *lane) proxy() {
-	s, ctx := l.session, context.Background()
+// proxy consumes the stream's queue. It sleeps while it has no task, and ends with the session or its failure.
+func (st *streamState) proxy() {
+	s, ctx := st.session, context.Background()
 	for {
 		var next task
 		select {
-		case next = <-l.tasks:
+		case next = <-st.tasks:
 		case <-s.quit:
 			return
 		}
 		for range next.triggers {
 			var t trigger
-			err := s.await(ctx, func() (ok bool) { t, ok = l.queue.take(); return ok })
+			err := s.await(ctx, func() (ok bool) { t, ok = st.queue.take(); return ok })
 			if err == nil {
 				err = next.handle(ctx, t)
 			}
@@ -78,7 +78,7 @@ func (l *lane) proxy() {
 				s.explain(err) // a rail's communicator numbers the ranks differently
 				return
 			}
-			l.queue.finish()
+			st.queue.finish()
 		}
 	}
 }
@@ -104,10 +104,10 @@ type side struct {
 }
 
 // relay queues a collective among the ranks of net.
-func (l *lane) relay(net *comm.Comm, sig signature, op *collective) {
-	s := l.session
-	if l.graph != nil { // a rank that is not capturing would otherwise wait for ever
-		if !l.await(s.last.passed) || !l.check(s.agree(l.ctx, net, sig)) {
+func (st *streamState) relay(net *comm.Comm, sig signature, op *collective) {
+	s := st.session
+	if st.graph != nil { // a rank that is not capturing would otherwise wait for ever
+		if !st.await(s.last.passed) || !st.check(s.agree(st.ctx, net, sig)) {
 			return
 		}
 		net = s.replayed(net)
@@ -120,7 +120,7 @@ func (l *lane) relay(net *comm.Comm, sig signature, op *collective) {
 	pieces := (longest + r.step - 1) / r.step
 	for _, s := range []*side{&r.dst, &r.src} {
 		s.room = r.bytes(s, 0)
-		s.pinned, s.at = l.takePinned(min(pieces, depth) * s.room)
+		s.pinned, s.at = st.takePinned(min(pieces, depth) * s.room)
 	}
 	handle := func(ctx context.Context, t trigger) error {
 		if t.a == 0 {
@@ -130,57 +130,57 @@ func (l *lane) relay(net *comm.Comm, sig signature, op *collective) {
 		}
 		return r.run(ctx, int(t.a))
 	}
-	if !l.assign(task{pieces, handle, true}) {
+	if !st.assign(task{pieces, handle, true}) {
 		return
 	}
 	var done [depth]uint64
-	overlaps := pieces > depth && l.graph == nil && s.device.server == nil && r.dst.room > 0 && r.src.room > 0
-	for piece := 0; piece < pieces+depth && l.err == nil; piece++ {
+	overlaps := pieces > depth && st.graph == nil && s.device.server == nil && r.dst.room > 0 && r.src.room > 0
+	for piece := 0; piece < pieces+depth && st.err == nil; piece++ {
 		if back := piece - depth; back >= 0 {
 			copyBack := func() {
-				l.wait(l.queue.done, done[back%depth])
-				r.parts(&r.dst, back, func(gpu, host driver.Ptr, bytes int) { l.copy(gpu, host, bytes) })
+				st.wait(st.queue.done, done[back%depth])
+				r.parts(&r.dst, back, func(gpu, host driver.Ptr, bytes int) { st.copy(gpu, host, bytes) })
 			}
 			if overlaps {
-				l.beside(copyBack)
-				l.wait(l.queue.done, done[back%depth])
+				st.beside(copyBack)
+				st.wait(st.queue.done, done[back%depth])
 			} else {
 				copyBack()
 			}
 		}
 		if piece < pieces {
-			r.parts(&r.src, piece, func(gpu, host driver.Ptr, bytes int) { l.copy(host, gpu, bytes) })
+			r.parts(&r.src, piece, func(gpu, host driver.Ptr, bytes int) { st.copy(host, gpu, bytes) })
 		}
 		if overlaps { // before the host fills that slot again, or the call ends
-			l.wait(l.returned, l.returning)
+			st.wait(st.returned, st.returning)
 		}
 		if piece < pieces {
-			done[piece%depth] = l.push(trigger{a: uint64(piece)})
+			done[piece%depth] = st.push(trigger{a: uint64(piece)})
 		}
 	}
 }
 
 // beside queues a piece's return on a second stream, so that copies in both directions overlap. Each of its waits has
 // a twin on the call's stream, next in the order of queueing, so it is safe on any hardware queue where that is.
-func (l *lane) beside(copyBack func()) {
-	if l.returns == 0 && l.err == nil {
+func (st *streamState) beside(copyBack func()) {
+	if st.returns == 0 && st.err == nil {
 		var err error
-		l.returns, err = l.driver.NewStream(false)
-		l.check(err)
+		st.returns, err = st.driver.NewStream(false)
+		st.check(err)
 	}
-	if l.onReturns = l.flush(); l.onReturns {
+	if st.onReturns = st.flush(); st.onReturns {
 		copyBack()
-		l.write(l.returned, l.returning+1)
-		if l.flush() {
-			l.returning++
+		st.write(st.returned, st.returning+1)
+		if st.flush() {
+			st.returning++
 		}
-		l.onReturns = false
+		st.onReturns = false
 	}
 }
 
 func newRelay(net *comm.Comm, op *collective) *relay {
 	r := &relay{Request: op.Request, net: net, finish: op.finish}
-	r.dst, r.src = side{addr: op.dst.addr, size: r.Type.Size()}, side{addr: op.src.addr, size: r.Type.Size()}
+	r.dst, r.src = side{addr: op.dst.Addr, size: r.Type.Size()}, side{addr: op.src.Addr, size: r.Type.Size()}
 	if r.finish != nil { // in place, a piece of the results then lies over sources that have left
 		r.dst.size = r.finish.Type.Size()
 	}

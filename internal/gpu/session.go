@@ -15,22 +15,23 @@ import (
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/kernels"
+	"github.com/tutti/tutti/internal/gpu/mem"
 	"github.com/tutti/tutti/internal/plan"
 )
 
 // A session is the GPU's side of one rank of one communicator. It is made by the first call, and ends with Close.
 type session struct {
-	comm      *comm.Comm
-	device    *Device
-	gate      kernels.Gate
-	hold      flag // none on a server
-	holdName  pagesName
-	crowded   bool // this process has other ranks of comm; see lane.wait
-	maxBlocks int  // as the user has set it
-	queues    int  // of the hardware
+	comm          *comm.Comm
+	device        *Device
+	abortFlag     kernels.AbortFlag
+	hold          mem.Flag // none on a server
+	holdName      mem.PagesName
+	sharesProcess bool // this process has other ranks of comm; see streamState.wait
+	maxBlocks     int  // as the user has set it
+	queues        int  // of the hardware
 
-	// Other contexts of comm. Callers' goroutines use control, and lanes' proxies the others.
-	control  *comm.Comm // cards
+	// Other contexts of comm. Callers' goroutines use control, and streams' proxies the others.
+	control  *comm.Comm // identities
 	data     *comm.Comm // pieces of collectives, and the messages that stand for uneven ones
 	messages *comm.Comm // pieces of the program's messages, under its tags
 
@@ -40,7 +41,7 @@ type session struct {
 	captures     uint64
 
 	checking   atomic.Bool  // a goroutine is asking the driver for faults
-	tidying    atomic.Bool  // a goroutine is giving memory back
+	reclaiming atomic.Bool  // a goroutine is giving memory back
 	replaying  atomic.Bool  // serveReplays has been started
 	faulted    atomic.Bool  // no stream will pass anything
 	sharesGPU  atomic.Bool  // with a rank of another process
@@ -48,19 +49,19 @@ type session struct {
 	agreeing   atomic.Int32 // proxies that wait for all ranks
 	replayTurn sync.Mutex
 
-	mu        sync.Mutex
-	team      *team
-	lanes     []*lane
-	pairings  map[int]*pairing
-	pairs     []*pair
-	parties   []*party           // of the team and the pairs, on a server
-	flows     map[sequence]*flow // the latest of each, until it ends
-	channels  []*Channels
-	guards    []guards // its own, the team's and the pairs'
-	listeners int
-	overdue   mark
-	replays   uint64 // how often the watcher has found that a graph had moved
-	err       error  // why waits were released
+	mu           sync.Mutex
+	team         *team
+	streamStates []*streamState
+	pairings     map[int]*pairing
+	pairs        []*pair
+	serverGroups []*serverGroup     // of the team and the pairs, on a server
+	flows        map[sequence]*flow // the latest of each, until it ends
+	channels     []*Channels
+	failureFlags []failureFlags // its own, the team's and the pairs'
+	listeners    int
+	overdue      mark
+	replays      uint64 // how often the watcher has found that a graph had moved
+	err          error  // why waits were released
 
 	capturedMessages map[route]uint64
 
@@ -102,7 +103,7 @@ func newSession(c *comm.Comm, d *Device) (*session, error) {
 		comm: c, device: d, queues: hardwareQueues(), maxBlocks: c.Config().GPUBlocks, quit: make(chan struct{}),
 		pairings: map[int]*pairing{}, flows: map[sequence]*flow{}, capturedMessages: map[route]uint64{},
 	}
-	if err := s.makeGuards(); err != nil {
+	if err := s.makeFailureFlags(); err != nil {
 		return nil, err
 	}
 	s.control = c.NextContext()
@@ -111,11 +112,11 @@ func newSession(c *comm.Comm, d *Device) (*session, error) {
 	me := c.Member(c.Rank())
 	for rank := range c.Size() {
 		m := c.Member(rank)
-		s.crowded = s.crowded || rank != c.Rank() && m.Pid == me.Pid && m.Host == me.Host && d.server == nil
+		s.sharesProcess = s.sharesProcess || rank != c.Rank() && m.Pid == me.Pid && m.Host == me.Host && d.server == nil
 	}
 	s.running.Go(s.watch)
 	s.running.Go(s.releaseOnFailure)
-	s.running.Go(s.answerStrangers)
+	s.running.Go(s.servePairRequests)
 	d.setOpen(s, true)
 	return s, nil
 }
@@ -141,16 +142,16 @@ func (s *session) blocks(withPeers bool) int {
 	return s.maxBlocks
 }
 
-func (s *session) noteSharing(c *card) {
-	if own := &s.device.card; c.gpu == own.gpu && c.process != own.process && s.device.server == nil {
+func (s *session) noteSharing(c *identity) {
+	if own := &s.device.identity; c.gpu == own.gpu && c.process != own.process && s.device.server == nil {
 		s.sharesGPU.Store(true)
 	}
 }
 
 // region checks a buffer of a call that is queued on s.
-func (s *Stream) region(name string, v buffer.View) (region, error) {
+func (s *Stream) region(name string, v buffer.View) (mem.Region, error) {
 	if v.Len() > 0 && v.Device() != buffer.Device(s) {
-		return region{}, fmt.Errorf("%s is not on %v; all buffers of a call must be on one stream", name, s)
+		return mem.Region{}, fmt.Errorf("%s is not on %v; all buffers of a call must be on one stream", name, s)
 	}
 	r, err := s.device.find(v.Addr(), v.Size())
 	if err != nil {
@@ -159,8 +160,8 @@ func (s *Stream) region(name string, v buffer.View) (region, error) {
 	return r, nil
 }
 
-func (s *session) offer(board *pages) offer {
-	return offer{s.device.card, board.name, s.gate.Key, s.holdName}
+func (s *session) peerInfo(controlBlock *mem.Pages) peerInfo {
+	return peerInfo{s.device.identity, controlBlock.Name, s.abortFlag.Key, s.holdName}
 }
 
 // near reports whether a rank may share GPU memory with this one: both are on one host, or both use servers.
@@ -171,8 +172,8 @@ func (s *session) near(rank int) bool {
 
 // await polls until done, unless the communicator fails or ctx ends first.
 func (s *session) await(ctx context.Context, done func() bool) error {
-	for wait := (poller{}); !done(); {
-		if wait.pause() == 0 {
+	for wait := (mem.Poller{}); !done(); {
+		if wait.Pause() == 0 {
 			continue
 		}
 		if isClosed(s.comm.Failed()) {
@@ -196,14 +197,14 @@ func (s *session) abort(err error) error {
 // allGather returns every rank's value of a type that holds no Go pointer.
 func allGather[T any](ctx context.Context, c *comm.Comm, mine T) ([]T, error) {
 	all := make([]T, c.Size())
-	request := plan.Request{Operation: plan.AllGather, Type: elem.Uint8, Count: sizeOf[T]()}
-	return all, c.Collective(ctx, &comm.Call{Request: request, Dst: raw(all), Src: raw([]T{mine})})
+	request := plan.Request{Operation: plan.AllGather, Type: elem.Uint8, Count: mem.SizeOf[T]()}
+	return all, c.Collective(ctx, &comm.Call{Request: request, Dst: mem.Raw(all), Src: mem.Raw([]T{mine})})
 }
 
 // swap trades a value that holds no Go pointer with one peer.
 func swap[T any](ctx context.Context, c *comm.Comm, peer int, mine T) (T, error) {
 	theirs := make([]T, 1)
-	err := c.Exchange(ctx, []comm.Message{{Buf: raw(theirs), Peer: peer}}, []comm.Message{{Buf: raw([]T{mine}), Peer: peer}})
+	err := c.Exchange(ctx, []comm.Message{{Buf: mem.Raw(theirs), Peer: peer}}, []comm.Message{{Buf: mem.Raw([]T{mine}), Peer: peer}})
 	return theirs[0], err
 }
 
@@ -220,8 +221,8 @@ func (s *session) Close() (err error) {
 	}
 	if s.busy() {
 		s.listen(1)
-		for wait := (poller{}); s.busy(); {
-			wait.pause()
+		for wait := (mem.Poller{}); s.busy(); {
+			wait.Pause()
 		}
 		s.listen(-1)
 		if cause := s.failure(); cause != nil && !known {
@@ -234,10 +235,10 @@ func (s *session) Close() (err error) {
 	s.device.setOpen(s, false)
 
 	s.mu.Lock()
-	team, parties := s.team, s.parties
-	s.parties = nil
+	team, serverGroups := s.team, s.serverGroups
+	s.serverGroups = nil
 	s.mu.Unlock()
-	for _, p := range parties {
+	for _, p := range serverGroups {
 		p.Close()
 	}
 	if team != nil {
@@ -260,17 +261,17 @@ func (a abandoned) Unwrap() []error { return []error{a.error, ErrAbandoned} }
 // free frees the memory that streams use.
 func (s *session) free() (err error) {
 	s.mu.Lock()
-	lanes, pairs, team, guards := s.lanes, s.pairs, s.team, s.guards
-	s.lanes, s.pairs, s.team, s.guards, s.hold, s.overdue = nil, nil, nil, nil, flag{}, mark{}
+	streamStates, pairs, team, failureFlags := s.streamStates, s.pairs, s.team, s.failureFlags
+	s.streamStates, s.pairs, s.team, s.failureFlags, s.hold, s.overdue = nil, nil, nil, nil, mem.Flag{}, mark{}
 	s.mu.Unlock()
-	for _, l := range lanes {
-		err = errors.Join(err, l.close())
+	for _, st := range streamStates {
+		err = errors.Join(err, st.close())
 	}
-	for _, g := range guards {
+	for _, g := range failureFlags {
 		err = errors.Join(err, g.hold.Close())
 	}
 	for _, p := range pairs {
-		err = errors.Join(err, p.pages.Close(), s.device.imports.drop(p.process))
+		err = errors.Join(err, p.pages.Close(), s.device.imports.Drop(p.process))
 	}
 	if team != nil {
 		err = errors.Join(err, team.close())

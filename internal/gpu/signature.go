@@ -7,6 +7,7 @@ import (
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
+	"github.com/tutti/tutti/internal/gpu/mem"
 	"github.com/tutti/tutti/internal/plan"
 )
 
@@ -69,7 +70,7 @@ func (s *session) mismatch(rankA int, a fmt.Stringer, rankB int, b fmt.Stringer)
 func (s *session) agree(ctx context.Context, net *comm.Comm, sig signature) error {
 	s.agreeing.Add(1)
 	defer s.agreeing.Add(-1)
-	words := buffer.As[uint64](raw([]signature{sig}).Bytes())
+	words := buffer.As[uint64](mem.Raw([]signature{sig}).Bytes())
 	bounds := []uint64{words[0], words[1], words[2], ^words[0], ^words[1], ^words[2]} // their maxima give each word's highest and lowest
 	view := buffer.Of(bounds, elem.Uint64)
 	request := plan.Request{Operation: plan.AllReduce, Type: elem.Uint64, Op: elem.Max, Count: len(bounds), InPlace: true}

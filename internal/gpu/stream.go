@@ -12,6 +12,7 @@ import (
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/gpu/mem"
 )
 
 // A Stream orders work on a GPU. It is the device of the buffers that it carries.
@@ -75,7 +76,7 @@ var (
 
 // Params returns the layout of a kernel's parameters, or nil if the driver cannot tell, as none before 550 can.
 func (d *Device) Params(f driver.Function) []driver.Param {
-	drv, ok := d.driver.(guarded).Driver.(interface {
+	drv, ok := d.driver.(mem.Deferring).Driver.(interface {
 		Params(driver.Function) ([]driver.Param, error)
 	})
 	if !ok {
@@ -167,7 +168,7 @@ func (s *Stream) wait(ctx context.Context, pending []releaser) error {
 		r.listen(1)
 	}
 	err := s.device.driver.Sync(s.handle)
-	catchUp()
+	mem.CatchUp()
 	for _, r := range pending {
 		err = cmp.Or(err, r.listen(-1), r.failure())
 	}

@@ -8,38 +8,41 @@ import (
 
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/fault"
+	"github.com/tutti/tutti/internal/gpu/coll"
+	"github.com/tutti/tutti/internal/gpu/ipc"
+	"github.com/tutti/tutti/internal/gpu/mem"
 )
 
 // A team is ranks of one host that can all use each other's GPU memory.
 type team struct {
-	layout
-	processes   []process // of the mates
-	session     *session
-	sameContext bool // all are in this process and on this GPU
-	severalGPUs bool
-	pages       *pages
-	board       *board
-	peers       *peerBuffers // if each mate has a GPU of its own
-	party       *party       // on a server, where the board is not shared
+	coll.Layout
+	processes    []ipc.Process // of the local ranks
+	session      *session
+	sameContext  bool // all are in this process and on this GPU
+	severalGPUs  bool
+	pages        *mem.Pages
+	controlBlock *controlBlock
+	peers        *peerBuffers // if each local rank has a GPU of its own
+	serverGroup  *serverGroup // on a server, where the control block is not shared
 
 	// Only where there are several teams, and some have more than one rank.
-	rail       *comm.Comm // the mates of this one's place in all teams, if all have one
+	rail       *comm.Comm // the local ranks of this one's place in all teams, if all have one
 	rails      int        // the size of the smallest team
 	teamOf     []int      // for each rank, the number of its team, which is a rank of each rail
 	contiguous bool       // each team's ranks are consecutive
 
 	passes uint64
-	missed bool     // this mate was no worker in the last pass
-	staged [2]crew  // the mates whose dst, and whose src, is a staging buffer
-	flags  flagsRef // of a captured pass
+	missed bool            // this local rank was no worker in the last pass
+	staged [2]coll.RankSet // the local ranks whose dst, and whose src, is a staging buffer
+	flags  flagsRef        // of a captured pass
 }
 
-// An offer is what a rank tells those with which it may share GPU memory.
-type offer struct {
-	card  card
-	board pagesName
-	key   uint64 // of its gate
-	hold  pagesName
+// A peerInfo is what a rank tells those with which it may share GPU memory.
+type peerInfo struct {
+	identity     identity
+	controlBlock mem.PagesName
+	key          uint64 // of its abort flag
+	hold         mem.PagesName
 }
 
 // joinTeam forms the teams, by trying what can be mapped. All ranks call it, in their first collective.
@@ -50,7 +53,7 @@ func (s *session) joinTeam(ctx context.Context) (*team, error) {
 	if t != nil {
 		return t, nil
 	}
-	own, err := createPages(sizeOf[board](), false)
+	own, err := mem.CreatePages(mem.SizeOf[controlBlock](), false)
 	if err != nil {
 		return nil, err
 	}
@@ -73,7 +76,7 @@ func (s *session) pairEarly(ctx context.Context) error {
 			near = append(near, rank)
 		}
 	}
-	if len(near) > maxMates { // the pairs would be too many
+	if len(near) > coll.MaxLocalRanks { // the pairs would be too many
 		return nil
 	}
 	return s.connect(ctx, near)
@@ -81,34 +84,34 @@ func (s *session) pairEarly(ctx context.Context) error {
 
 func (t *team) form(ctx context.Context) error {
 	s := t.session
-	offers, err := allGather(ctx, s.control, s.offer(t.pages))
+	peerInfos, err := allGather(ctx, s.control, s.peerInfo(t.pages))
 	if err != nil {
 		return err
 	}
-	for rank, o := range offers {
-		if s.noteSharing(&o.card); s.near(rank) {
-			s.device.imports.hold(o.card.process)
-			defer s.device.imports.drop(o.card.process)
+	for rank, o := range peerInfos {
+		if s.noteSharing(&o.identity); s.near(rank) {
+			s.device.imports.Hold(o.identity.process)
+			defer s.device.imports.Drop(o.identity.process)
 		}
 	}
 	if err := s.pairEarly(ctx); err != nil {
 		return err
 	}
-	candidates := s.candidates(offers)
-	reaches, err := allGather(ctx, s.control, s.tryReach(offers, candidates[s.comm.Rank()]))
+	candidates := s.candidates(peerInfos)
+	reaches, err := allGather(ctx, s.control, s.tryReach(peerInfos, candidates[s.comm.Rank()]))
 	if err != nil {
 		return err
 	}
 	teamOf := divide(candidates, reaches)
-	if err := t.enlist(offers, teamOf); err != nil {
+	if err := t.enlist(peerInfos, teamOf); err != nil {
 		return err
 	}
 	if s.device.server != nil {
-		if err := t.joinParty(offers); err != nil {
+		if err := t.joinServerGroup(peerInfos); err != nil {
 			return err
 		}
-	} else if t.me != 0 {
-		leader, err := openPages(offers[t.mates[0].rank].board)
+	} else if t.Me != 0 {
+		leader, err := mem.OpenPages(peerInfos[t.LocalRanks[0].Rank].controlBlock)
 		if err != nil {
 			return err
 		}
@@ -117,8 +120,8 @@ func (t *team) form(ctx context.Context) error {
 			return err
 		}
 	}
-	t.board = overlay[board](t.pages)
-	if err := t.pages.pin(s.device.driver, sizeOf[boardFlags]()); err != nil {
+	t.controlBlock = mem.Overlay[controlBlock](t.pages)
+	if err := t.pages.Pin(s.device.driver, mem.SizeOf[controlBlockFlags]()); err != nil {
 		return err
 	}
 	if err := t.sharePeerBuffers(ctx); err != nil {
@@ -130,21 +133,21 @@ func (t *team) form(ctx context.Context) error {
 	}
 	if len(sizes) > 1 && len(sizes) < len(teamOf) {
 		t.teamOf, t.contiguous, t.rails = teamOf, slices.IsSorted(teamOf), slices.Min(sizes)
-		t.rail, err = s.data.Split(ctx, min(t.me, t.rails), teamOf[s.comm.Rank()])
+		t.rail, err = s.data.Split(ctx, min(t.Me, t.rails), teamOf[s.comm.Rank()])
 	}
 	t.logPath(len(sizes))
 	return err
 }
 
 func (t *team) logPath(teams int) {
-	if t.me != 0 {
+	if t.Me != 0 {
 		return
 	}
 	var ranks []int
-	for _, m := range t.mates {
-		ranks = append(ranks, m.rank)
+	for _, m := range t.LocalRanks {
+		ranks = append(ranks, m.Rank)
 	}
-	text := fmt.Sprintf("tutti: the GPU team of %s works in the memory of %d GPUs", fault.NameRanks(ranks), t.firstOnGPUs().size())
+	text := fmt.Sprintf("tutti: the GPU team of %s works in the memory of %d GPUs", fault.NameRanks(ranks), t.FirstOnGPUs().Size())
 	if !t.severalGPUs {
 		text = fmt.Sprintf("tutti: the GPU team of %s works in the memory of one GPU", fault.NameRanks(ranks))
 	}
@@ -161,31 +164,31 @@ func (t *team) logPath(teams int) {
 
 // candidates returns, for each rank, the ranks with which it may form a team, itself included: those of its GPU's
 // host, or else those of its GPU, unless these too are too many.
-func (s *session) candidates(offers []offer) [][]int {
+func (s *session) candidates(peerInfos []peerInfo) [][]int {
 	type place struct {
 		node        int
 		worker, gpu [16]byte
 	}
 	placesOf := func(rank int) [2]place {
-		host := place{node: -1, worker: offers[rank].card.worker}
+		host := place{node: -1, worker: peerInfos[rank].identity.worker}
 		if m := s.comm.Member(rank); !m.RemoteGPU {
 			host.node = m.Node
 		}
-		return [2]place{host, {host.node, host.worker, offers[rank].card.gpu}}
+		return [2]place{host, {host.node, host.worker, peerInfos[rank].identity.gpu}}
 	}
 	ranksAt := [2]map[place][]int{{}, {}}
-	for rank := range offers {
+	for rank := range peerInfos {
 		for i, p := range placesOf(rank) {
 			ranksAt[i][p] = append(ranksAt[i][p], rank)
 		}
 	}
-	all := make([][]int, len(offers))
+	all := make([][]int, len(peerInfos))
 	for rank := range all {
 		places := placesOf(rank)
-		if all[rank] = ranksAt[0][places[0]]; len(all[rank]) > maxMates {
+		if all[rank] = ranksAt[0][places[0]]; len(all[rank]) > coll.MaxLocalRanks {
 			all[rank] = ranksAt[1][places[1]]
 		}
-		if len(all[rank]) > maxMates {
+		if len(all[rank]) > coll.MaxLocalRanks {
 			all[rank] = []int{rank}
 		}
 	}
@@ -193,12 +196,12 @@ func (s *session) candidates(offers []offer) [][]int {
 }
 
 // tryReach returns the candidates whose GPU memory this rank can use.
-func (s *session) tryReach(offers []offer, candidates []int) (reached crew) {
+func (s *session) tryReach(peerInfos []peerInfo, candidates []int) (reached coll.RankSet) {
 	for i, rank := range candidates {
-		o, able := &offers[rank], s.pairWith(rank) != nil
+		o, able := &peerInfos[rank], s.pairWith(rank) != nil
 		if s.device.server != nil {
 			able = s.sharesServer(o)
-		} else if !able && o.card.gpu == s.device.card.gpu { // which needs no pair to prove it
+		} else if !able && o.identity.gpu == s.device.identity.gpu { // which needs no pair to prove it
 			g, err := s.reach(o)
 			able = err == nil && g.hold.Close() == nil
 		}
@@ -209,16 +212,16 @@ func (s *session) tryReach(offers []offer, candidates []int) (reached crew) {
 	return reached
 }
 
-// divide returns each rank's team: the first whose mates it all reaches, and is reached by. Teams are numbered in the
-// order of their leaders.
-func divide(candidates [][]int, reaches []crew) []int {
-	var teams []crew // among their candidates
+// divide returns each rank's team: the first whose local ranks it all reaches, and is reached by. Teams are numbered in
+// the order of their leaders.
+func divide(candidates [][]int, reaches []coll.RankSet) []int {
+	var teams []coll.RankSet // among their candidates
 	teamOf := make([]int, len(candidates))
 	for rank, among := range candidates {
 		me := slices.Index(among, rank)
-		var mutual crew
+		var mutual coll.RankSet
 		for i, other := range among[:me] {
-			if reaches[rank].has(i) && reaches[other].has(me) {
+			if reaches[rank].Has(i) && reaches[other].Has(me) {
 				mutual |= 1 << i
 			}
 		}
@@ -232,34 +235,37 @@ func divide(candidates [][]int, reaches []crew) []int {
 	return teamOf
 }
 
-// enlist fills in the mates.
-func (t *team) enlist(offers []offer, teamOf []int) (err error) {
+// enlist fills in the local ranks.
+func (t *team) enlist(peerInfos []peerInfo, teamOf []int) (err error) {
 	d, me := t.session.device, t.session.comm.Rank()
 	t.sameContext = true
 	var gpus [][16]byte
-	for rank, o := range offers {
+	for rank, o := range peerInfos {
 		if teamOf[rank] != teamOf[me] {
 			continue
 		}
 		if rank == me {
-			t.me = len(t.mates)
+			t.Me = len(t.LocalRanks)
 		}
-		d.imports.hold(o.card.process)
-		gpus = append(gpus, o.card.gpu)
-		t.mates, t.processes = append(t.mates, mate{rank, slices.Index(gpus, o.card.gpu)}), append(t.processes, o.card.process)
-		t.severalGPUs = t.severalGPUs || o.card.gpu != d.card.gpu
-		t.sameContext = t.sameContext && o.card.sameContext(&d.card)
+		d.imports.Hold(o.identity.process)
+		gpus = append(gpus, o.identity.gpu)
+		t.LocalRanks = append(t.LocalRanks, coll.LocalRank{Rank: rank, GPU: slices.Index(gpus, o.identity.gpu)})
+		t.processes = append(t.processes, o.identity.process)
+		t.severalGPUs = t.severalGPUs || o.identity.gpu != d.identity.gpu
+		t.sameContext = t.sameContext && o.identity.sameContext(&d.identity)
 		if d.server == nil && rank != me && t.session.pairWith(rank) == nil && err == nil {
-			var g guards
-			if g, err = t.session.openGuards(&o); err == nil {
-				err = t.session.keepGuards(g)
+			var g failureFlags
+			if g, err = t.session.openFailureFlags(&o); err == nil {
+				err = t.session.keepFailureFlags(g)
 			}
 		}
 	}
 	return err
 }
 
-func (c *card) sameContext(other *card) bool { return c.process == other.process && c.gpu == other.gpu }
+func (c *identity) sameContext(other *identity) bool {
+	return c.process == other.process && c.gpu == other.gpu
+}
 
 func (t *team) close() error {
 	err := t.pages.Close()
@@ -267,7 +273,7 @@ func (t *team) close() error {
 		err = errors.Join(err, t.peers.close())
 	}
 	for _, p := range t.processes {
-		err = errors.Join(err, t.session.device.imports.drop(p))
+		err = errors.Join(err, t.session.device.imports.Drop(p))
 	}
 	return err
 }

@@ -3,6 +3,8 @@ package gpu
 import (
 	"slices"
 	"time"
+
+	"github.com/tutti/tutti/internal/gpu/mem"
 )
 
 // Processes take turns on a GPU. A stream that waits for a flag gives its turn up, but one that waits for an event
@@ -21,10 +23,10 @@ const (
 	backToBackRun = 4
 )
 
-// pacing is what a lane knows of its latest calls.
+// pacing is what a stream state knows of its latest calls.
 type pacing struct {
-	on       bool    // for the current call
-	awaited  []level // by its stream
+	on       bool        // for the current call
+	awaited  []mem.Level // by its stream
 	returned time.Time
 	run      int
 }
@@ -52,21 +54,21 @@ func (p *pacing) begin(began time.Time) {
 }
 
 // noteWait records that the stream is about to wait for a flag.
-func (l *lane) noteWait(f flag, value uint64) {
-	if noteWait(f.cell, value); l.pacing.on {
-		l.pacing.awaited = append(l.pacing.awaited, level{f.cell, value})
+func (st *streamState) noteWait(f mem.Flag, value uint64) {
+	if mem.NoteWait(f.Cell, value); st.pacing.on {
+		st.pacing.awaited = append(st.pacing.awaited, mem.Level{Cell: f.Cell, Value: value})
 	}
 }
 
-// spareTimeSlice waits a limited time for the flags of the call that the lane has just queued.
-func (l *lane) spareTimeSlice() {
-	s, p := l.session, &l.pacing
+// spareTimeSlice waits a limited time for the flags of the call that the stream state has just queued.
+func (st *streamState) spareTimeSlice() {
+	s, p := st.session, &st.pacing
 	if p.on && !s.isOverdue() {
-		for wait := (poller{}); len(p.awaited) > 0; p.awaited = slices.DeleteFunc(p.awaited, level.reached) {
-			waited := wait.pause()
+		for wait := (mem.Poller{}); len(p.awaited) > 0; p.awaited = slices.DeleteFunc(p.awaited, mem.Level.Reached) {
+			waited := wait.Pause()
 			if waited > queuedWorkPatience || waited > absentPeerPatience && (!s.local() || len(s.late()) > 0) {
 				s.mu.Lock()
-				s.overdue = mark{l, l.issued.Load()}
+				s.overdue = mark{st, st.issued.Load()}
 				s.mu.Unlock()
 				break
 			}

@@ -9,6 +9,7 @@ import (
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/kernels"
+	"github.com/tutti/tutti/internal/gpu/mem"
 )
 
 // A step is what a stream has left to do for one message: wait for a flag, copy, and write some flags.
@@ -25,19 +26,19 @@ type step struct {
 	dst, src   driver.Ptr
 	bytes      int
 	writes     [2]flagValue
-	withPeer   bool   // dst or src is a peer's
-	acrossGPUs bool   // and that peer has another GPU
-	foreign    bool   // the message's buffer is on another GPU, where only a copy reaches it
-	unstage    region // that buffer, if dst stands for it
+	withPeer   bool       // dst or src is a peer's
+	acrossGPUs bool       // and that peer has another GPU
+	foreign    bool       // the message's buffer is on another GPU, where only a copy reaches it
+	unstage    mem.Region // that buffer, if dst stands for it
 }
 
 // A flagValue is a flag, or none, with a value.
 type flagValue struct {
-	flag
+	mem.Flag
 	value uint64
 }
 
-func (f flagValue) forKernel() kernels.Flag { return kernels.Flag{Addr: f.addr, Value: f.value} }
+func (f flagValue) forKernel() kernels.Flag { return kernels.Flag{Addr: f.Addr, Value: f.value} }
 
 func nudged(value uint64) uint64 { return value - 1 }
 
@@ -51,119 +52,121 @@ func hardwareQueues() int {
 
 // mustNotBlock reports whether an exchange has to leave its hardware queue to later calls: if it only sends or only
 // receives, so that its peers may be waiting for those, and half of the queues are taken.
-func (l *lane) mustNotBlock(transfers []transfer) bool {
-	if !l.mayWaitInKernel() || slices.ContainsFunc(transfers, func(t transfer) bool { return t.send != transfers[0].send || t.in.Foreign }) {
+func (st *streamState) mustNotBlock(transfers []transfer) bool {
+	if !st.mayWaitInKernel() || slices.ContainsFunc(transfers, func(t transfer) bool { return t.send != transfers[0].send || t.In.Foreign }) {
 		return false
 	}
 	waiting := 1
-	for _, s := range l.session.device.openSessions() {
+	for _, s := range st.session.device.openSessions() {
 		s.mu.Lock()
-		for _, other := range s.lanes {
-			if other != l && other.busy() {
+		for _, other := range s.streamStates {
+			if other != st && other.busy() {
 				waiting++
 			}
 		}
 		s.mu.Unlock()
 	}
-	return 2*waiting >= l.session.queues
+	return 2*waiting >= st.session.queues
 }
 
-func (l *lane) mayWaitInKernel() bool { return l.session.device.server == nil && !l.session.crowded }
+func (st *streamState) mayWaitInKernel() bool {
+	return st.session.device.server == nil && !st.session.sharesProcess
+}
 
 // runSteps queues the last of a call's work: the answers, which copy for peers that have called first, and the waits
 // for those that will call later.
-func (l *lane) runSteps(answers, waits []step, mustNotBlock bool) {
-	if all := slices.Concat(answers, waits); mustNotBlock || len(answers) > 1 && !l.session.sharesGPU.Load() && l.fitKernel(all) {
-		l.runInKernel(all, l.session.blocks(true), !l.goesOn)
+func (st *streamState) runSteps(answers, waits []step, mustNotBlock bool) {
+	if all := slices.Concat(answers, waits); mustNotBlock || len(answers) > 1 && !st.session.sharesGPU.Load() && st.fitKernel(all) {
+		st.runInKernel(all, st.session.blocks(true), !st.goesOn)
 		return
 	}
-	l.answer(answers)
-	l.runInOrder(waits)
+	st.answer(answers)
+	st.runInOrder(waits)
 }
 
 // answer queues steps that must not depend on their order.
-func (l *lane) answer(steps []step) {
-	if len(steps) < 2 || !l.fitKernel(steps) {
-		l.runInOrder(steps)
+func (st *streamState) answer(steps []step) {
+	if len(steps) < 2 || !st.fitKernel(steps) {
+		st.runInOrder(steps)
 		return
 	}
 	for _, s := range steps {
-		l.wait(s.wait.flag, nudged(s.wait.value))
-		l.noteNudge(level{s.wait.cell, nudged(s.wait.value)})
+		st.wait(s.wait.Flag, nudged(s.wait.value))
+		st.noteNudge(mem.Level{Cell: s.wait.Cell, Value: nudged(s.wait.value)})
 	}
-	l.runInKernel(steps, cmp.Or(l.session.blocks(!l.session.sharesGPU.Load()), 2*l.driver.Info().Multiprocessors), false)
+	st.runInKernel(steps, cmp.Or(st.session.blocks(!st.session.sharesGPU.Load()), 2*st.driver.Info().Multiprocessors), false)
 }
 
-func (l *lane) fitKernel(steps []step) bool {
-	return l.mayWaitInKernel() && !slices.ContainsFunc(steps, func(s step) bool { return s.foreign })
+func (st *streamState) fitKernel(steps []step) bool {
+	return st.mayWaitInKernel() && !slices.ContainsFunc(steps, func(s step) bool { return s.foreign })
 }
 
-func (l *lane) runInOrder(steps []step) {
+func (st *streamState) runInOrder(steps []step) {
 	for _, s := range steps {
-		if l.wait(s.wait.flag, s.wait.value); !s.withPeer {
-			l.copy(s.dst, s.src, s.bytes)
-		} else if l.flush() { // a kernel, for its gate
-			batch := l.folds(kernels.Spec{In: elem.Uint8, Out: elem.Uint8}, s.acrossGPUs)
+		if st.wait(s.wait.Flag, s.wait.value); !s.withPeer {
+			st.copy(s.dst, s.src, s.bytes)
+		} else if st.flush() { // a kernel, for its abort flag
+			batch := st.folds(kernels.Spec{In: elem.Uint8, Out: elem.Uint8}, s.acrossGPUs)
 			batch.Add([]driver.Ptr{s.dst}, []driver.Ptr{s.src}, s.bytes)
-			l.check(batch.End())
+			st.check(batch.End())
 		}
 		for _, w := range s.writes {
-			if w.cell != nil {
-				l.write(w.flag, w.value)
+			if w.Cell != nil {
+				st.write(w.Flag, w.value)
 			}
 		}
-		l.copy(s.unstage.addr, s.dst, s.unstage.bytes)
+		st.copy(s.unstage.Addr, s.dst, s.unstage.Bytes)
 	}
 }
 
-func (l *lane) runInKernel(steps []step, blocks int, last bool) {
-	d := l.session.device
-	if l.counters.addr == 0 && l.err == nil {
+func (st *streamState) runInKernel(steps []step, blocks int, last bool) {
+	d := st.session.device
+	if st.counters.Addr == 0 && st.err == nil {
 		var err error
-		if l.counters, err = d.alloc(kernels.CounterBytes + 4); l.check(err) {
-			l.check(l.driver.Zero(l.stream.handle, l.counters.addr, l.counters.bytes))
+		if st.counters, err = d.alloc(kernels.CounterBytes + 4); st.check(err) {
+			st.check(st.driver.Zero(st.stream.handle, st.counters.Addr, st.counters.Bytes))
 		}
 	}
-	for ; len(steps) > 0 && l.flush(); steps = steps[min(len(steps), kernels.MaxTransfers):] {
-		w := &kernels.Transfers{Gate: l.session.gate, Counters: l.counters.addr, Count: min(len(steps), kernels.MaxTransfers)}
+	for ; len(steps) > 0 && st.flush(); steps = steps[min(len(steps), kernels.MaxTransfers):] {
+		w := &kernels.Transfers{AbortFlag: st.session.abortFlag, Counters: st.counters.Addr, Count: min(len(steps), kernels.MaxTransfers)}
 		for i, s := range steps[:w.Count] {
 			w.List[i] = kernels.Transfer{
 				Wait: s.wait.forKernel(), Dst: s.dst, Src: s.src, Bytes: s.bytes,
 				Writes: [2]kernels.Flag{s.writes[0].forKernel(), s.writes[1].forKernel()},
 			}
-			if l.graph == nil {
-				l.noteWait(s.wait.flag, s.wait.value)
+			if st.graph == nil {
+				st.noteWait(s.wait.Flag, s.wait.value)
 			}
 		}
 		ends := last && w.Count == len(steps)
 		if ends {
-			w.Ending = l.kernelEnding(l.counters.addr + kernels.CounterBytes)
+			w.Ending = st.kernelEnding(st.counters.Addr + kernels.CounterBytes)
 		}
-		if l.check(d.kernels.Transfer(l.stream.handle, w, blocks)) && ends {
-			l.endInKernel()
+		if st.check(d.kernels.Transfer(st.stream.handle, w, blocks)) && ends {
+			st.endInKernel()
 		}
 	}
 }
 
-func (l *lane) noteNudge(to level) {
-	s := l.session
+func (st *streamState) noteNudge(to mem.Level) {
+	s := st.session
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if l.graph == nil && len(l.nudges) == cap(l.nudges) {
-		l.nudges = slices.DeleteFunc(l.nudges, level.reached)
-		l.nudges = slices.Grow(l.nudges, len(l.nudges))
+	if st.graph == nil && len(st.nudges) == cap(st.nudges) {
+		st.nudges = slices.DeleteFunc(st.nudges, mem.Level.Reached)
+		st.nudges = slices.Grow(st.nudges, len(st.nudges))
 	}
-	l.nudges = append(l.nudges, to)
+	st.nudges = append(st.nudges, to)
 }
 
 // nudge lets the streams go on to the kernels that take their messages in any order.
 func (s *session) nudge() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, l := range s.lanes {
-		for _, to := range l.nudges {
-			if now := to.cell.Load(); now < to.value && l.busy() {
-				to.cell.CompareAndSwap(now, to.value)
+	for _, st := range s.streamStates {
+		for _, to := range st.nudges {
+			if now := to.Cell.Load(); now < to.Value && st.busy() {
+				to.Cell.CompareAndSwap(now, to.Value)
 			}
 		}
 	}

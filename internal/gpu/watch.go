@@ -16,16 +16,16 @@ const (
 func (s *session) busy() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return !s.faulted.Load() && slices.ContainsFunc(s.lanes, (*lane).busy)
+	return !s.faulted.Load() && slices.ContainsFunc(s.streamStates, (*streamState).busy)
 }
 
 // progress returns a number that changes if the streams have moved since it was last called, and whether they are busy.
 func (s *session) progress() (passed uint64, busy bool) {
 	s.mu.Lock()
-	for _, l := range s.lanes {
-		if l.graph == nil {
-			passed += l.finished.Load()
-		} else if l.finished.CompareAndSwap(replaying, stalled) {
+	for _, st := range s.streamStates {
+		if st.graph == nil {
+			passed += st.finished.Load()
+		} else if st.finished.CompareAndSwap(replaying, stalled) {
 			s.replays++
 		}
 	}
@@ -34,12 +34,12 @@ func (s *session) progress() (passed uint64, busy bool) {
 	return passed, s.busy()
 }
 
-// tidy gives memory back, on a goroutine of its own since the driver may be locked until the streams move.
-func (s *session) tidy() {
+// reclaim gives memory back, on a goroutine of its own since the driver may be locked until the streams move.
+func (s *session) reclaim() {
 	waits := func(s *session) bool { return s.inReplay() || isClosed(s.comm.Failed()) && s.busy() }
-	if !slices.ContainsFunc(s.device.openSessions(), waits) && !s.tidying.Swap(true) {
+	if !slices.ContainsFunc(s.device.openSessions(), waits) && !s.reclaiming.Swap(true) {
 		s.running.Go(func() {
-			defer s.tidying.Store(false)
+			defer s.reclaiming.Store(false)
 			s.dropGraphs()
 			s.trimScratch()
 			s.device.giveBack()
@@ -58,7 +58,7 @@ func (s *session) watch() {
 			return
 		case <-tick.C:
 		}
-		s.tidy()
+		s.reclaim()
 		passed, busy := s.progress()
 		if still++; !busy || passed != before {
 			still = 0
@@ -120,7 +120,7 @@ func (s *session) late() (ranks []int) {
 			ranks = append(ranks, p.peer)
 		}
 	}
-	for _, p := range s.parties {
+	for _, p := range s.serverGroups {
 		ranks = p.late(ranks)
 	}
 	return ranks

@@ -55,7 +55,7 @@ func kernelNamed(name string) kernel {
 
 func fold(f *Fake, name string, grid driver.Grid, params []byte) {
 	w := &buffer.As[kernels.Work](params)[0]
-	open := f.Word(w.Gate.Addr).Load() != w.Gate.Key
+	open := f.Word(w.AbortFlag.Addr).Load() != w.AbortFlag.Key
 	if w.Barrier.State != 0 {
 		meet(f, &w.Barrier, open)
 	}
@@ -100,7 +100,7 @@ func transfer(f *Fake, _ string, _ driver.Grid, params []byte) {
 	var all sync.WaitGroup
 	for _, t := range w.List[:w.Count] {
 		all.Go(func() {
-			if f.reach(t.Wait.Addr, t.Wait.Value); t.Bytes > 0 && f.Word(w.Gate.Addr).Load() != w.Gate.Key {
+			if f.reach(t.Wait.Addr, t.Wait.Value); t.Bytes > 0 && f.Word(w.AbortFlag.Addr).Load() != w.AbortFlag.Key {
 				copy(f.Bytes(t.Dst, t.Bytes), f.Bytes(t.Src, t.Bytes))
 			}
 			for _, flag := range t.Writes {

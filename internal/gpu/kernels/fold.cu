@@ -26,7 +26,7 @@ struct Barrier {
 };
 
 struct Work {
-  const u64* gate;  // the launch moves nothing if this holds key
+  const u64* abort_flag;  // the launch moves nothing if this holds key
   u64 key;
   u32 divide;
   u16 sources, destinations;
@@ -281,7 +281,7 @@ struct Mixed : Floats<float, 4> {
 
 template <class F>
 __device__ void run(const Work& w) {
-  const bool open = __ldg(w.gate) != w.key;
+  const bool open = __ldg(w.abort_flag) != w.key;
   if (w.barrier.state) meet(w.barrier, open);
   if (open) fold<F>(w);
   end(w.ending);

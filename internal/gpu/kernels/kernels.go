@@ -38,15 +38,15 @@ const threads, boundedThreads = 256, 768
 // 408 with 32, and 393 with no loop.
 const blocksPerMultiprocessor = 512
 
-// A Gate is a word of GPU memory. Once it holds Key, the kernels that were queued with the gate do nothing.
-type Gate struct {
+// An AbortFlag is a word of GPU memory. Once it holds Key, the kernels that were queued with it do nothing.
+type AbortFlag struct {
 	Addr driver.Ptr
 	Key  uint64
 }
 
 // Work is the parameter of every kernel, as fold.cu declares it.
 type Work struct {
-	Gate                  Gate
+	AbortFlag             AbortFlag
 	Divide                uint32
 	Sources, Destinations uint16
 	In, Out               elem.Type
@@ -98,7 +98,7 @@ type Batch struct {
 }
 
 // Begin starts a batch on a stream.
-func (b *Batch) Begin(set *Set, stream driver.Stream, spec Spec, gate Gate) {
+func (b *Batch) Begin(set *Set, stream driver.Stream, spec Spec, abort AbortFlag) {
 	b.set, b.stream, b.bound, b.moves, b.longest, b.err = set, stream, 0, 0, 0, nil
 	if spec.In == elem.Bool {
 		spec = boolAsBytes(spec)
@@ -111,7 +111,7 @@ func (b *Batch) Begin(set *Set, stream driver.Stream, spec Spec, gate Gate) {
 		b.kernel, b.chunk = foldMixed, 4
 	}
 	w := &b.work
-	w.Gate, w.Divide, w.In, w.Out, w.Op = gate, uint32(spec.Divide), spec.In, spec.Out, spec.Op
+	w.AbortFlag, w.Divide, w.In, w.Out, w.Op = abort, uint32(spec.Divide), spec.In, spec.Out, spec.Op
 	w.Barrier, w.Ending = Barrier{}, Ending{}
 	w.Signed = spec.In == elem.Int8 || spec.In == elem.Int16 || spec.In == elem.Int32 || spec.In == elem.Int64
 }

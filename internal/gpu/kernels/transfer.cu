@@ -15,7 +15,7 @@ struct Transfer {
 constexpr u32 kMost = 48;
 
 struct Transfers {
-  u64* gate;  // nothing is copied once this holds key
+  u64* abort_flag;  // nothing is copied once this holds key
   u64 key;
   u32* counters;  // kMost, which are zero between launches
   Ending ending;
@@ -51,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(512) transfer(const __grid_constant
     const u64 ready = found;
     if (!ready) {
       __nanosleep(200);
-    } else if (*(volatile u64*)w.gate != w.key) {
+    } else if (*(volatile u64*)w.abort_flag != w.key) {
 #pragma unroll 1
       for (u64 set = ready; set; set &= set - 1) {
         const Transfer& t = w.list[__ffsll(set) - 1];

@@ -37,11 +37,11 @@ const (
 
 // Transfers is the parameter of the kernel, as transfer.cu declares it. The transfers run in any order.
 type Transfers struct {
-	Gate     Gate
-	Counters driver.Ptr // zeroed GPU memory, which one launch uses at a time
-	Ending   Ending
-	Count    int
-	List     [MaxTransfers]Transfer
+	AbortFlag AbortFlag
+	Counters  driver.Ptr // zeroed GPU memory, which one launch uses at a time
+	Ending    Ending
+	Count     int
+	List      [MaxTransfers]Transfer
 }
 
 // LoadTransfer loads the kernel of [Set.Transfer], which needs a GPU that reaches the host's memory.

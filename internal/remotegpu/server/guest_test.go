@@ -101,7 +101,7 @@ func (v *visitor) leave() {
 	if r := v.worker.report(); r.Memory != 0 || len(v.worker.groups) != 0 {
 		v.Errorf("%d bytes are charged, and %d groups are left", r.Memory, len(v.worker.groups))
 	}
-	err := d.Free(d.gate.Addr) // a real worker's end does this
+	err := d.Free(d.abortFlag.Addr) // a real worker's end does this
 	for _, s := range v.worker.staging {
 		if len(s.small) != smallChunks || len(s.large) != largeChunks {
 			v.Errorf("only %d and %d chunks have come back", len(s.small), len(s.large))

@@ -52,7 +52,7 @@ func (s *stream) pass(seats []seat) error {
 	var err error
 	if len(plan.Moves) > 0 {
 		var dsts, srcs [protocol.MaxMembers]driver.Ptr
-		s.batch.Begin(s.device.kernels, s.handle, kernels.Spec{In: plan.In, Out: plan.Out, Op: plan.Op, Divide: plan.Divide}, s.device.gate)
+		s.batch.Begin(s.device.kernels, s.handle, kernels.Spec{In: plan.In, Out: plan.Out, Op: plan.Op, Divide: plan.Divide}, s.device.abortFlag)
 		for _, move := range plan.Moves {
 			if from := addresses(srcs[:0], seats, move.Srcs, move.SrcAt, srcOf); len(from) > 0 {
 				s.batch.Add(addresses(dsts[:0], seats, move.Dsts, move.DstAt, dstOf), from, move.Count)

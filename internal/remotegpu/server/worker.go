@@ -39,10 +39,10 @@ type worker struct {
 // A device is a GPU that the job has used.
 type device struct {
 	driver.Runtime
-	ordinal int
-	kernels *kernels.Set
-	gate    kernels.Gate      // never shut: a meeting that is cancelled is not launched
-	spare   chan driver.Event // for points
+	ordinal   int
+	kernels   *kernels.Set
+	abortFlag kernels.AbortFlag // never set: a meeting that is cancelled is not launched
+	spare     chan driver.Event // for points
 }
 
 // Work is all that a worker process does. It returns when its server has gone.
@@ -103,14 +103,14 @@ func (w *worker) device(ordinal int) (*device, error) {
 }
 
 func openDevice(host driver.Host, ordinal int) (_ *device, err error) {
-	d := &device{ordinal: ordinal, gate: kernels.Gate{Key: 1}, spare: make(chan driver.Event, 256)}
+	d := &device{ordinal: ordinal, abortFlag: kernels.AbortFlag{Key: 1}, spare: make(chan driver.Event, 256)}
 	if d.Runtime, err = host.Open(ordinal); err != nil {
 		return nil, err
 	}
 	if d.kernels, err = kernels.Load(d); err != nil {
 		return nil, err
 	}
-	d.gate.Addr, err = d.allocZeroed(8)
+	d.abortFlag.Addr, err = d.allocZeroed(8)
 	return d, err
 }
 

@@ -1,4 +1,4 @@
-package gpu
+package ipc
 
 import (
 	"sync"
@@ -24,9 +24,9 @@ type usedBuffer struct {
 	users int
 }
 
-// useLocal counts a user of an allocation of this process in, unless it is gone.
+// UseLocal counts a user of an allocation of this process in, unless it is gone.
 // The first names its owner, and the last to leave frees it.
-func useLocal(id uint64, addr driver.Ptr, owner driver.Driver) (release func() error, ok bool) {
+func UseLocal(id uint64, addr driver.Ptr, owner driver.Driver) (release func() error, ok bool) {
 	u := &localBuffers
 	u.Lock()
 	defer u.Unlock()

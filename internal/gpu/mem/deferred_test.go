@@ -1,4 +1,4 @@
-package gpu
+package mem
 
 import (
 	"errors"
@@ -32,13 +32,13 @@ func TestRoomThatAWaitingStreamHoldsBack(t *testing.T) {
 	defer func(d time.Duration) { roomPatience = d }(roomPatience)
 	roomPatience = 10 * time.Millisecond
 	tiny := &tinyDriver{full: true}
-	g := guarded{tiny}
+	g := Deferring{tiny}
 	for _, take := range []func() (driver.Ptr, error){
 		func() (driver.Ptr, error) { return g.Alloc(1) },
 		func() (driver.Ptr, error) { return g.Map(nil) },
 	} {
-		var awaited cell
-		noteWait(&awaited, 1)
+		var awaited Cell
+		NoteWait(&awaited, 1)
 		if err := g.Free(1); err != nil || !tiny.full {
 			t.Fatalf("Free was not put off, and returned %v", err)
 		}

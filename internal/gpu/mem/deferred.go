@@ -1,4 +1,4 @@
-package gpu
+package mem
 
 import (
 	"errors"
@@ -21,9 +21,9 @@ import (
 //   - A disposal runs under the lock, and only if no wait is noted. It may wait for kernels, which end by themselves.
 //   - Nothing tells of a graph's launch. So while there is a graph that may wait for a later call of this process,
 //     disposals run only for a call that finds no room.
-var guard struct {
+var deferred struct {
 	sync.Mutex
-	waits   []level
+	waits   []Level
 	graphs  int // of that kind
 	backlog []disposal
 	behind  atomic.Bool // the backlog is not empty
@@ -34,14 +34,14 @@ type disposal struct {
 	memory driver.Ptr // the allocation that it frees, if any
 }
 
-// A guarded driver puts its disposals off.
-type guarded struct{ driver.Driver }
+// A Deferring driver puts its disposals off.
+type Deferring struct{ driver.Driver }
 
-func (g guarded) Alloc(bytes int) (driver.Ptr, error) {
+func (g Deferring) Alloc(bytes int) (driver.Ptr, error) {
 	return makeRoomFor(func() (driver.Ptr, error) { return g.Driver.Alloc(bytes) })
 }
 
-func (g guarded) Map(h *driver.Handle) (driver.Ptr, error) {
+func (g Deferring) Map(h *driver.Handle) (driver.Ptr, error) {
 	return makeRoomFor(func() (driver.Ptr, error) { return g.Driver.Map(h) })
 }
 
@@ -51,14 +51,14 @@ var roomPatience = 30 * time.Second
 
 // makeRoomFor tries a call again if it may have failed only because of the backlog.
 func makeRoomFor(call func() (driver.Ptr, error)) (driver.Ptr, error) {
-	catchUp()
-	behind := guard.behind.Load()
+	CatchUp()
+	behind := deferred.behind.Load()
 	p, err := call()
 	if !behind || !errors.Is(err, driver.ErrNoRoom) {
 		return p, err
 	}
-	for wait := (poller{}); !makeRoom(); {
-		if wait.pause() > roomPatience {
+	for wait := (Poller{}); !makeRoom(); {
+		if wait.Pause() > roomPatience {
 			return 0, fmt.Errorf("%w; freed memory cannot be given back while a stream waits for a peer, as one has for %v", err, roomPatience)
 		}
 	}
@@ -66,91 +66,91 @@ func makeRoomFor(call func() (driver.Ptr, error)) (driver.Ptr, error) {
 }
 
 func makeRoom() bool {
-	guard.Lock()
-	defer guard.Unlock()
+	deferred.Lock()
+	defer deferred.Unlock()
 	return clearBacklog()
 }
 
-func (g guarded) Free(p driver.Ptr) error {
+func (g Deferring) Free(p driver.Ptr) error {
 	return dispose(disposal{func() error { return g.Driver.Free(p) }, p})
 }
 
-func (g guarded) Unmap(p driver.Ptr) error {
+func (g Deferring) Unmap(p driver.Ptr) error {
 	return dispose(disposal{do: func() error { return g.Driver.Unmap(p) }})
 }
 
-func (g guarded) Unload(m driver.Module) error {
+func (g Deferring) Unload(m driver.Module) error {
 	return dispose(disposal{do: func() error { return g.Driver.Unload(m) }})
 }
 
-// noteWait records that a stream is about to be held until c has reached a value.
-func noteWait(c *cell, value uint64) {
-	guard.Lock()
-	defer guard.Unlock()
-	if len(guard.waits) == cap(guard.waits) {
-		guard.waits = slices.DeleteFunc(guard.waits, level.reached)
-		guard.waits = slices.Grow(guard.waits, len(guard.waits))
+// NoteWait records that a stream is about to be held until c has reached a value.
+func NoteWait(c *Cell, value uint64) {
+	deferred.Lock()
+	defer deferred.Unlock()
+	if len(deferred.waits) == cap(deferred.waits) {
+		deferred.waits = slices.DeleteFunc(deferred.waits, Level.Reached)
+		deferred.waits = slices.Grow(deferred.waits, len(deferred.waits))
 	}
-	guard.waits = append(guard.waits, level{c, value})
+	deferred.waits = append(deferred.waits, Level{c, value})
 }
 
-// noteGraphs counts graphs that may wait for a later call of this process in or out.
-func noteGraphs(n int) {
-	guard.Lock()
-	defer guard.Unlock()
-	guard.graphs += n
+// NoteGraphs counts graphs that may wait for a later call of this process in or out.
+func NoteGraphs(n int) {
+	deferred.Lock()
+	defer deferred.Unlock()
+	deferred.graphs += n
 }
 
 // forgetWaits drops the waits for flags in p. Only a failure leaves any that are not over.
-func forgetWaits(p *pages) {
-	guard.Lock()
-	defer guard.Unlock()
-	guard.waits = slices.DeleteFunc(guard.waits, func(w level) bool {
-		return hostAddress(w.cell)-buffer.Address(p.mem) < uintptr(len(p.mem))
+func forgetWaits(p *Pages) {
+	deferred.Lock()
+	defer deferred.Unlock()
+	deferred.waits = slices.DeleteFunc(deferred.waits, func(w Level) bool {
+		return hostAddress(w.Cell)-buffer.Address(p.Mem) < uintptr(len(p.Mem))
 	})
 }
 
 // dispose runs d now if it can, and otherwise leaves it to a later call.
 func dispose(d disposal) error {
-	guard.Lock()
-	defer guard.Unlock()
-	if guard.graphs == 0 && clearBacklog() {
+	deferred.Lock()
+	defer deferred.Unlock()
+	if deferred.graphs == 0 && clearBacklog() {
 		return d.do()
 	}
-	guard.backlog = append(guard.backlog, d)
-	guard.behind.Store(true)
+	deferred.backlog = append(deferred.backlog, d)
+	deferred.behind.Store(true)
 	return nil
 }
 
-// catchUp runs the disposals that were put off, if it can.
-func catchUp() {
-	if guard.behind.Load() {
-		guard.Lock()
-		defer guard.Unlock()
-		if guard.graphs == 0 {
+// CatchUp runs the disposals that were put off, if it can.
+func CatchUp() {
+	if deferred.behind.Load() {
+		deferred.Lock()
+		defer deferred.Unlock()
+		if deferred.graphs == 0 {
 			clearBacklog()
 		}
 	}
 }
 
 func clearBacklog() bool {
-	if guard.waits = slices.DeleteFunc(guard.waits, level.reached); len(guard.waits) > 0 {
+	if deferred.waits = slices.DeleteFunc(deferred.waits, Level.Reached); len(deferred.waits) > 0 {
 		return false
 	}
-	for _, d := range guard.backlog {
+	for _, d := range deferred.backlog {
 		_ = d.do() // it fails only after a fault, which the next call reports
 	}
-	guard.backlog = nil
-	guard.behind.Store(false)
+	deferred.backlog = nil
+	deferred.behind.Store(false)
 	return true
 }
 
-// doomed reports whether the allocation at base is only waiting to be freed.
-func doomed(base driver.Ptr) bool {
-	if !guard.behind.Load() {
+// pendingFree reports whether the allocation at base is only waiting to be freed.
+func pendingFree(base driver.Ptr) bool {
+	if !deferred.behind.Load() {
 		return false
 	}
-	guard.Lock()
-	defer guard.Unlock()
-	return slices.ContainsFunc(guard.backlog, func(d disposal) bool { return d.memory == base })
+	deferred.Lock()
+	defer deferred.Unlock()
+	return slices.ContainsFunc(deferred.backlog, func(d disposal) bool { return d.memory == base })
 }

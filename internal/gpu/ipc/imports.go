@@ -1,4 +1,4 @@
-package gpu
+package ipc
 
 import (
 	"errors"
@@ -6,19 +6,20 @@ import (
 	"sync"
 
 	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/gpu/mem"
 )
 
-// imports are a GPU's mappings of the allocations of other processes.
-type imports struct {
+// Imports are a GPU's mappings of the allocations of other processes.
+type Imports struct {
 	driver driver.Driver
 	mu     sync.Mutex
-	owners map[process]*owner
+	owners map[Process]*owner
 }
 
 type owner struct {
 	holds    int
-	pages    *pages             // of its ledger, once anything is mapped
-	frees    uint64             // of its ledger, as last acted on
+	pages    *mem.Pages         // of its export table, once anything is mapped
+	frees    uint64             // of its export table, as last acted on
 	mappings map[uint64]mapping // by the allocation's id
 }
 
@@ -27,13 +28,13 @@ type mapping struct {
 	line int
 }
 
-// newImports returns those of a GPU that has mapped nothing.
-func newImports(drv driver.Driver) *imports {
-	return &imports{driver: drv, owners: map[process]*owner{}}
+// NewImports returns those of a GPU that has mapped nothing.
+func NewImports(drv driver.Driver) *Imports {
+	return &Imports{driver: drv, owners: map[Process]*owner{}}
 }
 
-// hold keeps the mappings of p's memory until the matching drop.
-func (im *imports) hold(p process) {
+// Hold keeps the mappings of p's memory until the matching drop.
+func (im *Imports) Hold(p Process) {
 	im.mu.Lock()
 	defer im.mu.Unlock()
 	if im.owners[p] == nil {
@@ -42,8 +43,8 @@ func (im *imports) hold(p process) {
 	im.owners[p].holds++
 }
 
-// drop undoes hold.
-func (im *imports) drop(p process) (err error) {
+// Drop undoes hold.
+func (im *Imports) Drop(p Process) (err error) {
 	im.mu.Lock()
 	defer im.mu.Unlock()
 	o := im.owners[p]
@@ -60,8 +61,8 @@ func (im *imports) drop(p process) (err error) {
 	return err
 }
 
-// unmapFreed gives up the mappings of what their owners have withdrawn.
-func (im *imports) unmapFreed() {
+// UnmapFreed gives up the mappings of what their owners have withdrawn.
+func (im *Imports) UnmapFreed() {
 	im.mu.Lock()
 	defer im.mu.Unlock()
 	for _, o := range im.owners {
@@ -71,44 +72,44 @@ func (im *imports) unmapFreed() {
 	}
 }
 
-// resolve returns the address at which the GPU sees the memory of a held process.
-func (im *imports) resolve(p process, r *ref) (_ driver.Ptr, err error) {
-	if p == self() || r.addr == 0 {
-		return r.addr, nil
+// Resolve returns the address at which the GPU sees the memory of a held process.
+func (im *Imports) Resolve(p Process, r *Ref) (_ driver.Ptr, err error) {
+	if p == Self() || r.Addr == 0 {
+		return r.Addr, nil
 	}
 	im.mu.Lock()
 	defer im.mu.Unlock()
 	o := im.owners[p]
 	if o.pages == nil {
-		if o.pages, err = openPages(p.ledger); err != nil {
+		if o.pages, err = mem.OpenPages(p.exportTable); err != nil {
 			return 0, err
 		}
 	}
 	if err := o.prune(im.driver); err != nil {
 		return 0, err
 	}
-	m, ok := o.mappings[r.in.ID]
+	m, ok := o.mappings[r.In.ID]
 	if !ok {
-		handle := r.handle
+		handle := r.Handle
 		if m.addr, err = im.driver.Map(&handle); err != nil {
 			return 0, fmt.Errorf("mapping a peer's GPU memory: %w", err)
 		}
 		m.line = r.line
-		o.mappings[r.in.ID] = m
+		o.mappings[r.In.ID] = m
 	}
-	return m.addr + (r.addr - r.in.Base), nil
+	return m.addr + (r.Addr - r.In.Base), nil
 }
 
 // prune gives up the mappings of what the owner has freed. No queued work uses such memory.
 func (o *owner) prune(drv driver.Driver) (err error) {
-	ledger := overlay[ledger](o.pages)
-	frees := ledger.frees.Load()
+	exportTable := mem.Overlay[exportTable](o.pages)
+	frees := exportTable.frees.Load()
 	if frees == o.frees {
 		return nil
 	}
 	o.frees = frees
 	for id, m := range o.mappings {
-		if ledger.ids[m.line].Load() != id {
+		if exportTable.ids[m.line].Load() != id {
 			delete(o.mappings, id)
 			err = errors.Join(err, drv.Unmap(m.addr))
 		}

@@ -1,4 +1,4 @@
-package gpu
+package mem
 
 import (
 	"runtime"
@@ -8,21 +8,21 @@ import (
 	"github.com/tutti/tutti/internal/reduce"
 )
 
-// A poller paces a loop that watches a flag, since a GPU can wake no thread: it spins, then yields, then naps for
+// A Poller paces a loop that watches a flag, since a GPU can wake no thread: it spins, then yields, then sleeps for
 // a fraction of the time that it has waited.
-type poller struct {
+type Poller struct {
 	polls int
 	start time.Time
 }
 
 const (
-	spinPolls  = 512
-	yieldTime  = 500 * time.Microsecond
-	longestNap = time.Millisecond
+	spinPolls    = 512
+	yieldTime    = 500 * time.Microsecond
+	longestSleep = time.Millisecond
 )
 
-// pause waits a moment, and returns roughly how long the loop has waited in all.
-func (p *poller) pause() time.Duration {
+// Pause waits a moment, and returns roughly how long the loop has waited in all.
+func (p *Poller) Pause() time.Duration {
 	if p.polls++; p.polls < spinPolls {
 		reduce.Pause()
 		return 0
@@ -34,7 +34,7 @@ func (p *poller) pause() time.Duration {
 		runtime.Gosched()
 		machine.Yield()
 	} else {
-		nap(min(waited/32, longestNap))
+		sleep(min(waited/32, longestSleep))
 	}
 	return waited
 }
