@@ -12,7 +12,8 @@ import (
 // slices: 4,470 µs on an H200, against 305 if the host waits first.
 //
 // So in a process that has brought such a stream, and shares its GPU, a call is paced: it returns once the flags that
-// its stream waits for are there. The limits keep calls that depend on later ones from hanging.
+// its stream waits for are there. The limits keep calls that depend on later ones from hanging. With one hardware
+// queue there is no need, since a wait for an event then stands behind that for the flag.
 const (
 	absentPeerPatience = 20 * time.Millisecond
 	queuedWorkPatience = 100 * time.Millisecond
@@ -36,7 +37,7 @@ func (s *session) startClock(stream *Stream) time.Time {
 	if stream.foreign && stream.handle > legacyStream {
 		s.device.sideStreams.Store(true)
 	}
-	if stream.foreign && s.sharesGPU.Load() && s.device.sideStreams.Load() {
+	if stream.foreign && s.sharesGPU.Load() && s.queues > 1 && s.device.sideStreams.Load() {
 		return time.Now()
 	}
 	return time.Time{}
