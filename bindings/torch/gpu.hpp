@@ -21,6 +21,12 @@ namespace tutti {
 
 inline c10::Stream currentStream(c10::Device device) { return c10::impl::VirtualGuardImpl(device.type()).getStream(device); }
 
+// A failure holds the streams until this has returned it, so the caller must pass it on.
+inline Outcome failureOf(tutti_comm comm) {
+  const auto status = tutti_check(comm);
+  return Outcome::of(status == TUTTI_REFUSED ? TUTTI_OK : status);  // closing has waited for the calls
+}
+
 // Waiting for it holds up the current stream, and the host only if there is a time limit.
 class GpuWork final : public Work {
  public:
@@ -40,12 +46,14 @@ class GpuWork final : public Work {
         if (Clock::now() - start >= limit) {
           return {.status = TUTTI_PENDING};
         }
+        if (auto outcome = failureOf(comm_); outcome.status != TUTTI_OK) {
+          return outcome;
+        }
       }
     } else if (const auto current = currentStream(stream_.device()); current != stream_) {
       done_.block(current);
     }
-    const auto status = tutti_check(comm_);
-    return Outcome::of(status == TUTTI_REFUSED ? TUTTI_OK : status);  // closing has waited for the call
+    return failureOf(comm_);
   }
 
   c10::intrusive_ptr<Future> getFuture() override {
@@ -137,8 +145,10 @@ class Gpus {
   void synchronize() {
     for (const auto& [key, route] : routes()) {
       if (std::get<1>(key) == kCollectives) {
-        currentStream(route->stream.device()).synchronize();
-        route->stream.synchronize();
+        const auto current = currentStream(route->stream.device());
+        for (; !current.query() || !route->stream.query(); std::this_thread::yield()) {
+          failureOf(comm_).check();
+        }
       }
     }
   }

@@ -35,8 +35,7 @@ def test_a_dead_rank_is_named(rank, device):
     exit_after_word_from_rank_0(rank)
     with pytest.raises(tutti.PeerError, match=r"rank 1 \(host .*\) exited") as caught:
         dist.all_reduce(x)
-        x.cpu()  # on a GPU the call was only queued, and the next one tells
-        dist.all_reduce(x, async_op=True).wait()
+        dist.barrier()  # on a GPU the call was only queued, and the next one tells
     assert caught.value.rank == 1
 
 

@@ -1,0 +1,71 @@
+"""What only CUDA tensors do. These tests run with --device cuda."""
+
+import os
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import ranks
+
+
+@pytest.fixture(autouse=True)
+def _on_gpu(device):
+    if device != "cuda":
+        pytest.skip("needs --device cuda")
+
+
+@ranks(2)
+def test_calls_in_a_graph(rank):
+    x, peer = torch.zeros(1000, device="cuda"), 1 - rank
+    total, gathered, swapped, passed = x.clone(), [x.clone(), x.clone()], x.clone(), x.clone()
+
+    def calls():
+        dist.all_reduce(total.copy_(x), async_op=True).wait()
+        dist.all_gather(gathered, total + rank)
+        for work in dist.batch_isend_irecv([dist.P2POp(dist.isend, x, peer), dist.P2POp(dist.irecv, swapped, peer)]):
+            work.wait()
+        if rank == 0:
+            dist.send(swapped + 1, 1)
+        else:
+            dist.recv(passed, 0)
+
+    calls()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        calls()
+    for i in range(20):
+        x.fill_(i + rank)
+        (calls if i % 7 == 3 else graph.replay)()
+        got = [tensor.unique().item() for tensor in (total, *gathered, swapped, passed)]
+        assert got == [2 * i + 1, 2 * i + 1, 2 * i + 2, i + peer, (i + 2) * rank]
+
+
+@pytest.mark.parametrize("form", ["barrier", "wait", "replay"])
+@ranks(2)
+def test_a_wait_for_the_gpu_raises_a_death(rank, form):
+    x = torch.ones(4, device="cuda")
+    dist.all_reduce(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        dist.all_reduce(x)
+    if rank == 1:
+        time.sleep(1)
+        os._exit(0)
+    work = graph.replay() if form == "replay" else dist.all_reduce(x, async_op=True)
+    with pytest.raises(RuntimeError, match=r"rank 1 .* exited"):
+        work.wait(timedelta(minutes=1)) if form == "wait" else dist.barrier()
+    torch.cuda.synchronize()
+    os._exit(0)
+
+
+@ranks(2)
+def test_calls_on_memory_that_is_staged(rank):
+    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    count = 40 << 20
+    x = torch.arange(2 * count, device="cuda", dtype=torch.int32) + rank
+    y = torch.empty_like(x)
+    dist.all_to_all_single(y, x, [count, count], [count, count])
+    own = x[rank * count : (rank + 1) * count] - rank
+    assert torch.equal(y, torch.cat([own, own + 1]))
+    dist.all_reduce(x)
+    assert torch.equal(x, 2 * torch.arange(2 * count, device="cuda", dtype=torch.int32) + 1)
