@@ -8,6 +8,7 @@ import (
 	"runtime"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/cuda"
@@ -108,6 +109,28 @@ func TestRefusalsLeaveTheCommunicatorUsable(t *testing.T) {
 		r.must(r.Barrier(r.ctx))
 		r.must(r.AllReduce(r.ctx, b, b, tutti.Sum))
 		expect[float32](r, "the sum", b, 3, 6)
+	})
+}
+
+// A slowFinder takes its time over an address that is no memory.
+type slowFinder struct{ driver.Driver }
+
+func (f slowFinder) Find(p driver.Ptr) (driver.Allocation, error) {
+	if p == 64 {
+		time.Sleep(1500 * time.Millisecond)
+	}
+	return f.Driver.Find(p)
+}
+
+// Meanwhile the other rank, which has long waited in its barrier, asks which call this one is in.
+func TestPeersNeverSeeARefusedCall(t *testing.T) {
+	t.Parallel()
+	run(t, []layout{twoProcesses}, oneQueue(true), func(r *rank) {
+		if r.on(slowFinder{r.driver}); r.Rank() == 0 {
+			nowhere, _ := r.stream.Wrap(64, 2, tutti.TypeOf[int32]())
+			r.refused(r.Broadcast(r.ctx, nowhere, 0), "not GPU memory")
+		}
+		r.must(r.Barrier(r.ctx))
 	})
 }
 

@@ -3,6 +3,7 @@ package comm
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -21,13 +22,14 @@ import (
 type Call struct {
 	plan.Request
 	Dst, Src buffer.View
+
+	signed signature // of one that a Device is given
 }
 
 // A Device runs calls on memory that is not the host's. A buffer.Device implements it.
 type Device interface {
-	// Collective is called once the call is numbered and recorded in c's history. An error that has not failed c says
-	// that the call was refused before it began.
-	Collective(ctx context.Context, c *Comm, call Call) error
+	// Collective refuses the call, or else has [Comm.Admit] begin it. After that, an error must fail c.
+	Collective(ctx context.Context, c *Comm, call Call) (admitted bool, err error)
 	Exchange(ctx context.Context, c *Comm, recvs, sends []Message) error
 }
 
@@ -59,24 +61,29 @@ func (c *Comm) Collective(ctx context.Context, call *Call) error {
 }
 
 func (c *Comm) onDevice(ctx context.Context, call *Call, sig signature) error {
-	device, sig := cmp.Or(call.Dst.Device(), call.Src.Device()).(Device), sig.with(flagDevice)
+	device, own := cmp.Or(call.Dst.Device(), call.Src.Device()).(Device), call.clone()
+	own.signed = sig.with(flagDevice)
+	admitted, err := false, c.Usable()
+	if err == nil {
+		admitted, err = device.Collective(ctx, c, own)
+	}
 	c.engine.Lock()
 	defer c.engine.Unlock()
-	if err := c.begin(ctx, sig); err != nil {
-		return err
+	if admitted {
+		return c.end(err)
 	}
-	err := c.group.err()
-	if err == nil {
-		c.engine.Unlock()
-		err = device.Collective(ctx, c, call.clone())
-		c.engine.Lock()
+	return callError(sig.name(), 0, cmp.Or(c.usable(), err))
+}
+
+// Admit numbers a call that a Device has found no fault with, and records it for peers to compare. A call that is
+// admitted may still have an error, which has failed c.
+func (c *Comm) Admit(ctx context.Context, call *Call) (admitted bool, err error) {
+	c.engine.Lock()
+	defer c.engine.Unlock()
+	if err := c.begin(ctx, call.signed); err != nil {
+		return false, errors.Unwrap(err)
 	}
-	if err != nil && c.group.err() == nil {
-		c.inCall = false
-		c.history.calls--
-		return callError(sig.name(), 0, err)
-	}
-	return c.end(err)
+	return true, c.group.err()
 }
 
 // clone returns a call that shares no list with its caller.

@@ -53,7 +53,7 @@ func both(t *testing.T, a, b *Comm, fn func(c *Comm) error) {
 func floats(n int) buffer.View { return buffer.Of(make([]float32, n), elem.Float32) }
 
 func sum(n int) *Call {
-	return &Call{plan.Request{Operation: plan.AllReduce, Type: elem.Float32, Op: elem.Sum, Count: n}, floats(n), floats(n)}
+	return &Call{Request: plan.Request{Operation: plan.AllReduce, Type: elem.Float32, Op: elem.Sum, Count: n}, Dst: floats(n), Src: floats(n)}
 }
 
 // whileWaiting runs fn with c's lock, once c has a request.

@@ -27,7 +27,7 @@ func (c *Comm) AllReduceMany(ctx context.Context, dst, src []buffer.View, op ele
 	}
 	if slices.ContainsFunc(src, func(v buffer.View) bool { return v.Device() != nil }) {
 		for i := range src {
-			if err := c.Collective(ctx, &Call{allReduce(dst[i], src[i], t, op), dst[i], src[i]}); err != nil {
+			if err := c.Collective(ctx, &Call{Request: allReduce(dst[i], src[i], t, op), Dst: dst[i], Src: src[i]}); err != nil {
 				return err
 			}
 		}

@@ -2,10 +2,12 @@ package gpu
 
 import (
 	"context"
+	"time"
 
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu/coll"
+	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/kernels"
 	"github.com/tutti/tutti/internal/gpu/mem"
 	"github.com/tutti/tutti/internal/plan"
@@ -20,10 +22,10 @@ type collective struct {
 }
 
 // Collective queues a call on s. It is part of comm.Device.
-func (s *Stream) Collective(ctx context.Context, c *comm.Comm, call comm.Call) error {
+func (s *Stream) Collective(ctx context.Context, c *comm.Comm, call comm.Call) (admitted bool, err error) {
 	ss, capture, err := s.prepare(c)
 	if err != nil {
-		return err
+		return false, err
 	}
 	began := ss.startClock(s)
 	op := collective{Request: call.Request}
@@ -32,37 +34,46 @@ func (s *Stream) Collective(ctx context.Context, c *comm.Comm, call comm.Call) e
 		dst, src = src, dst
 	}
 	if op.dst, err = s.region("dst", dst); err != nil {
-		return s.refuse(c, err)
+		return false, s.refuse(c, err)
 	}
 	if src == dst {
 		op.src = op.dst
 	} else if op.src, err = s.region("src", src); err != nil {
-		return s.refuse(c, err)
+		return false, s.refuse(c, err)
 	}
-	t, err := ss.joinTeam(ctx)
+	if admitted, err = c.Admit(ctx, &call); err != nil {
+		return admitted, err
+	}
+	return true, ss.collective(ctx, s, capture, began, &op)
+}
+
+func (s *session) collective(ctx context.Context, stream *Stream, capture driver.Capture, began time.Time, op *collective) error {
+	t, err := s.joinTeam(ctx)
 	if err != nil {
-		return ss.abort(err)
+		return s.abort(err)
 	}
-	st, err := ss.begin(ctx, s, capture, began)
+	st, err := s.begin(ctx, stream, capture, began)
 	if err != nil {
 		return err
 	}
 	sig := signatureOf(&op.Request)
 	if st.graph == nil {
-		st.follow(ss.last)
-		t.collective(st, sig, &op)
-		ss.last, err = st.end()
+		st.follow(s.last)
+		t.collective(st, sig, op)
+		s.last, err = st.end()
 		return err
 	}
-	ss.captures++
-	sig.capture = ss.captures
-	st.followInGraph(ss.lastCaptured)
-	t.collective(st, sig, &op)
-	if _, err = st.end(); err == nil {
-		capture, err = s.capture()
-		ss.lastCaptured = capturedCall{capture, st}
+	s.captures++
+	sig.capture = s.captures
+	st.followInGraph(s.lastCaptured)
+	t.collective(st, sig, op)
+	if _, err = st.end(); err != nil {
+		return err
+	} else if capture, err = stream.capture(); err != nil {
+		return s.abort(err)
 	}
-	return err
+	s.lastCaptured = capturedCall{capture, st}
+	return nil
 }
 
 // collective chooses how a call runs; the same way on all ranks.
