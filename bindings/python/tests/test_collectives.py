@@ -172,6 +172,18 @@ def test_messages(rank, device):
     same(got[:2], [of(after), of(before)])
 
 
+@ranks(2)
+def test_two_receives_into_one_tensor(rank, device):
+    room = torch.zeros(5, device=device)
+    if rank == 0:
+        batch = [dist.P2POp(dist.irecv, room, 1) for _ in range(2)]
+    else:
+        batch = [dist.P2POp(dist.isend, room + value, 0) for value in (1, 2)]
+    for work in dist.batch_isend_irecv(batch):
+        work.wait()
+    assert room.tolist() == [2 - 2 * rank] * 5
+
+
 @ranks(SIZE)
 def test_tags_and_any_source(rank):
     x = torch.zeros(100_000)
