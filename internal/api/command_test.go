@@ -15,7 +15,7 @@ import (
 var (
 	commandLine = regexp.MustCompile(`(?m)^  ([a-z]+(?: [a-z]+)*)  `)
 	flagLine    = regexp.MustCompile(`(?m)^ {2,6}(-\w, )?(--[\w-]+)(=|  |\[|$)`)
-	variable    = regexp.MustCompile(`"(TUTTI_[A-Z_]+)"`)
+	variable    = regexp.MustCompile(`"(TUTTI_[A-Z0-9_]+)"`)
 )
 
 // commandAPI reads the commands and their flags from the help texts.
@@ -52,7 +52,7 @@ func variableAPI(t *testing.T, root string) (api list) {
 
 func TestSettingsPageHasEachVariable(t *testing.T) {
 	var page list
-	for _, row := range regexp.MustCompile("(?m)^\\| `(TUTTI_[A-Z_]+)`").FindAllStringSubmatch(read(t, testenv.Path(t, "docs/reference/settings.md")), -1) {
+	for _, row := range regexp.MustCompile("(?m)^\\| `(TUTTI_[A-Z0-9_]+)`").FindAllStringSubmatch(read(t, testenv.Path(t, "docs/reference/settings.md")), -1) {
 		page.addf("variable %s", row[1])
 	}
 	known := variableAPI(t, testenv.Path(t, "."))
