@@ -58,7 +58,15 @@ func (c *Comm) Err() error {
 	if c == nil {
 		return fmt.Errorf("tutti: %w", errNilComm)
 	}
-	return c.inner.Err()
+	return c.told(c.inner.Err())
+}
+
+// told returns an error that is on its way to the program, and so lets the GPU streams that a failure holds go on.
+func (c *Comm) told(err error) error {
+	if err != nil {
+		c.inner.Acknowledge()
+	}
+	return err
 }
 
 // Close frees the communicator. It waits for the functions that [Comm.Go] has queued, and until the ranks
@@ -82,6 +90,7 @@ func (c *Comm) Abort(cause error) {
 	}
 	if c != nil {
 		c.inner.Abort(cause)
+		c.inner.Acknowledge()
 	}
 }
 
@@ -93,7 +102,7 @@ func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
 		return nil, inCall("Split", err)
 	}
 	child, err := c.inner.Split(ctx, color, key)
-	return commOf(child), err
+	return commOf(child), c.told(err)
 }
 
 // Shrink returns a communicator of the ranks that are left, in their old order, and closes c. All of them
@@ -107,7 +116,7 @@ func (c *Comm) Shrink(ctx context.Context) (*Comm, error) {
 		return nil, inCall("Shrink", err)
 	}
 	next, err := c.inner.Shrink(ctx)
-	return commOf(next), err
+	return commOf(next), c.told(err)
 }
 
 // Grow is collective. It admits the processes that wait to enter the job, after c's ranks, and closes c; their [Join]
@@ -124,7 +133,7 @@ func (c *Comm) Grow(ctx context.Context) (*Comm, error) {
 	if next == c.inner {
 		return c, nil
 	}
-	return commOf(next), err
+	return commOf(next), c.told(err)
 }
 
 // ID returns a number that names a rank's process for the life of the job, whatever ranks it has in later communicators.

@@ -13,6 +13,7 @@ import (
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/cuda"
+	"github.com/tutti/tutti/internal/bridge"
 )
 
 // outcome returns the error of a call, or else of its stream, which must not be stuck either way.
@@ -59,7 +60,7 @@ func TestMismatches(t *testing.T) {
 		},
 	}
 	t.Parallel() // it mostly waits
-	for _, l := range []layout{goroutines, twoProcesses, teams, hosts, servedPeers, served} {
+	for _, l := range []layout{goroutines, twoProcesses, distinct, teams, hosts, servedPeers, served} {
 		t.Run(l.name, func(t *testing.T) {
 			t.Parallel()
 			run(t, []layout{l}, oneQueue(true), func(host *rank) {
@@ -79,7 +80,7 @@ func TestMismatches(t *testing.T) {
 // A rank dies after the others have queued calls that wait for it. They shrink, and go on.
 func TestDeadPeer(t *testing.T) {
 	t.Parallel()
-	run(t, []layout{processes, peers, teams, hosts, twoServers, served}, oneQueue(true), func(r *rank) {
+	run(t, []layout{processes, peers, distinct, teams, hosts, twoServers, served}, oneQueue(true), func(r *rank) {
 		b, victim, partner := upload[int32](r, 1), r.Size()-1, 0
 		if !r.isolated { // the rank that has run the kernels
 			victim, partner = partner, victim
@@ -144,7 +145,7 @@ func TestNoWriteAfterFailure(t *testing.T) {
 	})
 }
 
-// Freeing memory waits for all streams, inside the driver.
+// Freeing memory waits for all streams, inside the driver. Another goroutine hears of the failure.
 func TestFailureReachesAStreamBehindFree(t *testing.T) {
 	t.Parallel()
 	run(t, []layout{twoProcesses, hosts}, oneQueue(true), func(host *rank) {
@@ -158,6 +159,10 @@ func TestFailureReachesAStreamBehindFree(t *testing.T) {
 			}
 			r.must(r.AllReduce(r.ctx, b, b, tutti.Sum))
 			r.must(host.Barrier(r.ctx))
+			go func() {
+				<-bridge.Engine(r.Comm).Failed()
+				_ = r.Err()
+			}()
 			r.must(r.driver.Free(cuda.Addr(spare)))
 			failsWith[*tutti.MismatchError](r, "Sync", r.stream.Sync(r.ctx))
 		})

@@ -3,6 +3,8 @@
 package cuda_test
 
 import (
+	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -21,11 +23,12 @@ import (
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/cuda"
+	"github.com/tutti/tutti/internal/devices"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu"
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/gputest"
-	"github.com/tutti/tutti/internal/gpu/remote"
+	"github.com/tutti/tutti/internal/remotegpu"
 	"github.com/tutti/tutti/internal/testenv"
 )
 
@@ -33,8 +36,8 @@ import (
 
 func TestMain(m *testing.M) {
 	workForServer()
-	if !gputest.Real() && !remote.Wanted() { // for the examples
-		if err := gpu.Adopt(&gputest.Fake{}); err != nil {
+	if !gputest.Real() && !remotegpu.Wanted() { // for the examples
+		if err := devices.Adopt(&gputest.Fake{}); err != nil {
 			log.Fatal(err)
 		}
 	}
@@ -47,11 +50,16 @@ type layout struct {
 	processes []int // of each rank; all zero is goroutines of the test's own process
 	gpus      []int // of each rank, which the one GPU poses as; nil for no pose
 	isolated  bool  // those GPUs have no peer access
+	island    int   // or only within runs of so many
+	astray    bool  // between GPUs 0 and 1, peer access is granted and moves nothing
+	pieces    int   // the bytes of a staging buffer; zero for the usual
 	transport string
-	hosts     []int // of each process, in a testenv.Cluster; nil for this one
-	servers   []int // of each process, from 1, or 0 for a GPU of its own; nil for no servers
-	roomy     bool  // it has processes of its own, with as many hardware queues as CUDA allows
+	env       []string // of its processes
+	hosts     []int    // of each process, in a testenv.Cluster; nil for this one
+	servers   []int    // of each process, from 1, or 0 for a GPU of its own; nil for no servers
+	roomy     bool     // it has processes of its own, with as many hardware queues as CUDA allows
 	options   []tutti.Option
+	lastWords map[int]string // a pattern for each process that tutti is to end
 }
 
 var (
@@ -61,18 +69,24 @@ var (
 	processes    = layout{name: "4processes", processes: []int{0, 1, 2, 3}}
 	mixed        = layout{name: "mixed", processes: []int{0, 1, 1}}
 	peers        = layout{name: "peers", processes: []int{0, 1, 2}, gpus: []int{0, 1, 1}}
+	distinct     = layout{name: "3gpus", processes: []int{0, 1, 2}, gpus: []int{0, 1, 2}}
 	localPeers   = layout{name: "goroutine-peers", processes: []int{0, 0, 0}, gpus: []int{0, 1, 2}}
 	teams        = layout{name: "teams", processes: []int{0, 1, 2, 3}, gpus: []int{0, 0, 1, 1}, isolated: true}
 	localTeams   = layout{name: "goroutine-teams", processes: []int{0, 0, 0}, gpus: []int{0, 1, 0}, isolated: true}
 	hosts        = layout{name: "hosts", processes: []int{0, 1}, transport: "tcp"}
 	localHosts   = layout{name: "goroutine-hosts", processes: []int{0, 0, 0}, transport: "tcp"}
 
-	layouts = []layout{alone, goroutines, twoProcesses, processes, mixed, peers, localPeers, teams, localTeams, hosts, localHosts}
+	layouts = []layout{alone, goroutines, twoProcesses, processes, mixed, peers, localPeers, teams, localTeams, hosts, localHosts, distinct}
 )
 
 // inRankOrder reports whether floats are summed from rank 0 upwards.
 func (l layout) inRankOrder() bool {
-	return len(l.processes) <= 2 || !l.isolated && l.transport == "" && l.hosts == nil && l.oneServer() || os.Getenv("TUTTI_REPRODUCIBLE") != ""
+	return len(l.processes) <= 2 || !l.isolated && !l.astray && l.transport == "" && l.hosts == nil && l.oneServer() || os.Getenv("TUTTI_REPRODUCIBLE") != ""
+}
+
+// kernelsMeet reports whether ranks of one process pose as a GPU each, and so need hardware queues of their own.
+func (l layout) kernelsMeet() bool {
+	return l.gpus != nil && len(l.gpus) == slices.Max(l.gpus)+1 && len(l.processes) > slices.Max(l.processes)+1
 }
 
 // A rank is what a test has on one rank.
@@ -97,6 +111,10 @@ func run(t *testing.T, layouts []layout, fake oneQueue, body func(r *rank)) {
 	for i, l := range layouts {
 		if brief() && i%2 == 0 && len(layouts) > 2 {
 			continue
+		}
+		fake := fake
+		if l.kernelsMeet() {
+			l.roomy, fake = gputest.Real(), false
 		}
 		t.Run(l.name, func(t *testing.T) {
 			if process := os.Getenv("TEST_PROCESS"); process != "" || slices.Max(l.processes) == 0 && !l.roomy {
@@ -132,7 +150,7 @@ func runProcesses(t *testing.T, l layout) {
 		addr = freeAddress(t)
 	}
 	env := append(os.Environ(), "TEST_ADDR="+addr, "TEST_DIR="+t.TempDir())
-	if l.roomy {
+	if env = append(env, l.env...); l.roomy {
 		env = append(env, "CUDA_DEVICE_MAX_CONNECTIONS=32")
 	}
 	var children sync.WaitGroup
@@ -146,7 +164,12 @@ func runProcesses(t *testing.T, l layout) {
 		child.Env = append(slices.Clip(env), "TEST_PROCESS="+strconv.Itoa(process), "GORACE=atexit_sleep_ms=0")
 		child.Env = append(child.Env, serverEnv[process]...)
 		children.Go(func() {
-			if out, err := child.CombinedOutput(); err != nil && child.ProcessState.ExitCode() != victimStatus {
+			out, err := child.CombinedOutput()
+			if want := l.lastWords[process]; want != "" {
+				if err == nil || !regexp.MustCompile(want).Match(out) || bytes.Contains(out, []byte("_test.go")) {
+					t.Errorf("process %d ended with %v, and was to say %q:\n%s", process, err, want, out)
+				}
+			} else if err != nil && child.ProcessState.ExitCode() != victimStatus {
 				t.Errorf("process %d: %v\n%s", process, err, out)
 			}
 		})
@@ -223,7 +246,7 @@ func runRanks(t *testing.T, l layout, process int, fake oneQueue, body func(r *r
 var realDriver = sync.OnceValues(func() (driver.Driver, error) { return driver.Open(0) })
 
 func openDevices(t *testing.T, l layout, fake oneQueue) (drv driver.Driver, devices []*cuda.Device) {
-	if remote.Wanted() {
+	if remotegpu.Wanted() {
 		return openServed(t, l)
 	}
 	drv = &gputest.Fake{OneQueue: bool(fake)}
@@ -240,15 +263,24 @@ func openDevices(t *testing.T, l layout, fake oneQueue) (drv driver.Driver, devi
 	for number := range slices.Max(append([]int{0}, l.gpus...)) + 1 {
 		posed := drv
 		if l.gpus != nil {
-			posed = gputest.Pose{Driver: drv, Number: number, Isolated: l.isolated, Dir: dir}
+			posed = l.pose(drv, number, dir)
 		}
 		d, err := gpu.NewDevice(posed)
 		if err != nil {
 			t.Fatal(err)
 		}
+		d.StagingBytes = cmp.Or(l.pieces, d.StagingBytes)
 		devices = append(devices, cuda.DeviceOn(d))
 	}
 	return drv, devices
+}
+
+func (l layout) pose(drv driver.Driver, number int, dir string) gputest.Pose {
+	pose := gputest.Pose{Driver: drv, Number: number, Isolated: l.isolated, Island: l.island, Dir: dir}
+	if l.astray && number == 0 {
+		pose.Astray = []int{1}
+	}
+	return pose
 }
 
 // must ends the rank on an error.

@@ -8,6 +8,7 @@ import (
 	"runtime"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/cuda"
@@ -30,7 +31,7 @@ func (r *rank) inTurn(reverse bool, fn func()) {
 
 // Each rank makes its calls only after those of the rank before it have returned.
 func TestCallsReturnAtOnce(t *testing.T) {
-	run(t, []layout{twoProcesses, peers, teams, hosts}, oneQueue(true), func(host *rank) {
+	run(t, []layout{twoProcesses, peers, distinct, teams, hosts}, oneQueue(true), func(host *rank) {
 		host.apart(func(r *rank) {
 			n, me := r.Size(), r.Rank()
 			count := 1
@@ -52,7 +53,7 @@ func TestCallsReturnAtOnce(t *testing.T) {
 
 // The calls are more than the board has slots, and each reads what the one before it wrote on another stream.
 func TestManyCallsOnTwoStreams(t *testing.T) {
-	run(t, []layout{goroutines, twoProcesses, peers, hosts}, oneQueue(false), func(r *rank) {
+	run(t, []layout{goroutines, twoProcesses, peers, localPeers, hosts}, oneQueue(false), func(r *rank) {
 		other := r.newStream()
 		b := upload(r, uint64(r.Rank()))
 		moved, err := other.Wrap(cuda.Addr(b), 1, b.Type())
@@ -101,15 +102,35 @@ func TestRefusalsLeaveTheCommunicatorUsable(t *testing.T) {
 				r.refused(err, "CUDA graph")
 				r.refused(r.stream.Sync(r.ctx), "CUDA graph")
 				r.refused(cuda.Free(b), "CUDA graph")
-				r.refused(r.AllReduce(r.ctx, b, b, tutti.Sum), "CUDA graph")
-				r.refused(r.Recv(r.ctx, b, 1, 0), "CUDA graph")
-			})
+			}).Destroy()
 			r.must(other.Close())
 			r.refused(r.Broadcast(r.ctx, elsewhere, 0), "stream is closed")
 		}
 		r.must(r.Barrier(r.ctx))
 		r.must(r.AllReduce(r.ctx, b, b, tutti.Sum))
 		expect[float32](r, "the sum", b, 3, 6)
+	})
+}
+
+// A slowFinder takes its time over an address that is no memory.
+type slowFinder struct{ driver.Driver }
+
+func (f slowFinder) Find(p driver.Ptr) (driver.Allocation, error) {
+	if p == 64 {
+		time.Sleep(1500 * time.Millisecond)
+	}
+	return f.Driver.Find(p)
+}
+
+// Meanwhile the other rank, which has long waited in its barrier, asks which call this one is in.
+func TestPeersNeverSeeARefusedCall(t *testing.T) {
+	t.Parallel()
+	run(t, []layout{twoProcesses}, oneQueue(true), func(r *rank) {
+		if r.on(slowFinder{r.driver}); r.Rank() == 0 {
+			nowhere, _ := r.stream.Wrap(64, 2, tutti.TypeOf[int32]())
+			r.refused(r.Broadcast(r.ctx, nowhere, 0), "not GPU memory")
+		}
+		r.must(r.Barrier(r.ctx))
 	})
 }
 

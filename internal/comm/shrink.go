@@ -29,6 +29,7 @@ func (c *Comm) Shrink(ctx context.Context) (*Comm, error) {
 // which is the same on each, and which no rank of c had failed to reach when it called.
 func (c *Comm) ShrinkAt(ctx context.Context, progress uint64) (next *Comm, reached uint64, err error) {
 	c.Abort(errors.New("it called Shrink"))
+	c.Acknowledge()
 	d, err := c.agree(ctx, "Shrink", progress)
 	switch {
 	case err != nil:

@@ -119,6 +119,7 @@ func (r *Run) commit() { r.committed, r.latest, r.stepped = r.held, r.attempt, t
 // quit takes this member out of the job, tells the others why, and returns that cause.
 func (r *Run) quit(cause error) error {
 	r.comm.Abort(cause)
+	r.comm.Acknowledge()
 	_ = r.comm.Close() // the cause says more
 	return cause
 }

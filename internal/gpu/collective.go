@@ -2,94 +2,118 @@ package gpu
 
 import (
 	"context"
+	"time"
 
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
+	"github.com/tutti/tutti/internal/gpu/coll"
+	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/kernels"
+	"github.com/tutti/tutti/internal/gpu/mem"
 	"github.com/tutti/tutti/internal/plan"
+	"github.com/tutti/tutti/internal/reduce"
 )
 
 // A collective is one call, as this rank sees it. A buffer that does not matter on this rank is empty.
 type collective struct {
 	plan.Request
-	dst, src region
+	dst, src mem.Region
+	finish   *reduce.Spec // of a relayed all-reduce, if its results are narrower than its sources
 }
 
 // Collective queues a call on s. It is part of comm.Device.
-func (s *Stream) Collective(ctx context.Context, c *comm.Comm, call comm.Call) error {
-	ss, err := s.sessionOf(c)
+func (s *Stream) Collective(ctx context.Context, c *comm.Comm, call comm.Call) (admitted bool, err error) {
+	ss, capture, err := s.prepare(c)
 	if err != nil {
-		return err
+		return false, err
 	}
+	began := ss.startClock(s)
 	op := collective{Request: call.Request}
 	dst, src := call.Dst, call.Src
 	if call.Operation == plan.Broadcast && c.Rank() == call.Root {
 		dst, src = src, dst
 	}
 	if op.dst, err = s.region("dst", dst); err != nil {
-		return s.refuse(c, err)
+		return false, s.refuse(c, err)
 	}
-	if op.src, err = s.region("src", src); err != nil {
-		return s.refuse(c, err)
+	if src == dst {
+		op.src = op.dst
+	} else if op.src, err = s.region("src", src); err != nil {
+		return false, s.refuse(c, err)
 	}
-	t, err := ss.joinTeam(ctx)
+	if admitted, err = c.Admit(ctx, &call); err != nil {
+		return admitted, err
+	}
+	return true, ss.collective(ctx, s, capture, began, &op)
+}
+
+func (s *session) collective(ctx context.Context, stream *Stream, capture driver.Capture, began time.Time, op *collective) error {
+	t, err := s.joinTeam(ctx)
 	if err != nil {
-		return ss.abort(err)
+		return s.abort(err)
 	}
-	l, err := ss.begin(ctx, s)
+	st, err := s.begin(ctx, stream, capture, began)
 	if err != nil {
 		return err
 	}
-	l.follow(ss.last)
-	t.collective(l, &op)
-	ss.last, err = l.end()
-	return err
-}
-
-// shapeOf returns how an operation's blocks move.
-func shapeOf(o plan.Operation) shape {
-	switch dst, src := o.Extents(true); {
-	case dst == plan.AllBlocks && src == plan.AllBlocks:
-		return transpose
-	case dst == plan.AllBlocks:
-		return collect
-	case src == plan.AllBlocks:
-		return distribute
+	sig := signatureOf(&op.Request)
+	if st.graph == nil {
+		st.follow(s.last)
+		t.collective(st, sig, op)
+		s.last, err = st.end()
+		return err
 	}
-	return whole
-}
-
-func blocksOf(r *plan.Request) blocks {
-	if r.Uneven {
-		return blocks{counts: r.Counts}
+	s.captures++
+	sig.capture = s.captures
+	st.followInGraph(s.lastCaptured)
+	t.collective(st, sig, op)
+	if _, err = st.end(); err != nil {
+		return err
+	} else if capture, err = stream.capture(); err != nil {
+		return s.abort(err)
 	}
-	return blocks{count: r.Count}
+	s.lastCaptured = capturedCall{capture, st}
+	return nil
 }
 
 // collective chooses how a call runs; the same way on all ranks.
-func (t *team) collective(l *lane, op *collective) {
-	s, sig := t.session, signatureOf(&op.Request)
-	alone := len(t.mates) == s.comm.Size()
-	if op.Operation == plan.AllToAll && op.InPlace && (alone || op.Uneven) {
-		op.src = l.stage(op.src, false) // blocks would be overwritten before they are read
+func (t *team) collective(st *streamState, sig signature, op *collective) {
+	s := t.session
+	alone := len(t.LocalRanks) == s.comm.Size()
+	if op.Operation == plan.AllToAll && op.InPlace && (op.Uneven || alone && t.serverGroup != nil) {
+		op.src = st.clone(op.src) // blocks would be overwritten before they are read
 	}
 	switch {
 	case op.Pairwise():
 		if alone { // an empty call compares the signatures
-			t.run(l, sig, pass{spec: kernels.Spec{In: elem.Uint8, Out: elem.Uint8}}, region{}, region{})
+			t.run(st, sig, &coll.Pass{Spec: kernels.Spec{In: elem.Uint8, Out: elem.Uint8}}, mem.Region{}, mem.Region{})
 		} else {
-			l.relay(s.data, sig, &collective{Request: plan.Request{Operation: plan.Broadcast, Type: elem.Uint8}})
+			st.relay(s.data, sig, &collective{Request: plan.Request{Operation: plan.Broadcast, Type: elem.Uint8}})
 		}
 		transfers := op.transfers(s.comm.Rank())
-		if l.flush() && l.check(s.connect(l.ctx, peersOf(transfers))) {
-			l.exchange(transfers)
+		if st.flush() && st.check(s.connect(st.ctx, peersOf(transfers))) {
+			st.exchangeInRounds(transfers)
 		}
 	case alone:
-		t.run(l, sig, pass{shapeOf(op.Operation), t.specOf(op), blocksOf(&op.Request)}, op.dst, op.src)
+		p := t.passOf(op)
+		if p.Last = true; t.pulls(st) && t.sharesOut(&p) {
+			t.pullInTwo(st, sig, &p, op)
+		} else {
+			t.run(st, sig, &p, op.dst, op.src)
+		}
 	case t.combines(op):
-		t.combine(l, sig, op)
+		t.combine(st, sig, op)
 	default:
-		l.relay(s.data, sig, op)
+		st.relay(s.data, sig, op)
+	}
+}
+
+// passOf returns the one pass in which a team of all ranks would make a call.
+func (t *team) passOf(op *collective) coll.Pass {
+	all := coll.BlocksOf(&op.Request)
+	return coll.Pass{
+		Shape: coll.ShapeOf(op.Operation), Spec: t.specOf(op), Blocks: all, Ranks: t.session.comm.Size(),
+		Window: coll.Window{To: all.Longest()}, Rooted: op.Operation == plan.Broadcast || op.Operation == plan.Scatter, Root: op.Root,
 	}
 }
 
@@ -104,73 +128,95 @@ func (t *team) specOf(op *collective) kernels.Spec {
 // combines reports whether the teams can lessen what leaves their GPUs.
 func (t *team) combines(op *collective) bool {
 	switch {
-	case t.leaders == nil || op.Op != 0 && t.session.comm.Config().Reproducible:
+	case t.teamOf == nil || op.Op != 0 && t.session.comm.Config().Reproducible:
 		return false
 	case op.Operation == plan.AllGather || op.Operation == plan.ReduceScatter:
 		return t.contiguous
 	}
-	return shapeOf(op.Operation) == whole
+	return coll.ShapeOf(op.Operation) == coll.Whole
 }
 
-// combine runs a call in three steps: each team combines its sources in its leader's scratch memory, the leaders
-// relay that, and each team takes its results from there. Sums stay wide until the last step.
-func (t *team) combine(l *lane, sig signature, op *collective) {
-	finish := t.specOf(op)
+// leastRailBytes is what another rail is worth: less crosses a network in about the time of its latency.
+const leastRailBytes = 32 << 10
+
+// combine runs a call window by window, in three steps. Each team combines its sources, in the scratch memory of as
+// many local ranks as there are rails. Each of those relays its share, with the local ranks of that place in the other
+// teams. Then each team takes its results from there. Sums stay wide until they are complete.
+func (t *team) combine(st *streamState, sig signature, op *collective) {
+	all, wide := t.passOf(op), op.Type
 	if op.Op != 0 {
-		finish.In = op.Type.Partial(op.Op)
+		wide = op.Type.Partial(op.Op)
 	}
-	all := blocksOf(&op.Request)
-	total := blocks{count: op.Count}
-	if shapeOf(op.Operation) != whole {
-		total.count = all.before(len(t.teamOf))
+	all.Rails = min(all.Elements(coll.Everything)*wide.Size()/leastRailBytes+1, t.rails)
+	inward, outward := all, all
+	inward.Inward, inward.Spec, outward.Spec.In = true, kernels.Spec{In: op.Type, Out: wide, Op: op.Op}, wide
+	var finish *reduce.Spec
+	switch {
+	case op.Operation == plan.AllGather:
+		outward.Shape = coll.Blockwise
+	case op.Operation == plan.ReduceScatter:
+		inward.Shape = coll.Blockwise
+	case op.Operation == plan.AllReduce && wide != op.Type && all.Blocks.Count*wide.Size() >= leastRailBytes:
+		finish = &reduce.Spec{Type: op.Type, Op: op.Op, Divide: all.Spec.Divide}
+		outward.Spec = kernels.Spec{In: op.Type, Out: op.Type}
 	}
-	inward := pass{whole, kernels.Spec{In: op.Type, Out: finish.In, Op: op.Op}, total}
-	outward := pass{whole, finish, total}
-	switch op.Operation {
-	case plan.AllGather:
-		inward.shape, inward.blocks = collect, all
-	case plan.ReduceScatter:
-		outward.shape, outward.blocks = distribute, all
-	}
-
-	var middle region
-	if t.me == 0 {
-		middle = l.takeScratch(total.count * finish.In.Size())
-	}
-	t.run(l, sig, inward, middle, op.src)
-	if t.me == 0 {
-		l.relay(t.leaders, sig, t.amongLeaders(op, finish.In, middle))
-	}
-	t.run(l, sig, outward, op.dst, middle)
+	length := all.LengthFor(2*t.session.device.StagingBytes, wide.Size()) * all.Rails
+	t.inWindows(st, sig, op, &inward, &outward, length, func(rail coll.Window, middle mem.Region) {
+		among := t.alongRail(op, wide, rail, middle)
+		among.finish = finish
+		st.relay(t.rail, sig, among)
+	})
 }
 
-// amongLeaders returns the leaders' part of a call, in place in middle.
-func (t *team) amongLeaders(op *collective, typ elem.Type, middle region) *collective {
-	r := plan.Request{Operation: op.Operation, Type: typ, Op: op.Op, Root: t.teamOf[op.Root], Count: op.Count}
+// inWindows runs two passes on each window of a length. Between them, the owners of rails have their shares in middle.
+func (t *team) inWindows(st *streamState, sig signature, op *collective, inward, outward *coll.Pass, length int,
+	between func(rail coll.Window, middle mem.Region),
+) {
+	all, last := inward.Window, outward.Last
+	for i := 0; i < all.Parts(length) && st.err == nil; i++ {
+		scratch, pinned := st.scratch.cursor, st.pinned.cursor
+		inward.Window = all.Part(i, length)
+		outward.Window, outward.Last = inward.Window, last && i+1 == all.Parts(length)
+		var middle mem.Region
+		if t.Me < inward.Rails {
+			middle = st.takeScratch(inward.Elements(inward.Rail(t.Me)) * inward.Spec.Out.Size())
+		}
+		if t.run(st, sig, inward, middle, op.src); t.Me < inward.Rails {
+			between(inward.Rail(t.Me), middle)
+		}
+		t.run(st, sig, outward, op.dst, middle)
+		st.scratch.rewind(scratch)
+		st.pinned.rewind(pinned)
+	}
+}
+
+// alongRail returns a rail's part of a call, in place in middle.
+func (t *team) alongRail(op *collective, typ elem.Type, rail coll.Window, middle mem.Region) *collective {
+	r := plan.Request{Operation: op.Operation, Type: typ, Op: op.Op, Root: t.teamOf[op.Root], Count: rail.Clip(op.Count)}
 	if r.Op == elem.Avg {
 		r.Op = elem.Sum
 	}
-	if shapeOf(op.Operation) == whole {
-		return &collective{r, middle, middle}
+	if coll.ShapeOf(op.Operation) == coll.Whole {
+		return &collective{Request: r, dst: middle, src: middle}
 	}
-	r.Uneven, r.Count, r.Counts = true, 0, make([]int, t.leaders.Size())
+	r.Uneven, r.Count, r.Counts = true, 0, make([]int, t.rail.Size())
 	for rank, team := range t.teamOf {
-		r.Counts[team] += blocksOf(&op.Request).of(rank)
+		r.Counts[team] += rail.Clip(coll.BlocksOf(&op.Request).Of(rank))
 	}
-	me := t.leaders.Rank()
-	own := middle.slice(blocksOf(&r).before(me)*typ.Size(), r.Counts[me]*typ.Size())
+	me := t.rail.Rank()
+	own := middle.Slice(coll.BlocksOf(&r).Before(me, coll.Everything)*typ.Size(), r.Counts[me]*typ.Size())
 	if op.Operation == plan.AllGather {
-		return &collective{r, middle, own}
+		return &collective{Request: r, dst: middle, src: own}
 	}
-	return &collective{r, own, middle}
+	return &collective{Request: r, dst: own, src: middle}
 }
 
 // transfers returns the messages of a pairwise call.
 func (op *collective) transfers(rank int) (list []transfer) {
-	add := func(r region, send bool, first int, counts ...int) {
+	add := func(r mem.Region, send bool, first int, counts ...int) {
 		for i, offset := 0, 0; i < len(counts); i++ {
 			bytes := counts[i] * op.Type.Size()
-			list = append(list, transfer{r.slice(offset, bytes), route{first + i, blockTag, send}, payload{counts[i], op.Type}})
+			list = append(list, transfer{r.Slice(offset, bytes), route{first + i, blockTag, send}, payload{count: counts[i], typ: op.Type}})
 			offset += bytes
 		}
 	}

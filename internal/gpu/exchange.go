@@ -7,12 +7,14 @@ import (
 
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
-	"github.com/tutti/tutti/internal/gpu/remote/protocol"
+	"github.com/tutti/tutti/internal/gpu/coll"
+	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/gpu/mem"
 )
 
 // A transfer is this rank's end of one message.
 type transfer struct {
-	region
+	mem.Region
 	route
 	payload
 }
@@ -28,8 +30,9 @@ const blockTag = -1
 
 // A payload is what both ends of a message must agree on.
 type payload struct {
-	count int
-	typ   elem.Type
+	count   int
+	typ     elem.Type
+	capture uint64 // which of its route's captured messages it is, from 1; otherwise zero
 }
 
 // An end describes one end of a message, for errors.
@@ -42,14 +45,14 @@ type end struct {
 func (e end) String() string {
 	verb := map[bool]string{false: "Recv", true: "Send"}[e.send]
 	if e.tag == blockTag {
-		return fmt.Sprintf("a block to %s of %v x %d on a GPU", verb, e.typ, e.count)
+		return fmt.Sprintf("a block to %s of %v x %d on a GPU%s", verb, e.typ, e.count, captured(e.capture))
 	}
-	return fmt.Sprintf("%s(%v x %d, tag %d) on a GPU", verb, e.typ, e.count, e.tag)
+	return fmt.Sprintf("%s(%v x %d, tag %d) on a GPU%s", verb, e.typ, e.count, e.tag, captured(e.capture))
 }
 
 // agreeOn fails the communicator unless the peer's end of t has the same payload.
 func (s *session) agreeOn(t *transfer, theirs payload) error {
-	if theirs == t.payload || theirs.count == 0 && t.count == 0 {
+	if theirs == t.payload || theirs.count == 0 && t.count == 0 && theirs.capture == t.capture {
 		return nil
 	}
 	return s.mismatch(s.comm.Rank(), end{t.payload, t.tag, t.send}, t.peer, end{theirs, t.tag, !t.send})
@@ -57,10 +60,11 @@ func (s *session) agreeOn(t *transfer, theirs payload) error {
 
 // Exchange queues receives and sends on s. It is part of comm.Device.
 func (s *Stream) Exchange(ctx context.Context, c *comm.Comm, recvs, sends []comm.Message) error {
-	ss, err := s.sessionOf(c)
+	ss, capture, err := s.prepare(c)
 	if err != nil {
 		return err
 	}
+	began := ss.startClock(s)
 	transfers, perPeer := make([]transfer, 0, len(recvs)+len(sends)), map[int]int{}
 	for i, m := range slices.Concat(recvs, sends) {
 		r, err := s.region("a message", m.Buf)
@@ -70,19 +74,25 @@ func (s *Stream) Exchange(ctx context.Context, c *comm.Comm, recvs, sends []comm
 		if perPeer[m.Peer]++; perPeer[m.Peer] > pairEntries {
 			return fmt.Errorf("more than %d messages on a GPU are for rank %d; split the exchange", pairEntries, m.Peer)
 		}
-		transfers = append(transfers, transfer{r, route{m.Peer, m.Tag, i >= len(recvs)}, payload{m.Buf.Len(), m.Buf.Type()}})
+		transfers = append(transfers, transfer{r, route{m.Peer, m.Tag, i >= len(recvs)}, payload{count: m.Buf.Len(), typ: m.Buf.Type()}})
 	}
 	c.Mark(recvs, sends)
-	ss.ringStrangers(transfers)
+	ss.requestPairs(transfers)
 	if err := ss.connect(ctx, peersOf(transfers)); err != nil {
 		return ss.abort(err)
 	}
-	l, err := ss.begin(ctx, s)
+	st, err := ss.begin(ctx, s, capture, began)
 	if err != nil {
 		return err
 	}
-	l.exchange(transfers)
-	_, err = l.end()
+	oneWay := len(recvs) == 0 || len(sends) == 0 // so the peer may be waiting for this rank's next call
+	if oneWay && st.graph != nil {
+		st.graph.awaitLaterCalls()
+	}
+	if waits := st.exchange(transfers, st.mustNotBlock(transfers)); waits && oneWay {
+		st.pacing.on = false
+	}
+	_, err = st.end()
 	return err
 }
 
@@ -93,35 +103,74 @@ func peersOf(transfers []transfer) (peers []int) {
 	return peers
 }
 
-// exchange queues transfers whose peers are connected. All that waits for nobody comes first.
-func (l *lane) exchange(transfers []transfer) {
-	var near []meeting
+// exchange queues transfers whose peers are connected. All that waits for nobody comes first. It reports whether
+// some peer may have yet to call.
+func (st *streamState) exchange(transfers []transfer, mustNotBlock bool) (early bool) {
+	var near []rendezvous
 	var far []transfer
-	var served []protocol.Part
-	for _, t := range l.copyOwn(transfers) {
-		if p := l.session.pairWith(t.peer); p != nil {
-			near = append(near, meeting{transfer: t, pair: p})
-		} else if p := l.session.partyWith(t.peer); p != nil {
-			served = append(served, l.session.part(p, t))
+	var served []driver.Part
+	for _, t := range st.copyOwn(transfers) {
+		if st.graph != nil {
+			t.capture = st.session.countCapture(t.route)
+		}
+		if p := st.session.pairWith(t.peer); p != nil {
+			near = append(near, rendezvous{transfer: t, pair: p})
+		} else if p := st.session.serverGroupWith(t.peer); p != nil {
+			served = append(served, st.session.part(p, t))
 		} else {
 			far = append(far, t)
 		}
 	}
-	l.post(near)
-	flows := l.startFlows(far)
-	l.serve(near)
-	l.meet(served)
-	l.finishFlows(flows)
-	for _, m := range near {
-		if m.match == nil && l.err == nil {
-			l.wait(m.pair.done(m.pair.side, m.entry), m.round)
-		}
+	st.post(near)
+	flows := st.startFlows(far, mustNotBlock)
+	answers, waits := st.stepsOf(near)
+	switch st.meet(served); {
+	case len(flows) == 0:
+		st.runSteps(answers, waits, mustNotBlock)
+	case mustNotBlock:
+		st.runSteps(answers, append(waits, st.lastSteps(flows)...), true)
+	default:
+		st.answer(answers)
+		st.finishFlows(flows)
+		st.runInOrder(waits)
 	}
+	return len(waits)+len(flows) > 0
+}
+
+// exchangeInRounds is exchange for the blocks of a collective. Each round has one piece of every block, which bounds
+// the memory that is staged or pinned. No round waits for a later one, since all ranks are in the same call.
+func (st *streamState) exchangeInRounds(transfers []transfer) {
+	const leastPiece = 256 << 10 // of very many ranks
+	staging := st.session.device.StagingBytes
+	piece := roundUp(max(2*staging/st.session.comm.Size(), min(leastPiece, staging)), coll.Unit)
+	for st.err == nil && len(transfers) > 0 {
+		var rest []transfer
+		for i, t := range transfers {
+			if t.Bytes > piece {
+				transfers[i].Region, t.Region = t.Slice(0, piece), t.Slice(piece, t.Bytes-piece)
+				rest = append(rest, t)
+			}
+		}
+		scratch, pinned := st.scratch.cursor, st.pinned.cursor
+		st.goesOn = len(rest) > 0
+		st.exchange(transfers, false)
+		st.scratch.rewind(scratch)
+		st.pinned.rewind(pinned)
+		transfers = rest
+	}
+	st.goesOn = false
+}
+
+func (s *session) countCapture(r route) uint64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.capturedMessages[r]++
+	return s.capturedMessages[r]
 }
 
 // copyOwn copies the messages of which both ends are among the transfers, and returns the other transfers.
-func (l *lane) copyOwn(transfers []transfer) []transfer {
-	me := l.session.comm.Rank()
+func (st *streamState) copyOwn(transfers []transfer) []transfer {
+	me := st.session.comm.Rank()
 	for i := 0; i < len(transfers); i++ {
 		recv := transfers[i]
 		if recv.peer != me || recv.send {
@@ -131,8 +180,8 @@ func (l *lane) copyOwn(transfers []transfer) []transfer {
 		if j < 0 {
 			continue
 		}
-		if send := transfers[j]; l.check(l.session.agreeOn(&recv, send.payload)) && recv.addr != send.addr {
-			l.copy(recv.addr, send.addr, recv.bytes)
+		if send := transfers[j]; st.check(st.session.agreeOn(&recv, send.payload)) && recv.Addr != send.Addr {
+			st.copy(recv.Addr, send.Addr, recv.Bytes)
 		}
 		transfers = slices.Delete(transfers, max(i, j), max(i, j)+1)
 		transfers = slices.Delete(transfers, min(i, j), min(i, j)+1)

@@ -3,59 +3,23 @@ package gpu
 import (
 	"time"
 
+	"github.com/tutti/tutti/internal/gpu/coll"
 	"github.com/tutti/tutti/internal/gpu/driver"
-	"github.com/tutti/tutti/internal/gpu/kernels"
+	"github.com/tutti/tutti/internal/gpu/mem"
 )
 
-// A pass is one fused step of a team. Mates that have no source or no destination in it post none.
-type pass struct {
-	shape  shape
-	spec   kernels.Spec
-	blocks blocks // for the shape whole, only count
-}
-
-// A shape says which sources go to which destinations.
-type shape uint8
-
-const (
-	whole      shape = iota // all sources, folded, to all destinations
-	collect                 // each mate's source to its rank's block of all destinations
-	distribute              // each mate's block of all sources, folded, to its destination
-	transpose               // block j of mate i's source to block i of mate j's destination
-)
-
-// blocks gives the elements of each rank's block: count, unless there is a list.
-type blocks struct {
-	count  int
-	counts []int
-}
-
-func (b blocks) of(rank int) int {
-	if b.counts == nil {
-		return b.count
-	}
-	return b.counts[rank]
-}
-
-// before returns the elements in the blocks of all lower ranks.
-func (b blocks) before(rank int) (sum int) {
-	if b.counts == nil {
-		return b.count * rank
-	}
-	for _, n := range b.counts[:rank] {
-		sum += n
-	}
-	return sum
-}
-
-// patience returns how long this mate waits to become a worker: about what it would cost if it did not. On one GPU
+// patience returns how long this local rank waits to become a worker: about what it would cost if it did not. On one GPU
 // that is two switches between processes; on several, also the time for others to move its share. The first miss of
-// a series is dearer, since the mate that steps in may have to map every buffer.
-func (t *team) patience(bytes int) time.Duration {
+// a series is dearer, since the local rank that steps in may have to map every buffer.
+//
+// A paced call waits for the worker, so there the last to arrive had better be that, and never wait.
+func (t *team) patience(st *streamState, bytes int) time.Duration {
 	const switches, longest, bytesPerNanosecond = 300 * time.Microsecond, 3 * time.Millisecond, 100
 	switch {
-	case t.mates[t.me].gpu != t.me:
+	case t.LocalRanks[t.Me].GPU != t.Me:
 		return 0
+	case st.pacing.on:
+		return switches / 6
 	case !t.missed:
 		return longest
 	case t.severalGPUs:
@@ -64,121 +28,194 @@ func (t *team) patience(bytes int) time.Duration {
 	return switches
 }
 
-// run queues this mate's part of a pass, as the comment on board lays out.
-func (t *team) run(l *lane, sig signature, p pass, dst, src region) {
-	b := t.board
-	if t.passes++; t.party != nil {
-		t.meet(l, sig, p, dst, src)
+// run queues this local rank's part of a pass, as the comment on control block lays out.
+func (t *team) run(st *streamState, sig signature, p *coll.Pass, dst, src mem.Region) {
+	if t.serverGroup != nil {
+		t.meet(st, sig, p, dst, src)
+		return
+	} else if t.pulls(st) {
+		t.pull(st, sig, p, dst, src)
 		return
 	}
-	mine := post{sig, l.lend(dst, true, t.sameContext), l.lend(src, false, t.sameContext)}
-	if !l.await(func() bool { return b.complete.Load()+uint64(len(b.slots)) > t.passes }) {
-		return
+	defer st.scratch.rewind(st.scratch.cursor)
+	overwritten := p.Shape == coll.Transpose && dst.Addr == src.Addr // blocks would be, before they are read
+	mine := descriptor{signature: sig, dst: t.exportBuffer(st, p, dst, false), src: t.exportBuffer(st, p, src, overwritten)}
+	var workers coll.RankSet
+	if st.graph != nil {
+		workers = t.meetInCapture(st, &mine)
+	} else {
+		workers = t.arrive(st, &mine, t.patience(st, max(dst.Bytes, src.Bytes)))
+		if t.missed = workers == 0; !t.missed {
+			t.readDescriptors(st, true)
+		}
 	}
-	b.slot(t.passes).posts[t.me] = mine
-	workers := b.arrive(t.passes, t.me, len(t.mates), t.patience(max(dst.bytes, src.bytes)))
-	t.missed = workers == 0
-	if workers != 1<<t.me {
-		l.write(t.pages.flag(&b.ready[t.me]), t.passes)
+	length, pieces := max(p.Window.Length(), 1), 1
+	if mine.dst.staged || mine.src.staged || workers != 0 && t.staged != [2]coll.RankSet{} {
+		length = t.pieceLength(p)
+		pieces = p.Window.Parts(length)
+	}
+	for i := 0; i < pieces && st.err == nil; i++ {
+		piece, step := p.Window.Part(i, length), t.passes<<pieceBits|uint64(i)
+		if i == pieces-1 {
+			step |= 1<<pieceBits - 1
+		}
+		dstBlocked, srcBlocked := p.Shape.Blocked()
+		if mine.src.staged {
+			t.Runs(p, coll.Everything, piece, srcBlocked, p.Spec.In.Size(), func(at, staged driver.Ptr, bytes int) {
+				st.copy(mine.src.Addr+staged, src.Addr+at, bytes)
+			})
+		}
+		if st.graph != nil {
+			t.replayPiece(st, p, piece, workers)
+		} else {
+			t.runPiece(st, p, piece, workers, step)
+		}
+		if mine.dst.staged {
+			t.Runs(p, coll.Everything, piece, dstBlocked, p.Spec.Out.Size(), func(at, staged driver.Ptr, bytes int) {
+				st.copy(dst.Addr+at, mine.dst.Addr+staged, bytes)
+			})
+		}
+	}
+}
+
+// pieceLength returns the length of the windows that fit a staging buffer.
+func (t *team) pieceLength(p *coll.Pass) int {
+	return p.LengthFor(t.session.device.StagingBytes, max(p.Spec.In.Size(), p.Spec.Out.Size()))
+}
+
+// exportBuffer returns how the workers reach a buffer: in place, or else piece by piece in a staging buffer.
+func (t *team) exportBuffer(st *streamState, p *coll.Pass, r mem.Region, stage bool) export {
+	if direct, ok := st.reachable(r, t.sameContext); ok && (!stage || r.Bytes == 0) {
+		return export{Ref: direct}
+	}
+	bytes := t.pieceLength(p) * max(p.Spec.In.Size(), p.Spec.Out.Size())
+	if p.Shape != coll.Whole {
+		bytes *= p.Ranks
+	}
+	return export{st.stagingBuffer(min(bytes, r.Bytes), t.sameContext), true}
+}
+
+// arrive posts for the next pass. It returns the workers if this local rank is one of them.
+func (t *team) arrive(st *streamState, mine *descriptor, patience time.Duration) coll.RankSet {
+	b := t.controlBlock
+	if t.passes++; !st.await(func() bool { return b.complete.Load()+uint64(len(b.slots)) > t.passes }) {
+		return 0
+	}
+	b.slot(t.passes).descriptors[t.Me] = *mine
+	return b.arrive(t.passes, t.Me, len(t.LocalRanks), patience)
+}
+
+// readDescriptors checks the descriptors of a pass at which all have arrived, and notes who stages. A worker maps the
+// buffers.
+func (t *team) readDescriptors(st *streamState, worker bool) {
+	s, descriptors := t.session, t.controlBlock.slot(t.passes).descriptors[:len(t.LocalRanks)]
+	for i, m := range t.LocalRanks {
+		if st.err == nil && descriptors[i].signature != descriptors[0].signature {
+			st.check(s.mismatch(t.LocalRanks[0].Rank, descriptors[0].signature, m.Rank, descriptors[i].signature))
+		}
+	}
+	t.staged = [2]coll.RankSet{}
+	for i := 0; i < len(descriptors) && st.err == nil; i++ {
+		for side, exported := range [2]*export{&descriptors[i].dst, &descriptors[i].src} {
+			if exported.staged {
+				t.staged[side] |= 1 << i
+			}
+			if worker {
+				addr, err := s.device.imports.Resolve(t.processes[i], &exported.Ref)
+				t.operands(side)[i] = coll.Operand{Addr: addr, Holds: coll.Everything}
+				st.check(err)
+			}
+		}
+	}
+}
+
+// operands returns the destinations for side 0, and the sources for side 1.
+func (t *team) operands(side int) *[coll.MaxLocalRanks]coll.Operand {
+	if side == 0 {
+		return &t.Dst
+	}
+	return &t.Src
+}
+
+func (t *team) runPiece(st *streamState, p *coll.Pass, piece coll.Window, workers coll.RankSet, step uint64) {
+	b := t.controlBlock
+	if workers != 1<<t.Me {
+		st.write(t.pages.Flag(&b.ready[t.Me]), step)
 	}
 	if workers != 0 {
-		t.work(l, p, workers)
-	}
-	switch done := t.pages.flag(&b.done); {
-	case workers.first() != t.me:
-		l.wait(done, t.passes)
-	case len(t.mates) > 1:
-		for i := range t.mates {
-			if i != t.me && workers.has(i) {
-				l.wait(t.pages.flag(&b.worked[i]), t.passes)
+		for i := range t.LocalRanks {
+			if i != t.Me {
+				st.wait(t.pages.Flag(&b.ready[i]), step)
 			}
 		}
-		l.write(done, t.passes)
-	}
-	l.copyBack()
-}
-
-// work checks the posts, and queues this worker's share.
-func (t *team) work(l *lane, p pass, workers crew) {
-	s, posts := t.session, t.board.slot(t.passes).posts[:len(t.mates)]
-	for i, m := range t.mates {
-		if posts[i].signature != posts[0].signature {
-			l.check(s.mismatch(t.mates[0].rank, posts[0].signature, m.rank, posts[i].signature))
-			return
+		if t.work(st, p, piece, workers); workers.First() != t.Me {
+			st.write(t.pages.Flag(&b.worked[t.Me]), step)
 		}
 	}
-	for i, m := range t.mates {
-		var err1, err2 error
-		t.dst[i], err1 = s.device.resolve(m.process, &posts[i].dst)
-		t.src[i], err2 = s.device.resolve(m.process, &posts[i].src)
-		if !l.check(err1) || !l.check(err2) {
-			return
+	switch done := t.pages.Flag(&b.done); {
+	case workers.First() != t.Me:
+		st.wait(done, step)
+	case len(t.LocalRanks) > 1:
+		for i := range t.LocalRanks {
+			if i != t.Me && workers.Has(i) {
+				st.wait(t.pages.Flag(&b.worked[i]), step)
+			}
 		}
-	}
-	for i := range t.mates {
-		if i != t.me {
-			l.wait(t.pages.flag(&t.board.ready[i]), t.passes)
-		}
-	}
-	if l.flush() {
-		batch := l.folds(p.spec)
-		t.addMoves(batch, p, workers)
-		l.check(batch.End())
-	}
-	if workers.first() != t.me {
-		l.write(t.pages.flag(&t.board.worked[t.me]), t.passes)
+		st.write(done, step)
 	}
 }
 
-// addMoves adds this worker's share of a pass to a batch.
-func (t *team) addMoves(batch interface {
-	Add(dsts, srcs []driver.Ptr, count int)
-}, p pass, workers crew) {
-	dstSpace, srcSpace := &t.space[0], &t.space[1]
-	add := func(dsts []driver.Ptr, dstAt int, srcs []driver.Ptr, srcAt, count int) {
-		if srcs = present(srcSpace[:0], srcs, srcAt*p.spec.In.Size()); len(srcs) > 0 {
-			batch.Add(present(dstSpace[:0], dsts, dstAt*p.spec.Out.Size()), srcs, count)
+// work queues this worker's share of a piece.
+func (t *team) work(st *streamState, p *coll.Pass, piece coll.Window, workers coll.RankSet) {
+	for side, staged := range t.staged {
+		for ; staged != 0; staged &= staged - 1 {
+			t.operands(side)[staged.First()].Holds = piece
 		}
 	}
-	dst, src := t.dst[:len(t.mates)], t.src[:len(t.mates)]
-	if p.shape == whole {
-		const unit = 256 // elements, so that every share is as well aligned as the whole
-		share := (p.blocks.count + workers.size()*unit - 1) / (workers.size() * unit) * unit
-		from := min(share*workers.place(t.me), p.blocks.count)
-		add(dst, from, src, from, min(share, p.blocks.count-from))
-		return
+	if st.flush() {
+		batch := st.folds(p.Spec, t.severalGPUs)
+		t.AddMoves(batch, p, piece, workers)
+		st.check(batch.End())
 	}
-	for i, m := range t.mates {
-		if !t.serves(i, workers) {
-			continue
-		}
-		switch at, count := p.blocks.before(m.rank), p.blocks.of(m.rank); p.shape {
-		case collect:
-			add(dst, at, src[i:i+1], 0, count)
-		case distribute:
-			add(dst[i:i+1], 0, src, at, count)
-		case transpose:
-			for j, to := range t.mates {
-				add(dst[j:j+1], at, src[i:i+1], p.blocks.before(to.rank), count)
+}
+
+// meetInCapture is arrive and readDescriptors for a captured pass, whose workers are the first local ranks of all GPUs.
+// It waits for all local ranks, and then until all have opened the leader's flags.
+func (t *team) meetInCapture(st *streamState, mine *descriptor) coll.RankSet {
+	meet := func() {
+		t.arrive(st, mine, 0)
+		st.await(func() bool { return t.controlBlock.complete.Load() >= t.passes })
+	}
+	workers := t.FirstOnGPUs()
+	if t.Me == 0 {
+		mine.flags = st.newFlags(2 * workers.Size() * len(t.LocalRanks))
+	}
+	meet()
+	t.readDescriptors(st, workers.Has(t.Me))
+	t.flags = t.controlBlock.slot(t.passes).descriptors[0].flags
+	st.flag(t.flags, 0)
+	meet()
+	return workers
+}
+
+// replayPiece is runPiece for a graph, which has a ready flag and a done flag between each worker and each local rank.
+func (t *team) replayPiece(st *streamState, p *coll.Pass, piece coll.Window, workers coll.RankSet) {
+	const ready, done = 0, 1
+	between := func(worker, localRank, kind int) mem.Flag {
+		return st.flag(t.flags, 2*(workers.Place(worker)*len(t.LocalRanks)+localRank)+kind)
+	}
+	others := func(among coll.RankSet, do func(int)) {
+		for i := range t.LocalRanks {
+			if i != t.Me && among.Has(i) {
+				do(i)
 			}
 		}
 	}
-}
-
-// present appends the addresses that are not zero, moved by offset.
-func present(to, addrs []driver.Ptr, offset int) []driver.Ptr {
-	for _, p := range addrs {
-		if p != 0 {
-			to = append(to, p+driver.Ptr(offset))
-		}
+	others(workers, func(w int) { st.write(between(w, t.Me, ready), raised) })
+	if workers.Has(t.Me) {
+		others(^coll.RankSet(0), func(i int) { st.consume(between(t.Me, i, ready)) })
+		t.work(st, p, piece, workers)
+		others(^coll.RankSet(0), func(i int) { st.write(between(t.Me, i, done), raised) })
 	}
-	return to
-}
-
-// serves reports whether this worker moves a mate's block: the worker on that mate's GPU does, if there is one.
-func (t *team) serves(mate int, workers crew) bool {
-	if local := t.mates[mate].gpu; workers.has(local) {
-		return local == t.me
-	}
-	return mate%workers.size() == workers.place(t.me)
+	others(workers, func(w int) { st.consume(between(w, t.Me, done)) })
 }

@@ -14,19 +14,37 @@ const (
 
 // busy reports whether a call is queued that its stream has not passed.
 func (s *session) busy() bool {
-	_, busy := s.progress()
-	return busy
-}
-
-// progress returns how many calls the streams have passed, and whether any are left.
-func (s *session) progress() (passed uint64, busy bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, l := range s.lanes {
-		finished := l.finished.Load()
-		passed, busy = passed+finished, busy || finished < l.issued.Load()
+	return !s.faulted.Load() && slices.ContainsFunc(s.streamStates, (*streamState).busy)
+}
+
+// progress returns a number that changes if the streams have moved since it was last called, and whether they are busy.
+func (s *session) progress() (passed uint64, busy bool) {
+	s.mu.Lock()
+	for _, st := range s.streamStates {
+		if st.graph == nil {
+			passed += st.finished.Load()
+		} else if st.finished.CompareAndSwap(replaying, stalled) {
+			s.replays++
+		}
 	}
-	return passed, busy
+	passed += s.replays
+	s.mu.Unlock()
+	return passed, s.busy()
+}
+
+// reclaim gives memory back, on a goroutine of its own since the driver may be locked until the streams move.
+func (s *session) reclaim() {
+	waits := func(s *session) bool { return s.inReplay() || isClosed(s.comm.Failed()) && s.busy() }
+	if !slices.ContainsFunc(s.device.openSessions(), waits) && !s.reclaiming.Swap(true) {
+		s.running.Go(func() {
+			defer s.reclaiming.Store(false)
+			s.dropGraphs()
+			s.trimScratch()
+			s.device.giveBack()
+		})
+	}
 }
 
 // watch looks into streams that stand still.
@@ -40,10 +58,11 @@ func (s *session) watch() {
 			return
 		case <-tick.C:
 		}
+		s.reclaim()
 		passed, busy := s.progress()
 		if still++; !busy || passed != before {
 			still = 0
-		} else if still > 1 {
+		} else if s.nudge(); still > 1 {
 			s.inquire(still)
 		}
 		before = passed
@@ -101,7 +120,7 @@ func (s *session) late() (ranks []int) {
 			ranks = append(ranks, p.peer)
 		}
 	}
-	for _, p := range s.parties {
+	for _, p := range s.serverGroups {
 		ranks = p.late(ranks)
 	}
 	return ranks

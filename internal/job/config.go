@@ -22,6 +22,7 @@ const (
 	MaxStreams  = 16       // TCP connections of one link
 	MaxMessage  = 64 << 10 // bytes given to Send or Broadcast
 
+	maxGPUBlocks   = 1024
 	defaultTimeout = 30 * time.Second
 	minTimeout     = 100 * time.Millisecond
 )
@@ -40,7 +41,8 @@ type Config struct {
 	Streams      int           // TCP connections of a busy link; 0 is one
 	TLS          bool
 	Reproducible bool
-	GPUBlocks    int // the most that one of tutti's kernels has; 0 is the default
+	NoPeerAccess bool // between GPUs
+	GPUBlocks    int  // the most that one of tutti's kernels has; 0 is the default
 
 	Algorithm, Copy, Trace, Metrics string // as the user wrote them; the engine checks them
 
@@ -78,7 +80,13 @@ var variables = []variable{
 	{"TUTTI_LOG", func(c *Config, v string) (err error) { c.Log, err = parseLog(v); return }},
 	{"TUTTI_GPU", func(c *Config, _ string) error { c.remoteGPU = true; return nil }},
 	{"TUTTI_GLOO", nil},
+	{"TUTTI_GPU_BLOCKS", func(c *Config, v string) (err error) { c.GPUBlocks, err = parseCount(v, maxGPUBlocks); return }},
 	{"TUTTI_GPU_JOB", nil},
+	{"TUTTI_GPU_P2P", func(c *Config, v string) error {
+		on, err := parseSwitch(v)
+		c.NoPeerAccess = !on
+		return err
+	}},
 	{"TUTTI_GPU_TOKEN", nil},
 	{"TUTTI_RDMA_DEVICE", nil},
 	{"TUTTI_RDMA_CLASS", nil},

@@ -50,12 +50,17 @@ func kernelNamed(name string) kernel {
 		return k
 	}
 	crash := func(f *Fake, _ string, _ driver.Grid, _ []byte) { f.Fault(errors.New("unspecified launch failure")) }
-	return map[string]kernel{"produce": produce, "script": script, "crash": crash}[name]
+	return map[string]kernel{"produce": produce, "script": script, "crash": crash, kernels.TransferName: transfer}[name]
 }
 
 func fold(f *Fake, name string, grid driver.Grid, params []byte) {
 	w := &buffer.As[kernels.Work](params)[0]
-	if f.Word(w.Gate.Addr).Load() == w.Gate.Key {
+	open := f.Word(w.AbortFlag.Addr).Load() != w.AbortFlag.Key
+	if w.Barrier.State != 0 {
+		meet(f, &w.Barrier, open)
+	}
+	defer end(f, &w.Ending)
+	if !open || w.Words[0] == 0 {
 		return
 	}
 	in, out := w.In, w.Out
@@ -87,6 +92,49 @@ func fold(f *Fake, name string, grid driver.Grid, params []byte) {
 		for _, dst := range dsts {
 			copy(dst, srcs[0].Data)
 		}
+	}
+}
+
+func transfer(f *Fake, _ string, _ driver.Grid, params []byte) {
+	w := &buffer.As[kernels.Transfers](params)[0]
+	var all sync.WaitGroup
+	for _, t := range w.List[:w.Count] {
+		all.Go(func() {
+			if f.reach(t.Wait.Addr, t.Wait.Value); t.Bytes > 0 && f.Word(w.AbortFlag.Addr).Load() != w.AbortFlag.Key {
+				copy(f.Bytes(t.Dst, t.Bytes), f.Bytes(t.Src, t.Bytes))
+			}
+			for _, flag := range t.Writes {
+				if flag.Addr != 0 {
+					f.Word(flag.Addr).Store(flag.Value)
+				}
+			}
+		})
+	}
+	all.Wait()
+	end(f, &w.Ending)
+}
+
+func meet(f *Fake, b *kernels.Barrier, copies bool) {
+	if copies && b.Bytes > 0 {
+		copy(f.Bytes(b.Dst, int(b.Bytes)), f.Bytes(b.Src, int(b.Bytes)))
+	}
+	for rank := range driver.Ptr(b.Ranks) {
+		peer := driver.Ptr(f.Word(b.State + kernels.BarrierPeers + 8*rank).Load())
+		f.Word(peer + 8*driver.Ptr(b.Me)).Store(b.Number)
+	}
+	for rank := range driver.Ptr(b.Ranks) {
+		for i := 0; f.Word(b.State+8*rank).Load() < b.Number && f.Word(b.Hold).Load() <= 1 && f.Err() == nil; i++ {
+			pause(i)
+		}
+	}
+}
+
+func end(f *Fake, e *kernels.Ending) {
+	if e.Hold.Addr != 0 {
+		f.reach(e.Hold.Addr, e.Hold.Value)
+	}
+	if e.Finished.Addr != 0 && f.Err() == nil {
+		f.Word(e.Finished.Addr).Store(e.Finished.Value)
 	}
 }
 
