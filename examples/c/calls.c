@@ -103,6 +103,7 @@ static tutti_comm fail_and_go_on(tutti_comm comm) {
 		show("failed by rank", &(int32_t){tutti_error_rank()}, 1); // prints failed by rank 1
 	}
 	if (tutti_check(comm) != TUTTI_OK) must(tutti_shrink(comm, &comm));
+	must(tutti_grow(comm, &comm)); /* which would admit the replacement of a rank that had died */
 	return comm;
 }
 

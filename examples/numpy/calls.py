@@ -53,6 +53,9 @@ def main() -> None:
         show(survivors.size)  # prints 2
         survivors.close()
 
+        # No newcomer waits.
+        show(comm.grow() is comm)  # prints True
+
 
 if __name__ == "__main__":
     main()
