@@ -11,8 +11,10 @@ import (
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/internal/bridge"
 	"github.com/tutti/tutti/internal/comm"
+	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu"
 	"github.com/tutti/tutti/internal/gpu/gputest"
+	"github.com/tutti/tutti/internal/plan"
 )
 
 // behindTheBack waits for the stream as another library would, which asks tutti nothing.
@@ -111,5 +113,37 @@ func TestOneTellingFreesAllCommunicators(t *testing.T) {
 		if !r.Failed() {
 			os.Exit(victimStatus)
 		}
+	})
+}
+
+// Rank 0 runs so far ahead that the failure finds it inside a call, whose error nobody has seen yet.
+func TestBackgroundCallTellsNothing(t *testing.T) {
+	if gputest.Real() {
+		t.Skip("the driver's queue may fill first, and then keeps the call")
+	}
+	t.Parallel()
+	run(t, []layout{twoProcesses}, oneQueue(false), func(host *rank) {
+		host.apart(func(r *rank) {
+			b := upload[int32](r, 1)
+			r.must(r.outcome(r.AllReduce(r.ctx, b, b, tutti.Sum)))
+			if r.must(host.Barrier(r.ctx)); r.Rank() == 1 {
+				time.Sleep(time.Second)
+				r.Abort(errors.New("enough"))
+				return
+			}
+			r.must(r.AllReduce(r.ctx, b, b, tutti.Sum))
+			passed, inner := r.behindTheBack(), bridge.Engine(r.Comm)
+			sum := comm.Call{Request: plan.Request{Operation: plan.AllReduce, Op: elem.Sum}, Dst: bridge.View(b), Src: bridge.View(b)}
+			for err := inner.Check(&sum); err == nil; {
+				err = inner.Collective(gpu.Background, &sum)
+			}
+			select {
+			case <-passed:
+				r.Fatal("the stream has gone on, and the program does not know")
+			case <-time.After(2 * time.Second):
+			}
+			r.refused(r.Err(), "enough")
+			r.must(<-passed)
+		})
 	})
 }

@@ -24,6 +24,9 @@ tutti_status tutti_private_recv_any(tutti_comm comm, tutti_message *message, tut
 /* Like tutti_wait with no limit, except that messages now have the limit of their communicator. */
 tutti_status tutti_private_await(tutti_pending pending);
 
+/* Says that this thread keeps its errors for later. They then release no stream that a failure holds. */
+void tutti_private_background(void);
+
 #ifdef __cplusplus
 }
 #endif

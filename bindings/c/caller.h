@@ -12,6 +12,7 @@ typedef struct caller {
 	int (*look_up)(struct caller *); /* lets signals in, and returns whether the call is to be given up */
 	const void *mask;                /* the program's sigset_t, during a call */
 	int device, capture_mode;        /* for the CUDA runtime */
+	int background;                  /* its errors do not reach the program */
 	int rank;                        /* to blame for the latest failure */
 	char message[2048];
 } caller;

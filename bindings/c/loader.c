@@ -34,6 +34,7 @@ static _Thread_local struct thread {
 
 const char *tutti_error(void) { return this_thread.caller.message; }
 int tutti_error_rank(void) { return this_thread.caller.rank; }
+void tutti_private_background(void) { this_thread.caller.background = 1; }
 void tutti_set_interrupt(int (*interrupted)(void)) { this_thread.interrupted = interrupted; }
 
 /* The core lies beside this library, whose path may be relative to a folder that the program later leaves. */

@@ -39,6 +39,9 @@ class GpuWork final : public Work {
       return {.status = TUTTI_PENDING};
     }
     if (const auto& outcome = queued_.get(); outcome.status != TUTTI_OK) {
+      if (limit != Seconds::zero()) {  // a worker's call has told the program nothing, and nor does is_completed
+        failureOf(comm_);
+      }
       return outcome;
     }
     if (limit != kForever) {
@@ -134,6 +137,7 @@ class Gpus {
     }
     route->waiting++;  // a route's first message is queued only when the peer has come
     route->worker.submit([work, route, limit] {
+      tutti_private_background();
       work->queue(limit);
       route->open = true;
       route->waiting--;

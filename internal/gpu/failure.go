@@ -1,6 +1,7 @@
 package gpu
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -96,6 +97,19 @@ func (s *session) told(failed time.Time) bool {
 // known reports whether the communicator has failed, and the program has been told.
 func (s *session) known() bool {
 	return s.cause() != nil && s.comm.Acknowledged(time.Now().Add(-grace))
+}
+
+// Background is the context of a call whose error the program sees only later, and so is not told by.
+var Background = context.WithValue(context.Background(), backgroundKey{}, true)
+
+type backgroundKey struct{}
+
+// listenersIn returns how many a call with that context counts for.
+func listenersIn(ctx context.Context) int {
+	if ctx.Value(backgroundKey{}) != nil {
+		return 0
+	}
+	return 1
 }
 
 // listen counts a caller in or out. On its way out, the caller must pass on the failure that it gets.

@@ -83,7 +83,7 @@ func (s *session) begin(ctx context.Context, stream *Stream, capture driver.Capt
 	}
 	mem.CatchUp()
 	stream.note(s)
-	s.listen(1) // the driver keeps a call while its queue is full
+	s.listen(listenersIn(ctx)) // the driver keeps a call while its queue is full
 	st.mu.Lock()
 	st.issued.Add(1)
 	st.ctx, st.err, st.ended = ctx, nil, false
@@ -173,7 +173,7 @@ func (st *streamState) endInKernel() {
 // end ends the call. An error fails the communicator.
 func (st *streamState) end() (mark, error) {
 	defer st.mu.Unlock()
-	err, call := st.err, st.issued.Load()
+	err, call, listeners := st.err, st.issued.Load(), listenersIn(st.ctx)
 	if err != nil {
 		err = st.session.abort(err)
 	}
@@ -196,7 +196,7 @@ func (st *streamState) end() (mark, error) {
 	if err == nil && st.graph == nil {
 		st.spareTimeSlice()
 	}
-	return mark{st, call}, cmp.Or(err, st.session.listen(-1))
+	return mark{st, call}, cmp.Or(err, st.session.listen(-listeners))
 }
 
 // check keeps err if it is the call's first, and reports whether the call goes on.

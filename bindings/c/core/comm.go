@@ -59,7 +59,10 @@ func withComm(self *C.caller, handle C.tutti_comm, body func(*communicator) erro
 		if err != nil {
 			return err
 		}
-		return c.told(body(c))
+		if err = body(c); self.background != 0 {
+			return err
+		}
+		return c.told(err)
 	})
 }
 

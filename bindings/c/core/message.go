@@ -15,6 +15,7 @@ import (
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/cudart"
+	"github.com/tutti/tutti/internal/gpu"
 	"github.com/tutti/tutti/internal/progress"
 )
 
@@ -38,6 +39,9 @@ func core_exchange(self *C.caller, handle C.tutti_comm, list *C.tutti_message, c
 			return err
 		}
 		s := &supervisor{Context: context.Background(), self: self}
+		if self.background != 0 {
+			s.Context = gpu.Background
+		}
 		switch follows := c.follows(x); {
 		case started != nil && (follows || x.place.onGPU()):
 			*started = requests.add(request{c.queue(x), c, true})

@@ -59,6 +59,25 @@ def test_a_wait_for_the_gpu_raises_a_death(rank, form):
 
 
 @ranks(2)
+def test_an_error_that_is_not_raised_yet_releases_nothing(rank):
+    x = torch.ones(4, device="cuda")
+    dist.all_reduce(x)
+    torch.cuda.synchronize()
+    if rank == 1:
+        time.sleep(1)
+        os._exit(0)
+    dist.all_reduce(x)
+    time.sleep(3)
+    work = dist.irecv(x, 1)  # a route's first message is queued by another thread
+    time.sleep(2)
+    assert not torch.cuda.current_stream().query()
+    with pytest.raises(RuntimeError, match=r"rank 1 .* exited"):
+        work.wait()
+    torch.cuda.synchronize()
+    os._exit(0)
+
+
+@ranks(2)
 def test_calls_on_memory_that_is_staged(rank):
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     count = 40 << 20
