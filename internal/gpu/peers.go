@@ -101,17 +101,18 @@ func (b *peerBuffers) allocate(d *Device) (own ipc.Ref, err error) {
 }
 
 // open adds the next local rank's buffer.
-func (b *peerBuffers) open(d *Device, owner ipc.Process, r *ipc.Ref) (err error) {
-	addr, release, ok := r.Addr, func() error { return nil }, true
+func (b *peerBuffers) open(d *Device, owner ipc.Process, r *ipc.Ref) error {
 	if owner == d.identity.process {
-		if release, ok = ipc.UseLocal(r.In.ID, r.Addr, nil); !ok {
+		release, ok := ipc.UseLocal(r.In.ID, r.Addr, nil)
+		if !ok {
 			return errGivenUp
 		}
-	} else if addr, err = d.driver.Map(&r.Handle); err != nil {
-		return err
-	} else {
-		release = func() error { return d.driver.Unmap(addr) }
+		b.bases, b.releases = append(b.bases, r.Addr), append(b.releases, release)
+		return nil
 	}
-	b.bases, b.releases = append(b.bases, addr), append(b.releases, release)
-	return nil
+	addr, err := d.driver.Map(&r.Handle)
+	if err == nil {
+		b.bases, b.releases = append(b.bases, addr), append(b.releases, func() error { return d.driver.Unmap(addr) })
+	}
+	return err
 }
