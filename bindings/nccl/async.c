@@ -39,6 +39,7 @@ static void end_job(async_job *job, ncclResult_t result) {
 
 static void *run_job(void *argument) {
 	async_job *job = argument;
+	tutti_private_background();
 	end_job(job, run_together(job->tasks, job->count));
 	return NULL;
 }

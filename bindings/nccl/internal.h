@@ -13,6 +13,7 @@
 
 #include "libnccl.h"
 #include "nccl.h"
+#include "backend.h"
 #include "runtime.h"
 
 #pragma GCC visibility push(hidden)

@@ -50,6 +50,7 @@ ncclResult_t check_ready(const char *function, ncclComm_t comm) {
 	TRY(check_open(function, comm));
 	if (comm->finalized) return fail(ncclInvalidUsage, "%s: the communicator has been finalized", function);
 	ncclResult_t state = state_of(comm);
+	if (state != ncclInProgress && state != ncclSuccess) tutti_check(comm->handle); /* which lets held streams go on */
 	if (state != ncclInProgress) return state;
 	return fail(ncclInvalidUsage, "%s: the communicator is not ready; end the group that makes it, or wait with ncclCommGetAsyncError", function);
 }
