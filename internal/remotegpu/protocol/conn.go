@@ -48,6 +48,9 @@ type Conn struct {
 	closed  chan struct{}
 	end     func()
 
+	paced   atomic.Uint64 // calls of Pace since a frame was last expected
+	watched atomic.Bool   // the goroutine is polling for them, and will send the batch
+
 	Received, Sent atomic.Uint64 // bytes
 }
 
@@ -60,6 +63,7 @@ func NewConn(socket *Socket, stream net.Conn) *Conn {
 		for {
 			select {
 			case <-c.nudged:
+				c.followBurst()
 				c.Flush()
 			case <-c.closed:
 				return
@@ -82,7 +86,10 @@ func (c *Conn) Closed() <-chan struct{} { return c.closed }
 func (c *Conn) Arrived() (bytes int64, known bool) { return c.socket.arrived() }
 
 // Expect says that a frame is likely to come within d; see [Socket].
-func (c *Conn) Expect(d time.Duration) { c.socket.expect(d) }
+func (c *Conn) Expect(d time.Duration) {
+	c.paced.Store(0)
+	c.socket.expect(d)
+}
 
 func appendFrame(b []byte, ticket uint64, m Message, payload int) []byte {
 	start := len(b)
@@ -112,12 +119,36 @@ func (c *Conn) Nudge() {
 func (c *Conn) Pace() {
 	const while = 40 * time.Microsecond // several times what a write takes
 	c.mu.Lock()
-	due := len(c.batch) > 64<<10 || time.Since(c.flushed) > while
+	large, late := len(c.batch) > 64<<10, time.Since(c.flushed) > while
 	c.mu.Unlock()
-	if due {
+	switch calls := c.paced.Add(1); {
+	case large:
 		c.Flush()
-	} else {
+	case c.watched.Load():
+	case late && (calls < burst || !polling):
+		c.Flush()
+	default:
 		c.Nudge()
+	}
+}
+
+// burst is how many calls with no wait among them show a program that runs ahead of the GPU. Its thread is then
+// what limits it, and should neither write nor wake another.
+const burst = 64
+
+// followBurst sends calls as they come, until there is a pause or a wait.
+func (c *Conn) followBurst() {
+	const pause = time.Millisecond
+	defer c.watched.Store(false)
+	for sent := uint64(0); polling; {
+		calls := c.paced.Load()
+		if calls < burst || calls == sent {
+			return
+		}
+		c.watched.Store(true)
+		c.Flush()
+		sent = calls
+		Poll(pause, func() bool { return c.paced.Load() != calls })
 	}
 }
 
