@@ -81,6 +81,10 @@ func jobName() string {
 		private, _ := handshake.UserToken()
 		name = append(name, host, private)
 	}
+	if name[0] == "" && variable("TUTTI_TOKEN") == "" { // all else can be guessed
+		private, _ := handshake.UserToken()
+		name = append(name, cmp.Or(private, rand.Text()))
+	}
 	return strings.Join(name, "\x00")
 }
 

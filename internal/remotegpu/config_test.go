@@ -29,6 +29,8 @@ func TestWhichProcessesAreOneJob(t *testing.T) {
 		return name
 	}
 	const run, mpi = "WORLD_SIZE=2 TUTTI_ADDR=a:1 TUTTI_TOKEN=x RANK=", "OMPI_COMM_WORLD_SIZE=2 PMIX_NAMESPACE=one OMPI_COMM_WORLD_RANK="
+	const spread = "WORLD_SIZE=2 TUTTI_ADDR=a:1 RANK="
+	stranger := " HOME=" + t.TempDir()
 	for _, c := range []struct {
 		a, b string
 		same bool
@@ -41,6 +43,10 @@ func TestWhichProcessesAreOneJob(t *testing.T) {
 		{run + "0", run + "0 TUTTI_RESTART=1", false},
 		{mpi + "0", mpi + "1", true},
 		{mpi + "0", mpi + "1 PMIX_NAMESPACE=two", false},
+		{spread + "0", spread + "1", true},
+		{spread + "0", spread + "1" + stranger, false},
+		{spread + "0 TUTTI_GPU_JOB=x", spread + "1 TUTTI_GPU_JOB=x" + stranger, true},
+		{run + "0", run + "1" + stranger, true},
 	} {
 		if same := name(c.a) == name(c.b); same != c.same {
 			t.Errorf("%q and %q are one job: %v", c.a, c.b, same)
