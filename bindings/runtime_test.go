@@ -171,7 +171,7 @@ func testRefusals(t *testing.T, env []string, program string) {
 	got, messages := play(t, env, program, "refusals", nil)
 	expectValues(t, got, no+no+"0 "+strings.Repeat(no, 6)+"cudaErrorStreamCaptureInvalidated 1")
 	expectMentions(t, messages, "tutti: cudaMallocManaged: a remote GPU does not support managed memory\n",
-		"cudaIpcGetMemHandle", "capture it from a stream", "cudaDeviceSetLimit", "launch attribute 4", "graphs cannot allocate")
+		"cudaIpcGetMemHandle", "capture it from a stream", "cudaDeviceSetLimit", "launch attribute 1", "graphs cannot allocate")
 }
 
 func TestRunRefusesAStaticRuntime(t *testing.T) {

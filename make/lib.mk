@@ -6,7 +6,9 @@ PYTHON ?= python3
 LINK_LIBRARY = $(CC) -std=c11 -Wall -Wextra $(CFLAGS) -fPIC -shared -pthread -Wl,-z,defs,-z,nodelete,-Bsymbolic-functions \
 	-Wl,-soname,$(@F) -Ibindings/c -o $@ $(filter %.c,$^)
 
-lib: core $(BUILD)/lib/libtutti.so $(BUILD)/lib/libnccl.so.2 $(BUILD)/lib/remote/libcudart.so.12 $(BUILD)/lib/remote/libcudart.so.13
+STAND_INS = libcudart.so.12 libcudart.so.13 libcuda.so.1 libnvidia-ml.so.1 libcublas.so.13 libcublasLt.so.13 libcudnn.so.9
+
+lib: core $(BUILD)/lib/libtutti.so $(BUILD)/lib/libnccl.so.2 $(STAND_INS:%=$(BUILD)/lib/remote/%)
 	@mkdir -p $(BUILD)/include $(BUILD)/lib/pkgconfig
 	cp bindings/c/tutti*.h $(BUILD)/include
 	cp bindings/c/tutti.pc $(BUILD)/lib/pkgconfig
@@ -26,7 +28,15 @@ $(BUILD)/lib/libnccl.so.2: $(wildcard bindings/nccl/*.[ch]) $(BUILD)/lib/libtutt
 # Each symbol gets the library's name as its version, as NVIDIA's have.
 $(BUILD)/lib/remote/libcudart.so.%: $(wildcard bindings/cudart/*) $(BUILD)/lib/libtutti.so
 	@mkdir -p $(@D)
-	$(LINK_LIBRARY) -DCUDA_MAJOR=$* -Wl,--default-symver -L$(@D)/.. -ltutti '-Wl,-rpath,$$ORIGIN/..'
+	$(LINK_LIBRARY) -DCUDA_MAJOR=$* -Wl,--default-symver -L$(@D)/.. -ltutti -ldl '-Wl,-rpath,$$ORIGIN/..'
+
+# Those of the driver and NVML have no version, and the others are versioned likewise.
+$(BUILD)/lib/remote/libcublas% $(BUILD)/lib/remote/libcudnn%: VERSIONED = -Wl,--default-symver
+.SECONDEXPANSION:
+$(addprefix $(BUILD)/lib/remote/,$(filter-out libcudart%,$(STAND_INS))): $(BUILD)/lib/remote/lib%: \
+		bindings/cudalibs/$$(basename $$(basename $$*)).c bindings/cudalibs/forward.c $(wildcard bindings/cudalibs/*.def bindings/cudalibs/*.h) $(BUILD)/lib/libtutti.so
+	@mkdir -p $(@D)
+	$(LINK_LIBRARY) $(VERSIONED) -L$(@D)/.. -ltutti '-Wl,-rpath,$$ORIGIN/..'
 
 # The PyTorch backend, for the versions in TORCH. For any other, the package compiles it on first use.
 TORCH ?=

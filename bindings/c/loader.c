@@ -17,6 +17,7 @@
 #include <unistd.h>
 
 #include "forward.h"
+#include "runtime.h"
 
 static pthread_once_t loading = PTHREAD_ONCE_INIT;
 static char core_path[PATH_MAX + 32];
@@ -35,6 +36,7 @@ static _Thread_local struct thread {
 const char *tutti_error(void) { return this_thread.caller.message; }
 int tutti_error_rank(void) { return this_thread.caller.rank; }
 void tutti_private_background(void) { this_thread.caller.background = 1; }
+int tutti_private_device(void) { return inherited ? -1 : this_thread.caller.device; }
 void tutti_set_interrupt(int (*interrupted)(void)) { this_thread.interrupted = interrupted; }
 
 /* The core lies beside this library, whose path may be relative to a folder that the program later leaves. */

@@ -40,8 +40,12 @@ cudaError_t cudaGetDeviceProperties(char *out, int device) {
 	return cudaSuccess;
 }
 
-cudaError_t cudaGetDeviceCount(word count) { return CALL(Count, count); }
-cudaError_t cudaGetDevice(word device) { return CALL(GetDevice, device); }
+cudaError_t cudaGetDeviceCount(word count) {
+	load_nvrtc();
+	return CALL(Count, count);
+}
+
+cudaError_t cudaGetDevice(int *device) { return device && (*device = tutti_private_device()) >= 0 ? cudaSuccess : CALL(GetDevice, (word)device); }
 cudaError_t cudaSetDevice(int device) { return CALL(SetDevice, device); }
 cudaError_t cudaDeviceGetAttribute(word value, int attribute, int device) { return CALL(Attribute, value, attribute, device); }
 cudaError_t cudaDeviceSynchronize(void) { return CALL(SyncDevice, 0); }

@@ -12,6 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "launch.h"
 #include "runtime.h"
 
 typedef int cudaError_t;
@@ -42,6 +43,9 @@ cudaError_t forward(const char *function, const runtime_call *call);
 
 /* device.c: fails unless both exist. */
 cudaError_t check_devices(const char *function, int a, int b);
+
+/* nvrtc.c: loads what PyTorch would have. */
+void load_nvrtc(void);
 
 /* register.c: a kernel or a variable of the program. Package cudart reads it as a symbol. */
 typedef struct {

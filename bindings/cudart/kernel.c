@@ -23,18 +23,19 @@ cudaError_t __cudaPopCallConfiguration(dim3 *blocks, dim3 *threads, size_t *shar
 	return cudaSuccess;
 }
 
-static cudaError_t launch(const char *function, const void *host, shape s, word arguments, int cooperative) {
+static cudaError_t launch(const char *function, const void *host, shape s, word arguments, launch_options o) {
 	/* The error for a shape that the GPU cannot run. */
 	const word bad_shape = CUDA_MAJOR < 13 ? cudaErrorInvalidConfiguration : cudaErrorInvalidValue;
 	word kernel;
 	TRY(find_symbol(function, host, 1, &kernel));
 	return forward(function, RUNTIME_CALL(Launch, kernel, s.stream, arguments, s.blocks.x, s.blocks.y, s.blocks.z,
-							    s.threads.x, s.threads.y, s.threads.z, s.shared_bytes, cooperative, bad_shape));
+							    s.threads.x, s.threads.y, s.threads.z, s.shared_bytes, o.cooperative, bad_shape,
+							    o.cluster[0], o.cluster[1], o.cluster[2]));
 }
 
-#define LAUNCHER(name, cooperative)                                                                                    \
+#define LAUNCHER(name, together)                                                                                       \
 	ON_STREAM(name, (const void *host, dim3 blocks, dim3 threads, word arguments, size_t shared_bytes, word stream), \
-		  return launch(__func__, host, (shape){blocks, threads, shared_bytes, STREAM(stream)}, arguments, cooperative);)
+		  return launch(__func__, host, (shape){blocks, threads, shared_bytes, STREAM(stream)}, arguments, (launch_options){.cooperative = together});)
 
 LAUNCHER(cudaLaunchKernel, 0)
 LAUNCHER(__cudaLaunchKernel, 0)
@@ -52,23 +53,15 @@ cudaError_t cudaGetKernel(const void **handle, const void *host) {
 	return __cudaGetKernel(handle, host);
 }
 
-typedef struct { int id; _Alignas(8) int value; char rest[60]; } launch_attribute;
 typedef struct { shape shape; const launch_attribute *attributes; unsigned count; } launch_config;
-
-/* Two attributes only allow a kernel to start sooner, and it is right to leave that offer unused. */
-enum { IGNORE = 0, COOPERATIVE = 2, MAY_OVERLAP = 6, PRIORITY = 8 };
 
 static cudaError_t launch_with(const char *function, const launch_config *config, const void *host, word arguments, word implied) {
 	if (!config || (config->count && !config->attributes)) return fail(function, cudaErrorInvalidValue, "the configuration, or its list, is NULL");
-	int cooperative = 0;
-	for (const launch_attribute *a = config->attributes; a < config->attributes + config->count; a++) {
-		if (a->id == COOPERATIVE) cooperative = a->value != 0;
-		else if (a->id != IGNORE && a->id != MAY_OVERLAP && a->id != PRIORITY)
-			return fail(function, cudaErrorNotSupported, "launch attribute %d is not supported on a remote GPU", a->id);
-	}
+	launch_options o = read_launch_attributes(config->attributes, config->count);
+	if (o.refused) return fail(function, cudaErrorNotSupported, "launch attribute %d is not supported on a remote GPU", o.refused);
 	shape s = config->shape;
 	s.stream = STREAM(s.stream);
-	return launch(function, host, s, arguments, cooperative);
+	return launch(function, host, s, arguments, o);
 }
 
 ON_STREAM(cudaLaunchKernelExC, (const launch_config *config, const void *host, word arguments),

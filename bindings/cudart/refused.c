@@ -44,7 +44,7 @@ F(GraphExecKernelNodeSetParams) F(GraphExecMemcpyNodeSetParams) F(GraphExecMemcp
 F(GraphExecMemcpyNodeSetParamsFromSymbol) F(GraphExecMemcpyNodeSetParamsToSymbol) F(GraphExecMemsetNodeSetParams)
 F(GraphExecNodeSetParams) F(GraphExecUpdate) F(GraphExternalSemaphoresSignalNodeGetParams)
 F(GraphExternalSemaphoresSignalNodeSetParams) F(GraphExternalSemaphoresWaitNodeGetParams)
-F(GraphExternalSemaphoresWaitNodeSetParams) F(GraphGetEdges) F(GraphGetEdges_v2) F(GraphGetId) F(GraphGetNodes)
+F(GraphExternalSemaphoresWaitNodeSetParams) F(GraphGetEdges) F(GraphGetEdges_v2) F(GraphGetId)
 F(GraphGetRootNodes) F(GraphHostNodeGetParams) F(GraphHostNodeSetParams) S(GraphInstantiateWithParams)
 F(GraphKernelNodeCopyAttributes) F(GraphKernelNodeGetAttribute) F(GraphKernelNodeGetParams)
 F(GraphKernelNodeSetAttribute) F(GraphKernelNodeSetParams) F(GraphMemAllocNodeGetParams) F(GraphMemFreeNodeGetParams)
@@ -89,8 +89,8 @@ F(Malloc3D) D(Memcpy3D) S(Memcpy3DAsync) S(Memcpy3DBatchAsync) S(Memcpy3DWithAtt
 S(MemcpyWithAttributesAsync) D(Memset3D) S(Memset3DAsync)
 #undef WHAT
 
-#define WHAT "the driver, or code that is loaded at run time"
-S(GetDriverEntryPoint) S(GetDriverEntryPointByVersion) F(GetExportTable) F(GetFuncBySymbol)
+#define WHAT "libraries of kernels, or this way to the driver"
+F(GetDriverEntryPoint_ptsz) F(GetDriverEntryPointByVersion_ptsz) F(GetExportTable) F(GetFuncBySymbol)
 F(KernelSetAttributeForDevice) F(LibraryEnumerateKernels) F(LibraryGetGlobal) F(LibraryGetKernel)
 F(LibraryGetKernelCount) F(LibraryGetUnifiedFunction) F(LibraryLoadData) F(LibraryLoadFromFile) F(LibraryUnload)
 #undef WHAT
@@ -113,4 +113,4 @@ F(LogsUnregisterCallback) F(OccupancyAvailableDynamicSMemPerBlock) F(SetDoubleFo
 F(SetValidDevices) S(StreamCopyAttributes) S(StreamGetAttribute) S(StreamSetAttribute)
 #undef WHAT
 
-cudaError_t __cudaGetProcAddress(void) { return cudaGetDriverEntryPoint(); }
+cudaError_t __cudaGetProcAddress(void) { return cudaGetExportTable(); }

@@ -40,6 +40,10 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(word mode) { return CALL(Exchang
 		  TRY(CALL(CaptureStatus, (word)status, id, STREAM(stream)));                                \
 		  return *status && (graph || nodes) ? FAIL(cudaErrorNotSupported, "a remote GPU's graphs do not show their nodes") : cudaSuccess;)
 
+cudaError_t cudaGraphGetNodes(word graph, word nodes, word count) {
+	return nodes ? FAIL(cudaErrorNotSupported, "a remote GPU's graphs do not show their nodes") : CALL(CountNodes, count, graph);
+}
+
 cudaError_t cudaGraphDestroy(word graph) { return CALL(CloseGraph, graph); }
 cudaError_t cudaGraphInstantiate(word ready, word graph, unsigned long long flags) { return CALL(Instantiate, ready, graph, flags); }
 cudaError_t cudaGraphInstantiateWithFlags(word ready, word graph, unsigned long long flags) { return CALL(Instantiate, ready, graph, flags); }

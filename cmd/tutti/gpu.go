@@ -9,9 +9,11 @@ import (
 	"log/slog"
 	"net"
 	"os"
+	"os/exec"
 	"os/signal"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/tutti/tutti/internal/bench"
 	"github.com/tutti/tutti/internal/gpu/driver"
@@ -36,6 +38,8 @@ type gpuServeCommand struct {
 	Memory *bench.Size `placeholder:"SIZE" help:"The GPU memory that each job may allocate, such as 16G. Default: no limit."`
 	Jobs   int         `default:"8" placeholder:"N" help:"How many jobs may run at a time. Default: ${default}."`
 	TLS    bool        `name:"tls" help:"Take only encrypted connections, as TUTTI_TLS=1 does."`
+
+	Libraries []string `type:"existingdir" sep:"none" placeholder:"DIR" help:"A folder or a Python environment with cuBLAS and cuDNN. Default: that of python3, and then the system's."`
 }
 
 func (gpuServeCommand) Help() string {
@@ -71,6 +75,9 @@ func (c *gpuServeCommand) Run() error {
 
 func (c *gpuServeCommand) config() (config server.Config, err error) {
 	config = server.Config{MaxJobs: c.Jobs, Log: slog.New(slog.NewTextHandler(os.Stderr, nil))}
+	if config.Libraries = c.Libraries; len(c.Libraries) == 0 {
+		config.Libraries = pythonEnvironment()
+	}
 	if c.Jobs < 1 {
 		return config, fmt.Errorf("--jobs is %d, and must be at least 1", c.Jobs)
 	}
@@ -96,6 +103,16 @@ func (c *gpuServeCommand) config() (config server.Config, err error) {
 		config.GPUs = append(config.GPUs, info.Name)
 	}
 	return config, cmp.Or(err, errSelf, errToken)
+}
+
+// pythonEnvironment returns the folders in which the python3 on the path has its packages, if there is one.
+func pythonEnvironment() []string {
+	ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
+	defer cancel()
+	// With -I it reads no code from the current folder.
+	const script = "import site; print(*site.getsitepackages(), site.getusersitepackages(), sep='\\n')"
+	out, _ := exec.CommandContext(ctx, "python3", "-I", "-c", script).Output()
+	return strings.FieldsFunc(string(out), func(r rune) bool { return r == '\n' })
 }
 
 // gpuWorkerCommand is what a server starts for each job.

@@ -14,7 +14,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/gputest"
+	"github.com/tutti/tutti/internal/launch"
 	"github.com/tutti/tutti/internal/remotegpu"
 	"github.com/tutti/tutti/internal/remotegpu/server"
 	"github.com/tutti/tutti/internal/testenv"
@@ -66,6 +68,26 @@ func TestBenchOnAServer(t *testing.T) {
 	}
 	if out, err := output(t, tutti, append(args, "-b", "16M", "-e", "16M")...); err == nil || !strings.Contains(out, "its quota") {
 		t.Errorf("over the quota: %v\n%s", err, out)
+	}
+}
+
+func TestAPrivateServer(t *testing.T) {
+	t.Setenv("TUTTI_GPU_TOKEN", "the user's own")
+	defer func(own driver.Host) { gpuHost = own }(gpuHost)
+	gpuHost = &gputest.Host{}
+	addr, stop, err := serveLocally(&launch.Job{Ranks: 3})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer stop()
+	tutti := testenv.Build(t, "cmd/tutti")
+	args := append([]string{"run", "-n", "3", "--gpu", addr, "--", tutti}, strings.Fields("bench all_reduce --memory cuda --batches=1 --batch-time=0 -b 8 -e 8")...)
+	if out, err := output(t, tutti, args...); err != nil || !strings.Contains(out, ": 0 OK") || strings.Contains(out, "separate jobs") {
+		t.Errorf("%v\n%s", err, out)
+	}
+	t.Setenv("TUTTI_GPU_TOKEN", "the user's own")
+	if _, err := askServer(addr); err == nil || !strings.Contains(err.Error(), "different token") {
+		t.Errorf("with the user's token: %v", err)
 	}
 }
 
@@ -134,7 +156,7 @@ func TestRunPutsTheStandInsFirst(t *testing.T) {
 	addr, _ := serveFake(t)
 	dir := t.TempDir()
 	tutti, lib := filepath.Join(dir, "tutti"), filepath.Join(dir, "lib")
-	show := []string{"--gpu", addr, "--", "sh", "-c", `echo "<$TUTTI_GPU|$LD_LIBRARY_PATH|$LD_PRELOAD|$LOCAL_RANK>"`}
+	show := []string{"--gpu", addr, "--", "sh", "-c", `echo "<$TUTTI_GPU|$LD_LIBRARY_PATH|$LD_PRELOAD|$LOCAL_WORLD_SIZE>"`}
 	t.Setenv("LD_LIBRARY_PATH", "/theirs")
 	t.Setenv("LD_PRELOAD", "")
 	if out, err := output(t, "cp", testenv.Build(t, "cmd/tutti"), tutti); err != nil {
@@ -150,7 +172,7 @@ func TestRunPutsTheStandInsFirst(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	want := strings.ReplaceAll("<"+addr+"|@/remote:@:/theirs|@/remote/libcudart.so.13:@/remote/libcudart.so.12:@/libnccl.so.2|0>", "@", lib)
+	want := strings.ReplaceAll("<"+addr+"|@/remote:@:/theirs|@/remote/libcudart.so.13:@/remote/libcudart.so.12:@/libnccl.so.2|2>", "@", lib)
 	if out, err := output(t, tutti, append([]string{"run", "-n", "2"}, show...)...); err != nil || strings.Count(out, want) != 2 {
 		t.Errorf("want %s twice: %v\n%s", want, err, out)
 	}
@@ -166,6 +188,8 @@ func TestGPUCommandsRefuseBadInput(t *testing.T) {
 		"gpu serve --listen 127.0.0.1:70000": "a free port in --listen",
 		"gpu status tcp://c":                 "write HOST:PORT",
 		"gpu worker":                         "only by tutti gpu serve",
+		"run --gpu local true":               "add -n N",
+		"gpu serve --libraries /no/such":     "--libraries",
 		"run --gpu= true":                    "write HOST:PORT",
 	} {
 		program := os.Args[0]

@@ -8,7 +8,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/tutti/tutti/internal/launch"
@@ -16,7 +15,7 @@ import (
 )
 
 // withServer has a job's program use the GPUs of a server. A Go program needs only the address. Others need tutti's
-// libnccl and CUDA runtime, which each rank puts on its path as for [withNCCL].
+// libnccl and its stand-ins for CUDA, which each rank puts on its path as for [withNCCL].
 func withServer(job *launch.Job, addr string) error {
 	addr, err := remotegpu.ParseAddr(strings.TrimSpace(addr))
 	if err != nil {
@@ -48,22 +47,20 @@ func withServer(job *launch.Job, addr string) error {
 		return err
 	}
 	job.Env = preload(libraries...)
-	if index, shared := sharedGPU(func() int {
-		status, _ := askServer(addr) // the program's first call says what is wrong
-		return len(status.GPUs)
-	}); shared {
-		job.Env = append(job.Env, "LOCAL_RANK="+strconv.Itoa(index))
-	}
+	os.Unsetenv("CUDA_VISIBLE_DEVICES") // it is about this host's GPUs, but PyTorch would apply it to the server's
 	return nil
 }
 
-// findStandIns returns each version of tutti's CUDA runtime, the newest first, and its libnccl.
+// standIns are preloaded, since programs name NVIDIA's own folders. That for NVML lies beside them, and is found there.
+var standIns = []string{"libcudart.so.13", "libcudart.so.12", "libcuda.so.1", "libcublas.so.13", "libcublasLt.so.13", "libcudnn.so.9"}
+
+// findStandIns returns those that are installed, and tutti's libnccl.
 func findStandIns(bin string) (libraries []string, err error) {
 	nccl, err := findNCCL(bin)
 	if err != nil {
 		return nil, err
 	}
-	for _, name := range []string{"libcudart.so.13", "libcudart.so.12"} {
+	for _, name := range standIns {
 		path := filepath.Join(filepath.Dir(nccl), "remote", name)
 		if _, err := os.Stat(path); err == nil {
 			libraries = append(libraries, path)

@@ -29,7 +29,7 @@ type runCommand struct {
 	Servers  int      `placeholder:"S" help:"Start S parameter servers too, dealt out to the hosts in turn."`
 	NCCL     bool     `name:"nccl" help:"Put tutti in the place of NCCL, and let ranks share GPUs if they outnumber them."`
 	Gloo     bool     `help:"Give tutti to a PyTorch script that names Gloo, or no backend."`
-	GPU      *string  `name:"gpu" placeholder:"HOST:PORT" help:"Use the GPUs of this server, with tutti in the place of NCCL and the CUDA runtime."`
+	GPU      *string  `name:"gpu" placeholder:"HOST:PORT" help:"Use the GPUs of this server, with tutti in the place of NCCL and CUDA. With local, start a private one on this host."`
 
 	KeepGoing bool      `help:"When a rank fails, let the others run."`
 	Restarts  int       `placeholder:"K" help:"When the job fails, restart all ranks, up to K times. A parameter server that dies is restarted alone, as often."`
@@ -61,6 +61,13 @@ func (c *runCommand) Run() error {
 	}
 	if c.Gloo {
 		job.Env = append(job.Env, "TUTTI_GLOO=1")
+	}
+	if c.GPU != nil && *c.GPU == "local" {
+		var stop func()
+		if *c.GPU, stop, err = serveLocally(&job); err != nil {
+			return err
+		}
+		defer stop()
 	}
 	if c.GPU != nil {
 		err = withServer(&job, *c.GPU)

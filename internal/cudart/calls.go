@@ -2,12 +2,23 @@
 
 package cudart
 
-import "fmt"
+import (
+	"fmt"
+
+	"golang.org/x/sys/unix"
+)
 
 // Words are a call's arguments. An int of C is in the low half of its word.
-type Words [12]uintptr
+type Words [17]uintptr
 
 func (w *Words) int(i int) int { return int(int32(w[i])) }
+
+func (w *Words) text(i int) string { return unix.BytePtrToString(at[byte](w[i])) }
+
+// shape returns that of a launch.
+func (w *Words) shape() shape {
+	return shape{[3]uintptr(w[3:]), [3]uintptr(w[6:]), w[9], w[10] != 0, code(w[11]), [3]uintptr(w[12:])}
+}
 
 type call = func(*Thread, *Words) error
 
@@ -137,7 +148,7 @@ var calls = map[string]call{
 	"Wait":       onStream(0, func(_ *Thread, s *stream, w *Words) error { return s.waitFor(w[1]) }),
 
 	"Launch": onStream(1, func(_ *Thread, s *stream, w *Words) error {
-		return s.launch(at[symbol](w[0]), w[2], shape{[3]uintptr(w[3:]), [3]uintptr(w[6:]), w[9], w[10] != 0, code(w[11])})
+		return s.launchSymbol(at[symbol](w[0]), w[2], w.shape())
 	}),
 	"KernelAttributes":   onKernel(1, func(k *kernel, w *Words) error { return k.describe(at[kernelAttributes](w[0])) }),
 	"SetKernelAttribute": onKernel(0, func(k *kernel, w *Words) error { return k.set(w.int(1), w.int(2)) }),
@@ -149,9 +160,27 @@ var calls = map[string]call{
 	"CaptureStatus":       onStream(2, func(_ *Thread, s *stream, w *Words) error { return s.captureStatus(at[int32](w[0]), at[uint64](w[1])) }),
 	"ExchangeCaptureMode": func(t *Thread, w *Words) error { return t.exchangeCaptureMode(at[int32](w[0])) },
 	"CloseGraph":          func(_ *Thread, w *Words) error { return closeGraph(state.graphs, w[0]) },
+	"CountNodes":          answer(func(_ *Thread, w *Words) (int, error) { g, err := findGraph(state.graphs, w[1]); return len(g), err }),
 	"Instantiate":         answer(func(_ *Thread, w *Words) (uintptr, error) { return instantiate(w[1], w[2]) }),
 	"CloseInstance":       func(_ *Thread, w *Words) error { return closeGraph(state.instances, w[0]) },
 	"LaunchGraph":         onStream(2, func(_ *Thread, s *stream, w *Words) error { return s.launchGraph(w[1], at[cursor](w[0])) }),
+
+	// For the stand-ins of the driver and the libraries.
+	"IsOpen":    answer(func(_ *Thread, w *Words) (bool, error) { return state.devices[w.int(1)] != nil, nil }),
+	"LoadImage": answer(func(t *Thread, w *Words) (uintptr, error) { return t.loadImage(w[1]) }),
+	"LoadFile":  answer(func(t *Thread, w *Words) (uintptr, error) { return t.loadFile(w.text(1)) }),
+	"Unload":    func(_ *Thread, w *Words) error { return unloadModule(w[0]) },
+	"Function":  answer(func(_ *Thread, w *Words) (uintptr, error) { return findFunction(w[1], w.text(2)) }),
+	"FunctionAttribute": onFunction(1, func(_ *Thread, k *kernel, w *Words) (err error) {
+		*at[int32](w[0]), err = k.attribute(w.int(2))
+		return err
+	}),
+	"SetFunctionAttribute": onFunction(0, func(_ *Thread, k *kernel, w *Words) error { return k.set(w.int(1), w.int(2)) }),
+	"FunctionOccupancy":    onFunction(1, func(_ *Thread, k *kernel, w *Words) error { return k.occupancy(at[int32](w[0]), w.int(2), w[3]) }),
+	"LaunchFunction": onFunction(0, func(t *Thread, k *kernel, w *Words) error {
+		return t.launchFunction(k, w[1], w[2], list[byte](w[15], int(w[16])), w.shape())
+	}),
+	"Library": func(t *Thread, w *Words) error { return t.callLibrary(at[outcome](w[0]), w.text(1), w[2]) },
 
 	// For libnccl.
 	"Place":       answer(func(t *Thread, w *Words) (place, error) { return t.place(w[1], w.int(2), w[3]) }),

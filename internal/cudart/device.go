@@ -10,6 +10,7 @@ import (
 
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/remotegpu"
+	"github.com/tutti/tutti/internal/remotegpu/library"
 )
 
 type device struct {
@@ -35,6 +36,10 @@ type device struct {
 	modules   map[uint64]driver.Module
 	kernels   map[*symbol]*kernel
 	variables map[*symbol]variable
+
+	// By the keys of calls of libraries.
+	answers   map[string]library.Reply
+	succeeded map[string]bool
 }
 
 // attributes has the value of each cudaDeviceAttr.
@@ -45,12 +50,13 @@ const (
 	attrMaxBlock        = 2 // and the next two
 	attrMaxGrid         = 5 // likewise
 	attrMultiprocessors = 16
+	attrClusters        = 120
 )
 
 // absent lists the attributes for abilities that a GPU loses by being remote: managed and pageable memory, atomics
-// with the host, host pointers for registered memory, launches on several GPUs and in clusters, persistence in the
+// with the host, host pointers for registered memory, launches on several GPUs, persistence in the
 // cache, sparse arrays, memory pools, RDMA, and sharing with other processes and interfaces.
-var absent = []int{83, 86, 88, 89, 91, 96, 98, 100, 101, 108, 109, 112, 114, 115, 116, 117, 118, 119, 120, 121, 125, 129, 142, 143, 144}
+var absent = []int{83, 86, 88, 89, 91, 96, 98, 100, 101, 108, 109, 112, 114, 115, 116, 117, 118, 119, 121, 125, 129, 142, 143, 144}
 
 func count(out *int32) error {
 	if out == nil {
@@ -77,6 +83,7 @@ func openDevice(ordinal int) (d *device, err error) {
 	d = &device{
 		ordinal: ordinal, streams: map[*stream]bool{}, perThread: map[uintptr]*stream{}, blocks: map[driver.Ptr]bool{},
 		modules: map[uint64]driver.Module{}, kernels: map[*symbol]*kernel{}, variables: map[*symbol]variable{},
+		answers: map[string]library.Reply{}, succeeded: map[string]bool{},
 	}
 	if d.gpu, err = remotegpu.Open(ordinal); err != nil {
 		return nil, err
@@ -249,6 +256,11 @@ func (t *Thread) reset() error {
 	}
 	for _, addr := range slices.Collect(maps.Keys(d.blocks)) {
 		err = cmp.Or(err, d.free(addr))
+	}
+	for handle, m := range state.modules {
+		if m.device == d {
+			err = cmp.Or(err, unloadModule(handle))
+		}
 	}
 	for _, m := range d.modules {
 		err = cmp.Or(err, d.gpu.Unload(m))

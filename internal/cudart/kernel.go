@@ -10,7 +10,8 @@ import (
 	"github.com/tutti/tutti/internal/gpu/driver"
 )
 
-// A symbol is how a kernel or a variable begins that libcudart has registered. It is never freed.
+// A symbol is how a kernel or a variable begins that libcudart has registered, and never frees. One of a module that
+// was loaded at run time has no image.
 type symbol struct {
 	_          uintptr
 	name       *byte
@@ -144,7 +145,8 @@ type shape struct {
 	blocks, threads [3]uintptr
 	shared          uintptr
 	cooperative     bool
-	impossible      code // which differs among CUDA's versions
+	impossible      code       // which differs among CUDA's versions
+	cluster         [3]uintptr // zero for none
 }
 
 // grid refuses here what the server would refuse too late for the launch to return it.
@@ -182,15 +184,13 @@ func (k *kernel) grid(s shape) (g driver.Grid, err error) {
 }
 
 // pack lays out the arguments at a list of addresses. A pointer to pinned memory turns into one to its mirror.
-func (k *kernel) pack(args uintptr) (packed []byte, err error) {
+func (k *kernel) pack(args []uintptr) (packed []byte, err error) {
 	if len(k.params) == 0 {
 		return nil, nil
-	} else if args == 0 {
-		return nil, invalidValue.errorf("%v takes %d arguments, but their list is NULL", k, len(k.params))
 	}
 	last := k.params[len(k.params)-1]
 	packed = make([]byte, last.Offset+last.Size)
-	for i, arg := range list[uintptr](args, len(k.params)) {
+	for i, arg := range args {
 		from, to := k.params[i].Offset, k.params[i].Offset+k.params[i].Size
 		copy(packed[from:to], list[byte](arg, to-from))
 		for ; from%8 == 0 && from+8 <= to; from += 8 {
@@ -214,13 +214,38 @@ func (d *device) address(addr uintptr) (driver.Ptr, error) {
 	return addr, nil
 }
 
-func (s *stream) launch(sym *symbol, args uintptr, sh shape) error {
+// clusters is grid for the shape of the clusters.
+func (k *kernel) clusters(s shape) (cluster [3]int, err error) {
+	if s.cluster == [3]uintptr{} {
+		return cluster, nil
+	} else if s.cooperative || k.device.attributes[attrClusters] == 0 {
+		return cluster, notSupported.errorf("%v: the GPU has no clusters, or the launch is also cooperative", k)
+	}
+	for i, n := range s.cluster {
+		if cluster[i] = int(n); n == 0 || s.blocks[i]%n != 0 {
+			return cluster, invalidCluster.errorf("%v: clusters of %v blocks do not divide %v blocks", k, s.cluster, s.blocks)
+		}
+	}
+	return cluster, nil
+}
+
+func (s *stream) launchSymbol(sym *symbol, args uintptr, sh shape) error {
+	k, err := s.device.kernel(sym)
+	if err != nil {
+		return err
+	} else if args == 0 && len(k.params) > 0 {
+		return invalidValue.errorf("%v takes %d arguments, but their list is NULL", k, len(k.params))
+	}
+	return s.launch(k, list[uintptr](args, len(k.params)), sh)
+}
+
+func (s *stream) launch(k *kernel, args []uintptr, sh shape) error {
 	d := s.device
-	k, err := d.kernel(sym)
+	grid, err := k.grid(sh)
 	if err != nil {
 		return err
 	}
-	grid, err := k.grid(sh)
+	cluster, err := k.clusters(sh)
 	if err != nil {
 		return err
 	}
@@ -235,6 +260,8 @@ func (s *stream) launch(sym *symbol, args uintptr, sh shape) error {
 		return s.queue(func() error {
 			if sh.cooperative {
 				return d.gpu.LaunchCooperative(s.handle, k.function, grid, params)
+			} else if cluster != [3]int{} {
+				return d.gpu.LaunchClusters(s.handle, k.function, grid, cluster, params)
 			}
 			return d.gpu.Launch(s.handle, k.function, grid, params)
 		})

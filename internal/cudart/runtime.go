@@ -1,6 +1,7 @@
 //go:build linux
 
-// Package cudart is the CUDA runtime, for a GPU that another host lends. libcudart and libnccl are its callers.
+// Package cudart is the CUDA runtime, for a GPU that another host lends. Its callers are libnccl, and the stand-ins for
+// NVIDIA's runtime, driver and libraries.
 //
 // The server runs plain streams, events and kernels on plain memory. The rest of CUDA's behaviour is made here: the
 // default stream's order among the others, graphs, and host memory that kernels use. A call that this side can
@@ -35,6 +36,10 @@ var state = struct {
 	graphs     table[graph]
 	instances  table[*instance]
 	captures   map[*capture]bool
+
+	modules     table[*module]
+	functions   table[*kernel]
+	descriptors table[*descriptor]
 }{
 	devices:    map[int]*device{},
 	lastHandle: 0xff, // the default streams have small numbers
@@ -43,6 +48,10 @@ var state = struct {
 	graphs:     table[graph]{},
 	instances:  table[*instance]{},
 	captures:   map[*capture]bool{},
+
+	modules:     table[*module]{},
+	functions:   table[*kernel]{},
+	descriptors: table[*descriptor]{},
 }
 
 // unlocked lets other threads make calls during fn, which may be waiting for them.
@@ -80,11 +89,13 @@ const (
 	unavailable        code = 46
 	noDevice           code = 100
 	invalidDevice      code = 101
+	fileNotFound       code = 301
 	invalidHandle      code = 400
 	illegalState       code = 401
 	notReady           code = 600
 	alreadyRegistered  code = 712
 	notRegistered      code = 713
+	launchFailure      code = 719
 	cooperativeTooBig  code = 720
 	notSupported       code = 801
 	captureUnsupported code = 900
@@ -96,12 +107,15 @@ const (
 	captureImplicit    code = 906
 	capturedEvent      code = 907
 	captureWrongThread code = 908
+	invalidCluster     code = 912
 )
 
 type codedError struct {
 	code code
 	error
 }
+
+func (e codedError) Unwrap() error { return e.error }
 
 func (c code) errorf(format string, args ...any) error {
 	return codedError{c, fmt.Errorf(format, args...)}

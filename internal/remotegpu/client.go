@@ -30,11 +30,13 @@ type Client struct {
 	conn    *protocol.Conn
 	welcome *call
 	worker  [16]byte
-	devices []*Device
+	gpus    int           // of the server
+	devices []*Device     // the ordinal of each, modulo gpus, is that of its GPU
 	ended   chan struct{} // the receiver has returned
 	fatal   atomic.Pointer[error]
 	loading sync.Mutex
 	warned  sync.Map // the texts that have been logged
+	output  output
 
 	// mu is never held while the network is waited for, since the receiver needs it.
 	mu        sync.Mutex
@@ -175,6 +177,7 @@ func (c *Client) wait(k *call) error {
 
 // report returns what a call that has waited for the GPU has to tell.
 func (c *Client) report() error {
+	c.output.print()
 	return c.locked(func() (err error) {
 		err, c.refused = c.refused, nil
 		return err
@@ -237,9 +240,10 @@ func (c *Client) handle(f protocol.Frame) error {
 		if c.welcome.finished() {
 			return errors.New("it sent a second welcome")
 		}
-		c.worker = m.Worker
-		for _, d := range m.Devices {
-			c.devices = append(c.devices, &Device{c: c, about: d})
+		c.worker, c.gpus = m.Worker, len(m.Devices)
+		for i := 0; c.gpus > 0 && i < max(c.gpus, min(c.config.Devices, protocol.MaxDevices)); i++ {
+			d := &Device{c: c, about: m.Devices[i%c.gpus], physical: i % c.gpus}
+			d.about.Ordinal, c.devices = i, append(c.devices, d)
 		}
 		c.answer(protocol.WelcomeTicket, &protocol.Answer{})
 	case *protocol.Answer:
@@ -258,6 +262,8 @@ func (c *Client) handle(f protocol.Frame) error {
 	case *protocol.Stalled:
 		go c.warn("copies to the GPU wait behind a running kernel and fill the server's staging memory, which holds up all streams of " +
 			"this process; if that kernel waits for one of them it will never end, so queue those copies before it or after its end")
+	case *protocol.Printed:
+		c.output.add(m)
 	case *protocol.Late:
 		if g := c.group(m.Group); g != nil {
 			g.late.Store(m.Members)
@@ -276,6 +282,7 @@ func (c *Client) answer(ticket uint64, a *protocol.Answer) {
 	var err error
 	if a.Error.Code != 0 {
 		if err = &a.Error; a.Fatal {
+			c.output.print() // no wait may follow
 			c.fail(err)
 		}
 	}

@@ -27,6 +27,7 @@ type Config struct {
 	TLS     bool
 	Timeout time.Duration // how long either end may give no sign of life; 0 is for ever
 	Job     string        // clients that give the same share a worker, and so their memory
+	Devices int           // if the server has fewer GPUs, they are repeated up to this number
 	Log     *slog.Logger  // for warnings; nil is standard error
 }
 
@@ -43,6 +44,7 @@ func FromEnv(addr string) (Config, error) {
 		return Config{}, err
 	}
 	c := Config{TLS: settings.TLS, Timeout: settings.Timeout, Job: jobName(), Log: log}
+	c.Devices, _ = strconv.Atoi(variable("LOCAL_WORLD_SIZE")) // one for each rank of the host
 	if c.Addr, err = ParseAddr(cmp.Or(addr, variable("TUTTI_GPU"))); err != nil {
 		return c, err
 	}

@@ -11,9 +11,10 @@ import (
 // A Device is a GPU of a server. Its addresses are those of the job's worker, and lie apart from this process's own.
 // Handles and addresses are those of the client, so any of its Devices takes them.
 type Device struct {
-	c     *Client
-	about protocol.Device
-	own   *stream // the default stream, once used; under the client's lock
+	c        *Client
+	about    protocol.Device
+	physical int     // the server's ordinal for it
+	own      *stream // the default stream, once used; under the client's lock
 }
 
 var _ driver.Driver = (*Device)(nil)
@@ -32,7 +33,7 @@ func (d *Device) Worker() [16]byte { return d.c.worker }
 
 // Memory returns how many bytes the job can still allocate, and how many it may have in all.
 func (d *Device) Memory() (free, total int, err error) {
-	v, err := d.c.ask(&protocol.Memory{Device: d.about.Ordinal}, 2)
+	v, err := d.c.ask(&protocol.Memory{Device: d.physical}, 2)
 	return int(v[0]), int(v[1]), err
 }
 
@@ -41,7 +42,7 @@ func (d *Device) Alloc(bytes int) (driver.Ptr, error) {
 	if bytes < 1 {
 		return 0, protocol.Errorf(protocol.InvalidValue, "cannot allocate %d bytes", bytes)
 	}
-	c, request := d.c, &protocol.Alloc{Device: d.about.Ordinal, Bytes: min(bytes, 1<<60)}
+	c, request := d.c, &protocol.Alloc{Device: d.physical, Bytes: min(bytes, 1<<60)}
 	c.mu.Lock()
 	freeing := maps.Clone(c.freeing)
 	c.mu.Unlock()
@@ -93,12 +94,15 @@ func (d *Device) Entry(p driver.Ptr) (protocol.Entry, bool) {
 	return d.c.memory.Find(p)
 }
 
-// Reach lets this GPU use the job's memory on another.
+// Reach lets this GPU use the job's memory on another, whose ordinal may be that of another client.
 func (d *Device) Reach(ordinal int) error {
-	if _, err := d.c.Device(ordinal); err != nil || ordinal == d.about.Ordinal {
+	if ordinal < 0 {
+		_, err := d.c.Device(ordinal)
 		return err
+	} else if ordinal%d.c.gpus == d.physical {
+		return nil
 	}
-	_, err := d.c.ask(&protocol.Reach{Device: d.about.Ordinal, Peer: ordinal}, 0)
+	_, err := d.c.ask(&protocol.Reach{Device: d.physical, Peer: ordinal % d.c.gpus}, 0)
 	return err
 }
 

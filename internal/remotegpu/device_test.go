@@ -4,6 +4,8 @@ package remotegpu_test
 
 import (
 	"bytes"
+	"fmt"
+	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -190,16 +192,37 @@ func TestPinnedMemoryFollowsTheStream(t *testing.T) {
 	}
 }
 
-func TestPrintfIsWarnedOfOnce(t *testing.T) {
+func TestRanksThatOutnumberTheGPUsHaveADeviceEach(t *testing.T) {
 	config := serve(t).Config
-	log := logged(&config)
+	config.Devices = 33
 	u := dial(t, config, "job")
-	if u.must(second(u.Load(ptx))); len(log) > 0 {
-		t.Fatalf("a module with no printf gave %s", <-log)
+	last, err := u.client.Device(32)
+	u.must(err)
+	refused(t, second(u.client.Device(33)), protocol.InvalidDevice, "no GPU 33")
+	p, err := last.Alloc(8)
+	got := make([]byte, 8)
+	u.must(err, last.Reach(40), last.Upload(0, p, word(5)), last.Download(0, got, p))
+	same(t, got, word(5))
+	if e, _ := u.Entry(p); e.Device != 32 || last.Info().Ordinal != 32 {
+		t.Errorf("device %d has memory on device %d", last.Info().Ordinal, e.Device)
 	}
-	printing := []byte(string(ptx) + "\n.extern .func (.param .b32 result) vprintf(.param .b64 format, .param .b64 values);\n")
-	u.must(second(u.Load(printing)), second(u.Load(printing)))
-	if n := len(log); n != 1 || !strings.Contains(<-log, "uses printf") {
-		t.Errorf("got %d warnings, want one about printf", n)
+}
+
+func TestKernelsPrintInTheClient(t *testing.T) {
+	u := dial(t, serve(t).Config, "job")
+	file, err := os.Create(t.TempDir() + "/out")
+	u.must(err)
+	defer file.Close()
+	defer func(own *os.File) { os.Stdout = own }(os.Stdout)
+	os.Stdout = file
+	var want strings.Builder
+	for _, n := range []int{1, 7, 3000} { // the last fills a pipe
+		u.must(u.Launch(0, u.kernel("count"), driver.Grid{}, buffer.Raw([]int32{int32(n)})), u.Sync(0))
+		for i := range n {
+			fmt.Fprintf(&want, "%40d\n", i)
+		}
+		if got, err := os.ReadFile(file.Name()); err != nil || string(got) != want.String() {
+			t.Fatalf("after a count to %d, the output has %d bytes, want %d (%v)", n, len(got), want.Len(), err)
+		}
 	}
 }

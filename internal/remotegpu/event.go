@@ -22,7 +22,7 @@ func (d *Device) NewEvent(timing bool) (e driver.Event, err error) {
 		}
 		id := c.newID()
 		c.events[id], e = &event{device: d}, driver.Event(id)
-		c.conn.Add(0, &protocol.NewEvent{ID: id, Device: d.about.Ordinal, Timing: timing}, nil)
+		c.conn.Add(0, &protocol.NewEvent{ID: id, Device: d.physical, Timing: timing}, nil)
 		return nil
 	})
 	return e, err

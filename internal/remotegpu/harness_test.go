@@ -6,6 +6,7 @@ import (
 	"bytes"
 	_ "embed"
 	"errors"
+	"fmt"
 	"log/slog"
 	"math/rand/v2"
 	"strings"
@@ -29,6 +30,11 @@ var fake = &gputest.Host{
 		"advance": {Params: []driver.Param{{Size: 8}, {Offset: 8, Size: 4}}, Run: func(f *gputest.Fake, _ driver.Grid, params []byte, global func(string) driver.Ptr) {
 			times := uint64(buffer.As[uint32](params)[2])
 			f.Word(buffer.As[driver.Ptr](params)[0]).Add(times * f.Word(global("step")).Load())
+		}},
+		"count": {Params: []driver.Param{{Size: 4}}, Run: func(_ *gputest.Fake, _ driver.Grid, params []byte, _ func(string) driver.Ptr) {
+			for i := range buffer.As[int32](params)[0] {
+				fmt.Printf("%40d\n", i)
+			}
 		}},
 		"await": {Params: []driver.Param{{Size: 8}}, Run: func(f *gputest.Fake, _ driver.Grid, params []byte, _ func(string) driver.Ptr) {
 			for start := time.Now(); f.Word(buffer.As[driver.Ptr](params)[0]).Load() == 0 && time.Since(start) < 2*time.Minute; {

@@ -1,7 +1,6 @@
 package remotegpu
 
 import (
-	"bytes"
 	"maps"
 	"slices"
 
@@ -33,11 +32,8 @@ func (d *Device) Load(image []byte) (driver.Module, error) {
 	for piece := range slices.Chunk(image, protocol.MaxPayload) {
 		c.conn.Send(0, &protocol.Image{}, piece)
 	}
-	if _, err := c.ask(&protocol.Load{ID: id, Device: d.about.Ordinal}, 0); err != nil {
+	if _, err := c.ask(&protocol.Load{ID: id, Device: d.physical}, 0); err != nil {
 		return 0, err
-	}
-	if bytes.Contains(image, []byte("vprintf")) { // what printf compiles to; compression may hide it
-		c.warn("a module of this program uses printf; what kernels print on a remote GPU does not reach the client")
 	}
 	return driver.Module(id), c.locked(func() error { c.modules[id] = d; return nil })
 }
@@ -154,6 +150,11 @@ func (d *Device) Launch(s driver.Stream, f driver.Function, grid driver.Grid, pa
 // LaunchCooperative queues a kernel whose blocks all run at once.
 func (d *Device) LaunchCooperative(s driver.Stream, f driver.Function, grid driver.Grid, params []byte) error {
 	return d.launch(s, &protocol.Launch{Function: protocol.ID(f), Grid: grid, Params: params, Cooperative: true})
+}
+
+// LaunchClusters queues a kernel whose blocks run in clusters of some shape.
+func (d *Device) LaunchClusters(s driver.Stream, f driver.Function, grid driver.Grid, cluster [3]int, params []byte) error {
+	return d.launch(s, &protocol.Launch{Function: protocol.ID(f), Grid: grid, Cluster: cluster, Params: params})
 }
 
 func (d *Device) launch(on driver.Stream, m *protocol.Launch) error {

@@ -32,7 +32,7 @@ func badHandle(kind string, handle uint64) error {
 
 func (d *Device) newStream(urgent bool) *stream {
 	s := &stream{id: d.c.newID(), device: d}
-	d.c.conn.Add(0, &protocol.NewStream{ID: s.id, Device: d.about.Ordinal, Urgent: urgent}, nil)
+	d.c.conn.Add(0, &protocol.NewStream{ID: s.id, Device: d.physical, Urgent: urgent}, nil)
 	return s
 }
 

@@ -15,9 +15,8 @@ static void refusals() {
 	SHOW(cudaDeviceSetLimit(cudaLimitStackSize, 4096));
 	SHOW(cudaEventCreateWithFlags(&e, cudaEventInterprocess | cudaEventDisableTiming));
 
-	cudaLaunchAttribute cluster = {cudaLaunchAttributeClusterDimension};
-	cluster.val.clusterDim = {1, 1, 1};
-	cudaLaunchConfig_t config = {1, 1, 0, s, &cluster, 1};
+	cudaLaunchAttribute window = {cudaLaunchAttributeAccessPolicyWindow};
+	cudaLaunchConfig_t config = {1, 1, 0, s, &window, 1};
 	SHOW(cudaLaunchKernelEx(&config, scale, a, a, 0, 1));
 
 	OK(cudaStreamBeginCapture(s, cudaStreamCaptureModeGlobal));

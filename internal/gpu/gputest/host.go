@@ -302,6 +302,21 @@ func (g hosted) LaunchCooperative(s driver.Stream, f driver.Function, grid drive
 	return g.Launch(s, f, grid, params)
 }
 
+func (g hosted) LaunchClusters(s driver.Stream, f driver.Function, grid driver.Grid, cluster [3]int, params []byte) error {
+	for i, n := range cluster {
+		if n < 1 || grid.Blocks[i]%n != 0 {
+			return failure(912, "cluster misconfiguration")
+		}
+	}
+	return g.Launch(s, f, grid, params)
+}
+
+// Enter lets a library work on the fake's memory at once, with no regard for its streams.
+func (g hosted) Enter(fn func()) error {
+	fn()
+	return nil
+}
+
 // Either is the Host of this machine's GPUs if it has any, and otherwise Fake. It looks only when it is first used.
 type Either struct{ Fake driver.Host }
 

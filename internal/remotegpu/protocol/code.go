@@ -18,7 +18,7 @@ var Kinds = []Message{
 	&Alloc{}, &Free{}, &Memory{}, &Reach{}, &NewStream{}, &NewEvent{}, &Elapsed{}, &Destroy{},
 	&Image{}, &Load{}, &Function{}, &Global{}, &Attribute{}, &Occupancy{}, &Join{}, &Cancel{}, &Release{},
 	&Launch{}, &Copy{}, &Fill{}, &Upload{}, &Download{}, &Record{}, &Wait{}, &Fence{}, &Meet{},
-	&Stalled{},
+	&Stalled{}, &Library{}, &Printed{},
 }
 
 var kindOf = func() map[reflect.Type]int {
@@ -171,8 +171,15 @@ func (m *Launch) code(c *coder) {
 		c.counts(&m.Grid.Blocks[i], &m.Grid.Threads[i])
 	}
 	c.counts(&m.Grid.SharedBytes)
+	c.counts(&m.Cluster[0], &m.Cluster[1], &m.Cluster[2])
 	c.flag(&m.Cooperative)
 	c.bytes(&m.Params, MaxParams)
+}
+
+func (m *Library) code(c *coder) {
+	c.words(&m.Stream)
+	c.counts(&m.Device)
+	c.bytes(&m.Request, maxMessage)
 }
 
 func (m *Meet) code(c *coder) {
@@ -198,6 +205,7 @@ func (*Beat) code(*coder)          {}
 func (*Image) code(*coder)         {}
 func (*Stalled) code(*coder)       {}
 func (m *Late) code(c *coder)      { c.words(&m.Group); c.memberSets(&m.Members) }
+func (m *Printed) code(c *coder)   { c.flag(&m.Error); c.bytes(&m.Text, MaxPayload) }
 func (m *Alloc) code(c *coder)     { c.counts(&m.Device); c.sizes(&m.Bytes) }
 func (m *Free) code(c *coder)      { c.addrs(&m.Addr) }
 func (m *Memory) code(c *coder)    { c.counts(&m.Device) }

@@ -41,7 +41,7 @@ func Errorf(code int, format string, args ...any) error {
 // Check refuses a launch that cannot be sent, or whose parameters do not cover the kernel's.
 func (m *Launch) Check(layout []driver.Param) error {
 	g := &m.Grid
-	for _, n := range [...]int{g.Blocks[0], g.Blocks[1], g.Blocks[2], g.Threads[0], g.Threads[1], g.Threads[2], g.SharedBytes} {
+	for _, n := range [...]int{g.Blocks[0], g.Blocks[1], g.Blocks[2], g.Threads[0], g.Threads[1], g.Threads[2], g.SharedBytes, m.Cluster[0], m.Cluster[1], m.Cluster[2]} {
 		if n < 0 || n >= 1<<31 {
 			return Errorf(InvalidValue, "the grid %+v is impossible", *g)
 		}

@@ -67,7 +67,7 @@ type (
 		Fatal  bool  // the GPU runs nothing more for this job
 		Values []uint64
 	}
-	// Data is the next piece of the Download with its ticket, as payload. With no ticket it is filler, to be dropped.
+	// Data is the next piece of the Download or the Library with its ticket, as payload. With no ticket it is filler, to be dropped.
 	Data struct{}
 	// Late says which members of a group keep this client waiting. It holds until the next of that group.
 	Late struct {
@@ -76,6 +76,11 @@ type (
 	}
 	// Stalled says that a copy has waited long for the staging memory that earlier copies keep.
 	Stalled struct{}
+	// Printed is a piece of what the job's kernels have written to standard output, or to standard error.
+	Printed struct {
+		Error bool
+		Text  []byte
+	}
 	// Cancelled says that no more meetings of a group take place. If that is because two members disagreed, it has
 	// their signatures.
 	Cancelled struct {
@@ -164,6 +169,7 @@ type (
 	Launch struct {
 		Stream, Function ID
 		Grid             driver.Grid
+		Cluster          [3]int // blocks; zero for no clusters
 		Cooperative      bool
 		Params           []byte
 	}
@@ -203,6 +209,14 @@ type (
 	}
 )
 
+// Library calls one of NVIDIA's libraries: on a stream or, if that is zero, at once on a device. Package library
+// describes the request and its reply, which comes as Data before the answer.
+type Library struct {
+	Stream  ID
+	Device  int
+	Request []byte
+}
+
 // What a meeting is made of.
 type (
 	Part  = driver.Part
@@ -219,6 +233,8 @@ func Weight(m Message) int {
 	switch m := m.(type) {
 	case *Launch:
 		bytes += len(m.Params)
+	case *Library:
+		bytes += len(m.Request)
 	case *Upload:
 		bytes += m.Dst.Width * m.Dst.Rows
 	case *Meet:

@@ -37,7 +37,7 @@ type Server struct {
 	Config remotegpu.Config // for a client, but for its Job
 }
 
-// Serve starts a server. Of config it takes TLS, Quota and MaxJobs.
+// Serve starts a server. Of config it takes TLS, Quota, MaxJobs and Libraries.
 func Serve(t testing.TB, config server.Config) *Server {
 	t.Helper()
 	self, err := os.Executable()

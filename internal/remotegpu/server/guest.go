@@ -30,6 +30,8 @@ type guest struct {
 	staging *staging
 	unread  int // bytes of the latest payload
 
+	libraries libraries
+
 	mu          sync.Mutex // also guards all marks
 	streams     map[*stream]bool
 	memberships map[*membership]bool
@@ -161,6 +163,8 @@ func (g *guest) call(f protocol.Frame) (values []uint64, err error) {
 		return nil, g.fence(m, f.Ticket)
 	case *protocol.Meet:
 		return nil, g.meet(m)
+	case *protocol.Library:
+		return nil, g.callLibrary(m, f.Ticket)
 	}
 	return nil, fmt.Errorf("%w: a client does not send %T", wire.ErrMalformed, f.Message)
 }
@@ -194,6 +198,7 @@ func (g *guest) answerFor(err error, values ...uint64) *protocol.Answer {
 		a.Error.Code = result.Result()
 	}
 	if a.Fatal {
+		g.worker.output.sendTo(g.conn)
 		g.worker.noteFault(a)
 	}
 	return a
@@ -263,6 +268,7 @@ func (g *guest) cleanUp() {
 		}
 	}
 	g.running.Wait()
+	g.libraries.close()
 	for id := range g.objects {
 		_ = g.destroy(id)
 	}

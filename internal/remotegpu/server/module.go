@@ -176,6 +176,10 @@ func (g *guest) launch(m *protocol.Launch) error {
 	} else if err := m.Check(f.params); err != nil {
 		return err
 	}
+	clusters, able := s.device.Runtime.(driver.ClusterLauncher)
+	if m.Cluster != [3]int{} && (!able || m.Cooperative) {
+		return protocol.Errorf(protocol.NotSupported, "the GPU cannot launch this kernel in clusters")
+	}
 	if n := len(f.params); n > 0 { // the driver refuses a struct's padding
 		m.Params = m.Params[:f.params[n-1].Offset+f.params[n-1].Size]
 	}
@@ -187,6 +191,8 @@ func (g *guest) launch(m *protocol.Launch) error {
 		}
 		if g.worker.kernels.Add(1); m.Cooperative {
 			return s.device.LaunchCooperative(s.handle, f.handle, m.Grid, m.Params)
+		} else if m.Cluster != [3]int{} {
+			return clusters.LaunchClusters(s.handle, f.handle, m.Grid, m.Cluster, m.Params)
 		}
 		return s.device.Launch(s.handle, f.handle, m.Grid, m.Params)
 	})

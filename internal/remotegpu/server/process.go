@@ -29,6 +29,8 @@ type orders struct {
 	Secret []byte
 	TLS    bool
 	Quota  int
+
+	Libraries []string
 }
 
 type report struct {
@@ -59,7 +61,7 @@ func (s *Server) start(hello *protocol.Hello) (*process, error) {
 	if err != nil {
 		return nil, err
 	}
-	text, _ := json.Marshal(orders{protocol.WorkerSecret(s.key, hello.Job), s.config.TLS, s.config.Quota})
+	text, _ := json.Marshal(orders{protocol.WorkerSecret(s.key, hello.Job), s.config.TLS, s.config.Quota, s.config.Libraries})
 	command := exec.Command(s.config.Worker[0], s.config.Worker[1:]...)
 	command.Stdin, command.Stderr, command.ExtraFiles = strings.NewReader(string(text)), os.Stderr, []*os.File{theirs}
 	command.Env = slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "TUTTI_GPU") })

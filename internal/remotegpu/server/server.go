@@ -26,6 +26,8 @@ type Config struct {
 	GPUs    []string // their names, for the status
 	Worker  []string // a command that calls Work
 	Log     *slog.Logger
+
+	Libraries []string // where to look for NVIDIA's, before the system's folders
 }
 
 // maxClients is the most processes of one job. Each takes pinned memory of the host.

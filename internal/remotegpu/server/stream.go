@@ -7,6 +7,7 @@ import (
 
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/kernels"
+	"github.com/tutti/tutti/internal/remotegpu/libhost"
 	"github.com/tutti/tutti/internal/remotegpu/protocol"
 )
 
@@ -30,6 +31,8 @@ type stream struct {
 	notes  chan note
 	holds  atomic.Int32
 	fenced atomic.Bool // one of the holds waits for a Release
+
+	libraries libhost.Handles
 
 	mu    sync.Mutex
 	queue []queued
@@ -64,6 +67,7 @@ func (g *guest) newStream(m *protocol.NewStream) error {
 		if s.handle, err = d.NewStream(m.Urgent); err != nil {
 			return nil, d.failed(err)
 		}
+		s.libraries = libhost.Handles{Device: &d.libraries, Stream: uintptr(s.handle)}
 		g.mu.Lock()
 		defer g.mu.Unlock()
 		g.streams[s] = true
@@ -167,6 +171,7 @@ func (s *stream) watch() {
 		protocol.Poll(linger, func() bool { return len(s.notes) > 0 })
 	}
 	_ = s.device.Sync(s.handle) // these fail only after a fault, which other calls report
+	s.libraries.Release()
 	_ = s.device.CloseStream(s.handle)
 	s.guest.mu.Lock()
 	defer s.guest.mu.Unlock()
@@ -177,6 +182,7 @@ func (s *stream) watch() {
 func (s *stream) answer(ticket uint64, err error) {
 	conn := s.guest.conn
 	conn.Expect(linger)
+	s.guest.worker.output.sendTo(conn)
 	if conn.Add(ticket, s.guest.answerFor(err), nil); len(s.notes) == 0 {
 		conn.Flush()
 	} else {

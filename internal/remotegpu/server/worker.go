@@ -15,6 +15,7 @@ import (
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/kernels"
 	"github.com/tutti/tutti/internal/job/handshake"
+	"github.com/tutti/tutti/internal/remotegpu/libhost"
 	"github.com/tutti/tutti/internal/remotegpu/protocol"
 )
 
@@ -22,6 +23,8 @@ import (
 type worker struct {
 	host     driver.Host
 	quota    int
+	output   *output
+	loader   libhost.Loader
 	welcome  func() (*protocol.Welcome, error)
 	devices  [protocol.MaxDevices]func() (*device, error)
 	changed  chan struct{} // a report is due
@@ -43,6 +46,8 @@ type device struct {
 	kernels   *kernels.Set
 	abortFlag kernels.AbortFlag // never set: a meeting that is cancelled is not launched
 	spare     chan driver.Event // for points
+
+	libraries libhost.Device
 }
 
 // Work is all that a worker process does. It returns when its server has gone.
@@ -61,6 +66,10 @@ func Work(host driver.Host) error {
 	}
 	keepAddressesLow()
 	w := newWorker(host, o.Quota)
+	w.loader.Places = o.Libraries
+	if w.output, err = captureOutput(); err != nil {
+		return fmt.Errorf("capturing what kernels print: %w", err)
+	}
 	go w.sendReports(control)
 	for {
 		conn, err := nextClient(control)
@@ -77,7 +86,7 @@ func newWorker(host driver.Host, quota int) *worker {
 	w := &worker{host: host, quota: quota, changed: make(chan struct{}, 1), guests: map[*guest]bool{}, groups: map[[16]byte]*group{}}
 	w.welcome = sync.OnceValues(w.describe)
 	for i := range w.devices {
-		w.devices[i] = sync.OnceValues(func() (*device, error) { return openDevice(host, i) })
+		w.devices[i] = sync.OnceValues(func() (*device, error) { return openDevice(host, &w.loader, i) })
 	}
 	return w
 }
@@ -102,8 +111,9 @@ func (w *worker) device(ordinal int) (*device, error) {
 	return w.devices[ordinal]()
 }
 
-func openDevice(host driver.Host, ordinal int) (_ *device, err error) {
+func openDevice(host driver.Host, loader *libhost.Loader, ordinal int) (_ *device, err error) {
 	d := &device{ordinal: ordinal, abortFlag: kernels.AbortFlag{Key: 1}, spare: make(chan driver.Event, 256)}
+	d.libraries.Loader, d.libraries.Enter = loader, d.enter
 	if d.Runtime, err = host.Open(ordinal); err != nil {
 		return nil, err
 	}

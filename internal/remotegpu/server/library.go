@@ -1,0 +1,85 @@
+package server
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/remotegpu/libhost"
+	"github.com/tutti/tutti/internal/remotegpu/library"
+	"github.com/tutti/tutti/internal/remotegpu/protocol"
+)
+
+// libraries is what a guest has of NVIDIA's libraries, apart from the handles of its streams.
+type libraries struct {
+	session libhost.Session
+	handles map[*device]*libhost.Handles // for calls without a stream
+}
+
+func (l *libraries) on(d *device) *libhost.Handles {
+	if l.handles == nil {
+		l.handles = map[*device]*libhost.Handles{}
+	}
+	if l.handles[d] == nil {
+		l.handles[d] = &libhost.Handles{Device: &d.libraries}
+	}
+	return l.handles[d]
+}
+
+func (l *libraries) close() {
+	l.session.Close()
+	for _, h := range l.handles {
+		h.Release()
+	}
+}
+
+// enter runs fn where a library finds the GPU.
+func (d *device) enter(fn func()) error {
+	if context, ok := d.Runtime.(driver.Context); ok {
+		return context.Enter(fn)
+	}
+	return errors.New("this GPU cannot run NVIDIA's libraries")
+}
+
+func (g *guest) callLibrary(m *protocol.Library, ticket uint64) (err error) {
+	var s *stream
+	var d *device
+	if m.Stream == 0 {
+		d, err = g.worker.device(m.Device)
+	} else if s, err = lookUp[*stream](g, m.Stream); err == nil {
+		d = s.device
+	}
+	if err != nil {
+		return err
+	}
+	job, err := g.libraries.session.Prepare(m.Request, s != nil, func(addr uintptr) bool { _, ok := g.memory.Find(addr); return ok })
+	if err != nil {
+		return protocol.Errorf(protocol.InvalidValue, "%v", err)
+	}
+	var reply library.Reply
+	switch {
+	case s == nil:
+		reply, err = job.Run(g.libraries.on(d))
+	case ticket != 0 && s.idle():
+		s.submitWork(0, func() error { reply, err = job.Run(&s.libraries); return nil })
+	default:
+		s.submitWork(len(m.Request), func() error { return outcome(job.Run(&s.libraries)) }, job.Uses...)
+	}
+	if ticket == 0 {
+		return d.failed(outcome(reply, err))
+	} else if err != nil {
+		return d.failed(protocol.Errorf(protocol.NotSupported, "%v", err))
+	}
+	for piece := range slices.Chunk(reply.Encode(), protocol.MaxPayload) {
+		g.conn.Add(ticket, &protocol.Data{}, piece)
+	}
+	return nil
+}
+
+// outcome returns the error of a call whose reply nobody reads.
+func outcome(reply library.Reply, err error) error {
+	if err == nil && reply.Failure != "" {
+		return errors.New(reply.Failure)
+	}
+	return err
+}
