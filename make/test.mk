@@ -33,7 +33,7 @@ cross:
 
 # Tests start programs and tools that go test's cache knows nothing of, hence -count=1.
 test-go:
-	go test -count=1 ./...
+	go test -count=1 -timeout 20m ./...
 
 test-race:
 	$(call with,gcc,CGO_ENABLED=1 go test -count=1 -race -short ./...)
