@@ -199,11 +199,14 @@ func (t *trainingJob) kill(within time.Duration) time.Time {
 // loseOne returns the time from a kill to the end of the first step without that rank, and the time from the last step
 // without its replacement to the end of the first with it.
 func (t *trainingJob) loseOne(step time.Duration) (kill, join time.Duration) {
-	group := t.latest.Group
+	group, reached := t.latest.Group, t.latest.Step
 	killed := t.kill(step)
 	before := t.await(func(s stepReport) bool { return s.Group != group })
 	kill = before.time().Sub(killed)
 	if before.Size < 3 {
+		if before.Step < reached && t.err == nil {
+			t.err = errors.New("the survivors have begun again")
+		}
 		after := t.await(func(s stepReport) bool {
 			if s.Size < 3 && s.Step > before.Step {
 				before = s

@@ -1,5 +1,6 @@
 """One rank of the jobs whose ranks recovery.go kills. It sends that a datagram after each step that it has applied."""
 
+import contextlib
 import json
 import os
 import socket
@@ -85,11 +86,17 @@ def with_torchft() -> None:
         store_port=store.port,
         hostname="localhost",
     )
-    model, optimizer = torchft.DistributedDataParallel(manager, t.net), torchft.Optimizer(manager, t.optimizer)
+    optimizer = torchft.Optimizer(manager, t.optimizer)
     while True:
         optimizer.zero_grad()
         step = manager.current_step()
-        t.backward(model)
+        t.backward(t.net)
+        # With torchft 0.2's DistributedDataParallel, Gloo's error would end the survivors too.
+        gradients = [p.grad.view(-1) for p in t.net.parameters() if p.grad is not None]
+        flat = torch.cat(gradients)
+        with contextlib.suppress(RuntimeError):  # the manager knows of it, and drops the step
+            manager.allreduce(flat).wait()
+        torch._foreach_copy_(gradients, list(flat.split([len(gradient) for gradient in gradients])))
         optimizer.step()
         if manager.current_step() > step:
             t.report(step, manager.num_participants(), manager._quorum_id)

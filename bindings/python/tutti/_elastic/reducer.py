@@ -78,6 +78,9 @@ class Reducer:
             if buffer is not None and name not in owner._non_persistent_buffers_set
         ]
         self._buffer_buckets = list(_buckets(self._buffers()))
+        # Once glibc has seen a block this large freed, it keeps the gradients' pages from step to step. DDP's first
+        # broadcast has the same effect. Without it, 16 MiB of gradients cost 3,000 page faults a step.
+        torch.empty(_BUCKET, dtype=torch.uint8, device="cpu")
         self._arrange()
 
     def accumulating(self) -> bool:
