@@ -46,7 +46,7 @@ func newPanel(title string, names []string) *plot.Plot {
 
 // bars draws a group of bars for each name, and writes each one's value into it.
 func bars(title, unit, format string, names []string, all ...series) (*plot.Plot, error) {
-	const width = 30
+	width := vg.Length(90 / len(names))
 	p := newPanel(title, names)
 	p.Y.Label.Text = unit
 	for i, s := range all {
@@ -70,6 +70,7 @@ func bars(title, unit, format string, names []string, all ...series) (*plot.Plot
 		labels.Offset = vg.Point{X: chart.Offset, Y: -13}
 		for j := range labels.TextStyle {
 			labels.TextStyle[j].XAlign, labels.TextStyle[j].Color = text.XCenter, color.White
+			labels.TextStyle[j].Font.Size = 9
 		}
 		p.Add(chart, labels)
 		p.Legend.Add(s.name, chart)
