@@ -147,9 +147,13 @@ def test_each_step_is_that_of_the_ranks_that_took_part(start, device, form):
         assert job.wait(dead)[-1] == -signal.SIGKILL
         job.add()
     assert job.wait()[2:] == [0, 0, 0]
+    # A backward pass in this process would start CUDA, which no later rank could then use.
+    assert start(1, lambda *_: train_alone_and_compare(job.records())).wait() == [0]
 
+
+def train_alone_and_compare(records):
     torch.manual_seed(0)
-    net, records = Net(), job.records()
+    net = Net()
     optimizer, scheduler = trainer(net)
     sets = [(0, 1, 2)] * 2 + [(1, 2)] + [(1, 2, 3)] * 3 + [(2, 3, 4)] * 2
     for step, members in enumerate(sets):
