@@ -24,7 +24,7 @@ func TestFromAClone(t *testing.T) {
 	forEachUser(t, func(t *testing.T, u *user) {
 		u.sh(`git clone --quiet "https://$1"`, module)
 		// make test only says what it would do, for it would start this test again.
-		expect(t, u.sh("cd tutti; export MAKEFLAGS=--dry-run\n"+readme["sh"][0]), 1, benchPassed, "go test -count=1 ./...\n")
+		expect(t, u.sh("cd tutti; export MAKEFLAGS=--dry-run\n"+readme["sh"][0]), 1, benchPassed, "go test -count=1 -timeout 20m ./...\n")
 
 		u.save("tutti/average/main.go", `package main; import ("context"; "fmt"; "log"; "`+module+`"); func main() {`+"\n"+readme["go"][0]+"}\n")
 		expect(t, u.sh("cd tutti\n"+readme["sh"][2]), 4, promised(readme["go"][0]))
