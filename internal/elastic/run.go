@@ -135,9 +135,12 @@ func (r *Run) Close() error {
 	}
 	_ = r.comm.Close() // Err has that too
 	lost, ok := errors.AsType[*fault.PeerError](r.comm.Err())
-	if r.comm.Size() < r.latest.comm.Size() {
+	switch {
+	case r.comm.Size() < r.latest.comm.Size():
 		lost = r.lost
-	} else if !ok || lost.Rank == r.comm.Rank() { // the others train on, and have missed this one
+	case !ok:
+		return r.comm.Err()
+	case lost.Rank == r.comm.Rank(): // the others train on, and have missed this one
 		return nil
 	}
 	return fmt.Errorf("tutti: after the last step, %w; what it had left to do is not done", lost)
