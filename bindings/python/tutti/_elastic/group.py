@@ -9,7 +9,8 @@ from torch import Tensor
 from torch._C._distributed_c10d import HashStore, _create_work_from_future
 
 from .._communicator import ALL_REDUCE, BROADCAST, OPS
-from .._errors import PeerError, RefusedError
+from .._errors import RefusedError
+from .._library import PEER, fail
 from .member import Member
 
 _NAME = "tutti-elastic"
@@ -47,9 +48,8 @@ class Group(dist.ProcessGroup):
         source = member.ids[opts.rootRank]
         results = self._transact(tensors, lambda copy: member.start(BROADCAST, copy, root=member.rank_of(source) or 0))
         if source not in member.ids:
-            error = PeerError(f"tutti: rank {opts.rootRank} was lost before its broadcast; the others can go on")
-            error.rank = opts.rootRank
-            raise error
+            message = f"tutti: rank {opts.rootRank} was lost before its broadcast; the others can go on"
+            fail(PEER, message, opts.rootRank)
         return _finished(tensors, results)
 
     def barrier(self, opts: Any = None) -> Any:
