@@ -29,8 +29,11 @@ func TestStreamIsHeldUntilTheProgramKnows(t *testing.T) {
 	t.Parallel()
 	three := layout{name: "3processes", processes: []int{0, 1, 2}}
 	relayed := layout{name: "3hosts", processes: []int{0, 1, 2}, transport: "tcp"}
-	for _, l := range []layout{three, distinct, relayed} {
+	for _, l := range []layout{three, distinct, relayed, {name: "served", processes: []int{0, 1, 2}, servers: []int{1, 1, 1}}, twoServers} {
 		for _, form := range []string{"call", "replay"} {
+			if form == "replay" && l.servers != nil { // there, a replay makes the calls again
+				continue
+			}
 			t.Run(l.name+"-"+form, func(t *testing.T) {
 				t.Parallel()
 				run(t, []layout{l}, oneQueue(false), func(host *rank) {

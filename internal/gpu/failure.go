@@ -49,8 +49,9 @@ func (s *session) releaseOnFailure() {
 	// A peer may exit the moment that its last call is complete, which this rank's stream is then about to see.
 	for !s.told(failed) && time.Since(failed) < watchPeriod && s.pause() {
 	}
-	s.markFailed()
-	s.setAbortFlags()
+	if s.markFailed(); s.device.server == nil {
+		s.setAbortFlags()
+	}
 	shut := time.Now()
 	for moved := shut; !s.told(failed); {
 		if !s.busy() {
@@ -61,6 +62,10 @@ func (s *session) releaseOnFailure() {
 		if !s.pause() {
 			return
 		}
+	}
+	if s.device.server != nil {
+		s.setAbortFlags()
+		shut = time.Now()
 	}
 	for ok := true; ok; ok = s.pause() {
 		if s.busy() {
@@ -91,7 +96,7 @@ func (s *session) told(failed time.Time) bool {
 		s.err = s.cause()
 		s.comm.Acknowledge()
 	}
-	return s.hold.Cell == nil || s.comm.Acknowledged(failed.Add(-grace))
+	return s.comm.Acknowledged(failed.Add(-grace))
 }
 
 // known reports whether the communicator has failed, and the program has been told.
@@ -137,9 +142,6 @@ func (s *session) markFailed() {
 	if t := s.team; t != nil && t.rail != nil {
 		t.rail.Fail(s.err)
 	}
-	for _, p := range s.serverGroups {
-		p.Cancel()
-	}
 }
 
 // release ends the waits before kernels and copies. With all set, it also ends the waits for the kernels of peers,
@@ -147,8 +149,9 @@ func (s *session) markFailed() {
 func (s *session) release(all bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.hold.Cell != nil {
-		s.hold.Store(mem.Released)
+	s.hold.Store(mem.Released)
+	for _, p := range s.serverGroups {
+		p.Cancel()
 	}
 	if s.team != nil {
 		s.team.release(all)

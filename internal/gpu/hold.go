@@ -20,6 +20,9 @@ import (
 //     take turns with a slot.
 //   - Each of its calls ends by waiting for its hold flag, which is in the host's memory, where no lock of the driver
 //     keeps anybody from it. Any rank turns it from notHeld to held. Only its owner turns it to released.
+//
+// On a server, each such wait would be a round trip. There only a call that has failed waits for the hold flag. The
+// server holds a stream at a pass that it has not run, and the abort flag is set only once the program knows.
 const abortFlagSlots = 1 << 14
 
 const (
@@ -59,13 +62,9 @@ func (s *session) keepFailureFlags(g failureFlags) error {
 	return nil
 }
 
-// makeFailureFlags makes the session's own. A server's GPU has no hold flag, since each wait for one would be a round
-// trip.
+// makeFailureFlags makes the session's own.
 func (s *session) makeFailureFlags() error {
 	s.abortFlag = abortFlagAt(s.device.identity.abortFlags.Addr, s.device.keys.Add(1))
-	if s.device.server != nil {
-		return nil
-	}
 	p, err := mem.CreatePages(mem.SizeOf[mem.Cell](), false)
 	if err != nil {
 		return err

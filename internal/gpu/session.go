@@ -24,7 +24,7 @@ type session struct {
 	comm          *comm.Comm
 	device        *Device
 	abortFlag     kernels.AbortFlag
-	hold          mem.Flag // none on a server
+	hold          mem.Flag
 	holdName      mem.PagesName
 	sharesProcess bool // this process has other ranks of comm; see streamState.wait
 	maxBlocks     int  // as the user has set it

@@ -182,7 +182,7 @@ func (st *streamState) end() (mark, error) {
 		st.add(driver.FlagOp{Wait: true, Flag: st.returned.Addr, Value: st.returning})
 	}
 	if hold, finished := st.ending(); !st.ended {
-		if hold.Cell != nil {
+		if hold.Cell != nil && (st.session.device.server == nil || err != nil) {
 			st.add(driver.FlagOp{Wait: true, Flag: hold.Addr, Value: hold.value})
 		}
 		st.write(finished.Flag, finished.value)
