@@ -173,6 +173,79 @@ func TestCallsOfManyPieces(t *testing.T) {
 	})
 }
 
+// unexportable returns values in memory that has to be staged.
+func unexportable(r *rank, values []int32) tutti.Buffer {
+	b, err := r.stream.Wrap(gputest.Unexportable(r, r.driver, r.handle(), 4*len(values)), len(values), tutti.TypeOf[int32]())
+	r.must(err)
+	r.must(cuda.Copy(r.ctx, b, tutti.Of(values)))
+	return b
+}
+
+// The first rank has one exchange, and the last takes its messages one by one, backwards. Either may call first.
+func TestMessagesOfManyPieces(t *testing.T) {
+	twoGPUs := layout{name: "2gpus", processes: []int{0, 1}, gpus: []int{0, 1}}
+	separate := layout{name: "2servers", processes: []int{0, 1}, servers: []int{1, 2}}
+	run(t, withPieces(16<<10, twoProcesses, hosts, twoGPUs, separate, mixed), oneQueue(false), func(r *rank) {
+		const count, messages = 20_003, 3
+		me, last := r.Rank(), r.Size()-1
+		r.must(r.outcome(r.Broadcast(r.ctx, upload[int32](r, 0), 0)))
+		buffer := unexportable
+		if r.servers != nil {
+			buffer = func(r *rank, values []int32) tutti.Buffer { return upload(r, values...) }
+		}
+		for round := range 3 {
+			data := func(i int) []int32 { return filled(count+i, func(k int) int32 { return int32(round<<24 | i<<20 | k) }) }
+			var list []tutti.Message // the first rank receives the first, and sends the others
+			for i := range messages {
+				values := data(i)
+				if (i == 0) == (me == 0) {
+					clear(values)
+				}
+				list = append(list, tutti.Message{Buf: buffer(r, values), Peer: last - me, Tag: i})
+			}
+			calls := func() {
+				if me == 0 {
+					r.must(r.Exchange(r.ctx, list[:1], list[1:]))
+				} else if me == last {
+					r.must(r.Recv(r.ctx, list[2].Buf, 0, 2))
+					r.must(r.Recv(r.ctx, list[1].Buf, 0, 1))
+					r.must(r.Send(r.ctx, list[0].Buf, 0, 0))
+				}
+			}
+			switch {
+			case r.servers != nil || r.Size() > 2: // such calls wait on the host
+				calls()
+			case round < 2:
+				r.inTurn(round == 1, calls)
+			default:
+				graph := r.capture(calls)
+				graph.Launch(r.handle())
+				graph.Launch(r.handle())
+				defer graph.Destroy()
+			}
+			for i := 0; i < messages && me%last == 0; i++ {
+				expect(r, fmt.Sprint("round ", round, ", message ", i), list[i].Buf, data(i)...)
+			}
+		}
+	})
+}
+
+// The messages are more than the parameters of a kernel hold, and all are staged in pieces.
+func TestManyMessagesOfManyPieces(t *testing.T) {
+	run(t, withPieces(1<<10, twoProcesses, hosts), oneQueue(false), func(r *rank) {
+		const count, messages = 700, 40
+		data := func(rank int) []int32 {
+			return filled(count*messages, func(i int) int32 { return int32(rank<<20 | i) })
+		}
+		in, out, peer := unexportable(r, data(2)), unexportable(r, data(r.Rank())), 1-r.Rank()
+		parts := func(b tutti.Buffer) []tutti.Message {
+			return filled(messages, func(i int) tutti.Message { return tutti.Message{Buf: b.Slice(i*count, (i+1)*count), Peer: peer} })
+		}
+		r.must(r.Exchange(r.ctx, parts(in), parts(out)))
+		expect(r, "the messages", in, data(peer)...)
+	})
+}
+
 func TestScratchMemoryIsBounded(t *testing.T) {
 	if gputest.Real() {
 		t.Skip("only the fake counts its memory")
@@ -188,6 +261,15 @@ func TestScratchMemoryIsBounded(t *testing.T) {
 		const half = size / 8
 		counts := slices.Repeat([]int{half / r.Size()}, r.Size())
 		r.must(r.outcome(r.AllToAllV(r.ctx, b.Slice(0, half), b.Slice(half, 2*half), counts, counts)))
+		counts = slices.Repeat([]int{2 * half / r.Size()}, r.Size())
+		r.must(r.outcome(r.AllToAllV(r.ctx, b, b, counts, counts)))
+		peer := r.Size() - 1 - r.Rank()
+		r.must(r.outcome(r.Exchange(r.ctx, []tutti.Message{{Buf: b.Slice(0, half), Peer: peer}}, []tutti.Message{{Buf: b.Slice(half, 2*half), Peer: peer}})))
+		if r.Rank() < peer {
+			r.must(r.outcome(r.Send(r.ctx, b, peer, 0)))
+		} else {
+			r.must(r.outcome(r.Recv(r.ctx, b, peer, 0)))
+		}
 		if after, _ := fake.Holdings(); after-before >= size/2 { // a worker may have mapped its mate's
 			r.Errorf("a call of %d bytes took %d more than a quarter of it", size, after-before)
 		}

@@ -36,7 +36,7 @@ var (
 // A counter counts what a rank asks of its GPU.
 type counter struct {
 	driver.Driver
-	launches, blocks, folded, copied, mappings atomic.Int64
+	launches, blocks, folded, copied, mappings, flags atomic.Int64
 }
 
 func (c *counter) Launch(s driver.Stream, f driver.Function, grid driver.Grid, params []byte) error {
@@ -53,6 +53,11 @@ func (c *counter) Launch(s driver.Stream, f driver.Function, grid driver.Grid, p
 func (c *counter) Copy(s driver.Stream, dst, src driver.Ptr, bytes int) error {
 	c.copied.Add(int64(bytes))
 	return c.Driver.Copy(s, dst, src, bytes)
+}
+
+func (c *counter) Flags(s driver.Stream, ops []driver.FlagOp) error {
+	c.flags.Add(int64(len(ops)))
+	return c.Driver.Flags(s, ops)
 }
 
 func (c *counter) Map(h *driver.Handle) (driver.Ptr, error) {
@@ -126,6 +131,12 @@ func TestPeersMapOnceAndLaunchLittle(t *testing.T) {
 		r.must(r.AllToAll(r.ctx, large, large))
 		if more, blocks := counted.mappings.Load()-mappings, counted.blocks.Load(); more != 0 || blocks != 3 {
 			r.Errorf("the calls took %d more mappings, and up to %d blocks", more, blocks)
+		}
+		counts := filled(r.Size(), func(peer int) int { return r.Rank() + peer })
+		launches, waits := counted.launches.Load(), counted.flags.Load()
+		r.must(r.AllToAllV(r.ctx, small.Slice(0, sum(counts)), small.Slice(100, 100+sum(counts)), counts, counts))
+		if launches, waits = counted.launches.Load()-launches, counted.flags.Load()-waits; launches != 1 || waits != 0 {
+			r.Errorf("an uneven all-to-all took %d launches, and %d writes or waits of the stream", launches, waits)
 		}
 	})
 }

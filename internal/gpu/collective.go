@@ -80,22 +80,24 @@ func (s *session) collective(ctx context.Context, stream *Stream, capture driver
 func (t *team) collective(st *streamState, sig signature, op *collective) {
 	s := t.session
 	alone := len(t.LocalRanks) == s.comm.Size()
-	if op.Operation == plan.AllToAll && op.InPlace && (op.Uneven || alone && t.serverGroup != nil) {
+	if op.Operation == plan.AllToAll && op.InPlace && !op.Uneven && alone && t.serverGroup != nil {
 		op.src = st.clone(op.src) // blocks would be overwritten before they are read
 	}
 	switch {
 	case op.Pairwise():
-		if alone { // an empty call compares the signatures
-			t.run(st, sig, &coll.Pass{Spec: kernels.Spec{In: elem.Uint8, Out: elem.Uint8}}, mem.Region{}, mem.Region{})
+		if alone && t.pulls(st) {
+			t.compare(st, sig)
+		} else if alone { // an empty call compares the signatures
+			t.run(st, sig, &coll.Pass{Spec: kernels.Bytes}, mem.Region{}, mem.Region{})
 		} else {
 			st.relay(s.data, sig, &collective{Request: plan.Request{Operation: plan.Broadcast, Type: elem.Uint8}})
 		}
-		transfers := op.transfers(s.comm.Rank())
+		transfers := op.transfers(s.comm.Rank(), s.comm.Size())
 		if st.flush() && st.check(s.connect(st.ctx, peersOf(transfers))) {
-			st.exchangeInRounds(transfers)
+			st.exchangeInRounds(transfers, op.InPlace && op.Operation == plan.AllToAll)
 		}
 	case alone:
-		p := t.passOf(op)
+		p := coll.PassOf(&op.Request, s.comm.Size())
 		if p.Last = true; t.pulls(st) && t.sharesOut(&p) {
 			t.pullInTwo(st, sig, &p, op)
 		} else {
@@ -108,23 +110,6 @@ func (t *team) collective(st *streamState, sig signature, op *collective) {
 	}
 }
 
-// passOf returns the one pass in which a team of all ranks would make a call.
-func (t *team) passOf(op *collective) coll.Pass {
-	all := coll.BlocksOf(&op.Request)
-	return coll.Pass{
-		Shape: coll.ShapeOf(op.Operation), Spec: t.specOf(op), Blocks: all, Ranks: t.session.comm.Size(),
-		Window: coll.Window{To: all.Longest()}, Rooted: op.Operation == plan.Broadcast || op.Operation == plan.Scatter, Root: op.Root,
-	}
-}
-
-func (t *team) specOf(op *collective) kernels.Spec {
-	spec := kernels.Spec{In: op.Type, Out: op.Type, Op: op.Op}
-	if op.Op == elem.Avg {
-		spec.Divide = t.session.comm.Size()
-	}
-	return spec
-}
-
 // combines reports whether the teams can lessen what leaves their GPUs.
 func (t *team) combines(op *collective) bool {
 	switch {
@@ -133,7 +118,7 @@ func (t *team) combines(op *collective) bool {
 	case op.Operation == plan.AllGather || op.Operation == plan.ReduceScatter:
 		return t.contiguous
 	}
-	return coll.ShapeOf(op.Operation) == coll.Whole
+	return !op.Operation.HasBlocks()
 }
 
 // leastRailBytes is what another rail is worth: less crosses a network in about the time of its latency.
@@ -143,7 +128,7 @@ const leastRailBytes = 32 << 10
 // many local ranks as there are rails. Each of those relays its share, with the local ranks of that place in the other
 // teams. Then each team takes its results from there. Sums stay wide until they are complete.
 func (t *team) combine(st *streamState, sig signature, op *collective) {
-	all, wide := t.passOf(op), op.Type
+	all, wide := coll.PassOf(&op.Request, t.session.comm.Size()), op.Type
 	if op.Op != 0 {
 		wide = op.Type.Partial(op.Op)
 	}
@@ -151,18 +136,13 @@ func (t *team) combine(st *streamState, sig signature, op *collective) {
 	inward, outward := all, all
 	inward.Inward, inward.Spec, outward.Spec.In = true, kernels.Spec{In: op.Type, Out: wide, Op: op.Op}, wide
 	var finish *reduce.Spec
-	switch {
-	case op.Operation == plan.AllGather:
-		outward.Shape = coll.Blockwise
-	case op.Operation == plan.ReduceScatter:
-		inward.Shape = coll.Blockwise
-	case op.Operation == plan.AllReduce && wide != op.Type && all.Blocks.Count*wide.Size() >= leastRailBytes:
+	if op.Operation == plan.AllReduce && wide != op.Type && op.Count*wide.Size() >= leastRailBytes {
 		finish = &reduce.Spec{Type: op.Type, Op: op.Op, Divide: all.Spec.Divide}
 		outward.Spec = kernels.Spec{In: op.Type, Out: op.Type}
 	}
 	length := all.LengthFor(2*t.session.device.StagingBytes, wide.Size()) * all.Rails
 	t.inWindows(st, sig, op, &inward, &outward, length, func(rail coll.Window, middle mem.Region) {
-		among := t.alongRail(op, wide, rail, middle)
+		among := t.alongRail(&all, wide, rail, middle)
 		among.finish = finish
 		st.relay(t.rail, sig, among)
 	})
@@ -191,20 +171,20 @@ func (t *team) inWindows(st *streamState, sig signature, op *collective, inward,
 }
 
 // alongRail returns a rail's part of a call, in place in middle.
-func (t *team) alongRail(op *collective, typ elem.Type, rail coll.Window, middle mem.Region) *collective {
+func (t *team) alongRail(op *coll.Pass, typ elem.Type, rail coll.Window, middle mem.Region) *collective {
 	r := plan.Request{Operation: op.Operation, Type: typ, Op: op.Op, Root: t.teamOf[op.Root], Count: rail.Clip(op.Count)}
 	if r.Op == elem.Avg {
 		r.Op = elem.Sum
 	}
-	if coll.ShapeOf(op.Operation) == coll.Whole {
+	if !op.Operation.HasBlocks() {
 		return &collective{Request: r, dst: middle, src: middle}
 	}
 	r.Uneven, r.Count, r.Counts = true, 0, make([]int, t.rail.Size())
 	for rank, team := range t.teamOf {
-		r.Counts[team] += rail.Clip(coll.BlocksOf(&op.Request).Of(rank))
+		r.Counts[team] += rail.Clip(op.CountOf(rank))
 	}
-	me := t.rail.Rank()
-	own := middle.Slice(coll.BlocksOf(&r).Before(me, coll.Everything)*typ.Size(), r.Counts[me]*typ.Size())
+	me, among := t.rail.Rank(), coll.PassOf(&r, t.rail.Size())
+	own := middle.Slice(among.Before(me, coll.Everything)*typ.Size(), r.Counts[me]*typ.Size())
 	if op.Operation == plan.AllGather {
 		return &collective{Request: r, dst: middle, src: own}
 	}
@@ -212,29 +192,15 @@ func (t *team) alongRail(op *collective, typ elem.Type, rail coll.Window, middle
 }
 
 // transfers returns the messages of a pairwise call.
-func (op *collective) transfers(rank int) (list []transfer) {
-	add := func(r mem.Region, send bool, first int, counts ...int) {
-		for i, offset := 0, 0; i < len(counts); i++ {
-			bytes := counts[i] * op.Type.Size()
-			list = append(list, transfer{r.Slice(offset, bytes), route{first + i, blockTag, send}, payload{count: counts[i], typ: op.Type}})
-			offset += bytes
-		}
-	}
-	root := rank == op.Root
-	if root && op.Operation != plan.AllToAll {
-		op.Count = op.Counts[rank]
-	}
-	switch op.Operation {
-	case plan.AllToAll:
-		add(op.dst, false, 0, op.RecvCounts...)
-		add(op.src, true, 0, op.Counts...)
-	case plan.Gather:
-		if add(op.src, true, op.Root, op.Count); root {
-			add(op.dst, false, 0, op.Counts...)
-		}
-	case plan.Scatter:
-		if add(op.dst, false, op.Root, op.Count); root {
-			add(op.src, true, 0, op.Counts...)
+func (op *collective) transfers(rank, ranks int) (list []transfer) {
+	for i, r := range [2]mem.Region{op.dst, op.src} {
+		send, offset := i == 1, 0
+		for peer := range ranks {
+			if send && op.Sends(rank, peer) || !send && op.Sends(peer, rank) {
+				count := op.Between(rank, peer, send)
+				list = append(list, transfer{r.Slice(offset, count*op.Type.Size()), route{peer, blockTag(&op.Request), send}, payload{count: count, typ: op.Type}})
+				offset += count * op.Type.Size()
+			}
 		}
 	}
 	return list

@@ -3,13 +3,16 @@ package gpu
 import (
 	"context"
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu/coll"
 	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/gpu/kernels"
 	"github.com/tutti/tutti/internal/gpu/mem"
+	"github.com/tutti/tutti/internal/plan"
 )
 
 // A transfer is this rank's end of one message.
@@ -25,8 +28,8 @@ type route struct {
 	send      bool
 }
 
-// blockTag marks the messages of a pairwise collective. The program's tags are not negative.
-const blockTag = -1
+// blockTag marks the messages of a pairwise collective, so that they match no other's. The program's tags are not negative.
+func blockTag(r *plan.Request) int { return ^(r.Root<<8 | int(r.Operation)) }
 
 // A payload is what both ends of a message must agree on.
 type payload struct {
@@ -44,7 +47,7 @@ type end struct {
 
 func (e end) String() string {
 	verb := map[bool]string{false: "Recv", true: "Send"}[e.send]
-	if e.tag == blockTag {
+	if e.tag < 0 {
 		return fmt.Sprintf("a block to %s of %v x %d on a GPU%s", verb, e.typ, e.count, captured(e.capture))
 	}
 	return fmt.Sprintf("%s(%v x %d, tag %d) on a GPU%s", verb, e.typ, e.count, e.tag, captured(e.capture))
@@ -109,49 +112,72 @@ func (st *streamState) exchange(transfers []transfer, mustNotBlock bool) (early 
 	var near []rendezvous
 	var far []transfer
 	var served []driver.Part
-	for _, t := range st.copyOwn(transfers) {
+	var x steps
+	s, foreign := st.session, slices.ContainsFunc(transfers, func(t transfer) bool { return t.In.Foreign })
+	transfers = st.copyOwn(transfers, &x)
+	for _, t := range transfers {
 		if st.graph != nil {
-			t.capture = st.session.countCapture(t.route)
+			t.capture = s.countCapture(t.route)
 		}
-		if p := st.session.pairWith(t.peer); p != nil {
+		if p := s.pairWith(t.peer); p != nil {
 			near = append(near, rendezvous{transfer: t, pair: p})
-		} else if p := st.session.serverGroupWith(t.peer); p != nil {
-			served = append(served, st.session.part(p, t))
+		} else if p := s.serverGroupWith(t.peer); p != nil {
+			served = append(served, s.part(p, t))
 		} else {
 			far = append(far, t)
 		}
 	}
-	st.post(near)
-	flows := st.startFlows(far, mustNotBlock)
-	answers, waits := st.stepsOf(near)
-	switch st.meet(served); {
-	case len(flows) == 0:
-		st.runSteps(answers, waits, mustNotBlock)
-	case mustNotBlock:
-		st.runSteps(answers, append(waits, st.lastSteps(flows)...), true)
-	default:
-		st.answer(answers)
-		st.finishFlows(flows)
-		st.runInOrder(waits)
+	share := st.stagingShare(transfers)
+	if foreign && st.graph != nil { // neither a kernel nor the host could take the pieces in any order
+		share = math.MaxInt
 	}
-	return len(waits)+len(flows) > 0
+	st.prepareMessages(near, share, &x)
+	x.inKernel = len(near) > 1 && len(far) == 0 && !foreign && !s.sharesGPU.Load() && !s.sharesProcess
+	st.runFirst(&x)
+	st.post(near)
+	st.addSteps(near, &x)
+	st.startFlows(far, share, &x)
+	st.meet(served)
+	x.inKernel, x.entangled = x.inKernel || mustNotBlock, x.entangled && len(transfers) > 1
+	st.runSteps(&x)
+	return len(x.waits) > 0
+}
+
+// leastPiece returns the unit of staging and of relaying.
+func (st *streamState) leastPiece() int { return min(256<<10, st.session.device.StagingBytes) }
+
+// stagingShare returns the most bytes that each transfer of an exchange may stage or pin at once. Several are staged whole
+// if they can be, since their pieces take a kernel that waits.
+func (st *streamState) stagingShare(transfers []transfer) int {
+	staging, unit, total := st.session.device.StagingBytes, st.leastPiece(), 0
+	for _, t := range transfers {
+		total += t.Bytes
+	}
+	switch {
+	case len(transfers) == 0 || transfers[0].tag < 0 || len(transfers) > 1 && total <= 3*staging:
+		return math.MaxInt
+	case len(transfers) == 1:
+		return staging
+	}
+	return max(3*staging/len(transfers)/unit, 1) * unit
 }
 
 // exchangeInRounds is exchange for the blocks of a collective. Each round has one piece of every block, which bounds
 // the memory that is staged or pinned. No round waits for a later one, since all ranks are in the same call.
-func (st *streamState) exchangeInRounds(transfers []transfer) {
-	const leastPiece = 256 << 10 // of very many ranks
-	staging := st.session.device.StagingBytes
-	piece := roundUp(max(2*staging/st.session.comm.Size(), min(leastPiece, staging)), coll.Unit)
+func (st *streamState) exchangeInRounds(transfers []transfer, inPlace bool) {
+	piece := roundUp(max(2*st.session.device.StagingBytes/st.session.comm.Size(), st.leastPiece()), coll.Unit)
 	for st.err == nil && len(transfers) > 0 {
 		var rest []transfer
+		scratch, pinned := st.scratch.cursor, st.pinned.cursor
 		for i, t := range transfers {
 			if t.Bytes > piece {
 				transfers[i].Region, t.Region = t.Slice(0, piece), t.Slice(piece, t.Bytes-piece)
 				rest = append(rest, t)
 			}
+			if inPlace && t.send && t.peer != st.session.comm.Rank() { // the peer's piece would overwrite it
+				transfers[i].Region = st.clone(transfers[i].Region)
+			}
 		}
-		scratch, pinned := st.scratch.cursor, st.pinned.cursor
 		st.goesOn = len(rest) > 0
 		st.exchange(transfers, false)
 		st.scratch.rewind(scratch)
@@ -168,8 +194,8 @@ func (s *session) countCapture(r route) uint64 {
 	return s.capturedMessages[r]
 }
 
-// copyOwn copies the messages of which both ends are among the transfers, and returns the other transfers.
-func (st *streamState) copyOwn(transfers []transfer) []transfer {
+// copyOwn adds the copies of the messages of which both ends are among the transfers, and returns the other transfers.
+func (st *streamState) copyOwn(transfers []transfer, x *steps) []transfer {
 	me := st.session.comm.Rank()
 	for i := 0; i < len(transfers); i++ {
 		recv := transfers[i]
@@ -181,7 +207,7 @@ func (st *streamState) copyOwn(transfers []transfer) []transfer {
 			continue
 		}
 		if send := transfers[j]; st.check(st.session.agreeOn(&recv, send.payload)) && recv.Addr != send.Addr {
-			st.copy(recv.Addr, send.Addr, recv.Bytes)
+			x.first = append(x.first, step{Pieces: kernels.Whole(recv.Addr, send.Addr, recv.Bytes)})
 		}
 		transfers = slices.Delete(transfers, max(i, j), max(i, j)+1)
 		transfers = slices.Delete(transfers, min(i, j), min(i, j)+1)

@@ -160,6 +160,11 @@ func (s *session) release(all bool) {
 		p.release(all)
 	}
 	for _, st := range s.streamStates {
+		for _, p := range st.counted {
+			for i := range countersPerPage {
+				mem.Overlay[counterPage](p)[i].Store(mem.Released)
+			}
+		}
 		if st.queue.done.Store(mem.Released); st.graph != nil && all {
 			st.graph.release()
 		}

@@ -33,6 +33,7 @@ type graph struct {
 
 	mu      sync.Mutex
 	awaited []*mem.Cell
+	ready   map[*mem.Cell]int // flags that are raised while a message waits, and its peer
 	tasks   []*recording
 	serving bool // a goroutine is in one of the tasks
 }
@@ -114,6 +115,24 @@ func (g *graph) noteWait(c *mem.Cell) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.awaited = append(g.awaited, c)
+}
+
+func (g *graph) noteMessage(peer int, ready *mem.Cell) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.ready[ready] = peer
+}
+
+// stalledBy appends the peers of the messages that a replay has reached and not passed.
+func (g *graph) stalledBy(peers []int) []int {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for ready, peer := range g.ready {
+		if ready.Load() != 0 {
+			peers = append(peers, peer)
+		}
+	}
+	return peers
 }
 
 // awaitLaterCalls notes that a replay may wait for what this process has yet to queue.

@@ -1,7 +1,6 @@
 package gpu
 
 import (
-	"encoding/binary"
 	"errors"
 	"slices"
 	"time"
@@ -91,10 +90,11 @@ func (s *session) setAbortFlags() {
 	shut := make(chan struct{})
 	s.running.Go(func() {
 		defer close(shut)
+		// Unlike a copy, a write passes another thread's free. A GPU that cannot be written to runs no kernels either.
 		for _, abortFlag := range abortFlags {
-			// A GPU that cannot be written to runs no kernels either.
-			_ = s.device.driver.Upload(s.device.setup, abortFlag.Addr, binary.LittleEndian.AppendUint64(nil, abortFlag.Key))
+			_ = s.device.driver.Flags(s.device.setup, []driver.FlagOp{{Flag: abortFlag.Addr, Value: abortFlag.Key}})
 		}
+		_ = s.device.driver.Sync(s.device.setup)
 	})
 	select {
 	case <-shut:

@@ -49,15 +49,18 @@ type pairControlBlock struct {
 }
 
 type postedMessage struct {
-	payload
-	tag   int
-	send  bool
-	entry int
-	round uint64
-	time  int64 // on the host's monotonic clock
-	ref   ipc.Ref
-	flags flagsRef
+	signed         payload
+	on             route
+	ref            ipc.Ref
+	staged         bool
+	length, pieces int
+	entry          int
+	round          uint64 // of the first piece
+	time           int64  // on the host's monotonic clock
+	flags          flagsRef
 }
+
+func (m *postedMessage) lastRound() uint64 { return m.round + uint64(m.pieces) - 1 }
 
 func (p *pair) ready(side, entry int) mem.Flag {
 	return p.pages.Flag(&p.controlBlock.entries[side][entry].ready)
@@ -179,6 +182,16 @@ func (s *session) logRelaying(peer int, why error) {
 func (p *pair) unmatched() bool {
 	for i := range p.controlBlock.open[p.side] {
 		if p.controlBlock.open[p.side][i].Load() != 0 {
+			return true
+		}
+	}
+	return false
+}
+
+// stalled reports whether a stream of this rank has reached a message, and the peer has not done its part.
+func (p *pair) stalled() bool {
+	for i := range pairEntries {
+		if nudged(max(p.ready(p.side, i).Load(), 1)) > p.done(p.side, i).Load() {
 			return true
 		}
 	}

@@ -6,6 +6,7 @@ import (
 	"github.com/tutti/tutti/internal/gpu/coll"
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/mem"
+	"github.com/tutti/tutti/internal/plan"
 )
 
 // patience returns how long this local rank waits to become a worker: about what it would cost if it did not. On one GPU
@@ -38,8 +39,8 @@ func (t *team) run(st *streamState, sig signature, p *coll.Pass, dst, src mem.Re
 		return
 	}
 	defer st.scratch.rewind(st.scratch.cursor)
-	overwritten := p.Shape == coll.Transpose && dst.Addr == src.Addr // blocks would be, before they are read
-	mine := descriptor{signature: sig, dst: t.exportBuffer(st, p, dst, false), src: t.exportBuffer(st, p, src, overwritten)}
+	overwritten := p.Operation == plan.AllToAll && dst.Addr == src.Addr // blocks would be, before they are read
+	mine := descriptor{signature: sig, dst: t.exportBuffer(st, p, dst, false), src: t.exportBuffer(st, p, src, overwritten || st.scales(src))}
 	var workers coll.RankSet
 	if st.graph != nil {
 		workers = t.meetInCapture(st, &mine)
@@ -59,10 +60,10 @@ func (t *team) run(st *streamState, sig signature, p *coll.Pass, dst, src mem.Re
 		if i == pieces-1 {
 			step |= 1<<pieceBits - 1
 		}
-		dstBlocked, srcBlocked := p.Shape.Blocked()
+		dstBlocked, srcBlocked := p.Blocked()
 		if mine.src.staged {
 			t.Runs(p, coll.Everything, piece, srcBlocked, p.Spec.In.Size(), func(at, staged driver.Ptr, bytes int) {
-				st.copy(mine.src.Addr+staged, src.Addr+at, bytes)
+				st.load(mine.src.Addr+staged, src, int(at), bytes)
 			})
 		}
 		if st.graph != nil {
@@ -88,10 +89,7 @@ func (t *team) exportBuffer(st *streamState, p *coll.Pass, r mem.Region, stage b
 	if direct, ok := st.reachable(r, t.sameContext); ok && (!stage || r.Bytes == 0) {
 		return export{Ref: direct}
 	}
-	bytes := t.pieceLength(p) * max(p.Spec.In.Size(), p.Spec.Out.Size())
-	if p.Shape != coll.Whole {
-		bytes *= p.Ranks
-	}
+	bytes := t.pieceLength(p) * max(p.Spec.In.Size(), p.Spec.Out.Size()) * p.Blocks()
 	return export{st.stagingBuffer(min(bytes, r.Bytes), t.sameContext), true}
 }
 

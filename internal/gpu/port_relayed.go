@@ -122,7 +122,7 @@ func (p *relayedPort) check(err error) {
 }
 
 func (p *relayedPort) move(v buffer.View, send bool) error {
-	return move(context.Background(), p.channels.net, v, route{peer: p.peer, send: send})
+	return move(context.Background(), p.channels.net, route{peer: p.peer, send: send}, v)
 }
 
 func (p *relayedPort) ask(r request) error {

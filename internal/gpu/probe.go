@@ -6,7 +6,6 @@ import (
 	"crypto/rand"
 	"errors"
 
-	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/kernels"
 )
@@ -47,7 +46,7 @@ func (s *session) prove(ctx context.Context, peer int, c *identity) (bool, error
 	}
 	var batch kernels.Batch
 	there := probeAt(abortFlags, theirs.slot)
-	batch.Begin(d.kernels, d.setup, kernels.Spec{In: elem.Uint8, Out: elem.Uint8}, s.abortFlag)
+	batch.Begin(d.kernels, d.setup, kernels.Bytes, s.abortFlag)
 	batch.Add([]driver.Ptr{there + patternBytes}, []driver.Ptr{here}, patternBytes)
 	batch.Add([]driver.Ptr{here + 2*patternBytes}, []driver.Ptr{there}, patternBytes)
 	if err := errors.Join(batch.End(), d.driver.Sync(d.setup)); err != nil {

@@ -1,7 +1,6 @@
 package gpu
 
 import (
-	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu/coll"
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/kernels"
@@ -19,13 +18,8 @@ func (t *team) pulls(st *streamState) bool { return t.peers != nil && st.graph =
 // kernel then meets the others and folds this local rank's own results out of all buffers. So no host waits for another,
 // and no kernel touches a peer's memory outside those buffers.
 func (t *team) pull(st *streamState, sig signature, p *coll.Pass, dst, src mem.Region) {
-	if t.arrive(st, &descriptor{signature: sig}, 0) != 0 { // no kernel passes its barrier before the last local rank has launched
-		t.readDescriptors(st, false)
-	}
+	t.compare(st, sig)
 	defer st.scratch.rewind(st.scratch.cursor)
-	if src.In.Foreign {
-		src = st.clone(src)
-	}
 	results := dst
 	if dst.In.Foreign {
 		results = st.takeScratch(dst.Bytes)
@@ -36,7 +30,7 @@ func (t *team) pull(st *streamState, sig signature, p *coll.Pass, dst, src mem.R
 		room = room / p.Rails / coll.Unit * coll.Unit
 	}
 	length := room / p.Spec.In.Size()
-	if _, blocked := p.Shape.Blocked(); blocked {
+	if _, blocked := p.Blocked(); blocked {
 		length /= p.Ranks
 	}
 	if length > coll.Unit {
@@ -61,6 +55,14 @@ func (t *team) pull(st *streamState, sig signature, p *coll.Pass, dst, src mem.R
 	}
 }
 
+// compare has the last local rank to arrive check the signatures. No kernel that needs that rank ends before it has
+// launched its own.
+func (t *team) compare(st *streamState, sig signature) {
+	if t.arrive(st, &descriptor{signature: sig}, 0) != 0 {
+		t.readDescriptors(st, false)
+	}
+}
+
 // stage copies this local rank's source for a piece into its slot, or leaves that to the barrier.
 func (t *team) stage(st *streamState, p *coll.Pass, src mem.Region, slot driver.Ptr, room int,
 	piece func(rail int) coll.Window, barrier *kernels.Barrier,
@@ -68,14 +70,21 @@ func (t *team) stage(st *streamState, p *coll.Pass, src mem.Region, slot driver.
 	if src.Bytes == 0 {
 		return
 	}
-	_, blocked := p.Shape.Blocked()
-	batch := st.folds(kernels.Spec{In: elem.Uint8, Out: elem.Uint8}, true)
+	_, blocked := p.Blocked()
+	defer st.scratch.rewind(st.scratch.cursor)
+	batch := st.folds(kernels.Bytes, true)
 	stage := func(holds, piece coll.Window, to driver.Ptr) {
 		t.Runs(p, holds, piece, blocked, p.Spec.In.Size(), func(at, staged driver.Ptr, bytes int) {
-			if bytes <= inKernelCopyBytes && barrier.Bytes == 0 {
-				barrier.Dst, barrier.Src, barrier.Bytes = to+staged, src.Addr+at, uint32(bytes)
+			from := src.Slice(int(at), bytes)
+			if src.In.Foreign || st.scales(src) {
+				from = st.clone(from)
+			}
+			if st.err != nil {
+				return
+			} else if bytes <= inKernelCopyBytes && barrier.Bytes == 0 {
+				barrier.Dst, barrier.Src, barrier.Bytes = to+staged, from.Addr, uint32(bytes)
 			} else {
-				batch.Add([]driver.Ptr{to + staged}, []driver.Ptr{src.Addr + at}, bytes)
+				batch.Add([]driver.Ptr{to + staged}, []driver.Ptr{from.Addr}, bytes)
 			}
 		})
 	}
@@ -95,7 +104,7 @@ const leastSharedBytes = 1 << 20
 // sharesOut reports whether a pass is better made in two, since each local rank would otherwise pull all of every
 // source.
 func (t *team) sharesOut(p *coll.Pass) bool {
-	return p.Shape == coll.Whole && p.Blocks.Count*p.Spec.In.Size()*(len(t.LocalRanks)-2) > leastSharedBytes
+	return !p.Operation.HasBlocks() && p.Count*p.Spec.In.Size()*(len(t.LocalRanks)-2) > leastSharedBytes
 }
 
 // pullInTwo has each local rank fold a share of the sources, and then pull the others' shares.

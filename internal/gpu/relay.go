@@ -149,7 +149,7 @@ func (st *streamState) relay(net *comm.Comm, sig signature, op *collective) {
 			}
 		}
 		if piece < pieces {
-			r.parts(&r.src, piece, func(gpu, host driver.Ptr, bytes int) { st.copy(host, gpu, bytes) })
+			r.parts(&r.src, piece, func(gpu, host driver.Ptr, bytes int) { st.load(host, op.src, int(gpu-op.src.Addr), bytes) })
 		}
 		if overlaps { // before the host fills that slot again, or the call ends
 			st.wait(st.returned, st.returning)

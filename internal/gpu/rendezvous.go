@@ -7,40 +7,47 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/tutti/tutti/internal/gpu/ipc"
+	"github.com/tutti/tutti/internal/gpu/kernels"
 )
 
 // A rendezvous is a transfer within a pair.
+//
+// The end that calls first posts its buffer, or else a staging buffer that holds one piece at a time. For each piece
+// its stream raises ready, and the other end's stream copies and raises done.
 type rendezvous struct {
 	transfer
-	pair     *pair
-	entry    int
-	round    uint64
-	flags    flagsRef // in a capture, those that stand for the entry's
-	exported ipc.Ref
-	staged   bool
-	match    *postedMessage // the peer's, if it came first
+	postedMessage
+	pair  *pair
+	match *postedMessage // the peer's, if it came first
 }
 
-// post takes the peer's end of each message, or posts this rank's.
-func (st *streamState) post(messages []rendezvous) {
+// prepareMessages makes each message ready to be posted. One that peers cannot reach is staged in pieces of at most share bytes.
+func (st *streamState) prepareMessages(messages []rendezvous, share int, x *steps) {
 	for i := range messages {
 		m := &messages[i]
+		m.postedMessage = postedMessage{signed: m.payload, on: m.route, length: m.Bytes, pieces: 1}
+		first := step{Pieces: kernels.Whole(0, 0, 0)}
 		var direct bool
-		if m.exported, direct = st.reachable(m.Region, m.pair.sameContext); !direct {
-			if m.exported, m.staged = st.stagingBuffer(m.Bytes, m.pair.sameContext), true; m.send {
-				st.copy(m.exported.Addr, m.Addr, m.Bytes)
+		if m.ref, direct = st.reachable(m.Region, m.pair.sameContext); !direct {
+			m.staged, m.length, m.pieces = true, min(m.Bytes, share), (m.Bytes-1)/share+1
+			if m.ref = st.stagingBuffer(m.length, m.pair.sameContext); m.send {
+				first.Pieces = kernels.Whole(m.ref.Addr, m.Addr, m.length)
 			}
 		}
 		if st.graph != nil {
 			m.flags = st.newFlags(2)
 		}
 		if st.await(m.reserve) {
-			ready, _ := st.flagsOf(m.pair, m.pair.side, m.entry, m.round, m.flags)
-			st.write(ready.Flag, ready.value)
+			if first.writes[0], _ = st.flagsOf(m.pair, m.pair.side, &m.postedMessage); st.graph != nil {
+				st.graph.noteMessage(m.peer, first.writes[0].Cell)
+			}
+			x.first = append(x.first, first)
 		}
 	}
-	st.flush()
+}
+
+// post takes the peer's end of each message, or posts this rank's.
+func (st *streamState) post(messages []rendezvous) {
 	for i := range messages {
 		m := &messages[i]
 		if lock := &m.pair.controlBlock.lock; st.await(func() bool { return lock.CompareAndSwap(false, true) }) {
@@ -50,12 +57,12 @@ func (st *streamState) post(messages []rendezvous) {
 	}
 }
 
-// flagsOf returns the flags of one end of a message, with the values that they get.
-func (st *streamState) flagsOf(p *pair, side, entry int, round uint64, inGraph flagsRef) (ready, done flagValue) {
+// flagsOf returns the flags of one end of a message, with their values for the first piece.
+func (st *streamState) flagsOf(p *pair, side int, m *postedMessage) (ready, done flagValue) {
 	if st.graph != nil {
-		return flagValue{st.flag(inGraph, 0), raised}, flagValue{st.flag(inGraph, 1), raised}
+		return flagValue{st.flag(m.flags, 0), raised}, flagValue{st.flag(m.flags, 1), raised}
 	}
-	return flagValue{p.ready(side, entry), round}, flagValue{p.done(side, entry), round}
+	return flagValue{p.ready(side, m.entry), m.round}, flagValue{p.done(side, m.entry), m.round}
 }
 
 // reserve takes a free entry, if there is one.
@@ -65,8 +72,8 @@ func (m *rendezvous) reserve() bool {
 	defer p.mu.Unlock()
 	for range pairEntries {
 		if p.cursor = (p.cursor + 1) % pairEntries; p.done(p.side, p.cursor).Load() >= p.rounds[p.cursor] {
-			p.rounds[p.cursor] += 2 // see nudged
-			m.entry, m.round = p.cursor, p.rounds[p.cursor]
+			m.entry, m.round = p.cursor, p.rounds[p.cursor]+2 // see nudged
+			p.rounds[p.cursor] = m.lastRound()
 			return true
 		}
 	}
@@ -80,7 +87,7 @@ func (m *rendezvous) meet() {
 	for word := range b.open[1-side] {
 		for set := b.open[1-side][word].Load(); set != 0; set &= set - 1 {
 			n := &b.posted[1-side][word*64+bits.TrailingZeros64(set)]
-			if n.tag == m.tag && n.send != m.send && (oldest == nil || n.time < oldest.time) {
+			if n.on.tag == m.tag && n.on.send != m.send && (oldest == nil || n.time < oldest.time) {
 				oldest = n
 			}
 		}
@@ -93,56 +100,69 @@ func (m *rendezvous) meet() {
 	var now unix.Timespec
 	_ = unix.ClockGettime(unix.CLOCK_MONOTONIC, &now) // this clock always exists
 	b.latest = max(now.Nano(), b.latest+1)
-	b.posted[side][m.entry] = postedMessage{m.payload, m.tag, m.send, m.entry, m.round, b.latest, m.exported, m.flags}
+	m.time = b.latest
+	b.posted[side][m.entry] = m.postedMessage
 	b.open[side][m.entry/64].Or(1 << (m.entry % 64))
 }
 
-// stepsOf returns the copies of the messages to which this rank came second, in the order in which the peers called,
-// and the waits of the others.
-func (st *streamState) stepsOf(messages []rendezvous) (answers, waits []step) {
+// addSteps adds the copies of the messages to which this rank came second, in the order in which the peers called, and
+// the waits of the others.
+func (st *streamState) addSteps(messages []rendezvous, x *steps) {
 	slices.SortStableFunc(messages, func(a, b rendezvous) int {
 		return cmp.Compare(cmp.Or(a.match, &postedMessage{}).time, cmp.Or(b.match, &postedMessage{}).time)
 	})
 	for i := 0; i < len(messages) && st.err == nil; i++ {
-		m := &messages[i]
-		s, list := step{foreign: m.In.Foreign}, &waits
+		m, stepOf, list := &messages[i], st.awaitAnswer, &x.waits
 		if m.match != nil {
-			s, list = st.answerTo(m), &answers
-		} else if _, s.wait = st.flagsOf(m.pair, m.pair.side, m.entry, m.round, m.flags); m.staged && !m.send {
-			s.dst, s.src, s.bytes = m.Addr, m.exported.Addr, m.Bytes
+			stepOf, list = st.answer, &x.answers
 		}
-		if st.err != nil {
-			return nil, nil
+		s := stepOf(m)
+		if s.foreign = m.In.Foreign; st.err != nil {
+			return
 		} else if st.graph != nil {
 			st.graph.noteWait(s.wait.Cell)
 			s.writes[0] = flagValue{s.wait.Flag, 0}
 		}
-		*list = append(*list, s)
+		*list, x.entangled = append(*list, s), x.entangled || s.Count > 1
 	}
-	return answers, waits
 }
 
-func (st *streamState) answerTo(m *rendezvous) step {
+// awaitAnswer returns the step of a message that has been posted. Whenever the peer is through with a piece, it empties
+// the staging buffer, or fills it with the next.
+func (st *streamState) awaitAnswer(m *rendezvous) step {
+	ready, done := st.flagsOf(m.pair, m.pair.side, &m.postedMessage)
+	s := step{Pieces: kernels.Pieces{Length: m.length, Count: uint32(m.pieces)}, wait: done, signal: ready.plus(1)}
+	if !m.staged {
+		s.Length = 0
+	} else if m.send {
+		s.Dst, s.DstSlots, s.Src, s.Bytes = m.ref.Addr, 1, m.Addr+uintptr(m.length), m.Bytes-m.length
+	} else {
+		s.Src, s.SrcSlots, s.Dst, s.Bytes = m.ref.Addr, 1, m.Addr, m.Bytes
+	}
+	return s
+}
+
+// answer returns the step of a message that the peer has posted.
+func (st *streamState) answer(m *rendezvous) step {
 	p, theirs := m.pair, m.match
-	if !st.check(st.session.agreeOn(&m.transfer, theirs.payload)) {
+	if !st.check(st.session.agreeOn(&m.transfer, theirs.signed)) {
 		return step{}
 	}
-	s := step{dst: m.Addr, bytes: m.Bytes, withPeer: true, acrossGPUs: p.otherGPU, foreign: m.In.Foreign}
-	if s.foreign {
-		if s.dst = m.exported.Addr; !m.send {
-			s.unstage = m.Region
+	s := step{withPeer: true, acrossGPUs: p.otherGPU}
+	addr, err := st.session.device.imports.Resolve(p.process, &theirs.ref)
+	s.Pieces = kernels.Pieces{Dst: m.Addr, Src: addr, SrcSlots: 1, Bytes: m.Bytes, Length: theirs.length, Count: uint32(theirs.pieces)}
+	if st.check(err) && m.send {
+		if s.Dst, s.Src, s.DstSlots, s.SrcSlots = s.Src, s.Dst, 1, 0; m.In.Foreign {
+			s.bounce.Addr, s.bounce.Bytes = m.ref.Addr, m.length
 		}
 	}
-	var err error
-	if s.src, err = st.session.device.imports.Resolve(p.process, &theirs.ref); st.check(err) && m.send {
-		s.dst, s.src = s.src, s.dst
-	}
-	s.wait, s.writes[1] = st.flagsOf(p, 1-p.side, theirs.entry, theirs.round, theirs.flags)
-	if st.graph == nil {
-		s.writes[0] = flagValue{p.done(p.side, m.entry), m.round}
-	} else { // the entries have only served to match the ends
-		p.done(p.side, m.entry).Store(m.round)
-		p.done(1-p.side, theirs.entry).Store(theirs.round)
+	s.wait, s.signal = st.flagsOf(p, 1-p.side, theirs)
+	ready, done := st.flagsOf(p, p.side, &m.postedMessage)
+	s.writes[1], s.writes[2] = done.plus(m.pieces-1), s.signal.plus(theirs.pieces-1)
+	if st.graph != nil { // the entries have only served to match the ends
+		s.writes[1] = flagValue{ready.Flag, 0}
+		p.done(p.side, m.entry).Store(m.lastRound())
+		p.done(1-p.side, theirs.entry).Store(theirs.lastRound())
 	}
 	return s
 }

@@ -47,7 +47,7 @@ func (st *streamState) stagingBuffer(bytes int, sameContext bool) ipc.Ref {
 // clone returns a copy of r in scratch memory.
 func (st *streamState) clone(r mem.Region) mem.Region {
 	stand := st.takeScratch(r.Bytes)
-	st.copy(stand.Addr, r.Addr, r.Bytes)
+	st.load(stand.Addr, r, 0, r.Bytes)
 	return stand
 }
 
@@ -72,6 +72,35 @@ func (st *streamState) takePinned(bytes int) ([]byte, driver.Ptr) {
 		return nil, 0
 	}
 	return b.pages.Mem[offset:][:bytes], b.Addr + driver.Ptr(offset)
+}
+
+const countersPerPage = 64
+
+type counterPage [countersPerPage]mem.Cell
+
+// takeCounters returns n flags between the stream and the host, with the first of so many values that none has reached.
+// They are the same flags each time.
+func (st *streamState) takeCounters(n, values int) (flags []flagValue) {
+	for len(st.counted)*countersPerPage < n {
+		p, err := mem.PinnedPages(st.driver, mem.SizeOf[counterPage]())
+		if !st.check(err) {
+			return nil
+		}
+		p.Hide()
+		st.session.mu.Lock()
+		st.counted = append(st.counted, p)
+		st.session.mu.Unlock()
+	}
+	for i := range n {
+		p := st.counted[i/countersPerPage]
+		if flags = append(flags, flagValue{p.Flag(&mem.Overlay[counterPage](p)[i%countersPerPage]), st.count + 1}); st.graph != nil {
+			st.write(flags[i].Flag, 0)
+		}
+	}
+	if st.graph == nil {
+		st.count += uint64(values)
+	}
+	return flags
 }
 
 // Borrow returns GPU memory with the length and type of v, for the work on s up to the end of a call on c. Release

@@ -32,7 +32,8 @@ type streamState struct {
 	issued   atomic.Uint64
 	queue    queue // consumed by the stream's proxy
 	tasks    chan task
-	nudges   []mem.Level // under the session's lock; see step
+	nudges   []mem.Level  // under the session's lock; see steps
+	counted  []*mem.Pages // likewise; see takeCounters
 
 	mu        sync.Mutex
 	stream    *Stream // changes under both mu and the session's
@@ -46,7 +47,9 @@ type streamState struct {
 	counters  mem.Region      // of the transfer kernel
 	returns   driver.Stream   // zero until a relay needs it
 	onReturns bool            // work goes there, and not to stream
-	returning uint64          // pieces
+	count     uint64          // the highest value of those counters
+	factor    factor
+	returning uint64 // pieces
 	batch     kernels.Batch
 	pacing    pacing
 
@@ -86,7 +89,7 @@ func (s *session) begin(ctx context.Context, stream *Stream, capture driver.Capt
 	s.listen(listenersIn(ctx)) // the driver keeps a call while its queue is full
 	st.mu.Lock()
 	st.issued.Add(1)
-	st.ctx, st.err, st.ended = ctx, nil, false
+	st.ctx, st.err, st.ended, st.factor = ctx, nil, false, factor{}
 	st.pacing.begin(began)
 	st.scratch.rewind(cursor{})
 	st.pinned.rewind(cursor{})
@@ -115,7 +118,7 @@ func (s *session) streamStateOf(stream *Stream, capture driver.Capture) (*stream
 		returned: p.Flag(&page.returned), queue: newQueue(p, &page.done, mem.SizeOf[streamStatePage](), streamStateSlots),
 	}
 	if p.Hide(); capture.ID != 0 {
-		fresh.graph = &graph{capture: capture.ID, peers: map[mem.PagesName]*mem.Pages{}}
+		fresh.graph = &graph{capture: capture.ID, peers: map[mem.PagesName]*mem.Pages{}, ready: map[*mem.Cell]int{}}
 		if fresh.graph.gone, err = s.device.graphs.Watch(capture.Graph); err != nil {
 			return nil, errors.Join(err, p.Close())
 		}
@@ -229,7 +232,7 @@ func (st *streamState) wait(f mem.Flag, value uint64) {
 		st.add(driver.FlagOp{Wait: true, Flag: f.Addr, Value: value})
 		return
 	}
-	if st.session.sharesProcess && !st.await(func() bool { return f.Load() >= value || f.Promised.Load() >= value }) {
+	if st.session.sharesProcess && !st.await(func() bool { return f.Expected(value) }) {
 		return
 	}
 	if f.Load() < value && st.add(driver.FlagOp{Wait: true, Flag: f.Addr, Value: value}) {
@@ -285,6 +288,9 @@ func (st *streamState) folds(spec kernels.Spec, withPeers bool) *kernels.Batch {
 
 func (st *streamState) close() error {
 	err := errors.Join(st.dropScratch(), st.pages.Close())
+	for _, p := range st.counted {
+		err = errors.Join(err, p.Close())
+	}
 	if st.returns != 0 {
 		err = errors.Join(err, st.driver.CloseStream(st.returns))
 	}

@@ -2,34 +2,46 @@ package gpu
 
 import (
 	"cmp"
+	"github.com/tutti/tutti/internal/gpu/driver"
 	"os"
 	"slices"
 	"strconv"
 
-	"github.com/tutti/tutti/internal/elem"
-	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/kernels"
 	"github.com/tutti/tutti/internal/gpu/mem"
 )
 
-// A step is what a stream has left to do for one message: wait for a flag, copy, and write some flags.
-//
-// The steps of an exchange are queued one after the other where that is safe, and are otherwise left to one kernel:
+// A step is what a stream has to do for one message. For each piece it waits for a flag, copies, and writes some flags,
+// as a kernels.Transfer does.
+type step struct {
+	kernels.Pieces
+	wait, signal flagValue
+	writes       [3]flagValue
+	withPeer     bool       // dst or src is a peer's
+	acrossGPUs   bool       // and that peer has another GPU
+	foreign      bool       // the message's buffer is on another GPU, where only a copy reaches it
+	bounce       mem.Region // through which such a buffer is sent
+	next         int        // piece, for runPiece
+}
+
+// waitStep returns a step that only waits.
+func waitStep(f flagValue) step { return step{Pieces: kernels.Whole(0, 0, 0), wait: f} }
+
+// steps are those of an exchange. They are queued one after the other where that is safe, and are otherwise left to one
+// kernel:
 //   - A stream's wait blocks its hardware queue, and with it other streams. A waiting kernel does not, as long as
 //     nothing but events follows it on its stream. So the kernel also ends the call.
 //   - A peer may reach its end of one message only by way of another. The kernel takes them in any order.
 //
 // A waiting kernel keeps its process's turn on a shared GPU. There the stream first waits for all the flags to be
 // nudged, which is less than they are raised to, and what the watcher raises them to if nothing moves.
-type step struct {
-	wait       flagValue
-	dst, src   driver.Ptr
-	bytes      int
-	writes     [2]flagValue
-	withPeer   bool       // dst or src is a peer's
-	acrossGPUs bool       // and that peer has another GPU
-	foreign    bool       // the message's buffer is on another GPU, where only a copy reaches it
-	unstage    mem.Region // that buffer, if dst stands for it
+type steps struct {
+	first   []step // wait for nobody
+	answers []step // copy for peers that have called first
+	waits   []step // for those that will call later, and for the network
+
+	inKernel  bool // all of them, in one launch
+	entangled bool // some peer needs a piece of one message, whatever becomes of the others
 }
 
 // A flagValue is a flag, or none, with a value.
@@ -39,6 +51,9 @@ type flagValue struct {
 }
 
 func (f flagValue) forKernel() kernels.Flag { return kernels.Flag{Addr: f.Addr, Value: f.value} }
+
+// plus returns the flag with its value for piece k.
+func (f flagValue) plus(k int) flagValue { return flagValue{f.Flag, f.value + uint64(k)} }
 
 func nudged(value uint64) uint64 { return value - 1 }
 
@@ -70,31 +85,35 @@ func (st *streamState) mustNotBlock(transfers []transfer) bool {
 }
 
 func (st *streamState) mayWaitInKernel() bool {
-	return st.session.device.server == nil && !st.session.sharesProcess
+	return st.session.device.server == nil && (!st.session.sharesProcess || st.graph != nil)
 }
 
-// runSteps queues the last of a call's work: the answers, which copy for peers that have called first, and the waits
-// for those that will call later.
-func (st *streamState) runSteps(answers, waits []step, mustNotBlock bool) {
-	if all := slices.Concat(answers, waits); mustNotBlock || len(answers) > 1 && !st.session.sharesGPU.Load() && st.fitKernel(all) {
+// runFirst queues the first steps, unless the kernel is to have them.
+func (st *streamState) runFirst(x *steps) {
+	if !x.inKernel {
+		st.runInOrder(x.first)
+		x.first = nil
+		st.flush()
+	}
+}
+
+// runSteps queues the last of an exchange's work.
+func (st *streamState) runSteps(x *steps) {
+	switch all := slices.Concat(x.first, x.answers, x.waits); {
+	case x.inKernel || x.entangled && st.fitKernel(all):
 		st.runInKernel(all, st.session.blocks(true), !st.goesOn)
-		return
+	case x.entangled && st.graph == nil:
+		st.runAsReady(all)
+	case len(x.answers) > 1 && st.fitKernel(x.answers):
+		for _, s := range x.answers {
+			st.wait(s.wait.Flag, nudged(s.wait.value))
+			st.noteNudge(mem.Level{Cell: s.wait.Cell, Value: nudged(s.wait.value)})
+		}
+		st.runInKernel(x.answers, cmp.Or(st.session.blocks(!st.session.sharesGPU.Load()), 2*st.driver.Info().Multiprocessors), false)
+		st.runInOrder(x.waits)
+	default:
+		st.runInOrder(all)
 	}
-	st.answer(answers)
-	st.runInOrder(waits)
-}
-
-// answer queues steps that must not depend on their order.
-func (st *streamState) answer(steps []step) {
-	if len(steps) < 2 || !st.fitKernel(steps) {
-		st.runInOrder(steps)
-		return
-	}
-	for _, s := range steps {
-		st.wait(s.wait.Flag, nudged(s.wait.value))
-		st.noteNudge(mem.Level{Cell: s.wait.Cell, Value: nudged(s.wait.value)})
-	}
-	st.runInKernel(steps, cmp.Or(st.session.blocks(!st.session.sharesGPU.Load()), 2*st.driver.Info().Multiprocessors), false)
 }
 
 func (st *streamState) fitKernel(steps []step) bool {
@@ -103,19 +122,56 @@ func (st *streamState) fitKernel(steps []step) bool {
 
 func (st *streamState) runInOrder(steps []step) {
 	for _, s := range steps {
-		if st.wait(s.wait.Flag, s.wait.value); !s.withPeer {
-			st.copy(s.dst, s.src, s.bytes)
-		} else if st.flush() { // a kernel, for its abort flag
-			batch := st.folds(kernels.Spec{In: elem.Uint8, Out: elem.Uint8}, s.acrossGPUs)
-			batch.Add([]driver.Ptr{s.dst}, []driver.Ptr{s.src}, s.bytes)
-			st.check(batch.End())
+		for st.runPiece(&s) {
 		}
-		for _, w := range s.writes {
-			if w.Cell != nil {
-				st.write(w.Flag, w.value)
-			}
+	}
+}
+
+// runAsReady has the host do the kernel's waiting, and queue each piece once its flag is there or promised.
+func (st *streamState) runAsReady(steps []step) {
+	var i int
+	ready := func(s step) bool { return s.wait.Cell == nil || s.wait.Expected(s.wait.plus(s.next).value) }
+	for len(steps) > 0 && st.await(func() bool { i = slices.IndexFunc(steps, ready); return i >= 0 }) {
+		if !st.runPiece(&steps[i]) {
+			steps = slices.Delete(steps, i, i+1)
 		}
-		st.copy(s.unstage.Addr, s.dst, s.unstage.Bytes)
+	}
+}
+
+// runPiece queues a step's next piece, and reports whether there is another.
+func (st *streamState) runPiece(s *step) bool {
+	if s.wait.Cell != nil {
+		st.wait(s.wait.Flag, s.wait.plus(s.next).value)
+	}
+	switch dst, src, bytes := s.At(s.next); {
+	case s.bounce.Bytes > 0:
+		for at := 0; at < bytes; at += s.bounce.Bytes {
+			st.copy(s.bounce.Addr, src+driver.Ptr(at), min(s.bounce.Bytes, bytes-at))
+			st.copyInKernel(dst+driver.Ptr(at), s.bounce.Addr, min(s.bounce.Bytes, bytes-at), s.acrossGPUs)
+		}
+	case s.withPeer && !s.foreign:
+		st.copyInKernel(dst, src, bytes, s.acrossGPUs)
+	default:
+		st.copy(dst, src, bytes)
+	}
+	writes := s.writes
+	if s.next++; s.next < int(s.Count) {
+		writes = [3]flagValue{s.signal.plus(s.next - 1)}
+	}
+	for _, w := range writes {
+		if w.Cell != nil {
+			st.write(w.Flag, w.value)
+		}
+	}
+	return s.next < int(s.Count) && st.err == nil
+}
+
+// copyInKernel is a copy that heeds the abort flag.
+func (st *streamState) copyInKernel(dst, src driver.Ptr, bytes int, acrossGPUs bool) {
+	if st.flush() {
+		batch := st.folds(kernels.Bytes, acrossGPUs)
+		batch.Add([]driver.Ptr{dst}, []driver.Ptr{src}, bytes)
+		st.check(batch.End())
 	}
 }
 
@@ -127,22 +183,26 @@ func (st *streamState) runInKernel(steps []step, blocks int, last bool) {
 			st.check(st.driver.Zero(st.stream.handle, st.counters.Addr, st.counters.Bytes))
 		}
 	}
-	for ; len(steps) > 0 && st.flush(); steps = steps[min(len(steps), kernels.MaxTransfers):] {
-		w := &kernels.Transfers{AbortFlag: st.session.abortFlag, Counters: st.counters.Addr, Count: min(len(steps), kernels.MaxTransfers)}
-		for i, s := range steps[:w.Count] {
-			w.List[i] = kernels.Transfer{
-				Wait: s.wait.forKernel(), Dst: s.dst, Src: s.src, Bytes: s.bytes,
-				Writes: [2]kernels.Flag{s.writes[0].forKernel(), s.writes[1].forKernel()},
+	for ; len(steps) > 0; steps = steps[min(len(steps), kernels.MaxTransfers):] {
+		list := make([]kernels.Transfer, min(len(steps), kernels.MaxTransfers))
+		w := &kernels.Transfers{AbortFlag: st.session.abortFlag, Counters: st.counters.Addr, Table: st.takeScratch(kernels.TableBytes(len(list))).Addr}
+		if !st.flush() {
+			return
+		}
+		for i, s := range steps[:len(list)] {
+			list[i] = kernels.Transfer{Wait: s.wait.forKernel(), Pieces: s.Pieces, Signal: s.signal.forKernel()}
+			for j, f := range s.writes {
+				list[i].Writes[j] = f.forKernel()
 			}
-			if st.graph == nil {
-				st.noteWait(s.wait.Flag, s.wait.value)
+			if st.graph == nil && s.wait.Cell != nil {
+				st.noteWait(s.wait.Flag, s.wait.plus(int(s.Count)-1).value)
 			}
 		}
-		ends := last && w.Count == len(steps)
+		ends := last && len(list) == len(steps)
 		if ends {
 			w.Ending = st.kernelEnding(st.counters.Addr + kernels.CounterBytes)
 		}
-		if st.check(d.kernels.Transfer(st.stream.handle, w, blocks)) && ends {
+		if st.check(d.kernels.Transfer(st.stream.handle, w, list, blocks)) && ends {
 			st.endInKernel()
 		}
 	}

@@ -1,2 +1,2 @@
-// Package coll lowers a collective among the ranks of a team to the moves of kernels. It only computes addresses.
+// Package coll lowers the moves that package plan gives a collective to those of a team's kernels. It only computes addresses.
 package coll

@@ -1,6 +1,11 @@
 package coll
 
-import "github.com/tutti/tutti/internal/gpu/driver"
+import (
+	"slices"
+
+	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/plan"
+)
 
 // An Operand is a local rank's buffer in a pass.
 type Operand struct {
@@ -15,73 +20,70 @@ type batch interface {
 
 // AddMoves adds this worker's share of a piece of a pass, whose operands are in t, to a batch.
 func (t *Layout) AddMoves(b batch, p *Pass, piece Window, workers RankSet) {
-	dst, src := t.Dst[:len(t.LocalRanks)], t.Src[:len(t.LocalRanks)]
-	if p.Rails == 0 {
-		t.addWindow(b, p, piece, workers, dst, src)
-	}
-	for i := range p.Rails {
-		rail := p.Rail(i)
-		common := Window{max(rail.From, piece.From), min(rail.To, piece.To)}
-		if common.Length() <= 0 {
-			continue
-		} else if p.Inward {
-			dst[i].Holds = rail
-			t.addWindow(b, p, common, workers, dst[i:i+1], src)
-		} else {
-			src[i].Holds = rail
-			t.addWindow(b, p, common, workers, dst, src[i:i+1])
+	for rail := range max(p.Rails, 1) {
+		holds := p.Rail(rail)
+		if p.Inward {
+			t.Dst[rail].Holds = holds
+		} else if p.Outward() {
+			t.Src[rail].Holds = holds
+		}
+		if common := (Window{max(holds.From, piece.From), min(holds.To, piece.To)}); common.Length() > 0 {
+			t.addWindow(b, p, common, workers, rail)
 		}
 	}
 }
 
-func (t *Layout) addWindow(b batch, p *Pass, w Window, workers RankSet, dst, src []Operand) {
-	// A buffer with one block has it where one with many has its first.
+// addWindow lowers the part that each move has in a window of a rail.
+func (t *Layout) addWindow(b batch, p *Pass, w Window, workers RankSet, rail int) {
 	addresses := func(list []driver.Ptr, operands []Operand, block, size int) []driver.Ptr {
 		for _, o := range operands {
 			if o.Addr != 0 {
-				list = append(list, o.Addr+driver.Ptr((p.Blocks.Before(block, o.Holds)+w.From-o.Holds.From)*size))
+				list = append(list, o.Addr+driver.Ptr((p.Before(block, o.Holds)+w.From-o.Holds.From)*size))
 			}
 		}
 		return list
 	}
-	add := func(dst []Operand, dstBlock int, src []Operand, srcBlock, count int) {
-		if srcs := addresses(t.space[1][:0], src, srcBlock, p.Spec.In.Size()); len(srcs) > 0 {
-			b.Add(addresses(t.space[0][:0], dst, dstBlock, p.Spec.Out.Size()), srcs, w.Clip(count))
-		}
-	}
-	switch p.Shape {
-	case Whole:
+	moves := p.Moves(p.Ranks)
+	if moves == 1 {
 		w = w.share(workers.Place(t.Me), workers.Size())
-		add(dst, 0, src, 0, p.Blocks.Count)
-	case Blockwise:
-		for rank := workers.Place(t.Me); rank < p.Ranks; rank += workers.Size() {
-			add(dst, rank, src, rank, p.Blocks.Of(rank))
-		}
 	}
-	for i, m := range t.LocalRanks {
-		if !t.serves(i, workers) {
+	for i := range moves {
+		m := p.Move(p.Ranks, i)
+		if moves > 1 && !t.serves(i*p.Ranks/moves, workers) {
 			continue
 		}
-		switch count := p.Blocks.Of(m.Rank); p.Shape {
-		case collect:
-			add(dst, m.Rank, src[i:i+1], 0, count)
-		case distribute:
-			add(dst[i:i+1], 0, src, m.Rank, count)
-		case Transpose:
-			for j, to := range t.LocalRanks {
-				add(dst[j:j+1], m.Rank, src[i:i+1], to.Rank, count)
-			}
+		dst, src := t.of(&t.Dst, m.To), t.of(&t.Src, m.From)
+		if p.Inward {
+			dst, m.DstBlock = t.Dst[rail:][:1], m.Block()
+		} else if p.Outward() {
+			src, m.SrcBlock = t.Src[rail:][:1], m.Block()
+		}
+		if srcs := addresses(t.space[1][:0], src, m.SrcBlock, p.Spec.In.Size()); len(srcs) > 0 {
+			b.Add(addresses(t.space[0][:0], dst, m.DstBlock, p.Spec.Out.Size()), srcs, w.Clip(m.Count))
 		}
 	}
 }
 
-// serves reports whether this worker moves a local rank's block: the worker on that local rank's GPU does, if there is
-// one.
-func (t *Layout) serves(localRank int, workers RankSet) bool {
-	if local := t.LocalRanks[localRank].GPU; workers.Has(local) {
-		return local == t.Me
+// of returns the operands that the team has at one end of a move.
+func (t *Layout) of(operands *[MaxLocalRanks]Operand, rank int) []Operand {
+	if rank == plan.Every {
+		return operands[:len(t.LocalRanks)]
+	} else if i, ok := t.find(rank); ok {
+		return operands[i:][:1]
 	}
-	return localRank%workers.Size() == workers.Place(t.Me)
+	return nil
+}
+
+func (t *Layout) find(rank int) (localRank int, ok bool) {
+	return slices.BinarySearchFunc(t.LocalRanks, rank, func(m LocalRank, rank int) int { return m.Rank - rank })
+}
+
+// serves reports whether this worker moves a rank's block: the worker on that rank's GPU does, if there is one.
+func (t *Layout) serves(rank int, workers RankSet) bool {
+	if i, ok := t.find(rank); ok && workers.Has(t.LocalRanks[i].GPU) {
+		return t.LocalRanks[i].GPU == t.Me
+	}
+	return rank%workers.Size() == workers.Place(t.Me)
 }
 
 // Runs visits the runs of bytes that a piece has in one of this local rank's buffers, which holds a window, with their
@@ -89,13 +91,13 @@ func (t *Layout) serves(localRank int, workers RankSet) bool {
 func (t *Layout) Runs(p *Pass, holds, piece Window, blocked bool, size int, visit func(at, staged driver.Ptr, bytes int)) {
 	switch {
 	case !blocked:
-		visit(driver.Ptr((piece.From-holds.From)*size), 0, piece.Clip(p.Blocks.Of(t.LocalRanks[t.Me].Rank))*size)
-	case piece.From == holds.From && piece.To >= min(holds.To, p.Blocks.Longest()):
-		visit(0, 0, p.Blocks.Before(p.Ranks, piece)*size)
+		visit(driver.Ptr((piece.From-holds.From)*size), 0, piece.Clip(p.CountOf(t.LocalRanks[t.Me].Rank))*size)
+	case piece.From == holds.From && p.Elements(piece) == p.Elements(holds):
+		visit(0, 0, p.Before(p.Ranks, piece)*size)
 	default:
 		for rank := range p.Ranks {
-			at, staged := p.Blocks.Before(rank, holds)+piece.From-holds.From, p.Blocks.Before(rank, piece)
-			visit(driver.Ptr(at*size), driver.Ptr(staged*size), piece.Clip(p.Blocks.Of(rank))*size)
+			at, staged := p.Before(rank, holds)+piece.From-holds.From, p.Before(rank, piece)
+			visit(driver.Ptr(at*size), driver.Ptr(staged*size), piece.Clip(p.CountOf(rank))*size)
 		}
 	}
 }
@@ -103,25 +105,21 @@ func (t *Layout) Runs(p *Pass, holds, piece Window, blocked bool, size int, visi
 // AddPulls adds the moves that give this local rank its results for a piece, out of a slot of all local ranks' buffers.
 // A slot has room for a piece of each rail.
 func (t *Layout) AddPulls(b batch, p *Pass, results driver.Ptr, buffers []driver.Ptr, slot driver.Ptr, room int, piece func(rail int) Window) {
-	dst, src := t.Dst[:len(t.LocalRanks)], t.Src[:len(t.LocalRanks)]
-	clear(dst)
-	dst[t.Me] = Operand{results, Everything}
+	clear(t.Dst[:len(t.LocalRanks)])
+	t.Dst[t.Me] = Operand{results, Everything}
 	if p.Outward() {
 		for rail := range p.Rails {
-			clear(src)
-			src[rail] = Operand{buffers[rail] + slot, piece(rail)}
-			t.addWindow(b, p, piece(rail), 1<<t.Me, dst, src)
+			t.Src[rail] = Operand{buffers[rail] + slot, piece(rail)}
+			t.addWindow(b, p, piece(rail), 1<<t.Me, rail)
 		}
 		return
 	}
 	rail := 0
 	if p.Inward {
-		rail, dst[t.Me].Holds = t.Me, p.Rail(t.Me)
+		rail, t.Dst[t.Me].Holds = t.Me, p.Rail(t.Me)
 	}
-	for i, m := range t.LocalRanks {
-		if src[i] = (Operand{}); !p.Rooted || m.Rank == p.Root {
-			src[i] = Operand{buffers[i] + slot + driver.Ptr(rail*room), piece(rail)}
-		}
+	for i := range t.LocalRanks {
+		t.Src[i] = Operand{buffers[i] + slot + driver.Ptr(rail*room), piece(rail)}
 	}
-	t.addWindow(b, p, piece(rail), 1<<t.Me, dst, src)
+	t.addWindow(b, p, piece(rail), 1<<t.Me, rail)
 }

@@ -3,26 +3,37 @@ package coll
 import (
 	"math"
 
+	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu/kernels"
 	"github.com/tutti/tutti/internal/plan"
 )
 
-// A Pass is one fused step of a team. Local ranks that have no source or no destination in it post none.
+// A Pass is the moves of a call, or half of each, as one fused step of a team. Local ranks that have no source or no
+// destination in it post none.
 type Pass struct {
-	Shape  shape
+	plan.Request
 	Spec   kernels.Spec
-	Blocks blocks
-	Ranks  int    // of the communicator, and so how many blocks there are
+	Ranks  int    // of the communicator
 	Window Window // the part of each block that moves
-	Rooted bool   // only the root has a source
-	Root   int
-	Last   bool // nothing follows it in its call
+	Last   bool   // nothing follows it in its call
 
-	// Between teams, and in a pass that is made in two halves, the window is cut into so many rails. One side of the pass is then
-	// the buffers of the first local ranks, each of which holds just its rail: the destinations if inward is set, and
-	// else the sources.
+	// Between teams, and in a call that is made in two halves, the window is cut into so many rails. One end of each
+	// move is then in the buffers of the first local ranks, which hold their rail of every block: the destination if
+	// Inward is set, and else the source.
 	Rails  int
 	Inward bool
+}
+
+// PassOf returns the one pass in which a team of all ranks would make a call.
+func PassOf(r *plan.Request, ranks int) Pass {
+	p := Pass{Request: *r, Spec: kernels.Spec{In: r.Type, Out: r.Type, Op: r.Op}, Ranks: ranks, Window: Window{To: r.Count}}
+	if r.Op == elem.Avg {
+		p.Spec.Divide = ranks
+	}
+	for _, n := range r.Counts {
+		p.Window.To = max(p.Window.To, n)
+	}
+	return p
 }
 
 // Outward reports whether the sources are those that hold a rail each.
@@ -31,49 +42,35 @@ func (p *Pass) Outward() bool { return p.Rails > 0 && !p.Inward }
 // Rail returns one rail's share of the window, or all of that if there are no rails.
 func (p *Pass) Rail(i int) Window { return p.Window.share(i, max(p.Rails, 1)) }
 
-// A shape says which sources go to which destinations.
-type shape uint8
-
-const (
-	Whole      shape = iota // all sources, folded, to all destinations
-	collect                 // each local rank's source to its rank's block of all destinations
-	distribute              // each local rank's block of all sources, folded, to its destination
-	Transpose               // block j of local rank i's source to block i of local rank j's destination
-	Blockwise               // as whole, for each block
-)
-
 // Blocked reports whether the destinations, and the sources, have a block for each rank.
-func (s shape) Blocked() (dst, src bool) {
-	return s != Whole && s != distribute, s != Whole && s != collect
+func (p *Pass) Blocked() (dst, src bool) {
+	dstExtent, srcExtent := p.Operation.Extents(true)
+	some := p.Operation.HasBlocks()
+	return dstExtent == plan.AllBlocks || some && p.Inward, srcExtent == plan.AllBlocks || some && p.Outward()
 }
 
-// blocks gives the elements of each rank's block: count, unless there is a list.
-type blocks struct {
-	Count  int
-	counts []int
-}
-
-func (b blocks) Of(rank int) int {
-	if b.counts == nil {
-		return b.Count
+// Blocks returns how many the longer buffer has.
+func (p *Pass) Blocks() int {
+	if p.Operation.HasBlocks() {
+		return p.Ranks
 	}
-	return b.counts[rank]
+	return 1
 }
 
-func (b blocks) Longest() int {
-	longest := b.Count
-	for _, n := range b.counts {
-		longest = max(longest, n)
+// CountOf returns the elements of a rank's block.
+func (p *Pass) CountOf(rank int) int {
+	if p.Uneven {
+		return p.Counts[rank]
 	}
-	return longest
+	return p.Count
 }
 
-// Before returns the elements that a window has in the blocks of all lower ranks.
-func (b blocks) Before(rank int, w Window) (sum int) {
-	if b.counts == nil {
-		return w.Clip(b.Count) * rank
+// Before returns the elements that a window has in all blocks before one.
+func (p *Pass) Before(block int, w Window) (sum int) {
+	if !p.Uneven {
+		return w.Clip(p.Count) * block
 	}
-	for _, n := range b.counts[:rank] {
+	for _, n := range p.Counts[:block] {
 		sum += w.Clip(n)
 	}
 	return sum
@@ -106,38 +103,7 @@ const Unit = 256
 func (w Window) share(i, n int) Window { return w.Part(i, (w.Parts(n)+Unit-1)/Unit*Unit) }
 
 // Elements returns how many a window has in all blocks.
-func (p *Pass) Elements(w Window) int {
-	if p.Shape == Whole {
-		return p.Blocks.Before(1, w)
-	}
-	return p.Blocks.Before(p.Ranks, w)
-}
+func (p *Pass) Elements(w Window) int { return p.Before(p.Blocks(), w) }
 
 // LengthFor returns the length of the windows whose elements, of a size, take at most so many bytes.
-func (p *Pass) LengthFor(bytes, size int) int {
-	if p.Shape != Whole {
-		size *= p.Ranks
-	}
-	return max(bytes/size/Unit*Unit, Unit)
-}
-
-// ShapeOf returns how an operation's blocks move.
-func ShapeOf(o plan.Operation) shape {
-	switch dst, src := o.Extents(true); {
-	case dst == plan.AllBlocks && src == plan.AllBlocks:
-		return Transpose
-	case dst == plan.AllBlocks:
-		return collect
-	case src == plan.AllBlocks:
-		return distribute
-	}
-	return Whole
-}
-
-// BlocksOf returns those of a call.
-func BlocksOf(r *plan.Request) blocks {
-	if r.Uneven {
-		return blocks{counts: r.Counts}
-	}
-	return blocks{Count: r.Count}
-}
+func (p *Pass) LengthFor(bytes, size int) int { return max(bytes/size/p.Blocks()/Unit*Unit, Unit) }

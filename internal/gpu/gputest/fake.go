@@ -159,7 +159,7 @@ func (f *Fake) Alloc(bytes int) (driver.Ptr, error) {
 	return f.add(mem, file), nil
 }
 
-// remove takes a block away, once all streams are idle. No work can be queued meanwhile.
+// remove takes a block away, once all streams are idle. Only Flags can be queued meanwhile.
 func (f *Fake) remove(p driver.Ptr) *block {
 	f.freeing.Lock()
 	defer f.freeing.Unlock()
@@ -252,6 +252,10 @@ func (f *Fake) queue(s driver.Stream) *queue {
 func (f *Fake) run(s driver.Stream, work func()) error {
 	f.freeing.Lock()
 	defer f.freeing.Unlock()
+	return f.runUnlocked(s, work)
+}
+
+func (f *Fake) runUnlocked(s driver.Stream, work func()) error {
 	if g := f.captureOf(s); g != nil {
 		g.work = append(g.work, work)
 		return nil
@@ -325,7 +329,7 @@ func (f *Fake) Download(s driver.Stream, dst []byte, src driver.Ptr) error {
 
 func (f *Fake) Flags(s driver.Stream, ops []driver.FlagOp) error {
 	ops = slices.Clone(ops)
-	return f.run(s, func() {
+	return f.runUnlocked(s, func() {
 		for _, op := range ops {
 			if op.Wait {
 				f.reach(op.Flag, op.Value)

@@ -57,7 +57,7 @@ func fold(f *Fake, name string, grid driver.Grid, params []byte) {
 	w := &buffer.As[kernels.Work](params)[0]
 	open := f.Word(w.AbortFlag.Addr).Load() != w.AbortFlag.Key
 	if w.Barrier.State != 0 {
-		meet(f, &w.Barrier, open)
+		open, w.Ending.Hold = meet(f, w, open), kernels.Flag{}
 	}
 	defer end(f, &w.Ending)
 	if !open || w.Words[0] == 0 {
@@ -79,7 +79,11 @@ func fold(f *Fake, name string, grid driver.Grid, params []byte) {
 		}
 		var srcs []reduce.Source
 		var dsts [][]byte
-		for _, p := range move[1 : 1+w.Sources] {
+		for i, p := range move[1 : 1+w.Sources] {
+			if i == 1 && w.Scalar {
+				srcs = append(srcs, reduce.Source{Data: slices.Repeat(f.Bytes(p, kernels.ScalarBytes), count*in.Size()/kernels.ScalarBytes+1)})
+				continue
+			}
 			srcs = append(srcs, reduce.Source{Data: f.Bytes(p, count*in.Size()), Wide: in.Size() > out.Size()})
 		}
 		for _, p := range move[1+w.Sources:] {
@@ -97,15 +101,31 @@ func fold(f *Fake, name string, grid driver.Grid, params []byte) {
 
 func transfer(f *Fake, _ string, _ driver.Grid, params []byte) {
 	w := &buffer.As[kernels.Transfers](params)[0]
+	list := w.List[:w.Listed]
+	if listed := buffer.Raw(list); w.Count == 0 {
+		copy(f.Bytes(w.Table, len(listed)), listed)
+		return
+	} else if w.Table != 0 {
+		list = buffer.As[kernels.Transfer](f.Bytes(w.Table, kernels.TableBytes(int(w.Count))))
+	}
 	var all sync.WaitGroup
-	for _, t := range w.List[:w.Count] {
+	for _, t := range list {
 		all.Go(func() {
-			if f.reach(t.Wait.Addr, t.Wait.Value); t.Bytes > 0 && f.Word(w.AbortFlag.Addr).Load() != w.AbortFlag.Key {
-				copy(f.Bytes(t.Dst, t.Bytes), f.Bytes(t.Src, t.Bytes))
-			}
-			for _, flag := range t.Writes {
-				if flag.Addr != 0 {
-					f.Word(flag.Addr).Store(flag.Value)
+			for k := range uint64(t.Count) {
+				if t.Wait.Addr != 0 {
+					f.reach(t.Wait.Addr, t.Wait.Value+k)
+				}
+				if dst, src, bytes := t.At(int(k)); bytes > 0 && f.Word(w.AbortFlag.Addr).Load() != w.AbortFlag.Key {
+					copy(f.Bytes(dst, bytes), f.Bytes(src, bytes))
+				}
+				writes := t.Writes[:]
+				if k+1 < uint64(t.Count) {
+					writes = []kernels.Flag{{Addr: t.Signal.Addr, Value: t.Signal.Value + k}}
+				}
+				for _, flag := range writes {
+					if flag.Addr != 0 {
+						f.Word(flag.Addr).Store(flag.Value)
+					}
 				}
 			}
 		})
@@ -114,19 +134,26 @@ func transfer(f *Fake, _ string, _ driver.Grid, params []byte) {
 	end(f, &w.Ending)
 }
 
-func meet(f *Fake, b *kernels.Barrier, copies bool) {
-	if copies && b.Bytes > 0 {
-		copy(f.Bytes(b.Dst, int(b.Bytes)), f.Bytes(b.Src, int(b.Bytes)))
-	}
-	for rank := range driver.Ptr(b.Ranks) {
-		peer := driver.Ptr(f.Word(b.State + kernels.BarrierPeers + 8*rank).Load())
-		f.Word(peer + 8*driver.Ptr(b.Me)).Store(b.Number)
-	}
-	for rank := range driver.Ptr(b.Ranks) {
-		for i := 0; f.Word(b.State+8*rank).Load() < b.Number && f.Word(b.Hold).Load() <= 1 && f.Err() == nil; i++ {
-			pause(i)
+func meet(f *Fake, w *kernels.Work, open bool) bool {
+	b := &w.Barrier
+	if open && f.Word(b.Hold).Load() == 1 {
+		if b.Bytes > 0 {
+			copy(f.Bytes(b.Dst, int(b.Bytes)), f.Bytes(b.Src, int(b.Bytes)))
+		}
+		for rank := range driver.Ptr(b.Ranks) {
+			peer := driver.Ptr(f.Word(b.State + kernels.BarrierPeers + 8*rank).Load())
+			f.Word(peer + 8*driver.Ptr(b.Me)).Store(b.Number)
 		}
 	}
+	for rank := range driver.Ptr(b.Ranks) {
+		for i := 0; f.Word(b.State+8*rank).Load() < b.Number; i++ {
+			if pause(i); f.Word(b.Hold).Load() > 1 || f.Err() != nil {
+				f.Word(w.AbortFlag.Addr).Store(w.AbortFlag.Key)
+				return false
+			}
+		}
+	}
+	return true
 }
 
 func end(f *Fake, e *kernels.Ending) {

@@ -37,12 +37,13 @@ __device__ bool is_last(u32* counter) {
   return last;
 }
 
-// All threads of the grid call end.
-__device__ void end(const Ending& e) {
+// All threads of the grid call end. Only this GPU reads the results on the strength of the finished flag.
+__device__ void end(const Ending& e, bool holds) {
   if (!e.finished.at) return;
   __syncthreads();
   if (threadIdx.x == 0 && is_last(e.counter)) {
-    while (!reached(e.hold)) __nanosleep(1000);
-    write(e.finished);
+    while (holds && !reached(e.hold)) __nanosleep(1000);
+    __threadfence();
+    *(volatile u64*)e.finished.at = e.finished.value;
   }
 }

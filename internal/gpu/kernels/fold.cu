@@ -26,13 +26,13 @@ struct Barrier {
 };
 
 struct Work {
-  const u64* abort_flag;  // the launch moves nothing if this holds key
+  u64* abort_flag;  // the launch moves nothing if this holds key
   u64 key;
   u32 divide;
   u16 sources, destinations;
   Type in, out;
   Op op;
-  bool is_signed;
+  bool is_signed, scalar;
   Barrier barrier;
   Ending ending;
   u64 words[113];  // for each move: its count, its sources, its destinations
@@ -76,22 +76,32 @@ __device__ void store(u64 p, u32 bytes, uint4 v) {
 }
 
 // The first block copies and signals, and all blocks wait. None depends on any but the first, so a grid of any size will
-// do. After a failure the host ends the wait, through a word of its own memory, which is too slow to read at each poll.
-__device__ void meet(const Barrier& b, bool copies) {
+// do. A rank that has failed signals nothing. So a barrier that is passed proves the data good, and one that is not holds
+// the stream. The host ends that wait through a word of its own memory, which is too slow to read at each poll.
+__device__ bool meet(const Work& w) {
+  const Barrier& b = w.barrier;
   const u32 mine = threadIdx.x;
   if (blockIdx.x == 0 && blockIdx.y == 0) {
+    // These four loads are in flight together.
+    const u64 hold = mine == 0 ? *b.hold : 1, key = __ldg(w.abort_flag);
     BarrierState* peer = mine < b.ranks ? b.state->peers[mine] : nullptr;
-    for (u32 at = 16 * mine; copies && at < b.bytes; at += 16 * blockDim.x) {
-      const u32 n = min(b.bytes - at, 16u);
-      store(b.dst + at, n, load(b.src + at, n));
+    u32 at = 16 * mine;
+    uint4 data = at < b.bytes ? load(b.src + at, min(b.bytes - at, 16u)) : uint4{};
+    if (__syncthreads_and(hold == 1 && key != w.key)) {
+      while (at < b.bytes) {
+        store(b.dst + at, min(b.bytes - at, 16u), data);
+        if ((at += 16 * blockDim.x) < b.bytes) data = load(b.src + at, min(b.bytes - at, 16u));
+      }
+      __syncthreads();
+      if (peer) write({peer->reached + b.me, b.number});
     }
-    __syncthreads();
-    if (peer) write({peer->reached + b.me, b.number});
   }
+  bool released = false;
   if (mine < b.ranks) {
-    for (u32 polls = 1; !reached({b.state->reached + mine, b.number}) && (polls % 1024 || *b.hold <= 1);) polls++;
+    for (u32 polls = 1; !released && !reached({b.state->reached + mine, b.number}); polls++) released = polls % 1024 == 0 && *b.hold > 1;
   }
-  __syncthreads();
+  if (released) *w.abort_flag = w.key;  // in case the host could not
+  return !__syncthreads_or(released);
 }
 
 // A format F says how F::N elements are decoded, combined and encoded, and how many bytes one takes.
@@ -104,7 +114,7 @@ __device__ void fold(const Work& w) {
   for (u64 at = (u64(blockIdx.x) * blockDim.x + threadIdx.x) * F::N; at < count; at += stride) {
     const u32 n = min(count - at, u64(F::N));
     uint4 first = load(src[0] + at * in, n * in), next = first;
-    if (w.sources > 1) next = load(src[1] + at * in, n * in);
+    if (w.sources > 1) next = load(src[1] + (w.scalar ? 0 : at * in), n * in);
     F sum(w, first);
 #pragma unroll 1
     for (u32 s = 2; s <= w.sources; s++) {
@@ -281,10 +291,8 @@ struct Mixed : Floats<float, 4> {
 
 template <class F>
 __device__ void run(const Work& w) {
-  const bool open = __ldg(w.abort_flag) != w.key;
-  if (w.barrier.state) meet(w.barrier, open);
-  if (open) fold<F>(w);
-  end(w.ending);
+  if (w.barrier.state ? meet(w) : __ldg(w.abort_flag) != w.key) fold<F>(w);
+  end(w.ending, !w.barrier.state);
 }
 
 // The bounds keep a thread to 40 registers, so that a multiprocessor holds 1,536.

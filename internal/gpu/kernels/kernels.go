@@ -51,7 +51,7 @@ type Work struct {
 	Sources, Destinations uint16
 	In, Out               elem.Type
 	Op                    elem.Op
-	Signed                bool
+	Signed, Scalar        bool
 	Barrier               Barrier
 	Ending                Ending
 	Words                 [113]uintptr // for each move: its count, its sources, its destinations
@@ -80,8 +80,15 @@ func Load(d driver.Driver) (*Set, error) {
 type Spec struct {
 	In, Out elem.Type
 	Op      elem.Op
-	Divide  int // the result is divided by this, unless it is zero
+	Divide  int  // the result is divided by this, unless it is zero
+	Scalar  bool // the second source is one element, repeated to fill ScalarBytes
 }
+
+// Bytes is the Spec of a plain copy.
+var Bytes = Spec{In: elem.Uint8, Out: elem.Uint8}
+
+// ScalarBytes is the size of a scalar source.
+const ScalarBytes = 16
 
 // A Batch gathers moves into as few launches as their parameters allow.
 type Batch struct {
@@ -112,7 +119,7 @@ func (b *Batch) Begin(set *Set, stream driver.Stream, spec Spec, abort AbortFlag
 	}
 	w := &b.work
 	w.AbortFlag, w.Divide, w.In, w.Out, w.Op = abort, uint32(spec.Divide), spec.In, spec.Out, spec.Op
-	w.Barrier, w.Ending = Barrier{}, Ending{}
+	w.Barrier, w.Ending, w.Scalar = Barrier{}, Ending{}, spec.Scalar
 	w.Signed = spec.In == elem.Int8 || spec.In == elem.Int16 || spec.In == elem.Int32 || spec.In == elem.Int64
 }
 
@@ -161,7 +168,10 @@ func (b *Batch) launch() {
 	if b.moves > 0 && b.err == nil {
 		threads, most := threads, b.set.maxBlocks
 		if b.bound > 0 {
-			threads, most = boundedThreads, b.bound
+			most = b.bound
+		}
+		if b.bound > 0 && (b.longest > threads*b.chunk || int(b.work.Barrier.Bytes) > threads*16) {
+			threads = boundedThreads
 		}
 		perBlock := threads * b.chunk
 		blocks := min((b.longest+perBlock-1)/perBlock, max(most/b.moves, 1))

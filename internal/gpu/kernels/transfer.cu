@@ -1,31 +1,46 @@
 // The kernel that carries out the messages of an exchange, each as soon as its peer is ready, in any order.
 //
-// Every block copies its share of every message, and the last one through with a message writes its flags. So no
-// block waits for another, and a grid of any size will do. The host ends the waits by raising their flags.
+// Every block copies its share of every piece, and the last one through with a piece writes its flags. Only the next
+// piece of that message waits for this. The host ends the other waits by raising their flags.
 
 #include "flags.cuh"
 
 // These mirror kernels.Transfer and kernels.Transfers.
 struct Transfer {
   Flag wait;
-  u64 dst, src, bytes;
-  Flag writes[2];
+  u64 dst, src, bytes, length;
+  u32 pieces;
+  unsigned short dst_slots, src_slots;
+  Flag signal, writes[3];
 };
 
-constexpr u32 kMost = 48;
+struct Counters {
+  u32 blocks, piece;
+};
 
 struct Transfers {
   u64* abort_flag;  // nothing is copied once this holds key
   u64 key;
-  u32* counters;  // kMost, which are zero between launches
+  Counters* counters;  // one for each transfer, which is zero between launches
   Ending ending;
-  u64 count;
-  Transfer list[kMost];
+  Transfer* table;
+  u32 listed, count;
+  Transfer list[32];
 };
+
+struct Piece {
+  u64 dst, src, bytes;
+};
+
+__device__ Piece piece_of(const Transfer& t, u32 k) {
+  const u64 at = min(k * t.length, t.bytes);
+  return {t.dst + (t.dst_slots ? k % t.dst_slots * t.length : at), t.src + (t.src_slots ? k % t.src_slots * t.length : at),
+          min(t.bytes - at, t.length)};
+}
 
 // copy moves whole words from the byte at done on, and returns where they end.
 template <class Word>
-__device__ u64 copy(const Transfer& t, u64 done) {
+__device__ u64 copy(const Piece& t, u64 done) {
   if ((t.dst | t.src) % sizeof(Word)) return done;
   Word* dst = (Word*)(t.dst + done);
   const Word* src = (const Word*)(t.src + done);
@@ -40,13 +55,34 @@ __device__ u64 copy(const Transfer& t, u64 done) {
   return done + count * sizeof(Word);
 }
 
+// finish counts this block out of piece k.
+__device__ void finish(const Transfer& t, u32 k, Counters* c) {
+  __threadfence_system();
+  if (!is_last(&c->blocks)) return;
+  if (k + 1 < t.pieces) write({t.signal.at, t.signal.value + k});
+  else write(t.writes[0]), write(t.writes[1]), write(t.writes[2]);
+  __threadfence();
+  *(volatile u32*)&c->piece = (k + 1) % t.pieces;
+}
+
 extern "C" __global__ void __launch_bounds__(512) transfer(const __grid_constant__ Transfers w) {
+  extern __shared__ u32 next[];  // for each transfer, this block's piece
   __shared__ u64 found;
-  const u32 mine = threadIdx.x;  // each of the first threads looks after one message
-  for (u64 pending = (1ull << w.count) - 1; pending;) {
+  const u32 mine = threadIdx.x;
+  if (w.count == 0) {
+    if (mine < w.listed) w.table[mine] = w.list[mine];
+    return;
+  }
+  const Transfer* list = w.table ? w.table : w.list;
+  for (u32 i = mine; i < w.count; i += blockDim.x) next[i] = 0;
+  // In each turn, each of the first 64 threads looks after one transfer.
+  for (u32 left = w.count, first = 0; left; first = first + 64 < w.count ? first + 64 : 0) {
     if (mine == 0) found = 0;
     __syncthreads();
-    if (mine < kMost && pending >> mine & 1 && reached(w.list[mine].wait)) atomicOr(&found, 1ull << mine);
+    const u32 i = first + mine, k = mine < 64 && i < w.count ? next[i] : ~0u;
+    const bool due = k != ~0u && k < list[i].pieces && (k == 0 || *(volatile u32*)&w.counters[i].piece == k) &&
+                     reached({list[i].wait.at, list[i].wait.value + k});
+    if (due) atomicOr(&found, 1ull << mine);
     __syncthreads();
     const u64 ready = found;
     if (!ready) {
@@ -54,16 +90,14 @@ extern "C" __global__ void __launch_bounds__(512) transfer(const __grid_constant
     } else if (*(volatile u64*)w.abort_flag != w.key) {
 #pragma unroll 1
       for (u64 set = ready; set; set &= set - 1) {
-        const Transfer& t = w.list[__ffsll(set) - 1];
-        copy<unsigned char>(t, copy<u32>(t, copy<uint4>(t, 0)));
+        const u32 j = first + __ffsll(set) - 1;
+        const Piece p = piece_of(list[j], next[j]);
+        copy<unsigned char>(p, copy<u32>(p, copy<uint4>(p, 0)));
       }
     }
     __syncthreads();
-    if (mine < kMost && ready >> mine & 1) {
-      __threadfence_system();
-      if (is_last(w.counters + mine)) write(w.list[mine].writes[0]), write(w.list[mine].writes[1]);
-    }
-    pending &= ~ready;
+    if (due) finish(list[i], next[i]++, w.counters + i);
+    left -= __syncthreads_count(due && k + 1 == list[i].pieces);
   }
-  end(w.ending);
+  end(w.ending, true);
 }

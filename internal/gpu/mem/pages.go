@@ -91,6 +91,9 @@ type Cell struct {
 	_        [48]byte
 }
 
+// Expected reports whether the cell has reached a value, or a write of that is queued.
+func (c *Cell) Expected(value uint64) bool { return c.Load() >= value || c.Promised.Load() >= value }
+
 // A Level is a value that a cell is to reach.
 type Level struct {
 	Cell  *Cell
