@@ -10,8 +10,8 @@ import (
 // rank with one tag arrive in order. A tag is any number that is not negative.
 func (c *Comm) Send(ctx context.Context, buf Buffer, to, tag int) error {
 	m := [1]comm.Message{{Buf: buf.view, Peer: to, Tag: tag}}
-	if err := c.checkMessage(ctx, &m[0], "to"); err != nil {
-		return inCall("Send", err)
+	if c == nil || ctx == nil || !c.inner.Valid(&m[0]) {
+		return inCall("Send", c.checkMessage(ctx, &m[0], "to"))
 	}
 	return c.told(c.inner.Exchange(ctx, nil, m[:]))
 }
@@ -21,8 +21,8 @@ func (c *Comm) Send(ctx context.Context, buf Buffer, to, tag int) error {
 // to the next Recv and buf is undefined, or it was being copied straight into buf and Recv finishes that.
 func (c *Comm) Recv(ctx context.Context, buf Buffer, from, tag int) error {
 	m := [1]comm.Message{{Buf: buf.view, Peer: from, Tag: tag}}
-	if err := c.checkMessage(ctx, &m[0], "from"); err != nil {
-		return inCall("Recv", err)
+	if c == nil || ctx == nil || !c.inner.Valid(&m[0]) {
+		return inCall("Recv", c.checkMessage(ctx, &m[0], "from"))
 	}
 	return c.told(c.inner.Exchange(ctx, m[:], nil))
 }

@@ -13,11 +13,18 @@ type View struct {
 	// Four words are the most that the compiler keeps in registers.
 	host   unsafe.Pointer // a pointer, so that the memory stays alive and off the stack
 	count  int
-	tag    uint64                // the type in the top byte, and below it any address on a device
+	tag    uint64                // from the top: a type and its size in 4 bits each, and any address on a device
 	device unique.Handle[Device] // zero for host memory
 }
 
-const typeShift = 56
+const (
+	sizeShift = 56
+	typeShift = 60
+
+	_ = uint(15 - elem.LastType) // fails to compile if the types outgrow their bits
+)
+
+func tagOf(t elem.Type) uint64 { return uint64(t)<<typeShift | uint64(t.Size())<<sizeShift }
 
 // A Device is the stream on which work on a device's memory is ordered. The engine hands calls on
 // such memory to it, so it also implements engine.Device. It must be comparable.
@@ -28,7 +35,7 @@ type Device interface {
 
 // Host returns a view of count elements of host memory at p.
 func Host(p unsafe.Pointer, count int, t elem.Type) View {
-	return View{host: p, count: count, tag: uint64(t) << typeShift}
+	return View{host: p, count: count, tag: tagOf(t)}
 }
 
 // Of returns a view of s, whose elements must have the size of t.
@@ -43,7 +50,7 @@ func FromBytes(b []byte, t elem.Type) View {
 
 // OnDevice returns a view of count elements at a device address.
 func OnDevice(d Device, addr uintptr, count int, t elem.Type) View {
-	return View{count: count, tag: uint64(t)<<typeShift | uint64(addr)&(1<<typeShift-1), device: unique.Make(d)}
+	return View{count: count, tag: tagOf(t) | uint64(addr)&(1<<sizeShift-1), device: unique.Make(d)}
 }
 
 // Len returns the number of elements.
@@ -53,7 +60,7 @@ func (v View) Len() int { return v.count }
 func (v View) Type() elem.Type { return elem.Type(v.tag >> typeShift) }
 
 // Size returns the number of bytes.
-func (v View) Size() int { return v.count * v.Type().Size() }
+func (v View) Size() int { return v.count * int(v.tag>>sizeShift&15) }
 
 // Device returns the device that holds the memory, or nil for host memory.
 func (v View) Device() Device {
@@ -67,7 +74,7 @@ func (v View) Device() Device {
 func (v View) OnHost() bool { return v.device == unique.Handle[Device]{} }
 
 // Addr returns the address of the first element, on the host or on the device.
-func (v View) Addr() uintptr { return uintptr(v.host) + uintptr(v.tag&(1<<typeShift-1)) }
+func (v View) Addr() uintptr { return uintptr(v.host) + uintptr(v.tag<<(64-sizeShift)>>(64-sizeShift)) }
 
 // Bytes returns the memory of a host view.
 func (v View) Bytes() []byte { return unsafe.Slice((*byte)(v.host), v.Size()) }
@@ -92,10 +99,8 @@ func (v View) Slice(from, to int) View {
 
 // Overlaps reports whether v and w share a byte.
 func (v View) Overlaps(w View) bool {
-	if v.count == 0 || w.count == 0 || v.OnHost() != w.OnHost() {
-		return false
-	}
-	return v.Addr() < w.Addr()+uintptr(w.Size()) && w.Addr() < v.Addr()+uintptr(v.Size())
+	apart := int(w.Addr() - v.Addr())
+	return apart < v.Size() && -apart < w.Size() && v.count > 0 && w.count > 0 && v.OnHost() == w.OnHost()
 }
 
 // As returns the bytes of b as a slice of T. They must be aligned for T.

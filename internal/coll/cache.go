@@ -6,24 +6,32 @@ import (
 	"github.com/tutti/tutti/internal/plan"
 )
 
-// A cachedPlan is a plan, the request that it is for, and what follows from the two.
+// A cachedPlan is the plan for a request, ready to run.
 type cachedPlan struct {
-	*plan.Plan
-	request  plan.Request
-	sizes    [2]int // of an element, and of a wide one
-	pairwise bool
-	fusible  bool
+	key     uint64
+	next    *cachedPlan // in its bucket
+	request plan.Request
+
+	algorithm plan.Algorithm
+	steps     []step // none if it is fusible
+	scratch   int
+	pairwise  bool
+	fusible   bool
 }
 
 // A cache keeps a team's plans, so that a repeated call allocates nothing. An uneven call has one entry, whatever its
 // counts: they tend to change with each step, and must not push the others out.
+//
+// It is a hash table, since a lookup in a Go map would be a tenth of a short call.
 type cache struct {
-	plans map[uint64]*cachedPlan
-	steps int
+	buckets [64]*cachedPlan
+	weight  int
 }
 
-// maxCachedSteps holds the cache to a few MiB. When it is full, it starts afresh.
-const maxCachedSteps = 1 << 15
+// maxWeight holds the cache to a few MiB, and its buckets to a few plans. When it is full, it starts afresh.
+const maxWeight = 1 << 14
+
+func (p *cachedPlan) weight() int { return len(p.steps) + 32 }
 
 func bit(b bool) uint64 {
 	if b {
@@ -32,40 +40,53 @@ func bit(b bool) uint64 {
 	return 0
 }
 
-// get returns the plan for a call. If unfused, that is the one which gives a fusion's bits.
-func (c *cache) get(r *Runner, call *plan.Request, unfused bool) *cachedPlan {
+// planFor returns the plan for a call. If unfused, that is the one which gives a fusion's bits.
+func (r *Runner) planFor(call *plan.Request, unfused bool) *cachedPlan {
 	key := uint64(call.Operation) | uint64(call.Type)<<4 | uint64(call.Op)<<9 |
 		bit(call.Uneven)<<13 | bit(call.InPlace)<<14 | bit(unfused)<<15 | uint64(call.Root)<<16
 	if !call.Uneven {
 		key |= uint64(call.Count) << 34 // above any root; a count that does not fit is told apart below
 	}
-	p := c.plans[key]
-	if p != nil && p.request.Count == call.Count &&
-		(!call.Uneven || slices.Equal(call.Counts, p.request.Counts) && slices.Equal(call.RecvCounts, p.request.RecvCounts)) {
-		return p
+	at := r.cache.bucket(key)
+	for *at != nil && (*at).key != key {
+		at = &(*at).next
 	}
-	if p != nil {
-		c.steps -= p.weight()
+	if p := *at; p != nil {
+		if p.request.Count == call.Count && (!call.Uneven || sameCounts(call, &p.request)) {
+			return p
+		}
+		*at, r.cache.weight = p.next, r.cache.weight-p.weight()
 	}
-	p = build(r, call, unfused)
-	if c.steps += p.weight(); c.plans == nil || c.steps > maxCachedSteps {
-		c.plans, c.steps = map[uint64]*cachedPlan{}, p.weight()
+	return r.cache.add(key, r.build(call, unfused))
+}
+
+func sameCounts(a, b *plan.Request) bool {
+	return slices.Equal(a.Counts, b.Counts) && slices.Equal(a.RecvCounts, b.RecvCounts)
+}
+
+func (c *cache) bucket(key uint64) **cachedPlan { return &c.buckets[key*0x9e3779b97f4a7c15>>58] }
+
+func (c *cache) add(key uint64, p *cachedPlan) *cachedPlan {
+	if c.weight+p.weight() > maxWeight {
+		*c = cache{}
 	}
-	c.plans[key] = p
+	first := c.bucket(key)
+	p.key, p.next, *first = key, *first, p
+	c.weight += p.weight()
 	return p
 }
 
-func (p *cachedPlan) weight() int { return len(p.Steps) + 4 }
-
-func build(r *Runner, call *plan.Request, unfused bool) *cachedPlan {
-	own := *call
-	own.Counts, own.RecvCounts = slices.Clone(call.Counts), slices.Clone(call.RecvCounts)
+func (r *Runner) build(call *plan.Request, unfused bool) *cachedPlan {
+	p := &cachedPlan{request: *call, pairwise: call.Pairwise()}
+	p.request.Counts, p.request.RecvCounts = slices.Clone(call.Counts), slices.Clone(call.RecvCounts)
 	policy := r.Policy
 	if unfused {
 		policy.Force = plan.TwoShot
 	}
-	p := &cachedPlan{Plan: plan.Build(own, r.Layout, r.Rank, policy), request: own, pairwise: own.Pairwise()}
-	p.sizes = [2]int{own.Type.Size(), own.Type.Partial(own.Op).Size()}
-	p.fusible = !unfused && r.fuses(p)
+	built := plan.Build(p.request, r.Layout, r.Rank, policy)
+	p.algorithm = built.Algorithm
+	if p.fusible = !unfused && r.fuses(p); !p.fusible {
+		p.steps, p.scratch = r.lower(call, built.Steps), built.Scratch
+	}
 	return p
 }

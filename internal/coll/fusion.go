@@ -73,7 +73,7 @@ const (
 func (r *Runner) fuses(p *cachedPlan) bool {
 	call := &p.request
 	return call.Operation == plan.AllReduce && call.Count*call.Type.Size() >= minFused && r.size > 1 && r.Layout.Hosts() == 1 &&
-		(p.Algorithm == plan.OneShot || p.Algorithm == plan.TwoShot) && !r.Worker.Forced()
+		(p.algorithm == plan.OneShot || p.algorithm == plan.TwoShot) && !r.Worker.Forced()
 }
 
 const page = 4 << 10

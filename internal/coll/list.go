@@ -34,29 +34,71 @@ func (l *List) Size() int {
 	return l.ends[len(l.ends)-1]
 }
 
-// from returns the rest of the block that an offset lies in.
-func (l *List) from(offset int) []byte {
-	i := sort.SearchInts(l.ends, offset+1)
-	return l.Blocks[i][len(l.Blocks[i])-(l.ends[i]-offset):]
+// locate returns the block in which a place begins, and how far that block begins from the first.
+func (l *List) locate(p *place) (block, start int) {
+	block = sort.SearchInts(l.ends, p.from+1)
+	return block, l.ends[block] - len(l.Blocks[block])
+}
+
+// places yields those of a step that are in a space, and not empty.
+func (s *step) places(space plan.Space, yield func(*place)) {
+	visit := func(p *place) {
+		if p.space == int(space) && p.to > p.from {
+			yield(p)
+		}
+	}
+	visit(&s.dst)
+	visit(&s.src)
+	for i := range s.operands {
+		if o := &s.operands[i]; o.channel == nil {
+			visit(&o.place)
+		}
+	}
 }
 
 // serves reports whether each step of a plan stays within one block, of a list that is that space.
 func (l *List) serves(p *cachedPlan, space plan.Space) bool {
-	for i := range p.Steps {
-		s := &p.Steps[i]
-		within := func(at *plan.Place) bool {
-			return at.Space != space || s.Count == 0 || len(l.from(at.Offset)) >= s.Count*p.sizes[bit(at.Wide)]
-		}
-		if (s.Kind == plan.Send || s.Kind == plan.Copy) && !within(&s.Src) || s.Kind != plan.Send && !within(&s.Dst) {
-			return false
-		}
-		for j := range s.Operands {
-			if o := &s.Operands[j]; o.Peer == plan.Local && !within(&o.Place) {
-				return false
-			}
-		}
+	within := true
+	for i := range p.steps {
+		p.steps[i].places(space, func(at *place) {
+			block, _ := l.locate(at)
+			within = within && at.to <= l.ends[block]
+		})
 	}
-	return true
+	return within
+}
+
+// A listedCall is what a call with lists needs besides its plan.
+type listedCall struct {
+	current  bool
+	steps    []step // the plan's, with their places in the blocks
+	operands []operand
+	unpack   *List // where a packed result belongs
+}
+
+// ownSteps gives the executor a copy of its steps.
+func (c *listedCall) ownSteps(x *executor) {
+	c.steps, c.operands = append(c.steps[:0], x.steps...), c.operands[:0]
+	for i := range c.steps {
+		s, first := &c.steps[i], len(c.operands)
+		c.operands = append(c.operands, s.operands...)
+		s.operands = c.operands[first:]
+	}
+	x.steps = c.steps
+}
+
+// standIn makes each block a space of the executor's, and moves there the places that were in the space given.
+func (l *List) standIn(x *executor, space plan.Space) {
+	if l == nil {
+		return
+	}
+	for i := range x.steps {
+		x.steps[i].places(space, func(at *place) {
+			block, start := l.locate(at)
+			at.space, at.from, at.to = len(x.spaces)+block, at.from-start, at.to-start
+		})
+	}
+	x.spaces = append(x.spaces, l.Blocks...)
 }
 
 // overlap reports whether any two pieces of memory share a byte. It sorts them.
@@ -87,31 +129,36 @@ func (r *Runner) StartListed(call *plan.Request, dst, src []byte, dstList, srcLi
 	if !call.InPlace {
 		pieces = append(pieces, dst, src)
 	}
-	p, shared := r.cache.get(r, call, false), overlap(pieces)
+	p, shared := r.planFor(call, false), overlap(pieces)
 	packSrc, packDst := srcList != nil && (shared || !srcList.serves(p, plan.Src)), dstList != nil && (shared || !dstList.serves(p, plan.Dst))
 	if call.InPlace && (packSrc || packDst) {
 		apart := *call
 		apart.InPlace = false
-		p = r.cache.get(r, &apart, false)
+		p = r.planFor(&apart, false)
 	}
 	if packSrc {
 		src, srcList = slices.Concat(srcList.Blocks...), nil
 	}
 	if packDst {
-		dst, r.unpack, dstList = make([]byte, dstList.Size()), dstList, nil
+		dst, r.listed.unpack, dstList = make([]byte, dstList.Size()), dstList, nil
 	}
-	r.algorithm, r.fusing = p.Algorithm, false
-	r.executor.start(p, dst, src)
-	r.executor.lists[plan.Dst], r.executor.lists[plan.Src] = dstList, srcList
+	r.executor.bind(dst, src)
+	r.startPart(p, 0)
+	r.listed.current = true
+	r.listed.ownSteps(&r.executor)
+	dstList.standIn(&r.executor, plan.Dst)
+	srcList.standIn(&r.executor, plan.Src)
 }
 
 // endListed deals out a result that was packed.
 func (r *Runner) endListed(failed bool) {
-	if r.unpack != nil && !failed {
-		rest := r.executor.spaces[plan.Dst]
-		for _, b := range r.unpack.Blocks {
+	x := &r.executor
+	if r.listed.unpack != nil && !failed {
+		rest := x.spaces[plan.Dst]
+		for _, b := range r.listed.unpack.Blocks {
 			rest = rest[copy(b, rest):]
 		}
 	}
-	r.unpack, r.executor.lists = nil, [3]*List{}
+	clear(x.spaces[ownSpaces:])
+	r.listed.current, r.listed.unpack, x.spaces = false, nil, x.spaces[:ownSpaces]
 }

@@ -32,19 +32,18 @@ type Runner struct {
 	// Envelope is that of the current call's messages. Set it before Start.
 	Envelope p2p.Envelope
 
-	size      int
-	channels  []*p2p.Channel // by rank, as far as calls have used them
-	cache     cache
-	algorithm plan.Algorithm
+	size     int
+	channels []*p2p.Channel // by rank, as far as calls have used them
+	cache    cache
 
 	// The current call. It runs as a series of parts, each by the executor or the fusion.
 	request  *progress.Request
+	plan     *cachedPlan  // of the current part, or the last
 	whole    plan.Request // if there are further parts
 	dst, src []byte
 	large    bool
 	parts    []part
-	unpack   *List // where a packed result belongs
-	fusing   bool
+	listed   listedCall
 	executor executor
 	fusion   fusion
 }
@@ -55,10 +54,13 @@ type part struct {
 	unfused  bool // a fusion has left it undone
 }
 
+// ownSpaces is how many of the executor's spaces are a plan's.
+const ownSpaces = int(plan.Scratch) + 1
+
 // NewRunner returns a runner that has opened no link yet.
 func NewRunner(t Team) *Runner {
 	r := &Runner{Team: t, size: t.Layout.Ranks()}
-	r.channels = make([]*p2p.Channel, r.size)
+	r.channels, r.executor.spaces = make([]*p2p.Channel, r.size), make([][]byte, ownSpaces)
 	r.executor.runner, r.fusion.runner = r, r
 	return r
 }
@@ -70,16 +72,35 @@ func (r *Runner) channel(rank int) *p2p.Channel {
 	return r.channels[rank]
 }
 
+// envelope returns that of a message to or from a peer.
+func (r *Runner) envelope(peer *p2p.Channel, sending bool) *p2p.Envelope {
+	if r.plan.pairwise {
+		r.signBlock(peer, sending)
+	}
+	return &r.Envelope
+}
+
+// signBlock puts the length of a block into the signature, where only its two ends know it.
+func (r *Runner) signBlock(peer *p2p.Channel, sending bool) {
+	call := &r.plan.request
+	r.Envelope.Signature = r.Sign(call.Between(r.Rank, peer.Rank, sending), call.Type)
+}
+
 // Algorithm returns that of the latest plan.
-func (r *Runner) Algorithm() plan.Algorithm { return r.algorithm }
+func (r *Runner) Algorithm() plan.Algorithm { return r.plan.algorithm }
 
 // Start begins a call, whose messages wake request. Advance does the work, and End must follow.
 func (r *Runner) Start(call *plan.Request, dst, src []byte, request *progress.Request) {
 	r.request, r.large = request, r.Worker.Outgrows(len(dst)+len(src))
-	if max(len(dst), len(src)) <= plan.Slice || call.Operation.HasBlocks() {
-		r.startPart(r.cache.get(r, call, false), dst, src, 0)
+	if max(len(dst), len(src)) > plan.Slice && !call.Operation.HasBlocks() {
+		r.startSliced(call, dst, src)
 		return
 	}
+	r.executor.bind(dst, src)
+	r.startPart(r.planFor(call, false), 0)
+}
+
+func (r *Runner) startSliced(call *plan.Request, dst, src []byte) {
 	r.whole, r.dst, r.src = *call, dst, src
 	step := plan.Slice / call.Type.Size()
 	for from := (call.Count - 1) / step * step; from >= 0; from -= step {
@@ -93,24 +114,33 @@ func (r *Runner) startNext() {
 	p, size := r.parts[len(r.parts)-1], r.whole.Type.Size()
 	r.parts, r.whole.Count = r.parts[:len(r.parts)-1], p.to-p.from
 	cut := func(b []byte) []byte { return b[min(p.from*size, len(b)):min(p.to*size, len(b))] }
-	r.startPart(r.cache.get(r, &r.whole, p.unfused), cut(r.dst), cut(r.src), p.from)
+	r.executor.bind(cut(r.dst), cut(r.src))
+	r.startPart(r.planFor(&r.whole, p.unfused), p.from)
 }
 
-// startPart begins a plan on buffers that lie so many elements into the call's.
-func (r *Runner) startPart(p *cachedPlan, dst, src []byte, offset int) {
-	if r.algorithm, r.fusing = p.Algorithm, p.fusible; !r.fusing {
-		r.executor.start(p, dst, src)
-		return
+// startPart begins a plan on the executor's buffers, which lie so many elements into the call's.
+func (r *Runner) startPart(p *cachedPlan, offset int) {
+	if r.plan, r.executor.steps, r.executor.next = p, p.steps, 0; p.fusible || p.scratch > 0 {
+		r.equip(offset)
 	}
-	if r.dst == nil { // it may leave parts
-		r.whole, r.dst, r.src = p.request, dst, src
+}
+
+// equip starts the current part's fusion, or gives its plan scratch memory.
+func (r *Runner) equip(offset int) {
+	switch p, spaces := r.plan, r.executor.spaces; {
+	case p.fusible:
+		if r.dst == nil { // it may leave parts
+			r.whole, r.dst, r.src = p.request, spaces[plan.Dst], spaces[plan.Src]
+		}
+		r.fusion.start(p, spaces[plan.Dst], spaces[plan.Src], offset)
+	case len(spaces[plan.Scratch]) < p.scratch:
+		spaces[plan.Scratch] = make([]byte, p.scratch)
 	}
-	r.fusion.start(p, dst, src, offset)
 }
 
 // Advance is that of a progress.Task.
 func (r *Runner) Advance() (moved, done bool) {
-	if r.fusing {
+	if r.plan.fusible {
 		moved, done = r.fusion.advance()
 	} else {
 		moved, done = r.executor.advance()
@@ -124,7 +154,7 @@ func (r *Runner) Advance() (moved, done bool) {
 
 // Awaited is that of a progress.Task.
 func (r *Runner) Awaited(ranks []int) []int {
-	if r.fusing {
+	if r.plan.fusible {
 		return r.fusion.awaited(ranks)
 	}
 	return r.executor.awaited(ranks)
@@ -133,14 +163,15 @@ func (r *Runner) Awaited(ranks []int) []int {
 // End lets go of the call's buffers. If it has failed, its channels must have been purged.
 func (r *Runner) End(failed bool) {
 	if failed {
-		if r.fusing {
+		if r.plan.fusible {
 			r.fusion.release(true)
 		}
 		r.executor.running, r.parts = nil, nil
 	}
-	r.endListed(failed)
-	r.executor.spaces[plan.Src], r.executor.spaces[plan.Dst] = nil, nil
-	if r.dst != nil || r.src != nil {
+	if r.listed.current {
+		r.endListed(failed)
+	}
+	if r.executor.bind(nil, nil); r.dst != nil || r.src != nil {
 		r.dst, r.src = nil, nil
 	}
 }

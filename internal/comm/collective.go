@@ -36,7 +36,15 @@ type Device interface {
 // signature returns the call's, and gives an empty call a type: ranks may differ in the type of nothing, and their
 // plans must not.
 func (call *Call) signature() signature {
-	sig := signatureOf(&call.Request)
+	sig := named(callKind(call.Operation)).reducing(call.Op).rooted(call.Root)
+	switch {
+	case !call.Uneven:
+		sig = sig.sized(call.Count, call.Type)
+	case call.Pairwise():
+		sig = sig.with(flagPairwise)
+	default:
+		sig = sig.listing(call.Counts, call.Type)
+	}
 	if call.Type == 0 || sig.count == 0 && !sig.has(flagPairwise) {
 		call.Type = elem.Uint8
 	}
@@ -50,14 +58,16 @@ func (c *Comm) Collective(ctx context.Context, call *Call) error {
 		return c.onDevice(ctx, call, sig)
 	}
 	dst, src := call.Dst.Bytes(), call.Src.Bytes()
-	defer shared.Hold(dst).Release()
-	defer shared.Hold(src).Release()
+	heldDst, heldSrc := shared.Hold(dst), shared.Hold(src)
 	c.engine.Lock()
 	defer c.engine.Unlock()
-	if err := c.begin(ctx, sig); err != nil {
-		return err
+	err := c.begin(ctx, sig)
+	if err == nil {
+		err = c.end(c.run(ctx, &call.Request, dst, src))
 	}
-	return c.end(c.run(ctx, &call.Request, dst, src))
+	heldDst.Release()
+	heldSrc.Release()
+	return err
 }
 
 func (c *Comm) onDevice(ctx context.Context, call *Call, sig signature) error {
@@ -130,23 +140,29 @@ func (c *Comm) end(err error) error {
 // run does one collective on host memory, as all or part of the current call.
 func (c *Comm) run(ctx context.Context, r *plan.Request, dst, src []byte) error {
 	t := &c.blocking
-	if err := t.start(c, r, dst, src); err != nil {
+	if err := c.prepare(max(len(dst), len(src))); err != nil {
 		return err
 	}
-	return c.group.scope.Do(ctx, &t.request, t)
+	c.runner.Start(r, dst, src, &t.request)
+	if _, done := c.runner.Advance(); done {
+		c.runner.End(false)
+		return nil
+	}
+	t.comm = c
+	return c.group.scope.Await(ctx, &t.request, t)
 }
 
 // A collective is the task of one on host memory.
 type collective struct {
 	request progress.Request
 	comm    *Comm
-	lists   Lists
 }
 
 // collectiveTag sets the tags of collectives, which are their numbers, apart from those of messages.
 const collectiveTag = 1 << 63
 
-func (t *collective) start(c *Comm, r *plan.Request, dst, src []byte) error {
+// prepare readies c's runner for a part of the current call, whose longer buffer has so many bytes.
+func (c *Comm) prepare(bytes int) error {
 	g := c.group
 	if g.closing { // another goroutine has closed c since the call began
 		g.abort(ErrClosed)
@@ -159,13 +175,7 @@ func (t *collective) start(c *Comm, r *plan.Request, dst, src []byte) error {
 	}
 	latest, env := c.history.latest(), &c.runner.Envelope
 	env.Signature, env.Tag, env.Digest = latest.sig.wire(), collectiveTag|c.history.calls, latest.digest
-	t.comm, c.bytes = c, max(c.bytes, len(dst), len(src))
-	if l := t.lists; l != (Lists{}) {
-		c.bytes = max(c.bytes, l.Dst.Size(), l.Src.Size())
-		c.runner.StartListed(r, dst, src, l.Dst, l.Src, &t.request)
-	} else {
-		c.runner.Start(r, dst, src, &t.request)
-	}
+	c.bytes = max(c.bytes, bytes)
 	return nil
 }
 

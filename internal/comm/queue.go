@@ -65,10 +65,11 @@ func (t *queuedCollective) enqueue(task progress.Task) *progress.Request {
 // A queuedCollective is a collective that begins and ends its call by itself.
 type queuedCollective struct {
 	collective
-	ctx  context.Context
-	call Call
-	sig  signature
-	held [2]*shared.Segment
+	ctx   context.Context
+	call  Call
+	lists Lists
+	sig   signature
+	held  [2]*shared.Segment
 
 	begun, running bool
 	err            error // why it is not running
@@ -80,8 +81,14 @@ func (t *queuedCollective) Advance() (moved, done bool) {
 			return true, true
 		}
 		t.begun = true
-		if t.err = t.start(t.comm, &t.call.Request, t.call.Dst.Bytes(), t.call.Src.Bytes()); t.err != nil {
+		dst, src, l := t.call.Dst.Bytes(), t.call.Src.Bytes(), t.lists
+		if t.err = t.comm.prepare(max(len(dst), len(src), l.Dst.Size(), l.Src.Size())); t.err != nil {
 			return true, true
+		}
+		if l == (Lists{}) {
+			t.comm.runner.Start(&t.call.Request, dst, src, &t.request)
+		} else {
+			t.comm.runner.StartListed(&t.call.Request, dst, src, l.Dst, l.Src, &t.request)
 		}
 		t.running = true
 	}

@@ -73,17 +73,6 @@ func (s signature) kind() callKind  { return callKind(s.form >> kindShift) }
 func (s signature) typ() elem.Type  { return elem.Type(s.form >> typeShift) }
 func (s signature) op() elem.Op     { return elem.Op(s.form >> opShift) }
 
-func signatureOf(r *plan.Request) signature {
-	s := named(callKind(r.Operation)).reducing(r.Op).rooted(r.Root)
-	switch {
-	case !r.Uneven:
-		return s.sized(r.Count, r.Type)
-	case r.Pairwise():
-		return s.with(flagPairwise)
-	}
-	return s.listing(r.Counts, r.Type)
-}
-
 // common returns the part of a message's signature that all ranks share.
 func (s signature) common() signature {
 	if s.has(flagPairwise) {

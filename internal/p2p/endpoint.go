@@ -80,6 +80,9 @@ func (ep *endpoint) expected() int {
 
 // Poll is part of progress.Link.
 func (ep *endpoint) Poll(drain bool) (moved, busy bool) {
+	if !ep.out.queue.Empty() && ep.credit < ep.window/2 {
+		ep.collectCredit()
+	}
 	if ep.link != nil {
 		moved = !ep.out.queue.Empty() && ep.flush()
 		moved = ep.pump(drain) || moved

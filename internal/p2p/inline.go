@@ -11,10 +11,10 @@ const MaxInline = 4 << 10
 // With wait set it spins for a moment, if the rank has nothing else to do.
 func (ch *Channel) Peek(env *Envelope, size int, wait bool) (body []byte, ok bool) {
 	ep, k := ch.ep, key{ch.context, env.Tag}
-	if ep.link == nil || ep.in.left > 0 || size > MaxInline || ep.posted.find(k) != nil || ep.unexpected.find(k) != nil {
+	if ep.link == nil || ep.in.left > 0 || size > MaxInline || ep.posted.has(k) || ep.unexpected.has(k) {
 		return nil, false
 	}
-	for spins := 0; !ep.readHeader(); spins++ {
+	for spins := 0; !ep.in.headed && !ep.readHeader(); spins++ {
 		if !wait || ep.link == nil || !ep.worker.engine.Spin(spins) {
 			return nil, false
 		}
@@ -23,12 +23,12 @@ func (ch *Channel) Peek(env *Envelope, size int, wait bool) (body []byte, ok boo
 	if h.kind() != frameEager || (key{h.context, h.tag}) != k || h.signature != env.Signature || h.size != uint64(size) || h.digest() != env.Digest {
 		return nil, false
 	}
-	if size > 0 {
-		if body = ep.peek(min(size, transport.Grain), size); len(body) < size {
+	if len(ep.in.view)-ep.in.used < size {
+		if len(ep.peek(min(size, transport.Grain), size)) < size {
 			return nil, false
 		}
 	}
-	return body[:size], true
+	return ep.in.view[ep.in.used : ep.in.used+size], true
 }
 
 // Take consumes the message that Peek has returned.

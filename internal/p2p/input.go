@@ -16,8 +16,8 @@ const (
 
 // input is the receiving half of an endpoint.
 type input struct {
-	view []byte // what the link last showed, less
-	used int    // so many bytes, which it has yet to be told of
+	view []byte // what the link last showed,
+	used int    // of which it has yet to be told that so many bytes are consumed
 
 	head       header // of the frame that is being read
 	rendezvous rendezvous
@@ -29,22 +29,25 @@ type input struct {
 
 // peek returns at least least bytes of the stream, or none.
 func (ep *endpoint) peek(least, want int) []byte {
-	if in := &ep.in; len(in.view) < least {
-		ep.release()
-		view, err := ep.link.Peek(least, want)
-		if in.view = view; err != nil {
-			ep.Fail(err)
-		}
+	if len(ep.in.view)-ep.in.used < least {
+		ep.refill(least, want)
 	}
-	return ep.in.view
+	return ep.in.view[ep.in.used:]
+}
+
+func (ep *endpoint) refill(least, want int) {
+	if ep.in.used > 0 {
+		ep.release()
+	}
+	view, err := ep.link.Peek(least, want)
+	if ep.in.view = view; err != nil {
+		ep.Fail(err)
+	}
 }
 
 // consume takes the first n bytes that peek returned.
 func (ep *endpoint) consume(n int) {
-	in := &ep.in
-	if in.used += n; n < len(in.view) {
-		in.view = in.view[n:]
-	} else {
+	if ep.in.used += n; ep.in.used == len(ep.in.view) {
 		ep.release()
 	}
 }
@@ -81,19 +84,18 @@ func (ep *endpoint) pump(drain bool) (moved bool) {
 	return moved
 }
 
-// readHeader reports whether in.head is that of the next frame.
+// readHeader makes in.head that of the next frame, and reports whether there is one.
 func (ep *endpoint) readHeader() bool {
 	in := &ep.in
-	if !in.headed {
-		b := ep.peek(headerSize, headerSize)
-		if len(b) == 0 {
+	if len(in.view)-in.used < headerSize {
+		if ep.refill(headerSize, headerSize); len(in.view) == 0 {
 			return false
 		}
-		raceAcquire()
-		*in.head.bytes(), in.headed = [headerSize]byte(b), true
-		ep.consume(headerSize)
-		ep.credit += in.head.credit()
 	}
+	raceAcquire()
+	*in.head.bytes(), in.headed = [headerSize]byte(in.view[in.used:]), true
+	ep.credit += in.head.credit()
+	ep.consume(headerSize)
 	return true
 }
 
@@ -101,7 +103,7 @@ func (ep *endpoint) readHeader() bool {
 func (ep *endpoint) readFrame() bool {
 	in := &ep.in
 	h := &in.head
-	if !ep.readHeader() {
+	if !in.headed && !ep.readHeader() {
 		return false
 	}
 	if kind := h.kind(); kind == frameRTS || kind == frameCTS {

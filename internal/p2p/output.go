@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/tutti/tutti/internal/list"
+	"github.com/tutti/tutti/internal/transport"
 )
 
 // output is the sending half of an endpoint.
@@ -29,16 +30,26 @@ type frame struct {
 // the frame is queued for t, which may be nil.
 func (ep *endpoint) emit(body []byte, t *Transfer) *frame {
 	out := &ep.out
-	sent, begun := 0, out.queue.Empty() && ep.link != nil && !out.mute
-	if begun {
-		out.head.tail, ep.owed = out.head.tail|uint64(ep.owed)<<creditShift, 0
-		if sent = ep.write(out.head.bytes()[:], body); sent == headerSize+len(body) {
-			return nil
-		}
+	if !out.queue.Empty() || ep.link == nil || out.mute {
+		return ep.enqueue(body, t)
+	}
+	ep.depart(&out.head)
+	sent, err := ep.link.Send(out.head.bytes()[:], body)
+	if ep.count(sent, err); sent == headerSize+len(body) {
+		return nil
 	}
 	f := ep.enqueue(body, t)
-	f.sent, f.begun = sent, begun
+	f.sent, f.begun = sent, true
 	return f
+}
+
+// depart settles the credit of a frame that the link is about to see.
+func (ep *endpoint) depart(h *header) {
+	if h.kind() == frameEager {
+		ep.credit -= cost(int(h.size))
+	}
+	h.tail, ep.owed = h.tail|uint64(ep.owed)<<creditShift, 0
+	raceRelease()
 }
 
 // enqueue is emit without the attempt.
@@ -63,15 +74,17 @@ func (ep *endpoint) signal(kind frameKind, context, tag uint64, size int, t *Tra
 	return ep.emit(nil, t) == nil
 }
 
-func (ep *endpoint) write(head, body []byte) int {
-	raceRelease()
-	n, err := ep.link.Send(head, body)
-	ep.copied += uint64(n)
-	if err != nil { // what the peer sent before it went may still be unread, so the link stays open for now
-		ep.out.mute = true
-		ep.report(linkError(err))
+// count notes the outcome of the link's Send.
+func (ep *endpoint) count(n int, err error) {
+	if ep.copied += uint64(n); err != nil {
+		ep.silence(err)
 	}
-	return n
+}
+
+// silence leaves the link open for now, since what the peer sent before it went may still be unread.
+func (ep *endpoint) silence(err error) {
+	ep.out.mute = true
+	ep.report(linkError(err))
 }
 
 // flush offers the link what is queued, and reports whether it took anything.
@@ -79,9 +92,10 @@ func (ep *endpoint) flush() (moved bool) {
 	for budget := Turn; budget > 0 && !ep.out.queue.Empty() && !ep.out.mute; {
 		f := ep.out.queue.First()
 		if !f.begun {
-			f.begun, f.head.tail, ep.owed = true, f.head.tail|uint64(ep.owed)<<creditShift, 0
+			ep.begin(f)
 		}
-		n := ep.write(f.head.bytes()[min(f.sent, headerSize):], f.body[max(f.sent-headerSize, 0):])
+		n, err := ep.link.Send(f.head.bytes()[min(f.sent, headerSize):], f.body[max(f.sent-headerSize, 0):])
+		ep.count(n, err)
 		f.sent, budget, moved = f.sent+n, budget-n, moved || n > 0
 		if f.sent < headerSize+len(f.body) {
 			break
@@ -101,6 +115,18 @@ func (ep *endpoint) flush() (moved bool) {
 	return moved
 }
 
+// begin readies the first frame of the queue. An eager message for which there is no credit becomes an RTS.
+func (ep *endpoint) begin(f *frame) {
+	if t := f.transfer; f.head.kind() == frameEager && cost(len(f.body)) > ep.credit {
+		t.rendezvous(transport.Window{}, &f.head, &f.rendezvous)
+		if f.body = f.rendezvous.bytes(); t.channel.peerClosed {
+			t.channel.owner.Fail(ErrPeerClosed)
+		}
+	}
+	f.begun = true
+	ep.depart(&f.head)
+}
+
 func (ep *endpoint) dequeue(f *frame) {
 	if f.transfer != nil {
 		f.transfer.frame = nil
@@ -116,9 +142,6 @@ func (ep *endpoint) disown(f *frame) {
 	switch kind := f.head.kind(); {
 	case f.begun:
 		f.body = slices.Clone(f.body)
-	case kind == frameEager:
-		ep.credit += cost(len(f.body))
-		ep.dequeue(f)
 	case kind != frameFIN:
 		ep.dequeue(f)
 	}
@@ -126,10 +149,13 @@ func (ep *endpoint) disown(f *frame) {
 
 // owe notes that an eager message of a size has been used.
 func (ep *endpoint) owe(size int) {
-	if ep.owed += cost(size); ep.owed < ep.window/4 || ep.link == nil {
-		return
+	if ep.owed += cost(size); ep.owed*4 >= ep.window {
+		ep.returnCredit()
 	}
-	if last := ep.out.queue.Last(); last == nil || last.begun { // any other frame would carry it as well
+}
+
+func (ep *endpoint) returnCredit() {
+	if last := ep.out.queue.Last(); ep.link != nil && (last == nil || last.begun) { // any other frame would carry it as well
 		ep.signal(frameCredit, 0, 0, 0, nil)
 	}
 }

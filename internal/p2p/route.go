@@ -84,7 +84,7 @@ func (ep *endpoint) prefersRing(size int) bool {
 func (ep *endpoint) sourceWindow(src []byte, use Use) (w transport.Window, eager bool) {
 	forced, mapped := ep.worker.copying.route, shared.Find(src) != nil
 	switch {
-	case forced == routeStaged || ep.prefersRing(len(src)):
+	case ep.direct == nil || forced == routeStaged || ep.prefersRing(len(src)):
 		return w, true
 	case mapped && (ep.mapper != nil || len(src) >= minReadOperand):
 	case use&Operand != 0: // it is reduced where it lies, in the link or in mapped memory; a copy would be one more pass

@@ -13,33 +13,44 @@ func (ch *Channel) Send(env *Envelope, src []byte, use Use, r *progress.Request)
 		return ch.newSend(env, src, r)
 	}
 	ep.carried += uint64(len(src))
-	var window transport.Window
-	eager := true
-	if len(src) >= ep.worker.copying.minDirect && ep.direct != nil {
-		window, eager = ep.sourceWindow(src, use)
-	}
-	if price := cost(len(src)); eager && price <= ep.window/2 && (price <= ep.credit || ep.collectCredit(price)) {
-		ep.credit -= price
-		ep.out.head.set(frameEager, ch.context, env, len(src))
-		f := ep.emit(src, nil)
-		if f == nil {
-			return nil
+	if len(src) >= ep.worker.copying.minDirect {
+		if window, eager := ep.sourceWindow(src, use); !eager || cost(len(src)) > ep.window/2 {
+			return ch.newSend(env, src, r).sendRTS(window)
 		}
-		t := ch.newSend(env, src, r)
-		t.frame, f.transfer = f, t
-		return t
 	}
-
+	if cost(len(src)) > ep.credit && ep.out.queue.Empty() { // behind other frames, the credit counts when its turn comes
+		if ep.collectCredit(); cost(len(src)) > ep.credit {
+			return ch.newSend(env, src, r).sendRTS(transport.Window{})
+		}
+	}
+	ep.out.head.set(frameEager, ch.context, env, len(src))
+	f := ep.emit(src, nil)
+	if f == nil {
+		return nil
+	}
 	t := ch.newSend(env, src, r)
-	ep.lastNumber++
-	t.number = ep.lastNumber
-	t.expose(window)
-	ep.offered.add(key{ch.context, t.number}, t)
-	ep.out.head.set(frameRTS, ch.context, env, len(src))
-	ep.out.rendezvous = rendezvous{window, t.number}
+	t.frame, f.transfer = f, t
+	return t
+}
+
+// sendRTS begins a rendezvous, with a window on t's buffer or none.
+func (t *Transfer) sendRTS(window transport.Window) *Transfer {
+	ep := t.channel.ep
+	t.rendezvous(window, &ep.out.head, &ep.out.rendezvous)
 	ep.emit(ep.out.rendezvous.bytes(), t)
 	ep.source.Activate()
 	return t
+}
+
+// rendezvous gives a send its number, and fills in its RTS.
+func (t *Transfer) rendezvous(window transport.Window, head *header, body *rendezvous) {
+	ep := t.channel.ep
+	ep.lastNumber++
+	t.number = ep.lastNumber
+	t.expose(window)
+	ep.offered.add(key{t.head.context, t.number}, t)
+	*head, *body = t.head, rendezvous{window, t.number}
+	head.tail = tail(frameRTS, t.head.digest())
 }
 
 func (ch *Channel) newSend(env *Envelope, src []byte, r *progress.Request) *Transfer {
@@ -49,14 +60,13 @@ func (ch *Channel) newSend(env *Envelope, src []byte, r *progress.Request) *Tran
 	return t
 }
 
-// collectCredit looks for credit that is waiting in the link, and reports whether there is enough now.
-func (ep *endpoint) collectCredit(price int) bool {
+// collectCredit takes in any that is waiting in the link.
+func (ep *endpoint) collectCredit() {
 	if ep.link != nil && ep.offered.count == 0 { // or else the link is being read anyway
 		ep.controls++
 		ep.pump(false)
 		ep.controls--
 	}
-	return price <= ep.credit
 }
 
 // onAnswer handles the receiver's answer to an RTS.

@@ -34,6 +34,8 @@ func (tb *table) find(k key) *Transfer {
 	return t
 }
 
+func (tb *table) has(k key) bool { return tb.count > 0 && tb.find(k) != nil }
+
 // countOf returns how many transfers have a key.
 func (tb *table) countOf(k key) (n int) {
 	for t := tb.find(k); t != nil; t = t.slot.Next() {

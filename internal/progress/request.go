@@ -86,10 +86,14 @@ func (s *Scope) Oldest() *Request { return s.requests.First() }
 
 // Do runs a task to its end, as the request r, which can then be used again.
 func (s *Scope) Do(ctx context.Context, r *Request, t Task) error {
-	r.state = idle
 	if _, done := t.Advance(); done {
 		return t.Finish(nil)
 	}
+	return s.Await(ctx, r, t)
+}
+
+// Await is Do for a task that has had its first turn.
+func (s *Scope) Await(ctx context.Context, r *Request, t Task) error {
 	e := s.engine
 	r.engine, r.scope, r.task = e, s, t
 	r.admit()

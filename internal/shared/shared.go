@@ -38,6 +38,10 @@ var (
 	lastID   atomic.Uint64
 	registry sync.Mutex // orders changes to segments, and is held while one is renewed
 	segments atomic.Pointer[index]
+
+	// top is the complement of the lowest address that a segment has had. The heaps of Go and C lie below all mappings,
+	// so one comparison tells most other memory apart.
+	top atomic.Uintptr
 )
 
 // Alloc returns size bytes of zeroed memory that peers can map.
@@ -56,6 +60,7 @@ func Alloc(size int) ([]byte, error) {
 	s.current.Store(newBacking(file))
 	registry.Lock()
 	defer registry.Unlock()
+	top.Store(max(top.Load(), ^s.start))
 	segments.Store(segments.Load().with(s))
 	return file.Mem[:size:size], nil
 }
@@ -84,6 +89,9 @@ func Free(p []byte) error {
 
 // Find returns the segment that contains p, or nil.
 func Find(p []byte) *Segment {
+	if ^buffer.Address(p) > top.Load() {
+		return nil
+	}
 	s := segments.Load().find(buffer.Address(p))
 	if s == nil || len(p) == 0 || s.Offset(p) > s.size-len(p) {
 		return nil
@@ -93,6 +101,13 @@ func Find(p []byte) *Segment {
 
 // Hold keeps the segment that contains p from being freed until Release. It returns nil for other memory.
 func Hold(p []byte) *Segment {
+	if ^buffer.Address(p) > top.Load() {
+		return nil
+	}
+	return hold(p)
+}
+
+func hold(p []byte) *Segment {
 	for s := Find(p); s != nil; {
 		switch n := s.holds.Load(); {
 		case n == freed:

@@ -1,9 +1,6 @@
 package shm
 
-import (
-	"github.com/tutti/tutti/internal/reduce"
-	"github.com/tutti/tutti/internal/transport"
-)
+import "github.com/tutti/tutti/internal/reduce"
 
 // A link has two bounce buffers besides its rings. Each carries one body, and then belongs to the end that has read
 // it. That end has the lines in its cache, so it writes its next body there without the wait that a ring's lines
@@ -50,7 +47,7 @@ func (w *writer) writeBounced(head, body []byte) {
 	chunk := minBounceChunk
 	n := min(len(body), chunk)
 	reduce.Copy(to, body[:n], false)
-	c.set(0, head)
+	c.setHead(head)
 	for n < len(body) {
 		storeRelease(&c.stamp, stamp|uint64(n)<<8|growing)
 		chunk = min(2*chunk, maxBounceChunk, len(body)-n)
@@ -60,19 +57,13 @@ func (w *writer) writeBounced(head, body []byte) {
 	storeRelease(&c.stamp, stamp|uint64(n)<<8)
 }
 
-// latestStamp reads that of the cell before at again.
-func (r *reader) latestStamp() uint32 { return uint32(r.cell(r.at.cells - 1).stamp.Load()) }
-
-// peekGrowth is peek when all has been consumed that a growing bounce buffer was known to have.
-func (r *reader) peekGrowth() ([]byte, error) {
-	stamp := r.latestStamp()
-	if stamp == r.stamp {
-		return nil, nil
+// grow looks for more of a bounce buffer's body, and reports whether the writer has kept the rules.
+func (r *reader) grow() (sane bool) {
+	stamp := uint32(r.current.stamp.Load())
+	from, to := bodyBytes(r.stamp), bodyBytes(stamp)
+	if stamp != r.stamp && (to <= from || to > len(r.body) || inlineBytes(stamp) != inlineBytes(r.stamp)) {
+		return false
 	}
-	mem, from, to := r.bounce.mem[bounceOf(r.stamp)], bodyBytes(r.stamp), bodyBytes(stamp)
-	if to <= from || to > len(mem) {
-		return nil, transport.ErrCorrupt
-	}
-	r.body, r.stamp = mem[from:to], stamp
-	return r.body, nil
+	r.stamp, r.size = stamp, r.size+to-from
+	return true
 }

@@ -153,11 +153,11 @@ func (l *link) Send(head, body []byte) (int, error) {
 }
 
 func (l *link) Peek(least, _ int) ([]byte, error) {
-	p, err := l.reader.peek()
+	p, sane := l.reader.peek()
 	switch {
-	case len(p) >= least || err != nil:
-		return p, err
-	case len(p) > 0:
+	case len(p) >= least:
+		return p, nil
+	case len(p) > 0 || !sane:
 		return nil, transport.ErrCorrupt
 	case l.eof:
 		return nil, io.EOF
@@ -172,6 +172,10 @@ func (l *link) Peek(least, _ int) ([]byte, error) {
 func (l *link) Release(n int) {
 	if !l.reader.release(n) {
 		return
+	}
+	if l.stamp&bounced != 0 {
+		l.bounce.arrive(bounceOf(l.stamp))
+		l.stamp, l.size, l.taken = 0, 0, 0
 	}
 	if l.written != l.writer.at.cells {
 		l.written = l.writer.at.cells

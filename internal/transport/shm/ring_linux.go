@@ -45,19 +45,17 @@ const (
 func inlineBytes(stamp uint32) int { return int(uint8(stamp)) }
 func bodyBytes(stamp uint32) int   { return int(stamp % growing >> 8) }
 
-// set copies p into a cell. Whole words go one by one, as the caller may just have written them, and a wider load would
-// wait for those stores. They go backward, so that the line with the stamp is written last and in one go: the reader
-// takes that line back whenever it can.
-func (c *cell) set(at int, p []byte) {
-	to := c.inline[at:][:len(p)]
-	if len(p)%8 != 0 {
-		copy(to, p)
+// setHead copies a head into a cell, after any body, so that the line with the stamp is written last and in one go: the
+// reader takes that line back whenever it can. Words go one by one, as the caller has just written them, and a wider load
+// would wait for those stores.
+func (c *cell) setHead(head []byte) {
+	const words = 6
+	if len(head) != 8*words {
+		copy(c.inline[:], head)
 		return
 	}
-	dst, src := unsafe.Pointer(unsafe.SliceData(to)), unsafe.Pointer(unsafe.SliceData(p))
-	for at := len(p) - 8; at >= 0; at -= 8 {
-		*(*[8]byte)(unsafe.Add(dst, at)) = *(*[8]byte)(unsafe.Add(src, at))
-	}
+	to, from := (*[words]uint64)(unsafe.Pointer(&c.inline)), (*[words]uint64)(unsafe.Pointer(&head[0]))
+	to[0], to[1], to[2], to[3], to[4], to[5] = from[0], from[1], from[2], from[3], from[4], from[5]
 }
 
 // storeRelease makes earlier stores visible before this one. On amd64 any store does.
@@ -92,8 +90,10 @@ type position struct{ cells, bytes uint32 }
 
 func (p *position) advance(body int) {
 	p.cells++
-	p.bytes += uint32(body+transport.Grain-1) &^ (transport.Grain - 1)
+	p.bytes += padded(body)
 }
+
+func padded(body int) uint32 { return uint32(body+transport.Grain-1) &^ (transport.Grain - 1) }
 
 // rest returns the body ring from a position to its end.
 func rest(bodies []byte, at position) []byte { return bodies[int(at.bytes)&(len(bodies)-1):] }
@@ -132,8 +132,8 @@ func (w *writer) write(head, body []byte) int {
 		if n > transport.Grain-8 {
 			w.wideAt = w.at.cells
 		}
-		c.set(len(head), body)
-		c.set(0, head)
+		copy(c.inline[len(head):], body)
+		c.setHead(head)
 		w.publish(c, n, 0)
 		return n
 	case len(head) > 0 && w.bounce.takes(len(body)):
@@ -153,7 +153,7 @@ func (w *writer) writeChunks(head, body []byte) (taken int) {
 		}
 		w.stores.copy(to, body[:n])
 		c := w.cell(w.at.cells)
-		c.set(0, head)
+		c.setHead(head)
 		w.publish(c, len(head), n)
 		taken += len(head) + n
 		head, body = nil, body[n:]
@@ -186,76 +186,71 @@ func (w *writer) claim(count uint32) {
 
 type reader struct {
 	*ring
-	bodies       []byte
-	bounce       *bounceBuffers
-	at, told     position
-	stamp        uint32 // of the cell before at, as last seen, but for its number
-	inline, body []byte // what is left of that cell
+	bodies   []byte
+	bounce   *bounceBuffers
+	at, told position
+
+	// The cell before at: its inline bytes, and then its body.
+	current     *cell
+	stamp       uint32 // as last seen, but for its number
+	body        []byte // from its start to the end of the memory that it is in
+	taken, size int    // of both
 }
 
-// ready reports whether peek has something to return.
+// ready reports whether there are bytes to take.
 func (r *reader) ready() bool {
-	if len(r.inline)+len(r.body) > 0 {
+	switch {
+	case r.taken < r.size:
 		return true
-	}
-	if r.stamp&growing != 0 {
-		return r.latestStamp() != r.stamp
+	case r.stamp&growing != 0:
+		return uint32(r.current.stamp.Load()) != r.stamp
 	}
 	return uint32(r.cell(r.at.cells).stamp.Load()>>32) == r.at.cells+1
 }
 
-func (r *reader) peek() ([]byte, error) {
+// peek returns the next bytes, if there are any. sane is false if the writer has broken the rules.
+func (r *reader) peek() (p []byte, sane bool) {
 	switch {
-	case len(r.inline) > 0:
-		return r.inline, nil
-	case len(r.body) > 0:
-		return r.body, nil
+	case r.taken < r.size:
 	case r.stamp&growing != 0:
-		return r.peekGrowth()
-	}
-	c := r.cell(r.at.cells)
-	whole := c.stamp.Load()
-	if uint32(whole>>32) != r.at.cells+1 {
-		return nil, nil
-	}
-	stamp := uint32(whole)
-	inline, n, inRing := inlineBytes(stamp), bodyBytes(stamp), 0
-	if n > 0 {
-		body := r.bounce.mem[bounceOf(stamp)]
-		if stamp&bounced == 0 {
-			body, inRing = rest(r.bodies, r.at), n
+		if !r.grow() {
+			return nil, false
 		}
-		if n > len(body) {
-			return nil, transport.ErrCorrupt
+	default:
+		c := r.cell(r.at.cells)
+		stamp := c.stamp.Load()
+		if uint32(stamp>>32) != r.at.cells+1 {
+			return nil, true
 		}
-		r.body = body[:n]
+		n := bodyBytes(uint32(stamp))
+		if inlineBytes(uint32(stamp)) > maxInline || n > 0 && !r.findBody(uint32(stamp)) {
+			return nil, false
+		}
+		r.at.cells++
+		r.current, r.stamp, r.taken, r.size = c, uint32(stamp), 0, inlineBytes(uint32(stamp))+n
 	}
-	if inline > maxInline {
-		return nil, transport.ErrCorrupt
+	inline := inlineBytes(r.stamp)
+	if r.taken < inline {
+		return r.current.inline[r.taken:inline], true
 	}
-	r.at.advance(inRing)
-	if r.stamp = stamp; inline == 0 {
-		return r.body, nil
+	return r.body[r.taken-inline : r.size-inline], true
+}
+
+// findBody goes to the body of the next cell, and reports whether that can be so long.
+func (r *reader) findBody(stamp uint32) bool {
+	if stamp&bounced != 0 {
+		r.body = r.bounce.mem[bounceOf(stamp)]
+	} else {
+		r.body = rest(r.bodies, r.at)
+		r.at.bytes += padded(bodyBytes(stamp))
 	}
-	r.inline = c.inline[:inline]
-	return r.inline, nil
+	return bodyBytes(stamp) <= len(r.body)
 }
 
 // release consumes n bytes, and reports whether that ended a cell.
 func (r *reader) release(n int) bool {
-	if len(r.inline) > 0 {
-		r.inline = r.inline[n:]
-	} else {
-		r.body = r.body[n:]
-	}
-	if len(r.inline)+len(r.body) > 0 || r.stamp&growing != 0 {
-		return false
-	}
-	if r.stamp&bounced != 0 {
-		r.bounce.arrive(bounceOf(r.stamp))
-		r.stamp = 0
-	}
-	return true
+	r.taken += n
+	return r.taken == r.size && r.stamp&growing == 0
 }
 
 // tell publishes the position if enough has been consumed since it last did, and reports whether it has.
