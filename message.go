@@ -9,7 +9,8 @@ import (
 // Send sends buf to a rank, which may be this one. It may wait for the matching Recv. Messages to one
 // rank with one tag arrive in order. A tag is any number that is not negative.
 func (c *Comm) Send(ctx context.Context, buf Buffer, to, tag int) error {
-	m := [1]comm.Message{{Buf: buf.view, Peer: to, Tag: tag}}
+	var m [1]comm.Message // a literal would be made elsewhere, and copied
+	m[0].Buf, m[0].Peer, m[0].Tag = buf.view, to, tag
 	if c == nil || ctx == nil || !c.inner.Valid(&m[0]) {
 		return inCall("Send", c.checkMessage(ctx, &m[0], "to"))
 	}
@@ -20,7 +21,8 @@ func (c *Comm) Send(ctx context.Context, buf Buffer, to, tag int) error {
 // [*MismatchError]. If ctx ends, nothing is lost and the communicator stays usable: either the message is left
 // to the next Recv and buf is undefined, or it was being copied straight into buf and Recv finishes that.
 func (c *Comm) Recv(ctx context.Context, buf Buffer, from, tag int) error {
-	m := [1]comm.Message{{Buf: buf.view, Peer: from, Tag: tag}}
+	var m [1]comm.Message
+	m[0].Buf, m[0].Peer, m[0].Tag = buf.view, from, tag
 	if c == nil || ctx == nil || !c.inner.Valid(&m[0]) {
 		return inCall("Recv", c.checkMessage(ctx, &m[0], "from"))
 	}

@@ -46,11 +46,13 @@ func (c *Comm) Exchange(ctx context.Context, recvs, sends []Message) error {
 	c.engine.Lock()
 	defer c.engine.Unlock()
 	x := c.instance.exchanges.Get()
-	over, err := x.start(ctx, c, recvs, sends)
-	if over {
-		err = x.Finish(err)
-	} else {
+	err := x.start(ctx, c, recvs, sends)
+	if len(x.transfers) > 0 {
+		x.describe(c, recvs, sends)
 		err = c.group.scope.Do(ctx, &x.request, x)
+	} else if err != nil || len(x.held) > 0 || c.instance.recorder != nil {
+		x.describe(c, recvs, sends)
+		err = x.Finish(err)
 	}
 	c.instance.exchanges.Put(x)
 	return err
@@ -61,69 +63,84 @@ func (c *Comm) StartExchange(recvs, sends []Message) *progress.Request {
 	c.engine.Lock()
 	defer c.engine.Unlock()
 	ctx, x := context.Background(), &exchange{started: true}
-	if _, err := x.start(ctx, c, recvs, sends); err != nil {
+	x.describe(c, recvs, sends)
+	if err := x.start(ctx, c, recvs, sends); err != nil {
 		return progress.Refused(x.Finish(err))
 	}
 	c.group.scope.Start(ctx, &x.request, x)
 	return &x.request
 }
 
-// start posts the messages, and reports whether that was all there is to do.
-func (x *exchange) start(ctx context.Context, c *Comm, recvs, sends []Message) (over bool, err error) {
-	x.comm, x.receives, x.sends, x.bytes = c, len(recvs), len(sends), 0
+// start posts the messages. It leaves no transfers if they are all complete, or if there is an error.
+func (x *exchange) start(ctx context.Context, c *Comm, recvs, sends []Message) error {
 	if c.instance.recorder != nil {
 		x.began = time.Now()
 	}
-	device := x.survey(recvs, x.survey(sends, nil))
 	if err := c.usable(); err != nil {
-		return true, err
+		return err
 	}
 	if ctx.Err() != nil {
-		return true, cancellation(ctx, nil)
+		return cancellation(ctx, nil)
 	}
-	if device != nil {
-		c.engine.Unlock()
-		defer c.engine.Lock()
-		return true, device.(Device).Exchange(ctx, c, slices.Clone(recvs), slices.Clone(sends))
+	if !onHost(recvs) || !onHost(sends) {
+		return c.exchangeOnDevice(ctx, recvs, sends)
 	}
 	for i := range sends {
 		m := &sends[i]
-		env := m.envelope(0)
-		if t := c.peer(m.Peer).Send(&env, x.hold(m.Buf), 0, &x.request); t != nil {
+		env, src := m.envelope(0), m.Buf.Bytes()
+		x.keep(shared.Hold(src))
+		if t := c.peer(m.Peer).Send(&env, src, 0, &x.request); t != nil {
 			x.transfers = append(x.transfers, t)
 		}
 	}
 	x.outgoing = len(x.transfers)
 	for i := range recvs {
 		m := &recvs[i]
-		k, env, dst, use := c.peer(m.Peer), m.envelope(0), x.hold(m.Buf), p2p.Use(0)
-		if k.RecvInline(&env, dst, len(x.transfers) == 0) {
+		k, env, dst, use := c.peer(m.Peer), m.envelope(0), m.Buf.Bytes(), p2p.Use(0)
+		if x.keep(shared.Hold(dst)); k.RecvInline(&env, dst, len(x.transfers) == 0) {
 			continue
 		} else if c.instance.worker.Outgrows(len(dst)) {
 			use = p2p.Large
 		}
 		x.transfers = append(x.transfers, k.Recv(&env, dst, len(dst), use, &x.request))
 	}
-	return len(x.transfers) == 0, nil
+	return nil
 }
 
-// survey notes what errors and traces say of some messages. It returns their device, or else the one given.
-func (x *exchange) survey(messages []Message, device buffer.Device) buffer.Device {
+func onHost(messages []Message) bool {
 	for i := range messages {
-		m := &messages[i]
-		if x.peer, x.tag, x.bytes = m.Peer, m.Tag, x.bytes+m.Buf.Size(); !m.Buf.OnHost() {
-			device = m.Buf.Device()
+		if !messages[i].Buf.OnHost() {
+			return false
 		}
 	}
-	return device
+	return true
 }
 
-func (x *exchange) hold(v buffer.View) []byte {
-	b := v.Bytes()
-	if s := shared.Hold(b); s != nil {
+// exchangeOnDevice gives the lock up meanwhile.
+func (c *Comm) exchangeOnDevice(ctx context.Context, recvs, sends []Message) error {
+	c.engine.Unlock()
+	defer c.engine.Lock()
+	all := slices.Concat(recvs, sends)
+	device := all[slices.IndexFunc(all, func(m Message) bool { return !m.Buf.OnHost() })].Buf.Device()
+	return device.(Device).Exchange(ctx, c, slices.Clip(all[:len(recvs)]), all[len(recvs):])
+}
+
+// describe notes what waits, errors and traces say of x.
+func (x *exchange) describe(c *Comm, recvs, sends []Message) {
+	x.comm, x.receives, x.sends, x.bytes = c, len(recvs), len(sends), 0
+	for _, messages := range [2][]Message{sends, recvs} {
+		for i := range messages {
+			m := &messages[i]
+			x.peer, x.tag, x.bytes = m.Peer, m.Tag, x.bytes+m.Buf.Size()
+		}
+	}
+}
+
+// keep takes over the hold on a segment, if there is one.
+func (x *exchange) keep(s *shared.Segment) {
+	if s != nil {
 		x.held = append(x.held, s)
 	}
-	return b
 }
 
 func (x *exchange) Advance() (moved, done bool) {

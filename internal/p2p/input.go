@@ -93,7 +93,7 @@ func (ep *endpoint) readHeader() bool {
 		}
 	}
 	raceAcquire()
-	*in.head.bytes(), in.headed = [headerSize]byte(in.view[in.used:]), true
+	in.head, in.headed = *headerAt(&in.view[in.used]), true
 	ep.credit += in.head.credit()
 	ep.consume(headerSize)
 	return true

@@ -71,6 +71,8 @@ func (h *header) agrees(other *header) bool {
 
 func (h *header) bytes() *[headerSize]byte { return (*[headerSize]byte)(unsafe.Pointer(h)) }
 
+func headerAt(first *byte) *header { return (*header)(unsafe.Pointer(first)) }
+
 // A rendezvous is the body of frameRTS and of frameCTS.
 type rendezvous struct {
 	window transport.Window
