@@ -12,23 +12,42 @@ import (
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/cuda"
 	"github.com/tutti/tutti/internal/bridge"
-	"github.com/tutti/tutti/internal/gpu"
+	"github.com/tutti/tutti/internal/comm"
+	"github.com/tutti/tutti/internal/elem"
+	"github.com/tutti/tutti/internal/plan"
 )
 
 // These test what only the C library asks of a stream.
 
-func TestMultiply(t *testing.T) {
-	run(t, []layout{alone}, false, func(r *rank) {
-		room := bridge.View(upload(r, make([]uint8, gpu.MultiplyRoom)...))
-		for _, count := range []int{1, 5, gpu.MultiplyRoom/4 + 3} {
-			values, want := make([]int32, count), make([]int32, count)
-			for i := range values {
-				values[i], want[i] = int32(i+1), int32(-3*(i+1))
+// Each rank has a factor of its own, on the host or the GPU, but for the last. The longer calls take many pieces.
+func TestPreMultipliedSums(t *testing.T) {
+	run(t, withPieces(16<<10, alone, twoProcesses, distinct, teams, hosts, served), false, func(r *rank) {
+		n, me := r.Size(), r.Rank()
+		factors := filled(n, func(rank int) int32 { return int32(2*(n-1-rank) + 1) })
+		if n == 1 {
+			factors[0] = -3
+		}
+		var total int32
+		for _, f := range factors {
+			total += f
+		}
+		for i, count := range []int{5, 30_001, 30_002} {
+			values := filled(n*count, func(k int) int32 { return int32(k) })
+			src, factor := upload(r, values...), bridge.View(tutti.Of(factors[me:][:1]))
+			if i == 1 {
+				factor = bridge.View(upload(r, factors[me]))
 			}
-			for _, factor := range []tutti.Buffer{tutti.Of([]int32{-3}), upload[int32](r, -3)} {
-				src, dst := upload(r, values...), upload(r, values...)
-				r.must(cuda.Inner(r.stream).Multiply(bridge.View(dst), bridge.View(src), bridge.View(factor), room))
-				expect(r, "the product", dst, want...)
+			call, dst, first := comm.Call{Request: plan.Request{Operation: plan.AllReduce, Op: elem.Sum}}, src, 0
+			if i == 2 {
+				call.Operation, dst, first = plan.ReduceScatter, upload(r, make([]int32, count)...), me*count
+			}
+			if call.Dst, call.Src = bridge.View(dst), bridge.View(src); factors[me] != 1 {
+				call.Factor = &factor
+			}
+			r.must(bridge.Engine(r.Comm).Check(&call))
+			r.must(bridge.Engine(r.Comm).Collective(r.ctx, &call))
+			if expect(r, "the sum", dst, filled(dst.Len(), func(k int) int32 { return int32(first+k) * total })...); i == 2 {
+				expect(r, "the source", src, values...)
 			}
 		}
 	})

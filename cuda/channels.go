@@ -6,14 +6,14 @@ import (
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/internal/bridge"
-	"github.com/tutti/tutti/internal/gpu"
+	"github.com/tutti/tutti/internal/gpu/channels"
 )
 
 // Channels let kernels put data into the windows of all ranks of a communicator, and signal and wait for each other.
 // Pass them to [Stream.Launch]. The kernel's side is tutti.cuh, in the folder that this prints:
 //
 //	go list -f {{.Dir}} github.com/tutti/tutti/cuda
-type Channels struct{ inner *gpu.Channels }
+type Channels struct{ inner *channels.Channels }
 
 // Connect makes a GPU buffer this rank's window, after the work on its stream. It is collective. The windows may
 // differ in size, and must live until Close. A put outside a window fails c.
@@ -22,7 +22,7 @@ func Connect(ctx context.Context, c *tutti.Comm, window tutti.Buffer) (*Channels
 	if s == nil || c == nil {
 		return nil, inCall("Connect", errors.New("it needs a communicator, and a window on a GPU"))
 	}
-	ch, err := s.Connect(ctx, bridge.Engine(c), bridge.View(window))
+	ch, err := channels.Connect(ctx, s, bridge.Engine(c), bridge.View(window))
 	if err != nil {
 		return nil, inCall("Connect", err)
 	}
@@ -38,7 +38,7 @@ func (ch *Channels) Close() error { return inCall("Close", ch.inner.Close()) }
 
 // A Queue carries triggers from any number of GPU threads to a Go function. Pass it to [Stream.Launch]. Its
 // goroutine polls while such a kernel is queued, and sleeps otherwise.
-type Queue struct{ inner *gpu.Proxy }
+type Queue struct{ inner *channels.Proxy }
 
 // NewQueue makes a queue with room for slots triggers, a power of two. handle gets the two 63-bit words of each trigger,
 // in order. It must not wait for the kernel, and an error from it fails the queue.
@@ -46,7 +46,7 @@ func (d *Device) NewQueue(slots int, handle func(a, b uint64) error) (*Queue, er
 	if handle == nil {
 		return nil, inCall("NewQueue", errors.New("handle is nil"))
 	}
-	p, err := d.inner.NewProxy(slots, handle)
+	p, err := channels.NewProxy(d.inner, slots, handle)
 	if err != nil {
 		return nil, inCall("NewQueue", err)
 	}

@@ -11,7 +11,6 @@ import (
 	"os"
 	"slices"
 	"strings"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -185,40 +184,25 @@ func TestLongWaitOfAKernelIsLogged(t *testing.T) {
 	})
 }
 
-// A jammedDriver completes no copy until it is cleared, as when copies share a hardware queue with a waiting kernel.
-type jammedDriver struct {
-	driver.Driver
-	cleared context.Context
-	copied  atomic.Uintptr // the stream
-}
-
-func (d *jammedDriver) Copy(s driver.Stream, dst, src driver.Ptr, bytes int) error {
-	d.copied.Store(uintptr(s))
-	return d.Driver.Copy(s, dst, src, bytes)
-}
-
-func (d *jammedDriver) Sync(s driver.Stream) error {
-	if d.copied.Load() == uintptr(s) {
-		<-d.cleared.Done()
-	}
-	return d.Driver.Sync(s)
-}
-
-func TestPutThatDoesNotRunIsLogged(t *testing.T) {
-	if gputest.Real() {
-		t.Skip("only the fake's queues can be jammed at will")
-	}
+// A free stops the proxy's copies, and waits for the kernel that waits for one.
+func TestPutBehindAFreeFails(t *testing.T) {
 	t.Parallel() // it mostly waits
-	logged, seen := context.WithTimeout(t.Context(), patience())
-	defer seen()
-	l := alone
-	l.options = []tutti.Option{tutti.WithLogger(slog.New(slog.NewTextHandler(logWatcher{"has not run a put of rank 0's channels", seen}, nil)))}
-	run(t, []layout{l}, oneQueue(false), func(r *rank) {
-		r.on(&jammedDriver{Driver: r.driver, cleared: logged})
-		r.must(r.script(upload[uint64](r, 1, 0), []step{{gputest.PutWithSignal, 0, 8, 0, 8}, {Op: gputest.Wait}}, func() {}))
-		if logged.Err() != context.Canceled {
-			r.Error("nothing was logged")
-		}
+	l := layout{name: "1process", processes: []int{0}, roomy: gputest.Real(), options: []tutti.Option{tutti.WithTimeout(time.Second)}}
+	run(t, []layout{l}, oneQueue(false), func(host *rank) {
+		host.apart(func(r *rank) {
+			produce, spare, freeing := r.kernel("produce"), r.space(8<<20), make(chan struct{})
+			launch := r.prepare(step{gputest.PutWithSignal, 0, 8, 0, 8}, step{Op: gputest.Wait})
+			q, err := r.device.NewQueue(1, func(_, _ uint64) error { <-freeing; return nil })
+			r.must(err)
+			ch, err := cuda.Connect(r.ctx, r.Comm, upload[uint64](r, 1, 0))
+			r.must(err)
+			r.must(r.stream.Launch(produce, cuda.Grid{Blocks: 1, Threads: 1}, q, uint64(1), uint64(0)))
+			r.must(launch(ch))
+			time.AfterFunc(500*time.Millisecond, func() { close(freeing) })
+			r.must(r.driver.Free(cuda.Addr(spare)))
+			r.refused(r.stream.Sync(r.ctx), "deadlock: the GPU has not run a put of rank 0's channels")
+			r.must(q.Close())
+		})
 	})
 }
 

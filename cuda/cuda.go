@@ -48,7 +48,7 @@ func Open(ordinal int) (*Device, error) {
 func (d *Device) String() string { return d.inner.String() }
 
 // UUID identifies the GPU in all processes and on all hosts, which its ordinal does not.
-func (d *Device) UUID() [16]byte { return d.inner.Driver().Info().UUID }
+func (d *Device) UUID() [16]byte { return d.inner.Driver.Info().UUID }
 
 // A Stream is a sequence of work on a GPU.
 type Stream struct{ inner *gpu.Stream }

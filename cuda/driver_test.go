@@ -24,7 +24,7 @@ func onRealGPU(t *testing.T, l layout, body func(r *rank)) {
 func TestCallsBesideACapture(t *testing.T) {
 	onRealGPU(t, twoProcesses, func(r *rank) {
 		captured := r.newStream()
-		gputest.Capture(r, r.driver, cuda.Inner(captured).Handle(), func() {
+		gputest.Capture(r, r.driver, cuda.Inner(captured).Handle, func() {
 			b := upload[int32](r, 1)
 			r.must(r.AllReduce(r.ctx, b, b, tutti.Sum))
 			expect[int32](r, "the sum", b, 2)

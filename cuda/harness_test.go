@@ -290,7 +290,7 @@ func (r *rank) must(err error) {
 	}
 }
 
-func (r *rank) handle() driver.Stream { return cuda.Inner(r.stream).Handle() }
+func (r *rank) handle() driver.Stream { return cuda.Inner(r.stream).Handle }
 
 func (r *rank) newStream() *cuda.Stream {
 	s, err := r.device.NewStream()

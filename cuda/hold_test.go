@@ -12,8 +12,8 @@ import (
 	"github.com/tutti/tutti/internal/bridge"
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
-	"github.com/tutti/tutti/internal/gpu"
 	"github.com/tutti/tutti/internal/gpu/gputest"
+	"github.com/tutti/tutti/internal/gpu/stream"
 	"github.com/tutti/tutti/internal/plan"
 )
 
@@ -108,7 +108,7 @@ func TestOneTellingFreesAllCommunicators(t *testing.T) {
 		}
 		both()
 		_ = bridge.Engine(r.Comm).StartExchange(nil, []comm.Message{{Peer: 1}})
-		if err := second.Close(); !errors.Is(err, gpu.ErrAbandoned) || !errors.As(err, new(*tutti.PeerError)) {
+		if err := second.Close(); !errors.Is(err, stream.ErrAbandoned) || !errors.As(err, new(*tutti.PeerError)) {
 			r.Fatalf("Close returned %v", err)
 		}
 		r.must(<-r.behindTheBack())
@@ -138,7 +138,7 @@ func TestBackgroundCallTellsNothing(t *testing.T) {
 			passed, inner := r.behindTheBack(), bridge.Engine(r.Comm)
 			sum := comm.Call{Request: plan.Request{Operation: plan.AllReduce, Op: elem.Sum}, Dst: bridge.View(b), Src: bridge.View(b)}
 			for err := inner.Check(&sum); err == nil; {
-				err = inner.Collective(gpu.Background, &sum)
+				err = inner.Collective(stream.Background, &sum)
 			}
 			select {
 			case <-passed:

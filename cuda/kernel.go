@@ -8,6 +8,7 @@ import (
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/internal/gpu"
+	"github.com/tutti/tutti/internal/gpu/channels"
 	"github.com/tutti/tutti/internal/gpu/driver"
 )
 
@@ -27,7 +28,7 @@ type Kernel struct {
 // Load loads PTX, a cubin or a fat binary. Load and [Module.Kernel] may wait for all streams of the GPU, so call
 // them before launching a kernel that waits for another.
 func (d *Device) Load(image []byte) (*Module, error) {
-	handle, err := d.inner.Driver().Load(image)
+	handle, err := d.inner.Driver.Load(image)
 	if err != nil {
 		return nil, inCall("Load", err)
 	}
@@ -36,7 +37,7 @@ func (d *Device) Load(image []byte) (*Module, error) {
 
 // Kernel returns the kernel with a name, which is mangled unless it was declared extern "C".
 func (m *Module) Kernel(name string) (*Kernel, error) {
-	handle, err := m.device.Driver().Function(m.handle, name)
+	handle, err := m.device.Driver.Function(m.handle, name)
 	if err != nil {
 		return nil, inCall("Kernel", fmt.Errorf("%q: %w", name, err))
 	}
@@ -49,7 +50,7 @@ func (m *Module) Close() error {
 	if m.handle = 0; handle == 0 {
 		return nil
 	}
-	return inCall("Close", m.device.Driver().Unload(handle))
+	return inCall("Close", m.device.Driver.Unload(handle))
 }
 
 // A Grid is the shape of a launch: so many blocks of so many threads, along x.
@@ -84,14 +85,14 @@ func (s *Stream) Launch(k *Kernel, grid Grid, args ...any) error {
 		return inCall("Launch", err)
 	}
 	shape := driver.Grid{Blocks: [3]int{grid.Blocks}, Threads: [3]int{grid.Threads}, SharedBytes: grid.SharedBytes}
-	return inCall("Launch", s.inner.Launch(k.handle, shape, p.packed, p.proxies...))
+	return inCall("Launch", channels.Launch(s.inner, k.handle, shape, p.packed, p.proxies...))
 }
 
 // params are a kernel's arguments, laid out as a C struct, and the proxies that they name.
 type params struct {
 	packed  []byte
 	ends    []int // of each argument in packed
-	proxies []*gpu.Proxy
+	proxies []*channels.Proxy
 }
 
 func (p *params) add(arg any) (err error) {
@@ -135,7 +136,7 @@ func (p *params) aligned(to int) []byte {
 	return append(p.packed, make([]byte, -len(p.packed)&(to-1))...)
 }
 
-func (p *params) use(proxy *gpu.Proxy) {
+func (p *params) use(proxy *channels.Proxy) {
 	if !slices.Contains(p.proxies, proxy) {
 		p.proxies = append(p.proxies, proxy)
 	}

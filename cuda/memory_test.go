@@ -10,8 +10,11 @@ import (
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/cuda"
+	"github.com/tutti/tutti/internal/bridge"
+	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu/gputest"
+	"github.com/tutti/tutti/internal/plan"
 )
 
 func TestFreedAddressesAreMappedAnew(t *testing.T) {
@@ -263,6 +266,10 @@ func TestScratchMemoryIsBounded(t *testing.T) {
 		r.must(r.outcome(r.AllToAllV(r.ctx, b.Slice(0, half), b.Slice(half, 2*half), counts, counts)))
 		counts = slices.Repeat([]int{2 * half / r.Size()}, r.Size())
 		r.must(r.outcome(r.AllToAllV(r.ctx, b, b, counts, counts)))
+		factor := bridge.View(tutti.Of([]float32{2}))
+		scaled := comm.Call{Request: plan.Request{Operation: plan.AllReduce, Op: elem.Sum}, Dst: bridge.View(b), Src: bridge.View(b), Factor: &factor}
+		r.must(bridge.Engine(r.Comm).Check(&scaled))
+		r.must(r.outcome(bridge.Engine(r.Comm).Collective(r.ctx, &scaled)))
 		peer := r.Size() - 1 - r.Rank()
 		r.must(r.outcome(r.Exchange(r.ctx, []tutti.Message{{Buf: b.Slice(0, half), Peer: peer}}, []tutti.Message{{Buf: b.Slice(half, 2*half), Peer: peer}})))
 		if r.Rank() < peer {

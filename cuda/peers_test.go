@@ -209,7 +209,7 @@ func timeAllReduce(ctx context.Context, b *testing.B, c *tutti.Comm, s *cuda.Str
 	if finish(b.StopTimer); count <= 1<<10 {
 		const queued = 200
 		wait := driver.FlagOp{Wait: true, Flag: start.addr, Value: start.Load() + 1}
-		err = errors.Join(err, start.driver.Flags(cuda.Inner(s).Handle(), []driver.FlagOp{wait}))
+		err = errors.Join(err, start.driver.Flags(cuda.Inner(s).Handle, []driver.FlagOp{wait}))
 		queue(queued)
 		err = errors.Join(err, c.Barrier(ctx))
 		began := time.Now()

@@ -2,10 +2,11 @@
 """Times training steps, and an all-reduce between a process's own kernels, on ranks that share a GPU.
 
     tutti run -n 1 -- python gpu-steps.py nccl
-    tutti run -n 2 -- python gpu-steps.py tutti gloo
+    tutti run -n 2 -- python gpu-steps.py tutti fake gloo
     tutti run -n 2 --nccl -- python gpu-steps.py nccl
 
 The network has 8 blocks of 256 x 1024 x 256, and each rank has 8 rows. A time is the median of 7 batches on rank 0.
+The backend "fake" moves nothing, and so gives PyTorch's own share.
 """
 
 import statistics
@@ -16,7 +17,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -40,6 +43,8 @@ def trainer(way: str, group: dist.ProcessGroup) -> Callable[[], None]:
     mesh = DeviceMesh.from_group(group, "cuda")
     if way == "DDP":
         model = nn.parallel.DistributedDataParallel(model, process_group=group)
+        if dist.get_backend(group) == "fake":
+            model.register_comm_hook(None, noop_hook)
     elif way == "FSDP2":
         for part in *blocks, model:
             fully_shard(part, mesh=mesh)
@@ -81,7 +86,7 @@ def main() -> None:
     for backend in sys.argv[1:]:
         group = dist.new_group(backend=backend)
         row = [f"{way} {seconds(trainer(way, group), 5) * 1e3:.1f} ms" for way in ("DDP", "FSDP2", "tensor parallel")]
-        if backend != "gloo" and dist.get_world_size() > 1:
+        if backend not in ("gloo", "fake") and dist.get_world_size() > 1:
             row += [f"{form} {took * 1e6:.0f} µs" for form, took in between_kernels(group).items()]
         if dist.get_rank() == 0:
             print(f"{backend}, {dist.get_world_size()} ranks: {', '.join(row)}", flush=True)

@@ -22,6 +22,7 @@ import (
 type Call struct {
 	plan.Request
 	Dst, Src buffer.View
+	Factor   *buffer.View // one element by which a Device multiplies Src first
 
 	signed signature // of one that a Device is given
 }

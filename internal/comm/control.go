@@ -19,6 +19,7 @@ type control struct {
 	Closed   bool                 `json:",omitempty"` // the sender has closed it
 	Finished bool                 `json:",omitempty"` // the sender is closing it, and waits for all to be
 	Question *question            `json:",omitempty"`
+	Blocked  *blockedControl      `json:",omitempty"`
 	Reset    *p2p.Reset           `json:",omitempty"` // about the link to the sender, and no communicator
 	Note     []byte               `json:",omitempty"` // for Posted
 }
@@ -96,6 +97,8 @@ func (in jobEvents) Message(from int, text []byte) {
 		c.group.fail(&fault.PeerError{Rank: n.Peer.Rank, Host: n.Peer.Host, Pid: n.Peer.Pid, Err: cause})
 	case n.Note != nil:
 		c.group.notes.add(n.Note)
+	case n.Blocked != nil:
+		c.hearBlocked(n.Blocked)
 	case n.Finished:
 		c.group.noteLeft(from)
 		c.group.noteFinished(from)
@@ -118,17 +121,6 @@ func (in jobEvents) Gone(rank int, cause error) {
 	for _, g := range in.groups {
 		g.lose(rank, cause)
 		g.finish.wake()
-	}
-}
-
-// Ask has a rank that is long awaited compare its calls with this rank's. If the rank is needed, which
-// is to say that it has yet to make its part of a call, c fails once it is known to have closed.
-func (c *Comm) Ask(rank int, needed bool) {
-	c.engine.Lock()
-	defer c.engine.Unlock()
-	c.ask(c.group.members[rank])
-	if k := c.peerOf(c.group.members[rank]); needed && k.PeerClosed() {
-		k.failClosed()
 	}
 }
 

@@ -37,6 +37,7 @@ type instance struct {
 	open      int           // those of them that have members
 	gone      map[int]error // ranks that the job has lost
 	exchanges list.Pool[exchange]
+	watchers  watchers
 }
 
 // Dedicated has the ranks that join from now on act as if each had a core to itself. It is for tests, which would
@@ -126,7 +127,7 @@ func start(j *job.Job, s settings, earlier *recorder) (_ *Comm, err error) {
 	if err := in.openRecorder(world, earlier); err != nil {
 		return nil, errors.Join(err, in.leave())
 	}
-	in.engine.Watch(in.inspect, in.flushRecorder)
+	in.engine.Watch(in.inspect, in.afterTick)
 	j.Start(jobEvents{in})
 	return first, nil
 }

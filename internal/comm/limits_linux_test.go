@@ -7,12 +7,13 @@ import (
 	"fmt"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/fault"
 	"github.com/tutti/tutti/internal/progress"
 	"github.com/tutti/tutti/internal/shared"
-	"golang.org/x/sys/unix"
 )
 
 // limit lowers one of the process's limits until the test ends, or restore is called.

@@ -63,21 +63,35 @@ func (c *Comm) findStrays() {
 
 // onTick compares calls with the peers that keep a request waiting, and names them in the log.
 func (g *group) onTick(r *progress.Request) {
-	ticks := r.Ticks()
-	n := ticks / warnAfter
-	ask, warn := ticks%askEvery == askAfter, ticks%warnAfter == 0 && n&(n-1) == 0 && !g.quiet
+	ask, warn := g.due(r.Ticks())
 	if !ask && !warn {
 		return
 	}
 	t, ranks := r.Task().(task), r.Awaited()
-	for i := 0; ask && i < min(len(ranks), maxAsked); i++ {
-		t.communicator().askOnce(g.members[ranks[i]])
+	c, asked := t.communicator(), ranks[:min(len(ranks), maxAsked)]
+	for i := 0; ask && i < len(asked); i++ {
+		c.askOnce(g.members[asked[i]])
+	}
+	if _, inCall := t.(*collective); ask && !g.quiet && inCall {
+		c.passBlockedOn(asked, c.history.calls)
+	} else if ask && !g.quiet {
+		c.passBlockedOn(asked, 0)
 	}
 	if warn && len(ranks) > 0 {
-		m := g.instance.job.Member(g.members[ranks[0]])
-		g.instance.log.Warn(fmt.Sprintf("tutti: rank %d has waited %v in %v for %s (rank %d is pid %d on host %s)",
-			g.rank, time.Duration(ticks)*progress.Tick, t, fault.NameRanks(ranks), ranks[0], m.Pid, m.Host))
+		g.warnOfWait(r.Ticks(), t.String(), ranks)
 	}
+}
+
+// due returns what a wait of so many ticks calls for.
+func (g *group) due(ticks int) (ask, warn bool) {
+	n := ticks / warnAfter
+	return ticks%askEvery == askAfter, ticks%warnAfter == 0 && n&(n-1) == 0 && !g.quiet
+}
+
+func (g *group) warnOfWait(ticks int, call string, ranks []int) {
+	m := g.instance.job.Member(g.members[ranks[0]])
+	g.instance.log.Warn(fmt.Sprintf("tutti: rank %d has waited %v in %v for %s (rank %d is pid %d on host %s)",
+		g.rank, time.Duration(ticks)*progress.Tick, call, fault.NameRanks(ranks), ranks[0], m.Pid, m.Host))
 }
 
 // askOnce is ask, but at most once a tick, however many requests wait for the rank.

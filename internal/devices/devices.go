@@ -84,7 +84,7 @@ func Probe() (string, error) {
 		if err != nil {
 			return "", err
 		}
-		names, version = append(names, d.String()), d.Driver().Info().Version
+		names, version = append(names, d.String()), d.Driver.Info().Version
 	}
 	return fmt.Sprintf("%s; CUDA %d.%d", strings.Join(names, ", "), version/1000, version%1000/10), nil
 }

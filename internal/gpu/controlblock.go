@@ -4,6 +4,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/tutti/tutti/internal/gpu/stream"
+
 	"github.com/tutti/tutti/internal/gpu/coll"
 	"github.com/tutti/tutti/internal/gpu/ipc"
 	"github.com/tutti/tutti/internal/gpu/mem"
@@ -45,9 +47,9 @@ type controlBlockSlot struct {
 }
 
 type descriptor struct {
-	signature signature
+	signature coll.Signature
 	dst, src  export
-	flags     flagsRef // of a captured pass, from the leader
+	flags     stream.FlagsRef // of a captured pass, from the leader
 }
 
 // An export is how workers reach a buffer.

@@ -6,15 +6,17 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/tutti/tutti/internal/gpu/stream"
+
 	"github.com/tutti/tutti/internal/buffer"
+	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
-	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/mem"
 )
 
 // Alloc returns count elements of new memory, zeroed in the order of s.
 func (s *Stream) Alloc(count int, t elem.Type) (buffer.View, error) {
-	switch err := s.usable(); {
+	switch err := s.Usable(); {
 	case err != nil:
 		return buffer.View{}, err
 	case count < 0 || count > 1<<60/t.Size():
@@ -22,12 +24,12 @@ func (s *Stream) Alloc(count int, t elem.Type) (buffer.View, error) {
 	case count == 0:
 		return s.View(0, 0, t), nil
 	}
-	r, err := s.device.alloc(count * t.Size())
+	r, err := s.device.Alloc(count * t.Size())
 	if err != nil {
 		return buffer.View{}, err
 	}
-	if err := s.device.driver.Zero(s.handle, r.Addr, r.Bytes); err != nil {
-		return buffer.View{}, errors.Join(err, s.device.driver.Free(r.Addr))
+	if err := s.device.Driver.Zero(s.Handle, r.Addr, r.Bytes); err != nil {
+		return buffer.View{}, errors.Join(err, s.device.Driver.Free(r.Addr))
 	}
 	s.device.allocated.Store(r.In.ID, true)
 	return s.View(r.Addr, count, t), nil
@@ -36,7 +38,7 @@ func (s *Stream) Alloc(count int, t elem.Type) (buffer.View, error) {
 // Free releases all of an allocation, after the work on s, whose failure it returns. While another stream waits for a
 // peer, the release is put off.
 func (s *Stream) Free(v buffer.View) error {
-	r, err := s.device.find(v.Addr(), v.Size())
+	r, err := s.device.Find(v.Addr(), v.Size())
 	if err != nil || r.Bytes == 0 {
 		return err
 	}
@@ -50,42 +52,42 @@ func (s *Stream) Free(v buffer.View) error {
 			return errors.New("the buffer holds the window of open channels, which peers may write to; close those first")
 		}
 	}
-	if err = s.usable(); err == errCapturing {
+	if err = s.Usable(); err == stream.ErrCapturing {
 		return err
-	} else if err == errStreamClosed {
+	} else if err == stream.ErrClosed {
 		err = nil
 	} else {
-		err = s.drain()
+		err = s.Drain()
 	}
 	s.device.allocated.Delete(r.In.ID)
 	if _, ok := s.device.abandoned.Load(r.In.ID); ok {
 		return err
 	}
-	defer s.device.exports.NoteFree()
-	return cmp.Or(err, s.device.driver.Free(r.Addr))
+	defer s.device.Exports.NoteFree()
+	return cmp.Or(err, s.device.Driver.Free(r.Addr))
 }
 
 // Copy copies between views of one size, in the order of s. If either is host memory, it waits as Sync does.
 func (s *Stream) Copy(ctx context.Context, dst, src buffer.View) error {
-	if s.closed.Load() {
-		return errStreamClosed
+	if s.Closed() {
+		return stream.ErrClosed
 	}
 	for _, v := range []buffer.View{dst, src} {
 		if v.Device() == nil {
 			if err := s.Sync(ctx); err != nil {
 				return err
 			}
-		} else if _, err := s.device.find(v.Addr(), v.Size()); err != nil {
+		} else if _, err := s.device.Find(v.Addr(), v.Size()); err != nil {
 			return err
 		}
 	}
-	switch drv := s.device.driver; {
+	switch drv := s.device.Driver; {
 	case src.Size() == 0:
 		return nil
 	case src.Device() == nil:
-		return drv.Upload(s.handle, dst.Addr(), src.Bytes())
+		return drv.Upload(s.Handle, dst.Addr(), src.Bytes())
 	case dst.Device() == nil:
-		return drv.Download(s.handle, dst.Bytes(), src.Addr())
+		return drv.Download(s.Handle, dst.Bytes(), src.Addr())
 	case dst.Device() != src.Device():
 		return errors.New("dst and src are on different streams, so nothing would order the copy with src's work; " +
 			"Sync src's stream, and Wrap src on dst's")
@@ -94,30 +96,40 @@ func (s *Stream) Copy(ctx context.Context, dst, src buffer.View) error {
 	case dst.Overlaps(src): // the driver leaves the result undefined
 		return errors.New("dst and src overlap")
 	default:
-		return drv.Copy(s.handle, dst.Addr(), src.Addr(), src.Size())
+		return drv.Copy(s.Handle, dst.Addr(), src.Addr(), src.Size())
 	}
 }
 
-func (d *Device) alloc(bytes int) (mem.Region, error) {
-	p, err := d.driver.Alloc(bytes)
-	if err != nil {
-		return mem.Region{}, fmt.Errorf("allocating %d bytes on %v: %w", bytes, d, err)
+// Region checks a buffer of a call that is queued on s.
+func (s *Stream) Region(name string, v buffer.View) (mem.Region, error) {
+	if v.Len() > 0 && v.Device() != buffer.Device(s) {
+		return mem.Region{}, fmt.Errorf("%s is not on %v; all buffers of a call must be on one stream", name, s)
 	}
-	return d.find(p, bytes)
-}
-
-// allocFrom returns new memory that holds content for every stream.
-func (d *Device) allocFrom(content []byte) (mem.Region, error) {
-	r, err := d.alloc(len(content))
+	r, err := s.device.Find(v.Addr(), v.Size())
 	if err != nil {
-		return r, err
-	}
-	if err := d.driver.Upload(d.setup, r.Addr, content); err != nil {
-		return mem.Region{}, errors.Join(err, d.driver.Free(r.Addr))
+		return r, fmt.Errorf("%s: %w", name, err)
 	}
 	return r, nil
 }
 
-func (d *Device) find(addr driver.Ptr, bytes int) (mem.Region, error) {
-	return mem.Find(d.driver, addr, bytes)
+// Borrow returns GPU memory with the length and type of v, for the work on s up to the end of a call on c. Release
+// must follow that call.
+func (s *Stream) Borrow(c *comm.Comm, v buffer.View) (_ buffer.View, release func(), err error) {
+	ss, capture, err := s.prepare(c)
+	if err != nil {
+		return buffer.View{}, nil, err
+	}
+	addr, release, err := ss.Borrow(s.Stream, capture, v.Size())
+	return s.View(addr, v.Len(), v.Type()), release, err
+}
+
+// Protect has Free refuse the allocation of a window, until release. If peers may still write to it then, it is never freed.
+func (d *Device) Protect(window mem.Region) (release func(inUse bool)) {
+	d.windows.Store(&window, window.In.ID)
+	return func(inUse bool) {
+		if inUse {
+			d.abandoned.Store(window.In.ID, true)
+		}
+		d.windows.Delete(&window)
+	}
 }

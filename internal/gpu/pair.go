@@ -8,6 +8,10 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/tutti/tutti/internal/gpu/coll"
+	"github.com/tutti/tutti/internal/gpu/net"
+	"github.com/tutti/tutti/internal/gpu/stream"
+
 	"github.com/tutti/tutti/internal/gpu/ipc"
 	"github.com/tutti/tutti/internal/gpu/mem"
 )
@@ -49,15 +53,15 @@ type pairControlBlock struct {
 }
 
 type postedMessage struct {
-	signed         payload
-	on             route
+	signed         coll.Payload
+	on             coll.Route
 	ref            ipc.Ref
 	staged         bool
 	length, pieces int
 	entry          int
 	round          uint64 // of the first piece
 	time           int64  // on the host's monotonic clock
-	flags          flagsRef
+	flags          stream.FlagsRef
 }
 
 func (m *postedMessage) lastRound() uint64 { return m.round + uint64(m.pieces) - 1 }
@@ -79,11 +83,11 @@ type pairing struct {
 
 // connect tries to pair with each new peer on this host. That waits for the peer to try too: in its first
 // collective, or once it is asked to.
-func (s *session) connect(ctx context.Context, peers []int) (err error) {
+func (s *Session) connect(ctx context.Context, peers []int) (err error) {
 	var attempts sync.WaitGroup
 	var pairings []*pairing
 	for _, peer := range peers {
-		if peer == s.comm.Rank() || !s.near(peer) || s.pairWith(peer) != nil || s.serverGroupWith(peer) != nil {
+		if peer == s.Comm.Rank() || !s.Near(peer) || s.pairWith(peer) != nil || s.serverGroupWith(peer) != nil {
 			continue
 		}
 		s.mu.Lock()
@@ -100,7 +104,7 @@ func (s *session) connect(ctx context.Context, peers []int) (err error) {
 	return err
 }
 
-func (s *session) pairWith(peer int) *pair {
+func (s *Session) pairWith(peer int) *pair {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if p := s.pairings[peer]; p != nil {
@@ -109,25 +113,25 @@ func (s *session) pairWith(peer int) *pair {
 	return nil
 }
 
-func (s *session) formPair(ctx context.Context, peer int, result *pairing) error {
-	d := s.device
-	if d.server != nil {
+func (s *Session) formPair(ctx context.Context, peer int, result *pairing) error {
+	d := s.Device
+	if d.Server != nil {
 		return s.pairOnServer(ctx, peer, result)
 	}
 	own, err := mem.CreatePages(mem.SizeOf[pairControlBlock](), false)
 	if err != nil {
 		return err
 	}
-	theirs, err := swap(ctx, s.control, peer, s.peerInfo(own))
+	theirs, err := net.Swap(ctx, s.Control, peer, s.peerInfo(own))
 	if err != nil {
 		return errors.Join(err, own.Close())
 	}
-	s.noteSharing(&theirs.identity)
-	d.imports.Hold(theirs.identity.process)
-	p := &pair{peer: peer, process: theirs.identity.process, sameContext: theirs.identity.sameContext(&d.identity), pages: own}
-	p.otherGPU = theirs.identity.gpu != d.identity.gpu
+	s.NoteSharing(&theirs.Identity)
+	d.Imports.Hold(theirs.Identity.Process)
+	p := &pair{peer: peer, process: theirs.Identity.Process, sameContext: theirs.Identity.SameContext(&d.Identity), pages: own}
+	p.otherGPU = theirs.Identity.GPU != d.Identity.GPU
 	failureFlags, why := s.reach(&theirs)
-	if why == nil && peer < s.comm.Rank() {
+	if why == nil && peer < s.Comm.Rank() {
 		var lower *mem.Pages
 		if lower, why = mem.OpenPages(theirs.controlBlock); why == nil {
 			p.side, p.pages = 1, lower
@@ -135,11 +139,11 @@ func (s *session) formPair(ctx context.Context, peer int, result *pairing) error
 		}
 	}
 	if why == nil {
-		why = p.pages.Pin(d.driver, mem.SizeOf[pairFlags]())
+		why = p.pages.Pin(d.Driver, mem.SizeOf[pairFlags]())
 	}
-	able, err := swap(ctx, s.control, peer, why == nil)
+	able, err := net.Swap(ctx, s.Control, peer, why == nil)
 	if err == nil && why == nil && able && p.otherGPU {
-		if able, err = s.prove(ctx, peer, &theirs.identity); !able {
+		if able, err = s.prove(ctx, peer, &theirs.Identity); !able {
 			why = errBrokenPeerAccess
 		}
 	}
@@ -147,13 +151,10 @@ func (s *session) formPair(ctx context.Context, peer int, result *pairing) error
 		if err == nil && why != nil {
 			s.logRelaying(peer, why)
 		}
-		if failureFlags.hold != nil {
-			err = errors.Join(err, failureFlags.hold.Close())
-		}
-		return errors.Join(err, p.pages.Close(), d.imports.Drop(p.process))
+		return errors.Join(err, failureFlags.Close(), p.pages.Close(), d.Imports.Drop(p.process))
 	}
 	p.pages.Hide()
-	p.controlBlock, err = mem.Overlay[pairControlBlock](p.pages), s.keepFailureFlags(failureFlags)
+	p.controlBlock, err = mem.Overlay[pairControlBlock](p.pages), s.KeepFailureFlags(failureFlags)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	result.pair, s.pairs = p, append(s.pairs, p)
@@ -161,21 +162,21 @@ func (s *session) formPair(ctx context.Context, peer int, result *pairing) error
 }
 
 // reach opens the failure flags of a rank, whose process must be held, or says why this one cannot use its GPU's memory.
-func (s *session) reach(o *peerInfo) (failureFlags, error) {
-	if o.identity.gpu != s.device.identity.gpu && s.comm.Config().NoPeerAccess {
-		return failureFlags{}, errors.New("TUTTI_GPU_P2P is off")
-	} else if err := s.device.reaches(&o.identity); err != nil {
-		return failureFlags{}, err
+func (s *Session) reach(o *peerInfo) (stream.FailureFlags, error) {
+	if o.Identity.GPU != s.Device.Identity.GPU && s.Comm.Config().NoPeerAccess {
+		return stream.FailureFlags{}, errors.New("TUTTI_GPU_P2P is off")
+	} else if err := s.Device.Reaches(&o.Identity); err != nil {
+		return stream.FailureFlags{}, err
 	}
-	return s.openFailureFlags(o)
+	return s.OpenFailureFlags(&o.Address)
 }
 
-func (s *session) logRelaying(peer int, why error) {
-	log := s.comm.Config().Log.Info
+func (s *Session) logRelaying(peer int, why error) {
+	log := s.Comm.Config().Log.Info
 	if why == errBrokenPeerAccess {
-		log = s.comm.Config().Log.Warn
+		log = s.Comm.Config().Log.Warn
 	}
-	log(fmt.Sprintf("tutti: ranks %d and %d relay GPU data through the host's memory: %v", s.comm.Rank(), peer, why))
+	log(fmt.Sprintf("tutti: ranks %d and %d relay GPU data through the host's memory: %v", s.Comm.Rank(), peer, why))
 }
 
 // unmatched reports whether this rank has posted a message that the peer has not taken.
@@ -191,7 +192,7 @@ func (p *pair) unmatched() bool {
 // stalled reports whether a stream of this rank has reached a message, and the peer has not done its part.
 func (p *pair) stalled() bool {
 	for i := range pairEntries {
-		if nudged(max(p.ready(p.side, i).Load(), 1)) > p.done(p.side, i).Load() {
+		if stream.Nudged(max(p.ready(p.side, i).Load(), 1)) > p.done(p.side, i).Load() {
 			return true
 		}
 	}
@@ -205,4 +206,35 @@ func (p *pair) release(all bool) {
 			p.done(p.side, i).Store(mem.Released)
 		}
 	}
+}
+
+// requestPairs has the peers that this rank has yet to pair with do their part at once. If each did so only in its
+// own message, three ranks that all start with a different neighbour would wait for each other.
+func (s *Session) requestPairs(transfers []coll.Transfer) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, t := range transfers {
+		if t.Peer != s.Comm.Rank() && s.pairings[t.Peer] == nil && s.Near(t.Peer) {
+			s.pairings[t.Peer] = &pairing{}
+			net.Request(s.Control, t.Peer)
+		}
+	}
+}
+
+// servePairRequests may be held up by the driver's locks, but no stream waits for it: only the peer's call does.
+func (s *Session) servePairRequests(quit <-chan struct{}) {
+	net.ServeRequests(s.Control, quit, func(peer int) {
+		if err := s.connect(context.Background(), []int{peer}); err != nil {
+			s.Comm.Fail(err)
+		}
+	})
+}
+
+// Proves reports whether this rank can use the GPU of a near one, and pairs with it to find out.
+func (s *Session) Proves(ctx context.Context, rank int, o *stream.Identity) (bool, error) {
+	if o.GPU == s.Device.Identity.GPU {
+		return true, nil
+	}
+	err := s.connect(ctx, []int{rank})
+	return s.pairWith(rank) != nil, err
 }

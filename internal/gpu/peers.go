@@ -6,6 +6,9 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/tutti/tutti/internal/gpu/net"
+	"github.com/tutti/tutti/internal/gpu/stream"
+
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/gpu/coll"
 	"github.com/tutti/tutti/internal/gpu/driver"
@@ -52,13 +55,12 @@ func (b *peerBuffers) close() (err error) {
 // another rank from its turn on the GPU, or from a hardware queue.
 func (t *team) ownsGPU() bool {
 	s := t.session
-	return s.device.server == nil && len(t.LocalRanks) > 1 && t.FirstOnGPUs().Size() == len(t.LocalRanks) && s.comm.SpansProcess() &&
-		!slices.ContainsFunc(s.device.openSessions(), func(s *session) bool { return s.sharesGPU.Load() })
+	return s.Device.Server == nil && len(t.LocalRanks) > 1 && t.FirstOnGPUs().Size() == len(t.LocalRanks) && s.Comm.SpansProcess() && s.Device.OwnsGPU()
 }
 
 // sharePeerBuffers gives the team peer buffers if all its local ranks own their GPUs. All ranks call it.
 func (t *team) sharePeerBuffers(ctx context.Context) (err error) {
-	s, d := t.session, t.session.device
+	s, d := t.session, t.session.Device
 	b := &peerBuffers{me: t.Me, slotBytes: d.StagingBytes / 2}
 	defer func() {
 		if t.peers == nil {
@@ -71,7 +73,7 @@ func (t *team) sharePeerBuffers(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	all, err := allGather(ctx, s.control, own)
+	all, err := net.AllGather(ctx, s.Control, own)
 	if err != nil || slices.ContainsFunc(t.LocalRanks, func(m coll.LocalRank) bool { return all[m.Rank].Addr == 0 }) {
 		return err
 	}
@@ -80,39 +82,39 @@ func (t *team) sharePeerBuffers(ctx context.Context) (err error) {
 			return fmt.Errorf("mapping the GPU memory of rank %d: %w", m.Rank, err)
 		}
 	}
-	if err := d.driver.Upload(d.setup, own.Addr+kernels.BarrierPeers, buffer.Raw(b.bases)); err != nil {
+	if err := d.Driver.Upload(d.Setup, own.Addr+kernels.BarrierPeers, buffer.Raw(b.bases)); err != nil {
 		return err
 	}
 	t.peers = b
 	return nil
 }
 
-func (b *peerBuffers) allocate(d *Device) (own ipc.Ref, err error) {
-	r, err := d.alloc(roundUp(peerHeaderBytes+2*b.slotBytes, allocationGranule))
+func (b *peerBuffers) allocate(d *stream.Device) (own ipc.Ref, err error) {
+	r, err := d.Alloc(stream.RoundUp(peerHeaderBytes+2*b.slotBytes, stream.AllocationGranule))
 	if err != nil {
 		return ipc.Ref{}, err
 	}
-	release, _ := ipc.UseLocal(r.In.ID, r.Addr, d.driver)
+	release, _ := ipc.UseLocal(r.In.ID, r.Addr, d.Driver)
 	own, b.releases = ipc.Ref{Addr: r.Addr, In: r.In}, append(b.releases, release)
-	if err = d.driver.Upload(d.setup, r.Addr, make([]byte, peerHeaderBytes)); err == nil && d.identity.abortFlags.In.ID != 0 {
-		own.Handle, err = d.driver.Export(r.Addr)
+	if err = d.Driver.Upload(d.Setup, r.Addr, make([]byte, peerHeaderBytes)); err == nil && d.Identity.AbortFlags.In.ID != 0 {
+		own.Handle, err = d.Driver.Export(r.Addr)
 	}
 	return own, err
 }
 
 // open adds the next local rank's buffer.
-func (b *peerBuffers) open(d *Device, owner ipc.Process, r *ipc.Ref) error {
-	if owner == d.identity.process {
+func (b *peerBuffers) open(d *stream.Device, owner ipc.Process, r *ipc.Ref) error {
+	if owner == d.Identity.Process {
 		release, ok := ipc.UseLocal(r.In.ID, r.Addr, nil)
 		if !ok {
-			return errGivenUp
+			return stream.ErrGivenUp
 		}
 		b.bases, b.releases = append(b.bases, r.Addr), append(b.releases, release)
 		return nil
 	}
-	addr, err := d.driver.Map(&r.Handle)
+	addr, err := d.Driver.Map(&r.Handle)
 	if err == nil {
-		b.bases, b.releases = append(b.bases, addr), append(b.releases, func() error { return d.driver.Unmap(addr) })
+		b.bases, b.releases = append(b.bases, addr), append(b.releases, func() error { return d.Driver.Unmap(addr) })
 	}
 	return err
 }

@@ -12,18 +12,18 @@ const inKernelCopyBytes = 32 << 10
 
 // pulls reports whether the team's passes on a stream state go through its peer buffers. Those of a graph do not, since
 // a replay may run beside any other call.
-func (t *team) pulls(st *streamState) bool { return t.peers != nil && st.graph == nil }
+func (t *team) pulls(st state) bool { return t.peers != nil && !st.IsCaptured() }
 
 // pull is run for a team with peer buffers. For each piece, every local rank copies its source into its buffer, and one
 // kernel then meets the others and folds this local rank's own results out of all buffers. So no host waits for another,
 // and no kernel touches a peer's memory outside those buffers.
-func (t *team) pull(st *streamState, sig signature, p *coll.Pass, dst, src mem.Region) {
+func (t *team) pull(st state, sig coll.Signature, p *coll.Pass, dst, src mem.Region) {
 	t.compare(st, sig)
-	defer st.scratch.rewind(st.scratch.cursor)
+	defer st.Rewind(st.Used())
 	results := dst
 	if dst.In.Foreign {
-		results = st.takeScratch(dst.Bytes)
-		defer st.copy(dst.Addr, results.Addr, dst.Bytes)
+		results = st.TakeScratch(dst.Bytes)
+		defer st.Copy(dst.Addr, results.Addr, dst.Bytes)
 	}
 	room := t.peers.slotBytes
 	if p.Inward { // a slot has a part of each rail, so that all their owners have work
@@ -37,49 +37,42 @@ func (t *team) pull(st *streamState, sig signature, p *coll.Pass, dst, src mem.R
 		length -= length % coll.Unit
 	}
 	pieces := p.Rail(0).Parts(length)
-	for i := 0; i < pieces && st.flush(); i++ {
-		barrier, slot := t.peers.next(t.session.hold)
+	for i := 0; i < pieces && st.Flush(); i++ {
+		barrier, slot := t.peers.next(t.session.Hold)
 		piece := func(rail int) coll.Window { return p.Rail(rail).Part(i, length) }
 		t.stage(st, p, src, slot, room, piece, &barrier)
-		batch := st.folds(p.Spec, true)
+		batch := st.Folds(p.Spec, true)
 		batch.After(barrier)
 		t.AddPulls(batch, p, results.Addr, t.peers.bases, slot, room, piece)
-		ends := p.Last && i == pieces-1 && !dst.In.Foreign
-		if ends {
-			batch.Then(st.kernelEnding(t.peers.counter()))
-		}
-		st.noteWait(st.finished, st.issued.Load())
-		if st.err == nil && st.check(batch.End()) && ends {
-			st.endInKernel()
-		}
+		st.EndFold(batch, p.Last && i == pieces-1 && !dst.In.Foreign, t.peers.counter())
 	}
 }
 
 // compare has the last local rank to arrive check the signatures. No kernel that needs that rank ends before it has
 // launched its own.
-func (t *team) compare(st *streamState, sig signature) {
+func (t *team) compare(st state, sig coll.Signature) {
 	if t.arrive(st, &descriptor{signature: sig}, 0) != 0 {
 		t.readDescriptors(st, false)
 	}
 }
 
 // stage copies this local rank's source for a piece into its slot, or leaves that to the barrier.
-func (t *team) stage(st *streamState, p *coll.Pass, src mem.Region, slot driver.Ptr, room int,
+func (t *team) stage(st state, p *coll.Pass, src mem.Region, slot driver.Ptr, room int,
 	piece func(rail int) coll.Window, barrier *kernels.Barrier,
 ) {
 	if src.Bytes == 0 {
 		return
 	}
 	_, blocked := p.Blocked()
-	defer st.scratch.rewind(st.scratch.cursor)
-	batch := st.folds(kernels.Bytes, true)
+	defer st.Rewind(st.Used())
+	batch := st.Folds(kernels.Bytes, true)
 	stage := func(holds, piece coll.Window, to driver.Ptr) {
 		t.Runs(p, holds, piece, blocked, p.Spec.In.Size(), func(at, staged driver.Ptr, bytes int) {
 			from := src.Slice(int(at), bytes)
-			if src.In.Foreign || st.scales(src) {
-				from = st.clone(from)
+			if src.In.Foreign || st.Scales(src) {
+				from = st.Clone(from)
 			}
-			if st.err != nil {
+			if st.Failed() {
 				return
 			} else if bytes <= inKernelCopyBytes && barrier.Bytes == 0 {
 				barrier.Dst, barrier.Src, barrier.Bytes = to+staged, from.Addr, uint32(bytes)
@@ -95,7 +88,7 @@ func (t *team) stage(st *streamState, p *coll.Pass, src mem.Region, slot driver.
 			stage(coll.Everything, piece(rail), own+driver.Ptr(rail*room))
 		}
 	}
-	st.check(batch.End())
+	st.Check(batch.End())
 }
 
 // leastSharedBytes is about what NVLink carries in the time of a second barrier. It has not been tuned on real peers.
@@ -108,7 +101,7 @@ func (t *team) sharesOut(p *coll.Pass) bool {
 }
 
 // pullInTwo has each local rank fold a share of the sources, and then pull the others' shares.
-func (t *team) pullInTwo(st *streamState, sig signature, all *coll.Pass, op *collective) {
+func (t *team) pullInTwo(st state, sig coll.Signature, all *coll.Pass, op *coll.Call) {
 	all.Rails = len(t.LocalRanks)
 	inward, outward := *all, *all
 	inward.Inward, inward.Last, outward.Spec = true, false, kernels.Spec{In: op.Type, Out: op.Type}

@@ -3,12 +3,14 @@ package gpu
 import (
 	"context"
 	"crypto/sha256"
-	"errors"
 	"fmt"
 	"math/bits"
 	"slices"
 	"sync/atomic"
 	"time"
+
+	"github.com/tutti/tutti/internal/gpu/net"
+	"github.com/tutti/tutti/internal/gpu/stream"
 
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/elem"
@@ -25,22 +27,19 @@ type serverGroup struct {
 	ranks   []int // of a team's local ranks, or a pair's peer
 	pair    bool
 	failed  atomic.Bool
-	numbers map[route]uint64 // of a pair's latest messages; under the session's lock
+	numbers map[coll.Route]uint64 // of a pair's latest messages; under the session's lock
 }
 
-var errNotServed = errors.New("a kernel on a GPU server cannot reach this host's memory, which queues and channels need; " +
-	"run the program on the host of its GPU")
-
 // join makes this rank a member of the server group of these ranks, which all its members give in the same order.
-func (s *session) join(ranks []int, pair bool, peerInfos ...peerInfo) (_ *serverGroup, err error) {
+func (s *Session) join(ranks []int, pair bool, peerInfos ...peerInfo) (_ *serverGroup, err error) {
 	name := sha256.New()
 	name.Write(buffer.Raw([]bool{pair}))
 	for _, o := range peerInfos {
-		name.Write(o.identity.process.ID[:])
-		name.Write(buffer.Raw([]uint64{uint64(o.identity.ordinal), o.key}))
+		name.Write(o.Identity.Process.ID[:])
+		name.Write(buffer.Raw([]uint64{uint64(o.Identity.Ordinal), o.Key}))
 	}
-	p := &serverGroup{ranks: ranks, pair: pair, numbers: map[route]uint64{}}
-	if p.Group, err = s.device.server.Join([16]byte(name.Sum(nil)), func(why *driver.Cancellation) { s.cancelled(p, why) }); err != nil {
+	p := &serverGroup{ranks: ranks, pair: pair, numbers: map[coll.Route]uint64{}}
+	if p.Group, err = s.Device.Server.Join([16]byte(name.Sum(nil)), func(why *driver.Cancellation) { s.cancelled(p, why) }); err != nil {
 		return nil, err
 	}
 	s.mu.Lock()
@@ -61,28 +60,28 @@ func (t *team) joinServerGroup(peerInfos []peerInfo) (err error) {
 }
 
 // warnOfSeparateJobs speaks up, on the first rank of a GPU, if another rank uses that GPU through another worker.
-func (s *session) warnOfSeparateJobs(peerInfos []peerInfo) {
-	mine := &s.device.identity
-	sharesGPU := func(o peerInfo) bool { return o.identity.gpu == mine.gpu && o.identity.worker != [16]byte{} }
-	other := slices.IndexFunc(peerInfos, func(o peerInfo) bool { return sharesGPU(o) && o.identity.worker != mine.worker })
-	if other >= 0 && slices.IndexFunc(peerInfos, sharesGPU) == s.comm.Rank() {
-		s.comm.Config().Log.Warn(fmt.Sprintf("tutti: ranks %d and %d use %v as separate jobs, so their data crosses the network; "+
-			"give all ranks one server, and one secret in TUTTI_GPU_JOB", s.comm.Rank(), other, s.device))
+func (s *Session) warnOfSeparateJobs(peerInfos []peerInfo) {
+	mine := &s.Device.Identity
+	sharesGPU := func(o peerInfo) bool { return o.Identity.GPU == mine.GPU && o.Identity.Worker != [16]byte{} }
+	other := slices.IndexFunc(peerInfos, func(o peerInfo) bool { return sharesGPU(o) && o.Identity.Worker != mine.Worker })
+	if other >= 0 && slices.IndexFunc(peerInfos, sharesGPU) == s.Comm.Rank() {
+		s.Comm.Config().Log.Warn(fmt.Sprintf("tutti: ranks %d and %d use %v as separate jobs, so their data crosses the network; "+
+			"give all ranks one server, and one secret in TUTTI_GPU_JOB", s.Comm.Rank(), other, s.Device))
 	}
 }
 
 // pairOnServer is formPair for a rank whose GPU is a server's.
-func (s *session) pairOnServer(ctx context.Context, peer int, result *pairing) error {
-	mine := peerInfo{identity: s.device.identity, key: s.abortFlag.Key}
-	theirs, err := swap(ctx, s.control, peer, mine)
+func (s *Session) pairOnServer(ctx context.Context, peer int, result *pairing) error {
+	mine := peerInfo{Address: s.Address()}
+	theirs, err := net.Swap(ctx, s.Control, peer, mine)
 	if err != nil {
 		return err
 	}
 	able := s.sharesServer(&theirs)
-	if peerAble, err := swap(ctx, s.control, peer, able); err != nil || !able || !peerAble {
+	if peerAble, err := net.Swap(ctx, s.Control, peer, able); err != nil || !able || !peerAble {
 		return err
 	}
-	if peer < s.comm.Rank() {
+	if peer < s.Comm.Rank() {
 		mine, theirs = theirs, mine
 	}
 	p, err := s.join([]int{peer}, true, mine, theirs)
@@ -92,11 +91,11 @@ func (s *session) pairOnServer(ctx context.Context, peer int, result *pairing) e
 	return err
 }
 
-func (s *session) sharesServer(o *peerInfo) bool {
-	return o.identity.worker == s.device.server.Worker() && s.device.driver.Reach(o.identity.ordinal) == nil
+func (s *Session) sharesServer(o *peerInfo) bool {
+	return o.Identity.Worker == s.Device.Server.Worker() && s.Device.Driver.Reach(o.Identity.Ordinal) == nil
 }
 
-func (s *session) serverGroupWith(peer int) *serverGroup {
+func (s *Session) serverGroupWith(peer int) *serverGroup {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if p := s.pairings[peer]; p != nil {
@@ -108,11 +107,11 @@ func (s *session) serverGroupWith(peer int) *serverGroup {
 func rangeOf(r mem.Region) driver.Range { return driver.Range{Addr: r.Addr, Bytes: r.Bytes} }
 
 // meet is run for a team with a server group.
-func (t *team) meet(st *streamState, sig signature, p *coll.Pass, dst, src mem.Region) {
+func (t *team) meet(st state, sig coll.Signature, p *coll.Pass, dst, src mem.Region) {
 	t.passes++
 	part := driver.Part{
 		Group: t.serverGroup.ID(), Number: t.passes, Member: t.Me, Members: len(t.LocalRanks),
-		Signature: buffer.Raw([]signature{sig}), Dst: rangeOf(dst), Src: rangeOf(src),
+		Signature: buffer.Raw([]coll.Signature{sig}), Dst: rangeOf(dst), Src: rangeOf(src),
 	}
 	if t.Me == 0 {
 		for i := range t.LocalRanks {
@@ -125,9 +124,9 @@ func (t *team) meet(st *streamState, sig signature, p *coll.Pass, dst, src mem.R
 	st.meet([]driver.Part{part})
 }
 
-func (st *streamState) meet(parts []driver.Part) {
-	if len(parts) > 0 && st.flush() {
-		st.check(st.session.device.server.Meet(st.stream.handle, parts))
+func (st state) meet(parts []driver.Part) {
+	if len(parts) > 0 && st.Flush() {
+		st.Check(st.session.Device.Server.Meet(st.Stream.Handle, parts))
 	}
 }
 
@@ -155,13 +154,13 @@ func (m *moves) Add(dsts, srcs []driver.Ptr, count int) {
 type messageSignature struct{ count, typ, tag, from int }
 
 // part returns this rank's part of a message within a pair.
-func (s *session) part(p *serverGroup, t transfer) driver.Part {
+func (s *Session) part(p *serverGroup, t coll.Transfer) driver.Part {
 	s.mu.Lock()
-	p.numbers[t.route]++
-	part := driver.Part{Group: p.ID(), Channel: uint64(t.tag) << 1, Number: p.numbers[t.route], Members: 2}
+	p.numbers[t.Route]++
+	part := driver.Part{Group: p.ID(), Channel: uint64(t.Tag) << 1, Number: p.numbers[t.Route], Members: 2}
 	s.mu.Unlock()
-	from, to := s.comm.Rank(), t.peer
-	if t.send {
+	from, to := s.Comm.Rank(), t.Peer
+	if t.Send {
 		part.Src, part.In, part.Out = rangeOf(t.Region), elem.Uint8, elem.Uint8
 		part.Moves = []driver.Move{{Dsts: 1 << 1, Srcs: 1 << 0, Count: t.Bytes}}
 	} else {
@@ -170,8 +169,8 @@ func (s *session) part(p *serverGroup, t transfer) driver.Part {
 	if from > to {
 		part.Channel |= 1
 	}
-	signed := messageSignature{t.count, int(t.typ), t.tag, from}
-	if t.count == 0 {
+	signed := messageSignature{t.Count, int(t.Type), t.Tag, from}
+	if t.Count == 0 {
 		signed.typ = int(elem.Uint8)
 	}
 	part.Signature = buffer.Raw([]messageSignature{signed})
@@ -179,22 +178,22 @@ func (s *session) part(p *serverGroup, t transfer) driver.Part {
 }
 
 // cancelled hears from the server that a server group's passes no longer run. It must not wait.
-func (s *session) cancelled(p *serverGroup, why *driver.Cancellation) {
+func (s *Session) cancelled(p *serverGroup, why *driver.Cancellation) {
 	p.failed.Store(true)
 	a, b := why.Members[0], why.Members[1]
-	if x, y, ok := decodeBoth[signature](why); ok && !p.pair && max(a, b) < len(p.ranks) {
+	if x, y, ok := decodeBoth[coll.Signature](why); ok && !p.pair && max(a, b) < len(p.ranks) {
 		if a > b {
 			a, b, x, y = b, a, y, x
 		}
-		s.comm.Mismatch(p.ranks[a], x.String(), p.ranks[b], y.String())
+		s.Comm.Mismatch(p.ranks[a], x.String(), p.ranks[b], y.String())
 	} else if x, y, ok := decodeBoth[messageSignature](why); ok && p.pair {
 		if a != 0 {
 			x, y = y, x
 		}
-		sent, received := end{payload{count: x.count, typ: elem.Type(x.typ)}, x.tag, true}, end{payload{count: y.count, typ: elem.Type(y.typ)}, y.tag, false}
-		s.comm.Mismatch(x.from, sent.String(), s.comm.Rank()+p.ranks[0]-x.from, received.String())
+		sent, received := coll.End{Payload: coll.Payload{Count: x.count, Type: elem.Type(x.typ)}, Tag: x.tag, Send: true}, coll.End{Payload: coll.Payload{Count: y.count, Type: elem.Type(y.typ)}, Tag: y.tag, Send: false}
+		s.Comm.Mismatch(x.from, sent.String(), s.Comm.Rank()+p.ranks[0]-x.from, received.String())
 	} else { // the cause is usually on its way
-		time.AfterFunc(grace, func() { s.comm.Fail(errGivenUp) })
+		time.AfterFunc(stream.Grace, func() { s.Comm.Fail(stream.ErrGivenUp) })
 	}
 }
 

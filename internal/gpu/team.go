@@ -6,6 +6,9 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/tutti/tutti/internal/gpu/net"
+	"github.com/tutti/tutti/internal/gpu/stream"
+
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/fault"
 	"github.com/tutti/tutti/internal/gpu/coll"
@@ -17,7 +20,7 @@ import (
 type team struct {
 	coll.Layout
 	processes    []ipc.Process // of the local ranks
-	session      *session
+	session      *Session
 	sameContext  bool // all are in this process and on this GPU
 	severalGPUs  bool
 	pages        *mem.Pages
@@ -34,19 +37,17 @@ type team struct {
 	passes uint64
 	missed bool            // this local rank was no worker in the last pass
 	staged [2]coll.RankSet // the local ranks whose dst, and whose src, is a staging buffer
-	flags  flagsRef        // of a captured pass
+	flags  stream.FlagsRef // of a captured pass
 }
 
 // A peerInfo is what a rank tells those with which it may share GPU memory.
 type peerInfo struct {
-	identity     identity
+	stream.Address
 	controlBlock mem.PagesName
-	key          uint64 // of its abort flag
-	hold         mem.PagesName
 }
 
 // joinTeam forms the teams, by trying what can be mapped. All ranks call it, in their first collective.
-func (s *session) joinTeam(ctx context.Context) (*team, error) {
+func (s *Session) joinTeam(ctx context.Context) (*team, error) {
 	s.mu.Lock()
 	t := s.team
 	s.mu.Unlock()
@@ -69,10 +70,10 @@ func (s *session) joinTeam(ctx context.Context) (*team, error) {
 }
 
 // pairEarly pairs with the ranks of this host while all are at hand, so that no message has to wait for its peer.
-func (s *session) pairEarly(ctx context.Context) error {
+func (s *Session) pairEarly(ctx context.Context) error {
 	var near []int
-	for rank := range s.comm.Size() {
-		if s.near(rank) {
+	for rank := range s.Comm.Size() {
+		if s.Near(rank) {
 			near = append(near, rank)
 		}
 	}
@@ -84,21 +85,21 @@ func (s *session) pairEarly(ctx context.Context) error {
 
 func (t *team) form(ctx context.Context) error {
 	s := t.session
-	peerInfos, err := allGather(ctx, s.control, s.peerInfo(t.pages))
+	peerInfos, err := net.AllGather(ctx, s.Control, s.peerInfo(t.pages))
 	if err != nil {
 		return err
 	}
 	for rank, o := range peerInfos {
-		if s.noteSharing(&o.identity); s.near(rank) {
-			s.device.imports.Hold(o.identity.process)
-			defer s.device.imports.Drop(o.identity.process)
+		if s.NoteSharing(&o.Identity); s.Near(rank) {
+			s.Device.Imports.Hold(o.Identity.Process)
+			defer s.Device.Imports.Drop(o.Identity.Process)
 		}
 	}
 	if err := s.pairEarly(ctx); err != nil {
 		return err
 	}
 	candidates := s.candidates(peerInfos)
-	reaches, err := allGather(ctx, s.control, s.tryReach(peerInfos, candidates[s.comm.Rank()]))
+	reaches, err := net.AllGather(ctx, s.Control, s.tryReach(peerInfos, candidates[s.Comm.Rank()]))
 	if err != nil {
 		return err
 	}
@@ -106,7 +107,7 @@ func (t *team) form(ctx context.Context) error {
 	if err := t.enlist(peerInfos, teamOf); err != nil {
 		return err
 	}
-	if s.device.server != nil {
+	if s.Device.Server != nil {
 		if err := t.joinServerGroup(peerInfos); err != nil {
 			return err
 		}
@@ -121,7 +122,7 @@ func (t *team) form(ctx context.Context) error {
 		}
 	}
 	t.controlBlock = mem.Overlay[controlBlock](t.pages)
-	if err := t.pages.Pin(s.device.driver, mem.SizeOf[controlBlockFlags]()); err != nil {
+	if err := t.pages.Pin(s.Device.Driver, mem.SizeOf[controlBlockFlags]()); err != nil {
 		return err
 	}
 	if err := t.sharePeerBuffers(ctx); err != nil {
@@ -133,7 +134,7 @@ func (t *team) form(ctx context.Context) error {
 	}
 	if len(sizes) > 1 && len(sizes) < len(teamOf) {
 		t.teamOf, t.contiguous, t.rails = teamOf, slices.IsSorted(teamOf), slices.Min(sizes)
-		t.rail, err = s.data.Split(ctx, min(t.Me, t.rails), teamOf[s.comm.Rank()])
+		t.rail, err = s.relay.Data.Split(ctx, min(t.Me, t.rails), teamOf[s.Comm.Rank()])
 	}
 	t.logPath(len(sizes))
 	return err
@@ -159,22 +160,22 @@ func (t *team) logPath(teams int) {
 	if teams > 1 {
 		text += fmt.Sprintf("; it is one of %d, which relay through the host's memory", teams)
 	}
-	t.session.comm.Config().Log.Info(text)
+	t.session.Comm.Config().Log.Info(text)
 }
 
 // candidates returns, for each rank, the ranks with which it may form a team, itself included: those of its GPU's
 // host, or else those of its GPU, unless these too are too many.
-func (s *session) candidates(peerInfos []peerInfo) [][]int {
+func (s *Session) candidates(peerInfos []peerInfo) [][]int {
 	type place struct {
 		node        int
 		worker, gpu [16]byte
 	}
 	placesOf := func(rank int) [2]place {
-		host := place{node: -1, worker: peerInfos[rank].identity.worker}
-		if m := s.comm.Member(rank); !m.RemoteGPU {
+		host := place{node: -1, worker: peerInfos[rank].Identity.Worker}
+		if m := s.Comm.Member(rank); !m.RemoteGPU {
 			host.node = m.Node
 		}
-		return [2]place{host, {host.node, host.worker, peerInfos[rank].identity.gpu}}
+		return [2]place{host, {host.node, host.worker, peerInfos[rank].Identity.GPU}}
 	}
 	ranksAt := [2]map[place][]int{{}, {}}
 	for rank := range peerInfos {
@@ -196,14 +197,14 @@ func (s *session) candidates(peerInfos []peerInfo) [][]int {
 }
 
 // tryReach returns the candidates whose GPU memory this rank can use.
-func (s *session) tryReach(peerInfos []peerInfo, candidates []int) (reached coll.RankSet) {
+func (s *Session) tryReach(peerInfos []peerInfo, candidates []int) (reached coll.RankSet) {
 	for i, rank := range candidates {
 		o, able := &peerInfos[rank], s.pairWith(rank) != nil
-		if s.device.server != nil {
+		if s.Device.Server != nil {
 			able = s.sharesServer(o)
-		} else if !able && o.identity.gpu == s.device.identity.gpu { // which needs no pair to prove it
+		} else if !able && o.Identity.GPU == s.Device.Identity.GPU { // which needs no pair to prove it
 			g, err := s.reach(o)
-			able = err == nil && g.hold.Close() == nil
+			able = err == nil && g.Close() == nil
 		}
 		if able {
 			reached |= 1 << i
@@ -237,7 +238,7 @@ func divide(candidates [][]int, reaches []coll.RankSet) []int {
 
 // enlist fills in the local ranks.
 func (t *team) enlist(peerInfos []peerInfo, teamOf []int) (err error) {
-	d, me := t.session.device, t.session.comm.Rank()
+	d, me := t.session.Device, t.session.Comm.Rank()
 	t.sameContext = true
 	var gpus [][16]byte
 	for rank, o := range peerInfos {
@@ -247,24 +248,20 @@ func (t *team) enlist(peerInfos []peerInfo, teamOf []int) (err error) {
 		if rank == me {
 			t.Me = len(t.LocalRanks)
 		}
-		d.imports.Hold(o.identity.process)
-		gpus = append(gpus, o.identity.gpu)
-		t.LocalRanks = append(t.LocalRanks, coll.LocalRank{Rank: rank, GPU: slices.Index(gpus, o.identity.gpu)})
-		t.processes = append(t.processes, o.identity.process)
-		t.severalGPUs = t.severalGPUs || o.identity.gpu != d.identity.gpu
-		t.sameContext = t.sameContext && o.identity.sameContext(&d.identity)
-		if d.server == nil && rank != me && t.session.pairWith(rank) == nil && err == nil {
-			var g failureFlags
-			if g, err = t.session.openFailureFlags(&o); err == nil {
-				err = t.session.keepFailureFlags(g)
+		d.Imports.Hold(o.Identity.Process)
+		gpus = append(gpus, o.Identity.GPU)
+		t.LocalRanks = append(t.LocalRanks, coll.LocalRank{Rank: rank, GPU: slices.Index(gpus, o.Identity.GPU)})
+		t.processes = append(t.processes, o.Identity.Process)
+		t.severalGPUs = t.severalGPUs || o.Identity.GPU != d.Identity.GPU
+		t.sameContext = t.sameContext && o.Identity.SameContext(&d.Identity)
+		if d.Server == nil && rank != me && t.session.pairWith(rank) == nil && err == nil {
+			var g stream.FailureFlags
+			if g, err = t.session.OpenFailureFlags(&o.Address); err == nil {
+				err = t.session.KeepFailureFlags(g)
 			}
 		}
 	}
 	return err
-}
-
-func (c *identity) sameContext(other *identity) bool {
-	return c.process == other.process && c.gpu == other.gpu
 }
 
 func (t *team) close() error {
@@ -273,7 +270,7 @@ func (t *team) close() error {
 		err = errors.Join(err, t.peers.close())
 	}
 	for _, p := range t.processes {
-		err = errors.Join(err, t.session.device.imports.Drop(p))
+		err = errors.Join(err, t.session.Device.Imports.Drop(p))
 	}
 	return err
 }

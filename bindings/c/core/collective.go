@@ -115,11 +115,10 @@ func (c *communicator) run(s *supervisor, k *collective) (err error) {
 	}
 	if k.origin.Len() > 0 {
 		err = k.place.copy(k.Dst, k.origin)
+	} else if k.factor.Len() > 0 && k.place.onGPU() {
+		k.Factor = new(k.factor)
 	} else if k.factor.Len() > 0 && k.Src.Len() > 0 {
-		room := &scratch{place: k.place, comm: c.Comm}
-		defer room.release()
-		k.Src, err = room.multiply(k.Src, k.factor)
-		k.InPlace = false
+		k.Src, k.InPlace = multiply(k.Src, k.factor), false
 	}
 	if err != nil {
 		return err

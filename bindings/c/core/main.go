@@ -23,7 +23,7 @@ import (
 	"unsafe"
 
 	"github.com/tutti/tutti"
-	"github.com/tutti/tutti/internal/gpu"
+	"github.com/tutti/tutti/internal/gpu/stream"
 )
 
 func main() {}
@@ -68,7 +68,7 @@ func report(self *C.caller, err error) C.int {
 	message := unsafe.Slice((*byte)(unsafe.Pointer(&self.message)), len(self.message))
 	message[copy(message[:len(message)-1], text)] = 0
 	self.rank = -1
-	if errors.Is(err, gpu.ErrAbandoned) { // programs excuse a peer's failure as they close
+	if errors.Is(err, stream.ErrAbandoned) { // programs excuse a peer's failure as they close
 		return C.TUTTI_FAILED
 	}
 	if peer, ok := errors.AsType[*tutti.PeerError](err); ok {

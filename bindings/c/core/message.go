@@ -15,7 +15,7 @@ import (
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/cudart"
-	"github.com/tutti/tutti/internal/gpu"
+	"github.com/tutti/tutti/internal/gpu/stream"
 	"github.com/tutti/tutti/internal/progress"
 )
 
@@ -40,7 +40,7 @@ func core_exchange(self *C.caller, handle C.tutti_comm, list *C.tutti_message, c
 		}
 		s := &supervisor{Context: context.Background(), self: self}
 		if self.background != 0 {
-			s.Context = gpu.Background
+			s.Context = stream.Background
 		}
 		switch follows := c.follows(x); {
 		case started != nil && (follows || x.place.onGPU()):

@@ -105,19 +105,9 @@ func (s *scratch) clone(v buffer.View) (buffer.View, error) {
 	return own, s.copy(own, v)
 }
 
-// multiply returns src times the one element of factor.
-func (s *scratch) multiply(src, factor buffer.View) (buffer.View, error) {
-	product, err := s.like(src)
-	if err != nil {
-		return product, err
-	}
-	if s.onGPU() {
-		room, err := s.like(s.stream.View(0, gpu.MultiplyRoom, elem.Uint8))
-		if err != nil {
-			return product, err
-		}
-		return product, s.stream.Multiply(product, src, factor, room)
-	}
+// multiply returns src times the one element of factor, on the host.
+func multiply(src, factor buffer.View) buffer.View {
+	product := buffer.FromBytes(make([]byte, src.Size()), src.Type())
 	const piece = 2048
 	factors := bytes.Repeat(factor.Bytes(), piece)
 	for from := 0; from < src.Len(); from += piece {
@@ -125,7 +115,7 @@ func (s *scratch) multiply(src, factor buffer.View) (buffer.View, error) {
 		operands := []reduce.Source{{Data: src.Slice(from, to).Bytes()}, {Data: factors}}
 		reduce.Fold(reduce.Spec{Type: src.Type(), Op: elem.Prod}, [][]byte{product.Slice(from, to).Bytes()}, operands, to-from)
 	}
-	return product, nil
+	return product
 }
 
 // allocations has, for the address of each of tutti_alloc's blocks, the function that frees it.

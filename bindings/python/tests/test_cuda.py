@@ -7,6 +7,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 from ranks import ranks
 
 
@@ -88,3 +89,18 @@ def test_calls_on_memory_that_is_staged(rank):
     assert torch.equal(y, torch.cat([own, own + 1]))
     dist.all_reduce(x)
     assert torch.equal(x, 2 * torch.arange(2 * count, device="cuda", dtype=torch.int32) + 1)
+
+
+@ranks(2)
+def test_compiled_calls_that_are_replayed(rank):
+    @torch.compile(mode="reduce-overhead", fullgraph=True)
+    def layer(x):
+        total = functional.all_reduce(x * 2, "sum", dist.group.WORLD)
+        return functional.all_gather_tensor(total + rank, 0, dist.group.WORLD) + 1
+
+    replay, replays = torch.cuda.CUDAGraph.replay, []
+    torch.cuda.CUDAGraph.replay = lambda graph: replays.append(replay(graph))
+    for i in range(8):
+        got = layer(torch.full((1000,), float(i + rank), device="cuda"))
+        assert got.view(2, -1).unique(dim=1).tolist() == [[4 * i + 3], [4 * i + 4]]
+    assert len(replays) >= 6

@@ -140,6 +140,16 @@ func (g *gpu) do(fn *function, args ...uintptr) error {
 	return f.call(fn, args...)
 }
 
+// frameFor returns a frame for work on s. The handles of the default streams name no context.
+func (g *gpu) frameFor(s Stream) *frame {
+	const perThreadStream = 2
+	f := lightFrame(g.context)
+	if s <= perThreadStream && f.wanted != 0 {
+		f.push(g.context)
+	}
+	return f
+}
+
 // get is do for a function whose first parameter takes its result.
 func (g *gpu) get(fn *function, a, b uintptr) (uintptr, error) {
 	f := newFrame(g.context).relax()
@@ -171,7 +181,7 @@ func (g *gpu) Pin(b []byte) (Ptr, error) {
 }
 
 func (g *gpu) Find(p Ptr) (Allocation, error) {
-	f := newFrame(g.context)
+	f := lightFrame(g.context)
 	defer f.release()
 	const results, names, pointers = 0, 8, 16
 	f.words[names] = pointerBufferID | pointerRangeStart<<32
@@ -235,7 +245,7 @@ func (g *gpu) NewStream(urgent bool) (Stream, error) {
 }
 
 func (g *gpu) Capturing(s Stream) (bool, error) {
-	f := newFrame(g.context)
+	f := g.frameFor(s)
 	defer f.release()
 	err := f.call(cuStreamIsCapturing, uintptr(s), f.out(0))
 	if hasCode(err, errCaptureImplicit) { // s is the default stream, which a capture elsewhere takes in
@@ -273,7 +283,7 @@ func (g *gpu) copyPageable(s Stream, fn *function, dst, src uintptr, host []byte
 }
 
 func (g *gpu) Flags(s Stream, ops []FlagOp) error {
-	f := newFrame(g.context)
+	f := g.frameFor(s)
 	defer f.release()
 	for i, op := range ops {
 		kind := uint64(memOpWrite64)
@@ -314,7 +324,7 @@ func (g *gpu) Function(m Module, name string) (Function, error) {
 }
 
 func (g *gpu) Launch(s Stream, fn Function, grid Grid, params []byte) error {
-	f := newFrame(g.context)
+	f := g.frameFor(s)
 	defer f.release()
 	if len(params) > maxParams {
 		return fmt.Errorf("a kernel's parameters take %d bytes; the limit is %d", len(params), maxParams)

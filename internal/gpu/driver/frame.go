@@ -36,8 +36,9 @@ func hasCode(err error, code int) bool {
 // on one, and leaves that thread's own context, which may be a foreign program's, as it was.
 type frame struct {
 	pushed   bool
-	unusable error  // the context could not be made current
-	mode     uint32 // the thread's own capture mode, while it is relaxed
+	wanted   uintptr // a context that is yet to be pushed
+	unusable error   // the context could not be made current
+	mode     uint32  // the thread's own capture mode, while it is relaxed
 	relaxed  bool
 	args     [16]uintptr
 	words    [6 * MaxFlagOps]uint64 // the first 16 start as zeros
@@ -49,16 +50,40 @@ const maxParams = 4096
 
 var frames = sync.Pool{New: func() any { return new(frame) }}
 
+var cuCtxGetCurrent = declare("cuCtxGetCurrent")
+
+const errInvalidContext = 201
+
 func newFrame(context uintptr) *frame {
 	f := frames.Get().(*frame)
 	clear(f.words[:16])
 	runtime.LockOSThread()
-	f.unusable = nil
+	f.pushed, f.unusable, f.wanted = false, nil, 0
 	if context != 0 {
-		f.unusable = f.call(cuCtxPushCurrent, context)
+		f.push(context)
 	}
-	f.pushed = context != 0 && f.unusable == nil
 	return f
+}
+
+// lightFrame is newFrame for calls on the path of every collective, whose stream or address names the context. On a
+// thread that has none, it pushes the context only if the driver asks for one. Pushes take turns among threads: on an
+// H200, three of them took four threads' launches from 8.2 µs to 10.1.
+func lightFrame(context uintptr) *frame {
+	f := newFrame(0)
+	f.unusable = f.call(cuCtxGetCurrent, f.out(0))
+	current := uintptr(f.words[0])
+	if f.words[0] = 0; current == 0 {
+		f.wanted = context
+	} else if current != context {
+		f.push(context)
+	}
+	return f
+}
+
+func (f *frame) push(context uintptr) {
+	f.wanted = 0
+	f.unusable = f.call(cuCtxPushCurrent, context)
+	f.pushed = f.unusable == nil
 }
 
 // relax lets the frame allocate, free, query and wait while some stream of the process is being captured into a graph.
@@ -99,6 +124,9 @@ func (f *frame) call(fn *function, args ...uintptr) error {
 	code := int(int32(result))
 	if code == 0 {
 		return nil
+	} else if code == errInvalidContext && f.wanted != 0 {
+		f.push(f.wanted)
+		return f.call(fn, args...)
 	}
 	text := new(*byte)
 	purego.SyscallN(cuGetErrorString.addr, uintptr(code), uintptr(unsafe.Pointer(text)))

@@ -35,7 +35,7 @@ func TestNumbersAndNamesAreThoseOfCudaH(t *testing.T) {
 	source := "#include <stddef.h>\n#include <cuda.h>\n"
 	for name, value := range map[string]uintptr{
 		"CUDA_VERSION": oldestVersion, "CUDA_ERROR_INVALID_VALUE": errInvalidValue, "CUDA_ERROR_OUT_OF_MEMORY": errOutOfMemory,
-		"CUDA_ERROR_STUB_LIBRARY": errStubLibrary, "CUDA_ERROR_ALREADY_MAPPED": errAlreadyMapped,
+		"CUDA_ERROR_STUB_LIBRARY": errStubLibrary, "CUDA_ERROR_INVALID_CONTEXT": errInvalidContext, "CUDA_ERROR_ALREADY_MAPPED": errAlreadyMapped,
 		"CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED": errPeerAccessAlreadyEnabled, "CUDA_ERROR_STREAM_CAPTURE_IMPLICIT": errCaptureImplicit,
 
 		"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR": needs[0].attribute, "CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING": needs[1].attribute,
