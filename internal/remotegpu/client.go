@@ -40,7 +40,7 @@ type Client struct {
 
 	// mu is never held while the network is waited for, since the receiver needs it.
 	mu        sync.Mutex
-	lastID    protocol.ID // also of tickets
+	lastID    protocol.ID // also of tags
 	calls     map[uint64]*call
 	refused   error // of a call that nobody waited for
 	memory    protocol.Map
@@ -82,9 +82,9 @@ func newClient(config Config, conn *protocol.Conn) *Client {
 		freeing: map[chan struct{}]bool{},
 	}
 	c.welcome = &call{done: make(chan struct{})}
-	c.calls[protocol.WelcomeTicket] = c.welcome
+	c.calls[protocol.WelcomeTag] = c.welcome
 	go c.receive()
-	go c.beat()
+	go c.heartbeat()
 	return c
 }
 
@@ -128,9 +128,9 @@ func (c *Client) newID() protocol.ID {
 
 // post adds a call that wants an answer to the batch. The client must not have been lost.
 func (c *Client) post(m protocol.Message) *call {
-	k, ticket := &call{done: make(chan struct{})}, c.newID()
-	c.calls[ticket] = k
-	c.conn.Add(ticket, m, nil)
+	k, tag := &call{done: make(chan struct{})}, c.newID()
+	c.calls[tag] = k
+	c.conn.Add(tag, m, nil)
 	return k
 }
 
@@ -184,13 +184,13 @@ func (c *Client) report() error {
 	})
 }
 
-func (c *Client) beat() {
-	tick := time.NewTicker(protocol.BeatPeriod(c.config.Timeout))
+func (c *Client) heartbeat() {
+	tick := time.NewTicker(protocol.HeartbeatPeriod(c.config.Timeout))
 	defer tick.Stop()
 	for {
 		select {
 		case <-tick.C:
-			c.conn.Add(0, &protocol.Beat{}, nil)
+			c.conn.Add(0, &protocol.Heartbeat{}, nil)
 			c.conn.Nudge()
 		case <-c.conn.Closed():
 			return
@@ -235,7 +235,7 @@ func (k *call) finish(values []uint64, err error) {
 
 func (c *Client) handle(f protocol.Frame) error {
 	switch m := f.Message.(type) {
-	case *protocol.Beat:
+	case *protocol.Heartbeat:
 	case *protocol.Welcome:
 		if c.welcome.finished() {
 			return errors.New("it sent a second welcome")
@@ -245,15 +245,15 @@ func (c *Client) handle(f protocol.Frame) error {
 			d := &Device{c: c, about: m.Devices[i%c.gpus], physical: i % c.gpus}
 			d.about.Ordinal, c.devices = i, append(c.devices, d)
 		}
-		c.answer(protocol.WelcomeTicket, &protocol.Answer{})
+		c.answer(protocol.WelcomeTag, &protocol.Answer{})
 	case *protocol.Answer:
-		c.answer(f.Ticket, m)
+		c.answer(f.Tag, m)
 	case *protocol.Data:
-		if f.Ticket == 0 {
+		if f.Tag == 0 {
 			return c.conn.SkipPayload(f.Payload)
 		}
 		c.mu.Lock()
-		k := c.calls[f.Ticket]
+		k := c.calls[f.Tag]
 		c.mu.Unlock()
 		if k == nil || k.receive == nil {
 			return errors.New("it sent data that nobody asked for")
@@ -278,7 +278,7 @@ func (c *Client) handle(f protocol.Frame) error {
 	return nil
 }
 
-func (c *Client) answer(ticket uint64, a *protocol.Answer) {
+func (c *Client) answer(tag uint64, a *protocol.Answer) {
 	var err error
 	if a.Error.Code != 0 {
 		if err = &a.Error; a.Fatal {
@@ -287,8 +287,8 @@ func (c *Client) answer(ticket uint64, a *protocol.Answer) {
 		}
 	}
 	c.mu.Lock()
-	k := c.calls[ticket]
-	delete(c.calls, ticket)
+	k := c.calls[tag]
+	delete(c.calls, tag)
 	c.mu.Unlock()
 	if k != nil {
 		k.finish(a.Values, err)

@@ -45,12 +45,12 @@ func Open(ordinal int) (*Device, error) {
 
 // Status returns the server's description of itself, in JSON.
 func Status(config Config) ([]byte, error) {
-	conn, _, verdict, err := config.ask(&protocol.Hello{})
+	conn, _, admission, err := config.ask(&protocol.Hello{})
 	if err != nil {
 		return nil, config.explain(err)
 	}
 	conn.Close()
-	return verdict.Status, nil
+	return admission.Status, nil
 }
 
 // Dial joins a job on a server.
@@ -68,8 +68,8 @@ func Dial(config Config) (*Client, error) {
 	return c, nil
 }
 
-// ask connects, and has the server's verdict on hello. It returns the bare socket.
-func (c *Config) ask(hello *protocol.Hello) (_ net.Conn, key *handshake.Key, verdict *protocol.Verdict, err error) {
+// ask connects, and has the server's answer to hello. It returns the bare socket.
+func (c *Config) ask(hello *protocol.Hello) (_ net.Conn, key *handshake.Key, admission *protocol.Admission, err error) {
 	if key, err = protocol.ServerKey(c.Token, c.TLS); err != nil {
 		return nil, nil, nil, err
 	}
@@ -90,15 +90,15 @@ func (c *Config) ask(hello *protocol.Hello) (_ net.Conn, key *handshake.Key, ver
 		err = protocol.Write(stream, hello)
 	}
 	if err == nil {
-		verdict, err = protocol.Read[*protocol.Verdict](stream)
+		admission, err = protocol.Read[*protocol.Admission](stream)
 	}
-	if err == nil && verdict.Refusal != "" {
-		err = errors.New(verdict.Refusal)
+	if err == nil && admission.Refusal != "" {
+		err = errors.New(admission.Refusal)
 	}
 	if err != nil {
 		conn.Close()
 	}
-	return conn, key, verdict, err
+	return conn, key, admission, err
 }
 
 func (c *Config) meetWorker(conn net.Conn, server *handshake.Key) (*Client, error) {

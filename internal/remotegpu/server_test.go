@@ -145,13 +145,13 @@ func TestServerThatStopsEndsItsClientsWaits(t *testing.T) {
 
 func TestFaultEndsOnlyItsJob(t *testing.T) {
 	s := serve(t)
-	faulty, mate, other := dial(t, s.Config, "job"), dial(t, s.Config, "job"), dial(t, s.Config, "other")
-	theirs, p, advance := mate.alloc(8), other.alloc(8), other.kernel("advance")
+	faulty, peer, other := dial(t, s.Config, "job"), dial(t, s.Config, "job"), dial(t, s.Config, "other")
+	theirs, p, advance := peer.alloc(8), other.alloc(8), other.kernel("advance")
 	other.launch(0, advance, p, 1)
 	faulty.launch(0, faulty.kernel("advance"), 0x1000, 1)
 	refused(t, faulty.Sync(0), illegalAddress, "illegal memory access")
 	refused(t, second(faulty.Alloc(1)), illegalAddress, "illegal memory access")
-	refused(t, mate.Upload(0, theirs, word(1)), illegalAddress, "illegal memory access")
+	refused(t, peer.Upload(0, theirs, word(1)), illegalAddress, "illegal memory access")
 	other.launch(0, advance, p, 1)
 	other.expect(0, p, word(14))
 	s.Await(t, "the fault", func(s server.Status) bool {

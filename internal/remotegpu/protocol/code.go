@@ -14,7 +14,7 @@ type Message interface{ code(c *coder) }
 
 // Kinds has an empty message of each kind, at the index that stands for it on the wire.
 var Kinds = []Message{
-	&Hello{}, &Verdict{}, &Welcome{}, &Answer{}, &Data{}, &Late{}, &Cancelled{}, &Beat{},
+	&Hello{}, &Admission{}, &Welcome{}, &Answer{}, &Data{}, &Late{}, &Cancelled{}, &Heartbeat{},
 	&Alloc{}, &Free{}, &Memory{}, &Reach{}, &NewStream{}, &NewEvent{}, &Elapsed{}, &Destroy{},
 	&Image{}, &Load{}, &Function{}, &Global{}, &Attribute{}, &Occupancy{}, &Join{}, &Cancel{}, &Release{},
 	&Launch{}, &Copy{}, &Fill{}, &Upload{}, &Download{}, &Record{}, &Wait{}, &Fence{}, &Meet{},
@@ -29,22 +29,22 @@ var kindOf = func() map[reflect.Type]int {
 	return kinds
 }()
 
-// Append appends a message and its ticket to b.
-func Append(b []byte, ticket uint64, m Message) []byte {
-	c := coder{out: wire.Message(b).Int(kindOf[reflect.TypeOf(m)]).Uint64(ticket)}
+// Append appends a message and its tag to b.
+func Append(b []byte, tag uint64, m Message) []byte {
+	c := coder{out: wire.Message(b).Int(kindOf[reflect.TypeOf(m)]).Uint64(tag)}
 	m.code(&c)
 	return c.out
 }
 
 // Parse is the inverse of Append. The message does not point into b.
-func Parse(b []byte) (ticket uint64, m Message, err error) {
+func Parse(b []byte) (tag uint64, m Message, err error) {
 	c := coder{in: wire.NewReader(b)}
 	m = reflect.New(reflect.TypeOf(Kinds[c.in.Int(len(Kinds)-1)]).Elem()).Interface().(Message)
-	ticket = c.in.Uint64()
+	tag = c.in.Uint64()
 	if m.code(&c); c.in.End() != nil {
 		return 0, nil, fmt.Errorf("%w: %T", c.in.Err(), m)
 	}
-	return ticket, m, nil
+	return tag, m, nil
 }
 
 // A coder writes fields, or reads them if it has a reader, so that each layout is written down once.
@@ -138,7 +138,7 @@ func (m *Hello) code(c *coder) {
 	c.text(&m.Program, 255)
 }
 
-func (m *Verdict) code(c *coder) { c.text(&m.Refusal, maxText); c.bytes(&m.Status, maxMessage) }
+func (m *Admission) code(c *coder) { c.text(&m.Refusal, maxText); c.bytes(&m.Status, maxMessage) }
 
 func (m *Welcome) code(c *coder) {
 	c.name(&m.Worker)
@@ -201,7 +201,7 @@ func (m *Meet) code(c *coder) {
 }
 
 func (*Data) code(*coder)          {}
-func (*Beat) code(*coder)          {}
+func (*Heartbeat) code(*coder)     {}
 func (*Image) code(*coder)         {}
 func (*Stalled) code(*coder)       {}
 func (m *Late) code(c *coder)      { c.words(&m.Group); c.memberSets(&m.Members) }

@@ -28,7 +28,7 @@ const (
 // A Frame is a message that has arrived. Its payload must be read before the next.
 type Frame struct {
 	Message Message
-	Ticket  uint64
+	Tag     uint64
 	Payload int // bytes
 }
 
@@ -91,19 +91,19 @@ func (c *Conn) Expect(d time.Duration) {
 	c.socket.expect(d)
 }
 
-func appendFrame(b []byte, ticket uint64, m Message, payload int) []byte {
+func appendFrame(b []byte, tag uint64, m Message, payload int) []byte {
 	start := len(b)
-	b = Append(append(b, make([]byte, headerBytes)...), ticket, m)
+	b = Append(append(b, make([]byte, headerBytes)...), tag, m)
 	binary.BigEndian.PutUint32(b[start:], uint32(len(b)-start-headerBytes))
 	binary.BigEndian.PutUint32(b[start+4:], uint32(payload))
 	return b
 }
 
 // Add adds a frame to the batch. It never waits, and sends nothing.
-func (c *Conn) Add(ticket uint64, m Message, payload []byte) {
+func (c *Conn) Add(tag uint64, m Message, payload []byte) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.batch = append(appendFrame(c.batch, ticket, m, len(payload)), payload...)
+	c.batch = append(appendFrame(c.batch, tag, m, len(payload)), payload...)
 }
 
 // Nudge has a goroutine send the batch, together with all that is added until it gets to that. It never waits.
@@ -156,7 +156,7 @@ func (c *Conn) followBurst() {
 func (c *Conn) Flush() { c.Send(0, nil, nil) }
 
 // Send sends the batch and then a frame, whose payload it does not copy.
-func (c *Conn) Send(ticket uint64, m Message, payload []byte) {
+func (c *Conn) Send(tag uint64, m Message, payload []byte) {
 	c.writing.Lock()
 	defer c.writing.Unlock()
 	c.mu.Lock()
@@ -164,7 +164,7 @@ func (c *Conn) Send(ticket uint64, m Message, payload []byte) {
 	c.batch, c.flushed = c.spare[:0], time.Now()
 	c.mu.Unlock()
 	if m != nil {
-		batch = appendFrame(batch, ticket, m, len(payload))
+		batch = appendFrame(batch, tag, m, len(payload))
 	}
 	if c.spare = batch; len(batch) == 0 {
 		return
@@ -213,7 +213,7 @@ func readFrame(r io.Reader, room *[]byte) (f Frame, n int, err error) {
 	if _, err := io.ReadFull(r, *room); err != nil {
 		return f, 0, err
 	}
-	if f.Ticket, f.Message, err = Parse(*room); err != nil {
+	if f.Tag, f.Message, err = Parse(*room); err != nil {
 		return f, 0, err
 	}
 	switch f.Payload = payload; f.Message.(type) {

@@ -43,7 +43,7 @@ func samples() (all []Message) {
 func TestMessagesArriveWholeOrNotAtAll(t *testing.T) {
 	for _, m := range samples() {
 		b := Append(nil, 7, m)
-		if ticket, got, err := Parse(b); err != nil || ticket != 7 || !reflect.DeepEqual(got, m) {
+		if tag, got, err := Parse(b); err != nil || tag != 7 || !reflect.DeepEqual(got, m) {
 			t.Errorf("%#v has become %#v (%v)", m, got, err)
 		}
 		for n := range b {
@@ -71,8 +71,8 @@ func FuzzFrames(f *testing.F) {
 		} else if err != nil {
 			return
 		}
-		again, _, err := readFrame(bytes.NewReader(appendFrame(nil, frame.Ticket, frame.Message, frame.Payload)), &room)
-		if err != nil || again.Ticket != frame.Ticket || again.Payload != frame.Payload || reflect.TypeOf(again.Message) != reflect.TypeOf(frame.Message) {
+		again, _, err := readFrame(bytes.NewReader(appendFrame(nil, frame.Tag, frame.Message, frame.Payload)), &room)
+		if err != nil || again.Tag != frame.Tag || again.Payload != frame.Payload || reflect.TypeOf(again.Message) != reflect.TypeOf(frame.Message) {
 			t.Errorf("%#v has become %#v (%v)", frame, again, err)
 		}
 	})

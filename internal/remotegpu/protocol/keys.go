@@ -52,8 +52,8 @@ func TimeoutOf(greeting []byte) time.Duration {
 	return max(time.Duration(timeout), 0)
 }
 
-// BeatPeriod returns how often each end gives a sign of life.
-func BeatPeriod(timeout time.Duration) time.Duration {
+// HeartbeatPeriod returns how often each end gives a sign of life.
+func HeartbeatPeriod(timeout time.Duration) time.Duration {
 	const shortest, longest = 10 * time.Millisecond, 250 * time.Millisecond
 	if timeout == 0 {
 		return longest

@@ -1,11 +1,11 @@
 // Package protocol is what a GPU server and its clients say to each other.
 //
-// A connection has two parts. First the client proves the server's token and sends a [Hello], which a [Verdict]
+// A connection has two parts. First the client proves the server's token and sends a [Hello], which an [Admission]
 // answers. The client then sends one bare byte, the server passes the socket to the job's worker process, and the two
 // shake hands anew, since TLS cannot move between processes. The worker opens with a [Welcome].
 //
 // From then on the client sends calls, and does not wait between them. It numbers its own streams, events, modules,
-// functions and groups, so making one needs no answer. A call that wants an [Answer] carries a ticket. The failure of
+// functions and groups, so making one needs no answer. A call that wants an [Answer] carries a tag. The failure of
 // any other comes as an Answer without one.
 package protocol
 
@@ -36,8 +36,8 @@ const (
 // An ID names one of a client's objects. None is used twice on a connection.
 type ID = uint64
 
-// WelcomeTicket is that of the Answer which takes the Welcome's place if the worker has no GPUs to offer.
-const WelcomeTicket = 1
+// WelcomeTag is that of the Answer which takes the Welcome's place if the worker has no GPUs to offer.
+const WelcomeTag = 1
 
 // Before the handover.
 type (
@@ -47,8 +47,8 @@ type (
 		Host    string
 		Program string
 	}
-	// Verdict admits a client, unless it has a Refusal.
-	Verdict struct {
+	// Admission admits a client, unless it has a Refusal.
+	Admission struct {
 		Refusal string
 		Status  []byte // JSON
 	}
@@ -61,13 +61,13 @@ type (
 		Worker  [16]byte // the same for clients that share memory
 		Devices []Device
 	}
-	// Answer ends the call with its ticket.
+	// Answer ends the call with its tag.
 	Answer struct {
 		Error  Error // none if its Code is zero
 		Fatal  bool  // the GPU runs nothing more for this job
 		Values []uint64
 	}
-	// Data is the next piece of the Download or the Library with its ticket, as payload. With no ticket it is filler, to be dropped.
+	// Data is the next piece of the Download or the Library with its tag, as payload. With no tag it is filler, to be dropped.
 	Data struct{}
 	// Late says which members of a group keep this client waiting. It holds until the next of that group.
 	Late struct {
@@ -96,8 +96,8 @@ type Device struct {
 	Attributes []int32
 }
 
-// Beat is a sign of life, in either direction.
-type Beat struct{}
+// Heartbeat is a sign of life, in either direction.
+type Heartbeat struct{}
 
 // Calls that the worker carries out as they arrive.
 type (

@@ -13,7 +13,7 @@ import (
 	"github.com/tutti/tutti/internal/remotegpu/protocol"
 )
 
-// staging is the pinned memory through which a guest's payloads pass. It goes to the job's next guest, since
+// staging is the pinned memory through which a client's payloads pass. It goes to the job's next client, since
 // unpinning would wait for all streams.
 type staging struct{ small, large chan chunk }
 
@@ -66,96 +66,96 @@ func (w *worker) keepStaging(s *staging) {
 }
 
 // takeChunk waits for a chunk, which only the GPU and the network can keep from it.
-func (g *guest) takeChunk(bytes int) (chunk, error) {
-	from := g.staging.large
+func (c *client) takeChunk(bytes int) (chunk, error) {
+	from := c.staging.large
 	if bytes <= smallChunk {
-		from = g.staging.small
+		from = c.staging.small
 	}
-	var c chunk
+	var k chunk
 	select {
-	case c = <-from:
+	case k = <-from:
 	default:
-		defer g.warnOfStall().Stop()
+		defer c.warnOfStall().Stop()
 		select {
-		case c = <-from:
-		case <-g.conn.Closed():
+		case k = <-from:
+		case <-c.conn.Closed():
 			return chunk{}, net.ErrClosed
 		}
 	}
-	c.mem = c.mem[:bytes]
-	return c, nil
+	k.mem = k.mem[:bytes]
+	return k, nil
 }
 
-func (c chunk) giveBack() { c.home <- c }
+func (k chunk) giveBack() { k.home <- k }
 
-// streamFor returns the stream of a call on blocks of the guest's memory.
-func (g *guest) streamFor(id protocol.ID, blocks ...driver.Block) (*stream, error) {
+// streamFor returns the stream of a call on blocks of the client's memory.
+func (c *client) streamFor(id protocol.ID, blocks ...driver.Block) (*stream, error) {
 	for _, b := range blocks {
-		if err := g.memory.Check(b); err != nil {
+		if err := c.memory.Check(b); err != nil {
 			return nil, err
 		}
 	}
-	return lookUp[*stream](g, id)
+	return lookUp[*stream](c, id)
 }
 
 // stagedStreamFor is streamFor for a call that needs chunks.
-func (g *guest) stagedStreamFor(id protocol.ID, b driver.Block) (*stream, error) {
-	s, err := g.streamFor(id, b)
-	if err == nil && g.staging == nil {
-		g.staging, err = g.worker.takeStaging(s.device)
+func (c *client) stagedStreamFor(id protocol.ID, b driver.Block) (*stream, error) {
+	s, err := c.streamFor(id, b)
+	if err == nil && c.staging == nil {
+		c.staging, err = c.worker.takeStaging(s.device)
 	}
 	return s, err
 }
 
-func (g *guest) fill(m *protocol.Fill) error {
-	s, err := g.streamFor(m.Stream, m.Dst)
+func (c *client) fill(m *protocol.Fill) error {
+	s, err := c.streamFor(m.Stream, m.Dst)
 	if err == nil {
 		s.submitWork(0, func() error { return s.device.Fill2D(s.handle, m.Dst, m.Value) }, m.Dst.Addr)
 	}
 	return err
 }
 
-func (g *guest) copy(m *protocol.Copy) error {
-	s, err := g.streamFor(m.Stream, m.Dst, driver.Block{Addr: m.Src, Width: m.Dst.Width, Rows: m.Dst.Rows, Pitch: m.SrcPitch})
+func (c *client) copy(m *protocol.Copy) error {
+	s, err := c.streamFor(m.Stream, m.Dst, driver.Block{Addr: m.Src, Width: m.Dst.Width, Rows: m.Dst.Rows, Pitch: m.SrcPitch})
 	if err == nil {
 		s.submitWork(0, func() error { return s.device.Copy2D(s.handle, m.Dst, m.Src, m.SrcPitch) }, m.Dst.Addr, m.Src)
 	}
 	return err
 }
 
-func (g *guest) upload(m *protocol.Upload) error {
-	s, err := g.stagedStreamFor(m.Stream, m.Dst)
+func (c *client) upload(m *protocol.Upload) error {
+	s, err := c.stagedStreamFor(m.Stream, m.Dst)
 	if err != nil {
 		return err
-	} else if m.Dst.Width*m.Dst.Rows != g.unread {
-		return fmt.Errorf("%w: %d bytes for %d rows of %d", wire.ErrMalformed, g.unread, m.Dst.Rows, m.Dst.Width)
+	} else if m.Dst.Width*m.Dst.Rows != c.unread {
+		return fmt.Errorf("%w: %d bytes for %d rows of %d", wire.ErrMalformed, c.unread, m.Dst.Rows, m.Dst.Width)
 	}
-	bytes := g.unread
-	read, kept := g.readPayload, 0
+	bytes := c.unread
+	read, kept := c.readPayload, 0
 	if !s.idle() { // the payload must not keep a chunk from other streams meanwhile
 		payload := make([]byte, bytes)
-		if err := g.readPayload(payload); err != nil {
+		if err := c.readPayload(payload); err != nil {
 			return err
 		}
 		read, kept = func(b []byte) error { copy(b, payload); return nil }, bytes
 	}
 	s.submitWork(kept, func() error {
-		c, err := g.takeChunk(bytes)
+		k, err := c.takeChunk(bytes)
 		if err != nil {
 			return err
 		}
-		defer s.after(func(error) { c.giveBack() })
-		if err := read(c.mem); err != nil {
+		defer s.after(func(error) { k.giveBack() })
+		if err := read(k.mem); err != nil {
 			return err
 		}
-		return s.device.Copy2D(s.handle, m.Dst, c.addr, m.Dst.Width)
+		return s.device.Copy2D(s.handle, m.Dst, k.addr, m.Dst.Width)
 	}, m.Dst.Addr)
 	return nil
 }
 
 // download holds its stream until all data has been sent, so that no answer overtakes it, from any stream that follows.
-func (g *guest) download(m *protocol.Download, ticket uint64) error {
-	s, err := g.stagedStreamFor(m.Stream, m.Src)
+func (c *client) download(m *protocol.Download, tag uint64) error {
+	s, err := c.stagedStreamFor(m.Stream, m.Src)
 	if err != nil {
 		return err
 	}
@@ -163,13 +163,13 @@ func (g *guest) download(m *protocol.Download, ticket uint64) error {
 		s.hold()
 		go func() {
 			defer s.resume()
-			queueErr := s.queueDownload(m.Src, ticket)
+			queueErr := s.queueDownload(m.Src, tag)
 			s.mu.Lock()
 			s.using = nil // the answer lets the client free it
 			s.mu.Unlock()
 			sent := make(chan struct{})
 			s.after(func(err error) {
-				s.answer(ticket, cmp.Or(s.device.failed(queueErr), err))
+				s.answer(tag, cmp.Or(s.device.failed(queueErr), err))
 				close(sent)
 			})
 			<-sent
@@ -178,24 +178,24 @@ func (g *guest) download(m *protocol.Download, ticket uint64) error {
 	return errAnswersLater
 }
 
-func (s *stream) queueDownload(src driver.Block, ticket uint64) error {
+func (s *stream) queueDownload(src driver.Block, tag uint64) error {
 	taken := make(chan struct{}, downloadChunks)
 	for piece := range protocol.Pieces(src) {
 		taken <- struct{}{}
-		c, err := s.guest.takeChunk(piece.Width * piece.Rows)
+		k, err := s.client.takeChunk(piece.Width * piece.Rows)
 		if err != nil {
 			return err
 		}
 		s.catchUp()
-		queueErr := s.device.Copy2D(s.handle, driver.Block{Addr: c.addr, Width: piece.Width, Rows: piece.Rows, Pitch: piece.Width}, piece.Addr, piece.Pitch)
+		queueErr := s.device.Copy2D(s.handle, driver.Block{Addr: k.addr, Width: piece.Width, Rows: piece.Rows, Pitch: piece.Width}, piece.Addr, piece.Pitch)
 		s.after(func(err error) {
 			if queueErr == nil && err == nil {
-				s.guest.conn.Send(ticket, &protocol.Data{}, c.mem)
+				s.client.conn.Send(tag, &protocol.Data{}, k.mem)
 			}
-			c.giveBack()
+			k.giveBack()
 			<-taken
 		})
-		if queueErr != nil || s.guest.gone.Load() {
+		if queueErr != nil || s.client.gone.Load() {
 			return queueErr
 		}
 	}

@@ -10,7 +10,7 @@ import (
 	"github.com/tutti/tutti/internal/remotegpu/protocol"
 )
 
-// libraries is what a guest has of NVIDIA's libraries, apart from the handles of its streams.
+// libraries is what a client has of NVIDIA's libraries, apart from the handles of its streams.
 type libraries struct {
 	session libhost.Session
 	handles map[*device]*libhost.Handles // for calls without a stream
@@ -41,37 +41,37 @@ func (d *device) enter(fn func()) error {
 	return errors.New("this GPU cannot run NVIDIA's libraries")
 }
 
-func (g *guest) callLibrary(m *protocol.Library, ticket uint64) (err error) {
+func (c *client) callLibrary(m *protocol.Library, tag uint64) (err error) {
 	var s *stream
 	var d *device
 	if m.Stream == 0 {
-		d, err = g.worker.device(m.Device)
-	} else if s, err = lookUp[*stream](g, m.Stream); err == nil {
+		d, err = c.worker.device(m.Device)
+	} else if s, err = lookUp[*stream](c, m.Stream); err == nil {
 		d = s.device
 	}
 	if err != nil {
 		return err
 	}
-	job, err := g.libraries.session.Prepare(m.Request, s != nil, func(addr uintptr) bool { _, ok := g.memory.Find(addr); return ok })
+	job, err := c.libraries.session.Prepare(m.Request, s != nil, func(addr uintptr) bool { _, ok := c.memory.Find(addr); return ok })
 	if err != nil {
 		return protocol.Errorf(protocol.InvalidValue, "%v", err)
 	}
 	var reply library.Reply
 	switch {
 	case s == nil:
-		reply, err = job.Run(g.libraries.on(d))
-	case ticket != 0 && s.idle():
+		reply, err = job.Run(c.libraries.on(d))
+	case tag != 0 && s.idle():
 		s.submitWork(0, func() error { reply, err = job.Run(&s.libraries); return nil })
 	default:
 		s.submitWork(len(m.Request), func() error { return outcome(job.Run(&s.libraries)) }, job.Uses...)
 	}
-	if ticket == 0 {
+	if tag == 0 {
 		return d.failed(outcome(reply, err))
 	} else if err != nil {
 		return d.failed(protocol.Errorf(protocol.NotSupported, "%v", err))
 	}
 	for piece := range slices.Chunk(reply.Encode(), protocol.MaxPayload) {
-		g.conn.Add(ticket, &protocol.Data{}, piece)
+		c.conn.Add(tag, &protocol.Data{}, piece)
 	}
 	return nil
 }

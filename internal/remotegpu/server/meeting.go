@@ -10,38 +10,38 @@ import (
 	"github.com/tutti/tutti/internal/remotegpu/protocol"
 )
 
-// A group is guests whose streams meet. The last to come to a meeting launches the pass on its own stream, after the
+// A group is clients whose streams meet. The last to come to a meeting launches the pass on its own stream, after the
 // others' work so far, and their later work waits for it.
 //
 // Invariants:
-//   - Each seat of a meeting is one hold on its stream.
+//   - Each participant of a meeting is one hold on its stream.
 //   - A member is told of a cancellation before any of its streams goes on without its meeting.
-//   - A pass is launched under the lock, so none starts on the buffers of a guest that has deserted.
+//   - A pass is launched under the lock, so none starts on the buffers of a client that has been lost.
 type group struct {
 	name [16]byte
 
 	mu        sync.Mutex
 	members   map[*membership]bool
 	meetings  map[occasion]*meeting
-	deserted  bool // a member was lost, so the next meeting cancels the group
+	lost      bool // a member was lost, so the next meeting cancels the group
 	cancelled bool
 }
 
 type membership struct {
-	guest *guest
-	id    protocol.ID
-	group *group
-	late  uint32 // as last told; under the group's lock
+	client *client
+	id     protocol.ID
+	group  *group
+	late   uint32 // as last told; under the group's lock
 }
 
 type occasion struct{ channel, number uint64 }
 
 type meeting struct {
-	seats   []seat // by member
-	present uint32
+	participants []participant // by member
+	present      uint32
 }
 
-type seat struct {
+type participant struct {
 	*protocol.Part
 	stream     *stream
 	membership *membership
@@ -49,30 +49,30 @@ type seat struct {
 	only       bool   // the stream is in no other meeting
 }
 
-func (g *guest) join(m *protocol.Join) error {
-	return g.add(m.ID, func() (object, error) {
-		w := g.worker
+func (c *client) join(m *protocol.Join) error {
+	return c.add(m.ID, func() (object, error) {
+		w := c.worker
 		w.grouping.Lock()
 		defer w.grouping.Unlock()
 		if w.groups[m.Name] == nil {
 			w.groups[m.Name] = &group{name: m.Name, members: map[*membership]bool{}, meetings: map[occasion]*meeting{}}
 		}
-		own := &membership{guest: g, id: m.ID, group: w.groups[m.Name]}
-		own.group.with(func() []seat {
+		own := &membership{client: c, id: m.ID, group: w.groups[m.Name]}
+		own.group.with(func() []participant {
 			if own.group.members[own] = true; own.group.cancelled {
 				own.tell(protocol.Cancelled{})
 			}
 			return nil
 		})
-		g.mu.Lock()
-		defer g.mu.Unlock()
-		g.memberships[own] = true
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.memberships[own] = true
 		return own, nil
 	})
 }
 
-// with runs fn under the lock, and then lets the streams of the seats that it returns go on.
-func (p *group) with(fn func() []seat) {
+// with runs fn under the lock, and then lets the streams of the participants that it returns go on.
+func (p *group) with(fn func() []participant) {
 	p.mu.Lock()
 	free := fn()
 	p.mu.Unlock()
@@ -85,19 +85,19 @@ func (p *group) with(fn func() []seat) {
 }
 
 func (m *membership) destroy() {
-	p, w := m.group, m.guest.worker
-	p.with(func() []seat {
+	p, w := m.group, m.client.worker
+	p.with(func() []participant {
 		if delete(p.members, m); m.awaited() != 0 {
 			return p.cancel(protocol.Cancelled{})
 		}
 		return nil
 	})
-	m.guest.mu.Lock()
-	delete(m.guest.memberships, m)
-	m.guest.mu.Unlock()
+	m.client.mu.Lock()
+	delete(m.client.memberships, m)
+	m.client.mu.Unlock()
 	w.grouping.Lock()
 	defer w.grouping.Unlock()
-	p.with(func() []seat {
+	p.with(func() []participant {
 		if len(p.members) == 0 && w.groups[p.name] == p {
 			delete(w.groups, p.name)
 		}
@@ -108,9 +108,9 @@ func (m *membership) destroy() {
 // awaited returns the members that are missing from the meetings in which m waits.
 func (m *membership) awaited() (members uint32) {
 	for _, meeting := range m.group.meetings {
-		for _, s := range meeting.seats {
+		for _, s := range meeting.participants {
 			if s.membership == m {
-				members |= ^meeting.present & (1<<len(meeting.seats) - 1)
+				members |= ^meeting.present & (1<<len(meeting.participants) - 1)
 			}
 		}
 	}
@@ -128,19 +128,19 @@ func (m *membership) tellLate() {
 func (m *membership) setLate(members uint32) {
 	if members != m.late {
 		m.late = members
-		m.guest.conn.Add(0, &protocol.Late{Group: m.id, Members: members}, nil)
-		m.guest.conn.Nudge()
+		m.client.conn.Add(0, &protocol.Late{Group: m.id, Members: members}, nil)
+		m.client.conn.Nudge()
 	}
 }
 
 func (m *membership) tell(why protocol.Cancelled) {
 	why.Group = m.id
-	m.guest.conn.Add(0, &why, nil)
-	m.guest.conn.Nudge()
+	m.client.conn.Add(0, &why, nil)
+	m.client.conn.Nudge()
 }
 
-// cancel needs the lock. It returns the seats of all meetings.
-func (p *group) cancel(why protocol.Cancelled) (free []seat) {
+// cancel needs the lock. It returns the participants of all meetings.
+func (p *group) cancel(why protocol.Cancelled) (free []participant) {
 	if p.cancelled {
 		return nil
 	}
@@ -149,36 +149,36 @@ func (p *group) cancel(why protocol.Cancelled) (free []seat) {
 		m.tell(why)
 	}
 	for _, meeting := range p.meetings {
-		free = append(free, meeting.seats...)
+		free = append(free, meeting.participants...)
 	}
 	clear(p.meetings)
 	return free
 }
 
-func (p *group) giveUp() { p.with(func() []seat { return p.cancel(protocol.Cancelled{}) }) }
+func (p *group) giveUp() { p.with(func() []participant { return p.cancel(protocol.Cancelled{}) }) }
 
-// desert follows the loss of a member. It may have had no more calls to make, so the others learn of it only if they
+// noteLoss follows the loss of a member. It may have had no more calls to make, so the others learn of it only if they
 // need it.
-func (p *group) desert() {
-	p.with(func() []seat {
-		if p.deserted = true; len(p.meetings) > 0 {
+func (p *group) noteLoss() {
+	p.with(func() []participant {
+		if p.lost = true; len(p.meetings) > 0 {
 			return p.cancel(protocol.Cancelled{})
 		}
 		return nil
 	})
 }
 
-func (g *guest) cancel(m *protocol.Cancel) error {
-	own, err := lookUp[*membership](g, m.Group)
+func (c *client) cancel(m *protocol.Cancel) error {
+	own, err := lookUp[*membership](c, m.Group)
 	if err == nil {
 		own.group.giveUp()
 	}
 	return err
 }
 
-func (g *guest) meet(m *protocol.Meet) error {
-	s, err := lookUp[*stream](g, m.Stream)
-	seats := make([]seat, 0, len(m.Parts))
+func (c *client) meet(m *protocol.Meet) error {
+	s, err := lookUp[*stream](c, m.Stream)
+	participants := make([]participant, 0, len(m.Parts))
 	var uses []driver.Ptr
 	for i := range m.Parts {
 		part := &m.Parts[i]
@@ -187,64 +187,64 @@ func (g *guest) meet(m *protocol.Meet) error {
 				uses = append(uses, r.Addr)
 			}
 		}
-		own, unknown := lookUp[*membership](g, part.Group)
+		own, unknown := lookUp[*membership](c, part.Group)
 		if unknown == nil {
-			seats = append(seats, seat{Part: part, stream: s, membership: own, only: len(m.Parts) == 1})
+			participants = append(participants, participant{Part: part, stream: s, membership: own, only: len(m.Parts) == 1})
 		}
 		if err == nil {
-			err = errors.Join(unknown, g.checkPart(part))
+			err = errors.Join(unknown, c.checkPart(part))
 		}
 	}
 	if err != nil { // the others would wait for ever
-		for _, seat := range seats {
-			seat.membership.group.giveUp()
+		for _, participant := range participants {
+			participant.membership.group.giveUp()
 		}
 		return err
 	}
 	s.submit(protocol.Weight(m)-protocol.CallBytes, func() {
 		ready, err := s.end()
 		defer ready.drop()
-		if s.check(err); len(seats) > 1 {
+		if s.check(err); len(participants) > 1 {
 			s.catchUp()
 		}
-		for _, own := range seats {
+		for _, own := range participants {
 			if ready != nil {
 				own.ready = ready.use()
 			}
 			p := own.membership.group
 			s.hold()
-			p.with(func() []seat { return p.arrive(own) })
+			p.with(func() []participant { return p.arrive(own) })
 		}
 	}, uses...)
 	return nil
 }
 
-// arrive takes a seat, and returns those whose streams can go on.
-func (p *group) arrive(s seat) []seat {
+// arrive adds a participant, and returns those whose streams can go on.
+func (p *group) arrive(s participant) []participant {
 	at := occasion{s.Channel, s.Number}
 	m := p.meetings[at]
 	if m == nil {
-		m = &meeting{seats: make([]seat, s.Members)}
+		m = &meeting{participants: make([]participant, s.Members)}
 	}
-	if s.ready == nil || p.cancelled || p.deserted || !p.members[s.membership] || len(m.seats) != s.Members || m.present>>s.Member&1 != 0 {
+	if s.ready == nil || p.cancelled || p.lost || !p.members[s.membership] || len(m.participants) != s.Members || m.present>>s.Member&1 != 0 {
 		return append(p.cancel(protocol.Cancelled{}), s)
 	}
 	if m.present != 0 {
-		if first := m.seats[bits.TrailingZeros32(m.present)]; !bytes.Equal(first.Signature, s.Signature) {
+		if first := m.participants[bits.TrailingZeros32(m.present)]; !bytes.Equal(first.Signature, s.Signature) {
 			why := protocol.Cancelled{Members: [2]int{first.Member, s.Member}, Signatures: [2][]byte{first.Signature, s.Signature}}
 			return append(p.cancel(why), s)
 		}
 	}
-	m.seats[s.Member], m.present, p.meetings[at] = s, m.present|1<<s.Member, m
-	if bits.OnesCount32(m.present) < len(m.seats) {
+	m.participants[s.Member], m.present, p.meetings[at] = s, m.present|1<<s.Member, m
+	if bits.OnesCount32(m.present) < len(m.participants) {
 		return nil
 	}
-	if !s.stream.check(s.stream.pass(m.seats)) {
+	if !s.stream.check(s.stream.pass(m.participants)) {
 		return p.cancel(protocol.Cancelled{})
 	}
 	delete(p.meetings, at)
-	for _, other := range m.seats {
+	for _, other := range m.participants {
 		other.membership.setLate(0)
 	}
-	return m.seats
+	return m.participants
 }

@@ -13,7 +13,7 @@ import (
 )
 
 type module struct {
-	guest     *guest
+	client    *client
 	id        protocol.ID
 	device    *device
 	bytes     int // charged to the quota
@@ -32,46 +32,46 @@ type function struct {
 func (*function) destroy() {}
 
 func (m *module) destroy() {
-	g := m.guest
+	c := m.client
 	for _, id := range m.functions {
-		if f, ok := g.objects[id].(*function); ok && f.module == m {
-			delete(g.objects, id)
+		if f, ok := c.objects[id].(*function); ok && f.module == m {
+			delete(c.objects, id)
 		}
 	}
-	g.memory.Remove(m.id)
+	c.memory.Remove(m.id)
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	_ = m.device.Unload(m.handle) // it fails only after a fault, which other calls report
 	m.handle = 0
-	g.worker.refund(m.bytes)
+	c.worker.refund(m.bytes)
 }
 
-func (g *guest) extendImage() error {
-	have := len(g.image)
-	if have+g.unread > protocol.MaxImage {
+func (c *client) extendImage() error {
+	have := len(c.image)
+	if have+c.unread > protocol.MaxImage {
 		return wire.ErrMalformed
 	}
-	g.image = slices.Grow(g.image, g.unread)[:have+g.unread]
-	return g.readPayload(g.image[have:])
+	c.image = slices.Grow(c.image, c.unread)[:have+c.unread]
+	return c.readPayload(c.image[have:])
 }
 
-func (g *guest) load(m *protocol.Load) error {
-	image := g.image
-	g.image = nil
-	return g.add(m.ID, func() (object, error) {
-		d, err := g.worker.device(m.Device)
+func (c *client) load(m *protocol.Load) error {
+	image := c.image
+	c.image = nil
+	return c.add(m.ID, func() (object, error) {
+		d, err := c.worker.device(m.Device)
 		if err != nil {
 			return nil, err
 		} else if !whole(image) {
 			return nil, protocol.Errorf(protocol.InvalidImage, "the module of %d bytes is cut short, or is no PTX, cubin or fat binary", len(image))
-		} else if err := g.worker.charge(len(image)); err != nil {
+		} else if err := c.worker.charge(len(image)); err != nil {
 			return nil, err
 		}
 		handle, err := d.Load(image)
 		if err != nil {
-			g.worker.refund(len(image))
+			c.worker.refund(len(image))
 		}
-		return &module{guest: g, id: m.ID, device: d, bytes: len(image), handle: handle}, d.failed(err)
+		return &module{client: c, id: m.ID, device: d, bytes: len(image), handle: handle}, d.failed(err)
 	})
 }
 
@@ -104,12 +104,12 @@ func whole(image []byte) bool {
 	return true
 }
 
-func (g *guest) findFunction(m *protocol.Function) (layout []uint64, err error) {
-	owner, err := lookUp[*module](g, m.Module)
+func (c *client) findFunction(m *protocol.Function) (layout []uint64, err error) {
+	owner, err := lookUp[*module](c, m.Module)
 	if err != nil {
 		return nil, err
 	}
-	err = g.add(m.ID, func() (_ object, err error) {
+	err = c.add(m.ID, func() (_ object, err error) {
 		f := &function{module: owner}
 		if f.handle, err = owner.device.Function(owner.handle, m.Name); err == nil {
 			f.params, err = owner.device.Params(f.handle)
@@ -128,20 +128,20 @@ func (g *guest) findFunction(m *protocol.Function) (layout []uint64, err error) 
 	return layout, err
 }
 
-func (g *guest) findGlobal(m *protocol.Global) ([]uint64, error) {
-	owner, err := lookUp[*module](g, m.Module)
+func (c *client) findGlobal(m *protocol.Global) ([]uint64, error) {
+	owner, err := lookUp[*module](c, m.Module)
 	if err != nil {
 		return nil, err
 	}
 	addr, bytes, err := owner.device.Global(owner.handle, m.Name)
 	if err == nil {
-		g.memory.Add(protocol.Entry{Range: protocol.Range{Addr: addr, Bytes: bytes}, Device: owner.device.ordinal, Module: m.Module})
+		c.memory.Add(protocol.Entry{Range: protocol.Range{Addr: addr, Bytes: bytes}, Device: owner.device.ordinal, Module: m.Module})
 	}
 	return []uint64{uint64(addr), uint64(bytes)}, owner.device.failed(err)
 }
 
-func (g *guest) attribute(m *protocol.Attribute) ([]uint64, error) {
-	f, err := lookUp[*function](g, m.Function)
+func (c *client) attribute(m *protocol.Attribute) ([]uint64, error) {
+	f, err := lookUp[*function](c, m.Function)
 	if err != nil {
 		return nil, err
 	}
@@ -154,8 +154,8 @@ func (g *guest) attribute(m *protocol.Attribute) ([]uint64, error) {
 	return []uint64{uint64(value)}, d.failed(err)
 }
 
-func (g *guest) occupancy(m *protocol.Occupancy) ([]uint64, error) {
-	f, err := lookUp[*function](g, m.Function)
+func (c *client) occupancy(m *protocol.Occupancy) ([]uint64, error) {
+	f, err := lookUp[*function](c, m.Function)
 	if err != nil {
 		return nil, err
 	}
@@ -163,12 +163,12 @@ func (g *guest) occupancy(m *protocol.Occupancy) ([]uint64, error) {
 	return []uint64{uint64(blocks)}, f.module.device.failed(err)
 }
 
-func (g *guest) launch(m *protocol.Launch) error {
-	s, err := lookUp[*stream](g, m.Stream)
+func (c *client) launch(m *protocol.Launch) error {
+	s, err := lookUp[*stream](c, m.Stream)
 	if err != nil {
 		return err
 	}
-	f, err := lookUp[*function](g, m.Function)
+	f, err := lookUp[*function](c, m.Function)
 	if err != nil {
 		return err
 	} else if f.module.device != s.device {
@@ -189,7 +189,7 @@ func (g *guest) launch(m *protocol.Launch) error {
 		if f.module.handle == 0 {
 			return protocol.Errorf(protocol.InvalidHandle, "the kernel's module was unloaded before the launch")
 		}
-		if g.worker.kernels.Add(1); m.Cooperative {
+		if c.worker.kernels.Add(1); m.Cooperative {
 			return s.device.LaunchCooperative(s.handle, f.handle, m.Grid, m.Params)
 		} else if m.Cluster != [3]int{} {
 			return clusters.LaunchClusters(s.handle, f.handle, m.Grid, m.Cluster, m.Params)

@@ -8,13 +8,13 @@ import (
 	"github.com/tutti/tutti/internal/remotegpu/protocol"
 )
 
-func (g *guest) checkPart(p *protocol.Part) error {
+func (c *client) checkPart(p *protocol.Part) error {
 	if p.Member >= p.Members {
 		return protocol.Errorf(protocol.InvalidValue, "there is no member %d among %d", p.Member, p.Members)
 	}
 	for _, r := range []protocol.Range{p.Dst, p.Src} {
 		if r.Bytes > 0 {
-			if err := g.memory.Check(driver.Line(r.Addr, r.Bytes)); err != nil {
+			if err := c.memory.Check(driver.Line(r.Addr, r.Bytes)); err != nil {
 				return err
 			}
 		}
@@ -35,15 +35,15 @@ func (g *guest) checkPart(p *protocol.Part) error {
 }
 
 // pass queues a meeting's kernels on s, and orders the other streams around them.
-func (s *stream) pass(seats []seat) error {
-	plan := seats[0].Part
+func (s *stream) pass(participants []participant) error {
+	plan := participants[0].Part
 	for _, move := range plan.Moves {
-		if !fits(seats, move.Dsts, move.DstAt, move.Count, plan.Out.Size(), dstOf) || !fits(seats, move.Srcs, move.SrcAt, move.Count, plan.In.Size(), srcOf) {
+		if !fits(participants, move.Dsts, move.DstAt, move.Count, plan.Out.Size(), dstOf) || !fits(participants, move.Srcs, move.SrcAt, move.Count, plan.In.Size(), srcOf) {
 			return protocol.Errorf(protocol.InvalidValue, "a pass reaches past the buffers of its members")
 		}
 	}
-	for i, other := range seats {
-		if i == 0 || other.ready != seats[i-1].ready {
+	for i, other := range participants {
+		if i == 0 || other.ready != participants[i-1].ready {
 			if err := s.follow(other.ready); err != nil {
 				return err
 			}
@@ -54,19 +54,19 @@ func (s *stream) pass(seats []seat) error {
 		var dsts, srcs [protocol.MaxMembers]driver.Ptr
 		s.batch.Begin(s.device.kernels, s.handle, kernels.Spec{In: plan.In, Out: plan.Out, Op: plan.Op, Divide: plan.Divide}, s.device.abortFlag)
 		for _, move := range plan.Moves {
-			if from := addresses(srcs[:0], seats, move.Srcs, move.SrcAt, srcOf); len(from) > 0 {
-				s.batch.Add(addresses(dsts[:0], seats, move.Dsts, move.DstAt, dstOf), from, move.Count)
+			if from := addresses(srcs[:0], participants, move.Srcs, move.SrcAt, srcOf); len(from) > 0 {
+				s.batch.Add(addresses(dsts[:0], participants, move.Dsts, move.DstAt, dstOf), from, move.Count)
 			}
 		}
 		err = s.batch.End()
 	}
-	s.guest.worker.passes.Add(1)
+	s.client.worker.passes.Add(1)
 	done, fault := s.newPoint() // even after an error, some kernels may be queued
 	if fault != nil {
 		return fault
 	}
 	defer done.drop()
-	for _, other := range seats {
+	for _, other := range participants {
 		if other.only {
 			other.stream.last.drop()
 			other.stream.last = done.use()
@@ -77,22 +77,22 @@ func (s *stream) pass(seats []seat) error {
 	return err
 }
 
-func dstOf(s seat) protocol.Range { return s.Dst }
-func srcOf(s seat) protocol.Range { return s.Src }
+func dstOf(s participant) protocol.Range { return s.Dst }
+func srcOf(s participant) protocol.Range { return s.Src }
 
 // fits reports whether all members are there, and each one's buffer is empty or holds count elements at an offset.
-func fits(seats []seat, members uint32, at, count, size int, buffer func(seat) protocol.Range) bool {
-	for i, s := range seats {
+func fits(participants []participant, members uint32, at, count, size int, buffer func(participant) protocol.Range) bool {
+	for i, s := range participants {
 		if bytes := buffer(s).Bytes; members>>i&1 != 0 && bytes > 0 && (at > bytes || count > (bytes-at)/size) {
 			return false
 		}
 	}
-	return members>>len(seats) == 0
+	return members>>len(participants) == 0
 }
 
 // addresses appends the place at an offset in each member's buffer, unless that is empty.
-func addresses(to []driver.Ptr, seats []seat, members uint32, at int, buffer func(seat) protocol.Range) []driver.Ptr {
-	for i, s := range seats {
+func addresses(to []driver.Ptr, participants []participant, members uint32, at int, buffer func(participant) protocol.Range) []driver.Ptr {
+	for i, s := range participants {
 		if r := buffer(s); members>>i&1 != 0 && r.Bytes > 0 {
 			to = append(to, r.Addr+driver.Ptr(at))
 		}

@@ -35,10 +35,10 @@ const maxClients = 256
 
 // A Server admits clients until it is closed.
 type Server struct {
-	config  Config
-	key     *handshake.Key
-	gate    *handshake.Listener
-	running sync.WaitGroup
+	config   Config
+	key      *handshake.Key
+	listener *handshake.Listener
+	running  sync.WaitGroup
 
 	mu     sync.Mutex
 	jobs   map[string]*process // by their secrets
@@ -55,9 +55,9 @@ func Serve(listener net.Listener, config Config) (*Server, error) {
 		return nil, err
 	}
 	s := &Server{config: config, key: key, jobs: map[string]*process{}, ending: map[*process]bool{}}
-	s.gate = handshake.NewListener(listener, key, func(v *handshake.Incoming) {
+	s.listener = handshake.NewListener(listener, key, func(v *handshake.Incoming) {
 		defer v.Socket.Close()
-		if err := s.visit(v); err != nil {
+		if err := s.accept(v); err != nil {
 			config.Log.Info("turned a client away", "from", v.Socket.RemoteAddr(), "why", err)
 		}
 	})
@@ -66,18 +66,18 @@ func Serve(listener net.Listener, config Config) (*Server, error) {
 
 // Close ends all jobs, and waits until their workers are gone.
 func (s *Server) Close() {
-	s.gate.Close()
+	s.listener.Close()
 	s.mu.Lock()
 	s.closed = true
 	for _, p := range s.jobs {
 		s.end(p)
 	}
 	s.mu.Unlock()
-	s.gate.Wait()
+	s.listener.Wait()
 	s.running.Wait()
 }
 
-func (s *Server) visit(v *handshake.Incoming) error {
+func (s *Server) accept(v *handshake.Incoming) error {
 	var version string
 	stream, err := v.Shake(func(greeting []byte) []byte {
 		version = string(greeting)
@@ -93,14 +93,14 @@ func (s *Server) visit(v *handshake.Incoming) error {
 	if err != nil {
 		return err
 	} else if len(hello.Job) == 0 {
-		return protocol.Write(stream, &protocol.Verdict{Status: s.status()})
+		return protocol.Write(stream, &protocol.Admission{Status: s.status()})
 	}
 	p, err := s.admit(hello)
 	if err != nil {
-		_ = protocol.Write(stream, &protocol.Verdict{Refusal: err.Error()}) // it is turned away in any case
+		_ = protocol.Write(stream, &protocol.Admission{Refusal: err.Error()}) // it is turned away in any case
 		return err
 	}
-	if err = protocol.Write(stream, &protocol.Verdict{}); err == nil {
+	if err = protocol.Write(stream, &protocol.Admission{}); err == nil {
 		_, err = io.ReadFull(v.Socket, make([]byte, 1))
 	}
 	if err == nil {

@@ -23,7 +23,7 @@ import (
 //   - No lock is held when a hold is ended.
 //   - If last is set, it stands for all work so far. It may lie on another stream, which the GPU's has yet to follow.
 type stream struct {
-	guest  *guest
+	client *client
 	device *device
 	handle driver.Stream
 	last   *point
@@ -53,32 +53,32 @@ type note struct {
 	then func(error)
 }
 
-func (g *guest) newStream(m *protocol.NewStream) error {
-	return g.add(m.ID, func() (object, error) {
-		d, err := g.worker.device(m.Device)
+func (c *client) newStream(m *protocol.NewStream) error {
+	return c.add(m.ID, func() (object, error) {
+		d, err := c.worker.device(m.Device)
 		if err != nil {
 			return nil, err
 		}
 		// A client has a second stream for some of its own.
-		if most := 2 * (protocol.MaxStreams + protocol.MaxDevices); len(keys(&g.mu, g.streams)) >= most {
+		if most := 2 * (protocol.MaxStreams + protocol.MaxDevices); len(keys(&c.mu, c.streams)) >= most {
 			return nil, protocol.ErrStreams
 		}
-		s := &stream{guest: g, device: d, notes: make(chan note, 1024)}
+		s := &stream{client: c, device: d, notes: make(chan note, 1024)}
 		if s.handle, err = d.NewStream(m.Urgent); err != nil {
 			return nil, d.failed(err)
 		}
 		s.libraries = libhost.Handles{Device: &d.libraries, Stream: uintptr(s.handle)}
-		g.mu.Lock()
-		defer g.mu.Unlock()
-		g.streams[s] = true
-		g.running.Go(s.watch)
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.streams[s] = true
+		c.running.Go(s.watch)
 		return s, nil
 	})
 }
 
 func (s *stream) destroy() { s.submit(0, func() { s.catchUp(); close(s.notes) }) }
 
-// idle reports whether a call would run at once. If so, that stays true until the guest's next call.
+// idle reports whether a call would run at once. If so, that stays true until the client's next call.
 func (s *stream) idle() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -88,7 +88,7 @@ func (s *stream) idle() bool {
 // submit queues a call that keeps so many bytes, and uses the memory at some addresses.
 func (s *stream) submit(bytes int, run func(), uses ...driver.Ptr) {
 	bytes += protocol.CallBytes
-	s.guest.backlog.Add(int64(bytes))
+	s.client.backlog.Add(int64(bytes))
 	s.mu.Lock()
 	s.queue = append(s.queue, queued{run, bytes, uses})
 	wasBusy := s.busy
@@ -99,10 +99,10 @@ func (s *stream) submit(bytes int, run func(), uses ...driver.Ptr) {
 	}
 }
 
-// submitWork is submit for a call that only gives the GPU work, which is dropped once the guest has gone.
+// submitWork is submit for a call that only gives the GPU work, which is dropped once the client has gone.
 func (s *stream) submitWork(bytes int, work func() error, uses ...driver.Ptr) {
 	s.submit(bytes, func() {
-		if !s.guest.gone.Load() {
+		if !s.client.gone.Load() {
 			s.catchUp()
 			s.check(work())
 		}
@@ -119,8 +119,8 @@ func (s *stream) uses(match func(driver.Ptr) bool) bool {
 // check tells the client of an error, and reports whether there was none.
 func (s *stream) check(err error) bool {
 	if err != nil {
-		s.guest.conn.Add(0, s.guest.answerFor(s.device.failed(err)), nil)
-		s.guest.conn.Pace()
+		s.client.conn.Add(0, s.client.answerFor(s.device.failed(err)), nil)
+		s.client.conn.Pace()
 	}
 	return err == nil
 }
@@ -139,7 +139,7 @@ func (s *stream) drain() {
 
 		s.hold()
 		next.run()
-		if s.guest.backlog.Add(-int64(next.bytes)); s.holds.Add(-1) > 0 {
+		if s.client.backlog.Add(-int64(next.bytes)); s.holds.Add(-1) > 0 {
 			return
 		}
 	}
@@ -173,37 +173,37 @@ func (s *stream) watch() {
 	_ = s.device.Sync(s.handle) // these fail only after a fault, which other calls report
 	s.libraries.Release()
 	_ = s.device.CloseStream(s.handle)
-	s.guest.mu.Lock()
-	defer s.guest.mu.Unlock()
-	delete(s.guest.streams, s)
+	s.client.mu.Lock()
+	defer s.client.mu.Unlock()
+	delete(s.client.streams, s)
 }
 
 // answer answers a call from the watcher. Answers that come thick and fast leave together.
-func (s *stream) answer(ticket uint64, err error) {
-	conn := s.guest.conn
+func (s *stream) answer(tag uint64, err error) {
+	conn := s.client.conn
 	conn.Expect(linger)
-	s.guest.worker.output.sendTo(conn)
-	if conn.Add(ticket, s.guest.answerFor(err), nil); len(s.notes) == 0 {
+	s.client.worker.output.sendTo(conn)
+	if conn.Add(tag, s.client.answerFor(err), nil); len(s.notes) == 0 {
 		conn.Flush()
 	} else {
 		conn.Pace()
 	}
 }
 
-func (g *guest) fence(m *protocol.Fence, ticket uint64) error {
-	s, err := lookUp[*stream](g, m.Stream)
+func (c *client) fence(m *protocol.Fence, tag uint64) error {
+	s, err := lookUp[*stream](c, m.Stream)
 	if err != nil {
 		return err
 	}
-	g.conn.Expect(whileWorking) // the client's next call often follows the answer
+	c.conn.Expect(whileWorking) // the client's next call often follows the answer
 	s.submit(0, func() {
 		if m.Hold {
 			s.hold()
-			if s.fenced.Store(true); g.gone.Load() {
+			if s.fenced.Store(true); c.gone.Load() {
 				s.letGo()
 			}
 		}
-		s.after(func(err error) { s.answer(ticket, err) })
+		s.after(func(err error) { s.answer(tag, err) })
 	})
 	return errAnswersLater
 }
@@ -215,8 +215,8 @@ func (s *stream) letGo() {
 	}
 }
 
-func (g *guest) release(m *protocol.Release) error {
-	s, err := lookUp[*stream](g, m.Stream)
+func (c *client) release(m *protocol.Release) error {
+	s, err := lookUp[*stream](c, m.Stream)
 	if err == nil {
 		s.letGo()
 	}

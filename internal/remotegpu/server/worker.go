@@ -34,8 +34,8 @@ type worker struct {
 	groups   map[[16]byte]*group
 
 	mu      sync.Mutex
-	guests  map[*guest]bool
-	past    report // with the traffic of the guests that have left
+	clients map[*client]bool
+	past    report // with the traffic of the clients that have left
 	staging []*staging
 }
 
@@ -83,7 +83,7 @@ func Work(host driver.Host) error {
 }
 
 func newWorker(host driver.Host, quota int) *worker {
-	w := &worker{host: host, quota: quota, changed: make(chan struct{}, 1), guests: map[*guest]bool{}, groups: map[[16]byte]*group{}}
+	w := &worker{host: host, quota: quota, changed: make(chan struct{}, 1), clients: map[*client]bool{}, groups: map[[16]byte]*group{}}
 	w.welcome = sync.OnceValues(w.describe)
 	for i := range w.devices {
 		w.devices[i] = sync.OnceValues(func() (*device, error) { return openDevice(host, &w.loader, i) })
@@ -167,13 +167,13 @@ func (w *worker) greet(conn net.Conn, key *handshake.Key) {
 }
 
 // leave counts a client out.
-func (w *worker) leave(g *guest) {
+func (w *worker) leave(c *client) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.past.Left++; g != nil {
-		delete(w.guests, g)
-		w.past.Received += g.conn.Received.Load()
-		w.past.Sent += g.conn.Sent.Load()
+	if w.past.Left++; c != nil {
+		delete(w.clients, c)
+		w.past.Received += c.conn.Received.Load()
+		w.past.Sent += c.conn.Sent.Load()
 	}
 	select {
 	case w.changed <- struct{}{}:
@@ -185,10 +185,10 @@ func (w *worker) report() report {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	r := w.past
-	r.Clients, r.Kernels, r.Passes = len(w.guests), w.kernels.Load(), w.passes.Load()
-	for g := range w.guests {
-		r.Received += g.conn.Received.Load()
-		r.Sent += g.conn.Sent.Load()
+	r.Clients, r.Kernels, r.Passes = len(w.clients), w.kernels.Load(), w.passes.Load()
+	for c := range w.clients {
+		r.Received += c.conn.Received.Load()
+		r.Sent += c.conn.Sent.Load()
 	}
 	return r
 }
@@ -220,7 +220,7 @@ func (w *worker) refund(bytes int) {
 	w.past.Memory -= bytes
 }
 
-// noteFault tells all guests of the job's first fault, and lets go of the streams that wait for one another. Its
+// noteFault tells all clients of the job's first fault, and lets go of the streams that wait for one another. Its
 // caller may hold a group's lock.
 func (w *worker) noteFault(a *protocol.Answer) {
 	w.mu.Lock()
@@ -230,13 +230,13 @@ func (w *worker) noteFault(a *protocol.Answer) {
 	}
 	w.past.Fault = a.Error.Text
 	go func() {
-		guests := keys(&w.mu, w.guests)
-		for _, g := range guests {
-			g.conn.Add(0, a, nil)
-			g.conn.Nudge()
+		clients := keys(&w.mu, w.clients)
+		for _, c := range clients {
+			c.conn.Add(0, a, nil)
+			c.conn.Nudge()
 		}
-		for _, g := range guests {
-			for _, m := range keys(&g.mu, g.memberships) {
+		for _, c := range clients {
+			for _, m := range keys(&c.mu, c.memberships) {
 				m.group.giveUp()
 			}
 		}

@@ -11,11 +11,11 @@ import (
 	"github.com/tutti/tutti/internal/remotegpu/protocol"
 )
 
-// A guest is a client, as its worker sees it. It can name only what it has made itself.
+// A client is a connected process, as its worker sees it. It can name only what it has made itself.
 //
 // One goroutine reads its calls, checks them, and alone uses the tables. It carries a call out at once, unless the
 // call's stream is waiting; see [stream].
-type guest struct {
+type client struct {
 	worker  *worker
 	conn    *protocol.Conn
 	timeout time.Duration // the client's; 0 is for ever
@@ -42,7 +42,7 @@ type object interface{ destroy() }
 
 const (
 	maxObjects = 1 << 20
-	// linger is how long a guest's next call is polled for: more than a round trip within a data centre.
+	// linger is how long a client's next call is polled for: more than a round trip within a data centre.
 	linger = 2 * time.Millisecond
 	// whileWorking is how long the end of work on the GPU is polled for.
 	whileWorking = 20 * time.Millisecond
@@ -50,24 +50,24 @@ const (
 
 // serve carries out a client's calls until it has gone, and then frees what it held.
 func (w *worker) serve(conn *protocol.Conn, timeout time.Duration) {
-	g := &guest{worker: w, conn: conn, timeout: timeout, objects: map[protocol.ID]object{}, streams: map[*stream]bool{}, memberships: map[*membership]bool{}}
+	c := &client{worker: w, conn: conn, timeout: timeout, objects: map[protocol.ID]object{}, streams: map[*stream]bool{}, memberships: map[*membership]bool{}}
 	w.mu.Lock()
-	w.guests[g] = true
+	w.clients[c] = true
 	w.mu.Unlock()
-	g.running.Go(func() {
-		g.beat()
-		w.leave(g) // from here, since the reader and the clean-up may wait for a kernel without end
+	c.running.Go(func() {
+		c.heartbeat()
+		w.leave(c) // from here, since the reader and the clean-up may wait for a kernel without end
 	})
 	if welcome, err := w.welcome(); err != nil {
-		conn.Send(protocol.WelcomeTicket, g.answerFor(err), nil)
+		conn.Send(protocol.WelcomeTag, c.answerFor(err), nil)
 	} else {
 		conn.Send(0, welcome, nil)
-		if err := g.readCalls(); errors.Is(err, wire.ErrMalformed) {
-			g.dismiss("its calls make no sense: %v", err)
+		if err := c.readCalls(); errors.Is(err, wire.ErrMalformed) {
+			c.disconnect("its calls make no sense: %v", err)
 		}
 	}
 	conn.Close()
-	g.cleanUp()
+	c.cleanUp()
 }
 
 // keys returns the members of a set that mu guards.
@@ -80,28 +80,28 @@ func keys[T comparable](mu *sync.Mutex, set map[T]bool) (all []T) {
 	return all
 }
 
-func (g *guest) readCalls() error {
+func (c *client) readCalls() error {
 	for {
-		f, err := g.conn.Receive()
+		f, err := c.conn.Receive()
 		if err != nil {
 			return err
-		} else if _, idle := f.Message.(*protocol.Beat); idle {
+		} else if _, idle := f.Message.(*protocol.Heartbeat); idle {
 			continue
 		}
-		g.conn.Expect(linger)
-		g.unread = f.Payload
-		values, err := g.call(f)
+		c.conn.Expect(linger)
+		c.unread = f.Payload
+		values, err := c.call(f)
 		switch {
 		case errors.Is(err, wire.ErrMalformed):
 			return err
 		case err == errAnswersLater:
-		case err != nil || f.Ticket != 0:
-			g.conn.Send(f.Ticket, g.answerFor(err, values...), nil)
+		case err != nil || f.Tag != 0:
+			c.conn.Send(f.Tag, c.answerFor(err, values...), nil)
 		}
-		if err := g.conn.SkipPayload(g.unread); err != nil {
+		if err := c.conn.SkipPayload(c.unread); err != nil {
 			return err
 		}
-		if !g.awaitRoom() {
+		if !c.awaitRoom() {
 			return nil
 		}
 	}
@@ -109,78 +109,78 @@ func (g *guest) readCalls() error {
 
 var errAnswersLater = errors.New("the call's stream answers it")
 
-func (g *guest) call(f protocol.Frame) (values []uint64, err error) {
+func (c *client) call(f protocol.Frame) (values []uint64, err error) {
 	switch m := f.Message.(type) {
 	case *protocol.Alloc:
-		return g.alloc(m)
+		return c.alloc(m)
 	case *protocol.Free:
-		return nil, g.free(m)
+		return nil, c.free(m)
 	case *protocol.Memory:
-		return g.measureMemory(m)
+		return c.measureMemory(m)
 	case *protocol.Reach:
-		return nil, g.reach(m)
+		return nil, c.reach(m)
 	case *protocol.NewStream:
-		return nil, g.newStream(m)
+		return nil, c.newStream(m)
 	case *protocol.NewEvent:
-		return nil, g.newEvent(m)
+		return nil, c.newEvent(m)
 	case *protocol.Elapsed:
-		return g.elapsed(m)
+		return c.elapsed(m)
 	case *protocol.Destroy:
-		return nil, g.destroy(m.ID)
+		return nil, c.destroy(m.ID)
 	case *protocol.Image:
-		return nil, g.extendImage()
+		return nil, c.extendImage()
 	case *protocol.Load:
-		return nil, g.load(m)
+		return nil, c.load(m)
 	case *protocol.Function:
-		return g.findFunction(m)
+		return c.findFunction(m)
 	case *protocol.Global:
-		return g.findGlobal(m)
+		return c.findGlobal(m)
 	case *protocol.Attribute:
-		return g.attribute(m)
+		return c.attribute(m)
 	case *protocol.Occupancy:
-		return g.occupancy(m)
+		return c.occupancy(m)
 	case *protocol.Join:
-		return nil, g.join(m)
+		return nil, c.join(m)
 	case *protocol.Cancel:
-		return nil, g.cancel(m)
+		return nil, c.cancel(m)
 	case *protocol.Release:
-		return nil, g.release(m)
+		return nil, c.release(m)
 	case *protocol.Launch:
-		return nil, g.launch(m)
+		return nil, c.launch(m)
 	case *protocol.Copy:
-		return nil, g.copy(m)
+		return nil, c.copy(m)
 	case *protocol.Fill:
-		return nil, g.fill(m)
+		return nil, c.fill(m)
 	case *protocol.Upload:
-		return nil, g.upload(m)
+		return nil, c.upload(m)
 	case *protocol.Download:
-		return nil, g.download(m, f.Ticket)
+		return nil, c.download(m, f.Tag)
 	case *protocol.Record:
-		return nil, g.record(m)
+		return nil, c.record(m)
 	case *protocol.Wait:
-		return nil, g.wait(m)
+		return nil, c.wait(m)
 	case *protocol.Fence:
-		return nil, g.fence(m, f.Ticket)
+		return nil, c.fence(m, f.Tag)
 	case *protocol.Meet:
-		return nil, g.meet(m)
+		return nil, c.meet(m)
 	case *protocol.Library:
-		return nil, g.callLibrary(m, f.Ticket)
+		return nil, c.callLibrary(m, f.Tag)
 	}
 	return nil, fmt.Errorf("%w: a client does not send %T", wire.ErrMalformed, f.Message)
 }
 
 // readPayload fills b with what is next of the latest payload.
-func (g *guest) readPayload(b []byte) error {
-	g.unread -= len(b)
-	err := g.conn.ReadPayload(b)
+func (c *client) readPayload(b []byte) error {
+	c.unread -= len(b)
+	err := c.conn.ReadPayload(b)
 	if err != nil {
-		g.conn.Close() // so that the next Receive does not take the rest for a frame
+		c.conn.Close() // so that the next Receive does not take the rest for a frame
 	}
 	return err
 }
 
 // answerFor describes the outcome of a call.
-func (g *guest) answerFor(err error, values ...uint64) *protocol.Answer {
+func (c *client) answerFor(err error, values ...uint64) *protocol.Answer {
 	if err == nil {
 		return &protocol.Answer{Values: values}
 	}
@@ -198,8 +198,8 @@ func (g *guest) answerFor(err error, values ...uint64) *protocol.Answer {
 		a.Error.Code = result.Result()
 	}
 	if a.Fatal {
-		g.worker.output.sendTo(g.conn)
-		g.worker.noteFault(a)
+		c.worker.output.sendTo(c.conn)
+		c.worker.noteFault(a)
 	}
 	return a
 }
@@ -220,60 +220,60 @@ func (d *device) failed(err error) error {
 }
 
 // add gives a new object its ID.
-func (g *guest) add(id protocol.ID, create func() (object, error)) error {
-	if id == 0 || g.objects[id] != nil {
+func (c *client) add(id protocol.ID, create func() (object, error)) error {
+	if id == 0 || c.objects[id] != nil {
 		return protocol.Errorf(protocol.InvalidHandle, "the handle %#x is taken", id)
-	} else if len(g.objects) >= maxObjects {
+	} else if len(c.objects) >= maxObjects {
 		return protocol.Errorf(protocol.OutOfMemory, "a process can have %d handles on a GPU server", maxObjects)
 	}
 	o, err := create()
 	if err == nil {
-		g.objects[id] = o
+		c.objects[id] = o
 	}
 	return err
 }
 
-func lookUp[T object](g *guest, id protocol.ID) (T, error) {
-	o, ok := g.objects[id].(T)
+func lookUp[T object](c *client, id protocol.ID) (T, error) {
+	o, ok := c.objects[id].(T)
 	if !ok {
 		return o, protocol.Errorf(protocol.InvalidHandle, "the handle %#x is of another kind, or has been destroyed", id)
 	}
 	return o, nil
 }
 
-func (g *guest) destroy(id protocol.ID) error {
-	o, err := lookUp[object](g, id)
+func (c *client) destroy(id protocol.ID) error {
+	o, err := lookUp[object](c, id)
 	if _, ok := o.(*module); ok {
-		err = g.checkUnused(func(e protocol.Entry) bool { return e.Module == id })
+		err = c.checkUnused(func(e protocol.Entry) bool { return e.Module == id })
 	}
 	if err == nil {
-		delete(g.objects, id)
+		delete(c.objects, id)
 		o.destroy()
 	}
 	return err
 }
 
 // cleanUp drops the calls that wait, lets the GPU finish those that it has, and frees everything.
-func (g *guest) cleanUp() {
-	g.gone.Store(true)
-	for _, m := range keys(&g.mu, g.memberships) {
-		m.group.desert()
+func (c *client) cleanUp() {
+	c.gone.Store(true)
+	for _, m := range keys(&c.mu, c.memberships) {
+		m.group.noteLoss()
 	}
-	for _, s := range keys(&g.mu, g.streams) {
+	for _, s := range keys(&c.mu, c.streams) {
 		s.letGo()
 	}
-	for id, o := range g.objects {
+	for id, o := range c.objects {
 		if _, ok := o.(*stream); ok {
-			_ = g.destroy(id)
+			_ = c.destroy(id)
 		}
 	}
-	g.running.Wait()
-	g.libraries.close()
-	for id := range g.objects {
-		_ = g.destroy(id)
+	c.running.Wait()
+	c.libraries.close()
+	for id := range c.objects {
+		_ = c.destroy(id)
 	}
-	for _, e := range g.memory.Remove(0) {
-		_ = g.freeEntry(e) // it fails only after a fault, when nothing can be allocated either
+	for _, e := range c.memory.Remove(0) {
+		_ = c.freeEntry(e) // it fails only after a fault, when nothing can be allocated either
 	}
-	g.worker.keepStaging(g.staging)
+	c.worker.keepStaging(c.staging)
 }

@@ -71,8 +71,8 @@ func TestUploadsThatHoldUpOtherStreamsAreNamed(t *testing.T) {
 		config := s.Config
 		config.Timeout = 3 * time.Second
 		log := logged(&config)
-		u, mate := dial(t, config, "job"), dial(t, s.Config, "job")
-		advance := mate.kernel("advance")
+		u, peer := dial(t, config, "job"), dial(t, s.Config, "job")
+		advance := peer.kernel("advance")
 		flag, p, data := u.alloc(8), u.alloc(c.bytes), noise(c.bytes)
 		u.must(u.Upload(0, p, make([]byte, c.bytes))) // pinning the staging memory may wait for kernels
 		u.launch(0, u.kernel("await"), flag)
@@ -92,8 +92,8 @@ func TestUploadsThatHoldUpOtherStreamsAreNamed(t *testing.T) {
 		case err := <-ended:
 			t.Fatalf("%d uploads of %d bytes ended with no warning (%v)", c.calls, c.bytes, err)
 		}
-		mate.launch(0, advance, flag, 1)
-		u.must(mate.Sync(0), <-ended)
+		peer.launch(0, advance, flag, 1)
+		u.must(peer.Sync(0), <-ended)
 		u.expect(0, p, data)
 	}
 }
@@ -104,9 +104,9 @@ func TestSilentClientIsDroppedBehindAKernelWithoutEnd(t *testing.T) {
 	config := s.Config
 	addr, cut := cable(t, config.Addr)
 	config.Addr, config.Timeout = addr, 3*time.Second
-	u, mate := dial(t, config, "job"), dial(t, s.Config, "job")
+	u, peer := dial(t, config, "job"), dial(t, s.Config, "job")
 	spare := u.alloc(8)
-	mate.launch(0, mate.kernel("await"), mate.alloc(8))
+	peer.launch(0, peer.kernel("await"), peer.alloc(8))
 	s.Await(t, "the launch", func(s server.Status) bool { return s.Jobs[0].Kernels == 1 })
 	u.must(u.Free(spare)) // the driver waits for that kernel
 	time.Sleep(config.Timeout + time.Second/2)
@@ -122,9 +122,9 @@ func TestFrozenClientIsDroppedWithItsCallsUnread(t *testing.T) {
 	config := s.Config
 	addr, cut := cable(t, config.Addr)
 	config.Addr, config.Timeout = addr, 3*time.Second
-	u, mate := dial(t, config, "job"), dial(t, s.Config, "job")
+	u, peer := dial(t, config, "job"), dial(t, s.Config, "job")
 	spare, p := u.alloc(8), u.alloc(32*mib)
-	mate.launch(0, mate.kernel("await"), mate.alloc(8))
+	peer.launch(0, peer.kernel("await"), peer.alloc(8))
 	s.Await(t, "the launch", func(s server.Status) bool { return s.Jobs[0].Kernels == 1 })
 	u.must(u.Free(spare)) // the driver waits for that kernel
 	go u.UploadAsync(0, p, make([]byte, 32*mib))
@@ -136,11 +136,11 @@ func TestFrozenClientIsDroppedWithItsCallsUnread(t *testing.T) {
 
 func TestFaultEndsTheWaitForItsRank(t *testing.T) {
 	s := serve(t)
-	faulty, mate := dial(t, s.Config, "job"), dial(t, s.Config, "job")
-	group, err := mate.Join([16]byte{}, func(*driver.Cancellation) {})
-	mate.must(err, mate.Meet(0, []protocol.Part{{Group: group.ID(), Members: 2}}))
+	faulty, peer := dial(t, s.Config, "job"), dial(t, s.Config, "job")
+	group, err := peer.Join([16]byte{}, func(*driver.Cancellation) {})
+	peer.must(err, peer.Meet(0, []protocol.Part{{Group: group.ID(), Members: 2}}))
 	waited := make(chan error)
-	go func() { waited <- mate.Sync(0) }()
+	go func() { waited <- peer.Sync(0) }()
 	for group.Late() == 0 {
 		time.Sleep(10 * time.Millisecond)
 	}

@@ -18,7 +18,7 @@ import (
 	"github.com/tutti/tutti/internal/remotegpu/protocol"
 )
 
-// The IDs that a visitor starts with.
+// The IDs that a rawClient starts with.
 const (
 	aStream = iota + 1
 	otherStream
@@ -31,8 +31,8 @@ const (
 
 const roomBytes = 4096
 
-// A visitor is a client that checks nothing, of a worker in this process.
-type visitor struct {
+// A rawClient is a client that checks nothing, of a worker in this process.
+type rawClient struct {
 	*testing.T
 	conn    *protocol.Conn
 	host    *gputest.Host
@@ -42,9 +42,9 @@ type visitor struct {
 	room    driver.Ptr // of roomBytes
 }
 
-func visit(t *testing.T) *visitor {
+func connectRaw(t *testing.T) *rawClient {
 	nothing := gputest.Kernel{Params: []driver.Param{{Size: 8}}, Run: func(*gputest.Fake, driver.Grid, []byte, func(string) driver.Ptr) {}}
-	v := &visitor{T: t, host: &gputest.Host{Kernels: map[string]gputest.Kernel{"k": nothing}}}
+	v := &rawClient{T: t, host: &gputest.Host{Kernels: map[string]gputest.Kernel{"k": nothing}}}
 	v.worker, v.answers, v.served = newWorker(v.host, 1<<20), make(chan protocol.Frame, 1<<12), make(chan struct{})
 	near, far, err := socketPair()
 	if err != nil {
@@ -73,7 +73,7 @@ func visit(t *testing.T) *visitor {
 	return v
 }
 
-func (v *visitor) connect(file *os.File) *protocol.Conn {
+func (v *rawClient) connect(file *os.File) *protocol.Conn {
 	conn, err := unixConn(file)
 	if err != nil {
 		v.Fatal(err)
@@ -86,7 +86,7 @@ func (v *visitor) connect(file *os.File) *protocol.Conn {
 }
 
 // leave hangs up, and checks that the GPU is unharmed and that nothing is left on it but what the job keeps.
-func (v *visitor) leave() {
+func (v *rawClient) leave() {
 	v.conn.Close()
 	select {
 	case <-v.served:
@@ -156,7 +156,7 @@ func badCalls(room driver.Ptr) map[string][]protocol.Message {
 func TestEveryHandleAndRangeIsChecked(t *testing.T) {
 	for mention, calls := range badCalls(0) {
 		for i := range calls {
-			v := visit(t)
+			v := connectRaw(t)
 			call := badCalls(v.room)[mention][i]
 			v.conn.Add(0, call, nil)
 			v.conn.Send(2, &protocol.Fence{Stream: aStream}, nil)
@@ -169,7 +169,7 @@ func TestEveryHandleAndRangeIsChecked(t *testing.T) {
 }
 
 func TestEventsAreLimited(t *testing.T) {
-	v := visit(t)
+	v := connectRaw(t)
 	defer v.leave()
 	for i := range protocol.ID(protocol.MaxEvents - 1) {
 		v.conn.Add(0, &protocol.NewEvent{ID: unusedID + 1 + i}, nil)
@@ -178,13 +178,13 @@ func TestEventsAreLimited(t *testing.T) {
 	v.conn.Add(0, &protocol.Destroy{ID: anEvent}, nil)
 	v.conn.Send(3, &protocol.NewEvent{ID: unusedID}, nil)
 	for i, want := range []string{"a process can have 65536 events on a GPU server", ""} {
-		if f := <-v.answers; f.Ticket != uint64(2+i) || f.Message.(*protocol.Answer).Error.Text != want {
-			t.Fatalf("ticket %d: got %+v, want %q", f.Ticket, f.Message, want)
+		if f := <-v.answers; f.Tag != uint64(2+i) || f.Message.(*protocol.Answer).Error.Text != want {
+			t.Fatalf("tag %d: got %+v, want %q", f.Tag, f.Message, want)
 		}
 	}
 }
 
-// rebase moves the low addresses in a message to the visitor's memory, whose place a fuzzer could not guess.
+// rebase moves the low addresses in a message to the rawClient's memory, whose place a fuzzer could not guess.
 func rebase(v reflect.Value, by driver.Ptr) {
 	switch v.Kind() {
 	case reflect.Uintptr:
@@ -228,7 +228,7 @@ func FuzzCalls(f *testing.F) {
 		add(append(append([]protocol.Message{&protocol.Fence{Stream: aStream, Hold: true}}, work...), end, &protocol.Release{Stream: aStream})...)
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
-		v := visit(t)
+		v := connectRaw(t)
 		for len(data) > 0 {
 			end := min(1+int(data[0]), len(data))
 			if _, m, err := protocol.Parse(data[1:end]); err == nil {
@@ -244,7 +244,7 @@ func FuzzCalls(f *testing.F) {
 		const last = 99
 		v.conn.Send(last, &protocol.Memory{}, nil)
 		for f := range v.answers {
-			if f.Ticket == last {
+			if f.Tag == last {
 				break
 			}
 		}
