@@ -8,7 +8,7 @@ import (
 )
 
 // A Group is clients of one worker whose streams meet there, in fused passes over their buffers. If one of them
-// cancels it or is lost, or two disagree, all streams go on and no more meetings take place.
+// cancels it or is lost, or two disagree, no more meetings take place.
 type Group struct {
 	c         *Client
 	id        protocol.ID
@@ -44,7 +44,7 @@ func (g *Group) ID() protocol.ID { return g.id }
 // Late returns the members for which a stream of this client has lately been waiting.
 func (g *Group) Late() uint32 { return g.late.Load() }
 
-// Cancel cancels the group. It never waits.
+// Cancel is part of driver.Group.
 func (g *Group) Cancel() {
 	if !g.ended.Swap(true) {
 		g.c.conn.Add(0, &protocol.Cancel{Group: g.id}, nil)

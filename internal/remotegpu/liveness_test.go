@@ -148,3 +148,21 @@ func TestFaultEndsTheWaitForItsRank(t *testing.T) {
 	refused(t, faulty.Sync(0), illegalAddress, "illegal memory access")
 	refused(t, <-waited, illegalAddress, "illegal memory access")
 }
+
+func TestStreamIsHeldUntilItsOwnClientCancels(t *testing.T) {
+	s := serve(t)
+	u, peer, told := dial(t, s.Config, "job"), dial(t, s.Config, "job"), make(chan struct{})
+	own, err := u.Join([16]byte{}, func(*driver.Cancellation) { close(told) })
+	theirs, errPeer := peer.Join([16]byte{}, func(*driver.Cancellation) {})
+	p, later, free := u.alloc(8), u.stream(), u.stream()
+	u.must(err, errPeer, u.Meet(0, []protocol.Part{{Group: own.ID(), Members: 2}}), u.Fill(0, p, 1, 4))
+	u.expect(free, p, word(0))
+	theirs.Cancel()
+	<-told
+	u.must(u.Meet(later, []protocol.Part{{Group: own.ID(), Number: 1, Members: 2}}), u.Fill(later, p+4, 1, 4))
+	time.Sleep(50 * time.Millisecond)
+	u.expect(free, p, word(0))
+	own.Cancel()
+	u.must(u.SyncAll())
+	u.expect(free, p, word(0x0101010101010101))
+}

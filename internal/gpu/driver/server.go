@@ -15,14 +15,14 @@ type Served interface {
 	Meet(s Stream, parts []Part) error
 }
 
-// A Group is clients whose streams meet. If one of them cancels it or is lost, or two disagree, all streams go on and
-// no more meetings take place.
+// A Group is clients whose streams meet. If one of them cancels it or is lost, or two disagree, no more meetings take
+// place. A client's streams are then held at theirs until it has cancelled the group too.
 type Group interface {
 	// ID is for the group's Parts.
 	ID() uint64
 	// Late returns the members for which a stream of this client has lately been waiting.
 	Late() uint32
-	// Cancel never waits.
+	// Cancel ends the meetings, and releases this client's streams. It never waits.
 	Cancel()
 	// Close leaves the group, in which no stream of this client may be waiting.
 	Close()

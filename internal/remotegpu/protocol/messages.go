@@ -158,7 +158,7 @@ type (
 		ID   ID
 		Name [16]byte
 	}
-	// Cancel lets go of all streams that wait in a group's meetings, now or later.
+	// Cancel ends a group's meetings, and lets go of this client's streams that wait in them, now or later.
 	Cancel struct{ Group ID }
 	// Release lets a stream go on after a Fence that holds it.
 	Release struct{ Stream ID }

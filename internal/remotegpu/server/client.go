@@ -258,6 +258,7 @@ func (c *client) cleanUp() {
 	c.gone.Store(true)
 	for _, m := range keys(&c.mu, c.memberships) {
 		m.group.noteLoss()
+		m.release()
 	}
 	for _, s := range keys(&c.mu, c.streams) {
 		s.letGo()

@@ -15,7 +15,8 @@ import (
 //
 // Invariants:
 //   - Each participant of a meeting is one hold on its stream.
-//   - A member is told of a cancellation before any of its streams goes on without its meeting.
+//   - A stream goes on without its meeting only once its own member has cancelled the group, so that no program
+//     takes for a result what is none.
 //   - A pass is launched under the lock, so none starts on the buffers of a client that has been lost.
 type group struct {
 	name [16]byte
@@ -31,7 +32,11 @@ type membership struct {
 	client *client
 	id     protocol.ID
 	group  *group
-	late   uint32 // as last told; under the group's lock
+
+	// Under the group's lock.
+	late     uint32        // as last told
+	released bool          // its streams may skip their meetings
+	held     []participant // those that wait for that
 }
 
 type occasion struct{ channel, number uint64 }
@@ -92,6 +97,7 @@ func (m *membership) destroy() {
 		}
 		return nil
 	})
+	m.release()
 	m.client.mu.Lock()
 	delete(m.client.memberships, m)
 	m.client.mu.Unlock()
@@ -139,7 +145,7 @@ func (m *membership) tell(why protocol.Cancelled) {
 	m.client.conn.Nudge()
 }
 
-// cancel needs the lock. It returns the participants of all meetings.
+// cancel needs the lock. It returns the participants that can go on.
 func (p *group) cancel(why protocol.Cancelled) (free []participant) {
 	if p.cancelled {
 		return nil
@@ -149,10 +155,30 @@ func (p *group) cancel(why protocol.Cancelled) (free []participant) {
 		m.tell(why)
 	}
 	for _, meeting := range p.meetings {
-		free = append(free, meeting.participants...)
+		free = append(free, skip(meeting.participants...)...)
 	}
 	clear(p.meetings)
 	return free
+}
+
+// skip needs the lock. Of the participants of a meeting that does not take place, it returns those that can go on.
+func skip(all ...participant) (free []participant) {
+	for _, s := range all {
+		if m := s.membership; m != nil && m.released {
+			free = append(free, s)
+		} else if m != nil {
+			m.held = append(m.held, s)
+		}
+	}
+	return free
+}
+
+// release lets m's streams skip the meetings that do not take place.
+func (m *membership) release() {
+	m.group.with(func() (free []participant) {
+		free, m.held, m.released = m.held, nil, true
+		return free
+	})
 }
 
 func (p *group) giveUp() { p.with(func() []participant { return p.cancel(protocol.Cancelled{}) }) }
@@ -172,6 +198,7 @@ func (c *client) cancel(m *protocol.Cancel) error {
 	own, err := lookUp[*membership](c, m.Group)
 	if err == nil {
 		own.group.giveUp()
+		own.release()
 	}
 	return err
 }
@@ -227,12 +254,12 @@ func (p *group) arrive(s participant) []participant {
 		m = &meeting{participants: make([]participant, s.Members)}
 	}
 	if s.ready == nil || p.cancelled || p.lost || !p.members[s.membership] || len(m.participants) != s.Members || m.present>>s.Member&1 != 0 {
-		return append(p.cancel(protocol.Cancelled{}), s)
+		return append(p.cancel(protocol.Cancelled{}), skip(s)...)
 	}
 	if m.present != 0 {
 		if first := m.participants[bits.TrailingZeros32(m.present)]; !bytes.Equal(first.Signature, s.Signature) {
 			why := protocol.Cancelled{Members: [2]int{first.Member, s.Member}, Signatures: [2][]byte{first.Signature, s.Signature}}
-			return append(p.cancel(why), s)
+			return append(p.cancel(why), skip(s)...)
 		}
 	}
 	m.participants[s.Member], m.present, p.meetings[at] = s, m.present|1<<s.Member, m

@@ -238,6 +238,7 @@ func (w *worker) noteFault(a *protocol.Answer) {
 		for _, c := range clients {
 			for _, m := range keys(&c.mu, c.memberships) {
 				m.group.giveUp()
+				m.release()
 			}
 		}
 	}()
