@@ -277,7 +277,7 @@ func TestScratchMemoryIsBounded(t *testing.T) {
 		} else {
 			r.must(r.outcome(r.Recv(r.ctx, b, peer, 0)))
 		}
-		if after, _ := fake.Holdings(); after-before >= size/2 { // a worker may have mapped its mate's
+		if after, _ := fake.Holdings(); after-before >= size/2 { // a worker may have mapped its peer's
 			r.Errorf("a call of %d bytes took %d more than a quarter of it", size, after-before)
 		}
 	})

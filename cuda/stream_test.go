@@ -51,7 +51,7 @@ func TestCallsReturnAtOnce(t *testing.T) {
 	})
 }
 
-// The calls are more than the board has slots, and each reads what the one before it wrote on another stream.
+// The calls are more than the control block has slots, and each reads what the one before it wrote on another stream.
 func TestManyCallsOnTwoStreams(t *testing.T) {
 	run(t, []layout{goroutines, twoProcesses, peers, localPeers, hosts}, oneQueue(false), func(r *rank) {
 		other := r.newStream()

@@ -3,11 +3,10 @@ package gpu
 import (
 	"sync"
 
-	"github.com/tutti/tutti/internal/gpu/stream"
-
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/gpu/stream"
 )
 
 // A Device is one GPU, as this process uses it. It lives as long as the process.

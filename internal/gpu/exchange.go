@@ -6,12 +6,11 @@ import (
 	"math"
 	"slices"
 
-	"github.com/tutti/tutti/internal/gpu/stream"
-
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/gpu/coll"
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/kernels"
+	"github.com/tutti/tutti/internal/gpu/stream"
 )
 
 // Exchange queues receives and sends on s. It is part of comm.Device.

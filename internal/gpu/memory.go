@@ -6,12 +6,11 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/tutti/tutti/internal/gpu/stream"
-
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu/mem"
+	"github.com/tutti/tutti/internal/gpu/stream"
 )
 
 // Alloc returns count elements of new memory, zeroed in the order of s.

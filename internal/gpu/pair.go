@@ -9,11 +9,10 @@ import (
 	"sync/atomic"
 
 	"github.com/tutti/tutti/internal/gpu/coll"
-	"github.com/tutti/tutti/internal/gpu/net"
-	"github.com/tutti/tutti/internal/gpu/stream"
-
 	"github.com/tutti/tutti/internal/gpu/ipc"
 	"github.com/tutti/tutti/internal/gpu/mem"
+	"github.com/tutti/tutti/internal/gpu/net"
+	"github.com/tutti/tutti/internal/gpu/stream"
 )
 
 // A pair is two ranks that can map each other's GPU memory. Their messages meet on a control block in shared memory: the

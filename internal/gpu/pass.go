@@ -3,11 +3,10 @@ package gpu
 import (
 	"time"
 
-	"github.com/tutti/tutti/internal/gpu/stream"
-
 	"github.com/tutti/tutti/internal/gpu/coll"
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/mem"
+	"github.com/tutti/tutti/internal/gpu/stream"
 	"github.com/tutti/tutti/internal/plan"
 )
 

@@ -6,15 +6,14 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/tutti/tutti/internal/gpu/net"
-	"github.com/tutti/tutti/internal/gpu/stream"
-
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/gpu/coll"
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/ipc"
 	"github.com/tutti/tutti/internal/gpu/kernels"
 	"github.com/tutti/tutti/internal/gpu/mem"
+	"github.com/tutti/tutti/internal/gpu/net"
+	"github.com/tutti/tutti/internal/gpu/stream"
 )
 
 // peerBuffers are the buffers of a team whose local ranks have a GPU each: one for each local rank, which all map once.

@@ -6,11 +6,10 @@ import (
 	"crypto/rand"
 	"errors"
 
-	"github.com/tutti/tutti/internal/gpu/net"
-	"github.com/tutti/tutti/internal/gpu/stream"
-
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/kernels"
+	"github.com/tutti/tutti/internal/gpu/net"
+	"github.com/tutti/tutti/internal/gpu/stream"
 )
 
 // A driver may grant peer access that moves nothing, as behind an IOMMU or a PCIe switch that redirects it. Flags

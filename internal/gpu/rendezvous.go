@@ -75,7 +75,7 @@ func (m *rendezvous) reserve() bool {
 	defer p.mu.Unlock()
 	for range pairEntries {
 		if p.cursor = (p.cursor + 1) % pairEntries; p.done(p.side, p.cursor).Load() >= p.rounds[p.cursor] {
-			m.entry, m.round = p.cursor, p.rounds[p.cursor]+2 // see nudged
+			m.entry, m.round = p.cursor, p.rounds[p.cursor]+2 // see stream.Nudged
 			p.rounds[p.cursor] = m.lastRound()
 			return true
 		}

@@ -9,14 +9,13 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/tutti/tutti/internal/gpu/net"
-	"github.com/tutti/tutti/internal/gpu/stream"
-
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu/coll"
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/mem"
+	"github.com/tutti/tutti/internal/gpu/net"
+	"github.com/tutti/tutti/internal/gpu/stream"
 )
 
 // A serverGroup stands in for the control block of a team or a pair whose GPUs are those of one server. Each rank sends
@@ -130,7 +129,7 @@ func (st state) meet(parts []driver.Part) {
 	}
 }
 
-// moves takes the moves of a pass whose addresses only name a local rank, from the bit mateShift up, and an offset.
+// moves takes the moves of a pass whose addresses only name a local rank, from the bit localRankShift up, and an offset.
 type moves []driver.Move
 
 const localRankShift = 56

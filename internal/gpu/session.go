@@ -8,13 +8,12 @@ import (
 	"sync"
 	"time"
 
-	"github.com/tutti/tutti/internal/gpu/coll"
-	"github.com/tutti/tutti/internal/gpu/net"
-	"github.com/tutti/tutti/internal/gpu/stream"
-
 	"github.com/tutti/tutti/internal/comm"
+	"github.com/tutti/tutti/internal/gpu/coll"
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/mem"
+	"github.com/tutti/tutti/internal/gpu/net"
+	"github.com/tutti/tutti/internal/gpu/stream"
 )
 
 // A Session is the GPU's side of one rank of one communicator. It is made by the first call, and ends with Close.

@@ -6,10 +6,9 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/tutti/tutti/internal/gpu/stream"
-
 	"github.com/tutti/tutti/internal/fault"
 	"github.com/tutti/tutti/internal/gpu/mem"
+	"github.com/tutti/tutti/internal/gpu/stream"
 )
 
 // Channels end in two steps. A rank leaves, when it closes or fails: once its kernels and copies are over, it says so

@@ -4,9 +4,8 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/tutti/tutti/internal/gpu/stream"
-
 	"github.com/tutti/tutti/internal/gpu/mem"
+	"github.com/tutti/tutti/internal/gpu/stream"
 )
 
 // The fields of a channel's trigger, as tutti.cuh packs them. One of no kind is a report.

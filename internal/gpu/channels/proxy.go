@@ -12,10 +12,9 @@ import (
 	"time"
 
 	"github.com/tutti/tutti/internal/gpu"
-	"github.com/tutti/tutti/internal/gpu/stream"
-
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/mem"
+	"github.com/tutti/tutti/internal/gpu/stream"
 	"github.com/tutti/tutti/internal/progress"
 )
 
@@ -274,6 +273,7 @@ func (p *Proxy) watch() {
 	}
 }
 
+// Fail stops the proxy, and ends the waits of its kernels.
 func (p *Proxy) Fail(cause error) {
 	p.once.Do(func() {
 		p.err = cause
@@ -295,6 +295,7 @@ func (p *Proxy) release() {
 // Listen is part of releaser. A kernel learns of a failure from its own waits, so nothing is held back.
 func (p *Proxy) Listen(int) error { return nil }
 
+// Failure returns why the proxy has stopped.
 func (p *Proxy) Failure() error {
 	if stream.IsClosed(p.stopped) {
 		return p.err

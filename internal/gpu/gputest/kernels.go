@@ -57,7 +57,7 @@ func fold(f *Fake, name string, grid driver.Grid, params []byte) {
 	w := &buffer.As[kernels.Work](params)[0]
 	open := f.Word(w.AbortFlag.Addr).Load() != w.AbortFlag.Key
 	if w.Barrier.State != 0 {
-		open, w.Ending.Hold = meet(f, w, open), kernels.Flag{}
+		open = meet(f, w, open) && open
 	}
 	defer end(f, &w.Ending)
 	if !open || w.Words[0] == 0 {
@@ -136,7 +136,7 @@ func transfer(f *Fake, _ string, _ driver.Grid, params []byte) {
 
 func meet(f *Fake, w *kernels.Work, open bool) bool {
 	b := &w.Barrier
-	if open && f.Word(b.Hold).Load() == 1 {
+	if open {
 		if b.Bytes > 0 {
 			copy(f.Bytes(b.Dst, int(b.Bytes)), f.Bytes(b.Src, int(b.Bytes)))
 		}

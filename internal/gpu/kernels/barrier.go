@@ -11,7 +11,7 @@ import (
 type Barrier struct {
 	State     driver.Ptr // this rank's BarrierState
 	Number    uint64     // rises with each barrier
-	Hold      driver.Ptr // a word that is 1 unless the rank has failed, and exceeds 1 to end the wait
+	Hold      driver.Ptr // the wait ends early if this word exceeds 1
 	Dst, Src  driver.Ptr
 	Bytes     uint32
 	Me, Ranks uint16
@@ -30,8 +30,7 @@ const (
 	BarrierCounter = unsafe.Offsetof(BarrierState{}.Counter)
 )
 
-// An Ending has a launch wait for Hold, and then write Finished, after all its other work. A barrier stands for
-// that wait. The zero Ending is none.
+// An Ending has a launch wait for Hold, and then write Finished, after all its other work. The zero Ending is none.
 type Ending struct {
 	Counter        driver.Ptr // a zeroed uint32 on the GPU, which one launch uses at a time
 	Hold, Finished Flag

@@ -37,12 +37,13 @@ __device__ bool is_last(u32* counter) {
   return last;
 }
 
-// All threads of the grid call end. Only this GPU reads the results on the strength of the finished flag.
-__device__ void end(const Ending& e, bool holds) {
+// All threads of the grid call end. A block's last thread has the least other work, so it makes the slow read of the host's
+// memory. Only this GPU reads the results on the strength of the finished flag.
+__device__ void end(const Ending& e) {
   if (!e.finished.at) return;
+  while (threadIdx.x == blockDim.x - 1 && !reached(e.hold)) __nanosleep(1000);
   __syncthreads();
   if (threadIdx.x == 0 && is_last(e.counter)) {
-    while (holds && !reached(e.hold)) __nanosleep(1000);
     __threadfence();
     *(volatile u64*)e.finished.at = e.finished.value;
   }

@@ -76,32 +76,27 @@ __device__ void store(u64 p, u32 bytes, uint4 v) {
 }
 
 // The first block copies and signals, and all blocks wait. None depends on any but the first, so a grid of any size will
-// do. A rank that has failed signals nothing. So a barrier that is passed proves the data good, and one that is not holds
-// the stream. The host ends that wait through a word of its own memory, which is too slow to read at each poll.
+// do. After a failure the host ends the wait, through a word of its own memory, which is too slow to read at each poll.
 __device__ bool meet(const Work& w) {
   const Barrier& b = w.barrier;
   const u32 mine = threadIdx.x;
+  const bool open = __ldg(w.abort_flag) != w.key;
   if (blockIdx.x == 0 && blockIdx.y == 0) {
-    // These four loads are in flight together.
-    const u64 hold = mine == 0 ? *b.hold : 1, key = __ldg(w.abort_flag);
     BarrierState* peer = mine < b.ranks ? b.state->peers[mine] : nullptr;
-    u32 at = 16 * mine;
-    uint4 data = at < b.bytes ? load(b.src + at, min(b.bytes - at, 16u)) : uint4{};
-    if (__syncthreads_and(hold == 1 && key != w.key)) {
-      while (at < b.bytes) {
-        store(b.dst + at, min(b.bytes - at, 16u), data);
-        if ((at += 16 * blockDim.x) < b.bytes) data = load(b.src + at, min(b.bytes - at, 16u));
-      }
-      __syncthreads();
-      if (peer) write({peer->reached + b.me, b.number});
+    for (u32 at = 16 * mine; at < b.bytes; at += 16 * blockDim.x) {
+      const u32 n = min(b.bytes - at, 16u);
+      const uint4 data = load(b.src + at, n);
+      if (open) store(b.dst + at, n, data);
     }
+    __syncthreads();
+    if (peer && open) write({peer->reached + b.me, b.number});
   }
   bool released = false;
   if (mine < b.ranks) {
     for (u32 polls = 1; !released && !reached({b.state->reached + mine, b.number}); polls++) released = polls % 1024 == 0 && *b.hold > 1;
   }
-  if (released) *w.abort_flag = w.key;  // in case the host could not
-  return !__syncthreads_or(released);
+  if (released) *w.abort_flag = w.key;  // or later launches would fill slots that peers still read
+  return !__syncthreads_or(released) && open;
 }
 
 // A format F says how F::N elements are decoded, combined and encoded, and how many bytes one takes.
@@ -292,7 +287,7 @@ struct Mixed : Floats<float, 4> {
 template <class F>
 __device__ void run(const Work& w) {
   if (w.barrier.state ? meet(w) : __ldg(w.abort_flag) != w.key) fold<F>(w);
-  end(w.ending, !w.barrier.state);
+  end(w.ending);
 }
 
 // The bounds keep a thread to 40 registers, so that a multiprocessor holds 1,536.

@@ -99,5 +99,5 @@ extern "C" __global__ void __launch_bounds__(512) transfer(const __grid_constant
     if (due) finish(list[i], next[i]++, w.counters + i);
     left -= __syncthreads_count(due && k + 1 == list[i].pieces);
   }
-  end(w.ending, true);
+  end(w.ending);
 }

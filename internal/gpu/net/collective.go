@@ -4,12 +4,11 @@ import (
 	"context"
 	"slices"
 
-	"github.com/tutti/tutti/internal/gpu/coll"
-	"github.com/tutti/tutti/internal/gpu/stream"
-
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/comm"
+	"github.com/tutti/tutti/internal/gpu/coll"
 	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/gpu/stream"
 	"github.com/tutti/tutti/internal/plan"
 	"github.com/tutti/tutti/internal/reduce"
 )

@@ -4,15 +4,14 @@ import (
 	"context"
 	"slices"
 
-	"github.com/tutti/tutti/internal/gpu/coll"
-	"github.com/tutti/tutti/internal/gpu/stream"
-
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
+	"github.com/tutti/tutti/internal/gpu/coll"
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/kernels"
 	"github.com/tutti/tutti/internal/gpu/mem"
+	"github.com/tutti/tutti/internal/gpu/stream"
 )
 
 // A flow is a transfer that is relayed: its payload, and then its pieces, as messages of the host.

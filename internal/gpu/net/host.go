@@ -4,11 +4,10 @@ import (
 	"context"
 	"encoding/binary"
 
-	"github.com/tutti/tutti/internal/gpu/coll"
-
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
+	"github.com/tutti/tutti/internal/gpu/coll"
 	"github.com/tutti/tutti/internal/gpu/mem"
 	"github.com/tutti/tutti/internal/plan"
 )

@@ -4,13 +4,12 @@ import (
 	"context"
 	"sync"
 
-	"github.com/tutti/tutti/internal/gpu/coll"
-	"github.com/tutti/tutti/internal/gpu/stream"
-
 	"github.com/tutti/tutti/internal/buffer"
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
+	"github.com/tutti/tutti/internal/gpu/coll"
 	"github.com/tutti/tutti/internal/gpu/mem"
+	"github.com/tutti/tutti/internal/gpu/stream"
 	"github.com/tutti/tutti/internal/plan"
 )
 

@@ -15,7 +15,7 @@ import (
 
 // A Device is one GPU, as this process uses it. It lives as long as the process.
 type Device struct {
-	// StagingBytes is the most of one buffer that a collective stages at once; a rank relays twice that. It must be
+	// StagingBytes is the most of one buffer that a call stages at once; a rank relays twice that. It must be
 	// the same on all ranks.
 	StagingBytes int
 
@@ -123,6 +123,7 @@ func (d *Device) giveBack() {
 	mem.CatchUp()
 }
 
+// Alloc returns new memory, which is not zeroed.
 func (d *Device) Alloc(bytes int) (mem.Region, error) {
 	p, err := d.Driver.Alloc(bytes)
 	if err != nil {
@@ -143,10 +144,12 @@ func (d *Device) AllocFrom(content []byte) (mem.Region, error) {
 	return r, nil
 }
 
+// Find looks a run of bytes up.
 func (d *Device) Find(addr driver.Ptr, bytes int) (mem.Region, error) {
 	return mem.Find(d.Driver, addr, bytes)
 }
 
+// SameContext reports whether both are one process and one GPU.
 func (c *Identity) SameContext(other *Identity) bool {
 	return c.Process == other.Process && c.GPU == other.GPU
 }

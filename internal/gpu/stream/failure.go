@@ -149,6 +149,7 @@ func (s *Session) release(all bool) {
 	}
 }
 
+// Fail fails the communicator, unless its calls are over.
 func (s *Session) Fail(cause error) {
 	if s.busy() {
 		s.Comm.Fail(cause)

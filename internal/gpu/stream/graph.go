@@ -22,12 +22,12 @@ import (
 // Invariants:
 //   - Flags come in twos, one for each direction. A waiter lowers its flag before it answers, and a writer raises its
 //     flag only after the last answer. So no raising is lost.
-//   - The stream's finished flag is replaying from the start of a call, and zero from its end. The watcher turns it to
+//   - The stream's finished flag is replaying from the start of a call, and zero from its end. The watchdog turns it to
 //     stalled, and so knows by the next tick whether the stream has moved.
 type graph struct {
 	capture uint64
 	gone    func() bool
-	noted   bool         // by noteGraphs
+	noted   bool         // by mem.NoteGraphs
 	own     []*mem.Pages // of flags; the last has some left
 	used    int
 	peers   map[mem.PagesName]*mem.Pages
@@ -41,7 +41,7 @@ type graph struct {
 
 // The values of flags in a graph.
 const (
-	Raised             = 2 // see nudged
+	Raised             = 2 // see Nudged
 	replaying, stalled = 1, 2
 )
 
@@ -170,12 +170,6 @@ func (g *graph) close() (err error) {
 	return err
 }
 
-// A capturedCall is the end of a collective in a graph.
-type capturedCall struct {
-	driver.Capture
-	State *State
-}
-
 // hasGraphs reports whether any stream may run calls of s.
 func (s *Session) hasGraphs() bool {
 	s.mu.Lock()
@@ -183,6 +177,7 @@ func (s *Session) hasGraphs() bool {
 	return slices.ContainsFunc(s.states, (*State).IsCaptured)
 }
 
+// IsCaptured reports whether the calls go into a graph.
 func (st *State) IsCaptured() bool { return st.graph != nil }
 
 // inReplay reports whether a graph is in a call, whose waits package mem knows nothing of.

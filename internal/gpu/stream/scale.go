@@ -19,7 +19,7 @@ type factor struct {
 	scalar driver.Ptr
 }
 
-// Scale has load multiply src, for the rest of the call, by the one element of v, which is on the host or the GPU.
+// Scale has Load multiply src, for the rest of the call, by the one element of v, which is on the host or the GPU.
 func (st *State) Scale(src mem.Region, v buffer.View) {
 	scalar, filled := st.TakeScratch(kernels.ScalarBytes).Addr, v.Size()
 	if v.Device() == nil {

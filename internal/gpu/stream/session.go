@@ -97,6 +97,7 @@ func (s *Session) blocks(withPeers bool) int {
 	return s.maxBlocks
 }
 
+// NoteSharing notes it if another process uses this GPU.
 func (s *Session) NoteSharing(c *Identity) {
 	if own := &s.Device.Identity; c.GPU == own.GPU && c.Process != own.Process && s.Device.Server == nil {
 		s.SharesGPU.Store(true)

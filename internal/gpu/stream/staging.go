@@ -49,6 +49,7 @@ func (st *State) Clone(r mem.Region) mem.Region {
 	return stand
 }
 
+// TakeScratch returns GPU memory for the rest of the call.
 func (st *State) TakeScratch(bytes int) mem.Region {
 	if bytes == 0 || st.err != nil {
 		return mem.Region{}
@@ -155,6 +156,7 @@ func (a *arena) take(st *State, bytes int, alloc func(int) (block, error)) (bloc
 	return b, 0, nil
 }
 
+// RoundUp returns the least multiple of unit that is at least n.
 func RoundUp(n, unit int) int { return (n + unit - 1) / unit * unit }
 
 // drop frees the blocks from one on, once the stream's calls so far are over.

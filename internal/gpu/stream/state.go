@@ -13,14 +13,14 @@ import (
 	"github.com/tutti/tutti/internal/gpu/mem"
 )
 
-// A State is what a session keeps for one stream, or for one stream of one capture. A call holds it from begin to
-// end, and queues its work through it.
+// A State is what a session keeps for one stream, or for one stream of one capture. A call holds it from Begin to End,
+// and queues its work through it.
 //
 // Invariants:
 //   - The stream waits for the session's hold flag, and then writes the call's number to finished, as the last things
 //     in a call, even after an error.
 //   - Scratch and pinned memory are handed out afresh in each call. The stream's order makes that safe.
-//   - After the first error of a call, the methods that queue work do nothing, and end reports the error.
+//   - After the first error of a call, the methods that queue work do nothing, and End reports the error.
 type State struct {
 	session  *Session
 	driver   driver.Driver
@@ -32,8 +32,8 @@ type State struct {
 	issued   atomic.Uint64
 	queue    Queue // consumed by the stream's proxy
 	tasks    chan Task
-	nudges   []mem.Level  // under the session's lock; see steps
-	counted  []*mem.Pages // likewise; see takeCounters
+	nudges   []mem.Level  // under the session's lock; see Steps
+	counted  []*mem.Pages // likewise; see TakeCounters
 
 	mu        sync.Mutex
 	Stream    *Stream // changes under both mu and the session's
@@ -41,33 +41,25 @@ type State struct {
 	err       error
 	ended     bool            // a kernel does the last things
 	ops       []driver.FlagOp // not yet given to the driver
-	promises  []mem.Level     // the writes among ops; see wait
+	promises  []mem.Level     // the writes among ops; see Wait
 	pushed    uint64          // triggers
+	count     uint64          // the highest value of the flags in counted
 	counters  mem.Region      // of the transfer kernel
 	returns   driver.Stream   // zero until a relay needs it
-	onReturns bool            // work goes there, and not to stream
-	count     uint64          // the highest value of those counters
-	factor    factor
-	returning uint64 // pieces
+	onReturns bool            // work goes there, and not to Stream
+	returning uint64          // pieces
 	batch     kernels.Batch
 	pacing    pacing
+	factor    factor
 
 	scratch, pinned, borrowed arena
-	borrowers                 int    // of lent
+	borrowers                 int
 	trimmed                   uint64 // issued, when trimScratch last looked
 }
 
 type statePage struct{ finished, asked, done, returned mem.Cell }
 
 const stateSlots = 64
-
-// A mark is the end of a call that was not captured, or of none.
-type mark struct {
-	State *State
-	call  uint64
-}
-
-func (m mark) passed() bool { return m.State == nil || m.State.finished.Load() >= m.call }
 
 // busy reports whether the stream has a call to pass. Of a graph's, only those that have begun are known.
 func (st *State) busy() bool {
@@ -77,7 +69,7 @@ func (st *State) busy() bool {
 	return st.finished.Load() < st.issued.Load()
 }
 
-// Begin starts a call on a stream, with the time that startClock has returned.
+// Begin starts a call on a stream, with the time that StartClock has returned.
 func (s *Session) Begin(ctx context.Context, stream *Stream, capture driver.Capture, began time.Time) (*State, error) {
 	st, err := s.stateOf(stream, capture)
 	if err != nil {
@@ -102,7 +94,7 @@ func (s *Session) Begin(ctx context.Context, stream *Stream, capture driver.Capt
 	return st, nil
 }
 
-// stateOf returns the stream's stream state, or takes over that of a closed stream, or makes one.
+// stateOf returns the stream's state, or takes over that of a closed stream, or makes one.
 func (s *Session) stateOf(stream *Stream, capture driver.Capture) (*State, error) {
 	if st := s.findState(stream, capture.ID, nil); st != nil {
 		return st, nil
@@ -265,6 +257,7 @@ func (st *State) Flush() bool {
 	return st.err == nil
 }
 
+// Copy queues one.
 func (st *State) Copy(dst, src driver.Ptr, bytes int) {
 	if bytes > 0 && st.Flush() {
 		st.Check(st.driver.Copy(st.handle(), dst, src, bytes))
@@ -293,36 +286,6 @@ func (st *State) close() error {
 		err = errors.Join(err, st.graph.close())
 	}
 	return err
-}
-
-// FollowCollectives orders the call after the session's latest collective, on any stream, or any branch of its graph.
-func (st *State) FollowCollectives() {
-	s := st.session
-	if last := s.last; st.graph == nil && last.State != nil && last.State != st {
-		st.Wait(last.State.finished, last.call)
-	} else if last := s.lastCaptured; st.graph != nil && last.ID == st.graph.capture && last.State != st && st.err == nil {
-		st.Check(s.Device.graphs.Follow(st.Stream.Handle, last.Last))
-	}
-}
-
-// AwaitCollectives waits on the host for the session's collectives that were not captured.
-func (st *State) AwaitCollectives() bool { return st.Await(st.session.last.passed) }
-
-// EndCollective is End for a collective.
-func (st *State) EndCollective() error {
-	s, on, call := st.session, st.Stream, st.issued.Load()
-	if err := st.End(); st.graph == nil {
-		s.last = mark{st, call}
-		return err
-	} else if err != nil {
-		return err
-	}
-	capture, err := on.Capture()
-	if err != nil {
-		return s.Abort(err)
-	}
-	s.lastCaptured = capturedCall{capture, st}
-	return nil
 }
 
 // Failed reports whether the call has had an error.

@@ -7,7 +7,6 @@ import (
 	"strconv"
 
 	"github.com/tutti/tutti/internal/gpu/driver"
-
 	"github.com/tutti/tutti/internal/gpu/kernels"
 	"github.com/tutti/tutti/internal/gpu/mem"
 )
@@ -35,7 +34,7 @@ func WaitStep(f FlagValue) Step { return Step{Pieces: kernels.Whole(0, 0, 0), Wa
 //   - A peer may reach its end of one message only by way of another. The kernel takes them in any order.
 //
 // A waiting kernel keeps its process's turn on a shared GPU. There the stream first waits for all the flags to be
-// nudged, which is less than they are raised to, and what the watcher raises them to if nothing moves.
+// nudged, which is less than they are raised to, and what the watchdog raises them to if nothing moves.
 type Steps struct {
 	First   []Step // wait for nobody
 	Answers []Step // copy for peers that have called first
@@ -57,6 +56,7 @@ func (f FlagValue) forKernel() kernels.Flag { return kernels.Flag{Addr: f.Addr, 
 // Plus returns the flag with its value for piece k.
 func (f FlagValue) Plus(k int) FlagValue { return FlagValue{f.Flag, f.Value + uint64(k)} }
 
+// Nudged returns what lets a stream go on to the kernel that waits for value.
 func Nudged(value uint64) uint64 { return value - 1 }
 
 // hardwareQueues returns how many CUDA gives to the streams of this process.
@@ -122,6 +122,7 @@ func (st *State) fitKernel(steps []Step) bool {
 	return st.mayWaitInKernel() && !slices.ContainsFunc(steps, func(s Step) bool { return s.Foreign })
 }
 
+// RunInOrder queues steps one after the other.
 func (st *State) RunInOrder(steps []Step) {
 	for _, s := range steps {
 		for st.runPiece(&s) {

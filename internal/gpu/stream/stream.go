@@ -60,6 +60,7 @@ func (s *Stream) Usable() error {
 	return err
 }
 
+// Note has the next Sync report the failure of r.
 func (s *Stream) Note(r releaser) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -46,7 +46,7 @@ func (s *Session) StartClock(stream *Stream) time.Time {
 // legacyStream is the highest handle of the default stream.
 const legacyStream = 1
 
-// begin decides whether a call is paced, given what startClock has returned.
+// begin decides whether a call is paced, given what StartClock has returned.
 func (p *pacing) begin(began time.Time) {
 	if p.run++; began.Sub(p.returned) > backToBack {
 		p.run = 0
