@@ -37,11 +37,13 @@ __device__ bool is_last(u32* counter) {
   return last;
 }
 
-// All threads of the grid call end. A block's last thread has the least other work, so it makes the slow read of the host's
-// memory. Only this GPU reads the results on the strength of the finished flag.
+// All threads of the grid call end. Reads of the host's memory are slow and take turns, so one thread with little other
+// work makes that of the hold flag. Only this GPU reads the results on the strength of the finished flag.
 __device__ void end(const Ending& e) {
   if (!e.finished.at) return;
-  while (threadIdx.x == blockDim.x - 1 && !reached(e.hold)) __nanosleep(1000);
+  if (blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == blockDim.x - 1) {
+    while (!reached(e.hold)) __nanosleep(1000);
+  }
   __syncthreads();
   if (threadIdx.x == 0 && is_last(e.counter)) {
     __threadfence();

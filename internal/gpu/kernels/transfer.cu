@@ -65,15 +65,10 @@ __device__ void finish(const Transfer& t, u32 k, Counters* c) {
   *(volatile u32*)&c->piece = (k + 1) % t.pieces;
 }
 
-extern "C" __global__ void __launch_bounds__(512) transfer(const __grid_constant__ Transfers w) {
+__device__ __forceinline__ void run(const Transfers& w, const Transfer* list) {
   extern __shared__ u32 next[];  // for each transfer, this block's piece
   __shared__ u64 found;
   const u32 mine = threadIdx.x;
-  if (w.count == 0) {
-    if (mine < w.listed) w.table[mine] = w.list[mine];
-    return;
-  }
-  const Transfer* list = w.table ? w.table : w.list;
   for (u32 i = mine; i < w.count; i += blockDim.x) next[i] = 0;
   // In each turn, each of the first 64 threads looks after one transfer.
   for (u32 left = w.count, first = 0; left; first = first + 64 < w.count ? first + 64 : 0) {
@@ -100,4 +95,15 @@ extern "C" __global__ void __launch_bounds__(512) transfer(const __grid_constant
     left -= __syncthreads_count(due && k + 1 == list[i].pieces);
   }
   end(w.ending);
+}
+
+// There are two calls because nvcc 12.0, given a pointer to either list, always reads the one in the parameters.
+extern "C" __global__ void __launch_bounds__(512) transfer(const __grid_constant__ Transfers w) {
+  if (w.count == 0) {
+    if (threadIdx.x < w.listed) w.table[threadIdx.x] = w.list[threadIdx.x];
+  } else if (w.table) {
+    run(w, w.table);
+  } else {
+    run(w, w.list);
+  }
 }
