@@ -2,6 +2,7 @@ package tutti
 
 import (
 	"context"
+	"slices"
 
 	"github.com/tutti/tutti/internal/comm"
 )
@@ -51,6 +52,7 @@ func (c *Comm) Exchange(ctx context.Context, recvs, sends []Message) error {
 	}
 	l := messageLists.get()
 	defer messageLists.put(l)
+	*l = slices.Grow(*l, len(recvs)+len(sends))
 	for _, side := range [2][]Message{recvs, sends} {
 		for i := range side {
 			*l = append(*l, comm.Message{Buf: side[i].Buf.view, Peer: side[i].Peer, Tag: side[i].Tag})

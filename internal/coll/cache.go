@@ -56,8 +56,9 @@ func (r *Runner) planFor(call *plan.Request, unfused bool) *cachedPlan {
 			return p
 		}
 		*at, r.cache.weight = p.next, r.cache.weight-p.weight()
+		return r.cache.add(key, r.build(p, call, unfused))
 	}
-	return r.cache.add(key, r.build(call, unfused))
+	return r.cache.add(key, r.build(new(cachedPlan), call, unfused))
 }
 
 func sameCounts(a, b *plan.Request) bool {
@@ -76,9 +77,11 @@ func (c *cache) add(key uint64, p *cachedPlan) *cachedPlan {
 	return p
 }
 
-func (r *Runner) build(call *plan.Request, unfused bool) *cachedPlan {
-	p := &cachedPlan{request: *call, pairwise: call.Pairwise()}
-	p.request.Counts, p.request.RecvCounts = slices.Clone(call.Counts), slices.Clone(call.RecvCounts)
+// build makes p the plan for a call, in the memory of the one that it was.
+func (r *Runner) build(p *cachedPlan, call *plan.Request, unfused bool) *cachedPlan {
+	counts, recvCounts := append(p.request.Counts[:0], call.Counts...), append(p.request.RecvCounts[:0], call.RecvCounts...)
+	*p = cachedPlan{request: *call, pairwise: call.Pairwise(), steps: p.steps[:0]}
+	p.request.Counts, p.request.RecvCounts = counts, recvCounts
 	policy := r.Policy
 	if unfused {
 		policy.Force = plan.TwoShot
@@ -86,7 +89,7 @@ func (r *Runner) build(call *plan.Request, unfused bool) *cachedPlan {
 	built := plan.Build(p.request, r.Layout, r.Rank, policy)
 	p.algorithm = built.Algorithm
 	if p.fusible = !unfused && r.fuses(p); !p.fusible {
-		p.steps, p.scratch = r.lower(call, built.Steps), built.Scratch
+		p.steps, p.scratch = r.lower(p.steps, call, built.Steps), built.Scratch
 	}
 	return p
 }

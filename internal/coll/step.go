@@ -40,10 +40,10 @@ type operand struct {
 // maxPromptCopy is the longest Copy that is done as it starts. A longer one lets the links have their turn first.
 const maxPromptCopy = 4 << 10
 
-// lower turns the steps of a call's plan into the executor's.
-func (r *Runner) lower(call *plan.Request, planned []plan.Step) []step {
+// lower turns the steps of a call's plan into the executor's, for which steps may have room.
+func (r *Runner) lower(steps []step, call *plan.Request, planned []plan.Step) []step {
 	narrow, wide := call.Type.Size(), call.Type.Partial(call.Op).Size()
-	steps := make([]step, len(planned))
+	steps = append(steps[:0], make([]step, len(planned))...)
 	for i := range planned {
 		p, s := &planned[i], &steps[i]
 		placeOf := func(at plan.Place) place {

@@ -10,36 +10,58 @@ import (
 	"github.com/tutti/tutti/internal/elem"
 )
 
-// A span is a buffer that is not empty, and the argument that it came from.
+// A span is the memory of a buffer that is not empty, and the argument that it came from. It has no pointer, so that a
+// long list is quick to sort.
 type span struct {
-	buffer.View
-	list    string
-	index   int
-	written bool
+	from, to uintptr
+	index    int
+	written  bool
 }
 
-func (s span) String() string { return fmt.Sprintf("%s[%d]", s.list, s.index) }
-
 // spans are those of one call. They are pooled, so that a call with a list allocates nothing either.
-type spans []span
+type spans struct {
+	all   []span
+	names [2]string // of the list that is read, and of the one that is written
+	first buffer.View
+	err   error
+}
 
 var spanPool = sync.Pool{New: func() any { return new(spans) }}
 
+// newSpans returns room for so many buffers. recycle must follow.
+func newSpans(read, written string, buffers int) *spans {
+	l := spanPool.Get().(*spans)
+	l.all, l.names = slices.Grow(l.all, buffers), [2]string{read, written}
+	return l
+}
+
 func (l *spans) recycle() {
-	clear(*l)
-	*l = (*l)[:0]
+	*l = spans{all: l.all[:0]}
 	spanPool.Put(l)
 }
 
-func (l *spans) add(list string, index int, v buffer.View, written bool) {
-	if v.Len() > 0 {
-		*l = append(*l, span{v, list, index, written})
+func (l *spans) name(s span) string {
+	if s.written {
+		return fmt.Sprintf("%s[%d]", l.names[1], s.index)
+	}
+	return fmt.Sprintf("%s[%d]", l.names[0], s.index)
+}
+
+func (l *spans) add(index int, v buffer.View, written bool) {
+	if v.Len() == 0 {
+		return
+	}
+	s := span{v.Addr(), v.Addr() + uintptr(v.Size()), index, written}
+	if l.all = append(l.all, s); len(l.all) == 1 {
+		l.first = v
+	} else if apart(l.first, v) && l.err == nil {
+		l.err = fmt.Errorf("%s is on %s, but %s is on %s", l.name(l.all[0]), place(l.first), l.name(s), place(v))
 	}
 }
 
 // checkMany checks the arguments of AllReduceMany, and returns their type.
 func checkMany(dsts, srcs []buffer.View, op elem.Op) (t elem.Type, err error) {
-	l := spanPool.Get().(*spans)
+	l := newSpans("src", "dst", len(dsts)+len(srcs))
 	defer l.recycle()
 	if len(dsts) != len(srcs) {
 		return 0, fmt.Errorf("dst has %d buffers, but src has %d", len(dsts), len(srcs))
@@ -56,8 +78,8 @@ func checkMany(dsts, srcs []buffer.View, op elem.Op) (t elem.Type, err error) {
 		if err != nil {
 			return 0, fmt.Errorf("at index %d: %w", i, err)
 		}
-		if l.add("dst", i, dst, true); !inPlace {
-			l.add("src", i, srcs[i], false)
+		if l.add(i, dst, true); !inPlace {
+			l.add(i, srcs[i], false)
 		}
 	}
 	return t, cmp.Or(checkOp(op, t), l.check())
@@ -75,11 +97,11 @@ func (c *Comm) CheckExchange(recvs, sends []Message) error {
 	if len(recvs)+len(sends) < 2 || len(recvs) == 1 && len(sends) == 1 && coexist(recvs[0].Buf, sends[0].Buf) {
 		return nil
 	}
-	l := spanPool.Get().(*spans)
+	l := newSpans(sideNames[1], sideNames[0], len(recvs)+len(sends))
 	defer l.recycle()
 	for side, messages := range [2][]Message{recvs, sends} {
 		for i := range messages {
-			l.add(sideNames[side], i, messages[i].Buf, side == 0)
+			l.add(i, messages[i].Buf, side == 0)
 		}
 	}
 	if err := l.check(); err != nil {
@@ -93,21 +115,21 @@ var sideNames = [2]string{"recvs", "sends"}
 func coexist(a, b buffer.View) bool { return a.OnHost() == b.OnHost() && !a.Overlaps(b) }
 
 // check refuses buffers in different places, and one that is written and overlaps another.
-func (l spans) check() error {
-	slices.SortFunc(l, func(a, b span) int { return cmp.Compare(a.Addr(), b.Addr()) })
+func (l *spans) check() error {
+	if l.err != nil || !slices.ContainsFunc(l.all, func(s span) bool { return s.written }) {
+		return l.err
+	}
+	slices.SortFunc(l.all, func(a, b span) int { return cmp.Compare(a.from, b.from) })
 	var read, written span // of those so far, the ones that end last
-	for _, s := range l {
-		if first := l[0]; s.OnHost() != first.OnHost() {
-			return fmt.Errorf("%v is on %s, but %v is on %s", first, place(first.View), s, place(s.View))
-		}
+	for _, s := range l.all {
 		switch {
-		case s.Overlaps(written.View):
-			return fmt.Errorf("%v and %v overlap", written, s)
-		case s.written && s.Overlaps(read.View):
-			return fmt.Errorf("%v and %v overlap", read, s)
+		case s.from < written.to:
+			return fmt.Errorf("%s and %s overlap", l.name(written), l.name(s))
+		case s.written && s.from < read.to:
+			return fmt.Errorf("%s and %s overlap", l.name(read), l.name(s))
 		case s.written:
 			written = s
-		case s.Addr()+uintptr(s.Size()) > read.Addr()+uintptr(read.Size()):
+		case s.to > read.to:
 			read = s
 		}
 	}
