@@ -75,33 +75,33 @@ func complete(command *kong.Node, before []string, word string) []string {
 		}
 	}
 
-	var offers []string
+	var candidates []string
 	switch {
 	case awaited != nil:
-		offers = choices(command, awaited)
+		candidates = choices(command, awaited)
 	case strings.HasPrefix(word, "-") && !flagsOver:
 		if strings.Contains(word, "=") {
 			break
 		}
 		for _, flag := range slices.Concat(command.AllFlags(true)...) {
-			offers = append(offers, "--"+flag.Name+"\t"+flag.Help)
+			candidates = append(candidates, "--"+flag.Name+"\t"+flag.Help)
 		}
 	case arguments < len(command.Positional):
 		if command.Positional[arguments].Passthrough {
 			return []string{"programs"}
 		}
-		offers = choices(command, command.Positional[arguments])
+		candidates = choices(command, command.Positional[arguments])
 	default:
 		for _, child := range command.Children {
 			if !child.Hidden {
-				offers = append(offers, child.Name+"\t"+child.Help)
+				candidates = append(candidates, child.Name+"\t"+child.Help)
 			}
 		}
 	}
-	if len(offers) == 0 {
+	if len(candidates) == 0 {
 		return []string{"files"}
 	}
-	return append([]string{"words"}, slices.DeleteFunc(offers, func(offer string) bool { return !strings.HasPrefix(offer, word) })...)
+	return append([]string{"words"}, slices.DeleteFunc(candidates, func(c string) bool { return !strings.HasPrefix(c, word) })...)
 }
 
 // flagWithValue returns the flag that word names, if its value is the next word.

@@ -290,16 +290,16 @@ func (f *copyFlag) Decode(ctx *kong.DecodeContext) error {
 
 // agentCommand is what tutti run starts on each host.
 type agentCommand struct {
-	Speaks  *int `help:"Only check that this build speaks the given protocol."`
-	Guarded bool `help:"Be the agent, and not its guard."`
+	Speaks *int `help:"Only check that this build speaks the given protocol."`
+	Child  bool `help:"Be the agent, and not its watchdog."`
 }
 
 func (c *agentCommand) Run() error {
 	switch {
-	case c.Guarded:
+	case c.Child:
 		agent.Serve()
 	case c.Speaks == nil:
-		return agent.Guard("agent", "--guarded")
+		return agent.Watchdog("agent", "--child")
 	case *c.Speaks != agent.Protocol:
 		return fmt.Errorf("this agent speaks protocol %d", agent.Protocol)
 	}

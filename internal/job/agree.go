@@ -22,12 +22,12 @@ const (
 // An agreement is kept from the first word of it until a call has returned its decision and no peer can
 // ask for that any more. One that found no quorum is kept for good, for the calls that may yet come.
 type agreement struct {
-	id       uint64
-	core     *consensus.Agreement // nil until this rank calls
-	ranks    []int
-	members  map[int]int // by rank: its place in ranks
-	early    []message   // what came before the call
-	returned bool        // a call has returned the decision
+	id         uint64
+	core       *consensus.Agreement // nil until this rank calls
+	ranks      []int
+	members    map[int]int // by rank: its place in ranks
+	unexpected []message   // what came before the call
+	returned   bool        // a call has returned the decision
 }
 
 type message struct {
@@ -140,7 +140,7 @@ func (j *Job) agreement(id uint64) *agreement {
 
 // prune drops a if nobody needs it.
 func (j *Job) prune(a *agreement) {
-	if a.core == nil && len(a.early) == 0 || a.returned && a.core.Settled() {
+	if a.core == nil && len(a.unexpected) == 0 || a.returned && a.core.Settled() {
 		delete(j.agreements, a.id)
 	}
 }
@@ -154,10 +154,10 @@ func (j *Job) begin(a *agreement, ranks []int, vote uint64) {
 	a.core = consensus.Start(a.members[j.Rank()], vote, status, func(to int, m consensus.Message) {
 		j.sendConsensus(a.ranks[to], a.id, m)
 	})
-	for _, v := range a.early {
+	for _, v := range a.unexpected {
 		a.receive(v)
 	}
-	a.early = nil
+	a.unexpected = nil
 	j.watchCandidates(a, firstCandidates)
 }
 
@@ -203,7 +203,7 @@ func (j *Job) reconsider(rank int) {
 		if member, ok := a.members[rank]; ok {
 			a.core.Gone(member, j.statusOf(rank))
 		}
-		a.early = slices.DeleteFunc(a.early, func(v message) bool { return v.from == rank })
+		a.unexpected = slices.DeleteFunc(a.unexpected, func(v message) bool { return v.from == rank })
 		j.prune(a)
 	}
 }
@@ -235,8 +235,8 @@ func (j *Job) receiveConsensus(from int, msg []byte) error {
 	} else if reply, keep := consensus.Answer(v.Message); reply != nil {
 		j.sendConsensus(from, id, *reply)
 	} else if keep {
-		if a = j.agreement(id); len(a.early) < 3*j.Size() { // a request, a promise and an outcome from each
-			a.early = append(a.early, v)
+		if a = j.agreement(id); len(a.unexpected) < 3*j.Size() { // a request, a promise and an outcome from each
+			a.unexpected = append(a.unexpected, v)
 		}
 	}
 	return nil

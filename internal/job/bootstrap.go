@@ -115,9 +115,9 @@ func (c *Config) detect() (launcher.Placement, error) {
 func (c *Config) askLauncher(ctx context.Context, found *launcher.Placement) (secret string, err error) {
 	if found.Channel != nil {
 		defer c.logWait("Join", found.Channel.Awaited)()
-		var offer string
-		if offer, err = found.Channel.Broadcast(ctx, c.offer(found.OneHost)); err == nil {
-			secret, hosts, _ := strings.Cut(offer, ",")
+		var message string
+		if message, err = found.Channel.Broadcast(ctx, c.announcement(found.OneHost)); err == nil {
+			secret, hosts, _ := strings.Cut(message, ",")
 			if found.Hosts = strings.Split(hosts, ","); hosts == "" && !found.OneHost {
 				return "", errors.New("rank 0's host has no address that other hosts can reach; check TUTTI_IFACE")
 			}
@@ -140,8 +140,8 @@ func (c *Config) askLauncher(ctx context.Context, found *launcher.Placement) (se
 	return "", fmt.Errorf("rank %d of %d does not know where rank 0 is; set TUTTI_ADDR to HOST:PORT, a free port on rank 0's host", c.Rank, c.Size)
 }
 
-// offer is what rank 0 broadcasts: a secret and its addresses, with commas between them.
-func (c *Config) offer(oneHost bool) string {
+// announcement is what rank 0 broadcasts: a secret and its addresses, with commas between them.
+func (c *Config) announcement(oneHost bool) string {
 	parts := []string{rand.Text()}
 	if c.Rank == 0 && !oneHost {
 		ips, _ := address.Local(c.iface, netip.Addr{}) // with none, all ranks say so
@@ -160,7 +160,7 @@ func (c *Config) derive(found launcher.Placement, name string) bootstrap {
 		p.ports = c.ports.Derive(name, derivedWithin)
 	}
 	hosts := found.Hosts
-	if found.OneHost || !found.ManyHosts && len(hosts) == 1 && loopbackOf(hosts[0]).IsValid() {
+	if found.OneHost || !found.ManyHosts && len(hosts) == 1 && address.LoopbackOf(hosts[0]).IsValid() {
 		p.bind = address.Loopback()
 		hosts, found.Nodes = []string{p.bind.String()}, nil
 	}
@@ -177,24 +177,21 @@ func (c *Config) derive(found launcher.Placement, name string) bootstrap {
 
 // parseAddr reads HOST:PORT, or several of them that differ in the host.
 func parseAddr(list string) (bootstrap, error) {
-	p := bootstrap{requested: true}
-	items := strings.Split(list, ",")
-	for _, item := range items {
-		host, text, err := net.SplitHostPort(strings.TrimSpace(item))
-		port, badPort := strconv.ParseUint(text, 10, 16)
-		if err != nil || badPort != nil || port == 0 || host == "" || len(host) > maxName || strings.ContainsAny(host, "@/ ") ||
-			len(items) > 2*address.Max || p.ports != nil && p.ports[0] != int(port) {
-			return bootstrap{}, fmt.Errorf("TUTTI_ADDR=%.80q: write rank 0's host and a port, such as node1:29400, 10.0.0.1:29400 or [fd00::1]:29400", list)
-		}
-		if ip := loopbackOf(host); ip.IsValid() && len(items) == 1 {
-			p.bind, host = ip, ip.String()
-		}
-		p.ports, p.targets = []int{int(port)}, append(p.targets, net.JoinHostPort(host, text))
+	hosts, port, ok := address.SplitList(list)
+	if !ok {
+		return bootstrap{}, fmt.Errorf("TUTTI_ADDR=%.80q: write rank 0's host and a port, such as node1:29400, 10.0.0.1:29400 or [fd00::1]:29400", list)
+	}
+	p := bootstrap{requested: true, ports: []int{port}}
+	if ip := address.LoopbackOf(hosts[0]); ip.IsValid() && len(hosts) == 1 {
+		p.bind, hosts[0] = ip, ip.String()
+	}
+	for _, host := range hosts {
+		p.targets = append(p.targets, net.JoinHostPort(host, strconv.Itoa(port)))
 	}
 	return p, nil
 }
 
-var errJoinForm = fmt.Errorf("write a member's host and the job's port, such as node2:29400, or up to %d with commas between them", 2*address.Max)
+var errJoinForm = fmt.Errorf("write a member's host and the job's port, such as node2:29400, or up to %d with commas between them", address.MaxHosts)
 
 // parseJoin reads the addresses of members.
 func parseJoin(list string) (bootstrap, error) {
@@ -203,16 +200,4 @@ func parseJoin(list string) (bootstrap, error) {
 		err = fmt.Errorf("TUTTI_JOIN=%.80q: %w", list, errJoinForm)
 	}
 	return p, err
-}
-
-// loopbackOf returns the loopback address that host spells out, or zero. Any other name may lead to
-// loopback here and yet to this host elsewhere.
-func loopbackOf(host string) netip.Addr {
-	if strings.EqualFold(host, "localhost") {
-		return address.Loopback()
-	}
-	if ip, err := netip.ParseAddr(host); err == nil && ip.IsLoopback() {
-		return ip
-	}
-	return netip.Addr{}
 }

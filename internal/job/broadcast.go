@@ -52,7 +52,7 @@ func (j *Job) forward(from *peer, frame []byte) {
 	}
 	for _, p := range j.peers {
 		if p != from && p.attached > 0 && !j.ignores(p.rank) {
-			p.post(frame)
+			p.enqueue(frame)
 		}
 	}
 }

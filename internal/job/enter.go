@@ -59,7 +59,7 @@ func tryToEnter(ctx context.Context, cfg Config, boot bootstrap, spent *attempts
 	}
 
 	defer outside.waitInJoin(func() string { return "the members of the job to call Grow" })()
-	s := openSponsor(ctx, outside, found)
+	s := openContact(ctx, outside, found)
 	defer s.close()
 	msg := s.next()
 	if msg == nil {
@@ -92,8 +92,8 @@ func tryToEnter(ctx context.Context, cfg Config, boot bootstrap, spent *attempts
 	return nil, s.failure()
 }
 
-// A sponsor is the member at which a newcomer waits.
-type sponsor struct {
+// A contact is the member at which a newcomer waits.
+type contact struct {
 	caller    context.Context
 	connected context.Context // ends when the member goes, falls silent or refuses, or with caller
 	hangUp    context.CancelCauseFunc
@@ -101,8 +101,8 @@ type sponsor struct {
 	running   sync.WaitGroup
 }
 
-func openSponsor(ctx context.Context, outside *Job, found address.Found) *sponsor {
-	s := &sponsor{caller: ctx, messages: make(chan []byte, 2)}
+func openContact(ctx context.Context, outside *Job, found address.Found) *contact {
+	s := &contact{caller: ctx, messages: make(chan []byte, 2)}
 	s.connected, s.hangUp = context.WithCancelCause(ctx)
 	frames, timeout := wire.NewConn(found.Conn), outside.cfg.Timeout
 	frames.Send(outside.registration(0).encode())
@@ -139,7 +139,7 @@ func openSponsor(ctx context.Context, outside *Job, found address.Found) *sponso
 }
 
 // next returns the member's next message, or nil if there will be none.
-func (s *sponsor) next() []byte {
+func (s *contact) next() []byte {
 	select {
 	case msg := <-s.messages:
 		return msg
@@ -152,7 +152,7 @@ func (s *sponsor) next() []byte {
 }
 
 // failure returns why this process should not try again, or nil.
-func (s *sponsor) failure() error {
+func (s *contact) failure() error {
 	if err := s.caller.Err(); err != nil {
 		return fmt.Errorf("this newcomer gave up waiting for the members to call Grow: %w", err)
 	}
@@ -162,7 +162,7 @@ func (s *sponsor) failure() error {
 	return nil
 }
 
-func (s *sponsor) close() {
+func (s *contact) close() {
 	s.hangUp(nil)
 	s.running.Wait()
 }

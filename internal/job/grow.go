@@ -36,8 +36,8 @@ func (j *Job) census() status.Census {
 	return status.Census{Epoch: j.epoch.number, Members: live, Joins: j.epoch.nextID - j.epoch.founders, Losses: j.epoch.nextID - live}
 }
 
-// A venue is where one attempt at an epoch meets.
-type venue struct {
+// An endpoint is where one attempt at an epoch meets.
+type endpoint struct {
 	name  string // drawn for the attempt, so that one who is late for it gets into no other
 	addrs []netip.AddrPort
 }
@@ -45,27 +45,27 @@ type venue struct {
 // MaxVenue is the length of the longest that [Growth.Host] returns.
 const MaxVenue = 512
 
-func (v venue) appendTo(m wire.Message) wire.Message {
+func (v endpoint) appendTo(m wire.Message) wire.Message {
 	return appendAddrs(m.Text(v.name, maxName), v.addrs)
 }
-func readVenue(r *wire.Reader) venue { return venue{r.Text(maxName), readAddrs(r)} }
+func readEndpoint(r *wire.Reader) endpoint { return endpoint{r.Text(maxName), readAddrs(r)} }
 
 // An invitation gives a process its place in an epoch.
 type invitation struct {
-	venue
+	endpoint
 	epoch
 	rank, size, id int
 	loopback       bool // the job admits only processes of its own host
 }
 
 func (i invitation) encode() []byte {
-	m := i.venue.appendTo(wire.Message{msgInvite}).Bytes(i.job[:]).Int(i.number).Int(i.founders).Int(i.nextID)
+	m := i.endpoint.appendTo(wire.Message{msgInvite}).Bytes(i.job[:]).Int(i.number).Int(i.founders).Int(i.nextID)
 	return m.Int(i.rank).Int(i.size).Int(i.id).Bool(i.loopback)
 }
 
 func parseInvitation(msg []byte) (i invitation, err error) {
 	r := wire.NewReader(msg[1:])
-	i.venue = readVenue(r)
+	i.endpoint = readEndpoint(r)
 	copy(i.job[:], r.Bytes(len(i.job)))
 	i.number, i.founders, i.nextID = r.Int(math.MaxInt), r.Int(MaxSize), r.Int(math.MaxInt)
 	i.rank, i.size, i.id, i.loopback = r.Int(MaxSize-1), r.Int(MaxSize), r.Int(math.MaxInt), r.Bool()
@@ -75,7 +75,7 @@ func parseInvitation(msg []byte) (i invitation, err error) {
 	return i, r.End()
 }
 
-// follow meets the others that were invited, as in a first Join. key is the job's, and listener the venue's on rank 0.
+// follow meets the others that were invited, as in a first Join. key is the job's, and listener the endpoint's on rank 0.
 func (i invitation) follow(ctx context.Context, cfg Config, key *handshake.Key, listener net.Listener) (_ *Job, err error) {
 	cfg.Rank, cfg.Size, cfg.Listener = i.rank, i.size, listener
 	j := newJob(cfg)
@@ -95,7 +95,7 @@ func (i invitation) follow(ctx context.Context, cfg Config, key *handshake.Key, 
 	return j, nil
 }
 
-// A Growth is one member's part in an attempt at the next epoch. The caller carries the venue from the first member to
+// A Growth is one member's part in an attempt at the next epoch. The caller carries the endpoint from the first member to
 // the others, and has them decide together whether to [Growth.Commit]. Close must follow in any case.
 type Growth struct {
 	job       *Job
@@ -119,7 +119,7 @@ func (j *Job) NewGrowth() Growth {
 // Newcomers returns how many this member brings.
 func (g *Growth) Newcomers() int { return len(g.newcomers) }
 
-// Host opens the rendezvous, and returns its venue. It is for the first member.
+// Host opens the rendezvous, and returns its endpoint. It is for the first member.
 func (g *Growth) Host() (_ []byte, err error) {
 	cfg, bind := g.job.cfg, g.admission.bind
 	if g.listener, err = cfg.ports.Listen(bind); err != nil {
@@ -134,7 +134,7 @@ func (g *Growth) Host() (_ []byte, err error) {
 		ips, _ = address.Local(cfg.iface, proven) // with none, loopback may still do
 		ips = append(ips[:min(len(ips), address.Max-1)], address.Loopback())
 	}
-	v := venue{name: rand.Text()}
+	v := endpoint{name: rand.Text()}
 	for _, ip := range ips {
 		v.addrs = append(v.addrs, netip.AddrPortFrom(ip, address.Of(g.listener.Addr()).Port()))
 	}
@@ -143,7 +143,7 @@ func (g *Growth) Host() (_ []byte, err error) {
 
 // Meet invites this member's newcomers, and returns when the epoch has formed. counts has how many each member brings,
 // and rank is this one's place in it.
-func (g *Growth) Meet(ctx context.Context, venue []byte, counts []int, rank int) (err error) {
+func (g *Growth) Meet(ctx context.Context, endpoint []byte, counts []int, rank int) (err error) {
 	members, before, all := len(counts), 0, 0
 	for i, n := range counts {
 		if all += n; i < rank {
@@ -154,7 +154,7 @@ func (g *Growth) Meet(ctx context.Context, venue []byte, counts []int, rank int)
 		return fmt.Errorf("a job has 1 to %d ranks, not %d", MaxSize, members+all)
 	}
 	j := g.job
-	own := invitation{readVenue(wire.NewReader(venue)), j.epoch, rank, members + all, j.id, g.admission.bind.IsValid()}
+	own := invitation{readEndpoint(wire.NewReader(endpoint)), j.epoch, rank, members + all, j.id, g.admission.bind.IsValid()}
 	own.number++
 	own.nextID += all
 

@@ -117,8 +117,8 @@ func (j *Job) noteStarved(rank int) {
 
 func (j *Job) isStarved(rank int) bool { return j.ticks < j.starved[j.entries[rank].machine] }
 
-// excused reports whether this tick is not to be held against p, since it is short of processors.
-func (j *Job) excused(p *peer) bool {
+// skipsTick reports whether this tick is not to be held against p, since it is short of processors.
+func (j *Job) skipsTick(p *peer) bool {
 	if !j.sameMachine(p.rank) {
 		return j.isStarved(p.rank) && j.ticks%starvedPatience != 0
 	}
@@ -143,12 +143,12 @@ func (j *Job) pidOf(p *peer) int {
 
 func (j *Job) examine(p *peer) {
 	stuck := !j.sameMachine(p.rank) && len(p.links) > 0 && !slices.ContainsFunc(p.links, func(l *link) bool { return !backingOff(l.Socket()) })
-	excused := j.excused(p)
-	if stuck || !j.sameMachine(p.rank) && !excused && j.overdue(p.silence*3/2, p.rank) {
+	skipsTick := j.skipsTick(p)
+	if stuck || !j.sameMachine(p.rank) && !skipsTick && j.overdue(p.silence*3/2, p.rank) {
 		j.startDial(p, true)
 	}
 	// Until all have joined, a rank may lack the table. The rendezvous watches it then.
-	if excused || !j.joined && len(p.links) > 0 {
+	if skipsTick || !j.joined && len(p.links) > 0 {
 		return
 	}
 	// With all cores busy, the goroutine that reads may run much later than this one.

@@ -117,11 +117,11 @@ func (j *Job) send(rank int, frame []byte) {
 		return
 	}
 	j.watch(rank)
-	j.peers[rank].post(frame)
+	j.peers[rank].enqueue(frame)
 }
 
-// post numbers a message, and sends it on all links that there are or will be.
-func (p *peer) post(frame []byte) {
+// enqueue numbers a message, and sends it on all links that there are or will be.
+func (p *peer) enqueue(frame []byte) {
 	frame = append(wire.Message{msgNumbered}.Uint64(p.acked+uint64(len(p.unacked))), frame...)
 	p.unacked = append(p.unacked, frame)
 	for _, l := range p.links {
@@ -164,7 +164,7 @@ func (j *Job) attach(p *peer, conn net.Conn, dialled bool) {
 	}
 	if p.attached++; p.attached == 1 {
 		for _, frame := range j.recentBroadcasts {
-			p.post(frame)
+			p.enqueue(frame)
 		}
 	}
 	if j.leaving {

@@ -93,7 +93,7 @@ func openRendezvous(ctx context.Context, j *Job, listener net.Listener, own net.
 }
 
 // fail ends Join on all ranks, unless it has ended.
-func (r *rendezvous) fail(err error) { r.post(event{err: err}) }
+func (r *rendezvous) fail(err error) { r.enqueue(event{err: err}) }
 
 // close waits for the end of the rendezvous. err is how rank 0's own Join ended.
 func (r *rendezvous) close(err error) {
@@ -104,7 +104,7 @@ func (r *rendezvous) close(err error) {
 	r.listener.Wait()
 }
 
-func (r *rendezvous) post(e event) {
+func (r *rendezvous) enqueue(e event) {
 	select {
 	case r.events <- e:
 	case <-r.over.Done():
@@ -113,12 +113,12 @@ func (r *rendezvous) post(e event) {
 
 func (r *rendezvous) admit(v *handshake.Incoming) {
 	var caller hello
-	welcome := false
+	admitted := false
 	conn, err := v.Shake(func(greeting []byte) []byte {
 		answer := hello{version: wireVersion, purpose: notMe, session: r.session}
 		var bad error
 		if caller, bad = parseHello(greeting); bad == nil && caller.purpose == forJoin && caller.session != r.session {
-			answer.purpose, welcome = forJoin, true
+			answer.purpose, admitted = forJoin, true
 		}
 		return answer.encode()
 	})
@@ -127,9 +127,9 @@ func (r *rendezvous) admit(v *handshake.Incoming) {
 			r.cfg.Log.Warn("tutti: refused a process with another token; if it belongs to this job, set TUTTI_TOKEN to one secret for all ranks", "from", host)
 		}
 	}
-	if mismatch := r.disagreement(caller, err); welcome && mismatch != nil {
-		r.post(event{from: &clientConn{rank: caller.from}, err: mismatch})
-	} else if welcome && err == nil {
+	if mismatch := r.disagreement(caller, err); admitted && mismatch != nil {
+		r.enqueue(event{from: &clientConn{rank: caller.from}, err: mismatch})
+	} else if admitted && err == nil {
 		r.read(caller.from, conn)
 	}
 	v.Socket.Close()
@@ -144,12 +144,12 @@ func (r *rendezvous) read(rank int, conn net.Conn) {
 		msg, err := a.frames.Receive(maxFrame)
 		if err != nil {
 			if registered {
-				r.post(event{from: a})
+				r.enqueue(event{from: a})
 			}
 			return
 		}
 		if registered = registered || msg[0] == msgRegister; registered {
-			r.post(event{from: a, msg: msg})
+			r.enqueue(event{from: a, msg: msg})
 		}
 	}
 }

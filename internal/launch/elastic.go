@@ -6,11 +6,8 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
-	"net"
-	"net/netip"
 	"os"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/tutti/tutti/internal/job"
@@ -19,12 +16,8 @@ import (
 	"github.com/tutti/tutti/internal/launch/agent"
 )
 
-const (
-	// portTries is how many ports are tried for one that is free on all hosts.
-	portTries = 16
-	// maxContacts is how many hosts TUTTI_JOIN may name.
-	maxContacts = 2 * address.Max
-)
+// portTries is how many ports are tried for one that is free on all hosts.
+const portTries = 16
 
 // Elastic makes a job go on without the ranks that it loses, and replace them.
 type Elastic struct {
@@ -66,42 +59,15 @@ func (l *launcher) checkElastic() error {
 
 // parseJoin returns the rendezvous of a running job.
 func parseJoin(list string) (r rendezvous, err error) {
-	hosts, port, err := splitAddresses(list)
-	if r.port, _ = strconv.Atoi(port); err != nil || r.port < 1 || r.port > 65535 {
+	hosts, port, ok := address.SplitList(list)
+	if !ok {
 		return r, fmt.Errorf("--join %.80q: write a member's host and the job's port, as the first tutti run has printed them, "+
-			"such as node1:29400 or [fd00::1]:29400; up to %d, with commas between them, may differ in the host", list, maxContacts)
+			"such as node1:29400 or [fd00::1]:29400; up to %d, with commas between them, may differ in the host", list, address.MaxHosts)
 	}
-	r.host, r.others, r.masterPort = hosts[0], hosts[1:], r.port%65535+1
-	return r, nil
+	return rendezvous{hosts[0], hosts[1:], port, port%65535 + 1}, nil
 }
 
-// splitAddresses reads HOST:PORT, or several of them that differ in the host.
-func splitAddresses(list string) (hosts []string, port string, err error) {
-	for item := range strings.SplitSeq(list, ",") {
-		host, own, err := net.SplitHostPort(strings.TrimSpace(item))
-		if err != nil || host == "" || strings.ContainsAny(host, "@/ ") || hosts != nil && own != port || len(hosts) == maxContacts {
-			return nil, "", errors.New("not a list of addresses with one port")
-		}
-		hosts, port = append(hosts, host), own
-	}
-	return hosts, port, nil
-}
-
-// joinAddresses is the reverse of splitAddresses. It leaves out hosts that come again, and those that do not fit.
-func joinAddresses(hosts []string, port int) string {
-	var list []string
-	for _, host := range hosts {
-		if item := net.JoinHostPort(host, strconv.Itoa(port)); len(list) < maxContacts && !slices.Contains(list, item) {
-			list = append(list, item)
-		}
-	}
-	return strings.Join(list, ",")
-}
-
-func isLoopback(host string) bool {
-	ip, _ := netip.ParseAddr(host)
-	return ip.IsLoopback() || strings.EqualFold(host, "localhost")
-}
+func isLoopback(host string) bool { return address.LoopbackOf(host).IsValid() }
 
 // meetElastic completes where each host finds an elastic job, and settles the job's token.
 func (l *launcher) meetElastic(nodes []*node, meeting []rendezvous) (err error) {
@@ -114,7 +80,7 @@ func (l *launcher) meetElastic(nodes []*node, meeting []rendezvous) (err error) 
 	for i, n := range nodes {
 		// With one loopback address alone, members would listen nowhere else.
 		if meeting[i].port = port; isLoopback(meeting[i].host) && l.Share == nil {
-			meeting[i].others = append(slices.Clip(meeting[i].others), n.ready.Offer.Addresses[0])
+			meeting[i].others = append(slices.Clip(meeting[i].others), n.ready.Endpoint.Addresses[0])
 		}
 	}
 	return l.chooseToken(port)
@@ -172,8 +138,8 @@ func (l *launcher) chooseToken(port int) error {
 	return nil
 }
 
-// invitation tells the user how to add ranks to the job.
-func (l *launcher) invitation(r rendezvous) string {
+// joinHint tells the user how to add ranks to the job.
+func (l *launcher) joinHint(r rendezvous) string {
 	if l.private != nil {
 		return fmt.Sprintf("no hosts can be added to this job, as TUTTI_TOKEN is not set and %v", l.private)
 	}
@@ -185,7 +151,7 @@ func (l *launcher) invitation(r rendezvous) string {
 	if strings.TrimSpace(os.Getenv("TUTTI_TOKEN")) != "" {
 		needs = "with this TUTTI_TOKEN"
 	}
-	contact := joinAddresses(hosts[:1], r.port)
+	contact := address.JoinList(hosts[:1], r.port)
 	if strings.HasPrefix(contact, "[") { // a pattern, to a shell
 		contact = quote(contact)
 	}

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/tutti/tutti/internal/job"
+	"github.com/tutti/tutti/internal/job/address"
 	detect "github.com/tutti/tutti/internal/job/launcher"
 	"github.com/tutti/tutti/internal/launch/agent"
 )
@@ -94,7 +95,7 @@ func (l *launcher) attemptVariables() []string {
 		env = append(env, "TUTTI_ELASTIC="+strconv.Itoa(l.Elastic.Min), "TUTTI_JOIN")
 	}
 	if l.joins() {
-		env = append(env, "TUTTI_JOIN="+joinAddresses(l.shared.hosts(), l.shared.port))
+		env = append(env, "TUTTI_JOIN="+address.JoinList(l.shared.hosts(), l.shared.port))
 	}
 	if l.Debug != nil {
 		env = append(env, "TUTTI_TIMEOUT=off")
@@ -122,7 +123,7 @@ func (r rendezvous) hosts() []string { return append([]string{r.host}, r.others.
 // variables say where ranks meet, and whether they find PyTorch's store there.
 func (r rendezvous) variables(store bool) []string {
 	master := strconv.Itoa(r.masterPort)
-	env := []string{"TUTTI_ADDR=" + joinAddresses(r.hosts(), r.port), "MASTER_ADDR=" + r.host, "MASTER_PORT=" + master}
+	env := []string{"TUTTI_ADDR=" + address.JoinList(r.hosts(), r.port), "MASTER_ADDR=" + r.host, "MASTER_PORT=" + master}
 	if store {
 		return append(env, "TORCHELASTIC_USE_AGENT_STORE=True", "TUTTI_STORE_PORT="+master)
 	}
@@ -133,26 +134,24 @@ func (r rendezvous) variables(store bool) []string {
 // PyTorch's. A port that is given for only one of tutti and PyTorch puts the other next to it.
 func sharedRendezvous(addr string) (r rendezvous, err error) {
 	master := func(name string) string { return cmp.Or(os.Getenv("PET_"+name), os.Getenv(name)) }
-	addr = cmp.Or(addr, os.Getenv("TUTTI_ADDR"))
-	hosts, port, masterPort := []string{master("MASTER_ADDR")}, "", master("MASTER_PORT")
-	if addr != "" {
-		hosts, port, err = splitAddresses(addr)
+	masterPort := master("MASTER_PORT")
+	hosts, ok := []string{master("MASTER_ADDR")}, masterPort != ""
+	if addr = cmp.Or(addr, os.Getenv("TUTTI_ADDR")); addr != "" {
+		if hosts, r.port, ok = address.SplitList(addr); !ok || r.port == 65535 {
+			return r, fmt.Errorf("the rendezvous is %.80q; write HOST:PORT, with a free port of node 0, which must be 1 to 65534", addr)
+		}
 	}
-	if err != nil || hosts[0] == "" || port == "" && masterPort == "" {
+	if !ok || hosts[0] == "" {
 		return r, errors.New("--nodes needs the place where ranks meet; add --addr HOST:PORT, with a free port of node 0")
 	}
-	parse := func(text string) int {
-		n, bad := strconv.Atoi(text)
-		if text != "" && (bad != nil || n < 1 || n > 65534) {
-			err = fmt.Errorf("the rendezvous has the port %q, which must be 1 to 65534", text)
-		}
-		return n
+	r.host, r.others = hosts[0], hosts[1:]
+	if r.masterPort, err = strconv.Atoi(masterPort); masterPort != "" && (err != nil || r.masterPort < 1 || r.masterPort > 65534) {
+		return r, fmt.Errorf("the rendezvous has the port %q, which must be 1 to 65534", masterPort)
 	}
-	r = rendezvous{hosts[0], hosts[1:], parse(port), parse(masterPort)}
 	if r.port == 0 {
 		r.port = r.masterPort + 1
 	} else if r.masterPort == 0 || r.masterPort == r.port {
 		r.masterPort = r.port + 1
 	}
-	return r, err
+	return r, nil
 }

@@ -77,8 +77,8 @@ type input struct {
 
 func newInput() *input { return &input{chunks: make(chan []byte)} }
 
-// forward sends the input to an agent. It waits for each piece to be taken, so orders never queue behind it.
-func (in *input) forward(ctx context.Context, conn *agent.Conn, taken <-chan struct{}) {
+// forward sends the input to an agent. It waits for each piece to be acknowledged, so orders never queue behind it.
+func (in *input) forward(ctx context.Context, conn *agent.Conn, acks <-chan struct{}) {
 	in.start.Do(func() { go in.read() })
 	for {
 		select {
@@ -90,7 +90,7 @@ func (in *input) forward(ctx context.Context, conn *agent.Conn, taken <-chan str
 			return
 		}
 		select {
-		case <-taken:
+		case <-acks:
 		case <-ctx.Done():
 			return
 		}

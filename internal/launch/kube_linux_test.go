@@ -266,9 +266,9 @@ func TestKubernetes(t *testing.T) {
 	})
 	t.Run("one failed pod ends the job", func(t *testing.T) {
 		k.t = t
-		pods := k.submit("doomed", 2, "-n", "2", "--name", "doomed", "--image", "example", "--", "sum")
+		pods := k.submit("failing", 2, "-n", "2", "--name", "failing", "--image", "example", "--", "sum")
 		k.kubectl("patch", "pod", pods[1].Metadata.Name, "--subresource=status", "-p", `{"status": {"phase": "Failed"}}`).exits(0)
-		k.kubectl("wait", "--timeout=1m", "--for=condition=FailureTarget", "job/doomed").exits(0)
+		k.kubectl("wait", "--timeout=1m", "--for=condition=FailureTarget", "job/failing").exits(0)
 		k.kubectl("wait", "--timeout=1m", "--for=delete", "pod/"+pods[0].Metadata.Name).exits(0)
 	})
 	t.Run("an elastic job replaces single pods", func(t *testing.T) {

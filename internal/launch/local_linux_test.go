@@ -259,7 +259,7 @@ func TestKilledLauncherLeavesNothing(t *testing.T) {
 }
 
 func TestKilledAgentLeavesNothing(t *testing.T) {
-	for _, victim := range []string{"$PPID", "$(cut -d' ' -f4 /proc/$PPID/stat)"} { // the agent, and its guard
+	for _, victim := range []string{"$PPID", "$(cut -d' ' -f4 /proc/$PPID/stat)"} { // the agent, and its watchdog
 		r := script(t, "-n 1", "echo "+victim+"; "+brood).start()
 		pid, err := strconv.Atoi(r.read(1)[0])
 		must(t, err)

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/tutti/tutti/internal/job"
+	"github.com/tutti/tutti/internal/job/address"
 	"github.com/tutti/tutti/internal/job/status"
 	"github.com/tutti/tutti/internal/launch/agent"
 )
@@ -39,7 +40,7 @@ func (s *slot) identity() identity { return identity{s.host.ready.Host, s.Pid} }
 func (e *replacer) poll() {
 	for _, h := range e.hosts {
 		interval := idlePollTime
-		if !e.deserted.IsZero() || slices.ContainsFunc(h.slots, func(s *slot) bool { return !s.rank.ended && s.admitted.IsZero() }) {
+		if !e.noMembers.IsZero() || slices.ContainsFunc(h.slots, func(s *slot) bool { return !s.rank.ended && s.admitted.IsZero() }) {
 			interval = pollTime / 2 // less than the ticks', which are not exact
 		}
 		if !h.down && !h.polled && (h.stale || time.Since(h.polledAt) >= interval) {
@@ -52,12 +53,12 @@ func (e *replacer) poll() {
 // note takes a host's report in.
 func (e *replacer) note(h *host, report agent.Report) {
 	h.polled, h.view = false, report.View
-	for _, standing := range report.Ranks {
-		if s := h.slots[slices.Index(h.ranks, standing.Rank)]; standing.Restart == s.restarts {
-			if standing.State != agent.Member {
-				standing.Epoch = s.Epoch
+	for _, state := range report.Ranks {
+		if s := h.slots[slices.Index(h.ranks, state.Rank)]; state.Restart == s.restarts {
+			if state.State != agent.Member {
+				state.Epoch = s.Epoch
 			}
-			if s.Standing, s.seen = standing, h.polledAt; s.rank.ended {
+			if s.MemberState, s.seen = state, h.polledAt; s.rank.ended {
 				e.ended[s.identity()] = s.due.IsZero() && s.loss == nil
 			}
 		}
@@ -117,7 +118,7 @@ func (e *replacer) chooseView() {
 // form notes that the job has formed.
 func (e *replacer) form() {
 	if e.formed = true; e.founds() {
-		e.console.say("%s", e.invitation(e.hosts[0].meeting))
+		e.console.say("%s", e.joinHint(e.hosts[0].meeting))
 	}
 	for _, s := range e.slots {
 		if e.founds() && s.restarts == 0 && !s.rank.ended { // it could not have without them
@@ -128,8 +129,8 @@ func (e *replacer) form() {
 	}
 }
 
-// bury notes that a slot's process has ended.
-func (e *replacer) bury(s *slot, well bool) {
+// noteExit notes that a slot's process has ended.
+func (e *replacer) noteExit(s *slot, well bool) {
 	s.rank.ended, s.frozen, e.ended[s.identity()] = true, false, well
 	s.host.stale = true
 }
@@ -209,7 +210,7 @@ func (e *replacer) exclusion(s *slot) (why string, overtaken bool) {
 func (e *replacer) contacts(home *host) string {
 	var likely, rest [][]string
 	for _, h := range e.hosts {
-		addresses := h.ready.Offer.Addresses
+		addresses := h.ready.Endpoint.Addresses
 		if loopback := len(addresses) - 1; h == home {
 			addresses = addresses[loopback:]
 		} else {
@@ -228,12 +229,12 @@ func (e *replacer) contacts(home *host) string {
 		rest = append(rest, home.meeting.hosts())
 	}
 	var hosts []string
-	for i := range maxContacts {
+	for i := range address.MaxHosts {
 		for _, addresses := range slices.Concat(likely, rest) {
 			if i < len(addresses) {
 				hosts = append(hosts, addresses[i])
 			}
 		}
 	}
-	return joinAddresses(hosts, home.meeting.port)
+	return address.JoinList(hosts, home.meeting.port)
 }

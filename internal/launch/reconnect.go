@@ -38,7 +38,7 @@ type returned struct{}
 // lose deals with a host whose agent is gone, and begins to try it again.
 func (e *replacer) lose(h *host, cause error) {
 	h.down, h.polled, h.view = true, false, nil
-	over := e.dismissed || !e.stopped.IsZero()
+	over := e.shutDown || !e.stopped.IsZero()
 	f := hostFailure(h.place, cause)
 	if refusal, ok := cause.(agent.Failure); ok {
 		f.what, f.status = e.onHost(h.node, refusal).Error(), refusal.Status
@@ -46,7 +46,7 @@ func (e *replacer) lose(h *host, cause error) {
 	}
 	for _, s := range h.slots {
 		if !s.rank.ended {
-			if e.bury(s, false); !over {
+			if e.noteExit(s, false); !over {
 				e.record(s, f, true)
 				s.failures, s.due = 0, time.Now() // the host has a back-off of its own
 			}
@@ -55,7 +55,7 @@ func (e *replacer) lose(h *host, cause error) {
 	if over {
 		return
 	}
-	if e.doomed = e.doomed || !e.formed; e.open() {
+	if e.aborted = e.aborted || !e.formed; e.open() {
 		e.console.say("%s; trying it again", f.what)
 	}
 	if time.Since(h.upSince) >= provenTime {
@@ -120,8 +120,8 @@ func (e *replacer) tryHost(p place) (*node, error) {
 	return n, err
 }
 
-// welcome takes a host's new node into the job. Its ranks are due already.
-func (e *replacer) welcome(h *host, n *node) {
+// reattach takes a host's new node into the job. Its ranks are due already.
+func (e *replacer) reattach(h *host, n *node) {
 	if e.ctx.Err() != nil {
 		go n.close()
 		return

@@ -42,10 +42,10 @@ type replacer struct {
 
 	finishedAt time.Time // when a rank last exited with 0, unless the job has grown since
 	latest     *failure  // unless all ranks are members again
-	doomed     bool      // something has failed that the first Join cannot do without
+	aborted    bool      // something has failed that the first Join cannot do without
 
 	// Since when: too few members have lived, none has, and this launcher has had no way to see any.
-	short, deserted, blind stopwatch
+	short, noMembers, noView stopwatch
 }
 
 // A slot is a place for one process at a time. It keeps the number of its first rank, whatever ranks its processes have.
@@ -63,7 +63,7 @@ type slot struct {
 
 // process is what is known of a slot's latest.
 type process struct {
-	agent.Standing
+	agent.MemberState
 	started, seen    time.Time // seen is when its latest report was asked for
 	admitted         time.Time // when it was first seen as a member
 	silent, excluded stopwatch
@@ -74,8 +74,8 @@ type process struct {
 // A loss is the failure of a member.
 type loss struct {
 	failure
-	at     time.Time
-	spoils bool // it exited with an error when the job was at its end, so what it had yet to do is not done
+	at    time.Time
+	fatal bool // it exited with an error when the job was at its end, so what it had yet to do is not done
 }
 
 // A stopwatch is the moment since which something has been so, or zero.
@@ -113,7 +113,7 @@ func (e *replacer) handle(ev event) bool {
 	case agent.Exit:
 		s := h.slots[slices.Index(h.ranks, m.Rank)]
 		s.Pid = cmp.Or(s.Pid, m.Pid)
-		if e.bury(s, m.Status == 0); !e.stopped.IsZero() {
+		if e.noteExit(s, m.Status == 0); !e.stopped.IsZero() {
 			return s.killed // the rest is as in any job
 		}
 		e.exited(s, m)
@@ -126,7 +126,7 @@ func (e *replacer) handle(ev event) bool {
 		}
 		e.lose(h, m)
 	case returned:
-		e.welcome(h, ev.node)
+		e.reattach(h, ev.node)
 	default:
 		return false
 	}
@@ -145,17 +145,17 @@ func (e *replacer) exited(s *slot, exit agent.Exit) {
 	f := rankFailure(exit, s.host.host.Name, s.streams(s.restarts).stderr.tail)
 	// What ends a rank from outside is no fault of the program's. A shell passes such a signal on as a status.
 	outside := exit.Status == 128+int(syscall.SIGKILL) || exit.Status == 128+int(syscall.SIGTERM) || s.killed
-	if f.struck = f.struck || outside; s.killed {
+	if f.external = f.external || outside; s.killed {
 		f.what = fmt.Sprintf("rank %d (host %s, pid %d) %s, and was killed", s.number, s.host.host.Name, exit.Pid, s.why)
 	}
 	if e.members() == 0 && s.admitted.IsZero() && !outside && e.timeout() > 0 && time.Since(s.started) >= e.timeout() && s.State == agent.Joining {
 		e.unreachable = true // it has looked for the members in vain
 	}
 	e.record(s, f, outside)
-	e.doomed = e.doomed || !e.formed && (!outside || s.due.IsZero())
+	e.aborted = e.aborted || !e.formed && (!outside || s.due.IsZero())
 
 	switch wait := time.Until(s.due).Round(firstBackOff); {
-	case !e.formed && (e.doomed || !e.joins()): // it is named once it is clear what follows
+	case !e.formed && (e.aborted || !e.joins()): // it is named once it is clear what follows
 	case e.formed && !e.open() && e.running() == 0: // the job's last line names the cause
 	case e.formed && !e.open():
 		e.console.say("%s", f.what)
@@ -173,7 +173,7 @@ func (e *replacer) record(s *slot, f failure, outside bool) {
 	now, member := time.Now(), !s.admitted.IsZero()
 	if e.latest = &f; member || !e.formed {
 		ending := !e.finishedAt.IsZero() || e.formed && !e.open()
-		s.loss = &loss{failure: f, at: now, spoils: ending && !outside}
+		s.loss = &loss{failure: f, at: now, fatal: ending && !outside}
 	}
 	// A process can be admitted and killed between two reports. Then only the job's count shows that it was, and
 	// only by the time of the next one's end.
@@ -190,7 +190,7 @@ func (e *replacer) record(s *slot, f failure, outside bool) {
 
 // decide does what the state of the job calls for. It runs after each event, and every pollTime.
 func (e *replacer) decide() {
-	if e.dismissed {
+	if e.shutDown {
 		return
 	}
 	if e.stopped.IsZero() {
@@ -200,13 +200,13 @@ func (e *replacer) decide() {
 	switch {
 	case !e.stopped.IsZero():
 		e.leave()
-		e.dismissNewcomers()
-	case !e.dismissed:
+		e.killNewcomers()
+	case !e.shutDown:
 		e.poll()
 		e.startDue()
 		return
 	}
-	if e.running() == 0 && !e.dismissed {
+	if e.running() == 0 && !e.shutDown {
 		e.end()
 	}
 }
@@ -215,10 +215,10 @@ func (e *replacer) decide() {
 func (e *replacer) judge() {
 	open, members := e.open(), e.members()
 	waits := slices.ContainsFunc(e.slots, func(s *slot) bool { return !s.rank.ended || !s.due.IsZero() && !s.host.down })
-	if e.blind.past(members == 0 && !waits, e.timeout()) {
+	if e.noView.past(members == 0 && !waits, e.timeout()) {
 		e.unreachable = true
 	}
-	e.deserted.past(!open && (e.formed || e.latest != nil), 0)
+	e.noMembers.past(!open && (e.formed || e.latest != nil), 0)
 	count := e.count()
 	switch {
 	case e.short.past(members > 0 && count < e.Elastic.Min && e.finishedAt.IsZero(), e.timeout()):
@@ -227,16 +227,16 @@ func (e *replacer) judge() {
 		e.conclude()
 	case !e.confirmed():
 	case e.formed:
-		e.dismissNewcomers()
-	case e.doomed || !e.finishedAt.IsZero() && slices.ContainsFunc(e.slots, (*slot).waiting):
+		e.killNewcomers()
+	case e.aborted || !e.finishedAt.IsZero() && slices.ContainsFunc(e.slots, (*slot).waiting):
 		e.giveUp("", e.causes())
 	}
 }
 
 // confirmed reports whether all processes that run have been seen for confirmTime without a member among them.
 func (e *replacer) confirmed() bool {
-	return !e.deserted.IsZero() && !slices.ContainsFunc(e.slots, func(s *slot) bool {
-		return !s.rank.ended && s.seen.Sub(e.deserted.Time) < confirmTime
+	return !e.noMembers.IsZero() && !slices.ContainsFunc(e.slots, func(s *slot) bool {
+		return !s.rank.ended && s.seen.Sub(e.noMembers.Time) < confirmTime
 	})
 }
 
@@ -246,7 +246,7 @@ func (e *replacer) mayRestart() bool {
 		return false
 	}
 	// Before the job has formed, a rank can take its old place only while others still wait for it.
-	return e.open() || !e.formed && !e.doomed && e.finishedAt.IsZero() && (e.joins() || e.running() > 0 && e.confirmed())
+	return e.open() || !e.formed && !e.aborted && e.finishedAt.IsZero() && (e.joins() || e.running() > 0 && e.confirmed())
 }
 
 func (e *replacer) startDue() {
@@ -297,8 +297,8 @@ func (e *replacer) evict() {
 	}
 }
 
-// dismissNewcomers kills the processes that have not been admitted, and so have nothing to save.
-func (e *replacer) dismissNewcomers() {
+// killNewcomers kills the processes that have not been admitted, and so have nothing to save.
+func (e *replacer) killNewcomers() {
 	for _, s := range e.slots {
 		if e.formed && !s.rank.ended && !s.killed && s.admitted.IsZero() {
 			e.killProcess(s, "")
@@ -313,11 +313,11 @@ func (e *replacer) killProcess(s *slot, why string) {
 
 // conclude decides how a job has ended of which no process runs, and none is to be started.
 func (e *replacer) conclude() {
-	spoils := func(s *slot) bool {
-		return s.loss != nil && (s.loss.spoils || s.why == "" && s.loss.at.Sub(e.finishedAt) > relatedTime)
+	fatal := func(s *slot) bool {
+		return s.loss != nil && (s.loss.fatal || s.why == "" && s.loss.at.Sub(e.finishedAt) > relatedTime)
 	}
-	switch i := slices.IndexFunc(e.slots, spoils); {
-	case !e.formed && (e.doomed || e.finishedAt.IsZero()):
+	switch i := slices.IndexFunc(e.slots, fatal); {
+	case !e.formed && (e.aborted || e.finishedAt.IsZero()):
 		e.giveUp("", e.causes())
 	case !e.finishedAt.IsZero() && i >= 0:
 		e.giveUp("", []failure{e.slots[i].loss.failure})
@@ -352,7 +352,7 @@ func (e *replacer) causes() (causes []failure) {
 
 func (e *replacer) lastFailure() []failure {
 	if e.latest == nil {
-		return []failure{{what: "the lost ranks were not this tutti run's", status: 1, struck: true}}
+		return []failure{{what: "the lost ranks were not this tutti run's", status: 1, external: true}}
 	}
 	return []failure{*e.latest}
 }
@@ -371,13 +371,13 @@ func (e *replacer) giveUp(summary string, causes []failure) {
 // end lets the agents go.
 func (e *replacer) end() {
 	e.leave()
-	e.dismiss()
+	e.shutDownAgents()
 	e.working--
 }
 
 // resume begins all waits anew, since nothing could happen while the job was suspended.
 func (e *replacer) resume() {
-	e.short, e.blind = stopwatch{}, stopwatch{}
+	e.short, e.noView = stopwatch{}, stopwatch{}
 	for _, s := range e.slots {
 		s.silent, s.excluded = stopwatch{}, stopwatch{}
 	}

@@ -47,10 +47,10 @@ func (l *launcher) findServers(nodes []*node) error {
 	return l.eachNode(nodes, func(_ int, n *node) error {
 		addrs := make([]string, l.Servers)
 		for _, home := range nodes[:min(len(nodes), l.Servers)] {
-			offer := home.ready.Offer
-			host := offer.Addresses[len(offer.Addresses)-1] // loopback
+			endpoint := home.ready.Endpoint
+			host := endpoint.Addresses[len(endpoint.Addresses)-1] // loopback
 			if home != n {
-				n.conn.Send(offer)
+				n.conn.Send(endpoint)
 				reached, err := agent.Expect[agent.Reached](n.conn)
 				if err != nil {
 					return fmt.Errorf("it cannot reach the servers on %s: %w", home.host.Name, err)
@@ -101,10 +101,10 @@ func (s *supervisor) failAll(f failure) {
 	}
 }
 
-// dismiss lets the servers and the store go once all ranks have ended.
-func (s *supervisor) dismiss() {
-	if !s.dismissed && s.running() == 0 {
-		s.dismissed = true
-		s.tell(agent.Dismiss{Linger: s.Share != nil && s.finished == len(s.ranks)})
+// shutDownAgents lets the servers and the store go once all ranks have ended.
+func (s *supervisor) shutDownAgents() {
+	if !s.shutDown && s.running() == 0 {
+		s.shutDown = true
+		s.tell(agent.Shutdown{Linger: s.Share != nil && s.finished == len(s.ranks)})
 	}
 }

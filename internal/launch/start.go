@@ -167,15 +167,15 @@ func (l *launcher) prepare(nodes []*node) ([]rendezvous, error) {
 		l.console.say("%s is %s on %s, but %s on %s", l.setup.Program,
 			nodes[0].ready.Program, nodes[0].host.Name, nodes[i].ready.Program, nodes[i].host.Name)
 	}
-	offer := nodes[0].ready.Offer
+	endpoint := nodes[0].ready.Endpoint
 	if l.Share != nil || l.joins() {
 		return slices.Repeat([]rendezvous{l.shared}, len(nodes)), nil
 	}
-	loopback := offer.Addresses[len(offer.Addresses)-1]
-	meeting := slices.Repeat([]rendezvous{{host: loopback, port: offer.Port, masterPort: offer.MasterPort}}, len(nodes))
+	loopback := endpoint.Addresses[len(endpoint.Addresses)-1]
+	meeting := slices.Repeat([]rendezvous{{host: loopback, port: endpoint.Port, masterPort: endpoint.MasterPort}}, len(nodes))
 	var first sync.Once
 	err = l.eachNode(nodes[1:], func(i int, n *node) error {
-		n.conn.Send(offer)
+		n.conn.Send(endpoint)
 		reached, err := agent.Expect[agent.Reached](n.conn)
 		if failure, ok := err.(agent.Failure); ok {
 			return fmt.Errorf("it cannot reach %s: %w", nodes[0].host.Name, failure)

@@ -29,13 +29,13 @@ const (
 // exits and signals are handled even when nobody reads the output.
 type supervisor struct {
 	*launcher
-	nodes   []*node
-	ranks   map[int]*rank // constant; the streams and tails have locks of their own
-	servers map[int]*rank // likewise
-	events  chan event
-	taken   chan struct{}
-	elastic *replacer // nil unless the job is
-	working int       // nodes that are neither done nor lost
+	nodes     []*node
+	ranks     map[int]*rank // constant; the streams and tails have locks of their own
+	servers   map[int]*rank // likewise
+	events    chan event
+	inputAcks chan struct{}
+	elastic   *replacer // nil unless the job is
+	working   int       // nodes that are neither done nor lost
 
 	failures []failure
 	failedAt time.Time // of the first
@@ -51,7 +51,7 @@ type supervisor struct {
 	overdue     []int // ranks that were killed, or whose processes were, after they had been asked to end
 	impatient   bool  // that was at a second signal
 	frozenOut   bool  // only stopped ranks were left, and nobody asked them to end
-	dismissed   bool  // the servers and the store have been let go
+	shutDown    bool  // the servers and the store have been let go
 	timer       <-chan time.Time
 	onTimer     func()
 }
@@ -92,7 +92,7 @@ type event struct {
 
 func (l *launcher) supervise(ctx context.Context, nodes []*node, meeting []rendezvous) outcome {
 	s := &supervisor{launcher: l, nodes: nodes, working: len(nodes),
-		ranks: map[int]*rank{}, servers: l.newServers(), events: make(chan event), taken: make(chan struct{}, 1)}
+		ranks: map[int]*rank{}, servers: l.newServers(), events: make(chan event), inputAcks: make(chan struct{}, 1)}
 	for _, n := range nodes {
 		for _, r := range n.ranks {
 			s.ranks[r] = l.newRank(r)
@@ -107,7 +107,7 @@ func (l *launcher) supervise(ctx context.Context, nodes []*node, meeting []rende
 			if stdin == agent.Terminal {
 				defer l.console.makeRaw()()
 			}
-			go l.input.forward(ctx, n.conn, s.taken)
+			go l.input.forward(ctx, n.conn, s.inputAcks)
 		}
 		go s.listen(ctx, n)
 	}
@@ -149,25 +149,25 @@ func (s *supervisor) listen(ctx context.Context, n *node) {
 		case agent.Output:
 			output <- m
 			continue
-		case agent.Taken:
-			s.taken <- struct{}{}
+		case agent.InputAck:
+			s.inputAcks <- struct{}{}
 			continue
 		case nil:
 			message, last = n.explain(err), true
 		case agent.Done:
 			last = true
 		}
-		s.post(ctx, event{n, message})
+		s.enqueue(ctx, event{n, message})
 	}
 	close(output)
 	printing.Wait()
-	s.post(ctx, event{n, drained{}})
+	s.enqueue(ctx, event{n, drained{}})
 }
 
 // drained is the event that follows a node's last output.
 type drained struct{}
 
-func (s *supervisor) post(ctx context.Context, e event) {
+func (s *supervisor) enqueue(ctx context.Context, e event) {
 	select {
 	case s.events <- e:
 	case <-ctx.Done():
@@ -207,7 +207,7 @@ func (s *supervisor) handle(e event) {
 	if s.elastic != nil {
 		s.elastic.decide()
 	} else {
-		s.dismiss()
+		s.shutDownAgents()
 		s.decide()
 	}
 }
@@ -255,7 +255,7 @@ func (s *supervisor) lost(n *node, err error) {
 	}
 	if refusal, ok := err.(agent.Failure); ok {
 		s.refused = true
-		s.failures = append(s.failures, failure{what: s.onHost(n, refusal).Error(), status: refusal.Status, struck: true})
+		s.failures = append(s.failures, failure{what: s.onHost(n, refusal).Error(), status: refusal.Status, external: true})
 		s.stop(syscall.SIGTERM)
 	} else if running {
 		s.fail(hostFailure(n.place, err))

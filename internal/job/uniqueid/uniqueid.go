@@ -75,7 +75,7 @@ func (id *ID) has(kind string) bool { return string(id[:len(kind)]) == kind }
 
 func (id *ID) token() string { return hex.EncodeToString(id[len(mark):tokenEnd]) }
 
-func (id *ID) key() (*handshake.Key, error) { return handshake.NewKey(id.token(), "ticket", false) }
+func (id *ID) key() (*handshake.Key, error) { return handshake.NewKey(id.token(), "unique id", false) }
 
 // ErrInvalid is the error for bytes that are no id.
 var ErrInvalid = errors.New("the id was not made by tutti; all ranks need the same library, and all 128 bytes of the id")
@@ -118,7 +118,7 @@ func (id *ID) Resolve(ctx context.Context, c *job.Config) error {
 	return nil
 }
 
-var errEarly = errors.New("rank 0 has not come")
+var errNoRoot = errors.New("rank 0 has not come")
 
 // askRoot asks the root until that knows the rendezvous.
 func (id *ID) askRoot(ctx context.Context, root []string, h hello) (*addrList, error) {
@@ -131,13 +131,13 @@ func (id *ID) askRoot(ctx context.Context, root []string, h hello) (*addrList, e
 	search.Shake = func(raw net.Conn) (net.Conn, []byte, error) {
 		conn, answer, err := key.Client(raw, greeting)
 		if err == nil && len(answer) != len(addrList{}) {
-			err = errEarly
+			err = errNoRoot
 		}
 		return conn, answer, err
 	}
 	found, err := search.Run(ctx)
 	switch {
-	case err != nil && search.Met(errEarly):
+	case err != nil && search.Met(errNoRoot):
 		return nil, fmt.Errorf("%w while waiting for rank 0 to join", err)
 	case err != nil:
 		return nil, fmt.Errorf("rank %d cannot reach the process that made the id, at %s: %w", h.Rank, search.Tried(), err)

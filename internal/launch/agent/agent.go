@@ -2,7 +2,7 @@
 // host, starts its ranks, relays what they do, and leaves none of their processes behind.
 //
 // The agent is a process of its own so that it outlives a launcher that is killed: when its standard input ends,
-// for whatever reason, it kills all its descendants. A guard above it does that if the agent is killed.
+// for whatever reason, it kills all its descendants. A watchdog above it does that if the agent is killed.
 package agent
 
 import (
@@ -24,8 +24,8 @@ const inheritedInput = 3
 
 var endings = []os.Signal{syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTERM}
 
-// guardGone is the signal that tells an agent of its guard's death.
-const guardGone = syscall.SIGALRM
+// watchdogGone is the signal that tells an agent of its watchdog's death.
+const watchdogGone = syscall.SIGALRM
 
 // Ends reports whether a signal asks a job to end.
 func Ends(sig os.Signal) bool { return slices.Contains(endings, sig) }
@@ -36,20 +36,20 @@ func Serve() {
 	runtime.LockOSThread()
 	syscall.CloseOnExec(inheritedInput)
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
-	early := make(chan os.Signal, 1) // until ranks run
-	signal.Notify(early, endings...)
-	unguarded := make(chan os.Signal, 1)
-	signal.Notify(unguarded, guardGone)
+	startup := make(chan os.Signal, 1) // until ranks run
+	signal.Notify(startup, endings...)
+	orphaned := make(chan os.Signal, 1)
+	signal.Notify(orphaned, watchdogGone)
 
 	fmt.Printf("\n%s\n", Greeting)
 	conn := NewConn(os.Stdin, os.Stdout)
-	go func() { conn.Close(fmt.Errorf("%v", <-early)) }()
+	go func() { conn.Close(fmt.Errorf("%v", <-startup)) }()
 	go func() {
-		<-unguarded
-		fmt.Fprintln(os.Stderr, "its agent's guard was killed")
-		conn.Close(errors.New("the guard is gone"))
+		<-orphaned
+		fmt.Fprintln(os.Stderr, "its agent's watchdog was killed")
+		conn.Close(errors.New("the watchdog is gone"))
 	}()
-	if err := serve(conn, early); err != nil {
+	if err := serve(conn, startup); err != nil {
 		conn.Send(failureOf(err))
 	}
 	// The launcher hangs up once it has read everything.
@@ -64,7 +64,7 @@ func failureOf(err error) Failure {
 	return failure
 }
 
-func serve(conn *Conn, early chan os.Signal) error {
+func serve(conn *Conn, startup chan os.Signal) error {
 	conn.Send(Hello{Platform: Platform})
 	setup, err := Expect[Setup](conn)
 	if err != nil {
@@ -85,14 +85,14 @@ func serve(conn *Conn, early chan os.Signal) error {
 	}
 	defer place.release()
 	host, _ := os.Hostname()
-	conn.Send(Ready{Program: program, Host: host, Offer: place.offer, ServerPorts: ports})
+	conn.Send(Ready{Program: program, Host: host, Endpoint: place.endpoint, ServerPorts: ports})
 	for {
 		message, err := conn.Receive()
 		if err != nil {
 			return err
 		}
 		switch message := message.(type) {
-		case Offer:
+		case Endpoint:
 			address, err := probe(conn.ctx, message, setup.Timeout)
 			if err != nil {
 				return err
@@ -104,15 +104,15 @@ func serve(conn *Conn, early chan os.Signal) error {
 			place.handOver()
 			signals := make(chan os.Signal, 1)
 			signal.Notify(signals, endings...)
-			signal.Stop(early)
-			f := newFamily(conn, servers)
-			f.elastic = setup.Elastic
+			signal.Stop(startup)
+			tree := newProcessTree(conn, servers)
+			tree.elastic = setup.Elastic
 			if message.Store != nil {
-				if f.store, err = message.Store.start(setup.Python, message.Ranks); err != nil {
+				if tree.store, err = message.Store.start(setup.Python, message.Ranks); err != nil {
 					return err
 				}
 			}
-			return f.run(program, message, signals)
+			return tree.run(program, message, signals)
 		}
 	}
 }

@@ -13,7 +13,7 @@ import (
 )
 
 // The messages of an elastic job. Its agent decides nothing: it starts, kills and reports as it is told, and stays
-// until Dismiss, or until it has been asked to end and its ranks have.
+// until Shutdown, or until it has been asked to end and its ranks have.
 type (
 	// Hold sets a port aside, before Start. With 0, the agent chooses one.
 	Hold struct{ Port int }
@@ -38,7 +38,7 @@ type (
 
 	// Report says what the host's ranks know of their job.
 	Report struct {
-		Ranks []Standing
+		Ranks []MemberState
 		View  *View // the best of its members', if it has any
 	}
 )
@@ -49,8 +49,8 @@ func init() {
 	}
 }
 
-// Standing is the place of a rank's process in the job.
-type Standing struct {
+// MemberState is the place of a rank's process in the job.
+type MemberState struct {
 	Rank, Restart int
 	Pid           int // of the process that has called Join, which may descend from the one that was started
 	State         State
@@ -87,48 +87,48 @@ func (v *View) Beats(other *View) bool {
 }
 
 // respawn carries out a Spawn. A process that cannot start is reported as one that has failed.
-func (f *family) respawn(order Spawn) {
-	if f.stopping.Load() || f.killed.Load() {
+func (t *processTree) respawn(order Spawn) {
+	if t.stopping.Load() || t.killed.Load() {
 		return
 	}
-	f.bind(order.Local)
-	defer f.unbind()
-	if err := f.start(order.Rank); err != nil {
-		f.conn.Send(Exit{Rank: order.Rank.Rank, Restart: order.Restart, Status: failureOf(err).Status, Error: err.Error()})
-	} else if f.stopping.Load() || f.killed.Load() { // it has missed the signal
-		f.killRank(Kill{order.Rank.Rank, order.Restart})
+	t.bind(order.Local)
+	defer t.unbind()
+	if err := t.start(order.Rank); err != nil {
+		t.conn.Send(Exit{Rank: order.Rank.Rank, Restart: order.Restart, Status: failureOf(err).Status, Error: err.Error()})
+	} else if t.stopping.Load() || t.killed.Load() { // it has missed the signal
+		t.killRank(Kill{order.Rank.Rank, order.Restart})
 	}
 }
 
 // killRank carries out a Kill.
-func (f *family) killRank(order Kill) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	for pid, c := range f.running {
+func (t *processTree) killRank(order Kill) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for pid, c := range t.running {
 		if c.rank == order.Rank && c.restart == order.Restart {
-			f.killGroup(pid, c)
+			t.killGroup(pid, c)
 		}
 	}
 }
 
 // killGroup kills all that belongs to a rank, and forgets its process group. The caller holds mu.
-func (f *family) killGroup(pid int, c *child) {
-	if f.signalGroup(pid, unix.SIGKILL); c.joiner != nil {
+func (t *processTree) killGroup(pid int, c *child) {
+	if t.signalGroup(pid, unix.SIGKILL); c.joiner != nil {
 		_ = c.joiner.Kill() // a wrapper such as timeout(1) gives it a group of its own
 	}
-	delete(f.ranks, pid)
-	f.gone.Delete(pid)
+	delete(t.ranks, pid)
+	t.gone.Delete(pid)
 }
 
 // report answers a Poll.
-func (f *family) report() {
-	f.mu.Lock()
-	children := maps.Clone(f.running)
-	f.mu.Unlock()
+func (t *processTree) report() {
+	t.mu.Lock()
+	children := maps.Clone(t.running)
+	t.mu.Unlock()
 
-	standings, owners := map[int]*Standing{}, map[int]int{}
+	states, owners := map[int]*MemberState{}, map[int]int{}
 	for pid, c := range children {
-		standings[pid] = &Standing{Rank: c.rank, Restart: c.restart}
+		states[pid] = &MemberState{Rank: c.rank, Restart: c.restart}
 	}
 	var report Report
 	for _, answer := range status.Poll(func(pid int) bool {
@@ -139,7 +139,7 @@ func (f *family) report() {
 		owners[pid] = owner
 		return children[owner] != nil
 	}) {
-		s, state := standings[owners[answer.Pid]], stateOf(answer)
+		s, state := states[owners[answer.Pid]], stateOf(answer)
 		if state > s.State || state == s.State && answer.Job.Epoch > s.Epoch {
 			s.Pid, s.State, s.Epoch = answer.Pid, state, answer.Job.Epoch
 		}
@@ -148,8 +148,8 @@ func (f *family) report() {
 		}
 	}
 
-	f.mu.Lock()
-	for pid, s := range standings {
+	t.mu.Lock()
+	for pid, s := range states {
 		c := children[pid]
 		if s.Pid != 0 && s.Pid != pid && (c.joiner == nil || c.joiner.Pid != s.Pid) {
 			c.joiner, _ = os.FindProcess(s.Pid) // which stays this process, even when its id is used again
@@ -159,8 +159,8 @@ func (f *family) report() {
 		}
 		report.Ranks = append(report.Ranks, *s)
 	}
-	f.mu.Unlock()
-	f.conn.Send(report)
+	t.mu.Unlock()
+	t.conn.Send(report)
 }
 
 func stateOf(answer status.Answer) State {

@@ -86,17 +86,17 @@ func describeProcess(name string) (p process) {
 	return p
 }
 
-// Guard runs the agent as its child, with the given arguments, and kills whatever that leaves behind. Either of the
+// Watchdog runs the agent as its child, with the given arguments, and kills whatever that leaves behind. Either of the
 // two cleans up if the other is killed.
-func Guard(args ...string) error {
+func Watchdog(args ...string) error {
 	runtime.LockOSThread() // for the death signal
 	signal.Notify(make(chan os.Signal, 1), endings...)
 	self, err := Self()
-	if err = errors.Join(err, adoptOrphans("rank-guard")); err != nil {
+	if err = errors.Join(err, adoptOrphans("rank-watchdog")); err != nil {
 		return err
 	}
 	// Descriptors that are not listed, such as inheritedInput, stay as they are.
-	attr := &syscall.ProcAttr{Env: os.Environ(), Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{Pdeathsig: guardGone}}
+	attr := &syscall.ProcAttr{Env: os.Environ(), Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{Pdeathsig: watchdogGone}}
 	agent, err := syscall.ForkExec(self, append([]string{self}, args...), attr)
 	if err != nil {
 		return fmt.Errorf("cannot start an agent: %w", err)

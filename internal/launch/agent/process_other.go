@@ -11,8 +11,8 @@ const portsCanBeHeld = false
 // DieWithParent returns plain attributes.
 func DieWithParent() *syscall.SysProcAttr { return new(syscall.SysProcAttr) }
 
-// Guard is the agent itself, since no guard could find what that leaves behind.
-func Guard(...string) error { Serve(); return nil }
+// Watchdog is the agent itself, since no watchdog could find what that leaves behind.
+func Watchdog(...string) error { Serve(); return nil }
 
 func processes() []process { return nil }
 

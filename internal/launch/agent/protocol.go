@@ -9,7 +9,7 @@ import (
 
 // Protocol numbers the messages below. A launcher only uses an agent with its own number, so raise it with any
 // change to them.
-const Protocol = 3
+const Protocol = 4
 
 // Greeting is the line with which an agent begins. What comes before it is a login script's chatter.
 const Greeting = "tutti-agent"
@@ -26,10 +26,10 @@ const OutputWindow = 64
 //	Want     ->             with a Bundle
 //	         <- Chunk...
 //	Ready    ->
-//	         <- Offer       to all hosts but the first
+//	         <- Endpoint    to all hosts but the first
 //	Reached  ->
 //	         <- Start
-//	Output, Exit, Stopped, Taken -> <- Printed, Signal, Input, Window
+//	Output, Exit, Stopped, InputAck -> <- Printed, Signal, Input, Window
 //	Done     ->
 //
 // The agent may send a Failure in place of any of its own.
@@ -61,18 +61,18 @@ type (
 	Ready struct {
 		Program     string // where it was found
 		Host        string // its own name
-		Offer       Offer
+		Endpoint    Endpoint
 		ServerPorts []int
 	}
 
-	// Offer describes the ports that the first host has set aside.
-	Offer struct {
+	// Endpoint describes the ports that the first host has set aside.
+	Endpoint struct {
 		Addresses        []string // the best first, and loopback last
 		Port, MasterPort int
 		Proof            string // what Port answers, until Start
 	}
 
-	// Reached is the address of an Offer that works from this host.
+	// Reached is the address of an Endpoint that works from this host.
 	Reached struct{ Address string }
 
 	// Start starts the host's ranks.
@@ -112,11 +112,11 @@ type (
 	// Signal is sent on to each rank. It goes by name, since numbers differ between systems.
 	Signal struct{ Name string }
 
-	// Input is for the rank that reads it; an empty one is the end. The next is sent only after Taken.
+	// Input is for the rank that reads it; an empty one is the end. The next is sent only after InputAck.
 	Input struct{ Data []byte }
 
-	// Taken acknowledges an Input.
-	Taken struct{}
+	// InputAck acknowledges an Input.
+	InputAck struct{}
 
 	// Window is the size of a terminal.
 	Window struct{ Rows, Columns uint16 }
@@ -190,8 +190,8 @@ type File struct {
 
 func init() {
 	for _, message := range []any{
-		Hello{}, Setup{}, Want{}, Chunk{}, Ready{}, Offer{}, Reached{}, Start{}, Output{}, Exit{}, Stopped{},
-		Printed{}, Signal{}, Input{}, Taken{}, Window{}, Done{}, Failure{}, ping{},
+		Hello{}, Setup{}, Want{}, Chunk{}, Ready{}, Endpoint{}, Reached{}, Start{}, Output{}, Exit{}, Stopped{},
+		Printed{}, Signal{}, Input{}, InputAck{}, Window{}, Done{}, Failure{}, ping{},
 	} {
 		gob.Register(message)
 	}

@@ -19,12 +19,12 @@ import (
 // linger is how long the processes that ranks leave behind, such as a tee, get to finish.
 const linger = 500 * time.Millisecond
 
-// family is the ranks of this host, and all that they start.
+// processTree is the ranks of this host, and all that they start.
 //
 // Each rank leads a process group. Only the goroutine of run starts ranks, and only reap waits for children. The
 // goroutine that takes the launcher's orders never sends, so a launcher that has stopped reading can still have the
 // ranks signalled.
-type family struct {
+type processTree struct {
 	conn    *Conn
 	servers *serverPool
 	elastic bool
@@ -44,7 +44,7 @@ type family struct {
 	spawns    chan Spawn
 	spawned   chan struct{} // there is a child again
 	changed   chan struct{} // a rank has ended, or all were asked to
-	dismissed chan Dismiss
+	shutdown  chan Shutdown
 	gone      sync.Map    // process groups that were seen empty: their ids may be somebody else's by now
 	stopping  atomic.Bool // the ranks were asked to end, so their groups have until the launcher's SIGKILL
 	killed    atomic.Bool
@@ -62,10 +62,10 @@ type child struct {
 	joiner        *os.Process // the descendant that has called Join, if one is known
 }
 
-func newFamily(conn *Conn, servers *serverPool) *family {
-	return &family{conn: conn, servers: servers, ranks: map[int]int{}, running: map[int]*child{},
+func newProcessTree(conn *Conn, servers *serverPool) *processTree {
+	return &processTree{conn: conn, servers: servers, ranks: map[int]int{}, running: map[int]*child{},
 		bind: func(int) {}, unbind: func() {}, unprinted: make(chan struct{}, OutputWindow),
-		spawned: make(chan struct{}, 1), changed: make(chan struct{}, 1), dismissed: make(chan Dismiss, 1)}
+		spawned: make(chan struct{}, 1), changed: make(chan struct{}, 1), shutdown: make(chan Shutdown, 1)}
 }
 
 // notify wakes whoever waits on a channel with room for one value.
@@ -77,50 +77,50 @@ func notify(waiter chan<- struct{}) {
 }
 
 // groups returns the ranks by their process groups.
-func (f *family) groups() map[int]int {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	return maps.Clone(f.ranks)
+func (t *processTree) groups() map[int]int {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return maps.Clone(t.ranks)
 }
 
 // run starts the ranks, and returns when they and their descendants are gone.
-func (f *family) run(program string, start Start, signals <-chan os.Signal) error {
+func (t *processTree) run(program string, start Start, signals <-chan os.Signal) error {
 	if err := adoptOrphans("rank-agent"); err != nil {
 		return err
 	}
-	f.program, f.args, f.spawns = program, start.Args, make(chan Spawn, len(start.Ranks))
-	err := f.startAll(start)
+	t.program, t.args, t.spawns = program, start.Args, make(chan Spawn, len(start.Ranks))
+	err := t.startAll(start)
 	if err == nil {
-		err = f.servers.start(f)
+		err = t.servers.start(t)
 	}
 	if err != nil {
-		clear(f.running) // their deaths would hide the cause
+		clear(t.running) // their deaths would hide the cause
 	}
-	go f.reap()
+	go t.reap()
 	if err == nil {
-		go f.obey()
-		go f.heed(signals, start.Grace)
-		if f.awaitRanks() {
-			f.awaitGroups()
+		go t.serveOrders()
+		go t.handleSignals(signals, start.Grace)
+		if t.awaitRanks() {
+			t.awaitGroups()
 		}
-		if len(f.servers.Numbers) > 0 || f.store != 0 {
-			if dismiss, _ := await(f.conn, f.dismissed); dismiss.Linger && f.store != 0 {
-				f.awaitClients(*start.Store)
+		if len(t.servers.Numbers) > 0 || t.store != 0 {
+			if order, _ := await(t.conn, t.shutdown); order.Linger && t.store != 0 {
+				t.awaitClients(*start.Store)
 			}
 		}
 	}
-	f.over.Store(true)
-	f.servers.close()
-	f.signal(unix.SIGKILL)
+	t.over.Store(true)
+	t.servers.close()
+	t.signal(unix.SIGKILL)
 	killDescendants()
 	if err != nil {
 		return err
 	}
-	f.drain()
-	f.mu.Lock()
-	done := Done{Killed: f.overdue}
-	f.mu.Unlock()
-	f.conn.Send(done)
+	t.drain()
+	t.mu.Lock()
+	done := Done{Killed: t.overdue}
+	t.mu.Unlock()
+	t.conn.Send(done)
 	return nil
 }
 
@@ -136,35 +136,35 @@ func await[T any](conn *Conn, events <-chan T) (event T, ok bool) {
 
 // awaitRanks starts the ranks that it is told to, until all have ended and no more can come. It reports whether the
 // connection has lasted that long.
-func (f *family) awaitRanks() bool {
-	for more := f.elastic; ; {
-		f.mu.Lock()
-		idle := len(f.running) == 0
-		f.mu.Unlock()
-		if idle && (!more || f.stopping.Load() || f.killed.Load()) {
+func (t *processTree) awaitRanks() bool {
+	for more := t.elastic; ; {
+		t.mu.Lock()
+		idle := len(t.running) == 0
+		t.mu.Unlock()
+		if idle && (!more || t.stopping.Load() || t.killed.Load()) {
 			return true
 		}
-		var dismissed chan Dismiss
+		var shutdown chan Shutdown
 		if more {
-			dismissed = f.dismissed
+			shutdown = t.shutdown
 		}
 		select {
-		case order := <-f.spawns:
-			f.respawn(order)
-		case <-dismissed:
+		case order := <-t.spawns:
+			t.respawn(order)
+		case <-shutdown:
 			more = false
-		case <-f.changed:
-		case <-f.conn.ctx.Done():
+		case <-t.changed:
+		case <-t.conn.ctx.Done():
 			return false
 		}
 	}
 }
 
-func (f *family) startAll(start Start) error {
+func (t *processTree) startAll(start Start) error {
 	if start.Bind {
-		f.bind, f.unbind = shareCores(len(start.Ranks))
+		t.bind, t.unbind = shareCores(len(start.Ranks))
 	}
-	defer f.unbind()
+	defer t.unbind()
 	if _, chosen := os.LookupEnv("OMP_NUM_THREADS"); !chosen && len(start.Ranks) > 1 {
 		_ = os.Setenv("OMP_NUM_THREADS", strconv.Itoa(max(1, runtime.GOMAXPROCS(0)/len(start.Ranks))))
 	}
@@ -172,8 +172,8 @@ func (f *family) startAll(start Start) error {
 		return nil
 	}
 	for i, rank := range start.Ranks {
-		f.bind(i)
-		if err := f.start(rank); errors.Is(err, syscall.EMFILE) {
+		t.bind(i)
+		if err := t.start(rank); errors.Is(err, syscall.EMFILE) {
 			return fmt.Errorf("cannot start rank %d: %w; raise ulimit -n", rank.Rank, err)
 		} else if err != nil {
 			return err
@@ -182,11 +182,11 @@ func (f *family) startAll(start Start) error {
 	return nil
 }
 
-func (f *family) start(rank Rank) error {
+func (t *processTree) start(rank Rank) error {
 	if err := Apply(rank.Env); err != nil {
 		return err
 	}
-	files, err := f.openFiles(rank)
+	files, err := t.openFiles(rank)
 	attr := &syscall.ProcAttr{Env: os.Environ(), Sys: DieWithParent()}
 	for _, file := range files {
 		defer file.Close()
@@ -200,67 +200,67 @@ func (f *family) start(rank Rank) error {
 	} else {
 		attr.Sys.Setpgid = true
 	}
-	f.mu.Lock() // so that reap knows a child that ends at once
-	defer f.mu.Unlock()
-	pid, err := syscall.ForkExec(f.program, f.args, attr)
+	t.mu.Lock() // so that reap knows a child that ends at once
+	defer t.mu.Unlock()
+	pid, err := syscall.ForkExec(t.program, t.args, attr)
 	if errors.Is(err, syscall.EMFILE) {
 		return err // the program is not at fault
 	} else if err != nil {
-		return Explain(f.program, err)
+		return Explain(t.program, err)
 	}
-	f.gone.Delete(pid)
-	f.ranks[pid], f.running[pid] = rank.Rank, &child{rank: rank.Rank, restart: rank.Restart}
-	notify(f.spawned)
+	t.gone.Delete(pid)
+	t.ranks[pid], t.running[pid] = rank.Rank, &child{rank: rank.Rank, restart: rank.Restart}
+	notify(t.spawned)
 	return nil
 }
 
 // reap waits for children, adopted ones too, and reports on the ranks that run. It removes each from those, since
 // its id may come again as an orphan's.
-func (f *family) reap() {
+func (t *processTree) reap() {
 	for {
 		var status syscall.WaitStatus
 		pid, err := syscall.Wait4(-1, &status, syscall.WUNTRACED|syscall.WCONTINUED, nil)
 		if err == syscall.EINTR {
 			continue
-		} else if err != nil && f.elastic {
-			<-f.spawned
+		} else if err != nil && t.elastic {
+			<-t.spawned
 			continue
 		} else if err != nil {
 			return
 		}
-		f.servers.reaped(f.conn, pid, status)
-		if pid == f.store && (status.Signaled() || status.ExitStatus() > 0) && !f.over.Load() {
-			f.conn.Send(StoreExit{exitOf(0, pid, status)})
+		t.servers.reaped(t.conn, pid, status)
+		if pid == t.store && (status.Signaled() || status.ExitStatus() > 0) && !t.over.Load() {
+			t.conn.Send(StoreExit{exitOf(0, pid, status)})
 		}
-		f.mu.Lock()
-		c := f.running[pid]
-		f.mu.Unlock()
+		t.mu.Lock()
+		c := t.running[pid]
+		t.mu.Unlock()
 		switch {
 		case c == nil:
 		case status.Exited() || status.Signaled():
-			f.ended(c, exitOf(c.rank, pid, status))
+			t.ended(c, exitOf(c.rank, pid, status))
 		default:
-			f.conn.Send(Stopped{Rank: c.rank, Resumed: !status.Stopped()})
+			t.conn.Send(Stopped{Rank: c.rank, Resumed: !status.Stopped()})
 		}
 	}
 }
 
 // ended reports a rank's end. In an elastic job, what is left of a rank that has failed goes first: it may hold the
 // sockets whose end the others wait for, or the memory that the next process needs.
-func (f *family) ended(c *child, exit Exit) {
-	f.mu.Lock()
-	if f.signalGroup(exit.Pid, 0); f.elastic && exit.Status != 0 && !f.stopping.Load() {
-		f.killGroup(exit.Pid, c)
+func (t *processTree) ended(c *child, exit Exit) {
+	t.mu.Lock()
+	if t.signalGroup(exit.Pid, 0); t.elastic && exit.Status != 0 && !t.stopping.Load() {
+		t.killGroup(exit.Pid, c)
 	}
-	f.mu.Unlock()
+	t.mu.Unlock()
 	exit.Restart = c.restart
-	f.conn.Send(exit)
-	f.mu.Lock()
-	if f.running[exit.Pid] == c {
-		delete(f.running, exit.Pid)
+	t.conn.Send(exit)
+	t.mu.Lock()
+	if t.running[exit.Pid] == c {
+		delete(t.running, exit.Pid)
 	}
-	f.mu.Unlock()
-	notify(f.changed)
+	t.mu.Unlock()
+	notify(t.changed)
 }
 
 func exitOf(rank, pid int, status syscall.WaitStatus) Exit {
@@ -273,39 +273,39 @@ func exitOf(rank, pid int, status syscall.WaitStatus) Exit {
 
 // awaitGroups gives the rest of the ranks' process groups time to end. When a rank is a shell script, the real
 // program is among them, and may be saving its state.
-func (f *family) awaitGroups() {
+func (t *processTree) awaitGroups() {
 	deadline := time.Now().Add(linger)
-	for f.signal(0) && !f.killed.Load() && f.conn.ctx.Err() == nil && (f.stopping.Load() || time.Now().Before(deadline)) {
+	for t.signal(0) && !t.killed.Load() && t.conn.ctx.Err() == nil && (t.stopping.Load() || time.Now().Before(deadline)) {
 		time.Sleep(5 * time.Millisecond)
 	}
 }
 
-// obey carries out the launcher's orders until the connection ends.
-func (f *family) obey() {
+// serveOrders carries out the launcher's orders until the connection ends.
+func (t *processTree) serveOrders() {
 	for {
-		message, err := f.conn.Receive()
+		message, err := t.conn.Receive()
 		if err != nil {
 			return
 		}
 		switch message := message.(type) {
 		case Signal:
-			f.forward(unix.SignalNum(message.Name))
+			t.forward(unix.SignalNum(message.Name))
 		case Printed:
-			for range min(message.Count, len(f.unprinted)) {
-				<-f.unprinted
+			for range min(message.Count, len(t.unprinted)) {
+				<-t.unprinted
 			}
-		case Dismiss:
-			f.dismissed <- message
+		case Shutdown:
+			t.shutdown <- message
 		case Spawn:
-			f.spawns <- message
+			t.spawns <- message
 		case Kill:
-			f.killRank(message)
+			t.killRank(message)
 		case Poll:
-			go f.report()
+			go t.report()
 		case Window:
-			f.resize(message)
+			t.resize(message)
 		case Input:
-			go f.feed(message.Data)
+			go t.feed(message.Data)
 		}
 	}
 }

@@ -15,7 +15,7 @@ func TestARankWhoseGroupWasSeenEmptyStillEnds(t *testing.T) {
 	defer cmd.Process.Release()
 	silence, open := io.Pipe()
 	defer open.Close()
-	f, pid := newFamily(NewConn(silence, io.Discard), new(serverPool)), cmd.Process.Pid
+	f, pid := newProcessTree(NewConn(silence, io.Discard), new(serverPool)), cmd.Process.Pid
 	f.ranks[pid], f.running[pid] = 0, new(child)
 	f.gone.Store(pid, true)
 	if f.reap(); len(f.running) > 0 {

@@ -29,15 +29,15 @@ type (
 		Restart int // the number of the restart that follows; 0 if none does
 	}
 
-	// Dismiss says that all of the launcher's ranks have ended, and need the servers and the store no more.
-	Dismiss struct {
+	// Shutdown says that all of the launcher's ranks have ended, and need the servers and the store no more.
+	Shutdown struct {
 		Linger bool // those of other launchers may still use the store
 	}
 )
 
 func init() {
 	gob.Register(ServerExit{})
-	gob.Register(Dismiss{})
+	gob.Register(Shutdown{})
 }
 
 // ServerRank turns a server's number into what stands for it in Output and Exit, and back.
@@ -89,10 +89,10 @@ func openServerPool(setup Setup) (p *serverPool, ports []int, err error) {
 }
 
 // start starts the servers, in the environment of the last rank.
-func (p *serverPool) start(f *family) error {
+func (p *serverPool) start(t *processTree) error {
 	for i, number := range p.Numbers {
 		s := &server{rank: ServerRank(number), attr: &syscall.ProcAttr{Env: os.Environ(), Sys: DieWithParent()}}
-		files, err := f.openFiles(Rank{Rank: s.rank})
+		files, err := t.openFiles(Rank{Rank: s.rank})
 		if p.pipes = append(p.pipes, files...); err != nil {
 			return err
 		}

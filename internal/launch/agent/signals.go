@@ -22,61 +22,61 @@ type process struct {
 	caught, ignored    uint64 // a bit for each signal
 }
 
-// heed ends the ranks in good order when the agent itself is asked to end. Slurm and systemd ask every process of a
+// handleSignals ends the ranks in good order when the agent itself is asked to end. Slurm and systemd ask every process of a
 // job at once, and the ranks must not lose their grace by that.
-func (f *family) heed(signals <-chan os.Signal, grace time.Duration) {
-	f.forward((<-signals).(syscall.Signal))
+func (t *processTree) handleSignals(signals <-chan os.Signal, grace time.Duration) {
+	t.forward((<-signals).(syscall.Signal))
 	time.Sleep(grace)
-	f.forward(unix.SIGKILL)
+	t.forward(unix.SIGKILL)
 }
 
 // forward passes a signal on. One that a program may handle goes to the ranks alone, since their helpers, such as
 // the workers of a data loader, would die of it and take the rank along before it has saved. Ranks are asked to end
 // only once, since a second request often means "do not save".
-func (f *family) forward(sig syscall.Signal) {
+func (t *processTree) forward(sig syscall.Signal) {
 	// The launcher suspends itself after it has the ranks stopped.
-	f.conn.patient.Store(sig == unix.SIGSTOP)
+	t.conn.patient.Store(sig == unix.SIGSTOP)
 	switch {
 	case sig == unix.SIGKILL:
-		f.kill()
+		t.kill()
 	case sig == unix.SIGSTOP || sig == unix.SIGCONT:
-		f.signal(sig)
-		f.servers.suspend(sig)
+		t.signal(sig)
+		t.servers.suspend(sig)
 	case !Ends(sig):
-		f.ask(sig, map[int]bool{})
-	case !f.stopping.Swap(true):
-		notify(f.changed)
+		t.ask(sig, map[int]bool{})
+	case !t.stopping.Swap(true):
+		notify(t.changed)
 		asked := map[int]bool{}
-		f.ask(sig, asked)
-		f.servers.suspend(unix.SIGCONT)
-		f.signal(unix.SIGCONT)
+		t.ask(sig, asked)
+		t.servers.suspend(unix.SIGCONT)
+		t.signal(unix.SIGCONT)
 		go func() {
-			for f.signal(0) {
+			for t.signal(0) {
 				time.Sleep(orphanPoll)
-				f.askOrphans(sig, asked, processes())
+				t.askOrphans(sig, asked, processes())
 			}
 		}()
 	}
 }
 
-func (f *family) kill() {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	for pid, rank := range f.ranks {
-		if f.signalGroup(pid, unix.SIGKILL) {
-			f.overdue = append(f.overdue, rank)
+func (t *processTree) kill() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for pid, rank := range t.ranks {
+		if t.signalGroup(pid, unix.SIGKILL) {
+			t.overdue = append(t.overdue, rank)
 		}
 	}
-	f.killed.Store(true)
-	notify(f.changed)
+	t.killed.Store(true)
+	notify(t.changed)
 }
 
 // ask signals each rank, and notes in asked whom it has signalled. Where processes cannot be listed, the whole
 // groups get the signal.
-func (f *family) ask(sig syscall.Signal, asked map[int]bool) {
-	ranks, table := f.groups(), processes()
+func (t *processTree) ask(sig syscall.Signal, asked map[int]bool) {
+	ranks, table := t.groups(), processes()
 	if table == nil {
-		f.signal(sig)
+		t.signal(sig)
 	}
 	for _, p := range table {
 		if _, isRank := ranks[p.pid]; isRank && p.parent == os.Getpid() {
@@ -86,8 +86,8 @@ func (f *family) ask(sig syscall.Signal, asked map[int]bool) {
 }
 
 // askOrphans signals what is left in the groups of ranks that have ended. Such a rank may have been a mere wrapper.
-func (f *family) askOrphans(sig syscall.Signal, asked map[int]bool, table []process) {
-	ranks := f.groups()
+func (t *processTree) askOrphans(sig syscall.Signal, asked map[int]bool, table []process) {
+	ranks := t.groups()
 	for _, p := range table {
 		if _, ofRank := ranks[p.group]; ofRank && p.parent == os.Getpid() && !asked[p.pid] &&
 			!slices.ContainsFunc(table, func(leader process) bool { return leader.pid == p.group }) {
@@ -115,19 +115,19 @@ func (p process) ask(sig syscall.Signal, asked map[int]bool, table []process) {
 }
 
 // signal signals the process groups of all ranks, and reports whether any has a process left.
-func (f *family) signal(sig syscall.Signal) (alive bool) {
-	for pid := range f.groups() {
-		alive = f.signalGroup(pid, sig) || alive
+func (t *processTree) signal(sig syscall.Signal) (alive bool) {
+	for pid := range t.groups() {
+		alive = t.signalGroup(pid, sig) || alive
 	}
 	return alive
 }
 
-func (f *family) signalGroup(id int, sig syscall.Signal) (alive bool) {
-	if _, gone := f.gone.Load(id); gone {
+func (t *processTree) signalGroup(id int, sig syscall.Signal) (alive bool) {
+	if _, gone := t.gone.Load(id); gone {
 		return false
 	}
 	if unix.Kill(-id, sig) == unix.ESRCH {
-		f.gone.Store(id, true)
+		t.gone.Store(id, true)
 		return false
 	}
 	return true

@@ -89,9 +89,9 @@ func (s Store) clients() (n int) {
 }
 
 // awaitClients keeps the store for as long as ranks of other launchers use it, unless the job is asked to end.
-func (f *family) awaitClients(s Store) {
+func (t *processTree) awaitClients(s Store) {
 	deadline := time.Now().Add(storeLinger)
-	for s.clients() > 1 && !f.stopping.Load() && f.conn.ctx.Err() == nil && time.Now().Before(deadline) {
+	for s.clients() > 1 && !t.stopping.Load() && t.conn.ctx.Err() == nil && time.Now().Before(deadline) {
 		time.Sleep(orphanPoll)
 	}
 }

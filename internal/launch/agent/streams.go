@@ -14,19 +14,19 @@ import (
 const drainLimit = time.Second
 
 // openFiles returns a rank's three standard files, and starts to relay what is written to them.
-func (f *family) openFiles(rank Rank) (files []*os.File, err error) {
+func (t *processTree) openFiles(rank Rank) (files []*os.File, err error) {
 	var stdin *os.File
 	switch rank.Stdin {
 	case Terminal:
-		if f.input, stdin, err = pty.Open(); err != nil {
+		if t.input, stdin, err = pty.Open(); err != nil {
 			return nil, err
 		}
-		f.terminal = true
-		f.resize(rank.Window)
-		f.relay(f.input, Output{Rank: rank.Rank})
+		t.terminal = true
+		t.resize(rank.Window)
+		t.relay(t.input, Output{Rank: rank.Rank})
 		return []*os.File{stdin, stdin, stdin}, nil
 	case Forwarded:
-		stdin, f.input, err = os.Pipe()
+		stdin, t.input, err = os.Pipe()
 	case Inherited:
 		stdin = os.NewFile(inheritedInput, "stdin")
 	default:
@@ -41,7 +41,7 @@ func (f *family) openFiles(rank Rank) (files []*os.File, err error) {
 		if err != nil {
 			return files, err
 		}
-		f.relay(r, Output{Rank: rank.Rank, Restart: rank.Restart, Stderr: stderr})
+		t.relay(r, Output{Rank: rank.Rank, Restart: rank.Restart, Stderr: stderr})
 		files = append(files, w)
 	}
 	return files, nil
@@ -60,11 +60,11 @@ func noInput() (*os.File, error) {
 }
 
 // relay sends what it reads from a file as copies of the given message, in the background.
-func (f *family) relay(file *os.File, output Output) {
-	f.outputs.Store(file, true)
-	f.relays.Go(func() {
-		if f.elastic { // which may start any number of processes
-			defer f.outputs.Delete(file)
+func (t *processTree) relay(file *os.File, output Output) {
+	t.outputs.Store(file, true)
+	t.relays.Go(func() {
+		if t.elastic { // which may start any number of processes
+			defer t.outputs.Delete(file)
 			defer file.Close()
 		}
 		buf := make([]byte, 64<<10)
@@ -75,13 +75,13 @@ func (f *family) relay(file *os.File, output Output) {
 				continue
 			}
 			output.Data = bytes.Clone(buf[:n])
-			if err != nil && !f.elastic {
+			if err != nil && !t.elastic {
 				return
 			}
 			select {
-			case f.unprinted <- struct{}{}:
-				f.conn.Send(output)
-			case <-f.conn.ctx.Done():
+			case t.unprinted <- struct{}{}:
+				t.conn.Send(output)
+			case <-t.conn.ctx.Done():
 				return
 			}
 			if err != nil {
@@ -103,26 +103,26 @@ func readable(file *os.File) (ready bool) {
 }
 
 // drain waits until all output is on its way.
-func (f *family) drain() {
-	for file := range f.outputs.Range {
+func (t *processTree) drain() {
+	for file := range t.outputs.Range {
 		_ = file.(*os.File).SetReadDeadline(time.Now().Add(drainLimit))
 	}
-	f.relays.Wait()
+	t.relays.Wait()
 }
 
 // feed passes input on. Once the rank has closed its end, nothing is acknowledged, so the launcher reads no more.
-func (f *family) feed(data []byte) {
+func (t *processTree) feed(data []byte) {
 	if len(data) == 0 {
-		if !f.terminal {
-			f.input.Close()
+		if !t.terminal {
+			t.input.Close()
 		}
-	} else if _, err := f.input.Write(data); err == nil {
-		f.conn.Send(Taken{})
+	} else if _, err := t.input.Write(data); err == nil {
+		t.conn.Send(InputAck{})
 	}
 }
 
-func (f *family) resize(window Window) {
-	if f.terminal {
-		_ = pty.Setsize(f.input, &pty.Winsize{Rows: window.Rows, Cols: window.Columns})
+func (t *processTree) resize(window Window) {
+	if t.terminal {
+		_ = pty.Setsize(t.input, &pty.Winsize{Rows: window.Rows, Cols: window.Columns})
 	}
 }

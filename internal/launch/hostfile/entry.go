@@ -77,7 +77,7 @@ func (s settings) add(field string) error {
 	meaning, known := keywords[keyword]
 	if !known {
 		for _, meant := range []string{"slots", "max_slots", "user", "port"} {
-			if isSlip(keyword, meant) {
+			if isTypo(keyword, meant) {
 				return fmt.Errorf("the keyword %.40q is unknown; did you mean %s?", keyword, meant)
 			}
 		}
@@ -90,8 +90,8 @@ func (s settings) add(field string) error {
 	return nil
 }
 
-// isSlip reports whether typed is meant, but for one letter that is wrong, missing, added or swapped with the next.
-func isSlip(typed, meant string) bool {
+// isTypo reports whether typed is meant, but for one letter that is wrong, missing, added or swapped with the next.
+func isTypo(typed, meant string) bool {
 	for typed != "" && meant != "" && typed[0] == meant[0] {
 		typed, meant = typed[1:], meant[1:]
 	}

@@ -24,48 +24,48 @@ import (
 // probeLimit is the longest that a host tries to reach the first one.
 const probeLimit = 10 * time.Second
 
-// meetingPlace is the port at which rank 0 will serve the rendezvous.
+// reservation is the port at which rank 0 will serve the rendezvous.
 //
 // Rank 0 may take many seconds to get there. Until the job ends, a socket that is bound to the port without
 // listening keeps other launchers off it; rank 0 can listen all the same, as both allow reuse of the address.
-type meetingPlace struct {
-	offer    Offer
+type reservation struct {
+	endpoint Endpoint
 	hold     *os.File
 	listener net.Listener // answers probes
 }
 
-func reserve(setup Setup) (*meetingPlace, error) {
-	m := &meetingPlace{offer: Offer{Addresses: []string{address.Loopback().String()}}}
+func reserve(setup Setup) (*reservation, error) {
+	r := &reservation{endpoint: Endpoint{Addresses: []string{address.Loopback().String()}}}
 	if setup.Meeting == ManyHosts || setup.Elastic {
-		if err := m.offerAddresses(); err != nil {
+		if err := r.addAddresses(); err != nil {
 			return nil, err
 		}
 	}
 	if setup.Meeting == Elsewhere {
-		return m, nil
+		return r, nil
 	}
 	ports, err := address.PortsFromEnv()
 	if err != nil {
 		return nil, err
 	}
 	ports = cmp.Or(ports, address.DefaultPorts)
-	if m.hold, m.offer.Port, err = holdPort(ports); err != nil {
+	if r.hold, r.endpoint.Port, err = holdPort(ports); err != nil {
 		return nil, err
 	}
 	// PyTorch's port is free and no more, since not every script would bind it for reuse.
 	master, masterPort, err := holdPort(ports)
-	if err != nil || masterPort == m.offer.Port {
+	if err != nil || masterPort == r.endpoint.Port {
 		master.Close()
 		master, masterPort, err = holdPort(address.DefaultPorts)
 	}
 	master.Close()
-	if m.offer.MasterPort = masterPort; !portsCanBeHeld {
-		m.hold.Close()
+	if r.endpoint.MasterPort = masterPort; !portsCanBeHeld {
+		r.hold.Close()
 	}
 	if err == nil && setup.Meeting == ManyHosts {
-		err = m.answerProbes()
+		err = r.answerProbes()
 	}
-	return m, err
+	return r, err
 }
 
 // holdPort binds a socket to a free port of the range. A port with connections that are still winding down will
@@ -110,13 +110,13 @@ func bind(port int, reuse bool) (*os.File, error) {
 }
 
 // holdFor carries out a Hold. All probes are over by then.
-func (m *meetingPlace) holdFor(order Hold) (held Held) {
-	m.release()
+func (r *reservation) holdFor(order Hold) (held Held) {
+	r.release()
 	ports, err := address.PortsFromEnv()
 	if held.Port = order.Port; held.Port != 0 {
-		m.hold, err = bind(held.Port, true)
+		r.hold, err = bind(held.Port, true)
 	} else if err == nil {
-		m.hold, held.Port, err = holdPort(cmp.Or(ports, address.DefaultPorts))
+		r.hold, held.Port, err = holdPort(cmp.Or(ports, address.DefaultPorts))
 	}
 	if err != nil {
 		held.Error = err.Error()
@@ -124,8 +124,8 @@ func (m *meetingPlace) holdFor(order Hold) (held Held) {
 	return held
 }
 
-// offerAddresses adds this host's addresses to the offer.
-func (m *meetingPlace) offerAddresses() error {
+// addAddresses adds this host's addresses to the endpoint.
+func (r *reservation) addAddresses() error {
 	filter, err := address.FilterFromEnv()
 	if err != nil {
 		return err
@@ -140,24 +140,24 @@ func (m *meetingPlace) offerAddresses() error {
 		return err
 	}
 	for _, ip := range slices.Backward(addresses) {
-		m.offer.Addresses = slices.Insert(m.offer.Addresses, 0, ip.String())
+		r.endpoint.Addresses = slices.Insert(r.endpoint.Addresses, 0, ip.String())
 	}
 	return nil
 }
 
 // answerProbes tells whoever connects to the port that this is the right host.
-func (m *meetingPlace) answerProbes() (err error) {
-	if m.listener, err = address.Listen(netip.Addr{}, m.offer.Port); err != nil {
+func (r *reservation) answerProbes() (err error) {
+	if r.listener, err = address.Listen(netip.Addr{}, r.endpoint.Port); err != nil {
 		return err
 	}
-	m.offer.Proof = rand.Text()
+	r.endpoint.Proof = rand.Text()
 	go func() {
 		for {
-			conn, err := m.listener.Accept()
+			conn, err := r.listener.Accept()
 			if err != nil {
 				return
 			}
-			_, _ = io.WriteString(conn, m.offer.Proof)
+			_, _ = io.WriteString(conn, r.endpoint.Proof)
 			conn.Close()
 		}
 	}()
@@ -165,30 +165,30 @@ func (m *meetingPlace) answerProbes() (err error) {
 }
 
 // handOver leaves the port to rank 0.
-func (m *meetingPlace) handOver() {
-	if m.listener != nil {
-		m.listener.Close()
+func (r *reservation) handOver() {
+	if r.listener != nil {
+		r.listener.Close()
 	}
 }
 
-func (m *meetingPlace) release() {
-	m.handOver()
-	m.hold.Close()
+func (r *reservation) release() {
+	r.handOver()
+	r.hold.Close()
 }
 
 // probe finds an address at which the first host answers. An address that leads elsewhere, such as a container
 // bridge's that every host has, gives no proof.
-func probe(ctx context.Context, offer Offer, timeout time.Duration) (string, error) {
+func probe(ctx context.Context, endpoint Endpoint, timeout time.Duration) (string, error) {
 	search := address.Search{Shake: func(conn net.Conn) (net.Conn, []byte, error) {
-		proof := make([]byte, len(offer.Proof))
+		proof := make([]byte, len(endpoint.Proof))
 		_, err := io.ReadFull(conn, proof)
-		if err == nil && string(proof) != offer.Proof {
+		if err == nil && string(proof) != endpoint.Proof {
 			err = errors.New("somebody else answers")
 		}
 		return conn, nil, err
 	}}
-	for _, host := range offer.Addresses {
-		search.Targets = append(search.Targets, net.JoinHostPort(host, strconv.Itoa(offer.Port)))
+	for _, host := range endpoint.Addresses {
+		search.Targets = append(search.Targets, net.JoinHostPort(host, strconv.Itoa(endpoint.Port)))
 	}
 	ctx, cancel := context.WithTimeout(ctx, min(cmp.Or(timeout, probeLimit), probeLimit))
 	defer cancel()
