@@ -5,6 +5,8 @@ import (
 	"regexp"
 	"strings"
 	"testing"
+
+	"github.com/tutti/tutti/internal/manual"
 )
 
 // promised returns what an example says that it prints, in the comment of its last line.
@@ -17,8 +19,8 @@ const torchEnvironment = `"$TORCH_PYTHON" -m venv --without-pip --system-site-pa
 
 // The README's commands run in a clone, as they are written.
 func TestFromAClone(t *testing.T) {
-	readme := blocks(t, "README.md")
-	if len(readme) != 3 || len(readme["sh"]) != 3 || len(readme["go"]) != 1 || len(readme["python"]) != 1 {
+	readme := manual.Blocks(t, "README.md")
+	if len(readme) != 3 || len(readme["sh"]) != 4 || len(readme["go"]) != 1 || len(readme["python"]) != 2 {
 		t.Fatalf("the README has blocks that this test does not run: %q", readme)
 	}
 	forEachUser(t, func(t *testing.T, u *user) {
@@ -27,7 +29,7 @@ func TestFromAClone(t *testing.T) {
 		expect(t, u.sh("cd tutti; export MAKEFLAGS=--dry-run\n"+readme["sh"][0]), 1, benchPassed, "go test -count=1 -timeout 20m ./...\n")
 
 		u.save("tutti/average/main.go", `package main; import ("context"; "fmt"; "log"; "`+module+`"); func main() {`+"\n"+readme["go"][0]+"}\n")
-		expect(t, u.sh("cd tutti\n"+readme["sh"][2]), 4, promised(readme["go"][0]))
+		expect(t, u.sh("cd tutti\n"+readme["sh"][3]), 4, promised(readme["go"][0]))
 
 		u.save("tutti/train.py", readme["python"][0])
 		if u.id != os.Geteuid() { // compiling the backend once is enough
@@ -38,6 +40,9 @@ func TestFromAClone(t *testing.T) {
 			out := u.sh(torchEnvironment + "cd tutti\n" + readme["sh"][1] + "CXX=false tutti run -n 2 -- python train.py")
 			expect(t, out, 4, promised(readme["python"][0]))
 			expect(t, out, 1, "that is done once, into "+u.home+"/.cache/tutti/torch")
+
+			u.save("elastic.py", readme["python"][1])
+			expect(t, u.sh(". ~/venv/bin/activate\n"+readme["sh"][2]), 2, promised(readme["python"][1]))
 		}
 
 		linkC(t, u, "tutti", "export PKG_CONFIG_PATH=~/tutti/build/lib/pkgconfig")
@@ -46,7 +51,7 @@ func TestFromAClone(t *testing.T) {
 
 func TestFromTheArchives(t *testing.T) {
 	forEachUser(t, func(t *testing.T, u *user) {
-		out := u.sh(`cd "$DIST"` + "\n" + blocks(t, "docs/guide/install.md")["sh"][0])
+		out := u.sh(`cd "$DIST"` + "\n" + manual.Blocks(t, "docs/guide/install.md")["sh"][0])
 		expect(t, out, 5, ": OK\n")
 		expect(t, out, 1, benchPassed)
 		version := regexp.MustCompile(`tutti-(.*)-source`).FindStringSubmatch(out)[1]
@@ -61,7 +66,7 @@ func TestFromTheArchives(t *testing.T) {
 
 		// With nothing but the environment in PATH, there is no compiler: the wheel's own build of the backend has to load.
 		const install = `PATH=~/venv/bin; python -m pip install --quiet "$DIST"/tutti-*_x86_64.whl` + "\n"
-		train := blocks(t, "README.md")["python"][0]
+		train := manual.Blocks(t, "README.md")["python"][0]
 		u.save("train.py", train)
 		expect(t, u.sh(torchEnvironment+install+"tutti run -n 2 -- python train.py"), 2, promised(train))
 		expect(t, u.sh("PATH=~/venv/bin:/usr/bin:/bin\n"+loadsNCCL), 1, "/site-packages/tutti/lib/libnccl.so.2\n")
@@ -82,7 +87,7 @@ const listsRuntimes = `sh -c 'ldd "$0"/lib/remote/libcudart.so.12 "$0"/lib/remot
 // linkC builds and runs the manual's C program, and then the library's test program from a copy of the source.
 // That checks its own results.
 func linkC(t *testing.T, u *user, source, setup string) {
-	page := blocks(t, "docs/reference/c.md")
+	page := manual.Blocks(t, "docs/reference/c.md")
 	u.save("sum.c", page["c"][0])
 	expect(t, u.sh(setup+"\n"+page["sh"][0]), 4, "4 ranks\n")
 	u.sh(setup+`
@@ -92,7 +97,7 @@ func linkC(t *testing.T, u *user, source, setup string) {
 
 // firstProgram makes the Go guide's new module, against a copy of the source.
 func firstProgram(t *testing.T, u *user, source string) {
-	page := blocks(t, "docs/guide/go.md")
+	page := manual.Blocks(t, "docs/guide/go.md")
 	u.save("hello/main.go", page["go"][0])
-	u.replay("cd hello", strings.Replace(page["console"][0], "$ go get", "$ go mod edit -replace "+module+"="+source+"\n$ go get", 1))
+	manual.Replay(t, strings.Replace(page["console"][0], "$ go get", "$ go mod edit -replace "+module+"="+source+"\n$ go get", 1), u.after("cd hello"))
 }

@@ -4,13 +4,15 @@ import (
 	"os"
 	"testing"
 
+	"github.com/tutti/tutti/internal/manual"
 	"github.com/tutti/tutti/internal/testenv"
 )
 
 // torchrun gives the new environment the command that pip would have installed there with PyTorch.
 const torchrun = `printf '#!/bin/sh\nexec python -m torch.distributed.run "$@"\n' >~/venv/bin/torchrun && chmod +x ~/venv/bin/torchrun`
 
-// A user who has no checkout follows these pages, each in an empty folder.
+// A user who has no checkout follows these pages, each in an empty folder. Those on launching and Kubernetes need
+// clusters, so packages launcher and launch follow them.
 func TestManual(t *testing.T) {
 	dist := release(t)
 	testenv.Program(t, "openssl")
@@ -25,7 +27,7 @@ func TestManual(t *testing.T) {
 	u := newUser(t, id, dist)
 
 	// TestFromTheArchives runs the rest of this page.
-	u.replay("", blocks(t, "docs/guide/install.md")["console"][0])
+	manual.Replay(t, manual.Blocks(t, "docs/guide/install.md")["console"][0], u.after(""))
 	expect(t, u.sh("tutti version"), 1, "tutti v0.0.0-")
 
 	u.sh(torchEnvironment + `python -m pip install --quiet "$DIST"/tutti-*_x86_64.whl` + "\n" + torchrun)
@@ -33,7 +35,7 @@ func TestManual(t *testing.T) {
 		t.Run(page, func(t *testing.T) {
 			reader := *u
 			reader.t = t
-			reader.follow("docs/"+page+".md", ". ~/venv/bin/activate; mkdir -p "+page+"; cd "+page)
+			manual.Follow(t, "docs/"+page+".md", reader.after(". ~/venv/bin/activate; mkdir -p "+page+"; cd "+page))
 		})
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/tutti/tutti/internal/manual"
 	"github.com/tutti/tutti/internal/testenv"
 )
 
@@ -91,6 +92,11 @@ func (u *user) sh(script string, args ...string) string {
 	}
 	argv = append(append(argv, "env", "--ignore-environment", "--chdir", u.home), u.env...)
 	return run(u.t, append(append(argv, "bash", "-eo", "pipefail", "-c", script, "bash"), args...)...)
+}
+
+// after returns a shell of the user's in which each script follows setup.
+func (u *user) after(setup string) manual.Shell {
+	return func(script string) string { return u.sh(setup + "\n" + script) }
 }
 
 // save writes a file under the user's home.

@@ -13,6 +13,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/tutti/tutti/internal/manual"
 	"github.com/tutti/tutti/internal/testenv"
 )
 
@@ -312,6 +313,21 @@ func TestKubernetes(t *testing.T) {
 		first = watch(k.preparePod(pods[0], 0))
 		first.members(4, upTo(2))
 		stopPods(t, []*watched{first, second})
+	})
+	t.Run("the guide", func(t *testing.T) {
+		k.t = t
+		k.apply(`{apiVersion: v1, kind: Namespace, metadata: {name: guide, labels: {pod-security.kubernetes.io/enforce: restricted}}}`)
+		k.await("the namespace has its account", "get", "--namespace=guide", "serviceaccount", "default")
+		dir := t.TempDir()
+		const setup = `kubectl() { command kubectl --namespace=guide --warnings-as-errors "$@"; }; exec 2>&1` + "\n"
+		manual.Follow(t, "docs/guide/kubernetes.md", func(script string) string {
+			r := prepare(t, "bash", "-eo", "pipefail", "-c", setup+script).with("PATH=/run/image:" + k.bin + ":" + os.Getenv("PATH"))
+			r.Dir = dir
+			return r.exits(0).stdout.String()
+		})
+		for job, pods := range map[string]int{"big": 2, "spot": 8, "train": 4} {
+			k.kubectl("wait", "--namespace=guide", "--timeout=1m", fmt.Sprint("--for=jsonpath={.status.active}=", pods), "job/"+job).exits(0)
+		}
 	})
 	t.Run("a job as kubectl prints it is a template", func(t *testing.T) {
 		k.t = t

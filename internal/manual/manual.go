@@ -1,4 +1,5 @@
-package installtest
+// Package manual lets a test run the commands and examples of a page of the manual.
+package manual
 
 import (
 	"os"
@@ -17,6 +18,10 @@ var (
 	fileName = regexp.MustCompile(`^(?://|#) (\w+\.\w+)\n`)
 )
 
+// A Shell runs a script in bash, which stops at the first error, and returns all that it prints. It ends the test if
+// the script fails.
+type Shell func(script string) string
+
 func readPage(t *testing.T, page string) (all []block) {
 	text, err := os.ReadFile(testenv.Path(t, page))
 	if err != nil {
@@ -28,8 +33,8 @@ func readPage(t *testing.T, page string) (all []block) {
 	return all
 }
 
-// blocks returns the text of a page's blocks, by their language.
-func blocks(t *testing.T, page string) map[string][]string {
+// Blocks returns the text of a page's blocks, by their language.
+func Blocks(t *testing.T, page string) map[string][]string {
 	found := map[string][]string{}
 	for _, b := range readPage(t, page) {
 		found[b.language] = append(found[b.language], b.text)
@@ -37,31 +42,31 @@ func blocks(t *testing.T, page string) map[string][]string {
 	return found
 }
 
-// follow does what a page says, from top to bottom. Each block has a shell of its own, which starts with setup.
+// Follow does what a page says, from top to bottom, with one call of sh for each block.
 //
 // A block that opens with a file's name in a comment is saved, sh is run, console is replayed, and text is only read.
-func (u *user) follow(page, setup string) {
-	u.t.Helper()
-	for _, b := range readPage(u.t, page) {
+func Follow(t *testing.T, page string, sh Shell) {
+	t.Helper()
+	for _, b := range readPage(t, page) {
 		switch name := fileName.FindStringSubmatch(b.text); {
 		case b.language == "text":
 		case name != nil:
-			u.sh(setup+"\n"+`printf %s "$2" >"$1"`, name[1], b.text)
+			sh("cat >" + name[1] + " <<'END OF FILE'\n" + b.text + "END OF FILE")
 		case b.language == "sh":
-			u.sh(setup + "\n" + b.text)
+			sh(b.text)
 		case b.language == "console":
-			u.replay(setup, b.text)
+			Replay(t, b.text, sh)
 		default:
-			u.t.Errorf("%s has a block that is neither a command nor a file with its name:\n%s", page, b.text)
+			t.Errorf("%s has a block that is neither a command nor a file with its name:\n%s", page, b.text)
 		}
 	}
 }
 
-// replay runs the lines of a transcript that begin with "$ ". Each other line must be printed, in any order, since
+// Replay runs the lines of a transcript that begin with "$ ". Each other line must be printed, in any order, since
 // ranks do not take turns. In those lines, "..." stands for any text.
-func (u *user) replay(setup, transcript string) {
-	u.t.Helper()
-	script := setup + "\n"
+func Replay(t *testing.T, transcript string, sh Shell) {
+	t.Helper()
+	var script string
 	var want []string
 	for line := range strings.Lines(transcript) {
 		if command, ok := strings.CutPrefix(line, "$ "); ok {
@@ -71,12 +76,12 @@ func (u *user) replay(setup, transcript string) {
 		}
 	}
 	if len(want) == 0 {
-		u.t.Fatalf("the manual does not say what this prints:\n%s", transcript)
+		t.Fatalf("the manual does not say what this prints:\n%s", transcript)
 	}
-	out := u.sh(script)
+	out := sh(script)
 	for _, line := range want {
 		if !regexp.MustCompile(strings.ReplaceAll(regexp.QuoteMeta(line), `\.\.\.`, ".*")).MatchString(out) {
-			u.t.Errorf("%q is missing from the output of\n%s\n%s", line, script, out)
+			t.Errorf("%q is missing from the output of\n%s\n%s", line, script, out)
 		}
 	}
 }
