@@ -7,6 +7,8 @@ import (
 	"strings"
 	"testing"
 	"unicode/utf16"
+
+	"github.com/tutti/tutti/internal/manual"
 )
 
 func show(hosts []Host) string {
@@ -25,6 +27,13 @@ func show(hosts []Host) string {
 		words = append(words, word)
 	}
 	return strings.Join(words, " ")
+}
+
+func TestTheManualsFile(t *testing.T) {
+	hosts, err := parse([]byte(manual.Blocks(t, "docs/reference/run.md")["text"][0]))
+	if want := "a*4 me@b*4 fd00::7*2 c d#2222*2 e*2 f*2 g*2 h*1"; err != nil || show(hosts) != want {
+		t.Errorf("got %s, %v; want %s", show(hosts), err, want)
+	}
 }
 
 func inUTF16(text string) string {
