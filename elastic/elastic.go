@@ -71,7 +71,7 @@ func (r *Run) Do(ctx context.Context, fn func(*tutti.Comm) error) error {
 }
 
 // Next is for all members to call between two steps. It admits newcomers, sends them the state, and lets members
-// leave. While the job has fewer than TUTTI_ELASTIC it waits, for at most TUTTI_TIMEOUT. With nothing to do, it makes no call.
+// leave. While the job has fewer than TUTTI_ELASTIC it waits, for at most 30 minutes. With nothing to do, it makes no call.
 func (r *Run) Next(ctx context.Context) error {
 	if err := r.inner.Next(ctx); err != elastic.ErrLeft {
 		return err

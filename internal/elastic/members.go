@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/tutti/tutti/internal/comm"
+	"github.com/tutti/tutti/internal/job"
 )
 
 // ErrLeft is the error of Next on a member that has been told to leave.
@@ -66,6 +67,7 @@ func (r *Run) poll(ctx context.Context) error {
 // few, the job grows at most once between two steps.
 func (r *Run) settle(ctx context.Context, grown bool) (err error) {
 	config, since := r.comm.Config(), time.Now()
+	var stopLog func()
 	for err == nil {
 		switch news := r.latest.sum; {
 		case news.waiting > 0 && (!grown || r.short() && news.leaving == 0): // first, as those who leave may be the last
@@ -78,12 +80,15 @@ func (r *Run) settle(ctx context.Context, grown bool) (err error) {
 			r.stepped, r.expired = false, false
 			return nil
 		case news.expired > 0:
-			return r.quit(fmt.Errorf("tutti: the job has had %d of the %d ranks that it needs for %v, and no newcomer has come; "+
-				"if they start slowly, raise TUTTI_TIMEOUT",
-				r.latest.comm.Size(), config.Elastic, config.Timeout))
+			return r.quit(fmt.Errorf("tutti: the job has had %d of the %d ranks that it needs for %v, and no newcomer has come",
+				r.latest.comm.Size(), config.Elastic, job.JoinTime))
 		default:
+			if stopLog == nil {
+				stopLog = config.LogWait("the next step", func() string { return "newcomers" }, "needed", config.Elastic)
+				defer stopLog()
+			}
 			time.Sleep(pollTime)
-			r.expired = config.Timeout != 0 && time.Since(since) > config.Timeout
+			r.expired = time.Since(since) > job.JoinTime
 			err = r.poll(ctx)
 		}
 	}

@@ -51,7 +51,7 @@ func (j *Job) Agree(ctx context.Context, call string, id uint64, ranks []int, vo
 		return nil, fmt.Errorf("rank %d is not among those that are to agree", j.Rank())
 	}
 	var a *agreement
-	defer j.cfg.logWait(call, func() string {
+	defer j.cfg.LogWait(call, func() string {
 		j.mu.Lock()
 		defer j.mu.Unlock()
 		return a.awaited()

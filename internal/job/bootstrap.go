@@ -114,7 +114,7 @@ func (c *Config) detect() (launcher.Placement, error) {
 // addresses, along with a fresh secret, which it returns.
 func (c *Config) askLauncher(ctx context.Context, found *launcher.Placement) (secret string, err error) {
 	if found.Channel != nil {
-		defer c.logWait("Join", found.Channel.Awaited)()
+		defer c.LogWait("Join", found.Channel.Awaited)()
 		var message string
 		if message, err = found.Channel.Broadcast(ctx, c.announcement(found.OneHost)); err == nil {
 			secret, hosts, _ := strings.Cut(message, ",")

@@ -13,8 +13,8 @@ import (
 	"github.com/tutti/tutti/internal/job/address"
 )
 
-// joinTime is how long Join waits if its context has no deadline.
-const joinTime = 30 * time.Minute
+// JoinTime is how long Join waits if its context has no deadline, and so how long a process may take to start.
+const JoinTime = 30 * time.Minute
 
 var hostname = sync.OnceValue(func() string {
 	name, err := os.Hostname()
@@ -36,7 +36,7 @@ func Join(ctx context.Context, cfg Config) (*Job, error) {
 	}
 	if _, limited := ctx.Deadline(); !limited {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, joinTime)
+		ctx, cancel = context.WithTimeout(ctx, JoinTime)
 		defer cancel()
 	}
 	boot, err := cfg.locate(ctx)

@@ -12,8 +12,8 @@ const (
 	longestWaitLog = 5 * time.Minute
 )
 
-// logWait logs, until stop is called, that this rank waits in call, and for whom.
-func (c *Config) logWait(call string, whom func() string, details ...any) (stop func()) {
+// LogWait logs, until stop is called, that this rank waits in call, and for whom.
+func (c *Config) LogWait(call string, whom func() string, details ...any) (stop func()) {
 	done, start := make(chan struct{}), time.Now()
 	var running sync.WaitGroup
 	running.Go(func() {
@@ -30,13 +30,13 @@ func (c *Config) logWait(call string, whom func() string, details ...any) (stop 
 	return func() { close(done); running.Wait() }
 }
 
-// waitInJoin is logWait for Join, and also shows the wait in the status.
+// waitInJoin is LogWait for Join, and also shows the wait in the status.
 func (j *Job) waitInJoin(whom func() string) (stop func()) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	j.joinAwaits = whom
 	if j.launcher == "" {
-		return j.cfg.logWait("Join", whom)
+		return j.cfg.LogWait("Join", whom)
 	}
-	return j.cfg.logWait("Join", whom, "size", j.Size(), "launcher", j.launcher)
+	return j.cfg.LogWait("Join", whom, "size", j.Size(), "launcher", j.launcher)
 }

@@ -219,6 +219,13 @@ func TestElasticOnOneHost(t *testing.T) {
 		w.signal(syscall.SIGKILL, w.formed(2)[1])
 		w.ends(7, `\[0\] left\n`, `tutti: for 3s the job has had only 1 of the 2 ranks that --elastic needs; rank 1 .* status 7; its last lines:\n    no device\n$`)
 	})
+	t.Run("a replacement starts slowly", func(t *testing.T) {
+		w := elastic(t, "-n 2 --elastic 2", `[ $TUTTI_RESTART = 0 ] || sleep 4; exec "$0"`, "TUTTI_TIMEOUT=2s")
+		lost := w.formed(2)[1]
+		w.signal(syscall.SIGKILL, lost)
+		w.says("has joined the job")
+		w.finishes(2)
+	})
 	t.Run("none is left", func(t *testing.T) {
 		w := elastic(t, "-n 2 --elastic 1", direct, "TUTTI_TIMEOUT=1h")
 		pids := w.formed(2)

@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/tutti/tutti/internal/job"
 	"github.com/tutti/tutti/internal/launch/agent"
 )
 
@@ -219,10 +220,13 @@ func (e *replacer) judge() {
 		e.unreachable = true
 	}
 	e.noMembers.past(!open && (e.formed || e.latest != nil), 0)
-	count := e.count()
+	count, patience := e.count(), e.timeout()
+	if !e.founds() {
+		patience = job.JoinTime // another launcher's replacement cannot be seen until it is admitted
+	}
 	switch {
-	case e.short.past(members > 0 && count < e.Elastic.Min && e.finishedAt.IsZero(), e.timeout()):
-		e.giveUp(fmt.Sprintf("for %v the job has had only %d of the %d ranks that --elastic needs", e.timeout(), count, e.Elastic.Min), e.lastFailure())
+	case e.short.past(members > 0 && count < e.Elastic.Min && e.finishedAt.IsZero(), patience) && !slices.ContainsFunc(e.slots, (*slot).starting):
+		e.giveUp(fmt.Sprintf("for %v the job has had only %d of the %d ranks that --elastic needs", patience, count, e.Elastic.Min), e.lastFailure())
 	case e.running() == 0 && !e.mayRestart():
 		e.conclude()
 	case !e.confirmed():
@@ -387,6 +391,11 @@ func (e *replacer) timeout() time.Duration { return e.setup.Timeout }
 
 // stuck reports whether a slot's process is stopped, or gives no answer.
 func (s *slot) stuck() bool { return !s.rank.ended && (s.frozen || s.State == agent.Silent) }
+
+// starting reports whether a slot's process may yet be admitted. A program can take long to load its model.
+func (s *slot) starting() bool {
+	return !s.rank.ended && !s.killed && s.admitted.IsZero() && time.Since(s.started) < job.JoinTime
+}
 
 // waiting reports whether a slot's process waits in Join.
 func (s *slot) waiting() bool { return !s.rank.ended && s.State == agent.Joining }

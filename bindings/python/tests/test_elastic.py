@@ -335,15 +335,20 @@ def test_rank_0_dies_while_it_sends_the_first_state(start):
     assert start(3, lambda *_: tutti.Elastic(nn.Linear(1, 1), Fatal())).wait() == [-signal.SIGKILL, 0, 0]
 
 
-def test_too_few_ranks_end_the_job(start):
+def test_too_few_ranks_wait_for_a_slow_newcomer(start):
     def program(number, log):
         run = tutti.Elastic(nn.Linear(1, 1))
-        with pytest.raises(tutti.Error, match="has had 1 of the 2 ranks that it needs for 3s"):
-            for _ in run.steps(5):
-                if number == 0:
-                    die()
+        for step in run.steps(3):
+            if number == 0:
+                die()
+            run.model(torch.ones(1)).backward()
+            log(step, run.members)
 
-    assert start(2, program, TUTTI_ELASTIC="2", TUTTI_TIMEOUT="3s").wait() == [-signal.SIGKILL, 0]
+    job = start(2, program, TUTTI_ELASTIC="2", TUTTI_TIMEOUT="3s")
+    job.wait(1)
+    time.sleep(4)
+    job.add()
+    assert job.wait() == [-signal.SIGKILL, 0, 0] and job.records()[2] == {1: (1, 2), 2: (1, 2)}
 
 
 def test_a_newcomer_with_another_model_harms_nobody(start, capfd):
