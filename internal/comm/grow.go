@@ -26,7 +26,7 @@ func (c *Comm) Grow(ctx context.Context) (*Comm, error) {
 	}
 	growth := in.job.NewGrowth()
 	defer growth.Close()
-	counts, venue, err := c.planGrowth(ctx, &growth)
+	counts, endpoint, err := c.planGrowth(ctx, &growth)
 	if err != nil {
 		return nil, err
 	} else if counts == nil {
@@ -35,7 +35,7 @@ func (c *Comm) Grow(ctx context.Context) (*Comm, error) {
 
 	vote := voteMove
 	meeting, stop := c.WhileUsable(ctx)
-	if err = growth.Meet(meeting, venue, counts, g.rank); err != nil {
+	if err = growth.Meet(meeting, endpoint, counts, g.rank); err != nil {
 		vote = voteStay
 		in.log.Info("tutti: the newcomers were not admitted", "rank", g.rank, "cause", err)
 		c.blame(err) // which also ends the others' wait
@@ -65,7 +65,7 @@ func (c *Comm) Grow(ctx context.Context) (*Comm, error) {
 }
 
 // planGrowth returns how many newcomers each rank brings, and where they all meet; or nothing if there are none.
-func (c *Comm) planGrowth(ctx context.Context, growth *job.Growth) (counts []int, venue []byte, err error) {
+func (c *Comm) planGrowth(ctx context.Context, growth *job.Growth) (counts []int, endpoint []byte, err error) {
 	c.engine.Lock()
 	defer c.engine.Unlock()
 	if err := c.begin(ctx, named(callGrow)); err != nil {
@@ -78,18 +78,18 @@ func (c *Comm) planGrowth(ctx context.Context, growth *job.Growth) (counts []int
 		return nil, nil, c.end(err)
 	}
 
-	counts, venue = make([]int, c.Size()), make([]byte, job.MaxVenue)
+	counts, endpoint = make([]int, c.Size()), make([]byte, job.MaxEndpoint)
 	err = c.run(ctx, &plan.Request{Operation: plan.AllGather, Type: elem.Int64, Count: 1}, buffer.Of(counts, elem.Int64).Bytes(), own)
 	if err == nil && c.Rank() == 0 {
 		hosted, cause := growth.Host()
-		if copy(venue, hosted); cause != nil {
+		if copy(endpoint, hosted); cause != nil {
 			c.group.abort(fmt.Errorf("it cannot listen for the next epoch: %w", cause))
 		}
 	}
 	if err == nil {
-		err = c.run(ctx, &plan.Request{Operation: plan.Broadcast, Type: elem.Uint8, Count: len(venue)}, venue, nil)
+		err = c.run(ctx, &plan.Request{Operation: plan.Broadcast, Type: elem.Uint8, Count: len(endpoint)}, endpoint, nil)
 	}
-	return counts, venue, c.end(err)
+	return counts, endpoint, c.end(err)
 }
 
 // blame fails c for a cause that this rank has seen, but that need not be its own.

@@ -42,8 +42,8 @@ type endpoint struct {
 	addrs []netip.AddrPort
 }
 
-// MaxVenue is the length of the longest that [Growth.Host] returns.
-const MaxVenue = 512
+// MaxEndpoint is the length of the longest that [Growth.Host] returns.
+const MaxEndpoint = 512
 
 func (v endpoint) appendTo(m wire.Message) wire.Message {
 	return appendAddrs(m.Text(v.name, maxName), v.addrs)
