@@ -234,3 +234,42 @@ func hesitate(t *testing.T, mapped bool) {
 		return err
 	})
 }
+
+// The sends queue up behind a full link, and the credit runs out while they wait there.
+func TestABurstBeyondTheCredit(t *testing.T) {
+	const count = 30_000
+	burst := func(ctx context.Context, c *tutti.Comm) error {
+		values, sends := fill(make([]int32, count*100), 0), make([]tutti.Message, count)
+		for i := range sends {
+			sends[i] = tutti.Message{Buf: tutti.Of(values[i*100:][:100]), Peer: 1}
+		}
+		return cmp.Or(c.Barrier(ctx), c.Exchange(ctx, nil, sends))
+	}
+	t.Run("arrives in order", func(t *testing.T) {
+		onTransports(t, 2, func(ctx context.Context, c *tutti.Comm) error {
+			if c.Rank() == 0 {
+				return cmp.Or(burst(ctx, c), c.Send(ctx, tutti.Buffer{}, 1, 1))
+			}
+			got, err := make([]int32, count*100), c.Barrier(ctx)
+			impatient, cancel := context.WithTimeout(ctx, 300*time.Millisecond) // meanwhile the burst is set aside
+			defer cancel()
+			if early := c.Recv(impatient, tutti.Buffer{}, 0, 1); !errors.Is(early, context.DeadlineExceeded) {
+				return fmt.Errorf("the whole burst was taken before any of it was received (%v)", early)
+			}
+			for i := 0; i < count && err == nil; i++ {
+				err = c.Recv(ctx, tutti.Of(got[i*100:][:100]), 0, 0)
+			}
+			return cmp.Or(err, expect(got, dataOf(0)), c.Recv(ctx, tutti.Buffer{}, 0, 1))
+		})
+	})
+	t.Run("fails if its receiver closes", func(t *testing.T) {
+		onTransports(t, 2, func(ctx context.Context, c *tutti.Comm) error {
+			if c.Rank() == 0 {
+				return wantPeer(burst(ctx, c), 1, "has closed the communicator")
+			}
+			err := c.Barrier(ctx)
+			_ = c.Close() // it may hear of the sender's failure
+			return err
+		})
+	})
+}

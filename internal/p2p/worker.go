@@ -7,7 +7,7 @@
 //     goes (RTS), and the receiver reads the bytes (then FIN) or asks for them (CTS).
 //   - Messages are matched by peer, context and tag, in order, through hash tables.
 //   - A link never stays blocked. A message that nobody is ready for is set aside, and the peer's credit bounds how
-//     much that can be. A sender without credit uses the rendezvous.
+//     much that can be. A message that has no credit when its turn comes uses the rendezvous.
 //   - No goroutine, channel or allocation is spent on a message.
 package p2p
 
