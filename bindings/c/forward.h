@@ -13,6 +13,8 @@
 caller *enter(const char *name, void *_Atomic *function, sigset_t *saved);
 void leave(const sigset_t *saved);
 
+extern _Atomic tutti_pending slots[SLOTS];
+
 #pragma GCC visibility pop
 
 #define SPREAD(...) __VA_ARGS__

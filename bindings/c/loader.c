@@ -25,13 +25,16 @@ static char load_error[1024];
 static void *core;
 static int inherited;
 static sigset_t program_signals;
+_Atomic tutti_pending slots[SLOTS];
+
+static int look_up(caller *self);
 
 static _Thread_local struct thread {
 	caller caller;
 	int (*interrupted)(void);
 	int depth;        /* of calls, which handlers may nest */
 	int cancel_state; /* the program's, during a call */
-} this_thread = {.caller.rank = -1};
+} this_thread = {.caller = {.look_up = look_up, .slots = (tutti_pending *)slots, .rank = -1}};
 
 const char *tutti_error(void) { return this_thread.caller.message; }
 int tutti_error_rank(void) { return this_thread.caller.rank; }
@@ -103,7 +106,6 @@ caller *enter(const char *name, void *_Atomic *function, sigset_t *saved) {
 			return refuse(&t->caller, "keep the libtutti-core.so of the same build beside libtutti.so: ", core ? name : load_error);
 		}
 	}
-	t->caller.look_up = look_up;
 	t->caller.mask = saved;
 	return &t->caller;
 }

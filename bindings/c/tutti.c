@@ -1,9 +1,14 @@
 /* The functions of tutti.h. */
+#include <stdatomic.h>
+
 #include "backend.h"
 #include "elastic.h"
 #include "forward.h"
 #include "libnccl.h"
 #include "runtime.h"
+
+static int has_succeeded(tutti_pending pending) { return pending == SUCCEEDED || (pending && slots[pending % SLOTS] == pending); }
+static int vacate(tutti_pending pending) { return atomic_compare_exchange_strong(&slots[pending % SLOTS], &pending, 0); }
 
 FORWARD(join, (tutti_comm *comm), (comm))
 FORWARD(new_id, (tutti_id *id), (id))
@@ -21,8 +26,8 @@ FORWARD(collective, (tutti_comm comm, const tutti_call *call, tutti_pending *pen
 FORWARD(exchange, (tutti_comm comm, const tutti_message *messages, size_t count, const tutti_place *place, tutti_pending *pending),
 	(comm, messages, count, place, pending))
 FORWARD(probe, (tutti_comm comm, int tag, int *rank), (comm, tag, rank))
-FORWARD_UNLESS(pending == SUCCEEDED, wait, (tutti_pending pending, double seconds), (pending, seconds))
-FORWARD_UNLESS(pending == SUCCEEDED || !pending, release, (tutti_pending pending), (pending))
+FORWARD_UNLESS(has_succeeded(pending), wait, (tutti_pending pending, double seconds), (pending, seconds))
+FORWARD_UNLESS(pending == SUCCEEDED || !pending || vacate(pending), release, (tutti_pending pending), (pending))
 FORWARD(alloc, (size_t bytes, const tutti_place *place, void **memory), (bytes, place, memory))
 FORWARD(free, (void *memory), (memory))
 FORWARD(private_peek, (tutti_comm comm), (comm))
@@ -30,7 +35,7 @@ FORWARD(private_runtime, (const runtime_call *call, int *error), (call, error))
 FORWARD(private_collectives, (tutti_comm comm, const listed_call *calls, size_t count, double seconds, tutti_pending *pending),
 	(comm, calls, count, seconds, pending))
 FORWARD(private_recv_any, (tutti_comm comm, tutti_message *message, tutti_pending *pending), (comm, message, pending))
-FORWARD(private_await, (tutti_pending pending), (pending))
+FORWARD_UNLESS(has_succeeded(pending), private_await, (tutti_pending pending), (pending))
 FORWARD(private_elastic_join, (elastic_transfer transfer, elastic_view *view), (transfer, view))
 FORWARD(private_elastic_copy, (uint64_t stream, void *data, size_t bytes), (stream, data, bytes))
 FORWARD(private_elastic_commit, (elastic_view *view, const tutti_place *places, size_t count), (view, places, count))

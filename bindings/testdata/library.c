@@ -87,6 +87,9 @@ static void started(void) {
 		OK(tutti_wait(requests[i], -1));
 		CHECK(got[i] == previous + i);
 	}
+	EACH(i, CALLS) OK(tutti_wait(requests[i], 0) || tutti_release(requests[i]));
+	FAILS(tutti_wait(requests[0], 0), TUTTI_REFUSED, "not open");
+	FAILS(tutti_release(requests[0]), TUTTI_REFUSED, "not open");
 
 	int passed = rank;
 	tutti_message ring[] = {{&passed, 1, TUTTI_INT32, next, 0, 1}, {&passed, 1, TUTTI_INT32, previous, 0, 0}};

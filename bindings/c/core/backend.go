@@ -154,11 +154,7 @@ func core_private_recv_any(self *C.caller, handle C.tutti_comm, message *C.tutti
 
 //export core_private_await
 func core_private_await(self *C.caller, handle C.tutti_pending) C.int {
-	return guard(self, func() error {
-		r, err := requests.get(handle)
-		if err != nil {
-			return err
-		}
+	return requests.await(self, handle, func(r request) error {
 		s := &supervisor{Context: context.Background(), self: self}
 		if r.messages {
 			s.timeout = r.comm.limit()

@@ -20,6 +20,7 @@ import (
 	"runtime"
 	"runtime/debug"
 	"strings"
+	"time"
 	"unsafe"
 
 	"github.com/tutti/tutti"
@@ -34,10 +35,27 @@ func init() { runtime.GOMAXPROCS(max(runtime.GOMAXPROCS(0), 4)) }
 
 // guard runs the body of an exported function, and turns its error, or its panic, into a status and a message.
 func guard(self *C.caller, body func() error) C.int {
+	yieldInTime(self)
 	if err := protect(body); err != nil {
 		return report(self, err)
 	}
 	return C.TUTTI_OK
+}
+
+// timeSlice is how long Go's runtime lets a goroutine run. For a thread that calls from C, the time between calls counts.
+const timeSlice = 10 * time.Millisecond
+
+var loaded = time.Now()
+
+// yieldInTime keeps a thread that makes call after call within its time slice. Otherwise the runtime takes its processor
+// at the end of each, and its monitor then wakes some sixty times, which costs a rank with no spare core about 4%.
+func yieldInTime(self *C.caller) {
+	now := time.Since(loaded)
+	if used := now - time.Duration(self.slice_began); used > timeSlice*6/10 {
+		if self.slice_began = C.int64_t(now); used < timeSlice*12/10 { // or else it is too late
+			runtime.Gosched()
+		}
+	}
 }
 
 // protect turns a panic, which would end the program, into an error.

@@ -11,7 +11,9 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"sync/atomic"
 	"time"
+	"unsafe"
 
 	"github.com/tutti/tutti/internal/progress"
 )
@@ -144,14 +146,10 @@ type request struct {
 	messages bool
 }
 
-// A requestTable keeps no entry for a call that has succeeded as it started. Waiting for that, and releasing it, then
-// need not cross into Go.
+// A requestTable keeps no entry for a call that has succeeded as it started, or that has moved to its slot: see caller.h.
 type requestTable struct{ table[request] }
 
-var (
-	requests  = requestTable{table[request]{what: "pending call"}}
-	succeeded = request{Request: progress.Refused(nil)}
-)
+var requests = requestTable{table[request]{what: "pending call"}}
 
 func (t *requestTable) add(r request) C.tutti_pending {
 	if r.Succeeded() {
@@ -160,11 +158,30 @@ func (t *requestTable) add(r request) C.tutti_pending {
 	return t.table.add(r)
 }
 
-func (t *requestTable) get(handle C.tutti_pending) (request, error) {
-	if handle == C.SUCCEEDED {
-		return succeeded, nil
-	}
-	return t.table.get(handle)
+func slotOf(self *C.caller, handle C.tutti_pending) *uint64 {
+	return (*uint64)(&unsafe.Slice(self.slots, C.SLOTS)[handle%C.SLOTS])
+}
+
+// await has wait return the outcome of a request.
+func (t *requestTable) await(self *C.caller, handle C.tutti_pending, wait func(request) error) C.int {
+	return guard(self, func() error {
+		r, err := t.get(handle)
+		slot := slotOf(self, handle)
+		if err != nil && handle != 0 && atomic.LoadUint64(slot) == uint64(handle) { // another thread has just moved it
+			return nil
+		} else if err != nil {
+			return err
+		}
+		if err := wait(r); err != nil {
+			return err
+		}
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		if _, open := t.entries[handle]; open && atomic.CompareAndSwapUint64(slot, 0, uint64(handle)) {
+			delete(t.entries, handle)
+		}
+		return nil
+	})
 }
 
 // unset clears the place, if any, for a pending call, so that a refused one leaves a handle that may be released.
@@ -176,11 +193,7 @@ func unset(started *C.tutti_pending) {
 
 //export core_wait
 func core_wait(self *C.caller, handle C.tutti_pending, seconds C.double) C.int {
-	return guard(self, func() error {
-		r, err := requests.get(handle)
-		if err != nil {
-			return err
-		}
+	return requests.await(self, handle, func(r request) error {
 		s := &supervisor{Context: context.Background(), self: self}
 		if !(seconds < 0) {
 			if err := checkTimeout(seconds); err != nil {
@@ -205,6 +218,9 @@ func core_wait(self *C.caller, handle C.tutti_pending, seconds C.double) C.int {
 func core_release(self *C.caller, handle C.tutti_pending) C.int {
 	return guard(self, func() error {
 		_, err := requests.take(handle)
+		if err != nil && atomic.CompareAndSwapUint64(slotOf(self, handle), uint64(handle), 0) { // it has just been moved
+			return nil
+		}
 		return err
 	})
 }
