@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import time
+import types
 import urllib.request
 
 import numpy
@@ -424,6 +425,20 @@ def test_grow_and_what_the_status_and_the_metrics_say_of_it(start):
     job.wait(1)
     job.add()
     assert job.wait()[1:] == [0, 0]
+
+
+def test_an_optimizer_that_a_newcomer_would_lack_is_refused(start):
+    def program(number, log):
+        net = nn.Linear(1, 1)
+        wrapped, left_out, unrelated = (torch.optim.Adam(each.parameters()) for each in (net, net, nn.Linear(1, 1)))
+        wrapper = types.SimpleNamespace(state_dict=wrapped.state_dict, load_state_dict=wrapped.load_state_dict)
+        for _ in tutti.Elastic(net, wrapper).steps(2):
+            wrapped.step()
+            unrelated.step()
+            with pytest.raises(tutti.RefusedError, match="pass the Adam to Elastic"):
+                left_out.step()
+
+    assert start(1, program).wait() == [0]
 
 
 def test_what_is_not_covered_is_refused(start):

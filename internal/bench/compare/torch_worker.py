@@ -131,11 +131,11 @@ def trainer(way: str, size: int) -> tuple[Callable[[], None], Callable[[], Tenso
     if BACKEND == "elastic":
         import tutti
 
-        run = tutti.Elastic(model)
+        run = tutti.Elastic(model, optimizer := torch.optim.SGD(model.parameters(), lr=0.01))
         model, steps = run.model, run.steps(10**9)
     else:
         model = parallelize(way, nn.Sequential(*blocks))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     probe = torch.rand(8, width)
     batch = probe + (0 if way == "tensor_parallel" else RANK)
 

@@ -3,12 +3,15 @@
 import contextlib
 import signal
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._errors import Error, RefusedError
 from .group import make_default
@@ -55,6 +58,7 @@ class _State:
         self.reducer: Reducer | None = None
         self.received: _Snapshot | None = None
         self._module, self._objects = module, [module, *objects]
+        self._checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._gpus = sorted({p.device for p in module.parameters() if p.is_cuda}, key=str)
 
     def save(self, write: Copy) -> None:
@@ -88,6 +92,23 @@ class _State:
             p.requires_grad_(trained).grad = None if gradient is None else torch.empty_like(p).copy_(gradient)
         for part, mode in zip(self._module.modules(), received.modes, strict=True):
             part.training = mode
+
+    def check_holds(self, optimizer: Optimizer, *_: object) -> None:
+        """Refuses the step of an optimizer of the module whose state a newcomer would not get."""
+        if optimizer in self._checked:
+            return
+        own = set(self._module.parameters())
+        if optimizer not in self._objects and any(p in own for g in optimizer.param_groups for p in g["params"]):
+            asked: list[Optimizer] = []  # an object may have the optimizer inside
+            with optimizer.register_state_dict_pre_hook(asked.append):
+                for each in self._objects:
+                    each.state_dict()
+            if not asked:
+                name = type(optimizer).__name__
+                raise RefusedError(
+                    f"tutti: pass the {name} to Elastic too, or a newcomer would train without its state"
+                )
+        self._checked.add(optimizer)
 
     def _synchronize(self) -> None:
         """Saving and loading have a thread, and so streams, of their own."""
@@ -157,7 +178,7 @@ class Elastic:
             raise RefusedError(f"tutti: steps are counted through all loops, and {state.step} are done; {stop} is past")
         else:
             state.step, state.stop = max(state.step, start), stop
-        with self._leaving_on_sigterm():
+        with self._leaving_on_sigterm(), register_optimizer_step_pre_hook(state.check_holds):
             while state.step < stop:
                 if self._reducer.in_pass:
                     raise Error("tutti: a backward pass has not finished, so this rank cannot go on with the others")
