@@ -78,16 +78,19 @@ func (r *run) torch() error {
 	steps := [][]string{{"step", "parameters", "fake", "tutti", "Gloo", "tutti adds", "Gloo adds", "share", "aim"}}
 	for _, res := range results {
 		ours, fake, gloo, floor := res.times[torchTutti], res.times[torchFake], res.fastest(torchGloo), res.times[inGo]
-		// figure is empty unless all of its times were taken.
+		// figure is the median of each round's own, in which the host's drift cancels. It is empty unless all times were taken.
 		figure := func(of func(...float64) float64, met func(float64) bool, times ...[]float64) string {
-			var medians []float64
-			for _, t := range times {
-				if t == nil {
-					return ""
+			figures, ofRound := make([]float64, r.Runs), make([]float64, len(times))
+			for round := range figures {
+				for i, t := range times {
+					if t == nil {
+						return ""
+					}
+					ofRound[i] = t[round]
 				}
-				medians = append(medians, bench.Median(t))
+				figures[round] = of(ofRound...)
 			}
-			x := of(medians...)
+			x := bench.Median(figures)
 			if met == nil {
 				return fmt.Sprintf("%.0f", x)
 			}
@@ -119,6 +122,10 @@ func (r *run) torch() error {
 	return nil
 }
 
+// steadyHeap has glibc keep the memory of freed tensors. By default it returns some to the kernel, by a rule that turns on
+// the heap's layout, so that one process faults in thousands of pages for each step and its twin none.
+const steadyHeap = "GLIBC_TUNABLES=glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=4294967296"
+
 func torchPeer(name, backend string, pinned bool) *peer {
 	return &peer{
 		name: name,
@@ -135,7 +142,8 @@ func torchPeer(name, backend string, pinned bool) *peer {
 			for rank := range ranks {
 				cmd := command(program)
 				cmd.Env = append(os.Environ(), "RANK="+strconv.Itoa(rank), "WORLD_SIZE="+strconv.Itoa(ranks),
-					"GLOO_SOCKET_IFNAME=lo", "TUTTI_IFACE=lo", "OMP_NUM_THREADS=1", "PATH="+bin+":"+os.Getenv("PATH"))
+					"GLOO_SOCKET_IFNAME=lo", "TUTTI_IFACE=lo", "OMP_NUM_THREADS=1", "PYTHONHASHSEED=0", steadyHeap,
+					"PATH="+bin+":"+os.Getenv("PATH"))
 				cmds = append(cmds, cmd)
 			}
 			return cmds, err
