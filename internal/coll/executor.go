@@ -1,6 +1,8 @@
 package coll
 
 import (
+	"slices"
+
 	"github.com/tutti/tutti/internal/p2p"
 	"github.com/tutti/tutti/internal/plan"
 	"github.com/tutti/tutti/internal/reduce"
@@ -192,6 +194,18 @@ func (x *executor) fold(r *running, s *step, limit int) bool {
 		}
 	}
 	return true
+}
+
+// passive reports whether every message has been sent, and every receive is posted and passive.
+func (x *executor) passive() bool {
+	for _, r := range x.running {
+		for t := r.transfer; t != nil; t = t.Next {
+			if !t.Passive() {
+				return false
+			}
+		}
+	}
+	return !slices.ContainsFunc(x.steps[x.next:], func(s step) bool { return s.kind != plan.Copy })
 }
 
 func (x *executor) awaited(ranks []int) []int {

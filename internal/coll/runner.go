@@ -160,6 +160,9 @@ func (r *Runner) Awaited(ranks []int) []int {
 	return r.executor.awaited(ranks)
 }
 
+// Passive is that of a progress.PassiveTask.
+func (r *Runner) Passive() bool { return !r.plan.fusible && len(r.parts) == 0 && r.executor.passive() }
+
 // End lets go of the call's buffers. If it has failed, its channels must have been purged.
 func (r *Runner) End(failed bool) {
 	if failed {

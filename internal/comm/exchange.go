@@ -158,6 +158,10 @@ func (x *exchange) Advance() (moved, done bool) {
 	return false, done
 }
 
+func (x *exchange) Passive() bool {
+	return !slices.ContainsFunc(x.transfers[x.finished:], func(t *p2p.Transfer) bool { return !t.Passive() })
+}
+
 func (x *exchange) Awaited(ranks []int) []int {
 	for _, t := range x.transfers[x.finished:] {
 		if t.Waiting() {

@@ -95,6 +95,8 @@ func (t *queuedCollective) Advance() (moved, done bool) {
 	return t.collective.Advance()
 }
 
+func (t *queuedCollective) Passive() bool { return t.comm.runner.Passive() }
+
 func (t *queuedCollective) Awaited(ranks []int) []int {
 	if !t.running {
 		return ranks

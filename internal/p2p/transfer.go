@@ -95,6 +95,12 @@ func (t *Transfer) Waiting() bool {
 	return len(t.Available(1)) == 0
 }
 
+// Passive reports whether t is done, or a receive that its peer can serve without an answer.
+func (t *Transfer) Passive() bool {
+	ep := t.channel.ep
+	return t.state == done || t.state == posted && ep.state == linked && t.head.size < uint64(ep.worker.copying.minDirect)
+}
+
 func (t *Transfer) complete() {
 	t.state = done
 	t.channel.transfers.Remove(&t.member)

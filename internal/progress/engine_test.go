@@ -77,6 +77,37 @@ func TestWorkThatNobodyWaitsForGoesOn(t *testing.T) {
 	}
 }
 
+type passiveCountdown struct{ countdown }
+
+func (*passiveCountdown) Passive() bool { return true }
+
+func TestPassiveTaskIsDrivenOnceItMatters(t *testing.T) {
+	for name, need := range map[string]func(*Engine, *Request){
+		"tick":      func(e *Engine, _ *Request) { e.Lock(); e.Tick(); e.Unlock() },
+		"dependent": func(e *Engine, r *Request) { queue(e, func() error { return nil }, r) },
+		"channel":   func(_ *Engine, r *Request) { r.Done() },
+		"other":     func(_ *Engine, r *Request) { (&countdown{turns: 100}).start(t.Context(), r.scope) },
+	} {
+		e, err := New(Policy{}) // with no watchdog
+		if err != nil {
+			t.Fatal(err)
+		}
+		c := &passiveCountdown{countdown{turns: 3}}
+		e.Lock()
+		e.NewScope(func(*Request) {}).Start(t.Context(), &c.request, c)
+		e.Unlock()
+		if time.Sleep(5 * time.Millisecond); c.request.Succeeded() {
+			t.Errorf("%s: the task was driven before anything needed it", name)
+		}
+		for need(e, &c.request); !c.request.Succeeded(); {
+			time.Sleep(time.Millisecond)
+		}
+		if err := e.Close(); err != nil {
+			t.Error(err)
+		}
+	}
+}
+
 func TestCallersComeAndGoBesideALongWait(t *testing.T) {
 	_, s := newEngine(t)
 	ctx, cancel := context.WithCancel(t.Context())

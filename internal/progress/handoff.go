@@ -23,6 +23,15 @@ type handOffs struct {
 	set     bool // the timer is
 	driven  bool // a caller has taken over since then
 	runners int  // goroutines that have been launched, and have yet to look for a function
+
+	passive *Request // the latest that was started as a passive task, while it is pending
+}
+
+// unhurried reports whether the one pending task can be left until somebody asks for it, as nothing depends on it. The
+// next tick ends that, since a peer that is out of credit needs an answer even to a short message.
+func (e *Engine) unhurried() bool {
+	r := e.handOffs.passive
+	return r != nil && e.pending == 1 && r.ticks == 0 && r.waiters.Empty() && r.done == nil && r.dependents == nil
 }
 
 // takeOver makes w the driver, if it waits for a task.
@@ -76,7 +85,7 @@ func (e *Engine) settle() {
 	if e.armed && e.stirred {
 		e.displace()
 	}
-	orphaned := e.pending > 0 && e.driver == nil
+	orphaned := e.pending > 0 && e.driver == nil && !e.unhurried()
 	if !orphaned && e.startable.Empty() || e.postpone() {
 		return
 	}

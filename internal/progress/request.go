@@ -23,6 +23,12 @@ type Task interface {
 	Finish(cause error) error
 }
 
+// A PassiveTask is one that may have nothing left to do for its peers.
+type PassiveTask interface {
+	// Passive reports whether all that is left is to take messages that need no answer.
+	Passive() bool
+}
+
 // A Request is something to wait for: a task, or a function that may block.
 type Request struct {
 	// Oversubscribed says that whoever is to answer may need this core, though no rank does. Its waiter does not spin.
@@ -114,8 +120,11 @@ func (s *Scope) Start(ctx context.Context, r *Request, t Task, after ...*Request
 	}
 	if _, done := t.Advance(); done {
 		r.Finish(nil)
-	} else {
-		r.admit()
+		return
+	}
+	r.admit()
+	if t, ok := t.(PassiveTask); ok && t.Passive() {
+		s.engine.handOffs.passive = r
 	}
 }
 
@@ -183,7 +192,9 @@ func (r *Request) Finish(cause error) {
 		if r.scope.requests.Remove(&r.member); r.queued.Listed() {
 			e.runnable.Remove(&r.queued)
 		}
-		e.pending--
+		if e.pending--; e.handOffs.passive == r {
+			e.handOffs.passive = nil
+		}
 	}
 	if r.task != nil {
 		cause = r.task.Finish(cause)
