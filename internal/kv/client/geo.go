@@ -177,15 +177,14 @@ func (r *ownCopy) take(fetch *op) error {
 func (o *op) stepCopy() error {
 	k, r := o.key, o.key.own
 	r.unsent = o.number
+	gradient := protocol.Clone(o.Push.Bytes())
+	defer protocol.Recycle(gradient)
 	if k.Sparse() {
 		for _, id := range o.IDs {
 			r.pushed[r.places[id]] = true
 		}
-		return r.rows.Push(o.rate, table.Batch{IDs: o.IDs, Rows: buffer.As[float32](o.Push.Bytes())})
+		return r.rows.Push(o.rate, table.Batch{IDs: o.IDs, Rows: buffer.As[float32](gradient)})
 	}
-	gradient := protocol.Buffer(o.Push.Size())
-	defer protocol.Recycle(gradient)
-	copy(gradient, o.Push.Bytes())
 	(&shard.Key{Meta: shard.Meta{Spec: k.Spec}}).Apply(r.block, o.rate, optimizer.Delay{}, gradient)
 	return nil
 }

@@ -3,25 +3,28 @@
 package optimizer
 
 //go:noescape
-func descendAVX2(f *[12]float32, w, first, second, grad *float32, n int)
+func decayAVX2(f *[12]float32, runs []Run[float32], first, second, from, to int)
 
 //go:noescape
-func momentumAVX2(f *[12]float32, w, first, second, grad *float32, n int)
+func descendAVX2(f *[12]float32, runs []Run[float32], first, second, from, to int)
 
 //go:noescape
-func lateMomentumAVX2(f *[12]float32, w, first, second, grad *float32, n int)
+func momentumAVX2(f *[12]float32, runs []Run[float32], first, second, from, to int)
 
 //go:noescape
-func adagradAVX2(f *[12]float32, w, first, second, grad *float32, n int)
+func lateMomentumAVX2(f *[12]float32, runs []Run[float32], first, second, from, to int)
 
 //go:noescape
-func adaDeltaAVX2(f *[12]float32, w, first, second, grad *float32, n int)
+func adagradAVX2(f *[12]float32, runs []Run[float32], first, second, from, to int)
 
 //go:noescape
-func normalizeAVX2(f *[12]float32, w, first, second, grad *float32, n int)
+func adaDeltaAVX2(f *[12]float32, runs []Run[float32], first, second, from, to int)
 
 //go:noescape
-func adamAVX2(f *[12]float32, w, first, second, grad *float32, n int)
+func normalizeAVX2(f *[12]float32, runs []Run[float32], first, second, from, to int)
 
 //go:noescape
-func adamaxAVX2(f *[12]float32, w, first, second, grad *float32, n int)
+func adamAVX2(f *[12]float32, runs []Run[float32], first, second, from, to int)
+
+//go:noescape
+func adamaxAVX2(f *[12]float32, runs []Run[float32], first, second, from, to int)

@@ -2,162 +2,254 @@
 
 #include "textflag.h"
 
-// func descendAVX2(f *[12]float32, w *float32, first *float32, second *float32, grad *float32, n int)
+// func decayAVX2(f *[12]float32, runs [][3][]float32, first int, second int, from int, to int)
 // Requires: AVX
-TEXT ·descendAVX2(SB), NOSPLIT, $0-48
+TEXT ·decayAVX2(SB), NOSPLIT, $0-64
 	MOVQ         f+0(FP), AX
-	MOVQ         n+40(FP), CX
-	MOVQ         w+8(FP), DX
-	MOVQ         first+16(FP), BX
-	MOVQ         second+24(FP), BX
-	MOVQ         grad+32(FP), BX
+	MOVQ         first+32(FP), CX
+	MOVQ         second+40(FP), DX
+	MOVQ         from+48(FP), BX
+	MOVQ         to+56(FP), SI
+	MOVQ         runs_base+8(FP), DI
+	MOVQ         runs_len+16(FP), R8
 	VBROADCASTSS (AX), Y0
-	XORQ         AX, AX
+
+run:
+	MOVQ (DI), R9
+	MOVQ 24(DI), AX
+	LEAQ (AX)(CX*4), AX
+	MOVQ 24(DI), AX
+	LEAQ (AX)(DX*4), AX
+	MOVQ 48(DI), R10
+	MOVQ BX, AX
 
 loop:
-	VMOVUPS (BX)(AX*4), Y1
-	VMULPS  Y1, Y0, Y1
-	VMOVUPS (DX)(AX*4), Y2
-	VSUBPS  Y1, Y2, Y1
-	VMOVUPS Y1, (DX)(AX*4)
+	VMOVUPS (R10)(AX*4), Y1
+	VMULPS  (R9)(AX*4), Y0, Y2
+	VADDPS  Y2, Y1, Y1
+	VMOVUPS Y1, (R10)(AX*4)
 	ADDQ    $0x08, AX
-	CMPQ    AX, CX
+	CMPQ    AX, SI
 	JLT     loop
+	ADDQ    $0x48, DI
+	DECQ    R8
+	JNZ     run
 	VZEROUPPER
 	RET
 
-// func momentumAVX2(f *[12]float32, w *float32, first *float32, second *float32, grad *float32, n int)
-// Requires: AVX, AVX2
-TEXT ·momentumAVX2(SB), NOSPLIT, $0-48
+// func descendAVX2(f *[12]float32, runs [][3][]float32, first int, second int, from int, to int)
+// Requires: AVX
+TEXT ·descendAVX2(SB), NOSPLIT, $0-64
 	MOVQ         f+0(FP), AX
-	MOVQ         n+40(FP), CX
-	MOVQ         w+8(FP), DX
-	MOVQ         first+16(FP), BX
-	MOVQ         second+24(FP), SI
-	MOVQ         grad+32(FP), SI
+	MOVQ         first+32(FP), CX
+	MOVQ         second+40(FP), DX
+	MOVQ         from+48(FP), BX
+	MOVQ         to+56(FP), SI
+	MOVQ         runs_base+8(FP), DI
+	MOVQ         runs_len+16(FP), R8
+	VBROADCASTSS (AX), Y0
+
+run:
+	MOVQ (DI), R9
+	MOVQ 24(DI), AX
+	LEAQ (AX)(CX*4), AX
+	MOVQ 24(DI), AX
+	LEAQ (AX)(DX*4), AX
+	MOVQ 48(DI), R10
+	MOVQ BX, AX
+
+loop:
+	VMOVUPS (R10)(AX*4), Y1
+	VMULPS  Y1, Y0, Y1
+	VMOVUPS (R9)(AX*4), Y2
+	VSUBPS  Y1, Y2, Y1
+	VMOVUPS Y1, (R9)(AX*4)
+	ADDQ    $0x08, AX
+	CMPQ    AX, SI
+	JLT     loop
+	ADDQ    $0x48, DI
+	DECQ    R8
+	JNZ     run
+	VZEROUPPER
+	RET
+
+// func momentumAVX2(f *[12]float32, runs [][3][]float32, first int, second int, from int, to int)
+// Requires: AVX, AVX2
+TEXT ·momentumAVX2(SB), NOSPLIT, $0-64
+	MOVQ         f+0(FP), AX
+	MOVQ         first+32(FP), CX
+	MOVQ         second+40(FP), DX
+	MOVQ         from+48(FP), BX
+	MOVQ         to+56(FP), SI
+	MOVQ         runs_base+8(FP), DI
+	MOVQ         runs_len+16(FP), R8
 	VBROADCASTSS (AX), Y0
 	VBROADCASTSS 32(AX), Y1
 	VBROADCASTSS 36(AX), Y2
 	VBROADCASTSS 44(AX), Y3
-	XORQ         AX, AX
+
+run:
+	MOVQ (DI), R9
+	MOVQ 24(DI), R10
+	LEAQ (R10)(CX*4), R10
+	MOVQ 24(DI), AX
+	LEAQ (AX)(DX*4), AX
+	MOVQ 48(DI), R11
+	MOVQ BX, AX
 
 loop:
-	VMOVUPS (SI)(AX*4), Y4
-	VMULPS  (BX)(AX*4), Y1, Y5
+	VMOVUPS (R11)(AX*4), Y4
+	VMULPS  (R10)(AX*4), Y1, Y5
 	VMULPS  Y4, Y2, Y4
 	VADDPS  Y4, Y5, Y4
 	VPSLLD  $0x01, Y4, Y5
 	VPSRLD  $0x01, Y5, Y5
 	VCMPPS  $0x11, Y3, Y5, Y5
 	VANDNPS Y4, Y5, Y4
-	VMOVUPS Y4, (BX)(AX*4)
+	VMOVUPS Y4, (R10)(AX*4)
 	VMULPS  Y4, Y0, Y4
-	VMOVUPS (DX)(AX*4), Y5
+	VMOVUPS (R9)(AX*4), Y5
 	VSUBPS  Y4, Y5, Y4
-	VMOVUPS Y4, (DX)(AX*4)
+	VMOVUPS Y4, (R9)(AX*4)
 	ADDQ    $0x08, AX
-	CMPQ    AX, CX
+	CMPQ    AX, SI
 	JLT     loop
+	ADDQ    $0x48, DI
+	DECQ    R8
+	JNZ     run
 	VZEROUPPER
 	RET
 
-// func lateMomentumAVX2(f *[12]float32, w *float32, first *float32, second *float32, grad *float32, n int)
+// func lateMomentumAVX2(f *[12]float32, runs [][3][]float32, first int, second int, from int, to int)
 // Requires: AVX, AVX2
-TEXT ·lateMomentumAVX2(SB), NOSPLIT, $0-48
+TEXT ·lateMomentumAVX2(SB), NOSPLIT, $0-64
 	MOVQ         f+0(FP), AX
-	MOVQ         n+40(FP), CX
-	MOVQ         w+8(FP), DX
-	MOVQ         first+16(FP), BX
-	MOVQ         second+24(FP), SI
-	MOVQ         grad+32(FP), SI
+	MOVQ         first+32(FP), CX
+	MOVQ         second+40(FP), DX
+	MOVQ         from+48(FP), BX
+	MOVQ         to+56(FP), SI
+	MOVQ         runs_base+8(FP), DI
+	MOVQ         runs_len+16(FP), R8
 	VBROADCASTSS (AX), Y0
 	VBROADCASTSS 32(AX), Y1
 	VBROADCASTSS 36(AX), Y2
 	VBROADCASTSS 40(AX), Y3
 	VBROADCASTSS 44(AX), Y4
-	XORQ         AX, AX
+
+run:
+	MOVQ (DI), R9
+	MOVQ 24(DI), R10
+	LEAQ (R10)(CX*4), R10
+	MOVQ 24(DI), AX
+	LEAQ (AX)(DX*4), AX
+	MOVQ 48(DI), R11
+	MOVQ BX, AX
 
 loop:
-	VMOVUPS (SI)(AX*4), Y5
-	VMULPS  (BX)(AX*4), Y1, Y6
+	VMOVUPS (R11)(AX*4), Y5
+	VMULPS  (R10)(AX*4), Y1, Y6
 	VMULPS  Y5, Y2, Y7
 	VADDPS  Y7, Y6, Y6
 	VPSLLD  $0x01, Y6, Y7
 	VPSRLD  $0x01, Y7, Y7
 	VCMPPS  $0x11, Y4, Y7, Y7
 	VANDNPS Y6, Y7, Y6
-	VMOVUPS Y6, (BX)(AX*4)
+	VMOVUPS Y6, (R10)(AX*4)
 	VMULPS  Y5, Y3, Y5
 	VADDPS  Y5, Y6, Y5
 	VMULPS  Y5, Y0, Y5
-	VMOVUPS (DX)(AX*4), Y6
+	VMOVUPS (R9)(AX*4), Y6
 	VSUBPS  Y5, Y6, Y5
-	VMOVUPS Y5, (DX)(AX*4)
+	VMOVUPS Y5, (R9)(AX*4)
 	ADDQ    $0x08, AX
-	CMPQ    AX, CX
+	CMPQ    AX, SI
 	JLT     loop
+	ADDQ    $0x48, DI
+	DECQ    R8
+	JNZ     run
 	VZEROUPPER
 	RET
 
-// func adagradAVX2(f *[12]float32, w *float32, first *float32, second *float32, grad *float32, n int)
+// func adagradAVX2(f *[12]float32, runs [][3][]float32, first int, second int, from int, to int)
 // Requires: AVX
-TEXT ·adagradAVX2(SB), NOSPLIT, $0-48
+TEXT ·adagradAVX2(SB), NOSPLIT, $0-64
 	MOVQ         f+0(FP), AX
-	MOVQ         n+40(FP), CX
-	MOVQ         w+8(FP), DX
-	MOVQ         first+16(FP), BX
-	MOVQ         second+24(FP), SI
-	MOVQ         grad+32(FP), SI
+	MOVQ         first+32(FP), CX
+	MOVQ         second+40(FP), DX
+	MOVQ         from+48(FP), BX
+	MOVQ         to+56(FP), SI
+	MOVQ         runs_base+8(FP), DI
+	MOVQ         runs_len+16(FP), R8
 	VBROADCASTSS (AX), Y0
 	VBROADCASTSS 20(AX), Y1
-	XORQ         AX, AX
+
+run:
+	MOVQ (DI), R9
+	MOVQ 24(DI), R10
+	LEAQ (R10)(CX*4), R10
+	MOVQ 24(DI), AX
+	LEAQ (AX)(DX*4), AX
+	MOVQ 48(DI), R11
+	MOVQ BX, AX
 
 loop:
-	VMOVUPS (SI)(AX*4), Y2
+	VMOVUPS (R11)(AX*4), Y2
 	VMULPS  Y2, Y2, Y3
-	VADDPS  (BX)(AX*4), Y3, Y3
-	VMOVUPS Y3, (BX)(AX*4)
+	VADDPS  (R10)(AX*4), Y3, Y3
+	VMOVUPS Y3, (R10)(AX*4)
 	VMULPS  Y2, Y0, Y2
 	VSQRTPS Y3, Y3
 	VADDPS  Y1, Y3, Y3
 	VDIVPS  Y3, Y2, Y2
-	VMOVUPS (DX)(AX*4), Y3
+	VMOVUPS (R9)(AX*4), Y3
 	VSUBPS  Y2, Y3, Y2
-	VMOVUPS Y2, (DX)(AX*4)
+	VMOVUPS Y2, (R9)(AX*4)
 	ADDQ    $0x08, AX
-	CMPQ    AX, CX
+	CMPQ    AX, SI
 	JLT     loop
+	ADDQ    $0x48, DI
+	DECQ    R8
+	JNZ     run
 	VZEROUPPER
 	RET
 
-// func adaDeltaAVX2(f *[12]float32, w *float32, first *float32, second *float32, grad *float32, n int)
+// func adaDeltaAVX2(f *[12]float32, runs [][3][]float32, first int, second int, from int, to int)
 // Requires: AVX, AVX2
-TEXT ·adaDeltaAVX2(SB), NOSPLIT, $0-48
+TEXT ·adaDeltaAVX2(SB), NOSPLIT, $0-64
 	MOVQ         f+0(FP), AX
-	MOVQ         n+40(FP), CX
-	MOVQ         w+8(FP), DX
-	MOVQ         first+16(FP), BX
-	MOVQ         second+24(FP), SI
-	MOVQ         grad+32(FP), DI
+	MOVQ         first+32(FP), CX
+	MOVQ         second+40(FP), DX
+	MOVQ         from+48(FP), BX
+	MOVQ         to+56(FP), SI
+	MOVQ         runs_base+8(FP), DI
+	MOVQ         runs_len+16(FP), R8
 	VBROADCASTSS (AX), Y0
 	VBROADCASTSS 12(AX), Y1
 	VBROADCASTSS 16(AX), Y2
 	VBROADCASTSS 20(AX), Y3
 	VBROADCASTSS 44(AX), Y4
-	XORQ         AX, AX
+
+run:
+	MOVQ (DI), R9
+	MOVQ 24(DI), R10
+	LEAQ (R10)(CX*4), R10
+	MOVQ 24(DI), R11
+	LEAQ (R11)(DX*4), R11
+	MOVQ 48(DI), R12
+	MOVQ BX, AX
 
 loop:
-	VMOVUPS (DI)(AX*4), Y5
+	VMOVUPS (R12)(AX*4), Y5
 	VMULPS  Y5, Y5, Y6
-	VMULPS  (BX)(AX*4), Y1, Y7
+	VMULPS  (R10)(AX*4), Y1, Y7
 	VMULPS  Y6, Y2, Y6
 	VADDPS  Y6, Y7, Y6
 	VPSLLD  $0x01, Y6, Y7
 	VPSRLD  $0x01, Y7, Y7
 	VCMPPS  $0x11, Y4, Y7, Y7
 	VANDNPS Y6, Y7, Y6
-	VMOVUPS Y6, (BX)(AX*4)
-	VMOVUPS (SI)(AX*4), Y7
+	VMOVUPS Y6, (R10)(AX*4)
+	VMOVUPS (R11)(AX*4), Y7
 	VADDPS  Y3, Y7, Y7
 	VSQRTPS Y7, Y7
 	VADDPS  Y3, Y6, Y6
@@ -165,69 +257,85 @@ loop:
 	VDIVPS  Y6, Y7, Y6
 	VMULPS  Y5, Y6, Y5
 	VMULPS  Y5, Y5, Y6
-	VMULPS  (SI)(AX*4), Y1, Y7
+	VMULPS  (R11)(AX*4), Y1, Y7
 	VMULPS  Y6, Y2, Y6
 	VADDPS  Y6, Y7, Y6
 	VPSLLD  $0x01, Y6, Y7
 	VPSRLD  $0x01, Y7, Y7
 	VCMPPS  $0x11, Y4, Y7, Y7
 	VANDNPS Y6, Y7, Y6
-	VMOVUPS Y6, (SI)(AX*4)
+	VMOVUPS Y6, (R11)(AX*4)
 	VMULPS  Y5, Y0, Y5
-	VMOVUPS (DX)(AX*4), Y6
+	VMOVUPS (R9)(AX*4), Y6
 	VSUBPS  Y5, Y6, Y5
-	VMOVUPS Y5, (DX)(AX*4)
+	VMOVUPS Y5, (R9)(AX*4)
 	ADDQ    $0x08, AX
-	CMPQ    AX, CX
+	CMPQ    AX, SI
 	JLT     loop
+	ADDQ    $0x48, DI
+	DECQ    R8
+	JNZ     run
 	VZEROUPPER
 	RET
 
-// func normalizeAVX2(f *[12]float32, w *float32, first *float32, second *float32, grad *float32, n int)
+// func normalizeAVX2(f *[12]float32, runs [][3][]float32, first int, second int, from int, to int)
 // Requires: AVX, AVX2
-TEXT ·normalizeAVX2(SB), NOSPLIT, $0-48
+TEXT ·normalizeAVX2(SB), NOSPLIT, $0-64
 	MOVQ         f+0(FP), AX
-	MOVQ         n+40(FP), CX
-	MOVQ         w+8(FP), DX
-	MOVQ         first+16(FP), DX
-	MOVQ         second+24(FP), BX
-	MOVQ         grad+32(FP), BX
+	MOVQ         first+32(FP), CX
+	MOVQ         second+40(FP), DX
+	MOVQ         from+48(FP), BX
+	MOVQ         to+56(FP), SI
+	MOVQ         runs_base+8(FP), DI
+	MOVQ         runs_len+16(FP), R8
 	VBROADCASTSS 12(AX), Y0
 	VBROADCASTSS 16(AX), Y1
 	VBROADCASTSS 20(AX), Y2
 	VBROADCASTSS 44(AX), Y3
-	XORQ         AX, AX
+
+run:
+	MOVQ (DI), AX
+	MOVQ 24(DI), R9
+	LEAQ (R9)(CX*4), R9
+	MOVQ 24(DI), AX
+	LEAQ (AX)(DX*4), AX
+	MOVQ 48(DI), R10
+	MOVQ BX, AX
 
 loop:
-	VMOVUPS (BX)(AX*4), Y4
+	VMOVUPS (R10)(AX*4), Y4
 	VMULPS  Y4, Y4, Y5
-	VMULPS  (DX)(AX*4), Y0, Y6
+	VMULPS  (R9)(AX*4), Y0, Y6
 	VMULPS  Y5, Y1, Y5
 	VADDPS  Y5, Y6, Y5
 	VPSLLD  $0x01, Y5, Y6
 	VPSRLD  $0x01, Y6, Y6
 	VCMPPS  $0x11, Y3, Y6, Y6
 	VANDNPS Y5, Y6, Y5
-	VMOVUPS Y5, (DX)(AX*4)
+	VMOVUPS Y5, (R9)(AX*4)
 	VSQRTPS Y5, Y5
 	VADDPS  Y2, Y5, Y5
 	VDIVPS  Y5, Y4, Y4
-	VMOVUPS Y4, (BX)(AX*4)
+	VMOVUPS Y4, (R10)(AX*4)
 	ADDQ    $0x08, AX
-	CMPQ    AX, CX
+	CMPQ    AX, SI
 	JLT     loop
+	ADDQ    $0x48, DI
+	DECQ    R8
+	JNZ     run
 	VZEROUPPER
 	RET
 
-// func adamAVX2(f *[12]float32, w *float32, first *float32, second *float32, grad *float32, n int)
+// func adamAVX2(f *[12]float32, runs [][3][]float32, first int, second int, from int, to int)
 // Requires: AVX, AVX2
-TEXT ·adamAVX2(SB), NOSPLIT, $0-48
+TEXT ·adamAVX2(SB), NOSPLIT, $0-64
 	MOVQ         f+0(FP), AX
-	MOVQ         n+40(FP), CX
-	MOVQ         w+8(FP), DX
-	MOVQ         first+16(FP), BX
-	MOVQ         second+24(FP), SI
-	MOVQ         grad+32(FP), DI
+	MOVQ         first+32(FP), CX
+	MOVQ         second+40(FP), DX
+	MOVQ         from+48(FP), BX
+	MOVQ         to+56(FP), SI
+	MOVQ         runs_base+8(FP), DI
+	MOVQ         runs_len+16(FP), R8
 	VBROADCASTSS (AX), Y0
 	VBROADCASTSS 4(AX), Y1
 	VBROADCASTSS 8(AX), Y2
@@ -237,83 +345,106 @@ TEXT ·adamAVX2(SB), NOSPLIT, $0-48
 	VBROADCASTSS 24(AX), Y6
 	VBROADCASTSS 28(AX), Y7
 	VBROADCASTSS 44(AX), Y8
-	XORQ         AX, AX
+
+run:
+	MOVQ (DI), R9
+	MOVQ 24(DI), R10
+	LEAQ (R10)(CX*4), R10
+	MOVQ 24(DI), R11
+	LEAQ (R11)(DX*4), R11
+	MOVQ 48(DI), R12
+	MOVQ BX, AX
 
 loop:
-	VMOVUPS (DI)(AX*4), Y9
-	VMULPS  (BX)(AX*4), Y1, Y10
+	VMOVUPS (R12)(AX*4), Y9
+	VMULPS  (R10)(AX*4), Y1, Y10
 	VMULPS  Y9, Y2, Y11
 	VADDPS  Y11, Y10, Y10
 	VPSLLD  $0x01, Y10, Y11
 	VPSRLD  $0x01, Y11, Y11
 	VCMPPS  $0x11, Y8, Y11, Y11
 	VANDNPS Y10, Y11, Y10
-	VMOVUPS Y10, (BX)(AX*4)
+	VMOVUPS Y10, (R10)(AX*4)
 	VMULPS  Y9, Y9, Y9
-	VMULPS  (SI)(AX*4), Y3, Y11
+	VMULPS  (R11)(AX*4), Y3, Y11
 	VMULPS  Y9, Y4, Y9
 	VADDPS  Y9, Y11, Y9
 	VPSLLD  $0x01, Y9, Y11
 	VPSRLD  $0x01, Y11, Y11
 	VCMPPS  $0x11, Y8, Y11, Y11
 	VANDNPS Y9, Y11, Y9
-	VMOVUPS Y9, (SI)(AX*4)
+	VMOVUPS Y9, (R11)(AX*4)
 	VMULPS  Y10, Y0, Y10
 	VSQRTPS Y9, Y9
 	VMULPS  Y9, Y7, Y9
 	VADDPS  Y5, Y9, Y9
 	VDIVPS  Y9, Y10, Y9
-	VMULPS  (DX)(AX*4), Y6, Y10
+	VMULPS  (R9)(AX*4), Y6, Y10
 	VSUBPS  Y9, Y10, Y9
-	VMOVUPS Y9, (DX)(AX*4)
+	VMOVUPS Y9, (R9)(AX*4)
 	ADDQ    $0x08, AX
-	CMPQ    AX, CX
+	CMPQ    AX, SI
 	JLT     loop
+	ADDQ    $0x48, DI
+	DECQ    R8
+	JNZ     run
 	VZEROUPPER
 	RET
 
-// func adamaxAVX2(f *[12]float32, w *float32, first *float32, second *float32, grad *float32, n int)
+// func adamaxAVX2(f *[12]float32, runs [][3][]float32, first int, second int, from int, to int)
 // Requires: AVX, AVX2
-TEXT ·adamaxAVX2(SB), NOSPLIT, $0-48
+TEXT ·adamaxAVX2(SB), NOSPLIT, $0-64
 	MOVQ         f+0(FP), AX
-	MOVQ         n+40(FP), CX
-	MOVQ         w+8(FP), DX
-	MOVQ         first+16(FP), BX
-	MOVQ         second+24(FP), SI
-	MOVQ         grad+32(FP), DI
+	MOVQ         first+32(FP), CX
+	MOVQ         second+40(FP), DX
+	MOVQ         from+48(FP), BX
+	MOVQ         to+56(FP), SI
+	MOVQ         runs_base+8(FP), DI
+	MOVQ         runs_len+16(FP), R8
 	VBROADCASTSS (AX), Y0
 	VBROADCASTSS 4(AX), Y1
 	VBROADCASTSS 8(AX), Y2
 	VBROADCASTSS 12(AX), Y3
 	VBROADCASTSS 20(AX), Y4
 	VBROADCASTSS 44(AX), Y5
-	XORQ         AX, AX
+
+run:
+	MOVQ (DI), R9
+	MOVQ 24(DI), R10
+	LEAQ (R10)(CX*4), R10
+	MOVQ 24(DI), R11
+	LEAQ (R11)(DX*4), R11
+	MOVQ 48(DI), R12
+	MOVQ BX, AX
 
 loop:
-	VMOVUPS (DI)(AX*4), Y6
-	VMULPS  (BX)(AX*4), Y1, Y7
+	VMOVUPS (R12)(AX*4), Y6
+	VMULPS  (R10)(AX*4), Y1, Y7
 	VMULPS  Y6, Y2, Y8
 	VADDPS  Y8, Y7, Y7
 	VPSLLD  $0x01, Y7, Y8
 	VPSRLD  $0x01, Y8, Y8
 	VCMPPS  $0x11, Y5, Y8, Y8
 	VANDNPS Y7, Y8, Y7
-	VMOVUPS Y7, (BX)(AX*4)
-	VMULPS  (SI)(AX*4), Y3, Y8
+	VMOVUPS Y7, (R10)(AX*4)
+	VMULPS  (R11)(AX*4), Y3, Y8
 	VPSLLD  $0x01, Y6, Y6
 	VPSRLD  $0x01, Y6, Y6
 	VADDPS  Y4, Y6, Y6
 	VCMPPS  $0x03, Y8, Y6, Y9
 	VMAXPS  Y6, Y8, Y6
 	VORPS   Y9, Y6, Y6
-	VMOVUPS Y6, (SI)(AX*4)
+	VMOVUPS Y6, (R11)(AX*4)
 	VMULPS  Y7, Y0, Y7
 	VDIVPS  Y6, Y7, Y6
-	VMOVUPS (DX)(AX*4), Y7
+	VMOVUPS (R9)(AX*4), Y7
 	VSUBPS  Y6, Y7, Y6
-	VMOVUPS Y6, (DX)(AX*4)
+	VMOVUPS Y6, (R9)(AX*4)
 	ADDQ    $0x08, AX
-	CMPQ    AX, CX
+	CMPQ    AX, SI
 	JLT     loop
+	ADDQ    $0x48, DI
+	DECQ    R8
+	JNZ     run
 	VZEROUPPER
 	RET

@@ -37,7 +37,7 @@ func converted[T Float](values []float64) (out []T) {
 func follow[T Float](t *testing.T, r reference, o Optimizer, want []float64, tolerance float64) {
 	w, state := converted[T](r.First), make([]T, o.StateLen(len(r.First)))
 	for i, g := range r.Gradients {
-		NewStep[T](o, uint64(i+1), r.Rates[i]).Apply(w, state, converted[T](g))
+		NewStep[T](o, uint64(i+1), r.Rates[i]).Apply(Run[T]{w, state, converted[T](g)})
 	}
 	for i := range w {
 		if !(math.Abs(float64(w[i])-want[i]) <= tolerance) {
@@ -70,14 +70,14 @@ func TestRowAdagradKeepsTheMeanSquareOfARow(t *testing.T) {
 	o, plain := New(RowAdagrad, 0), New(Adagrad, 0)
 	w, state, want, wantState := make([]float64, 2), make([]float64, o.StateLen(2)), make([]float64, 2), make([]float64, 2)
 	for _, x := range []float64{3, -4} {
-		NewStep[float64](o, 1, 1).Apply(w, state, []float64{x, -x})
-		NewStep[float64](plain, 1, 1).Apply(want, wantState, []float64{x, -x})
+		NewStep[float64](o, 1, 1).Apply(Run[float64]{w, state, []float64{x, -x}})
+		NewStep[float64](plain, 1, 1).Apply(Run[float64]{want, wantState, []float64{x, -x}})
 	}
 	if math.Abs(w[0]-want[0])+math.Abs(w[1]-want[1]) > 1e-12 {
 		t.Errorf("the row is %v, want %v", w, want)
 	}
 	clear(w)
-	NewStep[float64](o, 1, 1).Apply(w, state, []float64{2, 12}) // 25 + (4 + 144) / 2
+	NewStep[float64](o, 1, 1).Apply(Run[float64]{w, state, []float64{2, 12}}) // 25 + (4 + 144) / 2
 	if len(state) != 1 || state[0] != 99 || math.Abs(w[1]+12/math.Sqrt(99)) > 1e-9 {
 		t.Errorf("the row is %v, and its state %v", w, state)
 	}
@@ -107,10 +107,10 @@ func TestALateGradientGoesAsFarButSooner(t *testing.T) {
 		{Workers: 2, Pushes: 3}: {5 * (1 - math.Pow(0.9, 3.5)), 5},
 	} {
 		w, velocity := []float64{0}, []float64{0}
-		NewStep[float64](o, 1, 1).Late(d).Apply(w, velocity, []float64{-1})
+		NewStep[float64](o, 1, 1).Late(d).Apply(Run[float64]{w, velocity, []float64{-1}})
 		first := w[0]
 		for range 2000 {
-			NewStep[float64](o, 1, 1).Late(d).Apply(w, velocity, []float64{0})
+			NewStep[float64](o, 1, 1).Late(d).Apply(Run[float64]{w, velocity, []float64{0}})
 		}
 		if math.Abs(first-want[0]) > 1e-9 || math.Abs(w[0]-want[1]) > 1e-9 {
 			t.Errorf("with %+v it moves by %v and in all by %v, want %v", d, first, w[0], want)
@@ -123,7 +123,7 @@ func TestLateStepsSettleWherePlainOnesSwing(t *testing.T) {
 	for d, settles := range map[Delay]bool{{}: false, {Workers: 4, Pushes: 3}: true} {
 		w, velocity, pulled := []float64{1}, []float64{0}, [4]float64{1, 1, 1, 1}
 		for push := range 1000 {
-			NewStep[float64](Optimizer{Name: SGD, Momentum: 0.9}, 1, 0.1).Late(d).Apply(w, velocity, []float64{pulled[push%4]})
+			NewStep[float64](Optimizer{Name: SGD, Momentum: 0.9}, 1, 0.1).Late(d).Apply(Run[float64]{w, velocity, []float64{pulled[push%4]}})
 			pulled[push%4] = w[0]
 		}
 		if math.Abs(w[0]) < 1e-3 != settles {

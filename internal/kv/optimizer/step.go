@@ -11,9 +11,10 @@ type Float interface{ float32 | float64 }
 // processor get the same bits.
 type Step[T Float] struct {
 	factors[T]
-	rule  func(s *Step[T], w, state, g []T)
+	rule  func(s *Step[T], runs []Run[T])
+	slots int // of state, for each weight
 	clip  T
-	decay factors[T] // its rate, negated, is added to the gradient, times the weight
+	decay T // of the weights, which is added to the gradient
 }
 
 // factors are read by the vector kernels, in this order.
@@ -34,13 +35,13 @@ const least = 1e-30
 
 // NewStep prepares o's step number t, from 1, at a learning rate that takes the place of o's own.
 func NewStep[T Float](o Optimizer, t uint64, rate float64) *Step[T] {
-	s := &Step[T]{clip: T(o.Clip), decay: factors[T]{rate: T(-o.WeightDecay)}, factors: factors[T]{
+	s := &Step[T]{slots: o.Slots(), clip: T(o.Clip), decay: T(o.WeightDecay), factors: factors[T]{
 		rate: T(rate), momentum: T(o.Momentum), fresh: T(1 - o.Momentum), smoothing: T(o.Smoothing), recent: T(1 - o.Smoothing),
 		epsilon: T(o.Epsilon), shrink: 1, lasting: T(o.Momentum), joining: 1, least: least,
 	}}
 	switch o.Name {
 	case SGD:
-		s.rule = (*Step[T]).sgd
+		s.rule = func(s *Step[T], runs []Run[T]) { s.sgd(runs, 0) }
 	case Adagrad:
 		s.rule = (*Step[T]).adagrad
 	case RowAdagrad:
@@ -54,12 +55,12 @@ func NewStep[T Float](o Optimizer, t uint64, rate float64) *Step[T] {
 		s.rate = T(rate / (1 - math.Pow(o.Momentum, float64(t))))
 		s.unbias = T(1 / math.Sqrt(1-math.Pow(o.Smoothing, float64(t))))
 		if o.Name == AdamW {
-			s.decay.rate, s.shrink = 0, T(1-float64(rate*o.WeightDecay))
+			s.decay, s.shrink = 0, T(1-float64(rate*o.WeightDecay))
 		} else if o.Name == Adamax {
 			s.rule = (*Step[T]).adamax
 		}
 	default:
-		s.rule = func(_ *Step[T], w, _, g []T) { copy(w, g) }
+		s.rule = (*Step[T]).replace
 	}
 	return s
 }
@@ -90,18 +91,44 @@ func (s *Step[T]) Late(d Delay) *Step[T] {
 	return s
 }
 
-// Apply moves the weights w, and their state, by the gradient g. It may overwrite g.
-func (s *Step[T]) Apply(w, state, g []T) {
-	g = g[:len(w)]
-	if s.clip != 0 {
-		for i, x := range g {
-			g[i] = max(-s.clip, min(x, s.clip))
+// A Run is some weights, such as a block or a row, with their state and their gradient.
+type Run[T Float] struct{ Value, State, Gradient []T }
+
+// Apply moves the weights of runs, which are equally long, and their state. It may overwrite the gradients.
+func (s *Step[T]) Apply(runs ...Run[T]) {
+	if len(runs) == 0 {
+		return
+	}
+	width := len(runs[0].Value)
+	for n := range runs {
+		r := &runs[n]
+		if len(r.Value) != width || len(r.Gradient) != width || len(r.State) < s.slots*width {
+			panic("a run has the wrong length") // which a kernel would not notice
+		}
+		if s.clip != 0 {
+			for i, x := range r.Gradient {
+				r.Gradient[i] = max(-s.clip, min(x, s.clip))
+			}
 		}
 	}
-	if s.decay.rate != 0 {
-		s.decay.descend(g, w)
+	if s.decay != 0 {
+		f := factors[T]{rate: s.decay}
+		rest(runs, f.vector(decay, runs, 0), func(w, _, g []T, i int) {
+			for ; i < len(g); i++ {
+				g[i] += T(s.decay * w[i])
+			}
+		})
 	}
-	s.rule(s, w, state, g)
+	s.rule(s, runs)
+}
+
+// rest has plain Go do the elements of each run from i, which a kernel has left.
+func rest[T Float](runs []Run[T], i int, loop func(w, state, g []T, i int)) {
+	if i < len(runs[0].Value) {
+		for _, r := range runs {
+			loop(r.Value, r.State, r.Gradient, i)
+		}
+	}
 }
 
 func root[T Float](x T) T { return T(math.Sqrt(float64(x))) }
@@ -116,87 +143,102 @@ func mix[T Float](a, x, b, y T) T {
 	return m
 }
 
-func (f *factors[T]) descend(w, g []T) {
-	for i := f.vector(descend, w, nil, nil, g); i < len(g); i++ {
-		w[i] -= T(f.rate * g[i])
+func (s *Step[T]) replace(runs []Run[T]) {
+	for _, r := range runs {
+		copy(r.Value, r.Gradient)
 	}
 }
 
-func (s *Step[T]) sgd(w, velocity, g []T) {
-	if len(velocity) == 0 {
-		s.descend(w, g)
+// sgd keeps the velocity in the given slot, if there is such a one.
+func (s *Step[T]) sgd(runs []Run[T], slot int) {
+	if slot == s.slots {
+		rest(runs, s.vector(descend, runs, 0), func(w, _, g []T, i int) {
+			for ; i < len(g); i++ {
+				w[i] -= T(s.rate * g[i])
+			}
+		})
 		return
 	}
 	l := momentum
 	if s.missed != 0 {
 		l = lateMomentum
 	}
-	for i := s.vector(l, w, velocity, nil, g); i < len(g); i++ {
-		move := mix(s.lasting, velocity[i], s.joining, g[i])
-		if velocity[i] = move; l == lateMomentum {
-			move += T(s.missed * g[i])
+	rest(runs, s.vector(l, runs, slot), func(w, state, g []T, i int) {
+		for velocity := state[slot*len(w):]; i < len(g); i++ {
+			move := mix(s.lasting, velocity[i], s.joining, g[i])
+			if velocity[i] = move; l == lateMomentum {
+				move += T(s.missed * g[i])
+			}
+			w[i] -= T(s.rate * move)
 		}
-		w[i] -= T(s.rate * move)
+	})
+}
+
+func (s *Step[T]) adagrad(runs []Run[T]) {
+	rest(runs, s.vector(adagrad, runs, 0), func(w, sum, g []T, i int) {
+		for ; i < len(g); i++ {
+			x := g[i]
+			sum[i] += T(x * x)
+			w[i] -= s.rate * x / (root(sum[i]) + s.epsilon)
+		}
+	})
+}
+
+func (s *Step[T]) rowAdagrad(runs []Run[T]) {
+	for _, r := range runs {
+		var squares T
+		for _, x := range r.Gradient {
+			squares += T(x * x)
+		}
+		r.State[0] += squares / T(len(r.Gradient))
+		rate := s.rate / (root(r.State[0]) + s.epsilon)
+		for i, x := range r.Gradient {
+			r.Value[i] -= T(rate * x)
+		}
 	}
 }
 
-func (s *Step[T]) adagrad(w, sum, g []T) {
-	for i := s.vector(adagrad, w, sum, nil, g); i < len(g); i++ {
-		x := g[i]
-		sum[i] += T(x * x)
-		w[i] -= s.rate * x / (root(sum[i]) + s.epsilon)
-	}
+func (s *Step[T]) adaDelta(runs []Run[T]) {
+	rest(runs, s.vector(adaDelta, runs, 0), func(w, state, g []T, i int) {
+		for squares, moves := state, state[len(w):]; i < len(g); i++ {
+			x := g[i]
+			squares[i] = mix(s.smoothing, squares[i], s.recent, x*x)
+			move := root(moves[i]+s.epsilon) / root(squares[i]+s.epsilon) * x
+			moves[i] = mix(s.smoothing, moves[i], s.recent, move*move)
+			w[i] -= T(s.rate * move)
+		}
+	})
 }
 
-func (s *Step[T]) rowAdagrad(w, sum, g []T) {
-	var squares T
-	for _, x := range g {
-		squares += T(x * x)
-	}
-	sum[0] += squares / T(len(g))
-	rate := s.rate / (root(sum[0]) + s.epsilon)
-	for i, x := range g {
-		w[i] -= T(rate * x)
-	}
+func (s *Step[T]) rmsProp(runs []Run[T]) {
+	rest(runs, s.vector(normalize, runs, 0), func(_, squares, g []T, i int) {
+		for ; i < len(g); i++ {
+			x := g[i]
+			squares[i] = mix(s.smoothing, squares[i], s.recent, x*x)
+			g[i] = x / (root(squares[i]) + s.epsilon)
+		}
+	})
+	s.sgd(runs, 1)
 }
 
-func (s *Step[T]) adaDelta(w, state, g []T) {
-	squares, moves := state[:len(w)], state[len(w):]
-	for i := s.vector(adaDelta, w, squares, moves, g); i < len(g); i++ {
-		x := g[i]
-		squares[i] = mix(s.smoothing, squares[i], s.recent, x*x)
-		move := root(moves[i]+s.epsilon) / root(squares[i]+s.epsilon) * x
-		moves[i] = mix(s.smoothing, moves[i], s.recent, move*move)
-		w[i] -= T(s.rate * move)
-	}
+func (s *Step[T]) adam(runs []Run[T]) {
+	rest(runs, s.vector(adam, runs, 0), func(w, state, g []T, i int) {
+		for mean, squares := state, state[len(w):]; i < len(g); i++ {
+			x := g[i]
+			mean[i] = mix(s.momentum, mean[i], s.fresh, x)
+			squares[i] = mix(s.smoothing, squares[i], s.recent, x*x)
+			w[i] = T(s.shrink*w[i]) - s.rate*mean[i]/(T(s.unbias*root(squares[i]))+s.epsilon)
+		}
+	})
 }
 
-func (s *Step[T]) rmsProp(w, state, g []T) {
-	squares := state[:len(w)]
-	for i := s.vector(normalize, w, squares, nil, g); i < len(g); i++ {
-		x := g[i]
-		squares[i] = mix(s.smoothing, squares[i], s.recent, x*x)
-		g[i] = x / (root(squares[i]) + s.epsilon)
-	}
-	s.sgd(w, state[len(w):], g)
-}
-
-func (s *Step[T]) adam(w, state, g []T) {
-	mean, squares := state[:len(w)], state[len(w):]
-	for i := s.vector(adam, w, mean, squares, g); i < len(g); i++ {
-		x := g[i]
-		mean[i] = mix(s.momentum, mean[i], s.fresh, x)
-		squares[i] = mix(s.smoothing, squares[i], s.recent, x*x)
-		w[i] = T(s.shrink*w[i]) - s.rate*mean[i]/(T(s.unbias*root(squares[i]))+s.epsilon)
-	}
-}
-
-func (s *Step[T]) adamax(w, state, g []T) {
-	mean, peak := state[:len(w)], state[len(w):]
-	for i := s.vector(adamax, w, mean, peak, g); i < len(g); i++ {
-		x := g[i]
-		mean[i] = mix(s.momentum, mean[i], s.fresh, x)
-		peak[i] = max(s.smoothing*peak[i], T(math.Abs(float64(x)))+s.epsilon)
-		w[i] -= s.rate * mean[i] / peak[i]
-	}
+func (s *Step[T]) adamax(runs []Run[T]) {
+	rest(runs, s.vector(adamax, runs, 0), func(w, state, g []T, i int) {
+		for mean, peak := state, state[len(w):]; i < len(g); i++ {
+			x := g[i]
+			mean[i] = mix(s.momentum, mean[i], s.fresh, x)
+			peak[i] = max(s.smoothing*peak[i], T(math.Abs(float64(x)))+s.epsilon)
+			w[i] -= s.rate * mean[i] / peak[i]
+		}
+	})
 }

@@ -6,7 +6,8 @@ import "unsafe"
 type loop int
 
 const (
-	descend loop = iota
+	decay loop = iota
+	descend
 	momentum
 	lateMomentum
 	adagrad
@@ -17,8 +18,9 @@ const (
 	loops
 )
 
-// A kernel does n elements, a positive multiple of lanes, of the weights, two slots of state and the gradient.
-type kernel func(f *[12]float32, w, first, second, g *float32, n int)
+// A kernel does some elements, a positive multiple of lanes, of each of one or more runs. The two slots that it may use
+// begin at the elements first and second of their state.
+type kernel func(f *[12]float32, runs []Run[float32], first, second, from, to int)
 
 const (
 	lanes = 8
@@ -27,22 +29,17 @@ const (
 	stretch = 64 << 10
 )
 
-// vector does as much of a loop as a kernel can, and returns how many elements that is.
-func (f *factors[T]) vector(l loop, w, first, second, g []T) (done int) {
-	k := kernels[l]
-	if unsafe.Sizeof(f.rate) != 4 || k == nil {
+// vector does as much of a loop as a kernel can, on the slots of state from the given one, and returns how many elements
+// of each run that is.
+func (f *factors[T]) vector(l loop, runs []Run[T], slot int) (done int) {
+	own, ok := any(runs).([]Run[float32])
+	if !ok || kernels[l] == nil {
 		return 0
 	}
-	at := func(run []T) *float32 {
-		if len(run) == 0 {
-			return nil
-		}
-		return (*float32)(unsafe.Pointer(&run[:len(g)][done]))
+	width := len(runs[0].Value)
+	all, step := width&^(lanes-1), max(stretch/len(runs)&^(lanes-1), lanes)
+	for ; done < all; done += step {
+		kernels[l]((*[12]float32)(unsafe.Pointer(f)), own, slot*width, (slot+1)*width, done, min(done+step, all))
 	}
-	for len(g)-done >= lanes {
-		n := min((len(g)-done)&^(lanes-1), stretch)
-		k((*[12]float32)(unsafe.Pointer(f)), at(w), at(first), at(second), at(g), n)
-		done += n
-	}
-	return done
+	return all
 }

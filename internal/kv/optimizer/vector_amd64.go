@@ -7,7 +7,7 @@ import "golang.org/x/sys/cpu"
 var kernels = func() (all [loops]kernel) {
 	if cpu.X86.HasAVX2 {
 		all = [loops]kernel{
-			descend: descendAVX2, momentum: momentumAVX2, lateMomentum: lateMomentumAVX2, adagrad: adagradAVX2,
+			decay: decayAVX2, descend: descendAVX2, momentum: momentumAVX2, lateMomentum: lateMomentumAVX2, adagrad: adagradAVX2,
 			adaDelta: adaDeltaAVX2, normalize: normalizeAVX2, adam: adamAVX2, adamax: adamaxAVX2,
 		}
 	}

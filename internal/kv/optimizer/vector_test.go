@@ -22,13 +22,20 @@ func TestKernelsGiveTheBitsOfPlainGo(t *testing.T) {
 	}
 	all := append(slices.Clone(defaults), Optimizer{Name: SGD, Momentum: 0.9, WeightDecay: 0.1}, Optimizer{Name: RMSprop, Momentum: 0.5, Smoothing: 0.9, Epsilon: 1e-8})
 	for _, o := range all {
-		for _, delay := range []Delay{{}, {Workers: 3, Pushes: 2}} {
-			const n = 2003
+		for _, c := range []struct {
+			delay       Delay
+			runs, width int
+		}{{Delay{}, 1, stretch + 2003}, {Delay{Workers: 3, Pushes: 2}, 1, 2003}, {Delay{}, 50, 19}} {
 			var results [2][]float32
-			first, g := draw(n+o.StateLen(n)), draw(n)
+			size, delay := c.width+o.StateLen(c.width), c.delay
+			first, g := draw(c.runs*size), draw(c.runs*c.width)
 			for i, set := range [][loops]kernel{{}, best} {
 				kernels, results[i] = set, slices.Clone(first)
-				NewStep[float32](o, 3, 0.1).Late(delay).Apply(results[i][:n], results[i][n:], slices.Clone(g))
+				var runs []Run[float32]
+				for data := range slices.Chunk(results[i], size) {
+					runs = append(runs, Run[float32]{data[:c.width], data[c.width:], slices.Clone(g[len(runs)*c.width:][:c.width])})
+				}
+				NewStep[float32](o, 3, 0.1).Late(delay).Apply(runs...)
 			}
 			for i, want := range results[0] {
 				if got := results[1][i]; math.Float32bits(got) != math.Float32bits(want) && (got == got || want == want) {

@@ -165,7 +165,8 @@ func (k *Key) Apply(b *Block, rate float64, delay optimizer.Delay, gradient []by
 }
 
 func step[T optimizer.Float](o optimizer.Optimizer, b *Block, rate float64, delay optimizer.Delay, gradient []byte) {
-	optimizer.NewStep[T](o, b.Steps, rate).Late(delay).Apply(buffer.As[T](b.Value), buffer.As[T](b.State), buffer.As[T](gradient))
+	run := optimizer.Run[T]{Value: buffer.As[T](b.Value), State: buffer.As[T](b.State), Gradient: buffer.As[T](gradient)}
+	optimizer.NewStep[T](o, b.Steps, rate).Late(delay).Apply(run)
 }
 
 // Subtract takes a move, which a worker has made on its own copy, off one of k's blocks.

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"iter"
 	"maps"
+	"slices"
 	"testing"
 
 	"pgregory.net/rapid"
@@ -33,7 +34,7 @@ func TestCursorsAndSnapshotsCopyATableThatGoesOn(t *testing.T) {
 					b.Rows = append(b.Rows, float32(i+1))
 				}
 				for _, table := range tables {
-					if err := table.Push(1, b); err != nil {
+					if err := table.Push(1, Batch{b.IDs, slices.Clone(b.Rows)}); err != nil {
 						t.Fatal(err)
 					}
 				}

@@ -24,8 +24,7 @@ const (
 	chunkWords = 8 << 20 // at most; what is left at the end of 16 MiB for small pages is negligible
 	minSlots   = 1 << 10
 	maxRecords = 1 << 31
-	ahead      = 16 // ids between a prefetch and its use
-	stretch    = 64 // ids that are looked up together
+	stretch    = 128 // ids that are looked up together; on an EPYC, 64 and 256 are a twentieth slower
 	lineWords  = 16
 )
 
@@ -43,6 +42,7 @@ type records struct {
 	chunks   [][]uint32
 	slots    []uint32
 	frozen   *frozen // while there is a snapshot
+	fetched  uint32  // keeps the compiler from dropping reads that only fill the cache
 }
 
 func newRecords(data int) records {
@@ -58,14 +58,16 @@ func Mix(x uint64) uint64 {
 }
 
 func (s *records) at(i int) record {
-	return s.chunks[i>>s.shift][i&(1<<s.shift-1)*s.words:][:s.words]
+	shift := s.shift & 63 // which spares the compiler two checks
+	from := i & (1<<shift - 1) * s.words
+	return s.chunks[i>>shift][from : from+s.words]
 }
 
 // probe goes on from a slot to the first that is empty or may be for hash. It returns that slot's place, and
 // the number of its record or -1.
 func (s *records) probe(hash uint64, at uint32) (place uint32, record int) {
-	for mask := uint32(len(s.slots) - 1); ; at++ {
-		if slot := s.slots[at&mask]; slot == 0 || (slot^uint32(hash>>32))&^mask == 0 {
+	for slots, mask := s.slots, uint32(len(s.slots)-1); ; at++ {
+		if slot := slots[at&mask]; slot == 0 || (slot^uint32(hash>>32))&^mask == 0 {
 			return at, int(slot&mask) - 1
 		}
 	}
@@ -97,10 +99,10 @@ func (s *records) each(ids []uint64) iter.Seq2[int, record] {
 	return func(yield func(int, record) bool) {
 		var likely [stretch]record
 		for n, id := range ids {
-			if n%stretch == 0 {
+			if uint(n)%stretch == 0 {
 				s.guess(&likely, ids[n:])
 			}
-			r := likely[n%stretch]
+			r := likely[uint(n)%stretch]
 			if r == nil || r.id() != id {
 				r = s.find(id)
 			}
@@ -111,28 +113,46 @@ func (s *records) each(ids []uint64) iter.Seq2[int, record] {
 	}
 }
 
-// guess finds the records that the first of ids most likely have. An id costs two misses of the cache, and of the TLB:
-// its slot, and then its record. So it prefetches those records, and the slots of the next stretch, side by side.
+// guess finds the records that the first of ids most likely have, and brings them to the cache.
+//
+// An id costs two misses of the cache, and of the TLB: its slot, and then its record. Those of many ids overlap only if a
+// tight loop reads them. Prefetches would not do, since a busy EPYC drops them.
 func (s *records) guess(likely *[stretch]record, ids []uint64) {
 	if clear(likely[:]); s.count == 0 {
 		return
 	}
-	for n, id := range ids[:min(len(ids), stretch)] {
-		hash := Mix(id)
-		if _, i := s.probe(hash, uint32(hash)); i >= 0 {
-			r := s.at(i)
-			likely[n] = r
-			prefetch(&r[0], &r[min(len(r)-1, lineWords)], &r[min(len(r)-1, 2*lineWords)])
-		}
-		if n+stretch < len(ids) {
-			s.prefetchSlot(ids[n+stretch])
+	var hashes [stretch]uint64
+	var numbers [stretch]int
+	ids = ids[:min(len(ids), stretch)]
+	for n, id := range ids {
+		hashes[n] = Mix(id)
+	}
+	s.fetchSlots(hashes[:len(ids)])
+	for n, hash := range hashes[:len(ids)] {
+		_, numbers[n] = s.probe(hash, uint32(hash))
+	}
+	for n, i := range numbers[:len(ids)] {
+		if i >= 0 {
+			likely[n] = s.at(i)
 		}
 	}
+	var sum uint32
+	second, third := min(s.words-1, lineWords), min(s.words-1, 2*lineWords)
+	for _, r := range likely {
+		if r != nil {
+			sum += r[0] + r[second] + r[third]
+		}
+	}
+	s.fetched = sum
 }
 
-func (s *records) prefetchSlot(id uint64) {
-	slot := &s.slots[int(Mix(id))&(len(s.slots)-1)]
-	prefetch(slot, slot, slot)
+func (s *records) fetchSlots(hashes []uint64) {
+	var sum uint32
+	slots := s.slots
+	for _, hash := range hashes {
+		sum += slots[int(hash)&(len(slots)-1)]
+	}
+	s.fetched = sum
 }
 
 // add makes a record for an id that has none. Its data is undefined.
@@ -144,14 +164,13 @@ func (s *records) add(id uint64) (record, error) {
 	}
 	r := s.at(s.count)
 	r[0], r[1] = uint32(id), uint32(id>>32)
-	s.index(id, s.count)
+	s.index(Mix(id), s.count)
 	s.count++
 	return r, nil
 }
 
-func (s *records) index(id uint64, i int) {
-	hash, mask := Mix(id), uint32(len(s.slots)-1)
-	at := uint32(hash)
+func (s *records) index(hash uint64, i int) {
+	at, mask := uint32(hash), uint32(len(s.slots)-1)
 	for s.slots[at&mask] != 0 {
 		at++
 	}
@@ -159,13 +178,16 @@ func (s *records) index(id uint64, i int) {
 }
 
 func (s *records) reindex() {
-	for i := range s.count {
-		if i+4*ahead < s.count {
-			id := &s.at(i + 4*ahead)[0]
-			prefetch(id, id, id)
-			s.prefetchSlot(s.at(i + 2*ahead).id())
+	var hashes [stretch]uint64
+	for from := 0; from < s.count; from += stretch {
+		some := hashes[:min(stretch, s.count-from)]
+		for n := range some {
+			some[n] = Mix(s.at(from + n).id())
 		}
-		s.index(s.at(i).id(), i)
+		s.fetchSlots(some)
+		for n, hash := range some {
+			s.index(hash, from+n)
+		}
 	}
 }
 

@@ -47,9 +47,14 @@ func (s *Snapshot) Next(candidates bool, bytes int, yield func(Entry)) (more boo
 // preserve must come before a record changes.
 func (s *records) preserve(r record) {
 	if s.frozen != nil {
-		s.preserveAt(s.place(r.id()))
+		s.preserveFrozen(r)
 	}
 }
+
+// preserveFrozen stays out of line, so that preserve does not.
+//
+//go:noinline
+func (s *records) preserveFrozen(r record) { s.preserveAt(s.place(r.id())) }
 
 func (s *records) preserveAt(i int) {
 	if f := s.frozen; f != nil && i < f.count && f.copied[i/64]&(1<<(i%64)) == 0 {

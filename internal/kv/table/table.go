@@ -20,6 +20,7 @@ type Table struct {
 	candidates records // of ids that are not admitted yet: how often they were pushed
 
 	merger merger
+	due    [stretch]row // found, and yet to be changed
 }
 
 // New returns an empty table. Its arguments have been checked.
@@ -94,17 +95,17 @@ func (t *Table) renew(id uint64, r record) (_ record, err error) {
 func (t *Table) Pull(dst []float32, ids []uint64, create bool) (err error) {
 	width := len(dst) / max(len(ids), 1)
 	for n, r := range t.rows.each(ids) {
-		row := dst[n*width:][:width]
+		to := dst[n*width:][:width]
 		if t.absent(r) && (!create || t.config.Admit > 1) {
-			t.config.first(row[:t.config.Width], ids[n])
-			clear(row[t.config.Width:])
+			t.config.first(to[:t.config.Width], ids[n])
+			clear(to[t.config.Width:])
 			continue
 		} else if t.absent(r) {
 			if r, err = t.renew(ids[n], r); err != nil {
 				return err
 			}
 		}
-		copy(row, r.data())
+		copy(to, r.data())
 	}
 	return nil
 }
@@ -146,30 +147,33 @@ func (t *Table) admit(id uint64, times uint32) (admitted bool, err error) {
 }
 
 // Push takes one step of the optimizer, at the given rate, on each row in batches, with the sum of its
-// gradients.
+// gradients. It may overwrite those.
 func (t *Table) Push(rate float64, batches ...Batch) error {
-	width, step := t.config.Width, optimizer.NewStep[float32](t.optimizer, t.pushes+1, rate)
-	return t.update(width, batches, func(data, gradient []float32) { step.Apply(data[:width], data[width:], gradient) })
+	return t.update(t.config.Width, batches, optimizer.NewStep[float32](t.optimizer, t.pushes+1, rate).Apply)
 }
 
 // Subtract is Push for a worker that has taken the steps on its own copy. For each of its distinct ids, b has
 // what is to be taken off the row, and then the optimizer's new state.
 func (t *Table) Subtract(b Batch) error {
-	width := t.config.Width
-	return t.update(t.rows.words-dataAt, []Batch{b}, func(data, move []float32) {
-		for i := range width {
-			data[i] -= move[i]
+	return t.update(t.rows.words-dataAt, []Batch{b}, func(rows ...row) {
+		for _, r := range rows {
+			for i := range r.Value {
+				r.Value[i] -= r.Gradient[i]
+			}
+			copy(r.State, r.Gradient[len(r.Value):])
 		}
-		copy(data[width:], move[width:])
 	})
 }
 
-// update counts a push, and calls change with the data of each row in it, and the sum of its parts.
-func (t *Table) update(width int, batches []Batch, change func(data, sum []float32)) error {
+type row = optimizer.Run[float32]
+
+// update counts a push, and calls change with its rows, a stretch at a time. Each has the sum of its parts as Gradient.
+func (t *Table) update(width int, batches []Batch, change func(...row)) error {
 	t.merger.Merge(width, batches...)
+	due := 0
 	for n, r := range t.rows.each(t.merger.IDs) {
 		if t.absent(r) {
-			admitted, err := t.admit(t.merger.IDs[n], t.merger.Times[n])
+			admitted, err := t.admit(t.merger.IDs[n], t.merger.firsts[n].times)
 			if admitted {
 				r, err = t.renew(t.merger.IDs[n], r)
 			}
@@ -181,8 +185,15 @@ func (t *Table) update(width int, batches []Batch, change func(data, sum []float
 		}
 		t.rows.preserve(r)
 		r[stampAt] = uint32(t.pushes + 1)
-		change(r.data(), t.merger.Rows[n*width:][:width])
+		data, next := r.data(), &t.due[due]
+		next.Value, next.State, next.Gradient = data[:t.config.Width], data[t.config.Width:], t.merger.firsts[n].in(batches, width)
+		if due++; due == stretch {
+			change(t.due[:]...)
+			due = 0
+		}
 	}
+	change(t.due[:due]...)
+	clear(t.due[:])
 	// Sweeping four times in a row's life keeps a quarter more rows than are alive, at most.
 	if t.pushes++; t.pushes-t.swept > uint64(t.config.Evict/4) {
 		t.sweep()
