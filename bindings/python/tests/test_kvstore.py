@@ -309,12 +309,47 @@ def test_accumulation_and_a_grad_scaler_train_as_in_pytorch(rank, servers):
         assert store.step("shared") == 5
 
 
+@ranks(2)
+def test_a_parent_freezes_a_bag_and_drops_its_gradient_as_in_pytorch(rank):
+    with Store(optimizer=Optimizer("sgd", 0.1)) as store:
+        ours, plain = shared_table(store)
+        batches = torch.randint(20, (6, 8, 3))
+        for model, table in [
+            (plain, torch.optim.SGD(plain.first.parameters(), lr=0.1)),
+            (DistributedDataParallel(ours), kvstore.EmbeddingOptimizer(ours)),
+        ]:
+            towers = getattr(model, "module", model)
+            model(batches[0]).backward()
+            model.zero_grad()
+            model(batches[1]).backward()
+            table.step()
+            model.zero_grad(set_to_none=False)
+
+            early = towers(batches[2])
+            assert model.requires_grad_(False) is model and not towers(batches[3]).requires_grad
+            towers.layer.requires_grad_()
+            (early + towers(batches[3])).backward()
+            table.step()
+
+            model.requires_grad_(requires_grad=True)
+            copy.deepcopy(towers).requires_grad_(False)
+            model(batches[4]).backward()
+            table.step()
+        assert store.step("shared") == 2
+        assert_trained_alike(store, ours, plain)
+
+
 @ranks(1, backend=None)
 def test_accumulation_and_scaling_are_refused_without_an_embedding_optimizer(rank):
     ids = torch.tensor([[1, 2]])
     with Store(optimizer=Optimizer("sgd", 1)) as store:
         model = Model(kvstore.EmbeddingBag(store, "accumulated", 4))
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        model(ids).backward()  # before there is an optimizer
+        for rate in 0.1, 0.01:
+            optimizer = torch.optim.SGD(model.parameters(), lr=rate)
+            for _ in range(2):
+                model(ids).backward()
+                optimizer.step()
         model(ids).backward()
         with pytest.raises(tutti.RefusedError, match=r"accumulate.*EmbeddingOptimizer"):
             model(ids).backward()
@@ -324,9 +359,10 @@ def test_accumulation_and_scaling_are_refused_without_an_embedding_optimizer(ran
             alone(ids).sum().backward()
 
         scaled, scaler = kvstore.EmbeddingBag(store, "scaled", 4), torch.amp.GradScaler("cpu")
-        with pytest.raises(tutti.RefusedError, match=r"GradScaler.*EmbeddingOptimizer"):
-            scaler.scale(scaled(ids).sum()).backward()
-        assert [store.step(key) for key in ("accumulated", "alone", "scaled")] == [1, 2, 0]
+        for bag in scaled, alone:
+            with pytest.raises(tutti.RefusedError, match=r"GradScaler.*EmbeddingOptimizer"):
+                scaler.scale(bag(ids).sum()).backward()
+        assert [store.step(key) for key in ("accumulated", "alone", "scaled")] == [6, 2, 0]
 
         for wrong in optimizer.param_groups[0]["params"], model.layer:
             with pytest.raises(tutti.RefusedError, match="module"):

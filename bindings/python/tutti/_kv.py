@@ -77,13 +77,10 @@ def text(name: str) -> bytes:
 
 
 @functools.lru_cache(4096)
-def _located(own: bytes) -> tuple[bytes, int]:
-    return own, cast(c_char_p(own), c_void_p).value or 0
-
-
 def locate(key: str) -> tuple[bytes, int]:
     """Returns a key's text, and the address of that."""
-    return _located(text(key))
+    own = text(key)
+    return own, cast(c_char_p(own), c_void_p).value or 0
 
 
 # The elements of an array or a tensor, in C order: an owner that keeps them alive, address, number, type and place.
@@ -101,7 +98,7 @@ def memory(key: str, value: Any, written: bool = False) -> Memory:
             if hasattr(type(value), "ctypes") and value.flags.carray and value.size:
                 return value, addressof(c_char.from_buffer(value)), value.size, kind, HOST
         elif value.is_cpu and not value.is_sparse and value.is_contiguous() and not value.is_neg():
-            return value.detach(), value.data_ptr(), value.numel(), kind, HOST
+            return value, value.data_ptr(), value.numel(), kind, HOST
     return _convert(key, value, written)
 
 
@@ -130,6 +127,8 @@ def _convert(key: str, value: Any, written: bool) -> Memory:
 def id_memory(key: str, ids: Any) -> Memory:
     """Returns integers as 64 bits on the host. A negative id stands for the same bits without a sign."""
     if hasattr(ids, "data_ptr"):
+        if _plain.get(ids.dtype) == TYPES["int64"] and ids.is_cpu:
+            return memory(key, ids)
         whole = not (ids.is_floating_point() or ids.is_complex() or str(ids.dtype) == "torch.bool")
         wide = ids.cpu().long() if whole or ids.numel() == 0 else None
     else:

@@ -264,7 +264,8 @@ class Store:
 
         The key's buffers then have the shape of this value, or are flat.
         """
-        _owner, address, elements, kind, where = self._memory(key, value)
+        _owner, address, elements, kind, where = _kv.memory(key, value)
+        self._check_shapes(key, value)
         settings, place = _optimizer(optimizer), _kv.Where(*where)
         check(_kv.init(self._handle, _kv.text(key), address, elements, kind, byref(settings), byref(place)))
         if value.ndim > 1:
@@ -273,16 +274,18 @@ class Store:
     def init_many(self, values: Mapping[str, Any]) -> None:
         """Is init for many keys at once, such as a state_dict, with the store's optimizer. It makes all or none."""
         owners: list[object] = []
-        packed = b"".join(self._pack(Op(key, push=value), owners) for key, value in values.items())
+        packed = b"".join(self._pack(owners, key, None, value, None) for key, value in values.items())
         check(_kv.init_many(self._handle, packed, len(values)))
         self._shapes |= {key: tuple(value.shape) for key, value in values.items() if value.ndim > 1}
 
-    def _memory(self, key: str, value: Any, written: bool = False) -> _kv.Memory:
+    def _check_shapes(self, key: str, *values: Any) -> None:
         """The store knows only lengths, and would take a transposed gradient."""
-        own, shape = _kv.memory(key, value, written), self._shapes.get(key)
-        if shape and value.ndim > 1 and tuple(value.shape) != shape:
-            raise RefusedError(f"tutti: {key!r}: the key has the shape {shape}, and the buffer {tuple(value.shape)}")
-        return own
+        shape = self._shapes.get(key)
+        for value in values:
+            if shape and value is not None and value.shape != shape and value.ndim > 1:
+                raise RefusedError(
+                    f"tutti: {key!r}: the key has the shape {shape}, and the buffer {tuple(value.shape)}"
+                )
 
     def init_table(
         self,
@@ -311,65 +314,77 @@ class Store:
 
     def push(self, key: str, grad: Any) -> None:
         """Hands in a gradient. In a synchronous store, the nth pushes of all workers are summed."""
-        self._run([Op(key, push=grad)])
+        self._run(key, None, grad, None)
 
     def pull(self, key: str, dst: Any) -> Any:
         """Overwrites dst with the value, once this worker's pushes have taken effect, and returns it."""
-        self._run([Op(key, pull=dst)])
+        self._run(key, None, None, dst)
         return dst
 
     def push_pull(self, key: str, dst: Any, grad: Any) -> Any:
         """Is push and then pull, with both directions under way at once. dst may be grad."""
         if dst is None or grad is None:  # as a parameter's grad is, if it had no part in the loss
             raise RefusedError(f"tutti: {key!r}: push_pull needs both dst and grad, and one is None")
-        self._run([Op(key, push=grad, pull=dst)])
+        self._run(key, None, grad, dst)
         return dst
 
     def push_rows(self, key: str, ids: Any, grads: Any) -> None:
         """Is push for a table: grads has a row for each of ids, which may repeat, and be in any order."""
-        self._run([Op(key, ids, push=grads)])
+        self._run(key, ids, grads, None)
 
     def pull_rows(self, key: str, ids: Any, dst: Any) -> Any:
         """Overwrites dst with the row of each of ids, makes those that the table lacks, and returns dst."""
-        self._run([Op(key, ids, pull=dst)])
+        self._run(key, ids, None, dst)
         return dst
 
     def peek_rows(self, key: str, ids: Any, dst: Any) -> Any:
         """Gives the same values as pull_rows, but makes no row. It is for evaluation."""
-        self._run([Op(key, ids, pull=dst, peek=True)])
+        self._run(key, ids, None, dst, peek=True)
         return dst
 
     def start(self, *ops: Op) -> Pending:
         """Begins ops on different keys, and returns at once. Leave their arrays alone until they are done."""
+        for op in ops:
+            if not isinstance(op, Op):
+                raise RefusedError(f"tutti: start takes each Op as an argument, and got a {type(op).__name__}")
         owners: list[object] = []
         request = Request(owners)
-        self._run(ops, owners, request)
+        # A tensor may be given other memory meanwhile, but its detached view keeps the old.
+        views = [[part.detach() if hasattr(part, "detach") else part for part in op] for op in ops]
+        packed = b"".join([self._pack(owners, *op) for op in views])
+        check(_kv.start(self._handle, packed, len(ops), byref(request.handle)))
         self._started = [*(old for old in self._started if not old.finished()), request]
         return Pending(request)
 
-    def _run(self, ops: Sequence[Op], owners: list[object] | None = None, request: Request | None = None) -> None:
-        owners = [] if owners is None else owners
-        packed = b"".join([self._pack(op, owners) for op in ops])
-        check(_kv.start(self._handle, packed, len(ops), request and byref(request.handle)))
+    def _run(self, key: str, ids: Any, push: Any, pull: Any, peek: bool = False) -> None:
+        owners: list[object] = []
+        check(_kv.start(self._handle, self._pack(owners, key, ids, push, pull, peek), 1, None))
 
-    def _pack(self, op: Op, owners: list[object]) -> bytes:
+    def _run_all(self, ops: Sequence[Op]) -> None:
+        owners: list[object] = []
+        check(_kv.start(self._handle, b"".join([self._pack(owners, *op) for op in ops]), len(ops), None))
+
+    def _pack(
+        self, owners: list[object], key: str, ids: Any, push: Any, pull: Any, peek: bool = False, priority: int = 0
+    ) -> bytes:
         """Returns a tutti_kv_op, and adds what that points to to owners."""
-        if not isinstance(op, Op):
-            raise RefusedError(f"tutti: start takes each Op as an argument, and got a {type(op).__name__}")
-        key, ids, push, pull, peek, priority = op
-        name, name_at = _kv.locate(key)
-        pushed = None if push is None else self._memory(key, push)
-        pulled = None if pull is None else self._memory(key, pull, True)
+        name, name_at = _kv.locate(key) if isinstance(key, str) else (_kv.text(key), 0)
+        pushed = None if push is None else _kv.memory(key, push)
+        pulled = None if pull is None else _kv.memory(key, pull, True)
+        if key in self._shapes:
+            self._check_shapes(key, push, pull)
         either = pushed or pulled
         if either is None or (pushed and pulled and pushed[2:] != pulled[2:]):
             raise RefusedError(f"tutti: {key!r}: an op needs a push, a pull, or both of one length, type and device")
         listed = _kv.NOTHING if ids is None else _kv.id_memory(key, ids)
         owners += name, pushed, pulled, listed
-        _, _, elements, kind, place = either
+        _, _, elements, kind, (on_gpu, device, stream) = either
         # An empty tensor needs some address, since 0 would leave it out.
-        buffers = (pushed[1] or name_at) if pushed else 0, (pulled[1] or name_at) if pulled else 0
-        rest = elements, kind, bool(peek), as_int("priority", priority)
-        return _kv.pack_op(name_at, listed[1], listed[2], *buffers, *rest, *place)
+        source, to = (pushed[1] or name_at) if pushed else 0, (pulled[1] or name_at) if pulled else 0
+        peeks, priority = 1 if peek else 0, priority and as_int("priority", priority)
+        return _kv.pack_op(
+            name_at, listed[1], listed[2], source, to, elements, kind, peeks, priority, on_gpu, device, stream
+        )
 
     def set_rate(self, rate: float, key: str | None = None) -> None:
         """Sets the learning rate for this worker's later pushes of a key, or of all that there are."""

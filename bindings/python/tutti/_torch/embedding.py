@@ -15,6 +15,26 @@ from .._errors import RefusedError
 from ..kvstore import Op, Store
 
 
+def _after(kind: type, name: str, more: Callable[..., object]) -> None:
+    """Has a method of PyTorch's, which offers no hook, call more with its arguments when it is done."""
+    plain = getattr(kind, name)
+
+    @functools.wraps(plain)
+    def extended(*args: Any, **keywords: Any) -> Any:
+        result = plain(*args, **keywords)
+        more(*args, **keywords)
+        return result
+
+    setattr(kind, name, extended)
+
+
+# The GradScalers and optimizers of this process.
+_TRAINERS = torch.amp.GradScaler, torch.optim.Optimizer
+_trainers: weakref.WeakSet[Any] = weakref.WeakSet()
+for _kind in _TRAINERS:
+    _after(_kind, "__init__", lambda self, *_, **__: _trainers.add(self))
+
+
 class _Gradient:
     """What backward passes have given one table since its last step, through whichever modules."""
 
@@ -26,9 +46,9 @@ class _Gradient:
         self.proxy: nn.Parameter | None = None
 
         # Without one.
-        self.checked = False
-        self.beside_optimizer = False  # one of PyTorch's trains other parameters of its backward passes
-        self.ahead = False  # the table has taken a step since that one has
+        self.searched = False  # for trainers that were copied, or made before this module was loaded
+        self.watched: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()  # that share its passes
+        self.ahead = False  # the table has taken a step since one of those has
 
     def merge(self) -> tuple[Tensor, Tensor]:
         """Sums the parts."""
@@ -41,14 +61,16 @@ class _Gradient:
     def refuse_misuse(self, key: str) -> None:
         """Raises if the present backward pass is no whole, unscaled step. PyTorch does not say, so this looks."""
         advice = "make a kvstore.EmbeddingOptimizer(model), and step it beside the other optimizers"
-        if not self.checked:
-            for found in gc.get_objects():
-                if issubclass(type(found), torch.amp.GradScaler) and found.is_enabled():
+        if not self.searched:
+            _trainers.update(found for found in gc.get_objects() if issubclass(type(found), _TRAINERS))
+            self.searched = True
+        for found in list(_trainers):
+            if isinstance(found, torch.amp.GradScaler):
+                if found.is_enabled():
                     raise RefusedError(f"tutti: {key!r}: a GradScaler cannot unscale the table's gradient; {advice}")
-                if issubclass(type(found), torch.optim.Optimizer) and _takes_part(found):
-                    self.beside_optimizer = True
-                    found.register_step_post_hook(self._catch_up)
-            self.checked = True
+            elif found not in self.watched and _takes_part(found):
+                self.watched.add(found)
+                found.register_step_post_hook(self._catch_up)
         if self.ahead:
             raise RefusedError(
                 f"tutti: {key!r}: the other parameters accumulate gradients, and the table would take a step for "
@@ -92,11 +114,12 @@ def _begin_pass(store: Store) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(ending)
 
 
-def _collect(store: Store, key: str, ids: Tensor, rows: Tensor) -> None:
+def _collect(bag: "EmbeddingBag", ids: Tensor, rows: Tensor) -> None:
     """Takes the gradient of one use of a table."""
-    tables, grad = _tables[store], rows.grad
+    store, key, grad = bag.store, bag.key, rows.grad
+    tables = _tables[store]
     gradient, rows.grad = tables.gradients[key], None
-    if grad is None:
+    if grad is None or bag._frozen:
         return
     _begin_pass(store)
     if gradient.proxy is None:
@@ -121,7 +144,7 @@ def _end_pass(store: Store) -> None:
             proxy.grad = factor.to(proxy.device, copy=True)
     due = {key: gradient for key, gradient in reached.items() if gradient.proxy is None}
     for gradient in due.values():
-        gradient.ahead = gradient.beside_optimizer
+        gradient.ahead = bool(gradient.watched)
     _push(store, dict.fromkeys(due, 1.0))
 
 
@@ -135,15 +158,16 @@ def _push(store: Store, factors: dict[str, float]) -> None:
         gradient.parts = []
         ops.append(Op(key, ids, push=rows / (share / factor)))
     if ops:
-        store._run(ops)
+        store._run_all(ops)
 
 
 class EmbeddingBag(nn.Module):
     """Like torch.nn.EmbeddingBag, for any 64-bit ids, with its rows in a table that the store's optimizer trains.
 
-    It has no parameters, so it can sit inside or beside a DDP model. Forward pulls the rows. All uses of a table in a
-    backward pass are one gradient, and the table takes a step when the pass ends. To accumulate gradients, or with a
-    GradScaler, make an EmbeddingOptimizer; without one, backward refuses both.
+    It has no parameters, so it can sit inside or beside a DDP model, whose zero_grad and requires_grad_ reach it all
+    the same. Forward pulls the rows. All uses of a table in a backward pass are one gradient, and the table takes a
+    step when the pass ends. To accumulate gradients, or with a GradScaler, make an EmbeddingOptimizer; without one,
+    backward refuses both.
 
     As under DDP, the workers' gradients are averaged, and in a synchronous store all must run backward through the
     same tables. In eval mode it makes no rows and pushes nothing.
@@ -179,7 +203,7 @@ class EmbeddingBag(nn.Module):
         rows = torch.empty(len(ids), self.embedding_dim, dtype=torch.float32, device="cpu")
         rows = (self.store.pull_rows if learning else self.store.peek_rows)(self.key, ids, rows).to(input.device)
         if learning:
-            hook = functools.partial(_collect, self.store, self.key, ids)
+            hook = functools.partial(_collect, self, ids)
             rows.requires_grad_().register_post_accumulate_grad_hook(hook)
         return nn.functional.embedding_bag(places, rows, offsets, mode=self.mode, per_sample_weights=per_sample_weights)
 
@@ -197,6 +221,25 @@ class EmbeddingBag(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.key!r}, {self.embedding_dim}, mode={self.mode!r}"
+
+
+def _bags(module: nn.Module) -> list[EmbeddingBag]:
+    return [bag for bag in module.modules() if isinstance(bag, EmbeddingBag)]
+
+
+def _requires_grad(self: nn.Module, requires_grad: bool = True) -> None:
+    for bag in _bags(self):
+        EmbeddingBag.requires_grad_(bag, requires_grad)
+
+
+def _zero_grad(self: nn.Module, set_to_none: bool = True) -> None:
+    for bag in _bags(self):
+        EmbeddingBag.zero_grad(bag)
+
+
+# A module does these to its parameters, and asks no submodule.
+_after(nn.Module, "requires_grad_", _requires_grad)
+_after(nn.Module, "zero_grad", _zero_grad)
 
 
 class EmbeddingOptimizer(torch.optim.Optimizer):
@@ -221,7 +264,7 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
     def __init__(self, *modules: nn.Module, lr: float | None = None) -> None:
         if not all(isinstance(module, nn.Module) for module in modules):
             raise RefusedError("tutti: an EmbeddingOptimizer takes modules, and not their parameters")
-        bags = (bag for module in modules for bag in module.modules() if isinstance(bag, EmbeddingBag))
+        bags = (bag for module in modules for bag in _bags(module))
         self._gradients = {(bag.store, bag.key): _tables[bag.store].gradients[bag.key] for bag in bags}
         if not self._gradients:
             raise RefusedError("tutti: an EmbeddingOptimizer needs a module that is or has a kvstore.EmbeddingBag")
