@@ -83,7 +83,7 @@ func TestTheParameterServerRuns(t *testing.T) {
 	if err := os.Symlink(testenv.Build(t, "cmd/tutti"), filepath.Join(dir, "tutti")); err != nil {
 		t.Fatal(err)
 	}
-	compare(t, program, 6, "kv", "--sizes=300K", "--peers=tutti,tutti-kv,tutti-kv-replicas", "--tutti", dir)
+	compare(t, program, 6, "kv", "--sizes=300K", "--peers=tutti,tutti-kv,tutti-kv-replicas,kv-bare", "--tutti", dir)
 }
 
 func TestEveryTaskRuns(t *testing.T) {

@@ -103,11 +103,11 @@ func (r *run) kv() error {
 	if err != nil {
 		return err
 	}
-	results, err := r.measure([]*peer{kvGo, kvReplicas, kvPython, kvRPC}, 1, r.CPUs, orders)
+	results, err := r.measure([]*peer{kvGo, kvReplicas, kvBare, kvPython, kvRPC}, 1, r.CPUs, orders)
 	if err != nil || len(results) == 0 || results[0].times[kvGo] == nil {
 		return err
 	}
-	rows := [][]string{{"call", "size", "round trip", "Go", "replicated", "Python", "RPC", "Go / trip", "M rows/s", "replicated / Go", "Python adds", "RPC / Python"}}
+	rows := [][]string{{"call", "size", "round trip", "Go", "replicated", "its bare loop", "Python", "RPC", "Go / trip", "M rows/s", "replicated / Go", "Python adds", "RPC / Python"}}
 	for i, res := range results {
 		var trip []float64
 		var inTrips, rate, replicas, added, rival string
@@ -132,7 +132,7 @@ func (r *run) kv() error {
 		}
 		rows = append(rows, []string{
 			res.order.operation, res.order.size.String(), median(trip), median(res.times[kvGo]), median(res.times[kvReplicas]),
-			median(res.times[kvPython]), median(res.times[kvRPC]), inTrips, rate, replicas, added, rival,
+			median(res.times[kvBare]), median(res.times[kvPython]), median(res.times[kvRPC]), inTrips, rate, replicas, added, rival,
 		})
 	}
 	r.printTable("The parameter server (1 worker, SGD)", rows)

@@ -49,6 +49,7 @@ func main() {
 		Run    options         `cmd:"" default:"withargs" help:"Compare."`
 		Worker workerCommand   `cmd:"" hidden:""`
 		KV     kvWorkerCommand `cmd:"" hidden:"" name:"kv-worker"`
+		Bare   kvBareCommand   `cmd:"" hidden:"" name:"kv-bare"`
 		Pin    pinCommand      `cmd:"" hidden:""`
 	}
 	command := kong.Parse(&cli, kong.Name("compare"), kong.Vars{"suites": strings.Join(suiteNames(), ", ")})
