@@ -39,6 +39,23 @@ func TestRowsAreMadeOnFirstUseAndRepeatsAreSummed(t *testing.T) {
 	})
 }
 
+func TestAPushLeavesTheCallersRowsAlone(t *testing.T) {
+	for _, c := range []struct {
+		mode    kvstore.Mode
+		servers int
+	}{{kvstore.Sync, 0}, {kvstore.Sync, 1}, {kvstore.Geo, 1}} {
+		optimizer := kvstore.SGD(1)
+		optimizer.Clip = 3
+		newJob(t, 1, c.servers, kvstore.Config{Mode: c.mode, Optimizer: optimizer}).run(t, func(w *worker) {
+			w.must(w.InitTable(w.ctx, "t", kvstore.Table{Width: 1}))
+			rows := []float32{1, 5, 1}
+			w.must(w.PushRows(w.ctx, "t", []uint64{7, 8, 7}, tutti.Of(rows)))
+			w.equal("the gradients", rows, []float32{1, 5, 1})
+			w.equal("the rows", w.peek("t", 1, 7, 8), []float32{-2, -3})
+		})
+	}
+}
+
 func TestAdmissionAndEviction(t *testing.T) {
 	withServers(t, anyServers, func(t *testing.T, servers int) {
 		newJob(t, 1, servers, kvstore.Config{Optimizer: kvstore.SGD(1)}).run(t, func(w *worker) {

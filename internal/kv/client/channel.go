@@ -89,7 +89,7 @@ func (c *channel) probe() {
 	}
 }
 
-// Place is part of protocol.Handler, as are the next three. The answer may overwrite the gradient, but by then the
+// Place is part of protocol.Handler, as are the next four. The answer may overwrite the gradient, but by then the
 // push is safe: if it is sent again after all, it will be passed over.
 func (c *channel) Place(h *protocol.Head) (data, ids []byte, err error) {
 	r, size := c.sent[h.ID], int(h.Sizes[0])
@@ -125,6 +125,8 @@ func (c *channel) Handle(m *protocol.Message) error {
 	}
 	return nil
 }
+
+func (c *channel) Full() bool { return false }
 
 func (c *channel) Turn() (busy bool) {
 	c.send()

@@ -23,6 +23,9 @@ type Handler interface {
 	// Handle takes a message that has arrived whole.
 	Handle(m *Message) error
 
+	// Full reports whether the next message is to wait in the link. Unless another Conn's poll ends that, Expect must follow.
+	Full() bool
+
 	// Turn ends each poll, and reports whether the handler is waiting for messages.
 	Turn() (busy bool)
 
@@ -172,6 +175,11 @@ func (c *Conn) Open() bool { return c.err == nil && c.broken == nil }
 // Idle reports whether the link has taken all that was sent.
 func (c *Conn) Idle() bool { return len(c.queue) == 0 }
 
+// Queues reports whether a change up to the given one is waiting for room in the link.
+func (c *Conn) Queues(change uint64) bool {
+	return c.Open() && !c.Idle() && c.queue[c.first].Changes <= change
+}
+
 // Expect has the link polled until the handler is no longer busy.
 func (c *Conn) Expect() { c.source.Activate() }
 
@@ -247,7 +255,7 @@ func (c *Conn) flush() (moved bool) {
 // Poll is part of progress.Link.
 func (c *Conn) Poll(bool) (moved, busy bool) {
 	moved = c.flush()
-	for budget := turnBytes; budget > 0 && c.Open(); moved = true {
+	for budget := turnBytes; budget > 0 && c.Open() && !c.held(); moved = true {
 		n := c.receive()
 		if n == 0 {
 			break
@@ -256,6 +264,8 @@ func (c *Conn) Poll(bool) (moved, busy bool) {
 	}
 	return moved, c.Open() && (c.handler.Turn() || !c.Idle())
 }
+
+func (c *Conn) held() bool { return !c.headed && c.handler.Full() }
 
 // receive takes a head or some of a body, and returns how many bytes that was.
 func (c *Conn) receive() (n int) {
@@ -316,11 +326,11 @@ func (c *Conn) read(dst []byte) int {
 
 // Arm is part of progress.Link, as are the next two.
 func (c *Conn) Arm() transport.Wakeup {
-	if !c.Open() {
+	if !c.Open() || c.held() {
 		return transport.Wakeup{FD: -1}
 	}
 	return c.link.Arm(!c.Idle())
 }
 
-func (c *Conn) Ready() bool       { return c.Open() && c.link.Ready(!c.Idle()) }
+func (c *Conn) Ready() bool       { return c.Open() && !c.held() && c.link.Ready(!c.Idle()) }
 func (c *Conn) Disarm(fired bool) { c.link.Disarm(fired) }

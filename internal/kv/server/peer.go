@@ -16,8 +16,9 @@ type peer struct {
 	dropped bool
 
 	// Of a worker.
-	rank int
-	keys map[uint32]*key // by the numbers that it has declared
+	rank   int
+	keys   map[uint32]*key // by the numbers that it has declared
+	change uint64          // the shard's latest, after its latest request for data
 }
 
 var (
@@ -44,7 +45,7 @@ func (s *server) start(conn *protocol.Conn) *peer {
 	return p
 }
 
-// Place is part of protocol.Handler, as are the next three.
+// Place is part of protocol.Handler, as are the next four.
 func (p *peer) Place(h *protocol.Head) (data, ids []byte, err error) {
 	return protocol.Buffer(int(h.Sizes[0])), protocol.Buffer(int(h.Sizes[1])), nil
 }
@@ -55,6 +56,7 @@ func (p *peer) Handle(m *protocol.Message) error {
 		return s.fromPartner(m)
 	case s != nil && m.Verb.ForData():
 		s.serveData(request{Message: *m, worker: p})
+		p.change = s.position.Changes
 	case s == nil && m.Verb == verbFollow:
 		return p.server.follow(p, m.Data)
 	case (s == nil) != (m.Verb == protocol.Open):
@@ -64,6 +66,13 @@ func (p *peer) Handle(m *protocol.Message) error {
 		p.server.running.Go(func() { p.control(s, m) })
 	}
 	return nil
+}
+
+// Full holds a worker back while its latest change queues for the backup. So that queue stays in the cache, and workers
+// take turns in it.
+func (p *peer) Full() bool {
+	s := p.session
+	return s != nil && s.partner != nil && s.partner != p && s.primary && s.partner.conn.Queues(p.change)
 }
 
 func (p *peer) Turn() (busy bool) { return true }

@@ -297,6 +297,11 @@ func (s *session) losePartner(cause error) {
 		if s.whole, s.copying = false, nil; given && cause != errStopped {
 			s.lackBackup(cause)
 		}
+		for _, m := range s.members {
+			if m.worker != nil {
+				m.worker.conn.Expect() // it is Full no more
+			}
+		}
 		s.acknowledge(s.position.Changes)
 		s.seekBackup()
 	}
