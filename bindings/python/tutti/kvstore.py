@@ -350,7 +350,7 @@ class Store:
         owners: list[object] = []
         request = Request(owners)
         # A tensor may be given other memory meanwhile, but its detached view keeps the old.
-        views = [[part.detach() if hasattr(part, "detach") else part for part in op] for op in ops]
+        views: list[list[Any]] = [[part.detach() if hasattr(part, "detach") else part for part in op] for op in ops]
         packed = b"".join([self._pack(owners, *op) for op in views])
         check(_kv.start(self._handle, packed, len(ops), byref(request.handle)))
         self._started = [*(old for old in self._started if not old.finished()), request]
@@ -368,7 +368,7 @@ class Store:
         self, owners: list[object], key: str, ids: Any, push: Any, pull: Any, peek: bool = False, priority: int = 0
     ) -> bytes:
         """Returns a tutti_kv_op, and adds what that points to to owners."""
-        name, name_at = _kv.locate(key) if isinstance(key, str) else (_kv.text(key), 0)
+        name, name_at = _kv.locate(key) if isinstance(key, str) else (_kv.text(key), 0)  # which refuses it
         pushed = None if push is None else _kv.memory(key, push)
         pulled = None if pull is None else _kv.memory(key, pull, True)
         if key in self._shapes:

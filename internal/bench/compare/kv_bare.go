@@ -11,6 +11,7 @@ import (
 	"os/exec"
 	"slices"
 	"sync/atomic"
+	"syscall"
 
 	"github.com/tutti/tutti/internal/bench"
 	"github.com/tutti/tutti/internal/buffer"
@@ -109,6 +110,7 @@ func (c *kvBareCommand) work() (err error) {
 	for _, role := range []string{"primary", "backup"} {
 		server := exec.Command("/proc/self/exe", "kv-bare", role)
 		server.ExtraFiles, server.Stderr = []*os.File{memory}, os.Stderr
+		server.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL} // or it might spin for ever
 		input, failure := server.StdinPipe()
 		if failure == nil {
 			failure = server.Start()
