@@ -7,6 +7,7 @@ import (
 	_ "embed"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -103,9 +104,17 @@ func (r *run) kv() error {
 	if err != nil {
 		return err
 	}
-	results, err := r.measure([]*peer{kvGo, kvReplicas, kvBare, kvPython, kvRPC}, 1, r.CPUs, orders)
+	results, err := r.measure([]*peer{kvGo, kvReplicas, kvBare, kvPython}, 1, r.CPUs, orders)
 	if err != nil || len(results) == 0 || results[0].times[kvGo] == nil {
 		return err
+	}
+	// RPC's threads poll even while it has no orders, so it cannot take turns with the others.
+	rivals, err := r.measure([]*peer{kvRPC}, 1, r.CPUs, orders)
+	if err != nil {
+		return err
+	}
+	for i, res := range rivals {
+		maps.Copy(results[i].times, res.times)
 	}
 	rows := [][]string{{"call", "size", "round trip", "Go", "replicated", "its bare loop", "Python", "RPC", "Go / trip", "M rows/s", "replicated / Go", "Python adds", "RPC / Python"}}
 	for i, res := range results {
