@@ -27,7 +27,7 @@ const (
 func tagOf(t elem.Type) uint64 { return uint64(t)<<typeShift | uint64(t.Size())<<sizeShift }
 
 // A Device is the stream on which work on a device's memory is ordered. The engine hands calls on
-// such memory to it, so it also implements engine.Device. It must be comparable.
+// such memory to it, so it also implements comm.Device. It must be comparable.
 type Device interface {
 	// String names the device and the stream, for messages.
 	String() string

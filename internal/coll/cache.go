@@ -1,6 +1,7 @@
 package coll
 
 import (
+	"math/bits"
 	"slices"
 
 	"github.com/tutti/tutti/internal/plan"
@@ -24,14 +25,16 @@ type cachedPlan struct {
 //
 // It is a hash table, since a lookup in a Go map would be a tenth of a short call.
 type cache struct {
-	buckets [64]*cachedPlan
+	buckets []*cachedPlan // a power of two of them, and no fewer than plans
+	plans   int
 	weight  int
+	hand    uint64 // the bucket that is emptied next
 }
 
-// maxWeight holds the cache to a few MiB, and its buckets to a few plans. When it is full, it starts afresh.
-const maxWeight = 1 << 14
+// maxWeight holds the cache to a few MiB.
+const maxWeight = 1 << 15
 
-func (p *cachedPlan) weight() int { return len(p.steps) + 32 }
+func (p *cachedPlan) weight() int { return len(p.steps) + 4 }
 
 func bit(b bool) uint64 {
 	if b {
@@ -55,7 +58,7 @@ func (r *Runner) planFor(call *plan.Request, unfused bool) *cachedPlan {
 		if p.request.Count == call.Count && (!call.Uneven || sameCounts(call, &p.request)) {
 			return p
 		}
-		*at, r.cache.weight = p.next, r.cache.weight-p.weight()
+		r.cache.remove(at)
 		return r.cache.add(key, r.build(p, call, unfused))
 	}
 	return r.cache.add(key, r.build(new(cachedPlan), call, unfused))
@@ -65,16 +68,43 @@ func sameCounts(a, b *plan.Request) bool {
 	return slices.Equal(a.Counts, b.Counts) && slices.Equal(a.RecvCounts, b.RecvCounts)
 }
 
-func (c *cache) bucket(key uint64) **cachedPlan { return &c.buckets[key*0x9e3779b97f4a7c15>>58] }
+func (c *cache) bucket(key uint64) **cachedPlan {
+	hi, lo := bits.Mul64(key, 0x9e3779b97f4a7c15)
+	return &c.buckets[(hi^lo)&uint64(len(c.buckets)-1)]
+}
 
+// add makes room for p a bucket at a time, so that a cycle of too many calls still finds most of its plans.
 func (c *cache) add(key uint64, p *cachedPlan) *cachedPlan {
-	if c.weight+p.weight() > maxWeight {
-		*c = cache{}
+	for ; c.plans > 0 && c.weight+p.weight() > maxWeight; c.hand++ {
+		for at := &c.buckets[c.hand%uint64(len(c.buckets))]; *at != nil; {
+			c.remove(at)
+		}
 	}
-	first := c.bucket(key)
-	p.key, p.next, *first = key, *first, p
-	c.weight += p.weight()
+	if c.plans == len(c.buckets) {
+		old := c.buckets
+		*c = cache{buckets: make([]*cachedPlan, 4*len(old))}
+		for _, q := range old {
+			for q != nil {
+				next := q.next
+				c.insert(q)
+				q = next
+			}
+		}
+	}
+	p.key = key
+	c.insert(p)
 	return p
+}
+
+func (c *cache) insert(p *cachedPlan) {
+	first := c.bucket(p.key)
+	p.next, *first = *first, p
+	c.plans, c.weight = c.plans+1, c.weight+p.weight()
+}
+
+func (c *cache) remove(at **cachedPlan) {
+	c.plans, c.weight = c.plans-1, c.weight-(*at).weight()
+	*at = (*at).next
 }
 
 // build makes p the plan for a call, in the memory of the one that it was.

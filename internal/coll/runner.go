@@ -61,7 +61,7 @@ const ownSpaces = int(plan.Scratch) + 1
 func NewRunner(t Team) *Runner {
 	r := &Runner{Team: t, size: t.Layout.Ranks()}
 	r.channels, r.executor.spaces = make([]*p2p.Channel, r.size), make([][]byte, ownSpaces)
-	r.executor.runner, r.fusion.runner = r, r
+	r.executor.runner, r.fusion.runner, r.cache.buckets = r, r, make([]*cachedPlan, 4)
 	return r
 }
 

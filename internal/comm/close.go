@@ -97,7 +97,7 @@ func (g *group) interrupt() {
 			r.Task().(task).stop(ErrClosed)
 		}
 	}
-	if slices.ContainsFunc(g.contexts, func(c *Comm) bool { return c.inCall && !c.blocking.request.Finished() }) {
+	if slices.ContainsFunc(g.contexts, func(c *Comm) bool { return c.inCall && !c.awaiting }) {
 		g.abort(ErrClosed)
 	}
 	g.instance.engine.RunDeferred()

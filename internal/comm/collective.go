@@ -148,8 +148,10 @@ func (c *Comm) run(ctx context.Context, r *plan.Request, dst, src []byte) error 
 		c.runner.End(false)
 		return nil
 	}
-	t.comm = c
-	return c.group.scope.Await(ctx, &t.request, t)
+	t.comm, c.awaiting = c, true
+	err := c.group.scope.Await(ctx, &t.request, t)
+	c.awaiting = false
+	return err
 }
 
 // A collective is the task of one on host memory.

@@ -28,6 +28,7 @@ type Comm struct {
 	// The one collective that can run at a time.
 	history  history
 	inCall   bool
+	awaiting bool      // its caller waits for blocking, which may just have finished
 	began    time.Time // if calls are recorded
 	bytes    int       // of its longer buffer
 	runner   *coll.Runner

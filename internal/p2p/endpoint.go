@@ -80,7 +80,7 @@ func (ep *endpoint) expected() int {
 
 // Poll is part of progress.Link.
 func (ep *endpoint) Poll(drain bool) (moved, busy bool) {
-	if !ep.out.queue.Empty() && ep.credit < ep.window/2 {
+	if f := ep.out.queue.First(); f != nil && ep.lacksCredit(f) {
 		ep.collectCredit()
 	}
 	if ep.link != nil {

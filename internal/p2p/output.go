@@ -91,7 +91,9 @@ func (ep *endpoint) silence(err error) {
 func (ep *endpoint) flush() (moved bool) {
 	for budget := Turn; budget > 0 && !ep.out.queue.Empty() && !ep.out.mute; {
 		f := ep.out.queue.First()
-		if !f.begun {
+		if moved && ep.lacksCredit(f) && ep.offered.count == 0 { // the next turn may find some in the link
+			break
+		} else if !f.begun {
 			ep.begin(f)
 		}
 		n, err := ep.link.Send(f.head.bytes()[min(f.sent, headerSize):], f.body[max(f.sent-headerSize, 0):])
@@ -115,9 +117,13 @@ func (ep *endpoint) flush() (moved bool) {
 	return moved
 }
 
+func (ep *endpoint) lacksCredit(f *frame) bool {
+	return !f.begun && f.head.kind() == frameEager && cost(len(f.body)) > ep.credit
+}
+
 // begin readies the first frame of the queue. An eager message for which there is no credit becomes an RTS.
 func (ep *endpoint) begin(f *frame) {
-	if t := f.transfer; f.head.kind() == frameEager && cost(len(f.body)) > ep.credit {
+	if t := f.transfer; ep.lacksCredit(f) {
 		t.rendezvous(transport.Window{}, &f.head, &f.rendezvous)
 		if f.body = f.rendezvous.bytes(); t.channel.peerClosed {
 			t.channel.owner.Fail(ErrPeerClosed)

@@ -39,7 +39,7 @@ var (
 	registry sync.Mutex // orders changes to segments, and is held while one is renewed
 	segments atomic.Pointer[index]
 
-	// top is the complement of the lowest address that a segment has had. The heaps of Go and C lie below all mappings,
+	// top is the complement of the lowest address that a segment has had. Go's heap and the main one of C lie below that,
 	// so one comparison tells most other memory apart.
 	top atomic.Uintptr
 )

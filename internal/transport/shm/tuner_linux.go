@@ -8,7 +8,7 @@ import (
 
 // A storeTuner chooses the stores that fill a ring, by timing them. Cached ones are up to twice as fast where the two
 // cores share a cache, and non-temporal ones three times where they do not. A virtual machine hides which it is, and
-// that changes as processes move.
+// that changes as processes move. Between two chiplets of an EPYC, it halves a broadcast of 64 KiB in the training loop.
 type storeTuner struct {
 	tuner
 	untimed int // bytes until the next round
