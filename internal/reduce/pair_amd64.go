@@ -2,8 +2,8 @@ package reduce
 
 import "github.com/tutti/tutti/internal/elem"
 
-// takesPair reports whether a sum of n float32 is so short that Fold should make no task. That takes 8 bytes from
-// 29 ns to 8 on an EPYC 7003.
+// takesPair reports whether a sum of n float32 is so short that Fold should make no task. Without it, an all-reduce
+// of 8 B in the training loop takes nearly a fifth longer on an EPYC 7003.
 func takesPair(n int) bool { return active != plainGo && uint(n-1) < 2048 }
 
 // addPair adds size bytes, not 0, of float32 at a and b into two destinations, which may be one.
@@ -12,7 +12,8 @@ func takesPair(n int) bool { return active != plainGo && uint(n-1) < 2048 }
 func addPair(dst, dst2, a, b *byte, size int)
 
 // streamPair does the whole blocks of a sum of two floats into two streamed destinations, and advances t.from. The
-// general kernel reads its task and lists in each round, and those loads wait for unrelated non-temporal stores.
+// general kernel reads its task and lists in each round, and those loads wait for unrelated non-temporal stores:
+// an all-reduce of 16 MiB of Alloc memory then takes a quarter longer in the training loop.
 func (t *task) streamPair() {
 	const block = 128
 	if !t.stream || t.reread || t.op != elem.Sum || t.divisor != 0 || t.wide || len(t.srcs) != 2 || len(t.dsts) != 2 ||
