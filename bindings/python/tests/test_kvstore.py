@@ -340,6 +340,25 @@ def test_a_parent_freezes_a_bag_and_drops_its_gradient_as_in_pytorch(rank):
 
 
 @ranks(1, backend=None)
+def test_a_bag_is_not_led_astray_in_silence(rank):
+    with Store(optimizer=Optimizer("sgd", 1)) as store:
+        bag = kvstore.EmbeddingBag(store, "words", 1, normal=0)
+        optimizer, teacher = kvstore.EmbeddingOptimizer(bag), copy.deepcopy(bag).requires_grad_(False)
+        with pytest.raises(tutti.Error, match="integers"):
+            bag(torch.tensor([[7.9]]))
+
+        bag(torch.tensor([[7]])).sum().backward()
+        teacher.zero_grad()
+        optimizer.step()
+
+        bag(torch.tensor([[7]])).sum().backward()
+        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.1)
+        with pytest.raises(tutti.Error, match="give the table's Optimizer a clip"):
+            optimizer.step()
+        assert teacher(torch.tensor([[7]])).item() == -1
+
+
+@ranks(1, backend=None)
 def test_accumulation_and_scaling_are_refused_without_an_embedding_optimizer(rank):
     ids = torch.tensor([[1, 2]])
     with Store(optimizer=Optimizer("sgd", 1)) as store:

@@ -40,13 +40,15 @@ class _Gradient:
 
     def __init__(self) -> None:
         self.parts: list[tuple[Tensor, Tensor]] = []  # ids, and a row for each
+        self.givers: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # that have ever added one
 
         # With an EmbeddingOptimizer, this stands in for the rows. Its grad is a factor on theirs, which is 1, or
         # infinite if they have overflowed on any worker. So a GradScaler checks and unscales them through it.
         self.proxy: nn.Parameter | None = None
 
-        # Without one.
         self.searched = False  # for trainers that were copied, or made before this module was loaded
+
+        # Without one.
         self.watched: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()  # that share its passes
         self.ahead = False  # the table has taken a step since one of those has
 
@@ -58,13 +60,25 @@ class _Gradient:
             self.parts = [(ids, rows.new_zeros(len(ids), rows.shape[1]).index_add_(0, places, rows))]
         return self.parts[0]
 
-    def refuse_misuse(self, key: str) -> None:
-        """Raises if the present backward pass is no whole, unscaled step. PyTorch does not say, so this looks."""
-        advice = "make a kvstore.EmbeddingOptimizer(model), and step it beside the other optimizers"
+    def trainers(self) -> list[Any]:
         if not self.searched:
             _trainers.update(found for found in gc.get_objects() if issubclass(type(found), _TRAINERS))
             self.searched = True
-        for found in list(_trainers):
+        return list(_trainers)
+
+    def refuse_clipping(self, key: str, factor: float) -> None:
+        """Raises if anything but a GradScaler has changed the factor, which is no measure of the rows' gradient."""
+        scales = (found.get_scale() for found in self.trainers() if isinstance(found, torch.amp.GradScaler))
+        if not any(math.isclose(factor * scale, 1, rel_tol=1e-5) for scale in scales):
+            raise RefusedError(
+                f"tutti: {key!r}: the EmbeddingOptimizer's parameter has been clipped or scaled, but only stands in "
+                "for the table; leave it out, and give the table's Optimizer a clip"
+            )
+
+    def refuse_misuse(self, key: str) -> None:
+        """Raises if the present backward pass is no whole, unscaled step. PyTorch does not say, so this looks."""
+        advice = "make a kvstore.EmbeddingOptimizer(model), and step it beside the other optimizers"
+        for found in self.trainers():
             if isinstance(found, torch.amp.GradScaler):
                 if found.is_enabled():
                     raise RefusedError(f"tutti: {key!r}: a GradScaler cannot unscale the table's gradient; {advice}")
@@ -127,6 +141,7 @@ def _collect(bag: "EmbeddingBag", ids: Tensor, rows: Tensor) -> None:
     elif gradient.proxy.device != grad.device:  # a GradScaler does not wait for its copies to the host
         gradient.proxy.data = gradient.proxy.data.to(grad.device)
     gradient.parts.append((ids, grad.detach().cpu()))
+    gradient.givers.add(bag)
     tables.reached.add(key)
 
 
@@ -199,11 +214,11 @@ class EmbeddingBag(nn.Module):
         if torch._C._current_graph_task_id() >= 0:  # activation checkpointing, which may nest a pass in this one
             _begin_pass(self.store)
         ids, places = input.unique(return_inverse=True)
-        ids, learning = ids.cpu().long(), self.training and not self._frozen and torch.is_grad_enabled()
+        ids, learning = ids.cpu(), self.training and not self._frozen and torch.is_grad_enabled()
         rows = torch.empty(len(ids), self.embedding_dim, dtype=torch.float32, device="cpu")
         rows = (self.store.pull_rows if learning else self.store.peek_rows)(self.key, ids, rows).to(input.device)
         if learning:
-            hook = functools.partial(_collect, self, ids)
+            hook = functools.partial(_collect, self, ids.long())
             rows.requires_grad_().register_post_accumulate_grad_hook(hook)
         return nn.functional.embedding_bag(places, rows, offsets, mode=self.mode, per_sample_weights=per_sample_weights)
 
@@ -215,6 +230,8 @@ class EmbeddingBag(nn.Module):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the table's gradient."""
         gradient = _tables[self.store].gradients[self.key]
+        if self._frozen and self not in gradient.givers:  # such as a teacher that is a copy of the model
+            return
         gradient.parts = []
         if gradient.proxy is not None:
             gradient.proxy.grad = None
@@ -294,6 +311,8 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
                 store.set_rate(float(group["lr"]), key)
             if (grad := group["params"][0].grad) is not None and not overflowed:
                 factor = float(grad) if grad.isfinite() else 1  # with no scaler, an overflow goes to its own rows
+                if factor != 1:
+                    self._gradients[store, key].refuse_clipping(key, factor)
                 due.setdefault(store, {})[key] = factor / (1 if scale is None else float(scale))
         for store, factors in due.items():
             _push(store, factors)
