@@ -141,10 +141,9 @@ func (g *group) atRisk() (segments []*shared.Segment) {
 
 // A handshake is the task of closing one context.
 type handshake struct {
-	request  progress.Request
-	comm     *Comm
-	waiting  []*peer
-	reminded bool
+	request progress.Request
+	comm    *Comm
+	waiting []*peer
 }
 
 func newHandshake(c *Comm) *handshake {
@@ -179,11 +178,8 @@ func (h *handshake) Advance() (moved, done bool) {
 
 // Remind wakes the peers, which may be computing, and would otherwise answer at their next tick.
 func (h *handshake) Remind() {
-	if !h.reminded {
-		h.reminded = true
-		for _, k := range h.waiting {
-			h.comm.ask(k.jobRank)
-		}
+	for _, k := range h.waiting {
+		h.comm.ask(k.jobRank)
 	}
 }
 

@@ -198,6 +198,7 @@ func (t *collective) Advance() (moved, done bool) { return t.comm.runner.Advance
 func (t *collective) Awaited(ranks []int) []int   { return t.comm.runner.Awaited(ranks) }
 func (t *collective) Cancel(ctx context.Context)  { t.stop(cancellation(ctx, t.request.Awaited())) }
 func (t *collective) stop(cause error)            { t.comm.group.abort(cause) }
+func (t *collective) Remind()                     { t.comm.remind() }
 func (t *collective) communicator() *Comm         { return t.comm }
 
 func (t *collective) Finish(cause error) error {

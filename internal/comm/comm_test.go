@@ -175,3 +175,32 @@ func TestWhatFitsTheCreditNeedsNoReceiver(t *testing.T) {
 		}
 	}
 }
+
+// A batch of short receives is started and left. Its messages are more than the link holds.
+func TestSenderNeedNotWaitForItsReceiversWatchdog(t *testing.T) {
+	a, b := pair(t, quiet)
+	both(t, a, b, func(c *Comm) error {
+		return c.Collective(t.Context(), &Call{Request: plan.Request{Operation: plan.Barrier}})
+	})
+	ticks := func() int {
+		b.engine.Lock()
+		defer b.engine.Unlock()
+		return b.engine.Ticks()
+	}
+	var recvs, sends []Message
+	for tag := range 700 {
+		recvs = append(recvs, Message{Buf: buffer.Of(make([]int64, 1), elem.Int64), Peer: 0, Tag: tag})
+		sends = append(sends, Message{Buf: buffer.Of([]int64{int64(tag)}, elem.Int64), Peer: 1, Tag: tag})
+	}
+	for range 20 { // a tick may come by chance
+		before, received := ticks(), b.StartExchange(recvs, nil)
+		err := a.Exchange(t.Context(), nil, sends)
+		after := ticks()
+		if err := errors.Join(err, received.Wait()); err != nil {
+			t.Fatal(err)
+		} else if after == before {
+			return
+		}
+	}
+	t.Error("each time, the sender has waited for a tick of the receiver's")
+}

@@ -77,6 +77,7 @@ func (in jobEvents) Message(from int, text []byte) {
 	in.engine.Lock()
 	defer in.engine.Unlock()
 	in.worker.Drain(from) // the message may be about frames that are waiting there
+	in.engine.Hurry()
 	c := in.find(n.Comm)
 	switch {
 	case n.Reset != nil:

@@ -244,6 +244,7 @@ func (x *exchange) name() string {
 	return [2]string{"Send", "Recv"}[x.receives]
 }
 
+func (x *exchange) Remind()             { x.comm.remind() }
 func (x *exchange) communicator() *Comm { return x.comm }
 
 // String describes the first part that is not complete.

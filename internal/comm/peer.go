@@ -62,6 +62,16 @@ func (c *Comm) firstUse(rank int) *peer {
 	return k
 }
 
+// remind wakes the peers that have let a link fill up in front of a short message. They may be computing, and would
+// otherwise read it at their next tick.
+func (c *Comm) remind() {
+	for _, k := range c.peers {
+		if k.Backlogged() {
+			c.ask(k.jobRank)
+		}
+	}
+}
+
 // Mismatch is part of p2p.Owner.
 func (k *peer) Mismatch(got, want p2p.Envelope) {
 	g, theirs, mine := k.comm.group, signatureFrom(got.Signature), signatureFrom(want.Signature)

@@ -44,6 +44,12 @@ func (ch *Channel) Connect() bool {
 	return ch.ep.state == linked || ch.ep.state == closed || ch.peerClosed
 }
 
+// Backlogged reports whether a short message waits for room in the link, behind all others.
+func (ch *Channel) Backlogged() bool {
+	f := ch.ep.out.queue.Last()
+	return ch.ep.state == linked && f != nil && f.transfer != nil && f.transfer.channel == ch && f.head.size < minDirect
+}
+
 // HungUp reports whether it has closed for good.
 func (ch *Channel) HungUp() bool { return ch.ep.state == closed }
 

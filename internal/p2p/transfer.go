@@ -95,10 +95,12 @@ func (t *Transfer) Waiting() bool {
 	return len(t.Available(1)) == 0
 }
 
-// Passive reports whether t is done, or a receive that its peer can serve without an answer.
+// Passive reports whether t is done, or a receive that its peer can serve without an answer. Unexpected
+// messages may have taken the credit for that.
 func (t *Transfer) Passive() bool {
 	ep := t.channel.ep
-	return t.state == done || t.state == posted && ep.state == linked && t.head.size < uint64(ep.worker.copying.minDirect)
+	return t.state == done || t.state == posted && ep.state == linked && ep.unexpected.count == 0 &&
+		t.head.size < uint64(ep.worker.copying.minDirect)
 }
 
 func (t *Transfer) complete() {

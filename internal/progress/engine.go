@@ -7,7 +7,7 @@
 //   - A request begins on its caller's goroutine, and whoever waits for one drives all. Of several waiters that is
 //     the newest, which takes over without waking anybody.
 //   - Whoever releases the lock with requests pending and no driver hands off: to an older waiter or, if there is
-//     none, to a background goroutine. A lone [PassiveTask] gets none until the next tick.
+//     none, to a background goroutine. A lone [PassiveTask] gets none until something needs it, or the next tick.
 //   - A task is polled only after something has woken it, so a turn costs nothing for a request that is idle.
 //
 // Methods need the lock, unless they say otherwise.

@@ -28,11 +28,14 @@ type handOffs struct {
 }
 
 // unhurried reports whether the one pending task can be left until somebody asks for it, as nothing depends on it. The
-// next tick ends that, since a peer that is out of credit needs an answer even to a short message.
+// next tick ends that, and so does Hurry.
 func (e *Engine) unhurried() bool {
 	r := e.handOffs.passive
 	return r != nil && e.pending == 1 && r.ticks == 0 && r.waiters.Empty() && r.done == nil && r.dependents == nil
 }
+
+// Hurry has a passive task driven after all, for a peer that is held up.
+func (e *Engine) Hurry() { e.handOffs.passive = nil }
 
 // takeOver makes w the driver, if it waits for a task.
 func (e *Engine) takeOver(w *waiter) {

@@ -38,11 +38,12 @@ type Request struct {
 	state  state
 	err    error
 
-	task   Task
-	scope  *Scope
-	ctx    context.Context // of a task that was only started
-	ticks  int
-	member list.Node[Request] // of its scope
+	task     Task
+	scope    *Scope
+	ctx      context.Context // of a task that was only started
+	ticks    int
+	reminded bool
+	member   list.Node[Request] // of its scope
 
 	fn func() error
 
@@ -162,7 +163,7 @@ func (r *Request) admit() {
 		}
 		return
 	}
-	r.state, r.ticks = running, 0
+	r.state, r.ticks, r.reminded = running, 0, false
 	r.scope.requests.Push(&r.member, r)
 	e.pending++
 	r.Wake()

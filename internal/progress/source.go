@@ -76,7 +76,8 @@ const (
 	settlePauses = 48
 )
 
-// A Reminder is a Task whose peers may have to be woken by other means before it is worth sleeping for.
+// A Reminder is a Task whose peers may have to be woken by other means before it is worth sleeping for. That is
+// done once for each request.
 type Reminder interface{ Remind() }
 
 // sleep waits for any link, for another goroutine, or for one nap. All links are drained first, so that no peer waits
@@ -86,9 +87,10 @@ func (e *Engine) sleep(ctx context.Context, w *waiter) {
 		w.idle = idleness{}
 		return
 	}
-	if w.request != nil {
-		if r, ok := w.request.task.(Reminder); ok {
-			r.Remind()
+	if r := w.request; r != nil && !r.reminded {
+		if t, ok := r.task.(Reminder); ok {
+			r.reminded = true
+			t.Remind()
 		}
 	}
 	if !e.arm() {
