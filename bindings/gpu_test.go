@@ -84,6 +84,31 @@ var twins = map[string]gputest.Kernel{
 			time.Sleep(time.Duration(buffer.As[int32](params)[0]) * time.Microsecond)
 		},
 	},
+	"keep": {
+		Params: []driver.Param{{Size: 8}, {Offset: 8, Size: 8}},
+		Run: func(f *gputest.Fake, _ driver.Grid, params []byte, _ func(string) driver.Ptr) {
+			copy(f.Bytes(buffer.As[driver.Ptr](params)[0], 8), params[8:])
+		},
+	},
+	"converse": {
+		Params: []driver.Param{{Size: 8}, {Offset: 8, Size: 8}, {Offset: 16, Size: 4}, {Offset: 20, Size: 4}},
+		Run: func(f *gputest.Fake, _ driver.Grid, params []byte, _ func(string) driver.Ptr) {
+			p := buffer.As[struct {
+				turn, data    driver.Ptr
+				count, rounds int32
+			}](params)[0]
+			turn, data := &ints(f, p.turn, 1)[0], ints(f, p.data, int(p.count))
+			for question := int32(1); question < 2*p.rounds; question += 2 {
+				for atomic.LoadInt32(turn) != question {
+					time.Sleep(100 * time.Microsecond)
+				}
+				for i := range data {
+					data[i] += question
+				}
+				atomic.StoreInt32(turn, question+1)
+			}
+		},
+	},
 	"await_flag": {
 		Params: []driver.Param{{Size: 8}},
 		Run: func(f *gputest.Fake, _ driver.Grid, params []byte, _ func(string) driver.Ptr) {

@@ -29,8 +29,8 @@ func (e end) block() driver.Block {
 // onHost reports whether the program can read e.
 func (e end) onHost() bool { return e.device == nil || e.pinned != nil }
 
-// locate looks up an area that is not empty.
-func locate(name string, a area) (end, error) {
+// locate looks up an area that is not empty, for work on d.
+func (d *device) locate(name string, a area) (end, error) {
 	over, span := bits.Mul64(uint64(a.rows-1), uint64(a.pitch))
 	switch {
 	case a.width > a.pitch:
@@ -43,11 +43,11 @@ func locate(name string, a area) (end, error) {
 	e, bytes := end{area: a, pinned: findPinned(a.addr)}, uintptr(span)+a.width
 	limit := a.addr + bytes
 	if p := e.pinned; p != nil {
-		if limit = p.addr + p.bytes; p.mirror != nil {
-			e.device, e.addr = p.mirror.device, p.mirror.addr+a.addr-p.addr
+		if limit = p.addr + p.bytes; p.mirrored {
+			e.device, e.addr = d, p.mirror.Addr+a.addr-p.addr
 		}
-	} else if d, end := owner(a.addr); d != nil {
-		e.device, limit = d, end
+	} else if other, end := owner(a.addr); other != nil {
+		e.device, limit = other, end
 	}
 	if a.addr+bytes > limit {
 		return end{}, invalidValue.errorf("the %d bytes of %s, at %#x, run past the end of their allocation", bytes, name, a.addr)
@@ -65,10 +65,10 @@ const (
 )
 
 // locateBoth looks up the ends of a copy. As in CUDA the addresses decide, unless the kind names a GPU where none is.
-func locateBoth(to, from area, kind int) (dst, src end, err error) {
-	if dst, err = locate("dst", to); err != nil {
+func (d *device) locateBoth(to, from area, kind int) (dst, src end, err error) {
+	if dst, err = d.locate("dst", to); err != nil {
 		return dst, src, err
-	} else if src, err = locate("src", from); err != nil {
+	} else if src, err = d.locate("src", from); err != nil {
 		return dst, src, err
 	}
 	if dst.device == nil && dst.pinned == nil && (kind == hostToDevice || kind == deviceToDevice) {
@@ -86,7 +86,7 @@ func (s *stream) copy(to, from area, kind int, wait bool) error {
 	} else if to.width == 0 || to.rows == 0 {
 		return nil
 	}
-	dst, src, err := locateBoth(to, from, kind)
+	dst, src, err := s.device.locateBoth(to, from, kind)
 	switch {
 	case err != nil:
 		return err
@@ -113,17 +113,30 @@ func (s *stream) queue(work func() error) error {
 		return err
 	}
 	defer s.count()
-	return s.device.writing(work)
+	return unlocked(work)
 }
 
-// upload reads src at once. So it first waits if work that may come earlier writes there.
+// upload reads src at once if it can. If work that comes earlier may write there, or the server has no room, pinned
+// memory is read when the stream has come so far, and for other memory the caller waits.
 func (s *stream) upload(dst, src end) error {
-	if s.device.functions.pending() || src.pinned != nil && src.pinned.landing.pending() {
-		if err := s.settle(); err != nil {
-			return err
+	gpu, unsettled := s.device.gpu, s.device.functions.pending()
+	if src.pinned == nil {
+		if unsettled {
+			if err := s.settle(); err != nil {
+				return err
+			}
 		}
+		return s.queue(func() error { return gpu.Upload2D(s.handle, dst.block(), src.all(), int(src.pitch)) })
 	}
-	return s.queue(func() error { return s.device.gpu.Upload2D(s.handle, dst.block(), src.all(), int(src.pitch)) })
+	unsettled = unsettled || src.pinned.landing.pending()
+	return s.queue(func() error {
+		if !unsettled {
+			if sent, err := gpu.TryUpload(s.handle, dst.block(), src.all(), int(src.pitch)); sent || err != nil {
+				return err
+			}
+		}
+		return gpu.UploadLater(s.handle, dst.block(), src.all(), int(src.pitch))
+	})
 }
 
 func (s *stream) download(dst, src end) error {
@@ -146,18 +159,12 @@ func (s *stream) copyThroughHost(dst, src end) error {
 			}
 		}
 	}
-	move := func() (err error) {
+	return unlocked(func() (err error) {
 		for i := uintptr(0); i < dst.rows && err == nil; i++ {
 			err = moveRow(dst, src, i)
 		}
 		return err
-	}
-	if dst.device == nil {
-		return unlocked(move)
-	} else if err := dst.device.writing(move); err != nil {
-		return err
-	}
-	return dst.device.collect()
+	})
 }
 
 func moveRow(dst, src end, i uintptr) error {
@@ -184,7 +191,7 @@ func (s *stream) fill(to area, value byte, wait bool) error {
 	} else if to.width > to.pitch { // which for a copy is an error of its own
 		return invalidValue.errorf("the memory has rows of %d bytes, but a pitch of %d", to.width, to.pitch)
 	}
-	dst, err := locate("the memory", to)
+	dst, err := s.device.locate("the memory", to)
 	switch {
 	case err != nil:
 		return err

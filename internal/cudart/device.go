@@ -21,17 +21,14 @@ type device struct {
 	flags      uint32
 
 	legacy    *stream
-	side      *stream // carries mirrors, and never waits for another
+	side      *stream // for copies through the host; it never waits for another
 	leftover  *stream // only counts: the work of the streams that have been destroyed
 	streams   map[*stream]bool
 	perThread map[uintptr]*stream
 	link      driver.Event // with which one stream follows another
 
 	blocks    map[driver.Ptr]bool // from cudaMalloc
-	mirrors   []*mirror
-	stale     bool  // work may have changed the mirrors since they were fetched
-	writers   int   // the calls that are queueing work without the lock
-	functions marks // the host functions that may not have run yet
+	functions marks               // the host functions that may not have run yet
 
 	modules   map[uint64]driver.Module
 	kernels   map[*symbol]*kernel
@@ -213,14 +210,7 @@ func (t *Thread) syncDevice() error {
 
 // sync waits for the work that this process has queued.
 func (d *device) sync() error {
-	if err := d.publish(); err != nil {
-		return err
-	}
-	return d.drain()
-}
-
-// drain is sync for the work alone, with no regard for what the host has written.
-func (d *device) drain() error {
+	d.gpu.Publish()
 	var all marks
 	for s := range d.streams {
 		all = append(all, s.now())
@@ -228,7 +218,8 @@ func (d *device) drain() error {
 	if err := unlocked(d.gpu.SyncAll); err != nil {
 		return err
 	}
-	return d.reached(all...)
+	reached(all...)
+	return nil
 }
 
 // reset frees what the program has on the device. It cannot undo a fault, which has ended the job's worker.

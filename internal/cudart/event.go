@@ -99,7 +99,7 @@ func (s *stream) waitFor(handle uintptr) error {
 func (e *event) inspect() error {
 	switch {
 	case e.capture == nil:
-		return e.device.publish()
+		return nil
 	case state.captures[e.capture]:
 		return e.capture.spoil(capturedEvent.errorf("the event was last recorded in a capture"))
 	}
@@ -111,17 +111,19 @@ func (e *event) sync() error {
 	if err := e.inspect(); err != nil || m.stream == nil {
 		return err
 	}
+	e.device.gpu.Publish()
 	if err := unlocked(func() error { return e.device.gpu.SyncEvent(e.handle) }); err != nil {
 		return err
 	}
-	return e.device.reached(m)
+	reached(m)
+	return nil
 }
 
 func (e *event) query() error {
 	if err := e.inspect(); err != nil || e.at.stream == nil {
 		return err
 	}
-	return e.device.poll(e.at, func() (bool, error) { return e.device.gpu.QueryEvent(e.handle) })
+	return poll(e.at, func() (bool, error) { return e.device.gpu.QueryEvent(e.handle) })
 }
 
 func elapsed(from, to uintptr) (milliseconds float32, err error) {

@@ -32,13 +32,6 @@ func (t *Thread) callback(s *stream, function, handle, data uintptr) error {
 
 func (s *stream) call(fn func(error)) error {
 	d := s.device
-	if len(d.mirrors) > 0 { // which only a call of the program brings up to date
-		if err := s.order(); err != nil {
-			return err
-		}
-		err := s.sync()
-		return unlocked(func() error { fn(err); return err })
-	}
 	if err := s.begin(); err != nil {
 		return err
 	}

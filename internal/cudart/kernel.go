@@ -183,7 +183,7 @@ func (k *kernel) grid(s shape) (g driver.Grid, err error) {
 	return g, nil
 }
 
-// pack lays out the arguments at a list of addresses. A pointer to pinned memory turns into one to its mirror.
+// pack lays out the arguments at a list of addresses. Pinned memory that they may point to gets a mirror.
 func (k *kernel) pack(args []uintptr) (packed []byte, err error) {
 	if len(k.params) == 0 {
 		return nil, nil
@@ -191,27 +191,13 @@ func (k *kernel) pack(args []uintptr) (packed []byte, err error) {
 	last := k.params[len(k.params)-1]
 	packed = make([]byte, last.Offset+last.Size)
 	for i, arg := range args {
-		from, to := k.params[i].Offset, k.params[i].Offset+k.params[i].Size
-		copy(packed[from:to], list[byte](arg, to-from))
-		for ; from%8 == 0 && from+8 <= to; from += 8 {
-			addr, err := k.device.address(uintptr(binary.NativeEndian.Uint64(packed[from:])))
-			if err != nil {
-				return nil, err
-			}
-			binary.NativeEndian.PutUint64(packed[from:], uint64(addr))
-		}
+		p := k.params[i]
+		copy(packed[p.Offset:], list[byte](arg, p.Size))
 	}
-	return packed, nil
-}
-
-// address returns what d calls an address of the program. That may be just past the end of some pinned memory.
-func (d *device) address(addr uintptr) (driver.Ptr, error) {
-	if p := findPinned(addr); p != nil {
-		return p.on(d, addr)
-	} else if p := findPinned(addr - 1); p != nil && p.mirror != nil {
-		return p.on(d, addr)
+	for words := packed; len(words) >= 8 && len(state.pinned) > 0 && err == nil; words = words[8:] {
+		err = mirrorInPlace(uintptr(binary.NativeEndian.Uint64(words)))
 	}
-	return addr, nil
+	return packed, err
 }
 
 // clusters is grid for the shape of the clusters.

@@ -52,7 +52,7 @@ func TestWorkThatIsBeingQueuedKeepsItsResult(t *testing.T) {
 			if err != nil {
 				t.Fatal(err)
 			}
-			host, first := list[byte](addr, 2), driver.Block{Addr: findPinned(addr).mirror.addr, Width: 1, Rows: 1, Pitch: 1}
+			host, first := list[byte](addr, 2), driver.Block{Addr: findPinned(addr).mirror.Addr, Width: 1, Rows: 1, Pitch: 1}
 			err = queue(func() error {
 				err := errors.Join(locked(d.sync), d.gpu.Fill2D(d.legacy.handle, first, 7), d.gpu.SyncAll())
 				host[1] = 9

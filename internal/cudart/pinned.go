@@ -3,15 +3,14 @@
 package cudart
 
 import (
-	"cmp"
 	"errors"
-	"os"
 	"slices"
 	"sort"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/tutti/tutti/internal/gpu/driver"
+	"github.com/tutti/tutti/internal/remotegpu"
 )
 
 const (
@@ -27,9 +26,10 @@ type pinned struct {
 	device      *device
 	addr, bytes uintptr
 	flags       uint32
-	allocated   bool // and not registered
-	mirror      *mirror
-	landing     marks // the copies to it that may not have arrived
+	allocated   bool              // and not registered
+	mirror      *remotegpu.Mirror // allocated memory has one from the start, whose address it takes
+	mirrored    bool              // that has been started
+	landing     marks             // the copies to it that may not have arrived
 }
 
 // pinnedAfter returns the index of the first block that ends after addr.
@@ -66,56 +66,53 @@ func (t *Thread) hostAlloc(bytes uintptr, flags uint32) (uintptr, error) {
 		return 0, outOfMemory.errorf("no host has %d bytes", bytes)
 	}
 	p := &pinned{device: d, bytes: bytes, flags: flags, allocated: true}
-	if flags&hostMapped == 0 {
-		p.addr, err = mapPages(0, bytes)
-	} else {
-		err = p.mapBesideMirror()
+	if p.mirror, err = d.gpu.Reserve(0, int(bytes)); err != nil {
+		return 0, err
+	} else if p.addr, err = mapPages(p.mirror.Addr, bytes); err != nil {
+		return 0, errors.Join(err, p.mirror.Close())
 	}
-	if err == nil {
-		p.enlist()
+	if p.enlist(); flags&hostMapped != 0 {
+		if _, err := p.onGPU(p.addr); err != nil {
+			return 0, errors.Join(err, p.release())
+		}
 	}
-	return p.addr, err
+	return p.addr, nil
 }
 
-// mapBesideMirror gives p the address of its mirror, so that pointers to it mean the same on both sides.
-func (p *pinned) mapBesideMirror() error {
-	d, page := p.device, uintptr(os.Getpagesize())
-	base, err := d.gpu.Alloc(int(p.bytes + 2*page))
-	if err != nil {
-		return err
+// onGPU returns the address that the GPUs have for one in p, which from now on is mirrored.
+func (p *pinned) onGPU(addr uintptr) (_ driver.Ptr, err error) {
+	for !p.mirrored && p.landing.pending() {
+		if err := p.landing.sync(); err != nil {
+			return 0, err
+		} else if findPinned(addr) != p { // another thread has freed it
+			return 0, errNotPinned(addr)
+		}
 	}
-	addr := (base + page - 1) &^ (page - 1)
-	if p.addr, err = mapPages(addr, p.bytes); err != nil {
-		return errors.Join(err, d.gpu.Free(base))
-	}
-	return p.reflect(d, base, addr)
-}
-
-// on returns the address that a device has for one in p, which from now on has a mirror.
-func (p *pinned) on(d *device, addr uintptr) (driver.Ptr, error) {
 	if p.mirror == nil {
-		if p.landing.pending() {
-			if err := p.device.sync(); err != nil {
-				return 0, err
-			}
-			p.landing = nil
-			return p.on(d, addr)
-		}
-		base, err := d.gpu.Alloc(int(p.bytes) + mirrorAlignment)
-		if err != nil {
-			return 0, err
-		} else if err := p.reflect(d, base, base+p.addr%mirrorAlignment); err != nil {
+		if p.mirror, err = p.device.gpu.Reserve(p.addr, int(p.bytes)); err != nil {
 			return 0, err
 		}
 	}
-	if p.mirror.device != d {
-		return 0, notSupported.errorf("the host memory at %#x is mapped for GPU %d; only one remote GPU can map it", addr, p.mirror.device.ordinal)
+	if !p.mirrored {
+		err = p.mirror.Start(list[byte](p.addr, int(p.bytes)))
+		p.mirrored = err == nil
 	}
-	return p.mirror.addr + addr - p.addr, nil
+	return p.mirror.Addr + addr - p.addr, err
 }
 
-// mirrorAlignment is that of the GPU's allocations, to which a mirror is aligned as its host memory is.
-const mirrorAlignment = 256
+// mirrorInPlace prepares for a kernel's parameter, which may point to pinned memory or may only look as if it did. So
+// it cannot be changed, and the mirror must lie at the same address.
+func mirrorInPlace(word uintptr) error {
+	p := findPinned(word)
+	if p == nil || word < 1<<32 { // more likely a number, and where no mirror can lie
+		return nil
+	}
+	addr, err := p.onGPU(word)
+	if err == nil && addr != word {
+		return notSupported.errorf("the GPU server has no room at %#x for a mirror of this host's memory; pass the kernel the pointer from cudaHostGetDevicePointer", word)
+	}
+	return err
+}
 
 func (t *Thread) hostRegister(addr, bytes uintptr, flags uint32) error {
 	d, err := t.idleDevice()
@@ -170,13 +167,13 @@ func (t *Thread) unpin(addr uintptr, allocated bool, otherwise error) error {
 func (p *pinned) release() (err error) {
 	i := pinnedAfter(p.addr)
 	state.pinned = slices.Delete(state.pinned, i, i+1)
+	if p.mirror != nil {
+		err = p.mirror.Close()
+	}
 	if p.allocated {
 		if _, _, errno := unix.Syscall(unix.SYS_MUNMAP, p.addr, p.bytes, 0); errno != 0 {
 			err = invalidValue.errorf("freeing host memory: %w", errno)
 		}
-	}
-	if p.mirror != nil {
-		err = cmp.Or(err, p.mirror.close())
 	}
 	return err
 }
@@ -194,13 +191,12 @@ func hostFlags(addr uintptr) (uint32, error) {
 }
 
 func (t *Thread) hostAddress(addr uintptr) (driver.Ptr, error) {
-	d, err := t.device()
-	if err != nil {
+	if _, err := t.device(); err != nil {
 		return 0, err
 	}
 	p := findPinned(addr)
 	if p == nil {
 		return 0, errNotPinned(addr)
 	}
-	return p.on(d, addr)
+	return p.onGPU(addr)
 }

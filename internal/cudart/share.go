@@ -31,15 +31,10 @@ func (shared *Shared) Address(addr uintptr) (uintptr, error) {
 	}
 	state.Lock()
 	defer state.Unlock()
-	s, p := (*stream)(shared), findPinned(addr)
-	if p == nil {
-		return addr, nil
+	if p := findPinned(addr); p != nil {
+		return p.onGPU(addr)
 	}
-	addr, err := p.on(s.device, addr)
-	if err != nil {
-		return 0, err
-	}
-	return addr, s.begin() // its mirror may be new
+	return addr, nil
 }
 
 // Queue precedes the work that the call puts on its streams, and done must follow that.
@@ -50,19 +45,15 @@ func Queue(streams ...*Shared) (done func(), err error) {
 	own := slices.DeleteFunc(slices.Clone(streams), func(s *Shared) bool { return s == nil })
 	state.Lock()
 	defer state.Unlock()
-	for _, s := range own { // another thread may have sent whole pieces since Share
-		if err := (*stream)(s).catchUp(s.device.side, &s.sawSide); err != nil {
+	for _, s := range own { // a mirror may have been started since Share
+		if err := (*stream)(s).begin(); err != nil {
 			return nil, err
 		}
-	}
-	for _, s := range own {
-		s.device.beginWrite()
 	}
 	return func() {
 		state.Lock()
 		defer state.Unlock()
 		for _, s := range own {
-			s.device.endWrite()
 			(*stream)(s).count()
 		}
 	}, nil

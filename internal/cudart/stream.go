@@ -29,8 +29,8 @@ type stream struct {
 	queued, finished uint64 // pieces of work; it knows of the second number from its waits
 	heir             mark   // once it is destroyed, what follows all of its work
 
-	// How much work each of the two had when the other last followed it, and the same for the side stream.
-	sawLegacy, seenByLegacy, sawSide uint64
+	// How much work each of the two had when the other last followed it.
+	sawLegacy, seenByLegacy uint64
 }
 
 // A mark is a point in a stream's work. The zero mark has been passed.
@@ -54,6 +54,16 @@ func (ms *marks) add(s *stream) {
 
 func (ms marks) pending() bool {
 	return slices.ContainsFunc(ms, func(m mark) bool { return !m.passed() })
+}
+
+// sync waits for the devices of the marks.
+func (ms marks) sync() error {
+	for _, m := range slices.Clone(ms) {
+		if err := m.stream.device.sync(); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func (d *device) newStream(flags uint32, priority int) (*stream, error) {
@@ -166,8 +176,8 @@ func (s *stream) gather() error {
 	if c := s.implicitCapture(); c != nil {
 		return c.spoil(errImplicit)
 	}
-	if err := d.publish(); err != nil || s != d.legacy {
-		return err
+	if d.gpu.Publish(); s != d.legacy {
+		return nil
 	}
 	for other := range d.streams {
 		if other.blocks() {
@@ -181,9 +191,7 @@ func (s *stream) gather() error {
 
 // order puts s behind what CUDA would without being asked: the host's writes, and the legacy default stream's rules.
 func (s *stream) order() error {
-	if err := s.gather(); err != nil {
-		return err
-	} else if err := s.catchUp(s.device.side, &s.sawSide); err != nil || !s.blocks() {
+	if err := s.gather(); err != nil || !s.blocks() {
 		return err
 	}
 	return s.catchUp(s.device.legacy, &s.sawLegacy)
@@ -198,7 +206,7 @@ func (s *stream) begin() error {
 
 // count notes a piece of work. One that is queued without the lock is noted again afterwards, in case another thread
 // has waited for s meanwhile.
-func (s *stream) count() { s.queued, s.device.stale = s.queued+1, true }
+func (s *stream) count() { s.queued++ }
 
 // submit queues work on s or, if that is being captured, keeps it for the stream that the graph is launched on.
 func (s *stream) submit(work func(*stream) error) error {
@@ -216,7 +224,8 @@ func (s *stream) sync() error {
 	if err := unlocked(func() error { return s.device.gpu.Sync(s.handle) }); err != nil {
 		return err
 	}
-	return s.device.reached(m)
+	reached(m)
+	return nil
 }
 
 // settle waits for all that the next piece of work on s would, so that the host can do that work.
@@ -231,11 +240,11 @@ func (s *stream) query() error {
 	if err := s.gather(); err != nil {
 		return err
 	}
-	return s.device.poll(s.now(), func() (bool, error) { return s.device.gpu.Query(s.handle) })
+	return poll(s.now(), func() (bool, error) { return s.device.gpu.Query(s.handle) })
 }
 
 // poll asks the server whether a mark has been passed.
-func (d *device) poll(m mark, ask func() (bool, error)) error {
+func poll(m mark, ask func() (bool, error)) error {
 	err := unlocked(func() error {
 		done, err := ask()
 		if err == nil && !done {
@@ -243,16 +252,15 @@ func (d *device) poll(m mark, ask func() (bool, error)) error {
 		}
 		return err
 	})
-	if err != nil {
-		return err
+	if err == nil {
+		reached(m)
 	}
-	return d.reached(m)
+	return err
 }
 
 // reached notes that a wait has ended, from when on the program may look at what the work has written.
-func (d *device) reached(ms ...mark) error {
+func reached(ms ...mark) {
 	for _, m := range ms {
 		m.stream.finished = max(m.stream.finished, m.count)
 	}
-	return d.collect()
 }

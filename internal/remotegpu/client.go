@@ -11,13 +11,13 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"log/slog"
 	"os"
 	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
 
+	"github.com/tutti/tutti/internal/remotegpu/mirror"
 	"github.com/tutti/tutti/internal/remotegpu/protocol"
 )
 
@@ -35,22 +35,23 @@ type Client struct {
 	ended   chan struct{} // the receiver has returned
 	fatal   atomic.Pointer[error]
 	loading sync.Mutex
-	warned  sync.Map // the texts that have been logged
 	output  output
+	mirrors *mirror.Set
 
 	// mu is never held while the network is waited for, since the receiver needs it.
-	mu        sync.Mutex
-	lastID    protocol.ID // also of tags
-	calls     map[uint64]*call
-	refused   error // of a call that nobody waited for
-	memory    protocol.Map
-	freeing   map[chan struct{}]bool // each is closed once its memory's Free is in the batch
-	pinned    []*pinned
-	streams   map[protocol.ID]*stream
-	events    map[protocol.ID]*event
-	modules   map[protocol.ID]*Device
-	functions map[protocol.ID]*function
-	groups    map[protocol.ID]*Group
+	mu          sync.Mutex
+	lastID      protocol.ID // also of tags
+	calls       map[uint64]*call
+	unconfirmed int   // bytes of the large uploads that may wait in the server
+	refused     error // of a call that nobody waited for
+	memory      protocol.Map
+	freeing     map[chan struct{}]bool // each is closed once its memory's Free is in the batch
+	pinned      []*pinned
+	streams     map[protocol.ID]*stream
+	events      map[protocol.ID]*event
+	modules     map[protocol.ID]*Device
+	functions   map[protocol.ID]*function
+	groups      map[protocol.ID]*Group
 }
 
 // A call waits for its answer.
@@ -79,7 +80,7 @@ func newClient(config Config, conn *protocol.Conn) *Client {
 		config: config, conn: conn, ended: make(chan struct{}), lastID: lastDefaultStream,
 		calls: map[uint64]*call{}, streams: map[protocol.ID]*stream{}, events: map[protocol.ID]*event{},
 		modules: map[protocol.ID]*Device{}, functions: map[protocol.ID]*function{}, groups: map[protocol.ID]*Group{},
-		freeing: map[chan struct{}]bool{},
+		freeing: map[chan struct{}]bool{}, mirrors: mirror.NewSet(conn),
 	}
 	c.welcome = &call{done: make(chan struct{})}
 	c.calls[protocol.WelcomeTag] = c.welcome
@@ -105,13 +106,6 @@ func (c *Client) Err() error {
 }
 
 func (c *Client) fail(err error) { c.fatal.CompareAndSwap(nil, &err) }
-
-// warn logs a text, the first time only.
-func (c *Client) warn(text string) {
-	if _, before := c.warned.LoadOrStore(text, true); !before {
-		cmp.Or(c.config.Log, slog.New(slog.NewTextHandler(os.Stderr, nil))).Warn("tutti: "+text, "server", c.config.Addr)
-	}
-}
 
 // Close hangs up. The server drops the work that is queued, and frees all that c holds.
 func (c *Client) Close() {
@@ -259,9 +253,8 @@ func (c *Client) handle(f protocol.Frame) error {
 			return errors.New("it sent data that nobody asked for")
 		}
 		return k.receive(f.Payload)
-	case *protocol.Stalled:
-		go c.warn("copies to the GPU wait behind a running kernel and fill the server's staging memory, which holds up all streams of " +
-			"this process; if that kernel waits for one of them it will never end, so queue those copies before it or after its end")
+	case *protocol.Patch:
+		return c.mirrors.Apply(m)
 	case *protocol.Printed:
 		c.output.add(m)
 	case *protocol.Late:

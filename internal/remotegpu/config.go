@@ -28,7 +28,6 @@ type Config struct {
 	Timeout time.Duration // how long either end may give no sign of life; 0 is for ever
 	Job     string        // clients that give the same share a worker, and so their memory
 	Devices int           // if the server has fewer GPUs, they are repeated up to this number
-	Log     *slog.Logger  // for warnings; nil is standard error
 }
 
 func variable(name string) string { return strings.TrimSpace(os.Getenv(name)) }
@@ -38,12 +37,11 @@ func Wanted() bool { return variable("TUTTI_GPU") != "" }
 
 // FromEnv returns the Config for the server at addr or, if that is empty, at TUTTI_GPU.
 func FromEnv(addr string) (Config, error) {
-	var log *slog.Logger
-	settings, err := job.FromEnv(func(c *job.Config) { log, c.Log = c.Log, slog.New(slog.DiscardHandler) })
+	settings, err := job.FromEnv(func(c *job.Config) { c.Log = slog.New(slog.DiscardHandler) })
 	if err != nil {
 		return Config{}, err
 	}
-	c := Config{TLS: settings.TLS, Timeout: settings.Timeout, Job: jobName(), Log: log}
+	c := Config{TLS: settings.TLS, Timeout: settings.Timeout, Job: jobName()}
 	c.Devices, _ = strconv.Atoi(variable("LOCAL_WORLD_SIZE")) // one for each rank of the host
 	if c.Addr, err = ParseAddr(cmp.Or(addr, variable("TUTTI_GPU"))); err != nil {
 		return c, err

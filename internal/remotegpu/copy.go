@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"iter"
-	"slices"
 
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/remotegpu/protocol"
@@ -72,44 +71,73 @@ func (d *Device) Upload(s driver.Stream, dst driver.Ptr, src []byte) error {
 	return d.Sync(s)
 }
 
-// UploadAsync queues a copy of what src holds now. It may wait for the network and, since the server stages only so
-// much, for the GPU.
+// UploadAsync queues a copy of what src holds now. It may wait for the network and, if the server keeps too much for
+// streams that are busy, for the stream.
 func (d *Device) UploadAsync(s driver.Stream, dst driver.Ptr, src []byte) error {
 	return d.Upload2D(s, driver.Line(dst, len(src)), src, len(src))
 }
 
-// smallUpload is the most that joins a batch, and the most that the server is asked to keep for a stream that waits.
-const smallUpload = 16 << 10
-
 // Upload2D is UploadAsync for rows that lie srcPitch bytes apart in src.
 func (d *Device) Upload2D(on driver.Stream, dst driver.Block, src []byte, srcPitch int) error {
-	var large *stream
-	var held bool
-	err := d.queueOn(on, dst, func(s *stream) error {
-		if err := checkHost(dst, src, srcPitch); err != nil {
+	for {
+		if sent, err := d.TryUpload(on, dst, src, srcPitch); sent || err != nil {
 			return err
-		} else if dst.Width*dst.Rows > smallUpload {
-			large, held = s, s.holds > s.passed
-			return nil
 		}
-		m := &protocol.Upload{Stream: s.id, Dst: dst}
-		s.count(m)
-		d.c.conn.Add(0, m, pack(nil, dst, src, srcPitch))
+		if k, _ := d.endOf(on); k != nil {
+			_ = d.c.wait(k) // the next try reports it
+		}
+	}
+}
+
+const (
+	smallUpload = 16 << 10 // the most that joins a batch
+	// maxUnconfirmed is how many bytes of larger ones the server is asked to keep for streams that are busy.
+	maxUnconfirmed = 64 << 20
+)
+
+// TryUpload is Upload2D, but does nothing where that would wait for the stream.
+func (d *Device) TryUpload(on driver.Stream, dst driver.Block, src []byte, srcPitch int) (sent bool, err error) {
+	c, bytes, sent := d.c, dst.Width*dst.Rows, true
+	var large *stream
+	var kept int
+	err = d.queueOn(on, dst, func(s *stream) error {
+		switch err := checkHost(dst, src, srcPitch); {
+		case err != nil:
+			return err
+		case bytes <= smallUpload:
+			m := &protocol.Upload{Stream: s.id, Dst: dst}
+			s.count(m)
+			c.conn.Add(0, m, pack(nil, dst, src, srcPitch))
+		case s.passed == s.queued:
+			large = s
+		case c.unconfirmed+bytes <= maxUnconfirmed:
+			large, kept = s, bytes
+			c.unconfirmed += kept
+		default:
+			sent = false
+		}
 		return nil
 	})
-	switch {
-	case large == nil:
-		return err
-	case held:
-		extent := (dst.Rows-1)*srcPitch + dst.Width
-		src = slices.Clone(src[:extent])
-		return d.queueOn(on, dst, func(s *stream) error {
-			s.uploadLater(dst, src, srcPitch, func() {})
-			s.filled += extent / ownShare
-			return nil
-		})
+	if large == nil {
+		return sent, err
+	} else if err := large.upload(dst, src, srcPitch); err != nil || kept == 0 {
+		return true, err
 	}
-	return large.upload(dst, src, srcPitch)
+	return true, c.batched(func() error {
+		large.notify(func(error) { c.mu.Lock(); defer c.mu.Unlock(); c.unconfirmed -= kept })
+		return nil
+	})
+}
+
+// UploadLater is Upload2D, but reads src only when the stream has come so far. That holds the stream for a round trip.
+func (d *Device) UploadLater(on driver.Stream, dst driver.Block, src []byte, srcPitch int) error {
+	return d.queueOn(on, dst, func(s *stream) error {
+		err := checkHost(dst, src, srcPitch)
+		if err == nil {
+			s.uploadLater(dst, src, srcPitch, func() {})
+		}
+		return err
+	})
 }
 
 // upload sends a block in pieces. It must not have the lock.
@@ -172,7 +200,7 @@ func (d *Device) download(on driver.Stream, dst []byte, dstPitch int, src driver
 			return err
 		}
 		k = s.post(&protocol.Download{Stream: s.id, Src: src}, then)
-		s.holds, s.fenced, s.fence = s.queued, s.queued, k
+		s.fenced, s.fence = s.queued, k
 		var at [2]int
 		k.receive = func(payload int) error {
 			piece, start := protocol.Piece(src, &at)

@@ -68,7 +68,6 @@ func (d *Device) WaitEvent(on driver.Stream, handle driver.Event) error {
 		e, err := d.c.event(handle)
 		if err == nil && e.fence != nil && !e.fence.finished() {
 			s.add(&protocol.Wait{Stream: s.id, Event: protocol.ID(handle)})
-			s.holds = s.queued
 		}
 		return err
 	})

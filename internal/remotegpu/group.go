@@ -69,7 +69,6 @@ func (d *Device) Meet(on driver.Stream, parts []protocol.Part) error {
 	}
 	return d.with(on, func(s *stream) error {
 		s.add(&protocol.Meet{Stream: s.id, Parts: parts})
-		s.holds = s.queued
 		return nil
 	})
 }

@@ -7,7 +7,6 @@ import (
 	_ "embed"
 	"errors"
 	"fmt"
-	"log/slog"
 	"math/rand/v2"
 	"strings"
 	"testing"
@@ -133,20 +132,6 @@ func same(t *testing.T, got, want []byte) {
 			t.Fatalf("byte %d of %d is %#x, want %#x", i, len(want), got[i], want[i])
 		}
 	}
-}
-
-// lines is a log's output.
-type lines chan string
-
-func (l lines) Write(b []byte) (int, error) {
-	l <- string(b)
-	return len(b), nil
-}
-
-func logged(config *remotegpu.Config) lines {
-	l := make(lines, 16)
-	config.Log = slog.New(slog.NewTextHandler(l, nil))
-	return l
 }
 
 func word(v uint64) []byte { return buffer.Raw([]uint64{v}) }

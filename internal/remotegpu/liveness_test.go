@@ -3,8 +3,6 @@
 package remotegpu_test
 
 import (
-	"errors"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -15,9 +13,9 @@ import (
 	"github.com/tutti/tutti/internal/remotegpu/server"
 )
 
-// The server would stop reading before the stream is released, or the client would keep all its copies.
+// The server would stop reading before the stream is released.
 func TestCallerWaitsWhenFarAheadOfAStream(t *testing.T) {
-	for _, c := range []struct{ bytes, calls, mostAhead int }{{16 << 10, 1000, 512}, {64 * mib, 9, 8}} {
+	for _, c := range []struct{ bytes, calls, mostAhead int }{{16 << 10, 1000, 512}, {16 * mib, 6, 4}} {
 		u := dial(t, serve(t).Config, "job")
 		p, other, data := u.alloc(c.bytes), u.stream(), make([]byte, c.bytes)
 		release := u.holdUp(0)
@@ -64,37 +62,32 @@ func TestTooMuchBehindManyStreamsIsAnError(t *testing.T) {
 	refused(t, second(u.Alloc(1)), protocol.Unavailable, "more than 256 MiB of calls")
 }
 
-func TestUploadsThatHoldUpOtherStreamsAreNamed(t *testing.T) {
-	t.Parallel()
-	s := serve(t)
-	for _, c := range []struct{ bytes, calls int }{{9 * mib, 1}, {8, 300}} {
-		config := s.Config
-		config.Timeout = 3 * time.Second
-		log := logged(&config)
-		u, peer := dial(t, config, "job"), dial(t, s.Config, "job")
-		advance := peer.kernel("advance")
-		flag, p, data := u.alloc(8), u.alloc(c.bytes), noise(c.bytes)
+// The kernel ends only when a copy on another stream has set its flag.
+func TestCopiesBehindAKernelHoldUpNoOtherStream(t *testing.T) {
+	for _, c := range []struct{ bytes, streams, calls int }{{9 * mib, 1, 1}, {8, 1, 300}, {mib, 3, 6}} {
+		u := dial(t, serve(t).Config, "job")
+		flag, p, other, data, aside := u.alloc(8), u.alloc(c.bytes), u.alloc(c.bytes), noise(c.bytes), u.stream()
 		u.must(u.Upload(0, p, make([]byte, c.bytes))) // pinning the staging memory may wait for kernels
+		started := u.event(false)
 		u.launch(0, u.kernel("await"), flag)
-		ended := make(chan error)
-		go func() {
-			var err error
+		u.must(u.Record(started, 0))
+		got := make([][]byte, c.streams)
+		for i := range got {
+			s := driver.Stream(0)
+			if got[i] = make([]byte, c.bytes); i > 0 {
+				s = u.stream()
+				u.must(u.WaitEvent(s, started), u.DownloadAsync(s, got[i], other))
+			}
 			for range c.calls {
-				err = errors.Join(err, u.UploadAsync(0, p, data))
+				u.must(u.UploadAsync(s, p, data))
 			}
-			ended <- errors.Join(err, u.Sync(0))
-		}()
-		select {
-		case line := <-log:
-			if !strings.Contains(line, "behind a running kernel") {
-				t.Errorf("got the warning %s", line)
-			}
-		case err := <-ended:
-			t.Fatalf("%d uploads of %d bytes ended with no warning (%v)", c.calls, c.bytes, err)
 		}
-		peer.launch(0, advance, flag, 1)
-		u.must(peer.Sync(0), <-ended)
+		u.expect(aside, p, make([]byte, c.bytes))
+		u.must(u.Upload(aside, other, data), u.Upload(aside, flag, word(1)), u.SyncAll())
 		u.expect(0, p, data)
+		for _, b := range got[1:] {
+			same(t, b, data)
+		}
 	}
 }
 

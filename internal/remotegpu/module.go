@@ -93,7 +93,7 @@ func (d *Device) Global(m driver.Module, name string) (addr driver.Ptr, bytes in
 	}
 	v, err := d.c.ask(&protocol.Global{Module: protocol.ID(m), Name: name}, 2)
 	if addr, bytes = driver.Ptr(v[0]), int(v[1]); err == nil {
-		d.c.note(protocol.Entry{Range: protocol.Range{Addr: addr, Bytes: bytes}, Device: owner.about.Ordinal, Module: protocol.ID(m)})
+		d.c.note(protocol.Entry{Range: protocol.Range{Addr: addr, Bytes: bytes}, Device: owner.about.Ordinal, Owner: protocol.ID(m)})
 	}
 	return addr, bytes, err
 }

@@ -20,7 +20,6 @@ type stream struct {
 
 	queued uint64 // calls so far
 	passed uint64 // those known to be done
-	holds  uint64 // the latest that may keep later ones waiting in the server, and not on the GPU
 	fenced uint64 // those before fence
 	fence  *call
 	pacer
@@ -115,11 +114,11 @@ func (s *stream) hold(fn func(error)) {
 	s.post(&protocol.Fence{Stream: s.id, Hold: true}, func(err error) {
 		go func() {
 			fn(err)
+			c.mirrors.Publish()
 			c.conn.Send(0, &protocol.Release{Stream: s.id}, nil)
 		}()
 	})
 	s.queued++
-	s.holds = s.queued
 }
 
 // afterAll adds m to the batch, and runs then under the lock, once the work so far of all streams is done.

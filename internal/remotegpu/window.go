@@ -2,14 +2,10 @@ package remotegpu
 
 import "github.com/tutti/tutti/internal/gpu/driver"
 
-// A stream's calls take memory until they run: the server's, or for a large upload this process's. The server stops
-// reading when it keeps too much, and then misses the call that would let a stream go on. So a caller that is two
-// windows ahead of a stream waits for the first, as it would for the full queue of a local GPU.
-const (
-	window = 4 << 20 // bytes in the server: 16,384 small calls
-	// ownShare is how many bytes that this process keeps count as one.
-	ownShare = 64
-)
+// A stream's calls take the server's memory until they run. It stops reading when it keeps too much, and then misses
+// the call that would let a stream go on. So a caller that is two windows ahead of a stream waits for the first, as it
+// would for the full queue of a local GPU.
+const window = 4 << 20 // bytes in the server: 16,384 small calls
 
 // pacer follows a stream's windows. The client's lock guards it.
 type pacer struct {

@@ -49,6 +49,20 @@ __global__ void nap(int microseconds) {
 	while (now - start < microseconds * 1000ull);
 }
 
+__global__ void keep(unsigned long long *dst, unsigned long long value) { *dst = value; }
+
+// Answers each of some questions, which are odd numbers in *turn, by adding it to the data. Gives up after a few seconds.
+__global__ void converse(volatile int *turn, volatile int *data, int count, int rounds) {
+	for (int question = 1; question < 2 * rounds; question += 2) {
+		for (long long start = clock64(); *turn != question;)
+			if (clock64() - start > 8000000000) return;
+		__threadfence_system();
+		for (int i = 0; i < count; i++) data[i] = data[i] + question;
+		__threadfence_system();
+		*turn = question + 1;
+	}
+}
+
 // Gives up after a few seconds.
 __global__ void await_flag(const volatile int *flag) {
 	for (long long start = clock64(); !*flag && clock64() - start < 8000000000;) {}
@@ -128,6 +142,7 @@ int main(int argc, char **argv) {
 	setvbuf(stdout, NULL, _IOLBF, 0);
 #define CASE(name) if (argc > 1 && strcmp(argv[1], #name) == 0) return name(), 0;
 	CASE(devices) CASE(properties) CASE(allocation) CASE(copies) CASE(pinned_memory) CASE(mapped_memory)
+	CASE(numbers_like_addresses) CASE(polling) CASE(copies_behind_a_kernel)
 	CASE(streams) CASE(default_streams) CASE(events) CASE(host_functions) CASE(kernels) CASE(variables)
 	CASE(threads) CASE(graphs) CASE(capture_errors) CASE(last_error) CASE(fault) CASE(reset)
 	CASE(refusals) CASE(batches) CASE(lost) CASE(unreachable) CASE(quota) CASE(forked) CASE(signalled) CASE(two_gpus)

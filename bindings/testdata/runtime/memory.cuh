@@ -169,3 +169,63 @@ static void mapped_memory() {
 	SHOW(sum(host, 2 * N));
 	SHOW(cudaFreeHost(host));
 }
+
+static void numbers_like_addresses() {
+	int *own = (int *)calloc(2 * N, sizeof(int)) + 1, *a = on_gpu(1);
+	OK(cudaHostRegister(own, N * sizeof(int), 0));
+	for (int *host : {pinned(0), pinned(cudaHostAllocMapped), own}) {
+		for (int *p : {host, host + 5, host + N}) {
+			unsigned long long got;
+			keep<<<1, 1>>>((unsigned long long *)a, (unsigned long long)p);
+			OK(cudaMemcpy(&got, a, sizeof got, cudaMemcpyDeviceToHost));
+			SHOW(got == (unsigned long long)p);
+		}
+		host[0] = 3, host[N - 1] = 4;
+		times(2, host, host);
+		OK(cudaDeviceSynchronize());
+		SHOW(sum(host));
+	}
+	OK(cudaHostUnregister(own));
+	own[0] = 0;
+	OK(cudaHostRegister(own, N * sizeof(int), 0));
+	times(2, own, own);
+	OK(cudaDeviceSynchronize());
+	SHOW(sum(own - 1, N + 2));
+}
+
+// The host and a kernel take turns, with no call of CUDA. The flag lies behind the data, and then apart.
+static void polling() {
+	const int count = 5000, rounds = 20;
+	for (bool apart : {false, true}) {
+		int *data = pinned(cudaHostAllocMapped, count + 1), wrong = 0;
+		auto *turn = (std::atomic<int> *)(apart ? pinned(cudaHostAllocMapped, 1) : data + count);
+		converse<<<1, 1>>>((int *)turn, data, count, rounds);
+		for (int question = 1; question < 2 * rounds; question += 2) {
+			for (int i = 0; i < count; i++) data[i] = i * question;
+			*turn = question;
+			for (time_t start = time(NULL); *turn != question + 1;)
+				if (time(NULL) > start + 30) exit(1);
+			for (int i = count - 1; i >= 0; i--) wrong += data[i] != (i + 1) * question;
+		}
+		SHOW(wrong);
+		OK(cudaDeviceSynchronize());
+	}
+}
+
+// Nothing waits for the kernel but its own stream.
+static void copies_behind_a_kernel() {
+	const int large = 20 << 20;
+	load_kernels();
+	int *flag = on_gpu(0), *a = on_gpu(0, large), *b = on_gpu(0), *host = pinned(0, large), *small = pinned(0);
+	cudaStream_t s = stream(), other = stream();
+	host[large - 1] = small[0] = 1;
+	await_flag<<<1, 1, 0, s>>>(flag);
+	OK(cudaMemcpyAsync(a, host, large, cudaMemcpyHostToDevice, s));
+	OK(cudaMemcpyAsync(a, host, large * sizeof(int), cudaMemcpyHostToDevice, s));
+	OK(cudaMemcpyAsync(b, small, N * sizeof(int), cudaMemcpyHostToDevice, other));
+	OK(cudaStreamSynchronize(other));
+	SHOW(cudaStreamQuery(s));
+	OK(cudaMemcpyAsync(flag, small, sizeof(int), cudaMemcpyHostToDevice, other));
+	OK(cudaStreamSynchronize(s));
+	SHOW(gpu_sum(a + large - N));
+}

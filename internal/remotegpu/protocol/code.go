@@ -18,7 +18,7 @@ var Kinds = []Message{
 	&Alloc{}, &Free{}, &Memory{}, &Reach{}, &NewStream{}, &NewEvent{}, &Elapsed{}, &Destroy{},
 	&Image{}, &Load{}, &Function{}, &Global{}, &Attribute{}, &Occupancy{}, &Join{}, &Cancel{}, &Release{},
 	&Launch{}, &Copy{}, &Fill{}, &Upload{}, &Download{}, &Record{}, &Wait{}, &Fence{}, &Meet{},
-	&Stalled{}, &Library{}, &Printed{},
+	&Library{}, &Printed{}, &Reserve{}, &Mirror{}, &Patch{},
 }
 
 var kindOf = func() map[reflect.Type]int {
@@ -200,13 +200,23 @@ func (m *Meet) code(c *coder) {
 	})
 }
 
+func (m *Patch) code(c *coder) {
+	list(c, &m.Runs, MaxRuns, func(r *Run) {
+		c.words(&r.Mirror)
+		c.sizes(&r.At)
+		c.bytes(&r.Words, 8*MaxRun)
+		c.bytes(&r.Changed, MaxRun)
+	})
+}
+
 func (*Data) code(*coder)          {}
 func (*Heartbeat) code(*coder)     {}
 func (*Image) code(*coder)         {}
-func (*Stalled) code(*coder)       {}
 func (m *Late) code(c *coder)      { c.words(&m.Group); c.memberSets(&m.Members) }
 func (m *Printed) code(c *coder)   { c.flag(&m.Error); c.bytes(&m.Text, MaxPayload) }
 func (m *Alloc) code(c *coder)     { c.counts(&m.Device); c.sizes(&m.Bytes) }
+func (m *Reserve) code(c *coder)   { c.words(&m.ID); c.addrs(&m.Addr); c.sizes(&m.Bytes) }
+func (m *Mirror) code(c *coder)    { c.words(&m.ID); c.counts(&m.Device) }
 func (m *Free) code(c *coder)      { c.addrs(&m.Addr) }
 func (m *Memory) code(c *coder)    { c.counts(&m.Device) }
 func (m *Reach) code(c *coder)     { c.counts(&m.Device, &m.Peer) }

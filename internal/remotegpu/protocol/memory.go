@@ -8,7 +8,7 @@ import (
 	"github.com/tutti/tutti/internal/gpu/driver"
 )
 
-// A Map is a client's allocations and variables. Both ends keep one, so a client finds a bad range without asking.
+// A Map is a client's allocations, variables and mirrors. Both ends keep one, so a client finds a bad range without asking.
 type Map struct{ sorted []Entry }
 
 // An Entry is a run of memory that a client may use.
@@ -16,7 +16,7 @@ type Entry struct {
 	Range
 	Device int
 	Serial uint64
-	Module ID // of a variable; zero for an allocation
+	Owner  ID // the module of a variable, or a mirror; zero for an allocation
 }
 
 // after returns the index of the first entry that starts past addr.
@@ -42,7 +42,7 @@ func (m *Map) Add(e Entry) {
 // Free removes the allocation that starts at addr.
 func (m *Map) Free(addr driver.Ptr) (Entry, error) {
 	e, ok := m.Find(addr)
-	if !ok || e.Addr != addr || e.Module != 0 {
+	if !ok || e.Addr != addr || e.Owner != 0 {
 		return e, Errorf(InvalidValue, "no allocation starts at %#x; has it been freed?", addr)
 	}
 	i := m.after(addr)
@@ -50,13 +50,13 @@ func (m *Map) Free(addr driver.Ptr) (Entry, error) {
 	return e, nil
 }
 
-// Remove removes the variables of a module or, for zero, all allocations, and returns them.
-func (m *Map) Remove(module ID) (removed []Entry) {
+// Remove removes the entries that have some owner, and returns them.
+func (m *Map) Remove(owner ID) (removed []Entry) {
 	m.sorted = slices.DeleteFunc(m.sorted, func(e Entry) bool {
-		if e.Module == module {
+		if e.Owner == owner {
 			removed = append(removed, e)
 		}
-		return e.Module == module
+		return e.Owner == owner
 	})
 	return removed
 }

@@ -22,6 +22,8 @@ const (
 	MaxImage     = 1 << 30
 	MaxName      = 4095
 	MaxSignature = 32
+	MaxRun       = 512 // words
+	MaxRuns      = 256 // of a Patch
 
 	maxBytes = 1 << 60 // so that no sum of two sizes overflows
 	maxText  = 4 << 10
@@ -74,8 +76,6 @@ type (
 		Group   ID
 		Members uint32
 	}
-	// Stalled says that a copy has waited long for the staging memory that earlier copies keep.
-	Stalled struct{}
 	// Printed is a piece of what the job's kernels have written to standard output, or to standard error.
 	Printed struct {
 		Error bool
@@ -99,11 +99,33 @@ type Device struct {
 // Heartbeat is a sign of life, in either direction.
 type Heartbeat struct{}
 
+// Patch is what either end has written to mirrored memory. The other stores it as it arrives.
+type Patch struct{ Runs []Run }
+
+// A Run is aligned words of a mirror, from word At on.
+type Run struct {
+	Mirror  ID
+	At      int
+	Words   []byte
+	Changed []uint8 // for each word, the set of its bytes that count
+}
+
 // Calls that the worker carries out as they arrive.
 type (
 	// Alloc is answered with the address of zeroed memory.
 	Alloc struct{ Device, Bytes int }
 	Free  struct{ Addr driver.Ptr }
+	// Reserve is answered with the address of zeroed host memory, which is Addr if the worker can have that.
+	Reserve struct {
+		ID    ID
+		Addr  driver.Ptr
+		Bytes int
+	}
+	// Mirror pins reserved memory and starts its patches. It is answered with the GPU's address for it.
+	Mirror struct {
+		ID     ID
+		Device int
+	}
 	// Memory is answered with the bytes that are free to the job, and that it may have in all.
 	Memory struct{ Device int }
 	// Reach lets one GPU use the memory of another.
@@ -121,7 +143,7 @@ type (
 	}
 	// Elapsed is answered with the milliseconds between two events, as the bits of a float32.
 	Elapsed struct{ From, To ID }
-	// Destroy ends a stream, an event, a module or the membership of a group.
+	// Destroy ends a stream, an event, a module, reserved memory or the membership of a group.
 	Destroy struct{ ID ID }
 
 	// Image is the next piece, as payload, of what the next Load loads.

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/tutti/tutti/internal/job/wire"
+	"github.com/tutti/tutti/internal/remotegpu/mirror"
 	"github.com/tutti/tutti/internal/remotegpu/protocol"
 )
 
@@ -31,6 +32,7 @@ type client struct {
 	unread  int // bytes of the latest payload
 
 	libraries libraries
+	mirrors   *mirror.Set
 
 	mu          sync.Mutex // also guards all marks
 	streams     map[*stream]bool
@@ -51,6 +53,7 @@ const (
 // serve carries out a client's calls until it has gone, and then frees what it held.
 func (w *worker) serve(conn *protocol.Conn, timeout time.Duration) {
 	c := &client{worker: w, conn: conn, timeout: timeout, objects: map[protocol.ID]object{}, streams: map[*stream]bool{}, memberships: map[*membership]bool{}}
+	c.mirrors = mirror.NewSet(conn)
 	w.mu.Lock()
 	w.clients[c] = true
 	w.mu.Unlock()
@@ -115,6 +118,12 @@ func (c *client) call(f protocol.Frame) (values []uint64, err error) {
 		return c.alloc(m)
 	case *protocol.Free:
 		return nil, c.free(m)
+	case *protocol.Reserve:
+		return c.reserve(m)
+	case *protocol.Mirror:
+		return c.startMirror(m)
+	case *protocol.Patch:
+		return nil, c.mirrors.Apply(m)
 	case *protocol.Memory:
 		return c.measureMemory(m)
 	case *protocol.Reach:
@@ -243,8 +252,9 @@ func lookUp[T object](c *client, id protocol.ID) (T, error) {
 
 func (c *client) destroy(id protocol.ID) error {
 	o, err := lookUp[object](c, id)
-	if _, ok := o.(*module); ok {
-		err = c.checkUnused(func(e protocol.Entry) bool { return e.Module == id })
+	switch o.(type) {
+	case *module, *reservation:
+		err = c.checkUnused(func(e protocol.Entry) bool { return e.Owner == id })
 	}
 	if err == nil {
 		delete(c.objects, id)

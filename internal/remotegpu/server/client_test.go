@@ -137,6 +137,8 @@ func badCalls(room driver.Ptr) map[string][]protocol.Message {
 		},
 		"not GPU memory":  {&protocol.Download{Stream: aStream, Src: driver.Line(room-1, 1)}},
 		"there cannot be": {&protocol.Fill{Stream: aStream, Dst: driver.Block{Addr: room, Width: 16, Rows: 1 << 60, Pitch: 16}}},
+		"cannot mirror":   {&protocol.Reserve{ID: unusedID}},
+		"no addresses":    {&protocol.Reserve{ID: unusedID, Addr: room, Bytes: 1 << 60}},
 		"no allocation":   {&protocol.Free{Addr: room + 1}},
 		"quota":           {&protocol.Alloc{Bytes: 1 << 60}},
 		"no GPU 64":       {&protocol.Alloc{Device: 64, Bytes: 1}, &protocol.Reach{Peer: 64}, &protocol.NewStream{ID: unusedID, Device: 64}},
@@ -144,6 +146,7 @@ func badCalls(room driver.Ptr) map[string][]protocol.Message {
 		"another kind": {
 			&protocol.Fence{Stream: anEvent}, &protocol.Record{Stream: aStream, Event: aStream}, &protocol.Destroy{ID: unusedID},
 			&protocol.Launch{Stream: aStream, Function: aModule}, &protocol.Cancel{Group: aKernel}, &protocol.Elapsed{From: aGroup},
+			&protocol.Mirror{ID: aStream},
 		},
 		"takes 8 bytes":    {&protocol.Launch{Stream: aStream, Function: aKernel}, &protocol.Launch{Stream: aStream, Function: aKernel, Params: make([]byte, 24)}},
 		"cut short":        {&protocol.Load{ID: unusedID}},
@@ -224,6 +227,10 @@ func FuzzCalls(f *testing.F) {
 		&protocol.Launch{Stream: aStream, Function: aKernel, Params: make([]byte, 8)}, &protocol.Copy{Stream: aStream, Dst: line, Src: 8, SrcPitch: 8},
 	}
 	add(work...)
+	for at := range 3 {
+		patch := &protocol.Patch{Runs: []protocol.Run{{Mirror: unusedID, At: at, Words: make([]byte, 8), Changed: []uint8{0xff}}}}
+		add(&protocol.Reserve{ID: unusedID, Addr: 3, Bytes: 9}, &protocol.Mirror{ID: unusedID}, patch, &protocol.Destroy{ID: unusedID}, patch)
+	}
 	for _, end := range []protocol.Message{&protocol.Free{}, &protocol.Destroy{ID: aModule}, &protocol.Destroy{ID: aGroup}, &protocol.Destroy{ID: otherStream}} {
 		add(append(append([]protocol.Message{&protocol.Fence{Stream: aStream, Hold: true}}, work...), end, &protocol.Release{Stream: aStream})...)
 	}

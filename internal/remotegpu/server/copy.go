@@ -65,25 +65,41 @@ func (w *worker) keepStaging(s *staging) {
 	}
 }
 
-// takeChunk waits for a chunk, which only the GPU and the network can keep from it.
-func (c *client) takeChunk(bytes int) (chunk, error) {
-	from := c.staging.large
+// pool returns the free chunks for so many bytes.
+func (s *staging) pool(bytes int) chan chunk {
 	if bytes <= smallChunk {
-		from = c.staging.small
+		return s.small
 	}
-	var k chunk
-	select {
-	case k = <-from:
-	default:
-		defer c.warnOfStall().Stop()
+	return s.large
+}
+
+// spareChunk returns a chunk for a copy that may have to wait behind a kernel, which may in turn wait for another
+// stream's copy. So half of the chunks are kept for copies that can start at once.
+func (s *staging) spareChunk(bytes int) (k chunk, ok bool) {
+	if from := s.pool(bytes); len(from) > cap(from)/2 {
 		select {
-		case k = <-from:
-		case <-c.conn.Closed():
-			return chunk{}, net.ErrClosed
+		case k, ok = <-from:
+		default:
 		}
 	}
-	k.mem = k.mem[:bytes]
-	return k, nil
+	return k, ok
+}
+
+// awaitChunk is for a call that holds s. It waits for no other stream's kernels.
+func (s *stream) awaitChunk(bytes int) (chunk, error) {
+	staging := s.client.staging
+	if k, ok := staging.spareChunk(bytes); ok {
+		return k, nil
+	}
+	drained := make(chan struct{})
+	s.after(func(error) { close(drained) })
+	<-drained
+	select {
+	case k := <-staging.pool(bytes):
+		return k, nil
+	case <-s.client.conn.Closed():
+		return chunk{}, net.ErrClosed
+	}
 }
 
 func (k chunk) giveBack() { k.home <- k }
@@ -131,24 +147,39 @@ func (c *client) upload(m *protocol.Upload) error {
 		return fmt.Errorf("%w: %d bytes for %d rows of %d", wire.ErrMalformed, c.unread, m.Dst.Rows, m.Dst.Width)
 	}
 	bytes := c.unread
-	read, kept := c.readPayload, 0
-	if !s.idle() { // the payload must not keep a chunk from other streams meanwhile
-		payload := make([]byte, bytes)
-		if err := c.readPayload(payload); err != nil {
-			return err
-		}
-		read, kept = func(b []byte) error { copy(b, payload); return nil }, bytes
-	}
-	s.submitWork(kept, func() error {
-		k, err := c.takeChunk(bytes)
-		if err != nil {
-			return err
-		}
+	copyFrom := func(k chunk) error {
 		defer s.after(func(error) { k.giveBack() })
-		if err := read(k.mem); err != nil {
-			return err
-		}
 		return s.device.Copy2D(s.handle, m.Dst, k.addr, m.Dst.Width)
+	}
+	if s.idle() {
+		if k, ok := c.staging.spareChunk(bytes); ok {
+			if err := c.readPayload(k.mem[:bytes]); err != nil {
+				k.giveBack()
+				return err
+			}
+			s.submitWork(0, func() error { return copyFrom(k) })
+			return nil
+		}
+	}
+	payload := make([]byte, bytes) // the reader never waits for a chunk
+	if err := c.readPayload(payload); err != nil {
+		return err
+	}
+	s.submitWork(bytes, func() error {
+		if k, ok := c.staging.spareChunk(bytes); ok {
+			copy(k.mem, payload)
+			return copyFrom(k)
+		}
+		s.hold()
+		go func() {
+			defer s.resume()
+			if k, err := s.awaitChunk(bytes); err == nil {
+				copy(k.mem, payload)
+				s.catchUp()
+				s.check(copyFrom(k))
+			}
+		}()
+		return nil
 	}, m.Dst.Addr)
 	return nil
 }
@@ -182,7 +213,7 @@ func (s *stream) queueDownload(src driver.Block, tag uint64) error {
 	taken := make(chan struct{}, downloadChunks)
 	for piece := range protocol.Pieces(src) {
 		taken <- struct{}{}
-		k, err := s.client.takeChunk(piece.Width * piece.Rows)
+		k, err := s.awaitChunk(piece.Width * piece.Rows)
 		if err != nil {
 			return err
 		}
@@ -190,7 +221,7 @@ func (s *stream) queueDownload(src driver.Block, tag uint64) error {
 		queueErr := s.device.Copy2D(s.handle, driver.Block{Addr: k.addr, Width: piece.Width, Rows: piece.Rows, Pitch: piece.Width}, piece.Addr, piece.Pitch)
 		s.after(func(err error) {
 			if queueErr == nil && err == nil {
-				s.client.conn.Send(tag, &protocol.Data{}, k.mem)
+				s.client.conn.Send(tag, &protocol.Data{}, k.mem[:piece.Width*piece.Rows])
 			}
 			k.giveBack()
 			<-taken

@@ -82,16 +82,6 @@ func (c *client) awaitRoom() bool {
 	return true
 }
 
-// warnOfStall tells the client of a wait for a chunk, unless the timer is stopped in time. The kernel that keeps the
-// chunks may be waiting for a call that lies unread, or may only be slow.
-func (c *client) warnOfStall() *time.Timer {
-	long := 15 * time.Second
-	if c.timeout > 0 {
-		long = min(long, c.timeout/2)
-	}
-	return time.AfterFunc(long, func() { c.conn.Send(0, &protocol.Stalled{}, nil) })
-}
-
 // disconnect hangs up, and tells the client and the server's log why.
 func (c *client) disconnect(format string, args ...any) {
 	why := fmt.Sprintf(format, args...)

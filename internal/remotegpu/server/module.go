@@ -135,7 +135,7 @@ func (c *client) findGlobal(m *protocol.Global) ([]uint64, error) {
 	}
 	addr, bytes, err := owner.device.Global(owner.handle, m.Name)
 	if err == nil {
-		c.memory.Add(protocol.Entry{Range: protocol.Range{Addr: addr, Bytes: bytes}, Device: owner.device.ordinal, Module: m.Module})
+		c.memory.Add(protocol.Entry{Range: protocol.Range{Addr: addr, Bytes: bytes}, Device: owner.device.ordinal, Owner: m.Module})
 	}
 	return []uint64{uint64(addr), uint64(bytes)}, owner.device.failed(err)
 }

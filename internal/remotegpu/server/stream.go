@@ -183,6 +183,7 @@ func (s *stream) answer(tag uint64, err error) {
 	conn := s.client.conn
 	conn.Expect(linger)
 	s.client.worker.output.sendTo(conn)
+	s.client.mirrors.Publish()
 	if conn.Add(tag, s.client.answerFor(err), nil); len(s.notes) == 0 {
 		conn.Flush()
 	} else {

@@ -21,17 +21,18 @@ import (
 
 // A worker holds one job's share of the GPUs.
 type worker struct {
-	host     driver.Host
-	quota    int
-	output   *output
-	loader   libhost.Loader
-	welcome  func() (*protocol.Welcome, error)
-	devices  [protocol.MaxDevices]func() (*device, error)
-	changed  chan struct{} // a report is due
-	kernels  atomic.Uint64
-	passes   atomic.Uint64
-	grouping sync.Mutex // guards groups; taken before a group's own lock
-	groups   map[[16]byte]*group
+	host      driver.Host
+	quota     int
+	output    *output
+	addresses clientAddresses
+	loader    libhost.Loader
+	welcome   func() (*protocol.Welcome, error)
+	devices   [protocol.MaxDevices]func() (*device, error)
+	changed   chan struct{} // a report is due
+	kernels   atomic.Uint64
+	passes    atomic.Uint64
+	grouping  sync.Mutex // guards groups; taken before a group's own lock
+	groups    map[[16]byte]*group
 
 	mu      sync.Mutex
 	clients map[*client]bool
@@ -64,8 +65,8 @@ func Work(host driver.Host) error {
 	if err != nil {
 		return err
 	}
-	keepAddressesLow()
 	w := newWorker(host, o.Quota)
+	w.addresses.takeUp()
 	w.loader.Places = o.Libraries
 	if w.output, err = captureOutput(); err != nil {
 		return fmt.Errorf("capturing what kernels print: %w", err)
