@@ -33,7 +33,8 @@ func serveLibraries(t *testing.T) *remotetest.Server {
 func TestLibraries(t *testing.T) {
 	program := compile(t, "testdata/libraries/program.c", append(testenv.NVIDIAHeaders(t), "-L"+libraries(t)+"/remote",
 		"-l:libcudart.so.13", "-l:libcuda.so.1", "-l:libcublas.so.13", "-l:libcublasLt.so.13", "-l:libcudnn.so.9")...)
-	out := run(t, remoteEnv(t, serveLibraries(t).Env()...), program)
+	env, meet := holdAnswers(t, serveLibraries(t))
+	_, out := play(t, env, program, "", meet)
 	expectMentions(t, out, "is not GPU memory", "neither GPU memory nor the host's", "too old to have cublasSdot_v2", "does not support cublasSaxpy_v2")
 
 	broken := t.TempDir()

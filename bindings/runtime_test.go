@@ -198,14 +198,13 @@ func (g gate) Write(b []byte) (int, error) {
 	return g.to.Write(b)
 }
 
-// Calls that need no answer must return while the server's answers are held back.
-func testBatches(t *testing.T, program string) {
-	lender := serve(t)
+// holdAnswers returns what play needs to hold a server's answers back from the line "ready" to the next.
+func holdAnswers(t *testing.T, lender *remotetest.Server) (env []string, meet func(line string)) {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer listener.Close()
+	t.Cleanup(func() { listener.Close() })
 	var held sync.Mutex
 	go func() {
 		client, err := listener.Accept()
@@ -219,14 +218,19 @@ func testBatches(t *testing.T, program string) {
 			io.Copy(upstream, client)
 		}
 	}()
-	env := remoteEnv(t, append(lender.Env(), "TUTTI_GPU="+listener.Addr().String())...)
-	got, _ := play(t, env, program, "batches", func(line string) {
+	return remoteEnv(t, append(lender.Env(), "TUTTI_GPU="+listener.Addr().String())...), func(line string) {
 		if line == "ready" {
 			held.Lock()
 		} else {
 			held.Unlock()
 		}
-	})
+	}
+}
+
+// Calls that need no answer must return while the server's answers are held back.
+func testBatches(t *testing.T, program string) {
+	env, meet := holdAnswers(t, serve(t))
+	got, _ := play(t, env, program, "batches", meet)
 	expectValues(t, got, "cudaErrorNotReady 0 3")
 }
 

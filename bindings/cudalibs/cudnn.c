@@ -22,22 +22,10 @@ void cudnnGetLastErrorString(char *message, size_t room) {
 /* The rest of what PyTorch binds. */
 #define F(name) REFUSED(cudnn##name)
 #define DESCRIPTOR(name) F(Create##name##Descriptor) F(Destroy##name##Descriptor)
-#define INSTEAD "; in PyTorch, run the layer under torch.backends.cudnn.flags(enabled=False)"
 
-#define WHAT "cuDNN's recurrent networks" INSTEAD
-DESCRIPTOR(Dropout) DESCRIPTOR(RNN) DESCRIPTOR(RNNData) F(DropoutGetStatesSize) F(GetRNNTempSpaceSizes) F(GetRNNWeightParams)
-F(GetRNNWeightSpaceSize) F(RNNBackwardData_v8) F(RNNBackwardWeights_v8) F(RNNForward) F(RestoreDropoutDescriptor)
-F(SetDropoutDescriptor) F(SetRNNDataDescriptor) F(SetRNNDescriptor_v8)
-#undef WHAT
-
-#define WHAT "cuDNN's CTC loss" INSTEAD
+#define WHAT "cuDNN's CTC loss; in PyTorch, run it under torch.backends.cudnn.flags(enabled=False)"
 DESCRIPTOR(CTCLoss) F(CTCLoss) F(CTCLoss_v8) F(GetCTCLossWorkspaceSize) F(GetCTCLossWorkspaceSize_v8) F(SetCTCLossDescriptorEx)
 F(SetCTCLossDescriptor_v9)
-#undef WHAT
-
-#define WHAT "cuDNN's spatial transformers" INSTEAD
-DESCRIPTOR(SpatialTransformer) F(SetSpatialTransformerNdDescriptor) F(SpatialTfGridGeneratorBackward)
-F(SpatialTfGridGeneratorForward) F(SpatialTfSamplerBackward) F(SpatialTfSamplerForward)
 #undef WHAT
 
 #define WHAT "cuDNN's legacy convolutions, pooling or activations; use its graph interface"

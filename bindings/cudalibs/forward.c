@@ -1,26 +1,13 @@
 /* Calls of the Go core, and the messages. */
 #include "internal.h"
 
-#include <pthread.h>
-#include <stdarg.h>
-
-_Thread_local char reason[1024];
+_Thread_local char reason[REASON_BYTES];
 
 int fail(const char *function, int error, const char *format, ...) {
-	static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-	static char latest[sizeof reason];
 	va_list arguments;
 	va_start(arguments, format);
-	vsnprintf(reason, sizeof reason, format, arguments);
+	print_reason(reason, function, format, arguments);
 	va_end(arguments);
-
-	/* After a fault all calls fail alike, and one line is enough. A forked child may have inherited the lock. */
-	int locked = pthread_mutex_trylock(&lock) == 0;
-	if (!locked || strcmp(latest, reason) != 0) fprintf(stderr, "tutti: %s: %s\n", function, reason);
-	if (locked) {
-		memcpy(latest, reason, sizeof latest);
-		pthread_mutex_unlock(&lock);
-	}
 	return error;
 }
 

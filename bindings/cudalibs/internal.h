@@ -9,6 +9,7 @@
 #include <string.h>
 
 #include "launch.h"
+#include "reason.h"
 #include "runtime.h"
 
 typedef uintptr_t word;
@@ -22,7 +23,7 @@ typedef struct { int invalid, unsupported, failed; } statuses;
 #pragma GCC visibility push(hidden)
 
 /* Why the thread's latest call has failed. */
-extern _Thread_local char reason[1024];
+extern _Thread_local char reason[REASON_BYTES];
 
 /* Both print the reason for an error. forward returns the driver's number for it. */
 __attribute__((format(printf, 3, 4))) int fail(const char *function, int error, const char *format, ...);
@@ -44,6 +45,12 @@ word call_library(const char *function, const statuses *own, const word *argumen
 
 static inline word bits(double value) {
 	word w;
+	memcpy(&w, &value, sizeof w);
+	return w;
+}
+
+static inline word float_bits(float value) {
+	uint32_t w;
 	memcpy(&w, &value, sizeof w);
 	return w;
 }

@@ -1,27 +1,15 @@
 /* Each thread's last error, and the messages. */
 #include "internal.h"
-
-#include <stdarg.h>
+#include "reason.h"
 
 static _Thread_local cudaError_t last_error;
 
 cudaError_t fail(const char *function, cudaError_t error, const char *format, ...) {
-	static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-	static char latest[2048];
-	char reason[sizeof latest];
+	char reason[REASON_BYTES];
 	va_list arguments;
 	va_start(arguments, format);
-	vsnprintf(reason, sizeof reason, format, arguments);
+	print_reason(reason, function, format, arguments);
 	va_end(arguments);
-
-	/* A program sees only the number. After a fault all calls fail alike, and one line is enough. The lock is only
-	 * tried, since a forked child may have inherited it. */
-	int locked = pthread_mutex_trylock(&lock) == 0;
-	if (!locked || strcmp(latest, reason) != 0) fprintf(stderr, "tutti: %s: %s\n", function, reason);
-	if (locked) {
-		strcpy(latest, reason);
-		pthread_mutex_unlock(&lock);
-	}
 	return last_error = error;
 }
 

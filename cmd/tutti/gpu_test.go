@@ -22,9 +22,9 @@ import (
 	"github.com/tutti/tutti/internal/testenv"
 )
 
-// With the arguments of tutti gpu, the test's program is that command, on a fake GPU.
+// With the arguments of tutti gpu, or under the name tutti, the test's program is that command, on a fake GPU.
 func init() {
-	if len(os.Args) > 1 && os.Args[1] == "gpu" {
+	if len(os.Args) > 1 && os.Args[1] == "gpu" || filepath.Base(os.Args[0]) == "tutti" {
 		gpuHost = &gputest.Host{}
 		os.Exit(execute())
 	}
@@ -88,6 +88,57 @@ func TestAPrivateServer(t *testing.T) {
 	t.Setenv("TUTTI_GPU_TOKEN", "the user's own")
 	if _, err := askServer(addr); err == nil || !strings.Contains(err.Error(), "different token") {
 		t.Errorf("with the user's token: %v", err)
+	}
+}
+
+// fakeOnPath puts a tutti whose GPU is a fake on the path, and a python that is a program for that GPU.
+func fakeOnPath(t *testing.T) {
+	dir := t.TempDir()
+	const python = "#!/bin/sh\nexec tutti bench all_reduce --memory cuda --batches=1 --batch-time=0 -b 8 -e 8\n"
+	if out, err := output(t, "cp", os.Args[0], dir+"/tutti"); err != nil {
+		t.Fatal(out)
+	} else if err := os.WriteFile(dir+"/python", []byte(python), 0o777); err != nil {
+		t.Fatal(err)
+	}
+	t.Setenv("PATH", dir+":"+os.Getenv("PATH"))
+	t.Setenv("TUTTI_GPU_TOKEN", "the test's own")
+}
+
+func TestAPrivateServerForALauncher(t *testing.T) {
+	fakeOnPath(t)
+	for script, want := range map[string]string{
+		`tutti run --gpu local -- tutti run -n 3 -- python`:                   `(?s)3 ranks.*: 0 OK`,
+		`tutti run --gpu local -- sh -c 'exit 7'; echo $?`:                    `^7\n$`,
+		`tutti run --gpu local -- sh -c 'kill $PPID; exec sleep 60'; echo $?`: `^143\n$`,
+		`! tutti run -n 2 -- tutti run --gpu local -- python`:                 `before the launcher`,
+	} {
+		if out, err := output(t, "sh", "-c", script); err != nil || !regexp.MustCompile(want).MatchString(out) {
+			t.Errorf("%s: %v\n%s", script, err, out)
+		}
+	}
+}
+
+// The guide's first block runs on the GPU's host until the test ends, and the others on another host.
+func TestGuideToARemoteGPU(t *testing.T) {
+	if !(testenv.Cluster{Hosts: 2}).Enter(t) {
+		return
+	}
+	fakeOnPath(t)
+	page, err := os.ReadFile(testenv.Path(t, "docs/guide/remote-gpu.md"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	script := "cd " + t.TempDir() + "\n"
+	for i, block := range regexp.MustCompile("(?s)```sh\n(.*?)\n```").FindAllSubmatch(page, -1) {
+		if commands := strings.ReplaceAll(string(block[1]), "gpuhost", "host1"); i > 0 {
+			script += commands + "\n"
+		} else {
+			script += "on host1 " + commands + " >served 2>&1 &\nuntil grep -qs listening served; do kill -0 $!; sleep 0.05; done\n"
+		}
+	}
+	out, err := output(t, "bash", "-ec", script)
+	if err != nil || strings.Count(out, ": 0 OK") != strings.Count(script, "tutti run") || !strings.Contains(out, "GPU 0: fake") {
+		t.Errorf("%v\n%s", err, out)
 	}
 }
 
@@ -181,16 +232,16 @@ func TestRunPutsTheStandInsFirst(t *testing.T) {
 func TestGPUCommandsRefuseBadInput(t *testing.T) {
 	t.Setenv("TUTTI_GPU_TOKEN", "the test's own")
 	for args, want := range map[string]string{
-		"gpu serve --jobs 0":                 "at least 1",
-		"gpu serve --memory 16":              "write it like 16G",
-		"gpu serve --memory lots":            "is not a size",
-		"gpu serve --listen a,b":             "write HOST:PORT",
-		"gpu serve --listen 127.0.0.1:70000": "a free port in --listen",
-		"gpu status tcp://c":                 "write HOST:PORT",
-		"gpu worker":                         "only by tutti gpu serve",
-		"run --gpu local true":               "add -n N",
-		"gpu serve --libraries /no/such":     "--libraries",
-		"run --gpu= true":                    "write HOST:PORT",
+		"gpu serve --jobs 0":                     "at least 1",
+		"gpu serve --memory 16":                  "write it like 16G",
+		"gpu serve --memory lots":                "is not a size",
+		"gpu serve --listen a,b":                 "write HOST:PORT",
+		"gpu serve --listen 127.0.0.1:70000":     "a free port in --listen",
+		"gpu status tcp://c":                     "write HOST:PORT",
+		"gpu worker":                             "only by tutti gpu serve",
+		"run --gpu local --hosts localhost true": "name no hosts",
+		"gpu serve --libraries /no/such":         "--libraries",
+		"run --gpu= true":                        "write HOST:PORT",
 	} {
 		program := os.Args[0]
 		if strings.HasPrefix(args, "run") {

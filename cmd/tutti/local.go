@@ -6,15 +6,24 @@ import (
 	"log/slog"
 	"net"
 	"os"
+	"os/exec"
+	"os/signal"
+	"syscall"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/tutti/tutti/internal/job/launcher"
 	"github.com/tutti/tutti/internal/launch"
+	"github.com/tutti/tutti/internal/launch/agent"
 	"github.com/tutti/tutti/internal/remotegpu/server"
 )
 
 // serveLocally starts a server of this host's GPUs that only a job's ranks can use, and returns its address.
 func serveLocally(job *launch.Job) (addr string, stop func(), err error) {
-	if job.Ranks == 0 || job.Hosts != nil {
-		return "", nil, errors.New("--gpu local is for ranks that tutti run starts on this host; add -n N, and name no hosts")
+	if job.Hosts != nil {
+		return "", nil, errors.New("--gpu local is for the ranks of this host; name no hosts, or start tutti gpu serve")
+	} else if place, _ := launcher.Detect(); job.Ranks == 0 && place.Size > 1 {
+		return "", nil, errors.New("with --gpu local, each of this launcher's ranks would start a server; put tutti run --gpu local before the launcher")
 	}
 	if err := errors.Join(os.Setenv("TUTTI_GPU_TOKEN", rand.Text()), applyVariables(job)); err != nil {
 		return "", nil, err
@@ -34,4 +43,33 @@ func serveLocally(job *launch.Job) (addr string, stop func(), err error) {
 		return "", nil, err
 	}
 	return listener.Addr().String(), s.Close, nil
+}
+
+// runBeside runs a program that would have taken the place of this process, if that were not its server.
+func runBeside(addr string, program []string) error {
+	self, err := agent.Self()
+	if err != nil {
+		return err
+	}
+	child := exec.Command(self, append([]string{"run", "--gpu", addr, "--"}, program...)...)
+	child.Stdin, child.Stdout, child.Stderr = os.Stdin, os.Stdout, os.Stderr
+	signals := make(chan os.Signal, 8)
+	signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGUSR1, syscall.SIGUSR2)
+	if err := child.Start(); err != nil {
+		return err
+	}
+	go func() {
+		for s := range signals {
+			// A terminal has sent its interrupt to the program too.
+			if group, _ := unix.IoctlGetInt(0, unix.TIOCGPGRP); s != syscall.SIGINT || group != syscall.Getpgrp() {
+				_ = child.Process.Signal(s) // it may have ended
+			}
+		}
+	}()
+	if err := child.Wait(); !errors.As(err, new(*exec.ExitError)) {
+		return err
+	} else if status := child.ProcessState.Sys().(syscall.WaitStatus); status.Signaled() {
+		return exitCode(128 + int(status.Signal()))
+	}
+	return exitCode(child.ProcessState.ExitCode())
 }

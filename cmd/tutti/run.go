@@ -62,12 +62,19 @@ func (c *runCommand) Run() error {
 	if c.Gloo {
 		job.Env = append(job.Env, "TUTTI_GLOO=1")
 	}
+	starts := c.Ranks != nil || job.Hosts != nil
+	if !starts && (c.Copy.given || c.KeepGoing || c.Restarts != 0 || c.Servers != 0 || c.Debug != nil || c.Grace != nil || job.Share != nil || job.Elastic != nil) {
+		return errors.New("these options are for ranks that tutti run starts; add -n N or hosts")
+	}
 	if c.GPU != nil && *c.GPU == "local" {
 		var stop func()
 		if *c.GPU, stop, err = serveLocally(&job); err != nil {
 			return err
 		}
 		defer stop()
+		if !starts {
+			return runBeside(*c.GPU, job.Command)
+		}
 	}
 	if c.GPU != nil {
 		err = withServer(&job, *c.GPU)
@@ -76,12 +83,8 @@ func (c *runCommand) Run() error {
 	}
 	if err != nil {
 		return err
-	}
-	if c.Ranks != nil || job.Hosts != nil {
+	} else if starts {
 		return runJob(job)
-	}
-	if c.Copy.given || c.KeepGoing || c.Restarts != 0 || c.Servers != 0 || c.Debug != nil || c.Grace != nil || job.Share != nil || job.Elastic != nil {
-		return errors.New("these options are for ranks that tutti run starts; add -n N or hosts")
 	}
 	status, err := launch.Become(job)
 	fmt.Fprintln(os.Stderr, "tutti:", err)

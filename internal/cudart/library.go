@@ -3,6 +3,7 @@
 package cudart
 
 import (
+	"cmp"
 	"errors"
 	"runtime"
 
@@ -36,7 +37,11 @@ func (t *Thread) callLibrary(out *outcome, name string, args uintptr) error {
 	}
 	out.result = reply.Result
 	for i, data := range reply.Out {
-		if len(data) > 0 && r.words[i] != 0 {
+		if f.Params[i].Kind == library.Tensor {
+			if err := describeTensor(r.words[i], f.Params[i].Type, data); err != nil {
+				return err
+			}
+		} else if len(data) > 0 && r.words[i] != 0 {
 			copy(list[byte](r.words[i], len(data)), data)
 		}
 	}
@@ -51,6 +56,8 @@ func (r *request) make(f *library.Function) (reply library.Reply, err error) {
 		c, err := r.read(f, noSubject)
 		if err != nil {
 			return reply, err
+		} else if f.Role == library.Work && f.Of != "" {
+			return reply, r.initialize(c)
 		} else if f.Role == library.Work {
 			return reply, r.queue(c)
 		}
@@ -106,15 +113,33 @@ func (r *request) ask(c library.Call) (library.Reply, error) {
 	if reply, ok := d.answers[key]; ok {
 		return reply, nil
 	}
-	b, err := encode(c)
-	if err == nil {
-		err = unlocked(func() (err error) { b, err = d.gpu.AskLibrary(b); return err })
+	replies, errs := r.askAll([]library.Call{c})
+	if errs[0] == nil && len(r.kept) == 0 {
+		remember(d.answers, key, replies[0])
 	}
-	reply, err := decode(c, b, err)
-	if err == nil && len(r.kept) == 0 {
-		remember(d.answers, key, reply)
+	return replies[0], errs[0]
+}
+
+// askAll makes some calls in one round trip.
+func (r *request) askAll(calls []library.Call) (replies []library.Reply, errs []error) {
+	replies, errs = make([]library.Reply, len(calls)), make([]error, len(calls))
+	waits := make([]func() ([]byte, error), len(calls))
+	d, failed := r.device()
+	for i, c := range calls {
+		b, err := encode(c)
+		if errs[i] = cmp.Or(failed, err); errs[i] == nil {
+			waits[i] = d.gpu.AskLibrary(b)
+		}
 	}
-	return reply, err
+	state.Unlock()
+	defer state.Lock()
+	for i, wait := range waits {
+		if wait != nil {
+			b, err := wait()
+			replies[i], errs[i] = decode(calls[i], b, err)
+		}
+	}
+	return replies, errs
 }
 
 // tell makes a call on a kept descriptor. If it fails, so does the next that takes the descriptor and is waited for.

@@ -36,7 +36,7 @@ func (r *request) read(f *library.Function, subject int) (library.Call, error) {
 	c := library.Call{Function: f, Args: make([]library.Arg, len(f.Params))}
 	for i := range f.Params {
 		if p := &f.Params[i]; p.IsNumber() {
-			if c.Args[i].Word = uint64(r.words[i]); p.Kind == library.Int {
+			if c.Args[i].Word = uint64(r.words[i]); p.Kind == library.Int || p.Kind == library.Float {
 				c.Args[i].Word = uint64(uint32(r.words[i]))
 			}
 		}
@@ -71,7 +71,7 @@ func (r *request) readArg(f *library.Function, p library.Param, count int, word 
 		}
 	case p.Kind == library.In:
 		a.Word, a.Data = 1, slices.Clone(list[byte](word, count*p.Size))
-	case p.Kind == library.Out:
+	case p.Kind == library.Out, p.Kind == library.Tensor:
 		a.Word = 1
 	case p.Kind == library.Pointer, p.Kind == library.Scalar:
 		return readPointer(word, p.Kind == library.Scalar)

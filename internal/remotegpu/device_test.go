@@ -226,3 +226,24 @@ func TestKernelsPrintInTheClient(t *testing.T) {
 		}
 	}
 }
+
+func TestAModuleCrossesTheNetworkOnce(t *testing.T) {
+	s := serve(t)
+	padded := func(line string) []byte { return append(bytes.Repeat([]byte(line), mib/len(line)), ptx...) }
+	for i, c := range []struct {
+		image  []byte
+		cached bool
+	}{{padded("// one\n"), false}, {padded("// two\n"), false}, {padded("// one\n"), true}} {
+		u := dial(t, s.Config, fmt.Sprint("job ", i))
+		var err error
+		u.module, err = u.Load(c.image)
+		u.must(err)
+		p := u.alloc(8)
+		u.launch(0, u.kernel("advance"), p, 1)
+		u.expect(0, p, word(7))
+		status := s.Await(t, "the launch", func(s server.Status) bool { return s.Jobs[i].Kernels == 1 })
+		if got := status.Jobs[i].Received; got < mib/2 != c.cached {
+			t.Errorf("job %d has sent %d bytes", i, got)
+		}
+	}
+}

@@ -17,14 +17,14 @@ func (d *Device) TellLibrary(request []byte) error {
 	})
 }
 
-// AskLibrary makes a call that needs no stream, and returns its reply.
-func (d *Device) AskLibrary(request []byte) ([]byte, error) {
+// AskLibrary makes a call that needs no stream, and returns a function that waits for its reply.
+func (d *Device) AskLibrary(request []byte) (wait func() ([]byte, error)) {
 	var r libraryReply
 	err := d.c.locked(func() error {
 		r.post(d.c, &protocol.Library{Device: d.physical, Request: request})
 		return nil
 	})
-	return r.wait(d.c, err)
+	return func() ([]byte, error) { return r.wait(d.c, err) }
 }
 
 // QueueLibrary queues a call on a stream.

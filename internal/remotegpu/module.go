@@ -1,6 +1,8 @@
 package remotegpu
 
 import (
+	"crypto/sha256"
+	"errors"
 	"maps"
 	"slices"
 
@@ -21,7 +23,7 @@ func (c *Client) takeID() protocol.ID {
 	return c.newID()
 }
 
-// Load sends PTX, a cubin or a fat binary, and waits for the GPU to take it.
+// Load sends PTX, a cubin or a fat binary unless the server has it, and waits for the GPU to take it.
 func (d *Device) Load(image []byte) (driver.Module, error) {
 	if len(image) == 0 || len(image) > protocol.MaxImage {
 		return 0, protocol.Errorf(protocol.InvalidImage, "a module of %d bytes cannot be loaded; the limit is %d", len(image), protocol.MaxImage)
@@ -29,10 +31,15 @@ func (d *Device) Load(image []byte) (driver.Module, error) {
 	c, id := d.c, d.c.takeID()
 	c.loading.Lock()
 	defer c.loading.Unlock()
-	for piece := range slices.Chunk(image, protocol.MaxPayload) {
-		c.conn.Send(0, &protocol.Image{}, piece)
+	m := &protocol.Load{ID: id, Device: d.physical, Hash: sha256.Sum256(image)}
+	_, err := c.ask(m, 0)
+	if e, ok := errors.AsType[*Error](err); ok && e.Code == protocol.NotCached {
+		for piece := range slices.Chunk(image, protocol.MaxPayload) {
+			c.conn.Send(0, &protocol.Image{}, piece)
+		}
+		_, err = c.ask(m, 0)
 	}
-	if _, err := c.ask(&protocol.Load{ID: id, Device: d.physical}, 0); err != nil {
+	if err != nil {
 		return 0, err
 	}
 	return driver.Module(id), c.locked(func() error { c.modules[id] = d; return nil })

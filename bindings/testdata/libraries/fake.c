@@ -101,6 +101,38 @@ cudnnStatus_t cudnnSetTensorNdDescriptor(cudnnTensorDescriptor_t t, cudnnDataTyp
 	return t->elements = sizes[n - 1] * strides[n - 1], 0;
 }
 
+cudnnStatus_t cudnnGetTensorNdDescriptor(cudnnTensorDescriptor_t t, int room, cudnnDataType_t *type, int *n, int sizes[], int strides[]) {
+	return *type = CUDNN_DATA_FLOAT, *n = t->elements > 0, sizes[0] = t->elements, strides[0] = 1, 0;
+}
+
+/* A network's matrix has as many elements as its dropout in percent, and it has no bias. The states count the seedings. */
+struct cudnnDropoutStruct { float share; };
+struct cudnnRNNStruct { cudnnDropoutDescriptor_t dropout; };
+cudnnStatus_t cudnnCreateDropoutDescriptor(cudnnDropoutDescriptor_t *d) { return *d = make(sizeof **d), 0; }
+cudnnStatus_t cudnnDestroyDropoutDescriptor(cudnnDropoutDescriptor_t d) { return drop(d); }
+cudnnStatus_t cudnnCreateRNNDescriptor(cudnnRNNDescriptor_t *r) { return *r = make(sizeof **r), 0; }
+cudnnStatus_t cudnnDestroyRNNDescriptor(cudnnRNNDescriptor_t r) { return drop(r); }
+
+cudnnStatus_t cudnnRestoreDropoutDescriptor(cudnnDropoutDescriptor_t d, cudnnHandle_t h, float share, void *states, size_t bytes, unsigned long long seed) {
+	return d->share = share, states ? 0 : CUDNN_STATUS_BAD_PARAM;
+}
+
+cudnnStatus_t cudnnSetDropoutDescriptor(cudnnDropoutDescriptor_t d, cudnnHandle_t h, float share, void *states, size_t bytes, unsigned long long seed) {
+	if (states) ++*(float *)states;
+	return d->share = share, 0;
+}
+
+cudnnStatus_t cudnnSetRNNDescriptor_v8(cudnnRNNDescriptor_t r, cudnnRNNAlgo_t a, cudnnRNNMode_t b, cudnnRNNBiasMode_t c, cudnnDirectionMode_t d,
+				       cudnnRNNInputMode_t e, cudnnDataType_t f, cudnnDataType_t g, cudnnMathType_t h, int32_t inputs, int32_t hidden,
+				       int32_t projected, int32_t layers, cudnnDropoutDescriptor_t dropout, uint32_t flags) {
+	return r->dropout = dropout, 0;
+}
+
+cudnnStatus_t cudnnGetRNNWeightParams(cudnnHandle_t h, cudnnRNNDescriptor_t r, int32_t layer, size_t bytes, const void *weights, int32_t part,
+				      cudnnTensorDescriptor_t matrix, void **matrix_at, cudnnTensorDescriptor_t bias, void **bias_at) {
+	return matrix->elements = (int)(100 * r->dropout->share), *matrix_at = (float *)weights + part, *bias_at = NULL, 0;
+}
+
 /* It has the most arguments, and a double among them. */
 cudnnStatus_t cudnnBatchNormalizationBackwardEx(
 	cudnnHandle_t h, cudnnBatchNormMode_t mode, cudnnBatchNormOps_t ops, const void *a, const void *b, const void *c, const void *d,
@@ -131,7 +163,11 @@ cudnnStatus_t cudnnBackendSetAttribute(cudnnBackendDescriptor_t d, cudnnBackendA
 
 cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t d, cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type,
 				       int64_t wanted, int64_t *count, void *values) {
-	return *count = 1, *(int64_t *)values = ((backend *)d)->factor, 0;
+	int64_t factor = ((backend *)d)->factor;
+	if (type != CUDNN_TYPE_BACKEND_DESCRIPTOR) return *count = 1, *(int64_t *)values = factor, factor == 13 ? CUDNN_STATUS_NOT_SUPPORTED : 0;
+	/* It fills at most five descriptors, with its own factor and one more digit. */
+	for (*count = 0; *count < wanted && *count < 5; ++*count) ((backend **)values)[*count]->factor = 10 * factor + *count;
+	return 0;
 }
 
 cudnnStatus_t cudnnBackendExecute(cudnnHandle_t h, cudnnBackendDescriptor_t plan, cudnnBackendDescriptor_t pack) {

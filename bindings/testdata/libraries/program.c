@@ -161,6 +161,64 @@ static void dnn(void) {
 	IS(0, living);
 }
 
+static int64_t factor_of(cudnnBackendDescriptor_t d) {
+	int64_t factor;
+	return cudnnBackendGetAttribute(d, CUDNN_ATTR_ENGINE_GLOBAL_INDEX, CUDNN_TYPE_INT64, 1, NULL, &factor) ? -1 : factor;
+}
+
+static void meet_test(const char *line) { printf("waiting: %s\n", line), fflush(stdout), getchar(); }
+
+/* Once the first of a heuristic's candidates has been looked at, the others need nothing from the server. */
+static void candidates(void) {
+	cudnnBackendDescriptor_t heuristic = with_factor(1), all[6];
+	int64_t count;
+	for (int i = 0; i < 6; i++) all[i] = with_factor(99);
+	OK(cudnnBackendGetAttribute(heuristic, CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_TYPE_BACKEND_DESCRIPTOR, 6, &count, all));
+	IS(5, count);
+	cudnnBackendDescriptor_t engine;
+	for (int i = 0; i < 10; i++) {
+		if (i == 1) meet_test("ready");
+		if (i > 0) OK(cudnnBackendDestroyDescriptor(engine));
+		engine = with_factor(0);
+		OK(cudnnBackendGetAttribute(all[i % 5], CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, &count, &engine));
+		IS(100 + 10 * (i % 5), factor_of(engine));
+	}
+	meet_test("asked");
+	OK(cudnnBackendSetAttribute(all[2], CUDNN_ATTR_TENSOR_DIMENSIONS, CUDNN_TYPE_INT64, 1, (int64_t[]){7}));
+	OK(cudnnBackendDestroyDescriptor(all[1]));
+	for (int i = 0; i < 6; i++) {
+		if (i != 1) IS(((int[]){10, 0, 7, -1, 14, 99})[i], factor_of(all[i]));
+		if (i != 1) OK(cudnnBackendDestroyDescriptor(all[i]));
+	}
+	OK(cudnnBackendDestroyDescriptor(engine));
+	OK(cudnnBackendDestroyDescriptor(heuristic));
+}
+
+/* A dropout's states are seeded once, and a descriptor that a call has written can be read. */
+static void recurrent(void) {
+	cudnnHandle_t h;
+	cudnnDropoutDescriptor_t dropout;
+	cudnnRNNDescriptor_t rnn;
+	cudnnTensorDescriptor_t matrix, bias;
+	cudnnDataType_t type;
+	float *states = on_gpu(0, 0, 0, 0);
+	void *matrix_at, *bias_at;
+	int n, sizes[3], strides[3];
+	OK(cudnnCreate(&h) || cudnnCreateDropoutDescriptor(&dropout) || cudnnCreateRNNDescriptor(&rnn));
+	OK(cudnnCreateTensorDescriptor(&matrix) || cudnnCreateTensorDescriptor(&bias));
+	for (int i = 1; i <= 2; i++) {
+		OK(cudnnSetDropoutDescriptor(dropout, h, 0.25f * i, i == 2 ? states : NULL, 16, 1));
+		OK(cudnnSetRNNDescriptor_v8(rnn, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, dropout, 0));
+		OK(cudnnGetRNNWeightParams(h, rnn, 0, 16, states, i, matrix, &matrix_at, bias, &bias_at));
+		IS(1, matrix_at == states + i && !bias_at);
+		OK(cudnnGetTensorNdDescriptor(matrix, 3, &type, &n, sizes, strides));
+		IS(25 * i, n * sizes[0]);
+		OK(cudnnGetTensorNdDescriptor(bias, 3, &type, &n, sizes, strides));
+		IS(0, n);
+	}
+	IS(1, at(states));
+}
+
 static void modules(void) {
 	CUmodule m;
 	CUfunction f;
@@ -190,4 +248,4 @@ static void modules(void) {
 	IS(135, value);
 }
 
-int main(void) { blas(), blas_lt(), dnn(), modules(); }
+int main(void) { blas(), blas_lt(), candidates(), recurrent(), dnn(), modules(); }

@@ -170,12 +170,13 @@ func (r *run) call(c library.Call, subject uintptr) (reply library.Reply, err er
 	}
 	words, doubles := make([]uintptr, 0, len(c.Args)), []float64(nil)
 	var lists [][2][]byte // each, and a copy
+	tensors := map[int]uintptr{}
 	for i, a := range c.Args {
 		var w uintptr
 		switch p, count, _ := c.Param(i); {
 		case subject != 0 && i == f.Subject():
 			w = subject
-		case p.Kind == library.Double:
+		case p.Kind == library.Double, p.Kind == library.Float: // a float lies in the low half of its register
 			doubles = append(doubles, math.Float64frombits(a.Word))
 			continue
 		case p.Kind == library.Out && (a.Word != 0 || p.Count == 0): // a count is needed even if the program wants none
@@ -184,6 +185,11 @@ func (r *run) call(c library.Call, subject uintptr) (reply library.Reply, err er
 			}
 			reply.Out[i] = r.memory(count * p.Size)
 			w = address(reply.Out[i][:1])
+		case p.Kind == library.Tensor && a.Word != 0:
+			if w, err = r.build(p.Type, []library.Call{{Function: library.Find(p.Type.Create), Args: make([]library.Arg, 1)}}); err != nil {
+				return reply, err
+			}
+			tensors[i] = w
 		case p.List && a.Word != 0:
 			list := r.memory(8 * count)
 			for k, item := range a.Items {
@@ -210,6 +216,9 @@ func (r *run) call(c library.Call, subject uintptr) (reply library.Reply, err er
 		}
 	}
 	trim(c, reply.Out)
+	for i, tensor := range tensors {
+		reply.Out[i] = library.DescribeTensor(func(c library.Call) (library.Reply, error) { return r.call(c, tensor) })
+	}
 	return reply, nil
 }
 

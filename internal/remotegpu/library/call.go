@@ -1,9 +1,11 @@
 package library
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 
 	"github.com/tutti/tutti/internal/job/wire"
 )
@@ -16,7 +18,7 @@ type Call struct {
 
 // An Arg is an argument. The zero Arg is NULL.
 type Arg struct {
-	// Word is a number, a GPU's address, or the number of a kept descriptor. For a List, an In or an Out it is 1.
+	// Word is a number, a GPU's address, or the number of a kept descriptor. For a List, an In, an Out or a Tensor it is 1.
 	Word  uint64
 	Data  []byte // of an In, or of a Scalar on the host
 	Items []Arg  // of a List
@@ -28,9 +30,32 @@ const MaxRequest = 3 << 19
 
 const (
 	maxCalls = 256 // of one descriptor
+	maxDepth = 2   // of descriptors within descriptors
 	maxName  = 128
 	maxText  = 4 << 10
 )
+
+// About returns c with another subject, and with item for each descriptor in its lists.
+func (c Call) About(subject, item uint64) Call {
+	c.Args = slices.Clone(c.Args)
+	c.Args[c.Function.Subject()] = Arg{Word: subject}
+	for i, a := range c.Args {
+		if p, _, _ := c.Param(i); p.List && p.Kind == Object {
+			c.Args[i].Items = slices.Repeat([]Arg{{Word: item}}, len(a.Items))
+		}
+	}
+	return c
+}
+
+// Filled returns how many descriptors of its list c has filled, as far as its reply tells.
+func (c Call) Filled(r Reply) int {
+	for i := range r.Out {
+		if p, _, _ := c.Param(i); p.List && p.Filled != 0 && len(r.Out[p.Filled]) == 8 {
+			return max(int(binary.NativeEndian.Uint64(r.Out[p.Filled])), 0)
+		}
+	}
+	return 0
+}
 
 // An encoder writes calls. For a key it leaves out what does not decide a call's outcome.
 type encoder struct {
@@ -97,14 +122,14 @@ func (e *encoder) arg(p Param, a *Arg, vague bool) {
 // function's description demands. They point into request.
 func Decode(request []byte) (Call, error) {
 	r := wire.NewReader(request)
-	c, err := decodeCall(r, false)
+	c, err := decodeCall(r, 0)
 	if err != nil {
 		return c, err
 	}
 	return c, r.End()
 }
 
-func decodeCall(r *wire.Reader, nested bool) (c Call, err error) {
+func decodeCall(r *wire.Reader, depth int) (c Call, err error) {
 	name := r.Text(maxName)
 	if c.Function = Find(name); c.Function == nil {
 		return c, fmt.Errorf("the server does not know the function %q; give it the client's version of tutti", name)
@@ -123,7 +148,7 @@ func decodeCall(r *wire.Reader, nested bool) (c Call, err error) {
 		}
 		p, count, err := c.Param(i)
 		if err == nil {
-			c.Args[i], err = decodeArg(r, p, count, nested)
+			c.Args[i], err = decodeArg(r, p, count, depth)
 		}
 		if err != nil {
 			return c, err
@@ -132,13 +157,13 @@ func decodeCall(r *wire.Reader, nested bool) (c Call, err error) {
 	return c, r.Err()
 }
 
-func decodeArg(r *wire.Reader, p Param, count int, nested bool) (a Arg, err error) {
+func decodeArg(r *wire.Reader, p Param, count int, depth int) (a Arg, err error) {
 	switch a.Word = r.Uint64(); {
 	case p.List:
 		p.List = false
 		for i := 0; i < count && a.Word != 0 && err == nil; i++ {
 			var item Arg
-			item, err = decodeArg(r, p, 1, true)
+			item, err = decodeArg(r, p, 1, maxDepth)
 			a.Items = append(a.Items, item)
 		}
 	case p.Kind == In:
@@ -149,11 +174,11 @@ func decodeArg(r *wire.Reader, p Param, count int, nested bool) (a Arg, err erro
 		a.Data = r.Bytes(ScalarBytes)
 	case p.Kind == Object, p.Kind == Handle:
 		n := r.Count(maxCalls)
-		if n > 0 && (nested || a.Word != 0) {
+		if n > 0 && (depth == maxDepth || a.Word != 0) {
 			return a, errors.New("a descriptor that is not kept cannot be part of another")
 		}
 		for i := range n {
-			c, err := decodeCall(r, true)
+			c, err := decodeCall(r, depth+1)
 			if err != nil {
 				return a, err
 			} else if !c.Function.builds(p.Type, i == 0 && p.Kind == Object) {
@@ -171,6 +196,8 @@ func decodeArg(r *wire.Reader, p Param, count int, nested bool) (a Arg, err erro
 // builds reports whether f can be the first, or a later, of the calls that build a t.
 func (f *Function) builds(t *Type, first bool) bool {
 	switch f.Role {
+	case Work:
+		return !first && f.Of != "" && f.Params[0].Type == t
 	case Create, Set, SetAttribute, Finalize:
 		return first == (f.Role == Create) && f.Params[f.Subject()].Type == t
 	}
@@ -201,6 +228,8 @@ func (c Call) DecodeReply(b []byte) (Reply, error) {
 		room := 0
 		if p, count, _ := c.Param(i); p.Kind == Out {
 			room = count * p.Size
+		} else if p.Kind == Tensor {
+			room = maxText
 		}
 		reply.Out = append(reply.Out, r.Bytes(room))
 	}

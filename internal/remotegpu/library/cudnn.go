@@ -1,6 +1,9 @@
 package library
 
-import "fmt"
+import (
+	"encoding/binary"
+	"fmt"
+)
 
 // Constants of cudnn_graph.h.
 const (
@@ -18,8 +21,12 @@ const (
 )
 
 var (
-	dnnHandle  = &Type{Name: "cudnnHandle_t", Create: "cudnnCreate", SetStream: "cudnnSetStream"}
-	tensorType = &Type{Name: "cudnnTensorDescriptor_t", Destroy: "cudnnDestroyTensorDescriptor"}
+	dnnHandle     = &Type{Name: "cudnnHandle_t", Create: "cudnnCreate", SetStream: "cudnnSetStream"}
+	tensorType    = &Type{Name: "cudnnTensorDescriptor_t", Create: "cudnnCreateTensorDescriptor", Destroy: "cudnnDestroyTensorDescriptor"}
+	dropoutType   = &Type{Name: "cudnnDropoutDescriptor_t", Destroy: "cudnnDestroyDropoutDescriptor"}
+	rnnType       = &Type{Name: "cudnnRNNDescriptor_t", Destroy: "cudnnDestroyRNNDescriptor"}
+	sequencesType = &Type{Name: "cudnnRNNDataDescriptor_t", Destroy: "cudnnDestroyRNNDataDescriptor"}
+	samplerType   = &Type{Name: "cudnnSpatialTransformerDescriptor_t", Destroy: "cudnnDestroySpatialTransformerDescriptor"}
 	// No function here makes an activation, so it is always NULL.
 	activationType = &Type{Name: "cudnnActivationDescriptor_t"}
 	// A variant pack holds the addresses for one execution.
@@ -35,6 +42,8 @@ var dnn = &Library{
 
 func dnnFunctions() []*Function {
 	h, tensor, activation, backend := handle(dnnHandle), object(tensorType), object(activationType), object(backendType)
+	dropout, rnn, sequences, sampler := object(dropoutType), object(rnnType), object(sequencesType), object(samplerType)
+	written := Param{Kind: Tensor, Type: tensorType}
 	return []*Function{
 		fn("cudnnGetVersion", Value),
 		fn("cudnnGetCudartVersion", Value),
@@ -64,7 +73,45 @@ func dnnFunctions() []*Function {
 			tensor, ptr, ptr, f64, ptr, ptr, f64, ptr, ptr, activation, ptr, i64, ptr, i64),
 		fn("cudnnBatchNormalizationBackwardEx", Work, h, i32, i32, scalar, scalar, scalar, scalar,
 			tensor, ptr, tensor, ptr, tensor, ptr, tensor, ptr, tensor, ptr, tensor, ptr, ptr, ptr, ptr, f64, ptr, ptr, activation, ptr, i64, ptr, i64),
+
+		fn("cudnnCreateDropoutDescriptor", Create, created(dropoutType)),
+		fn("cudnnDropoutGetStatesSize", Query, h, out(8)),
+		fn("cudnnSetDropoutDescriptor", Work, dropout, h, f32, ptr, i64, i64).of("cudnnRestoreDropoutDescriptor"),
+		fn("cudnnRestoreDropoutDescriptor", Set, dropout, h, f32, ptr, i64, i64),
+		fn("cudnnDestroyDropoutDescriptor", Destroy, dropout),
+		fn("cudnnCreateRNNDescriptor", Create, created(rnnType)),
+		fn("cudnnSetRNNDescriptor_v8", Set, rnn, i32, i32, i32, i32, i32, i32, i32, i32, i32, i32, i32, i32, dropout, i32),
+		fn("cudnnDestroyRNNDescriptor", Destroy, rnn),
+		fn("cudnnCreateRNNDataDescriptor", Create, created(sequencesType)),
+		fn("cudnnSetRNNDataDescriptor", Set, sequences, i32, i32, i32, i32, i32, in(4).times(4), scalar),
+		fn("cudnnDestroyRNNDataDescriptor", Destroy, sequences),
+		fn("cudnnGetRNNTempSpaceSizes", Query, h, rnn, i32, sequences, out(8), out(8)),
+		fn("cudnnGetRNNWeightSpaceSize", Query, h, rnn, out(8)),
+		fn("cudnnGetRNNWeightParams", Query, h, rnn, i32, i64, ptr, i32, written, out(8), written, out(8)),
+		fn("cudnnRNNForward", Work, h, rnn, i32, ptr, sequences, ptr, sequences, ptr, tensor, ptr, ptr, tensor, ptr, ptr, i64, ptr, i64, ptr, i64, ptr),
+		fn("cudnnRNNBackwardData_v8", Work, h, rnn, ptr, sequences, ptr, ptr, sequences, ptr, tensor, ptr, ptr, ptr, tensor, ptr, ptr, ptr,
+			i64, ptr, i64, ptr, i64, ptr),
+		fn("cudnnRNNBackwardWeights_v8", Work, h, rnn, i32, ptr, sequences, ptr, tensor, ptr, sequences, ptr, i64, ptr, i64, ptr, i64, ptr),
+
+		fn("cudnnCreateSpatialTransformerDescriptor", Create, created(samplerType)),
+		fn("cudnnSetSpatialTransformerNdDescriptor", Set, sampler, i32, i32, i32, in(4).times(3)),
+		fn("cudnnDestroySpatialTransformerDescriptor", Destroy, sampler),
+		fn("cudnnSpatialTfGridGeneratorForward", Work, h, sampler, ptr, ptr),
+		fn("cudnnSpatialTfGridGeneratorBackward", Work, h, sampler, ptr, ptr),
+		fn("cudnnSpatialTfSamplerForward", Work, h, sampler, scalar, tensor, ptr, ptr, scalar, tensor, ptr),
+		fn("cudnnSpatialTfSamplerBackward", Work, h, sampler, scalar, tensor, ptr, scalar, tensor, ptr, scalar, tensor, ptr, ptr, scalar, ptr),
 	}
+}
+
+// DescribeTensor returns the encoded call that sets a descriptor as the one that inspect reads, or nil if that has no shape.
+func DescribeTensor(inspect func(Call) (Reply, error)) []byte {
+	const maxDimensions = 8
+	r, err := inspect(Call{Find("cudnnGetTensorNdDescriptor"), []Arg{{}, {Word: maxDimensions}, {Word: 1}, {Word: 1}, {Word: 1}, {Word: 1}}})
+	if err != nil || len(r.Out[3]) == 0 || len(r.Out[4]) == 0 {
+		return nil
+	}
+	number := func(b []byte) Arg { return Arg{Word: uint64(binary.NativeEndian.Uint32(b))} }
+	return Call{Find("cudnnSetTensorNdDescriptor"), []Arg{{}, number(r.Out[2]), number(r.Out[3]), {Word: 1, Data: r.Out[4]}, {Word: 1, Data: r.Out[5]}}}.Encode()
 }
 
 // backendValue describes the array of an attribute that is set or read. The program supplies the descriptors in both cases.
@@ -76,7 +123,7 @@ func backendValue(direction Kind) func([]Arg) (Param, error) {
 		}
 		switch t := args[2].Word; {
 		case t == typeDescriptor:
-			p = Param{Kind: Object, Type: backendType, List: true, Count: 3}
+			p = Param{Kind: Object, Type: backendType, List: true, Count: 3, Filled: p.Filled}
 		case t > lastType, direction == Out && (t == typeHandle || t == typePointer):
 			return p, fmt.Errorf("a remote GPU does not support attributes of type %d here", t)
 		case t == typeHandle:

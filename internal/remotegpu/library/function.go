@@ -50,7 +50,7 @@ const (
 	Inspect           // reads a descriptor
 	Query             // has an answer that depends only on its arguments
 	Value             // is a Query that returns a number, and no status
-	Work              // queues work on a stream
+	Work              // queues work on a stream; with Of, it also sets its first parameter as that function does
 )
 
 // A Function is an entry point of a library.
@@ -68,7 +68,8 @@ type Kind uint8
 const (
 	Int     Kind = iota // of 32 bits
 	Long                // of 64 bits
-	Double              // as its bits
+	Float               // as its bits
+	Double              // likewise
 	Handle              // stands for the server's own handle, with the client's settings
 	Stream              // stands for the stream of the request
 	Pointer             // to GPU memory
@@ -77,12 +78,13 @@ const (
 	Created             // points to the place for a new handle or descriptor
 	In                  // points to host memory that the function reads
 	Out                 // points to host memory that it writes
+	Tensor              // a descriptor of cuDNN's that it writes; see DescribeTensor
 )
 
 // A Param describes a parameter. Count and Filled are indexes of other parameters, or zero.
 type Param struct {
 	Kind   Kind
-	Type   *Type // of a Handle, an Object or a Created
+	Type   *Type // of a Handle, an Object, a Created or a Tensor
 	List   bool  // it points to a host array of its Kind
 	Size   int   // bytes of an element of In or Out
 	Count  int   // has the number of elements; if zero there is one
@@ -158,6 +160,7 @@ func Find(name string) *Function { return byName[name] }
 var (
 	i32    = Param{Kind: Int}
 	i64    = Param{Kind: Long}
+	f32    = Param{Kind: Float}
 	f64    = Param{Kind: Double}
 	ptr    = Param{Kind: Pointer}
 	scalar = Param{Kind: Scalar}

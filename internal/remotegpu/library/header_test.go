@@ -46,7 +46,9 @@ func fits(p Param, declaration, x string) string {
 		return class(integer, 8)
 	case p.Kind == Double:
 		return class(real, 8)
-	case p.Kind == Handle, p.Kind == Object:
+	case p.Kind == Float:
+		return fmt.Sprintf("__builtin_types_compatible_p(typeof(%s), float)", x)
+	case p.Kind == Handle, p.Kind == Object, p.Kind == Tensor:
 		return is(x, p.Type.Name)
 	case p.Kind == Created:
 		return is("*"+x, p.Type.Name)
@@ -55,9 +57,9 @@ func fits(p Param, declaration, x string) string {
 	case p.Kind == In, p.Kind == Out:
 		return fmt.Sprintf("sizeof *%s == %d && %d", x, p.Size, b2i(constant == (p.Kind == In)))
 	}
-	// NVIDIA calls all scalars, and nothing else, alpha and beta.
-	named := regexp.MustCompile(`\b(alpha|beta)`).MatchString(declaration)
-	return fmt.Sprint(class(pointer, 8), " && ", b2i(strings.Contains(declaration, "*") && named == (p.Kind == Scalar)))
+	// NVIDIA calls all scalars, and nothing else, alpha, beta and paddingFill.
+	named := regexp.MustCompile(`\b(alpha|beta|paddingFill)`).MatchString(declaration)
+	return fmt.Sprint(class(pointer, 8), " && ", b2i(strings.ContainsAny(declaration, "*[") && named == (p.Kind == Scalar)))
 }
 
 func b2i(b bool) int {

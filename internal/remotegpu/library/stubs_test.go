@@ -25,6 +25,8 @@ func stubs(l *Library) string {
 			param, arg := fmt.Sprint("word a", i), fmt.Sprint("a", i)
 			if p.Kind == Double {
 				param, arg = "double "+arg, "bits("+arg+")"
+			} else if p.Kind == Float {
+				param, arg = "float "+arg, "float_bits("+arg+")"
 			}
 			params, args = append(params, param), append(args, arg)
 		}

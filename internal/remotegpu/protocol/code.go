@@ -107,10 +107,10 @@ func (c *coder) text(v *string, limit int) {
 	}
 }
 
-func (c *coder) name(v *[16]byte) {
+func (c *coder) array(v []byte) {
 	if c.in == nil {
-		c.out = c.out.Bytes(v[:])
-	} else if copy(v[:], c.in.Bytes(len(v))) != len(v) {
+		c.out = c.out.Bytes(v)
+	} else if copy(v, c.in.Bytes(len(v))) != len(v) {
 		c.in.Fail()
 	}
 }
@@ -141,11 +141,11 @@ func (m *Hello) code(c *coder) {
 func (m *Admission) code(c *coder) { c.text(&m.Refusal, maxText); c.bytes(&m.Status, maxMessage) }
 
 func (m *Welcome) code(c *coder) {
-	c.name(&m.Worker)
+	c.array(m.Worker[:])
 	list(c, &m.Devices, MaxDevices, func(d *Device) {
 		c.counts(&d.Ordinal, &d.Multiprocessors, &d.Version)
 		c.text(&d.Name, 256)
-		c.name(&d.UUID)
+		c.array(d.UUID[:])
 		list(c, &d.Attributes, 1024, c.signed)
 	})
 }
@@ -224,7 +224,7 @@ func (m *NewStream) code(c *coder) { c.words(&m.ID); c.counts(&m.Device); c.flag
 func (m *NewEvent) code(c *coder)  { c.words(&m.ID); c.counts(&m.Device); c.flag(&m.Timing) }
 func (m *Elapsed) code(c *coder)   { c.words(&m.From, &m.To) }
 func (m *Destroy) code(c *coder)   { c.words(&m.ID) }
-func (m *Load) code(c *coder)      { c.words(&m.ID); c.counts(&m.Device) }
+func (m *Load) code(c *coder)      { c.words(&m.ID); c.counts(&m.Device); c.array(m.Hash[:]) }
 func (m *Function) code(c *coder)  { c.words(&m.ID, &m.Module); c.text(&m.Name, MaxName) }
 func (m *Global) code(c *coder)    { c.words(&m.Module); c.text(&m.Name, MaxName) }
 func (m *Attribute) code(c *coder) {
@@ -234,7 +234,7 @@ func (m *Attribute) code(c *coder) {
 	c.flag(&m.Set)
 }
 func (m *Occupancy) code(c *coder) { c.words(&m.Function); c.counts(&m.Threads, &m.SharedBytes) }
-func (m *Join) code(c *coder)      { c.words(&m.ID); c.name(&m.Name) }
+func (m *Join) code(c *coder)      { c.words(&m.ID); c.array(m.Name[:]) }
 func (m *Cancel) code(c *coder)    { c.words(&m.Group) }
 func (m *Release) code(c *coder)   { c.words(&m.Stream) }
 func (m *Copy) code(c *coder) {

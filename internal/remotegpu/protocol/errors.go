@@ -19,6 +19,7 @@ const (
 	Unavailable   = 46 // the server refuses, cannot be reached, or is lost
 	InvalidDevice = 101
 	InvalidImage  = 200
+	NotCached     = 301
 	InvalidHandle = 400
 	NotReady      = 600
 	LaunchFailed  = 719

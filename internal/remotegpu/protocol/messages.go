@@ -148,9 +148,11 @@ type (
 
 	// Image is the next piece, as payload, of what the next Load loads.
 	Image struct{}
-	Load  struct {
+	// Load with no Image before it takes the one with that SHA-256 from the server's cache, or is refused with NotCached.
+	Load struct {
 		ID     ID
 		Device int
+		Hash   [32]byte
 	}
 	// Function is answered with the offset and the size of each parameter.
 	Function struct {

@@ -149,7 +149,7 @@ func badCalls(room driver.Ptr) map[string][]protocol.Message {
 			&protocol.Mirror{ID: aStream},
 		},
 		"takes 8 bytes":    {&protocol.Launch{Stream: aStream, Function: aKernel}, &protocol.Launch{Stream: aStream, Function: aKernel, Params: make([]byte, 24)}},
-		"cut short":        {&protocol.Load{ID: unusedID}},
+		"that hash":        {&protocol.Load{ID: unusedID}},
 		"no member 1":      {strayMember},
 		"no pass makes":    {strayType},
 		"past the buffers": {copyWithin(whole, roomBytes-7, 8), copyWithin(whole, 1<<60, 1<<60), strayMove},

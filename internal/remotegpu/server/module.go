@@ -57,7 +57,11 @@ func (c *client) extendImage() error {
 
 func (c *client) load(m *protocol.Load) error {
 	image := c.image
-	c.image = nil
+	if c.image = nil; image != nil {
+		c.worker.modules.put(m.Hash, image)
+	} else if image = c.worker.modules.get(m.Hash); image == nil {
+		return protocol.Errorf(protocol.NotCached, "the server has no module with that hash")
+	}
 	return c.add(m.ID, func() (object, error) {
 		d, err := c.worker.device(m.Device)
 		if err != nil {

@@ -17,9 +17,10 @@ import (
 )
 
 // A worker reads its orders from its standard input. On the socket controlFD it is sent clients, as one byte and a
-// descriptor each, and writes reports.
+// descriptor each, and writes reports. cacheFD is the file of the moduleCache.
 const (
 	controlFD    = 3
+	cacheFD      = 4
 	reportPeriod = 250 * time.Millisecond
 	// frozenAfter is how long a worker may send no report. Its clients may have no timeout, and it would keep its place.
 	frozenAfter = 10 * time.Minute
@@ -63,7 +64,7 @@ func (s *Server) start(hello *protocol.Hello) (*process, error) {
 	}
 	text, _ := json.Marshal(orders{protocol.WorkerSecret(s.key, hello.Job), s.config.TLS, s.config.Quota, s.config.Libraries})
 	command := exec.Command(s.config.Worker[0], s.config.Worker[1:]...)
-	command.Stdin, command.Stderr, command.ExtraFiles = strings.NewReader(string(text)), os.Stderr, []*os.File{theirs}
+	command.Stdin, command.Stderr, command.ExtraFiles = strings.NewReader(string(text)), os.Stderr, []*os.File{theirs, s.modules}
 	command.Env = slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "TUTTI_GPU") })
 	if err := command.Start(); err != nil {
 		return nil, errors.Join(err, control.Close())

@@ -10,6 +10,7 @@ import (
 	"io"
 	"log/slog"
 	"net"
+	"os"
 	"sync"
 	"time"
 
@@ -38,6 +39,7 @@ type Server struct {
 	config   Config
 	key      *handshake.Key
 	listener *handshake.Listener
+	modules  *os.File // of the workers' cache
 	running  sync.WaitGroup
 
 	mu     sync.Mutex
@@ -55,6 +57,10 @@ func Serve(listener net.Listener, config Config) (*Server, error) {
 		return nil, err
 	}
 	s := &Server{config: config, key: key, jobs: map[string]*process{}, ending: map[*process]bool{}}
+	if s.modules, err = createCacheFile(); err != nil {
+		config.Log.Warn("modules will not be cached; name a folder that can be written to in TMPDIR", "why", err)
+		s.modules, _ = os.Open(os.DevNull) // so that no other file gets its number in a worker
+	}
 	s.listener = handshake.NewListener(listener, key, func(v *handshake.Incoming) {
 		defer v.Socket.Close()
 		if err := s.accept(v); err != nil {
@@ -75,6 +81,7 @@ func (s *Server) Close() {
 	s.mu.Unlock()
 	s.listener.Wait()
 	s.running.Wait()
+	s.modules.Close()
 }
 
 func (s *Server) accept(v *handshake.Incoming) error {

@@ -25,6 +25,7 @@ type worker struct {
 	quota     int
 	output    *output
 	addresses clientAddresses
+	modules   moduleCache
 	loader    libhost.Loader
 	welcome   func() (*protocol.Welcome, error)
 	devices   [protocol.MaxDevices]func() (*device, error)
@@ -67,7 +68,7 @@ func Work(host driver.Host) error {
 	}
 	w := newWorker(host, o.Quota)
 	w.addresses.takeUp()
-	w.loader.Places = o.Libraries
+	w.loader.Places, w.modules.file = o.Libraries, os.NewFile(cacheFD, "modules")
 	if w.output, err = captureOutput(); err != nil {
 		return fmt.Errorf("capturing what kernels print: %w", err)
 	}
