@@ -515,9 +515,7 @@ def time_model(name: str, relay: Relay, runners: list[Runner]) -> None:
             times += r.ask("seconds", 8)[1:]
     medians = [statistics.median(times) for times in steps]
     for way, start, step in zip(("1 ms added", "loopback", "local"), first, medians, strict=True):
-        print(
-            f"{name}, {way}: first step after {start:.1f} s, then {1e3 * step:.1f} ms, {step / medians[-1]:.3f} of local"
-        )
+        print(f"{name}, {way}: first step {start:.1f} s, then {1e3 * step:.1f} ms ({step / medians[-1]:.3f})")
     delay, relay.delay = relay.delay, 0.3
     trips, relay.delay = (runners[0].ask("seconds")[0] - medians[0]) / relay.delay, delay
     print(f"{name}: a step waits {runners[-1].ask('waits')[0]} times, and takes {trips:.1f} round trips", flush=True)
@@ -540,13 +538,9 @@ def measure(names: list[str], seconds: float) -> None:
         silent = runners[names[0]][0].ask("failure")[0]
         server.kill()
         killed = runners[names[0]][1].ask("failure")[0]
-        print(
-            f"with TUTTI_TIMEOUT=5s, a silent server is an exception after {silent:.2f} s, a killed one after {killed:.2f} s"
-        )
+        print(f"TUTTI_TIMEOUT=5s: an exception {silent:.2f} s after silence, {killed:.2f} s after a kill")
     tutti, nccl, alone = play("collective", launcher_of("collective", address), seconds)
-    print(
-        f'1 MiB between two kernels, 2 ranks: {tutti:.0f} µs with "tutti", {nccl:.0f} with "nccl", of which {alone:.0f} are theirs'
-    )
+    print(f"1 MiB between two kernels: tutti {tutti:.0f} µs, nccl {nccl:.0f} µs, the kernels alone {alone:.0f} µs")
 
 
 if __name__ == "__main__":
