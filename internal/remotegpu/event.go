@@ -10,7 +10,8 @@ import (
 // An event is reached when the fence after its latest Record is answered.
 type event struct {
 	device *Device
-	fence  *call // nil before the first Record
+	timing bool
+	fence  *call // nil if there is nothing to wait for
 }
 
 // NewEvent makes an event. Only one with timing can be given to Elapsed.
@@ -21,7 +22,7 @@ func (d *Device) NewEvent(timing bool) (e driver.Event, err error) {
 			return protocol.ErrEvents
 		}
 		id := c.newID()
-		c.events[id], e = &event{device: d}, driver.Event(id)
+		c.events[id], e = &event{device: d, timing: timing}, driver.Event(id)
 		c.conn.Add(0, &protocol.NewEvent{ID: id, Device: d.physical, Timing: timing}, nil)
 		return nil
 	})
@@ -56,7 +57,12 @@ func (d *Device) Record(handle driver.Event, on driver.Stream) error {
 		} else if e.device != s.device {
 			return protocol.Errorf(protocol.InvalidHandle, "the event and the stream are on different GPUs")
 		}
-		s.add(&protocol.Record{Stream: s.id, Event: protocol.ID(handle)})
+		if m := (&protocol.Record{Stream: s.id, Event: protocol.ID(handle)}); e.timing {
+			s.add(m)
+		} else if s.passed < s.queued { // it is no work, so the fence before it serves
+			s.filled += protocol.Weight(m)
+			d.c.conn.Add(0, m, nil)
+		}
 		e.fence = s.end()
 		return nil
 	})

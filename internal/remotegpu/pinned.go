@@ -73,8 +73,8 @@ func (d *Device) uploadPinned(on driver.Stream, dst driver.Ptr, src []byte, done
 	return err
 }
 
-// Flags takes words of pinned memory, or else only writes, to GPU memory. It sends the batch at once: each call of
-// tutti ends with it, and is then most often waited for.
+// Flags takes words of pinned memory, or else only writes, to GPU memory. Each call of tutti ends with it, and is
+// then often waited for.
 func (d *Device) Flags(on driver.Stream, ops []driver.FlagOp) error {
 	var words []*atomic.Uint64
 	var uses []func()
@@ -118,8 +118,7 @@ func (d *Device) Flags(on driver.Stream, ops []driver.FlagOp) error {
 		done()
 		return err
 	}
-	d.c.conn.Expect(pollTime)
-	d.c.conn.Flush()
+	d.c.conn.Hurry(pollTime)
 	return nil
 }
 

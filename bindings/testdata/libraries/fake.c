@@ -130,7 +130,9 @@ cudnnStatus_t cudnnSetRNNDescriptor_v8(cudnnRNNDescriptor_t r, cudnnRNNAlgo_t a,
 
 cudnnStatus_t cudnnGetRNNWeightParams(cudnnHandle_t h, cudnnRNNDescriptor_t r, int32_t layer, size_t bytes, const void *weights, int32_t part,
 				      cudnnTensorDescriptor_t matrix, void **matrix_at, cudnnTensorDescriptor_t bias, void **bias_at) {
-	return matrix->elements = (int)(100 * r->dropout->share), *matrix_at = (float *)weights + part, *bias_at = NULL, 0;
+	if (!bias != !bias_at) return CUDNN_STATUS_BAD_PARAM;
+	if (bias_at) *bias_at = NULL;
+	return matrix->elements = (int)(100 * r->dropout->share), *matrix_at = (float *)weights + part, 0;
 }
 
 /* It has the most arguments, and a double among them. */

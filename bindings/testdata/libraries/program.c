@@ -216,6 +216,7 @@ static void recurrent(void) {
 		OK(cudnnGetTensorNdDescriptor(bias, 3, &type, &n, sizes, strides));
 		IS(0, n);
 	}
+	OK(cudnnGetRNNWeightParams(h, rnn, 0, 16, states, 0, matrix, &matrix_at, NULL, NULL));
 	IS(1, at(states));
 }
 

@@ -179,7 +179,7 @@ func (r *run) call(c library.Call, subject uintptr) (reply library.Reply, err er
 		case p.Kind == library.Double, p.Kind == library.Float: // a float lies in the low half of its register
 			doubles = append(doubles, math.Float64frombits(a.Word))
 			continue
-		case p.Kind == library.Out && (a.Word != 0 || p.Count == 0): // a count is needed even if the program wants none
+		case p.Kind == library.Out && (a.Word != 0 || isCount(c, i)): // which is needed even if the program wants none
 			if reply.Out == nil {
 				reply.Out = make([][]byte, len(c.Args))
 			}
@@ -242,6 +242,16 @@ func (r *run) value(p library.Param, a library.Arg) (uintptr, error) {
 		return address(data[:1]), nil
 	}
 	return uintptr(a.Word), nil
+}
+
+// isCount reports whether an argument is told how much of another was written.
+func isCount(c library.Call, arg int) bool {
+	for i := range c.Args {
+		if p, _, _ := c.Param(i); p.Filled == arg && arg != 0 {
+			return true
+		}
+	}
+	return false
 }
 
 // eachFilled calls fn for each array that comes with a count of what was written.

@@ -132,6 +132,16 @@ func (c *Conn) Pace() {
 	}
 }
 
+// Hurry is Expect and Flush for a call that may not be waited for. During a burst it most likely is not.
+func (c *Conn) Hurry(d time.Duration) {
+	if c.socket.expect(d); c.paced.Load() < burst || !polling {
+		c.paced.Add(1)
+		c.Flush()
+	} else {
+		c.Pace()
+	}
+}
+
 // burst is how many calls with no wait among them show a program that runs ahead of the GPU. Its thread is then
 // what limits it, and should neither write nor wake another.
 const burst = 64

@@ -95,7 +95,7 @@ func (v *rawClient) leave() {
 	}
 	d, _ := v.worker.device(0)
 	staged := len(v.worker.staging)
-	if blocks, handles := v.host.Fake.Blocks()-1-staged, v.host.Handles()-1-len(d.spare); blocks != 0 || handles != 0 || d.Err() != nil {
+	if blocks, handles := v.host.Fake.Blocks()-1-staged, v.host.Handles()-1-len(d.spare)-len(d.spareTimed); blocks != 0 || handles != 0 || d.Err() != nil {
 		v.Errorf("%d blocks and %d handles are left, and the GPU's fault is %v", blocks, handles, d.Err())
 	}
 	if r := v.worker.report(); r.Memory != 0 || len(v.worker.groups) != 0 {

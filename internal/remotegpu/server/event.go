@@ -3,7 +3,6 @@ package server
 import (
 	"math"
 
-	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/remotegpu/protocol"
 )
 
@@ -14,11 +13,10 @@ type event struct {
 	latest *mark // nil before the first Record
 }
 
-// A mark is one Record of an event. Its stream may give it to the GPU long after a later Record has come, so it has an
-// event of the driver to itself for as long as a call refers to it. The client's lock guards it.
+// A mark is one Record of an event. Its stream may come to it long after a later Record has arrived, so it lasts for as
+// long as a call refers to it. The client's lock guards it.
 type mark struct {
-	device   *device
-	handle   driver.Event
+	at       *point // nil after a fault
 	users    int
 	recorded bool
 	waiting  []func() // for it to be recorded
@@ -55,27 +53,8 @@ func (c *client) drop(k *mark) {
 	last := k.users == 0
 	c.mu.Unlock()
 	if last {
-		_ = k.device.CloseEvent(k.handle) // it fails only after a fault, which other calls report
+		k.at.drop()
 	}
-}
-
-// nextMark returns the mark for a Record, as used by that call: the latest again, if only the event refers to it.
-func (e *event) nextMark() (*mark, error) {
-	e.client.mu.Lock()
-	reused := e.latest != nil && e.latest.users == 1
-	if reused {
-		e.latest.users, e.latest.recorded = 2, false
-	}
-	e.client.mu.Unlock()
-	if !reused {
-		handle, err := e.device.NewEvent(e.timing)
-		if err != nil {
-			return nil, e.device.failed(err)
-		}
-		e.dropLatest()
-		e.latest = &mark{device: e.device, handle: handle, users: 2}
-	}
-	return e.latest, nil
 }
 
 func (c *client) streamAndEvent(streamID, eventID protocol.ID) (*stream, *event, error) {
@@ -94,16 +73,19 @@ func (c *client) record(m *protocol.Record) error {
 	} else if e.device != s.device {
 		return protocol.Errorf(protocol.InvalidHandle, "the event and the stream are on different GPUs")
 	}
-	k, err := e.nextMark()
-	if err != nil {
-		return err
-	}
+	k := &mark{users: 2} // the event and this call
+	e.dropLatest()
+	e.latest = k
 	s.submit(0, func() {
-		s.catchUp()
-		s.check(s.device.Record(k.handle, s.handle))
+		end := s.end
+		if e.timing {
+			end = s.timedEnd
+		}
+		at, err := end()
+		s.check(err)
 		c.mu.Lock()
 		waiting := k.waiting
-		k.recorded, k.waiting = true, nil
+		k.at, k.recorded, k.waiting = at, true, nil
 		c.mu.Unlock()
 		c.drop(k)
 		for _, follow := range waiting {
@@ -123,8 +105,10 @@ func (c *client) wait(m *protocol.Wait) error {
 	k.users++
 	c.mu.Unlock()
 	follow := func() {
-		s.catchUp()
-		s.check(s.device.WaitEvent(s.handle, k.handle))
+		if k.at != nil && k.at != s.last {
+			s.catchUp()
+			s.check(s.follow(k.at))
+		}
 		c.drop(k)
 		s.resume()
 	}
@@ -154,12 +138,12 @@ func (c *client) elapsed(m *protocol.Elapsed) ([]uint64, error) {
 		}
 	}
 	c.mu.Lock()
-	recorded := marks[0].recorded && marks[1].recorded
+	recorded := marks[0].at != nil && marks[1].at != nil
 	c.mu.Unlock()
 	if !recorded {
 		return nil, protocol.Errorf(protocol.NotReady, "an event has not been reached")
 	}
-	d := marks[0].device
-	ms, err := d.Elapsed(marks[0].handle, marks[1].handle)
+	d := marks[0].at.on.device
+	ms, err := d.Elapsed(marks[0].at.event, marks[1].at.event)
 	return []uint64{uint64(math.Float32bits(ms))}, d.failed(err)
 }

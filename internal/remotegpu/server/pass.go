@@ -61,7 +61,7 @@ func (s *stream) pass(participants []participant) error {
 		err = s.batch.End()
 	}
 	s.client.worker.passes.Add(1)
-	done, fault := s.newPoint() // even after an error, some kernels may be queued
+	done, fault := s.newPoint(false) // even after an error, some kernels may be queued
 	if fault != nil {
 		return fault
 	}

@@ -13,18 +13,21 @@ import (
 type point struct {
 	on      *stream
 	event   driver.Event
+	spare   chan driver.Event // where that goes afterwards
 	users   atomic.Int32
 	reached atomic.Bool
 	watched sync.Mutex // by whoever waits in the driver
 }
 
 // newPoint records the end of what the GPU's stream has been given. The caller is its first user.
-func (s *stream) newPoint() (p *point, err error) {
-	p = &point{on: s}
+func (s *stream) newPoint(timing bool) (p *point, err error) {
+	if p = (&point{on: s, spare: s.device.spare}); timing {
+		p.spare = s.device.spareTimed
+	}
 	select {
-	case p.event = <-s.device.spare:
+	case p.event = <-p.spare:
 	default:
-		if p.event, err = s.device.NewEvent(false); err != nil {
+		if p.event, err = s.device.NewEvent(timing); err != nil {
 			return nil, err
 		}
 	}
@@ -44,7 +47,7 @@ func (p *point) use() *point {
 func (p *point) drop() {
 	if p != nil && p.users.Add(-1) == 0 {
 		select {
-		case p.on.device.spare <- p.event:
+		case p.spare <- p.event:
 		default:
 			_ = p.on.device.CloseEvent(p.event) // it fails only after a fault, which other calls report
 		}
@@ -70,11 +73,17 @@ func (p *point) await() error {
 // end returns the end of the stream's work so far, for the caller to drop. It is for a running call.
 func (s *stream) end() (_ *point, err error) {
 	if s.last == nil {
-		if s.last, err = s.newPoint(); err != nil {
+		if s.last, err = s.newPoint(false); err != nil {
 			return nil, err
 		}
 	}
 	return s.last.use(), nil
+}
+
+// timedEnd is end for a point that has the GPU's time.
+func (s *stream) timedEnd() (*point, error) {
+	s.catchUp()
+	return s.newPoint(true)
 }
 
 // follow has the GPU's stream wait for a point.

@@ -44,10 +44,10 @@ type worker struct {
 // A device is a GPU that the job has used.
 type device struct {
 	driver.Runtime
-	ordinal   int
-	kernels   *kernels.Set
-	abortFlag kernels.AbortFlag // never set: a meeting that is cancelled is not launched
-	spare     chan driver.Event // for points
+	ordinal           int
+	kernels           *kernels.Set
+	abortFlag         kernels.AbortFlag // never set: a meeting that is cancelled is not launched
+	spare, spareTimed chan driver.Event // for points
 
 	libraries libhost.Device
 }
@@ -114,7 +114,7 @@ func (w *worker) device(ordinal int) (*device, error) {
 }
 
 func openDevice(host driver.Host, loader *libhost.Loader, ordinal int) (_ *device, err error) {
-	d := &device{ordinal: ordinal, abortFlag: kernels.AbortFlag{Key: 1}, spare: make(chan driver.Event, 256)}
+	d := &device{ordinal: ordinal, abortFlag: kernels.AbortFlag{Key: 1}, spare: make(chan driver.Event, 256), spareTimed: make(chan driver.Event, 256)}
 	d.libraries.Loader, d.libraries.Enter = loader, d.enter
 	if d.Runtime, err = host.Open(ordinal); err != nil {
 		return nil, err
