@@ -32,6 +32,12 @@ int forward(const char *function, const runtime_call *call);
 /* Makes a call that package library describes. With no statuses, the function returns a number, or 0 if it fails. */
 word call_library(const char *function, const statuses *own, const word *arguments);
 
+/* The same for a call that need only be noted. The place for a new descriptor is the first argument, and an attribute
+ * and its size are the third and fourth. */
+typedef struct { word words[5]; } few_words;
+enum noted { PLAIN, CREATES, SETS_ATTRIBUTE };
+int note_call(const char *function, const statuses *own, enum noted kind, few_words arguments);
+
 #pragma GCC visibility pop
 
 #define FAIL(...) fail(__func__, __VA_ARGS__)
@@ -55,9 +61,10 @@ static inline word float_bits(float value) {
 	return w;
 }
 
-/* For a file that defines its statuses as own. The .def files, which are generated, use the first two. A function that
+/* For a file that defines its statuses as own. The .def files, which are generated, use the first three. A function that
  * is refused exists because programs bind it, and looks at no argument. */
 #define FUNCTION(name, parameters, ...) int name parameters { return (int)call_library(#name, &own, (word[]){__VA_ARGS__}); }
+#define NOTED(kind, name, parameters, ...) int name parameters { return note_call(#name, &own, kind, (few_words){{__VA_ARGS__}}); }
 #define VALUE(name) size_t name(void) { return call_library(#name, NULL, NULL); }
 #define REFUSED(name) int name(void) { return FAIL(own.unsupported, "a remote GPU does not support %s", WHAT); }
 

@@ -180,7 +180,10 @@ var calls = map[string]call{
 	"LaunchFunction": onFunction(0, func(t *Thread, k *kernel, w *Words) error {
 		return t.launchFunction(k, w[1], w[2], list[byte](w[15], int(w[16])), w.shape())
 	}),
-	"Library": func(t *Thread, w *Words) error { return t.callLibrary(at[outcome](w[0]), w.text(1), w[2]) },
+	"Library": func(t *Thread, w *Words) error {
+		t.replay(at[journal](w[3]))
+		return t.callLibrary(at[outcome](w[0]), findLibraryFunction(w[1]), w[2])
+	},
 
 	// For libnccl.
 	"Place":       answer(func(t *Thread, w *Words) (place, error) { return t.place(w[1], w.int(2), w[3]) }),

@@ -18,7 +18,8 @@ type descriptor struct {
 	stream uintptr        // of a handle
 
 	kept     bool
-	captured bool // a graph may hold it
+	failure  error // of a call that was only noted
+	captured bool  // a graph may hold it
 	contents *sibling
 	spares   []*descriptor // made for its contents' answers, and destroyed with it
 }
@@ -41,6 +42,11 @@ func (r *request) create(f *library.Function) error {
 		return err
 	}
 	o := &descriptor{kind: f.Params[subject].Type}
+	if r.noted {
+		o.id, o.calls = r.words[subject], append(make([]library.Call, 0, 6), c)
+		state.descriptors[o.id] = o
+		return nil
+	}
 	o.id = state.descriptors.add(o)
 	switch {
 	case o.kind.Kept != nil && o.kind.Kept(c):
@@ -113,7 +119,9 @@ func (r *request) apply(f *library.Function, o *descriptor) (reply library.Reply
 // set adds a call, in place of the one that it overrides.
 func (o *descriptor) set(c library.Call) {
 	for i := range c.Args { // another descriptor is taken as it is now
-		c.Args[i].Calls = slices.Clone(c.Args[i].Calls)
+		if calls := c.Args[i].Calls; calls != nil {
+			c.Args[i].Calls = slices.Clone(calls)
+		}
 	}
 	o.calls = append(slices.DeleteFunc(o.calls, func(old library.Call) bool {
 		return old.Function == c.Function && (c.Function.Role != library.SetAttribute || old.Args[1].Word == c.Args[1].Word)

@@ -7,6 +7,8 @@ import (
 	"errors"
 	"runtime"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/tutti/tutti/internal/remotegpu/library"
 )
 
@@ -21,9 +23,18 @@ type status struct{ library.Reply }
 
 func (s status) Error() string { return s.Failure }
 
+// findLibraryFunction returns the function whose name lies at an address, where it stays, or nil.
+func findLibraryFunction(name uintptr) *library.Function {
+	f := state.libraryFunctions[name]
+	if f == nil {
+		f = library.Find(unix.BytePtrToString(at[byte](name)))
+		state.libraryFunctions[name] = f
+	}
+	return f
+}
+
 // callLibrary makes a program's call of one of NVIDIA's libraries. Its error is a failure of tutti's.
-func (t *Thread) callLibrary(out *outcome, name string, args uintptr) error {
-	f := library.Find(name)
+func (t *Thread) callLibrary(out *outcome, f *library.Function, args uintptr) error {
 	if f == nil {
 		return notSupported.errorf("libtutti-core.so does not know the function; keep the libraries of one build together")
 	}

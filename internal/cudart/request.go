@@ -14,6 +14,7 @@ import (
 type request struct {
 	thread *Thread
 	words  []uintptr
+	noted  bool // it comes from a journal
 
 	on     *device
 	stream uintptr
@@ -73,6 +74,8 @@ func (r *request) readArg(f *library.Function, p library.Param, count int, word 
 		a.Word, a.Data = 1, slices.Clone(list[byte](word, count*p.Size))
 	case p.Kind == library.Out, p.Kind == library.Tensor:
 		a.Word = 1
+	case p.Kind == library.Pointer && r.noted: // it may have been freed since; the server checks it when it is used
+		a.Word = uint64(word)
 	case p.Kind == library.Pointer, p.Kind == library.Scalar:
 		return readPointer(word, p.Kind == library.Scalar)
 	default:
@@ -86,6 +89,8 @@ func (r *request) readDescriptor(f *library.Function, p library.Param, handle ui
 	switch {
 	case err != nil:
 		return a, err
+	case o.failure != nil:
+		return a, o.failure
 	case o.kept:
 		a.Word, r.kept = uint64(o.id), append(r.kept, o)
 	case !o.kind.IsHandle():

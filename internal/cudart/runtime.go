@@ -14,6 +14,7 @@ import (
 	"sync"
 
 	"github.com/tutti/tutti/internal/remotegpu"
+	"github.com/tutti/tutti/internal/remotegpu/library"
 )
 
 // A Thread is a thread of the program, during one call.
@@ -37,9 +38,10 @@ var state = struct {
 	instances  table[*instance]
 	captures   map[*capture]bool
 
-	modules     table[*module]
-	functions   table[*kernel]
-	descriptors table[*descriptor]
+	modules          table[*module]
+	functions        table[*kernel]
+	descriptors      table[*descriptor]
+	libraryFunctions map[uintptr]*library.Function
 }{
 	devices:    map[int]*device{},
 	lastHandle: 0xff, // the default streams have small numbers
@@ -49,9 +51,10 @@ var state = struct {
 	instances:  table[*instance]{},
 	captures:   map[*capture]bool{},
 
-	modules:     table[*module]{},
-	functions:   table[*kernel]{},
-	descriptors: table[*descriptor]{},
+	modules:          table[*module]{},
+	functions:        table[*kernel]{},
+	descriptors:      table[*descriptor]{},
+	libraryFunctions: map[uintptr]*library.Function{},
 }
 
 // unlocked lets other threads make calls during fn, which may be waiting for them.

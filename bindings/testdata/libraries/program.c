@@ -60,7 +60,7 @@ static void blas(void) {
 	IS(CUBLAS_STATUS_NOT_SUPPORTED, cublasSdot(h, 2, a, 1, a, 1, c));  /* the server's library lacks it */
 	IS(CUBLAS_STATUS_NOT_SUPPORTED, cublasSaxpy(h, 2, a, a, 1, c, 1)); /* the table lacks it */
 	OK(cublasDestroy(h));
-	IS(CUBLAS_STATUS_INVALID_VALUE, cublasSetMathMode(h, mode));
+	IS(CUBLAS_STATUS_INVALID_VALUE, cublasGetMathMode(h, &mode));
 }
 
 /* A graph holds a product as it was described at the time, and an answer is asked for once. */
@@ -95,6 +95,8 @@ static void blas_lt(void) {
 	OK(cublasLtMatmulDescSetAttribute(op, CUBLASLT_MATMUL_DESC_BIAS_POINTER, &unaligned, sizeof unaligned));
 	OK(cublasLtMatmulAlgoGetHeuristic(h, op, l, l, l, l, p, 2, results, &count));
 	IS(2, results[0].workspaceSize);
+	OK(cublasLtMatmulDescSetAttribute(op, CUBLASLT_MATMUL_DESC_EMULATION_DESCRIPTOR, &op, sizeof op));
+	IS(CUBLAS_STATUS_NOT_SUPPORTED, cublasLtMatmulAlgoGetHeuristic(h, op, l, l, l, l, p, 2, results, &count));
 	OK(cublasLtMatmulDescDestroy(op));
 	OK(cudaGraphGetNodes(graph, NULL, &nodes));
 	IS(1, nodes);

@@ -8,7 +8,7 @@ var blasHandle = &Type{
 	Settings: []string{"cublasSetMathMode", "cublasSetPointerMode_v2", "cublasSetSmCountTarget"},
 }
 
-var blas = &Library{Name: "cuBLAS 13", File: "libcublas.so.13", Package: "nvidia-cublas", Needs: blasLt, Functions: blasFunctions()}
+var blas = &Library{Name: "cuBLAS 13", File: "libcublas.so.13", Package: "nvidia-cublas", Needs: blasLt, Noted: true, Functions: blasFunctions()}
 
 func blasFunctions() []*Function {
 	h := handle(blasHandle)

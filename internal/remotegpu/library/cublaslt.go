@@ -11,7 +11,7 @@ var (
 	preferenceType = &Type{Name: "cublasLtMatmulPreference_t", Destroy: "cublasLtMatmulPreferenceDestroy"}
 )
 
-var blasLt = &Library{Name: "cuBLASLt 13", File: "libcublasLt.so.13", Package: "nvidia-cublas", Functions: blasLtFunctions()}
+var blasLt = &Library{Name: "cuBLASLt 13", File: "libcublasLt.so.13", Package: "nvidia-cublas", Noted: true, Functions: blasLtFunctions()}
 
 func blasLtFunctions() []*Function {
 	const algorithmBytes, resultBytes = 64, 96

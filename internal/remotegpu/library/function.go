@@ -17,6 +17,7 @@ type Library struct {
 	Package    string   // of PyPI, which has it
 	Needs      *Library // is loaded before it
 	LastError  string   // a function (char *, size_t) that explains the thread's latest failure
+	Noted      bool     // see Function.Noted
 	Functions  []*Function
 }
 
@@ -128,6 +129,18 @@ func (c Call) Param(i int) (p Param, count int, err error) {
 		return p, 0, fmt.Errorf("argument %d has %d elements; the limit is %d", i+1, n, limit)
 	}
 	return p, int(max(n, int64(p.Fewer))) - p.Fewer, nil // the library judges a negative count
+}
+
+// Noted reports whether a stand-in only notes a call of f, which is then made before the library's next other call.
+// That is for a library which keeps no descriptors on the server, and whose setters take no more than a few numbers.
+func (f *Function) Noted() bool {
+	switch f.Role {
+	case Create, Destroy:
+		return f.Library.Noted && !f.Params[f.Subject()].Type.IsHandle()
+	case Set, SetAttribute, SetStream:
+		return f.Library.Noted
+	}
+	return false
 }
 
 // Subject returns the index of the handle or descriptor that a function makes or concerns.

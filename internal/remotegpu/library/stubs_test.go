@@ -1,6 +1,7 @@
 package library
 
 import (
+	"cmp"
 	"flag"
 	"fmt"
 	"os"
@@ -30,7 +31,11 @@ func stubs(l *Library) string {
 			}
 			params, args = append(params, param), append(args, arg)
 		}
-		text += fmt.Sprintf("FUNCTION(%s, (%s), %s)\n", f.Name, strings.Join(params, ", "), strings.Join(args, ", "))
+		macro := "FUNCTION("
+		if f.Noted() {
+			macro = "NOTED(" + cmp.Or(map[Role]string{Create: "CREATES", SetAttribute: "SETS_ATTRIBUTE"}[f.Role], "PLAIN") + ", "
+		}
+		text += fmt.Sprintf("%s%s, (%s), %s)\n", macro, f.Name, strings.Join(params, ", "), strings.Join(args, ", "))
 	}
 	return text
 }

@@ -49,6 +49,7 @@ type Conn struct {
 	end     func()
 
 	paced   atomic.Uint64 // calls of Pace since a frame was last expected
+	bursts  atomic.Bool   // there was a burst before that, so the next has probably begun
 	watched atomic.Bool   // the goroutine is polling for them, and will send the batch
 
 	Received, Sent atomic.Uint64 // bytes
@@ -87,7 +88,9 @@ func (c *Conn) Arrived() (bytes int64, known bool) { return c.socket.arrived() }
 
 // Expect says that a frame is likely to come within d; see [Socket].
 func (c *Conn) Expect(d time.Duration) {
-	c.paced.Store(0)
+	if calls := c.paced.Swap(0); calls > 0 {
+		c.bursts.Store(calls >= burst)
+	}
 	c.socket.expect(d)
 }
 
@@ -117,15 +120,14 @@ func (c *Conn) Nudge() {
 // Pace is Nudge, or Flush if the batch is large or nothing has left for a while. So a sender that outruns the network
 // waits for it, and an idle GPU does not wait for a thread to wake.
 func (c *Conn) Pace() {
-	const while = 40 * time.Microsecond // several times what a write takes
 	c.mu.Lock()
-	large, late := len(c.batch) > 64<<10, time.Since(c.flushed) > while
+	large, flushed := len(c.batch) > 64<<10, c.flushed
 	c.mu.Unlock()
-	switch calls := c.paced.Add(1); {
+	switch c.paced.Add(1); {
 	case large:
 		c.Flush()
 	case c.watched.Load():
-	case late && (calls < burst || !polling):
+	case !c.inBurst() && time.Since(flushed) > while:
 		c.Flush()
 	default:
 		c.Nudge()
@@ -134,7 +136,7 @@ func (c *Conn) Pace() {
 
 // Hurry is Expect and Flush for a call that may not be waited for. During a burst it most likely is not.
 func (c *Conn) Hurry(d time.Duration) {
-	if c.socket.expect(d); c.paced.Load() < burst || !polling {
+	if c.socket.expect(d); !c.inBurst() {
 		c.paced.Add(1)
 		c.Flush()
 	} else {
@@ -146,19 +148,25 @@ func (c *Conn) Hurry(d time.Duration) {
 // what limits it, and should neither write nor wake another.
 const burst = 64
 
-// followBurst sends calls as they come, until there is a pause or a wait.
+const while = 40 * time.Microsecond // several times what a write takes
+
+func (c *Conn) inBurst() bool {
+	calls := c.paced.Load()
+	return polling && (calls >= burst || calls > 0 && c.bursts.Load())
+}
+
+// followBurst sends calls as they come, until there is a pause or a wait. It looks only once in a while, since each look
+// takes cache lines from the program's thread.
 func (c *Conn) followBurst() {
 	const pause = time.Millisecond
 	defer c.watched.Store(false)
-	for sent := uint64(0); polling; {
-		calls := c.paced.Load()
-		if calls < burst || calls == sent {
-			return
+	for sent, quiet := uint64(0), time.Duration(0); quiet < pause && c.inBurst(); quiet += while {
+		if calls := c.paced.Load(); calls != sent {
+			c.watched.Store(true)
+			c.Flush()
+			sent, quiet = calls, 0
 		}
-		c.watched.Store(true)
-		c.Flush()
-		sent = calls
-		Poll(pause, func() bool { return c.paced.Load() != calls })
+		Poll(while, func() bool { return false })
 	}
 }
 
