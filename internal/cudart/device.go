@@ -24,6 +24,7 @@ type device struct {
 	side      *stream // for copies through the host; it never waits for another
 	leftover  *stream // only counts: the work of the streams that have been destroyed
 	streams   map[*stream]bool
+	blocking  []*stream // those that the legacy one waits for
 	perThread map[uintptr]*stream
 	link      driver.Event // with which one stream follows another
 

@@ -73,6 +73,9 @@ func (d *device) newStream(flags uint32, priority int) (*stream, error) {
 	}
 	s := &stream{device: d, handle: handle, flags: flags, priority: int32(min(max(priority, -1), 0))}
 	s.id, d.streams[s] = state.streams.add(s), true
+	if s.blocks() {
+		d.blocking = append(d.blocking, s)
+	}
 	return s, nil
 }
 
@@ -135,6 +138,7 @@ func closeStream(handle uintptr) error {
 	}
 	delete(state.streams, handle)
 	delete(d.streams, s)
+	d.blocking = slices.DeleteFunc(d.blocking, func(other *stream) bool { return other == s })
 	if !s.now().passed() {
 		if s.blocks() {
 			err = d.legacy.follow(s)
@@ -179,11 +183,9 @@ func (s *stream) gather() error {
 	if d.gpu.Publish(); s != d.legacy {
 		return nil
 	}
-	for other := range d.streams {
-		if other.blocks() {
-			if err := s.catchUp(other, &other.seenByLegacy); err != nil {
-				return err
-			}
+	for _, other := range d.blocking {
+		if err := s.catchUp(other, &other.seenByLegacy); err != nil {
+			return err
 		}
 	}
 	return nil

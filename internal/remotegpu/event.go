@@ -17,7 +17,7 @@ type event struct {
 // NewEvent makes an event. Only one with timing can be given to Elapsed.
 func (d *Device) NewEvent(timing bool) (e driver.Event, err error) {
 	c := d.c
-	err = c.batched(func() error {
+	err = c.locked(func() error { // it leaves with the next call
 		if len(c.events) >= protocol.MaxEvents {
 			return protocol.ErrEvents
 		}
@@ -38,7 +38,7 @@ func (c *Client) event(handle driver.Event) (*event, error) {
 
 // CloseEvent destroys an event. Streams that wait for it go on waiting.
 func (d *Device) CloseEvent(handle driver.Event) error {
-	return d.c.batched(func() error {
+	return d.c.locked(func() error {
 		_, err := d.c.event(handle)
 		if err == nil {
 			delete(d.c.events, protocol.ID(handle))

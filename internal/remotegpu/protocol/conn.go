@@ -136,7 +136,8 @@ func (c *Conn) Pace() {
 
 // Hurry is Expect and Flush for a call that may not be waited for. During a burst it most likely is not.
 func (c *Conn) Hurry(d time.Duration) {
-	if c.socket.expect(d); !c.inBurst() {
+	if !c.inBurst() {
+		c.socket.expect(d)
 		c.paced.Add(1)
 		c.Flush()
 	} else {
