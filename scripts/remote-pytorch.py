@@ -510,9 +510,9 @@ class Runner(subprocess.Popen[str]):
 def time_model(name: str, relay: Relay, runners: list[Runner]) -> None:
     """The runners take turns. The far one is first, and so finds no cache filled."""
     first, steps = [r.ask("seconds")[0] for r in runners], [[] for _ in runners]
-    for _ in range(6):
+    for _ in range(16):
         for r, times in zip(runners, steps, strict=True):
-            times += r.ask("seconds", 8)[1:]
+            times += r.ask("seconds", 6)[1:]
     medians = [statistics.median(times) for times in steps]
     for way, start, step in zip(("1 ms added", "loopback", "local"), first, medians, strict=True):
         print(f"{name}, {way}: first step {start:.1f} s, then {1e3 * step:.1f} ms ({step / medians[-1]:.3f})")
