@@ -11,13 +11,13 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"log/slog"
 	"os"
 	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
 
+	"github.com/tutti/tutti/internal/remotegpu/mirror"
 	"github.com/tutti/tutti/internal/remotegpu/protocol"
 )
 
@@ -35,22 +35,23 @@ type Client struct {
 	ended   chan struct{} // the receiver has returned
 	fatal   atomic.Pointer[error]
 	loading sync.Mutex
-	warned  sync.Map // the texts that have been logged
 	output  output
+	mirrors *mirror.Set
 
 	// mu is never held while the network is waited for, since the receiver needs it.
-	mu        sync.Mutex
-	lastID    protocol.ID // also of tickets
-	calls     map[uint64]*call
-	refused   error // of a call that nobody waited for
-	memory    protocol.Map
-	freeing   map[chan struct{}]bool // each is closed once its memory's Free is in the batch
-	pinned    []*pinned
-	streams   map[protocol.ID]*stream
-	events    map[protocol.ID]*event
-	modules   map[protocol.ID]*Device
-	functions map[protocol.ID]*function
-	groups    map[protocol.ID]*Group
+	mu          sync.Mutex
+	lastID      protocol.ID // also of tags
+	calls       map[uint64]*call
+	unconfirmed int   // bytes of the large uploads that may wait in the server
+	refused     error // of a call that nobody waited for
+	memory      protocol.Map
+	freeing     map[chan struct{}]bool // each is closed once its memory's Free is in the batch
+	pinned      []*pinned
+	streams     map[protocol.ID]*stream
+	events      map[protocol.ID]*event
+	modules     map[protocol.ID]*Device
+	functions   map[protocol.ID]*function
+	groups      map[protocol.ID]*Group
 }
 
 // A call waits for its answer.
@@ -79,12 +80,12 @@ func newClient(config Config, conn *protocol.Conn) *Client {
 		config: config, conn: conn, ended: make(chan struct{}), lastID: lastDefaultStream,
 		calls: map[uint64]*call{}, streams: map[protocol.ID]*stream{}, events: map[protocol.ID]*event{},
 		modules: map[protocol.ID]*Device{}, functions: map[protocol.ID]*function{}, groups: map[protocol.ID]*Group{},
-		freeing: map[chan struct{}]bool{},
+		freeing: map[chan struct{}]bool{}, mirrors: mirror.NewSet(conn),
 	}
 	c.welcome = &call{done: make(chan struct{})}
-	c.calls[protocol.WelcomeTicket] = c.welcome
+	c.calls[protocol.WelcomeTag] = c.welcome
 	go c.receive()
-	go c.beat()
+	go c.heartbeat()
 	return c
 }
 
@@ -106,13 +107,6 @@ func (c *Client) Err() error {
 
 func (c *Client) fail(err error) { c.fatal.CompareAndSwap(nil, &err) }
 
-// warn logs a text, the first time only.
-func (c *Client) warn(text string) {
-	if _, before := c.warned.LoadOrStore(text, true); !before {
-		cmp.Or(c.config.Log, slog.New(slog.NewTextHandler(os.Stderr, nil))).Warn("tutti: "+text, "server", c.config.Addr)
-	}
-}
-
 // Close hangs up. The server drops the work that is queued, and frees all that c holds.
 func (c *Client) Close() {
 	c.fail(protocol.Errorf(protocol.Unavailable, "the connection to the GPU server is closed"))
@@ -128,9 +122,9 @@ func (c *Client) newID() protocol.ID {
 
 // post adds a call that wants an answer to the batch. The client must not have been lost.
 func (c *Client) post(m protocol.Message) *call {
-	k, ticket := &call{done: make(chan struct{})}, c.newID()
-	c.calls[ticket] = k
-	c.conn.Add(ticket, m, nil)
+	k, tag := &call{done: make(chan struct{})}, c.newID()
+	c.calls[tag] = k
+	c.conn.Add(tag, m, nil)
 	return k
 }
 
@@ -184,13 +178,13 @@ func (c *Client) report() error {
 	})
 }
 
-func (c *Client) beat() {
-	tick := time.NewTicker(protocol.BeatPeriod(c.config.Timeout))
+func (c *Client) heartbeat() {
+	tick := time.NewTicker(protocol.HeartbeatPeriod(c.config.Timeout))
 	defer tick.Stop()
 	for {
 		select {
 		case <-tick.C:
-			c.conn.Add(0, &protocol.Beat{}, nil)
+			c.conn.Add(0, &protocol.Heartbeat{}, nil)
 			c.conn.Nudge()
 		case <-c.conn.Closed():
 			return
@@ -235,7 +229,7 @@ func (k *call) finish(values []uint64, err error) {
 
 func (c *Client) handle(f protocol.Frame) error {
 	switch m := f.Message.(type) {
-	case *protocol.Beat:
+	case *protocol.Heartbeat:
 	case *protocol.Welcome:
 		if c.welcome.finished() {
 			return errors.New("it sent a second welcome")
@@ -245,23 +239,22 @@ func (c *Client) handle(f protocol.Frame) error {
 			d := &Device{c: c, about: m.Devices[i%c.gpus], physical: i % c.gpus}
 			d.about.Ordinal, c.devices = i, append(c.devices, d)
 		}
-		c.answer(protocol.WelcomeTicket, &protocol.Answer{})
+		c.answer(protocol.WelcomeTag, &protocol.Answer{})
 	case *protocol.Answer:
-		c.answer(f.Ticket, m)
+		c.answer(f.Tag, m)
 	case *protocol.Data:
-		if f.Ticket == 0 {
+		if f.Tag == 0 {
 			return c.conn.SkipPayload(f.Payload)
 		}
 		c.mu.Lock()
-		k := c.calls[f.Ticket]
+		k := c.calls[f.Tag]
 		c.mu.Unlock()
 		if k == nil || k.receive == nil {
 			return errors.New("it sent data that nobody asked for")
 		}
 		return k.receive(f.Payload)
-	case *protocol.Stalled:
-		go c.warn("copies to the GPU wait behind a running kernel and fill the server's staging memory, which holds up all streams of " +
-			"this process; if that kernel waits for one of them it will never end, so queue those copies before it or after its end")
+	case *protocol.Patch:
+		return c.mirrors.Apply(m)
 	case *protocol.Printed:
 		c.output.add(m)
 	case *protocol.Late:
@@ -278,7 +271,7 @@ func (c *Client) handle(f protocol.Frame) error {
 	return nil
 }
 
-func (c *Client) answer(ticket uint64, a *protocol.Answer) {
+func (c *Client) answer(tag uint64, a *protocol.Answer) {
 	var err error
 	if a.Error.Code != 0 {
 		if err = &a.Error; a.Fatal {
@@ -287,8 +280,8 @@ func (c *Client) answer(ticket uint64, a *protocol.Answer) {
 		}
 	}
 	c.mu.Lock()
-	k := c.calls[ticket]
-	delete(c.calls, ticket)
+	k := c.calls[tag]
+	delete(c.calls, tag)
 	c.mu.Unlock()
 	if k != nil {
 		k.finish(a.Values, err)

@@ -10,18 +10,19 @@ import (
 // An event is reached when the fence after its latest Record is answered.
 type event struct {
 	device *Device
-	fence  *call // nil before the first Record
+	timing bool
+	fence  *call // nil if there is nothing to wait for
 }
 
 // NewEvent makes an event. Only one with timing can be given to Elapsed.
 func (d *Device) NewEvent(timing bool) (e driver.Event, err error) {
 	c := d.c
-	err = c.batched(func() error {
+	err = c.locked(func() error { // it leaves with the next call
 		if len(c.events) >= protocol.MaxEvents {
 			return protocol.ErrEvents
 		}
 		id := c.newID()
-		c.events[id], e = &event{device: d}, driver.Event(id)
+		c.events[id], e = &event{device: d, timing: timing}, driver.Event(id)
 		c.conn.Add(0, &protocol.NewEvent{ID: id, Device: d.physical, Timing: timing}, nil)
 		return nil
 	})
@@ -37,7 +38,7 @@ func (c *Client) event(handle driver.Event) (*event, error) {
 
 // CloseEvent destroys an event. Streams that wait for it go on waiting.
 func (d *Device) CloseEvent(handle driver.Event) error {
-	return d.c.batched(func() error {
+	return d.c.locked(func() error {
 		_, err := d.c.event(handle)
 		if err == nil {
 			delete(d.c.events, protocol.ID(handle))
@@ -56,7 +57,12 @@ func (d *Device) Record(handle driver.Event, on driver.Stream) error {
 		} else if e.device != s.device {
 			return protocol.Errorf(protocol.InvalidHandle, "the event and the stream are on different GPUs")
 		}
-		s.add(&protocol.Record{Stream: s.id, Event: protocol.ID(handle)})
+		if m := (&protocol.Record{Stream: s.id, Event: protocol.ID(handle)}); e.timing {
+			s.add(m)
+		} else if s.passed < s.queued { // it is no work, so the fence before it serves
+			s.filled += protocol.Weight(m)
+			d.c.conn.Add(0, m, nil)
+		}
 		e.fence = s.end()
 		return nil
 	})
@@ -68,7 +74,6 @@ func (d *Device) WaitEvent(on driver.Stream, handle driver.Event) error {
 		e, err := d.c.event(handle)
 		if err == nil && e.fence != nil && !e.fence.finished() {
 			s.add(&protocol.Wait{Stream: s.id, Event: protocol.ID(handle)})
-			s.holds = s.queued
 		}
 		return err
 	})

@@ -1,6 +1,7 @@
 package library
 
 import (
+	"cmp"
 	"flag"
 	"fmt"
 	"os"
@@ -25,10 +26,16 @@ func stubs(l *Library) string {
 			param, arg := fmt.Sprint("word a", i), fmt.Sprint("a", i)
 			if p.Kind == Double {
 				param, arg = "double "+arg, "bits("+arg+")"
+			} else if p.Kind == Float {
+				param, arg = "float "+arg, "float_bits("+arg+")"
 			}
 			params, args = append(params, param), append(args, arg)
 		}
-		text += fmt.Sprintf("FUNCTION(%s, (%s), %s)\n", f.Name, strings.Join(params, ", "), strings.Join(args, ", "))
+		macro := "FUNCTION("
+		if f.Noted() {
+			macro = "NOTED(" + cmp.Or(map[Role]string{Create: "CREATES", SetAttribute: "SETS_ATTRIBUTE"}[f.Role], "PLAIN") + ", "
+		}
+		text += fmt.Sprintf("%s%s, (%s), %s)\n", macro, f.Name, strings.Join(params, ", "), strings.Join(args, ", "))
 	}
 	return text
 }

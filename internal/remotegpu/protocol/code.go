@@ -14,11 +14,11 @@ type Message interface{ code(c *coder) }
 
 // Kinds has an empty message of each kind, at the index that stands for it on the wire.
 var Kinds = []Message{
-	&Hello{}, &Verdict{}, &Welcome{}, &Answer{}, &Data{}, &Late{}, &Cancelled{}, &Beat{},
+	&Hello{}, &Admission{}, &Welcome{}, &Answer{}, &Data{}, &Late{}, &Cancelled{}, &Heartbeat{},
 	&Alloc{}, &Free{}, &Memory{}, &Reach{}, &NewStream{}, &NewEvent{}, &Elapsed{}, &Destroy{},
 	&Image{}, &Load{}, &Function{}, &Global{}, &Attribute{}, &Occupancy{}, &Join{}, &Cancel{}, &Release{},
 	&Launch{}, &Copy{}, &Fill{}, &Upload{}, &Download{}, &Record{}, &Wait{}, &Fence{}, &Meet{},
-	&Stalled{}, &Library{}, &Printed{},
+	&Library{}, &Printed{}, &Reserve{}, &Mirror{}, &Patch{},
 }
 
 var kindOf = func() map[reflect.Type]int {
@@ -29,22 +29,22 @@ var kindOf = func() map[reflect.Type]int {
 	return kinds
 }()
 
-// Append appends a message and its ticket to b.
-func Append(b []byte, ticket uint64, m Message) []byte {
-	c := coder{out: wire.Message(b).Int(kindOf[reflect.TypeOf(m)]).Uint64(ticket)}
+// Append appends a message and its tag to b.
+func Append(b []byte, tag uint64, m Message) []byte {
+	c := coder{out: wire.Message(b).Int(kindOf[reflect.TypeOf(m)]).Uint64(tag)}
 	m.code(&c)
 	return c.out
 }
 
 // Parse is the inverse of Append. The message does not point into b.
-func Parse(b []byte) (ticket uint64, m Message, err error) {
+func Parse(b []byte) (tag uint64, m Message, err error) {
 	c := coder{in: wire.NewReader(b)}
 	m = reflect.New(reflect.TypeOf(Kinds[c.in.Int(len(Kinds)-1)]).Elem()).Interface().(Message)
-	ticket = c.in.Uint64()
+	tag = c.in.Uint64()
 	if m.code(&c); c.in.End() != nil {
 		return 0, nil, fmt.Errorf("%w: %T", c.in.Err(), m)
 	}
-	return ticket, m, nil
+	return tag, m, nil
 }
 
 // A coder writes fields, or reads them if it has a reader, so that each layout is written down once.
@@ -107,10 +107,10 @@ func (c *coder) text(v *string, limit int) {
 	}
 }
 
-func (c *coder) name(v *[16]byte) {
+func (c *coder) array(v []byte) {
 	if c.in == nil {
-		c.out = c.out.Bytes(v[:])
-	} else if copy(v[:], c.in.Bytes(len(v))) != len(v) {
+		c.out = c.out.Bytes(v)
+	} else if copy(v, c.in.Bytes(len(v))) != len(v) {
 		c.in.Fail()
 	}
 }
@@ -138,14 +138,14 @@ func (m *Hello) code(c *coder) {
 	c.text(&m.Program, 255)
 }
 
-func (m *Verdict) code(c *coder) { c.text(&m.Refusal, maxText); c.bytes(&m.Status, maxMessage) }
+func (m *Admission) code(c *coder) { c.text(&m.Refusal, maxText); c.bytes(&m.Status, maxMessage) }
 
 func (m *Welcome) code(c *coder) {
-	c.name(&m.Worker)
+	c.array(m.Worker[:])
 	list(c, &m.Devices, MaxDevices, func(d *Device) {
 		c.counts(&d.Ordinal, &d.Multiprocessors, &d.Version)
 		c.text(&d.Name, 256)
-		c.name(&d.UUID)
+		c.array(d.UUID[:])
 		list(c, &d.Attributes, 1024, c.signed)
 	})
 }
@@ -200,13 +200,23 @@ func (m *Meet) code(c *coder) {
 	})
 }
 
+func (m *Patch) code(c *coder) {
+	list(c, &m.Runs, MaxRuns, func(r *Run) {
+		c.words(&r.Mirror)
+		c.sizes(&r.At)
+		c.bytes(&r.Words, 8*MaxRun)
+		c.bytes(&r.Changed, MaxRun)
+	})
+}
+
 func (*Data) code(*coder)          {}
-func (*Beat) code(*coder)          {}
+func (*Heartbeat) code(*coder)     {}
 func (*Image) code(*coder)         {}
-func (*Stalled) code(*coder)       {}
 func (m *Late) code(c *coder)      { c.words(&m.Group); c.memberSets(&m.Members) }
 func (m *Printed) code(c *coder)   { c.flag(&m.Error); c.bytes(&m.Text, MaxPayload) }
 func (m *Alloc) code(c *coder)     { c.counts(&m.Device); c.sizes(&m.Bytes) }
+func (m *Reserve) code(c *coder)   { c.words(&m.ID); c.addrs(&m.Addr); c.sizes(&m.Bytes) }
+func (m *Mirror) code(c *coder)    { c.words(&m.ID); c.counts(&m.Device) }
 func (m *Free) code(c *coder)      { c.addrs(&m.Addr) }
 func (m *Memory) code(c *coder)    { c.counts(&m.Device) }
 func (m *Reach) code(c *coder)     { c.counts(&m.Device, &m.Peer) }
@@ -214,7 +224,7 @@ func (m *NewStream) code(c *coder) { c.words(&m.ID); c.counts(&m.Device); c.flag
 func (m *NewEvent) code(c *coder)  { c.words(&m.ID); c.counts(&m.Device); c.flag(&m.Timing) }
 func (m *Elapsed) code(c *coder)   { c.words(&m.From, &m.To) }
 func (m *Destroy) code(c *coder)   { c.words(&m.ID) }
-func (m *Load) code(c *coder)      { c.words(&m.ID); c.counts(&m.Device) }
+func (m *Load) code(c *coder)      { c.words(&m.ID); c.counts(&m.Device); c.array(m.Hash[:]) }
 func (m *Function) code(c *coder)  { c.words(&m.ID, &m.Module); c.text(&m.Name, MaxName) }
 func (m *Global) code(c *coder)    { c.words(&m.Module); c.text(&m.Name, MaxName) }
 func (m *Attribute) code(c *coder) {
@@ -224,7 +234,7 @@ func (m *Attribute) code(c *coder) {
 	c.flag(&m.Set)
 }
 func (m *Occupancy) code(c *coder) { c.words(&m.Function); c.counts(&m.Threads, &m.SharedBytes) }
-func (m *Join) code(c *coder)      { c.words(&m.ID); c.name(&m.Name) }
+func (m *Join) code(c *coder)      { c.words(&m.ID); c.array(m.Name[:]) }
 func (m *Cancel) code(c *coder)    { c.words(&m.Group) }
 func (m *Release) code(c *coder)   { c.words(&m.Stream) }
 func (m *Copy) code(c *coder) {

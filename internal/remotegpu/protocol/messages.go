@@ -1,11 +1,11 @@
 // Package protocol is what a GPU server and its clients say to each other.
 //
-// A connection has two parts. First the client proves the server's token and sends a [Hello], which a [Verdict]
+// A connection has two parts. First the client proves the server's token and sends a [Hello], which an [Admission]
 // answers. The client then sends one bare byte, the server passes the socket to the job's worker process, and the two
 // shake hands anew, since TLS cannot move between processes. The worker opens with a [Welcome].
 //
 // From then on the client sends calls, and does not wait between them. It numbers its own streams, events, modules,
-// functions and groups, so making one needs no answer. A call that wants an [Answer] carries a ticket. The failure of
+// functions and groups, so making one needs no answer. A call that wants an [Answer] carries a tag. The failure of
 // any other comes as an Answer without one.
 package protocol
 
@@ -22,6 +22,8 @@ const (
 	MaxImage     = 1 << 30
 	MaxName      = 4095
 	MaxSignature = 32
+	MaxRun       = 512 // words
+	MaxRuns      = 256 // of a Patch
 
 	maxBytes = 1 << 60 // so that no sum of two sizes overflows
 	maxText  = 4 << 10
@@ -36,8 +38,8 @@ const (
 // An ID names one of a client's objects. None is used twice on a connection.
 type ID = uint64
 
-// WelcomeTicket is that of the Answer which takes the Welcome's place if the worker has no GPUs to offer.
-const WelcomeTicket = 1
+// WelcomeTag is that of the Answer which takes the Welcome's place if the worker has no GPUs to offer.
+const WelcomeTag = 1
 
 // Before the handover.
 type (
@@ -47,8 +49,8 @@ type (
 		Host    string
 		Program string
 	}
-	// Verdict admits a client, unless it has a Refusal.
-	Verdict struct {
+	// Admission admits a client, unless it has a Refusal.
+	Admission struct {
 		Refusal string
 		Status  []byte // JSON
 	}
@@ -61,21 +63,19 @@ type (
 		Worker  [16]byte // the same for clients that share memory
 		Devices []Device
 	}
-	// Answer ends the call with its ticket.
+	// Answer ends the call with its tag.
 	Answer struct {
 		Error  Error // none if its Code is zero
 		Fatal  bool  // the GPU runs nothing more for this job
 		Values []uint64
 	}
-	// Data is the next piece of the Download or the Library with its ticket, as payload. With no ticket it is filler, to be dropped.
+	// Data is the next piece of the Download or the Library with its tag, as payload. With no tag it is filler, to be dropped.
 	Data struct{}
 	// Late says which members of a group keep this client waiting. It holds until the next of that group.
 	Late struct {
 		Group   ID
 		Members uint32
 	}
-	// Stalled says that a copy has waited long for the staging memory that earlier copies keep.
-	Stalled struct{}
 	// Printed is a piece of what the job's kernels have written to standard output, or to standard error.
 	Printed struct {
 		Error bool
@@ -96,14 +96,36 @@ type Device struct {
 	Attributes []int32
 }
 
-// Beat is a sign of life, in either direction.
-type Beat struct{}
+// Heartbeat is a sign of life, in either direction.
+type Heartbeat struct{}
+
+// Patch is what either end has written to mirrored memory. The other stores it as it arrives.
+type Patch struct{ Runs []Run }
+
+// A Run is aligned words of a mirror, from word At on.
+type Run struct {
+	Mirror  ID
+	At      int
+	Words   []byte
+	Changed []uint8 // for each word, the set of its bytes that count
+}
 
 // Calls that the worker carries out as they arrive.
 type (
 	// Alloc is answered with the address of zeroed memory.
 	Alloc struct{ Device, Bytes int }
 	Free  struct{ Addr driver.Ptr }
+	// Reserve is answered with the address of zeroed host memory, which is Addr if the worker can have that.
+	Reserve struct {
+		ID    ID
+		Addr  driver.Ptr
+		Bytes int
+	}
+	// Mirror pins reserved memory and starts its patches. It is answered with the GPU's address for it.
+	Mirror struct {
+		ID     ID
+		Device int
+	}
 	// Memory is answered with the bytes that are free to the job, and that it may have in all.
 	Memory struct{ Device int }
 	// Reach lets one GPU use the memory of another.
@@ -121,14 +143,16 @@ type (
 	}
 	// Elapsed is answered with the milliseconds between two events, as the bits of a float32.
 	Elapsed struct{ From, To ID }
-	// Destroy ends a stream, an event, a module or the membership of a group.
+	// Destroy ends a stream, an event, a module, reserved memory or the membership of a group.
 	Destroy struct{ ID ID }
 
 	// Image is the next piece, as payload, of what the next Load loads.
 	Image struct{}
-	Load  struct {
+	// Load with no Image before it takes the one with that SHA-256 from the server's cache, or is refused with NotCached.
+	Load struct {
 		ID     ID
 		Device int
+		Hash   [32]byte
 	}
 	// Function is answered with the offset and the size of each parameter.
 	Function struct {
@@ -158,7 +182,7 @@ type (
 		ID   ID
 		Name [16]byte
 	}
-	// Cancel lets go of all streams that wait in a group's meetings, now or later.
+	// Cancel ends a group's meetings, and lets go of this client's streams that wait in them, now or later.
 	Cancel struct{ Group ID }
 	// Release lets a stream go on after a Fence that holds it.
 	Release struct{ Stream ID }

@@ -3,8 +3,6 @@
 package remotegpu_test
 
 import (
-	"errors"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -15,9 +13,9 @@ import (
 	"github.com/tutti/tutti/internal/remotegpu/server"
 )
 
-// The server would stop reading before the stream is released, or the client would keep all its copies.
+// The server would stop reading before the stream is released.
 func TestCallerWaitsWhenFarAheadOfAStream(t *testing.T) {
-	for _, c := range []struct{ bytes, calls, mostAhead int }{{16 << 10, 1000, 512}, {64 * mib, 9, 8}} {
+	for _, c := range []struct{ bytes, calls, mostAhead int }{{16 << 10, 1000, 512}, {16 * mib, 6, 4}} {
 		u := dial(t, serve(t).Config, "job")
 		p, other, data := u.alloc(c.bytes), u.stream(), make([]byte, c.bytes)
 		release := u.holdUp(0)
@@ -64,37 +62,32 @@ func TestTooMuchBehindManyStreamsIsAnError(t *testing.T) {
 	refused(t, second(u.Alloc(1)), protocol.Unavailable, "more than 256 MiB of calls")
 }
 
-func TestUploadsThatHoldUpOtherStreamsAreNamed(t *testing.T) {
-	t.Parallel()
-	s := serve(t)
-	for _, c := range []struct{ bytes, calls int }{{9 * mib, 1}, {8, 300}} {
-		config := s.Config
-		config.Timeout = 3 * time.Second
-		log := logged(&config)
-		u, mate := dial(t, config, "job"), dial(t, s.Config, "job")
-		advance := mate.kernel("advance")
-		flag, p, data := u.alloc(8), u.alloc(c.bytes), noise(c.bytes)
+// The kernel ends only when a copy on another stream has set its flag.
+func TestCopiesBehindAKernelHoldUpNoOtherStream(t *testing.T) {
+	for _, c := range []struct{ bytes, streams, calls int }{{9 * mib, 1, 1}, {8, 1, 300}, {mib, 3, 6}} {
+		u := dial(t, serve(t).Config, "job")
+		flag, p, other, data, aside := u.alloc(8), u.alloc(c.bytes), u.alloc(c.bytes), noise(c.bytes), u.stream()
 		u.must(u.Upload(0, p, make([]byte, c.bytes))) // pinning the staging memory may wait for kernels
+		started := u.event(false)
 		u.launch(0, u.kernel("await"), flag)
-		ended := make(chan error)
-		go func() {
-			var err error
+		u.must(u.Record(started, 0))
+		got := make([][]byte, c.streams)
+		for i := range got {
+			s := driver.Stream(0)
+			if got[i] = make([]byte, c.bytes); i > 0 {
+				s = u.stream()
+				u.must(u.WaitEvent(s, started), u.DownloadAsync(s, got[i], other))
+			}
 			for range c.calls {
-				err = errors.Join(err, u.UploadAsync(0, p, data))
+				u.must(u.UploadAsync(s, p, data))
 			}
-			ended <- errors.Join(err, u.Sync(0))
-		}()
-		select {
-		case line := <-log:
-			if !strings.Contains(line, "behind a running kernel") {
-				t.Errorf("got the warning %s", line)
-			}
-		case err := <-ended:
-			t.Fatalf("%d uploads of %d bytes ended with no warning (%v)", c.calls, c.bytes, err)
 		}
-		mate.launch(0, advance, flag, 1)
-		u.must(mate.Sync(0), <-ended)
+		u.expect(aside, p, make([]byte, c.bytes))
+		u.must(u.Upload(aside, other, data), u.Upload(aside, flag, word(1)), u.SyncAll())
 		u.expect(0, p, data)
+		for _, b := range got[1:] {
+			same(t, b, data)
+		}
 	}
 }
 
@@ -104,9 +97,9 @@ func TestSilentClientIsDroppedBehindAKernelWithoutEnd(t *testing.T) {
 	config := s.Config
 	addr, cut := cable(t, config.Addr)
 	config.Addr, config.Timeout = addr, 3*time.Second
-	u, mate := dial(t, config, "job"), dial(t, s.Config, "job")
+	u, peer := dial(t, config, "job"), dial(t, s.Config, "job")
 	spare := u.alloc(8)
-	mate.launch(0, mate.kernel("await"), mate.alloc(8))
+	peer.launch(0, peer.kernel("await"), peer.alloc(8))
 	s.Await(t, "the launch", func(s server.Status) bool { return s.Jobs[0].Kernels == 1 })
 	u.must(u.Free(spare)) // the driver waits for that kernel
 	time.Sleep(config.Timeout + time.Second/2)
@@ -122,9 +115,9 @@ func TestFrozenClientIsDroppedWithItsCallsUnread(t *testing.T) {
 	config := s.Config
 	addr, cut := cable(t, config.Addr)
 	config.Addr, config.Timeout = addr, 3*time.Second
-	u, mate := dial(t, config, "job"), dial(t, s.Config, "job")
+	u, peer := dial(t, config, "job"), dial(t, s.Config, "job")
 	spare, p := u.alloc(8), u.alloc(32*mib)
-	mate.launch(0, mate.kernel("await"), mate.alloc(8))
+	peer.launch(0, peer.kernel("await"), peer.alloc(8))
 	s.Await(t, "the launch", func(s server.Status) bool { return s.Jobs[0].Kernels == 1 })
 	u.must(u.Free(spare)) // the driver waits for that kernel
 	go u.UploadAsync(0, p, make([]byte, 32*mib))
@@ -136,15 +129,33 @@ func TestFrozenClientIsDroppedWithItsCallsUnread(t *testing.T) {
 
 func TestFaultEndsTheWaitForItsRank(t *testing.T) {
 	s := serve(t)
-	faulty, mate := dial(t, s.Config, "job"), dial(t, s.Config, "job")
-	group, err := mate.Join([16]byte{}, func(*driver.Cancellation) {})
-	mate.must(err, mate.Meet(0, []protocol.Part{{Group: group.ID(), Members: 2}}))
+	faulty, peer := dial(t, s.Config, "job"), dial(t, s.Config, "job")
+	group, err := peer.Join([16]byte{}, func(*driver.Cancellation) {})
+	peer.must(err, peer.Meet(0, []protocol.Part{{Group: group.ID(), Members: 2}}))
 	waited := make(chan error)
-	go func() { waited <- mate.Sync(0) }()
+	go func() { waited <- peer.Sync(0) }()
 	for group.Late() == 0 {
 		time.Sleep(10 * time.Millisecond)
 	}
 	faulty.launch(0, faulty.kernel("advance"), 0x1000, 1)
 	refused(t, faulty.Sync(0), illegalAddress, "illegal memory access")
 	refused(t, <-waited, illegalAddress, "illegal memory access")
+}
+
+func TestStreamIsHeldUntilItsOwnClientCancels(t *testing.T) {
+	s := serve(t)
+	u, peer, told := dial(t, s.Config, "job"), dial(t, s.Config, "job"), make(chan struct{})
+	own, err := u.Join([16]byte{}, func(*driver.Cancellation) { close(told) })
+	theirs, errPeer := peer.Join([16]byte{}, func(*driver.Cancellation) {})
+	p, later, free := u.alloc(8), u.stream(), u.stream()
+	u.must(err, errPeer, u.Meet(0, []protocol.Part{{Group: own.ID(), Members: 2}}), u.Fill(0, p, 1, 4))
+	u.expect(free, p, word(0))
+	theirs.Cancel()
+	<-told
+	u.must(u.Meet(later, []protocol.Part{{Group: own.ID(), Number: 1, Members: 2}}), u.Fill(later, p+4, 1, 4))
+	time.Sleep(50 * time.Millisecond)
+	u.expect(free, p, word(0))
+	own.Cancel()
+	u.must(u.SyncAll())
+	u.expect(free, p, word(0x0101010101010101))
 }

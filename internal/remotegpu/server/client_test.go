@@ -18,7 +18,7 @@ import (
 	"github.com/tutti/tutti/internal/remotegpu/protocol"
 )
 
-// The IDs that a visitor starts with.
+// The IDs that a rawClient starts with.
 const (
 	aStream = iota + 1
 	otherStream
@@ -31,8 +31,8 @@ const (
 
 const roomBytes = 4096
 
-// A visitor is a client that checks nothing, of a worker in this process.
-type visitor struct {
+// A rawClient is a client that checks nothing, of a worker in this process.
+type rawClient struct {
 	*testing.T
 	conn    *protocol.Conn
 	host    *gputest.Host
@@ -42,9 +42,9 @@ type visitor struct {
 	room    driver.Ptr // of roomBytes
 }
 
-func visit(t *testing.T) *visitor {
+func connectRaw(t *testing.T) *rawClient {
 	nothing := gputest.Kernel{Params: []driver.Param{{Size: 8}}, Run: func(*gputest.Fake, driver.Grid, []byte, func(string) driver.Ptr) {}}
-	v := &visitor{T: t, host: &gputest.Host{Kernels: map[string]gputest.Kernel{"k": nothing}}}
+	v := &rawClient{T: t, host: &gputest.Host{Kernels: map[string]gputest.Kernel{"k": nothing}}}
 	v.worker, v.answers, v.served = newWorker(v.host, 1<<20), make(chan protocol.Frame, 1<<12), make(chan struct{})
 	near, far, err := socketPair()
 	if err != nil {
@@ -73,7 +73,7 @@ func visit(t *testing.T) *visitor {
 	return v
 }
 
-func (v *visitor) connect(file *os.File) *protocol.Conn {
+func (v *rawClient) connect(file *os.File) *protocol.Conn {
 	conn, err := unixConn(file)
 	if err != nil {
 		v.Fatal(err)
@@ -86,7 +86,7 @@ func (v *visitor) connect(file *os.File) *protocol.Conn {
 }
 
 // leave hangs up, and checks that the GPU is unharmed and that nothing is left on it but what the job keeps.
-func (v *visitor) leave() {
+func (v *rawClient) leave() {
 	v.conn.Close()
 	select {
 	case <-v.served:
@@ -95,7 +95,7 @@ func (v *visitor) leave() {
 	}
 	d, _ := v.worker.device(0)
 	staged := len(v.worker.staging)
-	if blocks, handles := v.host.Fake.Blocks()-1-staged, v.host.Handles()-1-len(d.spare); blocks != 0 || handles != 0 || d.Err() != nil {
+	if blocks, handles := v.host.Fake.Blocks()-1-staged, v.host.Handles()-1-len(d.spare)-len(d.spareTimed); blocks != 0 || handles != 0 || d.Err() != nil {
 		v.Errorf("%d blocks and %d handles are left, and the GPU's fault is %v", blocks, handles, d.Err())
 	}
 	if r := v.worker.report(); r.Memory != 0 || len(v.worker.groups) != 0 {
@@ -137,6 +137,8 @@ func badCalls(room driver.Ptr) map[string][]protocol.Message {
 		},
 		"not GPU memory":  {&protocol.Download{Stream: aStream, Src: driver.Line(room-1, 1)}},
 		"there cannot be": {&protocol.Fill{Stream: aStream, Dst: driver.Block{Addr: room, Width: 16, Rows: 1 << 60, Pitch: 16}}},
+		"cannot mirror":   {&protocol.Reserve{ID: unusedID}},
+		"no addresses":    {&protocol.Reserve{ID: unusedID, Addr: room, Bytes: 1 << 60}},
 		"no allocation":   {&protocol.Free{Addr: room + 1}},
 		"quota":           {&protocol.Alloc{Bytes: 1 << 60}},
 		"no GPU 64":       {&protocol.Alloc{Device: 64, Bytes: 1}, &protocol.Reach{Peer: 64}, &protocol.NewStream{ID: unusedID, Device: 64}},
@@ -144,9 +146,10 @@ func badCalls(room driver.Ptr) map[string][]protocol.Message {
 		"another kind": {
 			&protocol.Fence{Stream: anEvent}, &protocol.Record{Stream: aStream, Event: aStream}, &protocol.Destroy{ID: unusedID},
 			&protocol.Launch{Stream: aStream, Function: aModule}, &protocol.Cancel{Group: aKernel}, &protocol.Elapsed{From: aGroup},
+			&protocol.Mirror{ID: aStream},
 		},
 		"takes 8 bytes":    {&protocol.Launch{Stream: aStream, Function: aKernel}, &protocol.Launch{Stream: aStream, Function: aKernel, Params: make([]byte, 24)}},
-		"cut short":        {&protocol.Load{ID: unusedID}},
+		"that hash":        {&protocol.Load{ID: unusedID}},
 		"no member 1":      {strayMember},
 		"no pass makes":    {strayType},
 		"past the buffers": {copyWithin(whole, roomBytes-7, 8), copyWithin(whole, 1<<60, 1<<60), strayMove},
@@ -156,7 +159,7 @@ func badCalls(room driver.Ptr) map[string][]protocol.Message {
 func TestEveryHandleAndRangeIsChecked(t *testing.T) {
 	for mention, calls := range badCalls(0) {
 		for i := range calls {
-			v := visit(t)
+			v := connectRaw(t)
 			call := badCalls(v.room)[mention][i]
 			v.conn.Add(0, call, nil)
 			v.conn.Send(2, &protocol.Fence{Stream: aStream}, nil)
@@ -169,7 +172,7 @@ func TestEveryHandleAndRangeIsChecked(t *testing.T) {
 }
 
 func TestEventsAreLimited(t *testing.T) {
-	v := visit(t)
+	v := connectRaw(t)
 	defer v.leave()
 	for i := range protocol.ID(protocol.MaxEvents - 1) {
 		v.conn.Add(0, &protocol.NewEvent{ID: unusedID + 1 + i}, nil)
@@ -178,13 +181,13 @@ func TestEventsAreLimited(t *testing.T) {
 	v.conn.Add(0, &protocol.Destroy{ID: anEvent}, nil)
 	v.conn.Send(3, &protocol.NewEvent{ID: unusedID}, nil)
 	for i, want := range []string{"a process can have 65536 events on a GPU server", ""} {
-		if f := <-v.answers; f.Ticket != uint64(2+i) || f.Message.(*protocol.Answer).Error.Text != want {
-			t.Fatalf("ticket %d: got %+v, want %q", f.Ticket, f.Message, want)
+		if f := <-v.answers; f.Tag != uint64(2+i) || f.Message.(*protocol.Answer).Error.Text != want {
+			t.Fatalf("tag %d: got %+v, want %q", f.Tag, f.Message, want)
 		}
 	}
 }
 
-// rebase moves the low addresses in a message to the visitor's memory, whose place a fuzzer could not guess.
+// rebase moves the low addresses in a message to the rawClient's memory, whose place a fuzzer could not guess.
 func rebase(v reflect.Value, by driver.Ptr) {
 	switch v.Kind() {
 	case reflect.Uintptr:
@@ -224,11 +227,15 @@ func FuzzCalls(f *testing.F) {
 		&protocol.Launch{Stream: aStream, Function: aKernel, Params: make([]byte, 8)}, &protocol.Copy{Stream: aStream, Dst: line, Src: 8, SrcPitch: 8},
 	}
 	add(work...)
+	for at := range 3 {
+		patch := &protocol.Patch{Runs: []protocol.Run{{Mirror: unusedID, At: at, Words: make([]byte, 8), Changed: []uint8{0xff}}}}
+		add(&protocol.Reserve{ID: unusedID, Addr: 3, Bytes: 9}, &protocol.Mirror{ID: unusedID}, patch, &protocol.Destroy{ID: unusedID}, patch)
+	}
 	for _, end := range []protocol.Message{&protocol.Free{}, &protocol.Destroy{ID: aModule}, &protocol.Destroy{ID: aGroup}, &protocol.Destroy{ID: otherStream}} {
 		add(append(append([]protocol.Message{&protocol.Fence{Stream: aStream, Hold: true}}, work...), end, &protocol.Release{Stream: aStream})...)
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
-		v := visit(t)
+		v := connectRaw(t)
 		for len(data) > 0 {
 			end := min(1+int(data[0]), len(data))
 			if _, m, err := protocol.Parse(data[1:end]); err == nil {
@@ -244,7 +251,7 @@ func FuzzCalls(f *testing.F) {
 		const last = 99
 		v.conn.Send(last, &protocol.Memory{}, nil)
 		for f := range v.answers {
-			if f.Ticket == last {
+			if f.Tag == last {
 				break
 			}
 		}
