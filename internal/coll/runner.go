@@ -61,7 +61,7 @@ const ownSpaces = int(plan.Scratch) + 1
 func NewRunner(t Team) *Runner {
 	r := &Runner{Team: t, size: t.Layout.Ranks()}
 	r.channels, r.executor.spaces = make([]*p2p.Channel, r.size), make([][]byte, ownSpaces)
-	r.executor.runner, r.fusion.runner = r, r
+	r.executor.runner, r.fusion.runner, r.cache.buckets = r, r, make([]*cachedPlan, 4)
 	return r
 }
 
@@ -159,6 +159,9 @@ func (r *Runner) Awaited(ranks []int) []int {
 	}
 	return r.executor.awaited(ranks)
 }
+
+// Passive is that of a progress.PassiveTask.
+func (r *Runner) Passive() bool { return !r.plan.fusible && len(r.parts) == 0 && r.executor.passive() }
 
 // End lets go of the call's buffers. If it has failed, its channels must have been purged.
 func (r *Runner) End(failed bool) {

@@ -149,8 +149,10 @@ func (c *Comm) run(ctx context.Context, r *plan.Request, dst, src []byte) error 
 		c.runner.End(false)
 		return nil
 	}
-	t.comm = c
-	return c.group.scope.Await(ctx, &t.request, t)
+	t.comm, c.awaiting = c, true
+	err := c.group.scope.Await(ctx, &t.request, t)
+	c.awaiting = false
+	return err
 }
 
 // A collective is the task of one on host memory.
@@ -197,6 +199,7 @@ func (t *collective) Advance() (moved, done bool) { return t.comm.runner.Advance
 func (t *collective) Awaited(ranks []int) []int   { return t.comm.runner.Awaited(ranks) }
 func (t *collective) Cancel(ctx context.Context)  { t.stop(cancellation(ctx, t.request.Awaited())) }
 func (t *collective) stop(cause error)            { t.comm.group.abort(cause) }
+func (t *collective) Remind()                     { t.comm.remind() }
 func (t *collective) communicator() *Comm         { return t.comm }
 
 func (t *collective) Finish(cause error) error {

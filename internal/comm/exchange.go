@@ -158,6 +158,10 @@ func (x *exchange) Advance() (moved, done bool) {
 	return false, done
 }
 
+func (x *exchange) Passive() bool {
+	return !slices.ContainsFunc(x.transfers[x.finished:], func(t *p2p.Transfer) bool { return !t.Passive() })
+}
+
 func (x *exchange) Awaited(ranks []int) []int {
 	for _, t := range x.transfers[x.finished:] {
 		if t.Waiting() {
@@ -240,6 +244,7 @@ func (x *exchange) name() string {
 	return [2]string{"Send", "Recv"}[x.receives]
 }
 
+func (x *exchange) Remind()             { x.comm.remind() }
 func (x *exchange) communicator() *Comm { return x.comm }
 
 // String describes the first part that is not complete.

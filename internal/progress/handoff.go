@@ -23,7 +23,19 @@ type handOffs struct {
 	set     bool // the timer is
 	driven  bool // a caller has taken over since then
 	runners int  // goroutines that have been launched, and have yet to look for a function
+
+	passive *Request // the latest that was started as a passive task, while it is pending
 }
+
+// unhurried reports whether the one pending task can be left until somebody asks for it, as nothing depends on it. The
+// next tick ends that, and so does Hurry.
+func (e *Engine) unhurried() bool {
+	r := e.handOffs.passive
+	return r != nil && e.pending == 1 && r.ticks == 0 && r.waiters.Empty() && r.done == nil && r.dependents == nil
+}
+
+// Hurry has a passive task driven after all, for a peer that is held up.
+func (e *Engine) Hurry() { e.handOffs.passive = nil }
 
 // takeOver makes w the driver, if it waits for a task.
 func (e *Engine) takeOver(w *waiter) {
@@ -76,7 +88,7 @@ func (e *Engine) settle() {
 	if e.armed && e.stirred {
 		e.displace()
 	}
-	orphaned := e.pending > 0 && e.driver == nil
+	orphaned := e.pending > 0 && e.driver == nil && !e.unhurried()
 	if !orphaned && e.startable.Empty() || e.postpone() {
 		return
 	}

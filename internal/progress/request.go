@@ -23,6 +23,12 @@ type Task interface {
 	Finish(cause error) error
 }
 
+// A PassiveTask is one that may have nothing left to do for its peers.
+type PassiveTask interface {
+	// Passive reports whether all that is left is to take messages that need no answer.
+	Passive() bool
+}
+
 // A Request is something to wait for: a task, or a function that may block.
 type Request struct {
 	// Oversubscribed says that whoever is to answer may need this core, though no rank does. Its waiter does not spin.
@@ -32,11 +38,12 @@ type Request struct {
 	state  state
 	err    error
 
-	task   Task
-	scope  *Scope
-	ctx    context.Context // of a task that was only started
-	ticks  int
-	member list.Node[Request] // of its scope
+	task     Task
+	scope    *Scope
+	ctx      context.Context // of a task that was only started
+	ticks    int
+	reminded bool
+	member   list.Node[Request] // of its scope
 
 	fn func() error
 
@@ -114,8 +121,11 @@ func (s *Scope) Start(ctx context.Context, r *Request, t Task, after ...*Request
 	}
 	if _, done := t.Advance(); done {
 		r.Finish(nil)
-	} else {
-		r.admit()
+		return
+	}
+	r.admit()
+	if t, ok := t.(PassiveTask); ok && t.Passive() {
+		s.engine.handOffs.passive = r
 	}
 }
 
@@ -153,7 +163,7 @@ func (r *Request) admit() {
 		}
 		return
 	}
-	r.state, r.ticks = running, 0
+	r.state, r.ticks, r.reminded = running, 0, false
 	r.scope.requests.Push(&r.member, r)
 	e.pending++
 	r.Wake()
@@ -183,7 +193,9 @@ func (r *Request) Finish(cause error) {
 		if r.scope.requests.Remove(&r.member); r.queued.Listed() {
 			e.runnable.Remove(&r.queued)
 		}
-		e.pending--
+		if e.pending--; e.handOffs.passive == r {
+			e.handOffs.passive = nil
+		}
 	}
 	if r.task != nil {
 		cause = r.task.Finish(cause)

@@ -170,20 +170,26 @@ func (r *run) call(c library.Call, subject uintptr) (reply library.Reply, err er
 	}
 	words, doubles := make([]uintptr, 0, len(c.Args)), []float64(nil)
 	var lists [][2][]byte // each, and a copy
+	tensors := map[int]uintptr{}
 	for i, a := range c.Args {
 		var w uintptr
 		switch p, count, _ := c.Param(i); {
 		case subject != 0 && i == f.Subject():
 			w = subject
-		case p.Kind == library.Double:
+		case p.Kind == library.Double, p.Kind == library.Float: // a float lies in the low half of its register
 			doubles = append(doubles, math.Float64frombits(a.Word))
 			continue
-		case p.Kind == library.Out && (a.Word != 0 || p.Count == 0): // a count is needed even if the program wants none
+		case p.Kind == library.Out && (a.Word != 0 || isCount(c, i)): // which is needed even if the program wants none
 			if reply.Out == nil {
 				reply.Out = make([][]byte, len(c.Args))
 			}
 			reply.Out[i] = r.memory(count * p.Size)
 			w = address(reply.Out[i][:1])
+		case p.Kind == library.Tensor && a.Word != 0:
+			if w, err = r.build(p.Type, []library.Call{{Function: library.Find(p.Type.Create), Args: make([]library.Arg, 1)}}); err != nil {
+				return reply, err
+			}
+			tensors[i] = w
 		case p.List && a.Word != 0:
 			list := r.memory(8 * count)
 			for k, item := range a.Items {
@@ -210,6 +216,9 @@ func (r *run) call(c library.Call, subject uintptr) (reply library.Reply, err er
 		}
 	}
 	trim(c, reply.Out)
+	for i, tensor := range tensors {
+		reply.Out[i] = library.DescribeTensor(func(c library.Call) (library.Reply, error) { return r.call(c, tensor) })
+	}
 	return reply, nil
 }
 
@@ -233,6 +242,16 @@ func (r *run) value(p library.Param, a library.Arg) (uintptr, error) {
 		return address(data[:1]), nil
 	}
 	return uintptr(a.Word), nil
+}
+
+// isCount reports whether an argument is told how much of another was written.
+func isCount(c library.Call, arg int) bool {
+	for i := range c.Args {
+		if p, _, _ := c.Param(i); p.Filled == arg && arg != 0 {
+			return true
+		}
+	}
+	return false
 }
 
 // eachFilled calls fn for each array that comes with a count of what was written.

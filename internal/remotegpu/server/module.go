@@ -57,7 +57,11 @@ func (c *client) extendImage() error {
 
 func (c *client) load(m *protocol.Load) error {
 	image := c.image
-	c.image = nil
+	if c.image = nil; image != nil {
+		c.worker.modules.put(m.Hash, image)
+	} else if image = c.worker.modules.get(m.Hash); image == nil {
+		return protocol.Errorf(protocol.NotCached, "the server has no module with that hash")
+	}
 	return c.add(m.ID, func() (object, error) {
 		d, err := c.worker.device(m.Device)
 		if err != nil {
@@ -135,7 +139,7 @@ func (c *client) findGlobal(m *protocol.Global) ([]uint64, error) {
 	}
 	addr, bytes, err := owner.device.Global(owner.handle, m.Name)
 	if err == nil {
-		c.memory.Add(protocol.Entry{Range: protocol.Range{Addr: addr, Bytes: bytes}, Device: owner.device.ordinal, Module: m.Module})
+		c.memory.Add(protocol.Entry{Range: protocol.Range{Addr: addr, Bytes: bytes}, Device: owner.device.ordinal, Owner: m.Module})
 	}
 	return []uint64{uint64(addr), uint64(bytes)}, owner.device.failed(err)
 }

@@ -21,17 +21,19 @@ import (
 
 // A worker holds one job's share of the GPUs.
 type worker struct {
-	host     driver.Host
-	quota    int
-	output   *output
-	loader   libhost.Loader
-	welcome  func() (*protocol.Welcome, error)
-	devices  [protocol.MaxDevices]func() (*device, error)
-	changed  chan struct{} // a report is due
-	kernels  atomic.Uint64
-	passes   atomic.Uint64
-	grouping sync.Mutex // guards groups; taken before a group's own lock
-	groups   map[[16]byte]*group
+	host      driver.Host
+	quota     int
+	output    *output
+	addresses clientAddresses
+	modules   moduleCache
+	loader    libhost.Loader
+	welcome   func() (*protocol.Welcome, error)
+	devices   [protocol.MaxDevices]func() (*device, error)
+	changed   chan struct{} // a report is due
+	kernels   atomic.Uint64
+	passes    atomic.Uint64
+	grouping  sync.Mutex // guards groups; taken before a group's own lock
+	groups    map[[16]byte]*group
 
 	mu      sync.Mutex
 	clients map[*client]bool
@@ -42,10 +44,10 @@ type worker struct {
 // A device is a GPU that the job has used.
 type device struct {
 	driver.Runtime
-	ordinal   int
-	kernels   *kernels.Set
-	abortFlag kernels.AbortFlag // never set: a meeting that is cancelled is not launched
-	spare     chan driver.Event // for points
+	ordinal           int
+	kernels           *kernels.Set
+	abortFlag         kernels.AbortFlag // never set: a meeting that is cancelled is not launched
+	spare, spareTimed chan driver.Event // for points
 
 	libraries libhost.Device
 }
@@ -64,9 +66,9 @@ func Work(host driver.Host) error {
 	if err != nil {
 		return err
 	}
-	keepAddressesLow()
 	w := newWorker(host, o.Quota)
-	w.loader.Places = o.Libraries
+	w.addresses.takeUp()
+	w.loader.Places, w.modules.file = o.Libraries, os.NewFile(cacheFD, "modules")
 	if w.output, err = captureOutput(); err != nil {
 		return fmt.Errorf("capturing what kernels print: %w", err)
 	}
@@ -112,7 +114,7 @@ func (w *worker) device(ordinal int) (*device, error) {
 }
 
 func openDevice(host driver.Host, loader *libhost.Loader, ordinal int) (_ *device, err error) {
-	d := &device{ordinal: ordinal, abortFlag: kernels.AbortFlag{Key: 1}, spare: make(chan driver.Event, 256)}
+	d := &device{ordinal: ordinal, abortFlag: kernels.AbortFlag{Key: 1}, spare: make(chan driver.Event, 256), spareTimed: make(chan driver.Event, 256)}
 	d.libraries.Loader, d.libraries.Enter = loader, d.enter
 	if d.Runtime, err = host.Open(ordinal); err != nil {
 		return nil, err

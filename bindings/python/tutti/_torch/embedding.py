@@ -15,20 +15,42 @@ from .._errors import RefusedError
 from ..kvstore import Op, Store
 
 
+def _after(kind: type, name: str, more: Callable[..., object]) -> None:
+    """Has a method of PyTorch's, which offers no hook, call more with its arguments when it is done."""
+    plain = getattr(kind, name)
+
+    @functools.wraps(plain)
+    def extended(*args: Any, **keywords: Any) -> Any:
+        result = plain(*args, **keywords)
+        more(*args, **keywords)
+        return result
+
+    setattr(kind, name, extended)
+
+
+# The GradScalers and optimizers of this process.
+_TRAINERS = torch.amp.GradScaler, torch.optim.Optimizer
+_trainers: weakref.WeakSet[Any] = weakref.WeakSet()
+for _kind in _TRAINERS:
+    _after(_kind, "__init__", lambda self, *_, **__: _trainers.add(self))
+
+
 class _Gradient:
     """What backward passes have given one table since its last step, through whichever modules."""
 
     def __init__(self) -> None:
         self.parts: list[tuple[Tensor, Tensor]] = []  # ids, and a row for each
+        self.givers: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # that have ever added one
 
         # With an EmbeddingOptimizer, this stands in for the rows. Its grad is a factor on theirs, which is 1, or
         # infinite if they have overflowed on any worker. So a GradScaler checks and unscales them through it.
         self.proxy: nn.Parameter | None = None
 
+        self.searched = False  # for trainers that were copied, or made before this module was loaded
+
         # Without one.
-        self.checked = False
-        self.beside_optimizer = False  # one of PyTorch's trains other parameters of its backward passes
-        self.ahead = False  # the table has taken a step since that one has
+        self.watched: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()  # that share its passes
+        self.ahead = False  # the table has taken a step since one of those has
 
     def merge(self) -> tuple[Tensor, Tensor]:
         """Sums the parts."""
@@ -38,17 +60,31 @@ class _Gradient:
             self.parts = [(ids, rows.new_zeros(len(ids), rows.shape[1]).index_add_(0, places, rows))]
         return self.parts[0]
 
+    def trainers(self) -> list[Any]:
+        if not self.searched:
+            _trainers.update(found for found in gc.get_objects() if issubclass(type(found), _TRAINERS))
+            self.searched = True
+        return list(_trainers)
+
+    def refuse_clipping(self, key: str, factor: float) -> None:
+        """Raises if anything but a GradScaler has changed the factor, which is no measure of the rows' gradient."""
+        scales = (found.get_scale() for found in self.trainers() if isinstance(found, torch.amp.GradScaler))
+        if not any(math.isclose(factor * scale, 1, rel_tol=1e-5) for scale in scales):
+            raise RefusedError(
+                f"tutti: {key!r}: the EmbeddingOptimizer's parameter has been clipped or scaled, but only stands in "
+                "for the table; leave it out, and give the table's Optimizer a clip"
+            )
+
     def refuse_misuse(self, key: str) -> None:
         """Raises if the present backward pass is no whole, unscaled step. PyTorch does not say, so this looks."""
         advice = "make a kvstore.EmbeddingOptimizer(model), and step it beside the other optimizers"
-        if not self.checked:
-            for found in gc.get_objects():
-                if issubclass(type(found), torch.amp.GradScaler) and found.is_enabled():
+        for found in self.trainers():
+            if isinstance(found, torch.amp.GradScaler):
+                if found.is_enabled():
                     raise RefusedError(f"tutti: {key!r}: a GradScaler cannot unscale the table's gradient; {advice}")
-                if issubclass(type(found), torch.optim.Optimizer) and _takes_part(found):
-                    self.beside_optimizer = True
-                    found.register_step_post_hook(self._catch_up)
-            self.checked = True
+            elif found not in self.watched and _takes_part(found):
+                self.watched.add(found)
+                found.register_step_post_hook(self._catch_up)
         if self.ahead:
             raise RefusedError(
                 f"tutti: {key!r}: the other parameters accumulate gradients, and the table would take a step for "
@@ -92,11 +128,12 @@ def _begin_pass(store: Store) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(ending)
 
 
-def _collect(store: Store, key: str, ids: Tensor, rows: Tensor) -> None:
+def _collect(bag: "EmbeddingBag", ids: Tensor, rows: Tensor) -> None:
     """Takes the gradient of one use of a table."""
-    tables, grad = _tables[store], rows.grad
+    store, key, grad = bag.store, bag.key, rows.grad
+    tables = _tables[store]
     gradient, rows.grad = tables.gradients[key], None
-    if grad is None:
+    if grad is None or bag._frozen:
         return
     _begin_pass(store)
     if gradient.proxy is None:
@@ -104,6 +141,7 @@ def _collect(store: Store, key: str, ids: Tensor, rows: Tensor) -> None:
     elif gradient.proxy.device != grad.device:  # a GradScaler does not wait for its copies to the host
         gradient.proxy.data = gradient.proxy.data.to(grad.device)
     gradient.parts.append((ids, grad.detach().cpu()))
+    gradient.givers.add(bag)
     tables.reached.add(key)
 
 
@@ -121,7 +159,7 @@ def _end_pass(store: Store) -> None:
             proxy.grad = factor.to(proxy.device, copy=True)
     due = {key: gradient for key, gradient in reached.items() if gradient.proxy is None}
     for gradient in due.values():
-        gradient.ahead = gradient.beside_optimizer
+        gradient.ahead = bool(gradient.watched)
     _push(store, dict.fromkeys(due, 1.0))
 
 
@@ -135,15 +173,16 @@ def _push(store: Store, factors: dict[str, float]) -> None:
         gradient.parts = []
         ops.append(Op(key, ids, push=rows / (share / factor)))
     if ops:
-        store._run(ops)
+        store._run_all(ops)
 
 
 class EmbeddingBag(nn.Module):
     """Like torch.nn.EmbeddingBag, for any 64-bit ids, with its rows in a table that the store's optimizer trains.
 
-    It has no parameters, so it can sit inside or beside a DDP model. Forward pulls the rows. All uses of a table in a
-    backward pass are one gradient, and the table takes a step when the pass ends. To accumulate gradients, or with a
-    GradScaler, make an EmbeddingOptimizer; without one, backward refuses both.
+    It has no parameters, so it can sit inside or beside a DDP model, whose zero_grad and requires_grad_ reach it all
+    the same. Forward pulls the rows. All uses of a table in a backward pass are one gradient, and the table takes a
+    step when the pass ends. To accumulate gradients, or with a GradScaler, make an EmbeddingOptimizer; without one,
+    backward refuses both.
 
     As under DDP, the workers' gradients are averaged, and in a synchronous store all must run backward through the
     same tables. In eval mode it makes no rows and pushes nothing.
@@ -175,11 +214,11 @@ class EmbeddingBag(nn.Module):
         if torch._C._current_graph_task_id() >= 0:  # activation checkpointing, which may nest a pass in this one
             _begin_pass(self.store)
         ids, places = input.unique(return_inverse=True)
-        ids, learning = ids.cpu().long(), self.training and not self._frozen and torch.is_grad_enabled()
+        ids, learning = ids.cpu(), self.training and not self._frozen and torch.is_grad_enabled()
         rows = torch.empty(len(ids), self.embedding_dim, dtype=torch.float32, device="cpu")
         rows = (self.store.pull_rows if learning else self.store.peek_rows)(self.key, ids, rows).to(input.device)
         if learning:
-            hook = functools.partial(_collect, self.store, self.key, ids)
+            hook = functools.partial(_collect, self, ids.long())
             rows.requires_grad_().register_post_accumulate_grad_hook(hook)
         return nn.functional.embedding_bag(places, rows, offsets, mode=self.mode, per_sample_weights=per_sample_weights)
 
@@ -191,12 +230,33 @@ class EmbeddingBag(nn.Module):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the table's gradient."""
         gradient = _tables[self.store].gradients[self.key]
+        if self._frozen and self not in gradient.givers:  # such as a teacher that is a copy of the model
+            return
         gradient.parts = []
         if gradient.proxy is not None:
             gradient.proxy.grad = None
 
     def extra_repr(self) -> str:
         return f"{self.key!r}, {self.embedding_dim}, mode={self.mode!r}"
+
+
+def _bags(module: nn.Module) -> list[EmbeddingBag]:
+    return [bag for bag in module.modules() if isinstance(bag, EmbeddingBag)]
+
+
+def _requires_grad(self: nn.Module, requires_grad: bool = True) -> None:
+    for bag in _bags(self):
+        EmbeddingBag.requires_grad_(bag, requires_grad)
+
+
+def _zero_grad(self: nn.Module, set_to_none: bool = True) -> None:
+    for bag in _bags(self):
+        EmbeddingBag.zero_grad(bag)
+
+
+# A module does these to its parameters, and asks no submodule.
+_after(nn.Module, "requires_grad_", _requires_grad)
+_after(nn.Module, "zero_grad", _zero_grad)
 
 
 class EmbeddingOptimizer(torch.optim.Optimizer):
@@ -221,7 +281,7 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
     def __init__(self, *modules: nn.Module, lr: float | None = None) -> None:
         if not all(isinstance(module, nn.Module) for module in modules):
             raise RefusedError("tutti: an EmbeddingOptimizer takes modules, and not their parameters")
-        bags = (bag for module in modules for bag in module.modules() if isinstance(bag, EmbeddingBag))
+        bags = (bag for module in modules for bag in _bags(module))
         self._gradients = {(bag.store, bag.key): _tables[bag.store].gradients[bag.key] for bag in bags}
         if not self._gradients:
             raise RefusedError("tutti: an EmbeddingOptimizer needs a module that is or has a kvstore.EmbeddingBag")
@@ -251,6 +311,8 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
                 store.set_rate(float(group["lr"]), key)
             if (grad := group["params"][0].grad) is not None and not overflowed:
                 factor = float(grad) if grad.isfinite() else 1  # with no scaler, an overflow goes to its own rows
+                if factor != 1:
+                    self._gradients[store, key].refuse_clipping(key, factor)
                 due.setdefault(store, {})[key] = factor / (1 if scale is None else float(scale))
         for store, factors in due.items():
             _push(store, factors)
