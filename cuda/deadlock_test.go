@@ -21,7 +21,7 @@ func impatient(layouts ...layout) []layout {
 	return layouts
 }
 
-// A message goes round a ring. Rank 0 frees memory, as another library would, after its receive and before its send.
+// A message goes round a ring. Each rank frees memory, as another library would, after its receive and before its send.
 // Another goroutine asks for the failure, as a framework's watchdog does.
 func TestFreeBetweenAReceiveAndItsCause(t *testing.T) {
 	t.Parallel()
@@ -34,14 +34,13 @@ func TestFreeBetweenAReceiveAndItsCause(t *testing.T) {
 					n, me := r.Size(), r.Rank()
 					b, spare := upload[int32](r, 1), r.space(8<<20)
 					r.must(r.outcome(r.AllReduce(r.ctx, b, b, tutti.Sum)))
-					if r.must(r.Recv(r.ctx, b, (me+n-1)%n, 0)); me == 0 {
-						go func() {
-							<-bridge.Engine(r.Comm).Failed()
-							_ = r.Err()
-						}()
-						r.must(r.driver.Free(cuda.Addr(spare)))
-					}
-					r.refused(r.outcome(r.Send(r.ctx, b, (me+1)%n, 0)), "deadlock: a thread of rank 0 waits in CUDA, as cudaFree does")
+					r.must(r.Recv(r.ctx, b, (me+n-1)%n, 0))
+					go func() {
+						<-bridge.Engine(r.Comm).Failed()
+						_ = r.Err()
+					}()
+					r.must(r.driver.Free(cuda.Addr(spare)))
+					r.refused(r.outcome(r.Send(r.ctx, b, (me+1)%n, 0)), "as cudaFree does, for a stream whose peers wait")
 				})
 			})
 		})
@@ -62,6 +61,47 @@ func TestFreeWaitsForASlowPeer(t *testing.T) {
 		}
 		sum()
 		expect[int32](r, "the sum", b, 27)
+	})
+}
+
+// Rank 1 has queued a receive ahead on another stream, and is slow to send what rank 0's free waits for.
+func TestFreeWaitsForAPeerThatHasReceivedAhead(t *testing.T) {
+	t.Parallel()
+	l, says := logged(twoProcesses)
+	l.options = append(l.options, tutti.WithTimeout(shortTimeout))
+	run(t, []layout{l}, oneQueue(false), func(r *rank) {
+		b, spare := upload[int32](r, 1), r.space(8<<20)
+		next, side := r.onNewStream(upload(r, int32(7*(1-r.Rank()))))
+		if r.must(r.outcome(r.AllReduce(r.ctx, b, b, tutti.Sum))); r.Rank() == 1 {
+			r.must(r.Recv(r.ctx, next, 0, 1))
+			time.Sleep(shortTimeout + 2*time.Second)
+			r.must(r.Send(r.ctx, b, 0, 0))
+		} else {
+			r.must(r.Recv(r.ctx, b, 1, 0))
+			r.must(r.driver.Free(cuda.Addr(spare)))
+			r.must(r.Send(r.ctx, next, 1, 1))
+			says(r, "a thread of rank 0 waits in CUDA, as cudaFree does, for a stream that has stood still")
+		}
+		expect[int32](r, "the message", next, 7)
+		r.must(side.Close())
+	})
+}
+
+// Ranks 0 and 1 have both launched their replay, and rank 2 is slow. Another communicator has a graph that is idle.
+func TestReplaysWaitForASlowPeer(t *testing.T) {
+	t.Parallel()
+	runKernels(t, impatient(layout{name: "mixed", processes: []int{0, 0, 1}}), func(r *rank) {
+		r.apart(func(other *rank) {
+			b, idle := upload[int32](r, 1), upload[int32](other, 1)
+			defer other.capture(func() { r.must(other.AllReduce(r.ctx, idle, idle, tutti.Sum)) }).Destroy()
+			graph := r.capture(func() { r.must(r.AllReduce(r.ctx, b, b, tutti.Sum)) })
+			defer graph.Destroy()
+			if r.must(r.Barrier(r.ctx)); r.Rank() == 2 {
+				time.Sleep(shortTimeout + time.Second)
+			}
+			graph.Launch(r.handle())
+			expect[int32](r, "the sum", b, 3)
+		})
 	})
 }
 

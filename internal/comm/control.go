@@ -19,7 +19,7 @@ type control struct {
 	Closed   bool                 `json:",omitempty"` // the sender has closed it
 	Finished bool                 `json:",omitempty"` // the sender is closing it, and waits for all to be
 	Question *question            `json:",omitempty"`
-	Blocked  *blockedControl      `json:",omitempty"`
+	Blocked  []uint64             `json:",omitempty"`
 	Reset    *p2p.Reset           `json:",omitempty"` // about the link to the sender, and no communicator
 	Note     []byte               `json:",omitempty"` // for Posted
 }
@@ -99,7 +99,7 @@ func (in jobEvents) Message(from int, text []byte) {
 	case n.Note != nil:
 		c.group.notes.add(n.Note)
 	case n.Blocked != nil:
-		c.hearBlocked(n.Blocked)
+		hearTokens(n.Blocked)
 	case n.Finished:
 		c.group.noteLeft(from)
 		c.group.noteFinished(from)

@@ -50,8 +50,8 @@ func (in *instance) afterTick() {
 }
 
 // Overdue does for a Device's calls, which have stood still for so many ticks, what the watchdog does for a request.
-// The late ranks have yet to make their part of some call. The stalling ones hold up the calls that are running.
-func (c *Comm) Overdue(ticks int, late, stalling []int) {
+// The late ranks have yet to make their part of some call.
+func (c *Comm) Overdue(ticks int, late []int) {
 	c.engine.Lock()
 	defer c.engine.Unlock()
 	g, size := c.group, c.Size()
@@ -65,7 +65,6 @@ func (c *Comm) Overdue(ticks int, late, stalling []int) {
 				k.failClosed()
 			}
 		}
-		c.passBlockedOn(stalling, 0)
 	}
 	if warn && len(late) > 0 {
 		g.warnOfWait(ticks, "a GPU call", late)
@@ -75,53 +74,58 @@ func (c *Comm) Overdue(ticks int, late, stalling []int) {
 	}
 }
 
-// A process is blocked while it can make no call until its GPU's streams move. It then sends a token to the ranks that it
-// waits for, and they to those that they wait for. If the token returns, the wait is a deadlock and no slow peer's.
-var blocked = struct {
+// IsPeer reports whether o is another rank's end of the same communicator.
+func (c *Comm) IsPeer(o *Comm) bool {
+	mine, theirs := c.Config(), o.Config()
+	return c.Rank() != o.Rank() && c.id == o.id && slices.Equal(c.group.members, o.group.members) && mine.Addr == theirs.Addr && mine.Token == theirs.Token
+}
+
+// A process is blocked while it can make no call until its GPU's streams move. It then sends a token to the ranks whose
+// calls those wait for. Only blocked processes pass tokens on, so one that returns proves a deadlock.
+var tokens = struct {
 	sync.Mutex
-	own, heard map[uint64]time.Time
-}{own: map[uint64]time.Time{}, heard: map[uint64]time.Time{}}
+	heard map[uint64]time.Time
+}{heard: map[uint64]time.Time{}}
 
 // tokenLife outlasts some rounds of questions.
 const tokenLife = 4 * askEvery * progress.Tick
 
-// A blockedControl carries tokens.
-type blockedControl struct {
-	Tokens []uint64
-	Call   uint64 // the collective that the sender waits in, if any; a rank that has come to it does not hold it up
-}
+// Blocked must be called at each tick while this process is blocked, with one random token and the late ranks that the
+// Device knows of. It reports whether the token has returned.
+func (c *Comm) Blocked(token uint64, late []int) (deadlock bool) {
+	tokens.Lock()
+	maps.DeleteFunc(tokens.heard, func(_ uint64, at time.Time) bool { return time.Since(at) > tokenLife })
+	_, deadlock = tokens.heard[token]
+	all := append(slices.Collect(maps.Keys(tokens.heard)), token)
+	tokens.Unlock()
+	slices.Sort(all) // of very many, the lowest go round
 
-// NoteBlocked must be called at each tick while this process is blocked, with one random token. It reports whether that
-// has returned.
-func NoteBlocked(token uint64) (deadlock bool) {
-	blocked.Lock()
-	defer blocked.Unlock()
-	blocked.own[token] = time.Now()
-	return time.Since(blocked.heard[token]) < tokenLife
-}
-
-func (c *Comm) passBlockedOn(ranks []int, call uint64) {
-	var tokens []uint64
-	blocked.Lock()
-	for _, known := range []map[uint64]time.Time{blocked.own, blocked.heard} {
-		maps.DeleteFunc(known, func(_ uint64, at time.Time) bool { return time.Since(at) > tokenLife })
-		tokens = slices.AppendSeq(tokens, maps.Keys(known))
+	c.engine.Lock()
+	defer c.engine.Unlock()
+	if c.engine.Ticks()%askEvery != 0 {
+		return deadlock
 	}
-	blocked.Unlock()
-	slices.Sort(tokens) // of very many, the lowest go round
-	tokens = slices.Compact(tokens)
-	me := c.Member(c.Rank())
-	for i := 0; len(tokens) > 0 && i < len(ranks); i++ {
-		if m := c.Member(ranks[i]); m.Pid != me.Pid || m.Host != me.Host {
-			c.instance.job.Send(c.group.members[ranks[i]], control{Comm: c.id, Blocked: &blockedControl{tokens[:min(len(tokens), maxAsked)], call}}.encode())
+	late = slices.Clone(late)
+	for _, t := range c.markers.transfers {
+		if !t.Matched() {
+			if c.instance.worker.Drain(c.group.members[t.Rank()]); !t.Matched() && !slices.Contains(late, t.Rank()) {
+				late = append(late, t.Rank())
+			}
 		}
 	}
+	me := c.Member(c.Rank())
+	for _, rank := range late {
+		if m := c.Member(rank); m.Pid != me.Pid || m.Host != me.Host {
+			c.instance.job.Send(c.group.members[rank], control{Comm: c.id, Blocked: all[:min(len(all), maxAsked)]}.encode())
+		}
+	}
+	return deadlock
 }
 
-func (c *Comm) hearBlocked(b *blockedControl) {
-	blocked.Lock()
-	defer blocked.Unlock()
-	for i := 0; i < len(b.Tokens) && (b.Call == 0 || b.Call > c.history.calls); i++ {
-		blocked.heard[b.Tokens[i]] = time.Now()
+func hearTokens(list []uint64) {
+	tokens.Lock()
+	defer tokens.Unlock()
+	for _, token := range list {
+		tokens.heard[token] = time.Now()
 	}
 }

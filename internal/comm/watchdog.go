@@ -68,14 +68,8 @@ func (g *group) onTick(r *progress.Request) {
 		return
 	}
 	t, ranks := r.Task().(task), r.Awaited()
-	c, asked := t.communicator(), ranks[:min(len(ranks), maxAsked)]
-	for i := 0; ask && i < len(asked); i++ {
-		c.askOnce(g.members[asked[i]])
-	}
-	if _, inCall := t.(*collective); ask && !g.quiet && inCall {
-		c.passBlockedOn(asked, c.history.calls)
-	} else if ask && !g.quiet {
-		c.passBlockedOn(asked, 0)
+	for i := 0; ask && i < min(len(ranks), maxAsked); i++ {
+		t.communicator().askOnce(g.members[ranks[i]])
 	}
 	if warn && len(ranks) > 0 {
 		g.warnOfWait(r.Ticks(), t.String(), ranks)

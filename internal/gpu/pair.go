@@ -188,16 +188,6 @@ func (p *pair) unmatched() bool {
 	return false
 }
 
-// stalled reports whether a stream of this rank has reached a message, and the peer has not done its part.
-func (p *pair) stalled() bool {
-	for i := range pairEntries {
-		if stream.Nudged(max(p.ready(p.side, i).Load(), 1)) > p.done(p.side, i).Load() {
-			return true
-		}
-	}
-	return false
-}
-
 func (p *pair) release(all bool) {
 	for i := range pairEntries {
 		p.ready(1-p.side, i).Store(mem.Released)

@@ -41,9 +41,7 @@ func (st state) prepareMessages(messages []rendezvous, share int, x *stream.Step
 			m.flags = st.NewFlags(2)
 		}
 		if st.Await(m.reserve) {
-			if first.Writes[0], _ = st.flagsOf(m.pair, m.pair.side, &m.postedMessage); st.IsCaptured() {
-				st.NoteMessage(m.Peer, first.Writes[0].Cell)
-			}
+			first.Writes[0], _ = st.flagsOf(m.pair, m.pair.side, &m.postedMessage)
 			x.First = append(x.First, first)
 		}
 	}

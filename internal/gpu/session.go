@@ -141,22 +141,14 @@ func (s *Session) Close() (err error) {
 }
 
 // Late is part of stream.Peers.
-func (s *Session) Late() (ranks []int, all bool) { return s.awaited((*pair).unmatched) }
-
-// Stalling is part of stream.Peers.
-func (s *Session) Stalling() []int {
-	ranks, _ := s.awaited((*pair).stalled)
-	return ranks
-}
-
-func (s *Session) awaited(awaits func(*pair) bool) (ranks []int, all bool) {
+func (s *Session) Late() (ranks []int, all bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.team != nil {
 		ranks = s.team.late()
 	}
 	for _, p := range s.pairs {
-		if awaits(p) && !slices.Contains(ranks, p.peer) {
+		if p.unmatched() && !slices.Contains(ranks, p.peer) {
 			ranks = append(ranks, p.peer)
 		}
 	}

@@ -34,7 +34,6 @@ type graph struct {
 
 	mu      sync.Mutex
 	awaited []*mem.Cell
-	ready   map[*mem.Cell]int // flags that are raised while a message waits, and its peer
 	tasks   []*recording
 	serving bool // a goroutine is in one of the tasks
 }
@@ -118,26 +117,6 @@ func (st *State) ReleaseLater(c *mem.Cell) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.awaited = append(g.awaited, c)
-}
-
-// NoteMessage notes a flag of the graph that is raised while a message waits for a peer.
-func (st *State) NoteMessage(peer int, ready *mem.Cell) {
-	g := st.graph
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	g.ready[ready] = peer
-}
-
-// stalledBy appends the peers of the messages that a replay has reached and not passed.
-func (g *graph) stalledBy(peers []int) []int {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	for ready, peer := range g.ready {
-		if ready.Load() != 0 {
-			peers = append(peers, peer)
-		}
-	}
-	return peers
 }
 
 // AwaitLaterCalls notes that a replay may wait for what this process has yet to queue.

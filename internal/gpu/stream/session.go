@@ -53,8 +53,6 @@ type Session struct {
 type Peers interface {
 	// Late returns those that have yet to make a call which this rank has made, and whether it would know of all.
 	Late() (ranks []int, all bool)
-	// Stalling returns those that hold up a call which a stream has reached.
-	Stalling() []int
 	// Spread passes the communicator's failure on.
 	Spread(cause error)
 	// Cancelled reports whether a peer has given up, which the communicator may not know yet.

@@ -109,7 +109,7 @@ func (s *Session) stateOf(stream *Stream, capture driver.Capture) (*State, error
 		returned: p.Flag(&page.returned), queue: NewQueue(p, &page.done, mem.SizeOf[statePage](), stateSlots),
 	}
 	if p.Hide(); capture.ID != 0 {
-		fresh.graph = &graph{capture: capture.ID, peers: map[mem.PagesName]*mem.Pages{}, ready: map[*mem.Cell]int{}}
+		fresh.graph = &graph{capture: capture.ID, peers: map[mem.PagesName]*mem.Pages{}}
 		if fresh.graph.gone, err = s.Device.graphs.Watch(capture.Graph); err != nil {
 			return nil, errors.Join(err, p.Close())
 		}

@@ -8,7 +8,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/fault"
 	"github.com/tutti/tutti/internal/progress"
 )
@@ -21,6 +20,8 @@ type watch struct {
 	passed       uint64
 	nextProbe    time.Duration // of stillness
 	token        uint64        // of the latest question to the driver
+	unanswered   int           // ticks since then
+	warned       bool          // of that
 	checking     atomic.Bool   // that has no answer yet
 	reclaiming   atomic.Bool   // a goroutine is giving memory back
 }
@@ -81,9 +82,10 @@ func (s *Session) tick() {
 		return
 	}
 	late, _ := s.peers.Late()
-	s.Comm.Overdue(w.still, late, s.stalling())
+	s.Comm.Overdue(w.still, late)
 	still, timeout := time.Duration(w.still-1)*progress.Tick, s.Comm.Config().Timeout
-	deadlock := s.checkDriver(still, timeout)
+	blocked := s.checkDriver(still, timeout)
+	deadlock := blocked && s.Comm.Blocked(w.token, late)
 	switch limit := time.Duration(w.limit.Load()); {
 	case s.Cause() != nil:
 	case limit > 0 && still >= limit:
@@ -99,6 +101,10 @@ func (s *Session) tick() {
 	case s.holdsUpReplay():
 		s.Deadlock(fmt.Errorf("a replay of rank %d has waited %v for another rank of its process and GPU, which may be behind it in a hardware queue; "+
 			"raise CUDA_DEVICE_MAX_CONNECTIONS, or give each rank a process", s.Comm.Rank(), timeout))
+	case blocked && !w.warned: // a peer that is not blocked may be slow
+		w.warned = true
+		s.Comm.Config().Log.Warn(fmt.Sprintf("tutti: a thread of rank %d waits in CUDA, as cudaFree does, for a stream that has stood still for %v; "+
+			"if its peers wait for that rank's later calls, free the memory after those", s.Comm.Rank(), timeout))
 	}
 }
 
@@ -108,27 +114,19 @@ func (s *Session) Deadlock(why error) {
 	s.Comm.Fail(fmt.Errorf("deadlock: %w", why))
 }
 
-func (s *Session) stalling() []int {
-	ranks := s.peers.Stalling()
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for _, st := range s.states {
-		if st.graph != nil {
-			ranks = st.graph.stalledBy(ranks)
-		}
-	}
-	return ranks
-}
+// blockedAfter is in ticks, and more than a busy machine keeps a goroutine from its question.
+const blockedAfter = 5
 
 // checkDriver asks the driver for faults, and at times has it set a word, which it does not do while a thread is freeing
-// memory. It reports whether that thread waits for ranks which wait for it.
-func (s *Session) checkDriver(still, timeout time.Duration) (deadlock bool) {
+// memory. It reports whether that has lasted.
+func (s *Session) checkDriver(still, timeout time.Duration) (blocked bool) {
 	w, d := &s.watch, s.Device
 	if w.checking.Swap(true) {
-		return comm.NoteBlocked(w.token)
+		w.unanswered++
+		return w.unanswered >= blockedAfter
 	}
 	probes := timeout > 0 && still >= w.nextProbe && d.Server == nil
-	if w.token = rand.Uint64(); probes { // ever more rarely, since they pile up in a hardware queue that stands still
+	if w.token, w.unanswered, w.warned = rand.Uint64(), 0, false; probes { // ever more rarely, since they pile up in a hardware queue that stands still
 		w.nextProbe = still + max(timeout/4, still/8)
 	}
 	s.running.Go(func() {
@@ -142,10 +140,10 @@ func (s *Session) checkDriver(still, timeout time.Duration) (deadlock bool) {
 	return false
 }
 
-// holdsUpReplay reports whether a graph of s is in a call, and none of another rank with the same hardware queues. Nothing
+// holdsUpReplay reports whether a graph of s is in a call, and none of a peer with the same hardware queues. Nothing
 // tells whether that rank has launched its own.
 func (s *Session) holdsUpReplay() bool {
 	return s.SharesProcess && s.inReplay() && slices.ContainsFunc(s.Device.openSessions(), func(o *Session) bool {
-		return o.SharesProcess && o.Comm.Rank() != s.Comm.Rank() && o.hasGraphs() && !o.inReplay()
+		return s.Comm.IsPeer(o.Comm) && o.hasGraphs() && !o.inReplay()
 	})
 }
