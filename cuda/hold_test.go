@@ -12,8 +12,8 @@ import (
 	"github.com/tutti/tutti/internal/bridge"
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
-	"github.com/tutti/tutti/internal/gpu"
 	"github.com/tutti/tutti/internal/gpu/gputest"
+	"github.com/tutti/tutti/internal/gpu/stream"
 	"github.com/tutti/tutti/internal/plan"
 )
 
@@ -29,8 +29,11 @@ func TestStreamIsHeldUntilTheProgramKnows(t *testing.T) {
 	t.Parallel()
 	three := layout{name: "3processes", processes: []int{0, 1, 2}}
 	relayed := layout{name: "3hosts", processes: []int{0, 1, 2}, transport: "tcp"}
-	for _, l := range []layout{three, distinct, relayed} {
+	for _, l := range []layout{three, distinct, relayed, {name: "served", processes: []int{0, 1, 2}, servers: []int{1, 1, 1}}, twoServers} {
 		for _, form := range []string{"call", "replay"} {
+			if form == "replay" && l.servers != nil { // there, a replay makes the calls again
+				continue
+			}
 			t.Run(l.name+"-"+form, func(t *testing.T) {
 				t.Parallel()
 				run(t, []layout{l}, oneQueue(false), func(host *rank) {
@@ -105,7 +108,7 @@ func TestOneTellingFreesAllCommunicators(t *testing.T) {
 		}
 		both()
 		_ = bridge.Engine(r.Comm).StartExchange(nil, []comm.Message{{Peer: 1}})
-		if err := second.Close(); !errors.Is(err, gpu.ErrAbandoned) || !errors.As(err, new(*tutti.PeerError)) {
+		if err := second.Close(); !errors.Is(err, stream.ErrAbandoned) || !errors.As(err, new(*tutti.PeerError)) {
 			r.Fatalf("Close returned %v", err)
 		}
 		r.must(<-r.behindTheBack())
@@ -135,7 +138,7 @@ func TestBackgroundCallTellsNothing(t *testing.T) {
 			passed, inner := r.behindTheBack(), bridge.Engine(r.Comm)
 			sum := comm.Call{Request: plan.Request{Operation: plan.AllReduce, Op: elem.Sum}, Dst: bridge.View(b), Src: bridge.View(b)}
 			for err := inner.Check(&sum); err == nil; {
-				err = inner.Collective(gpu.Background, &sum)
+				err = inner.Collective(stream.Background, &sum)
 			}
 			select {
 			case <-passed:

@@ -2,24 +2,14 @@ package gpu
 
 import (
 	"context"
-	"time"
 
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu/coll"
-	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/kernels"
 	"github.com/tutti/tutti/internal/gpu/mem"
 	"github.com/tutti/tutti/internal/plan"
-	"github.com/tutti/tutti/internal/reduce"
 )
-
-// A collective is one call, as this rank sees it. A buffer that does not matter on this rank is empty.
-type collective struct {
-	plan.Request
-	dst, src mem.Region
-	finish   *reduce.Spec // of a relayed all-reduce, if its results are narrower than its sources
-}
 
 // Collective queues a call on s. It is part of comm.Device.
 func (s *Stream) Collective(ctx context.Context, c *comm.Comm, call comm.Call) (admitted bool, err error) {
@@ -27,215 +17,80 @@ func (s *Stream) Collective(ctx context.Context, c *comm.Comm, call comm.Call) (
 	if err != nil {
 		return false, err
 	}
-	began := ss.startClock(s)
-	op := collective{Request: call.Request}
+	began := ss.StartClock(s.Stream)
+	op := coll.Call{Request: call.Request}
 	dst, src := call.Dst, call.Src
 	if call.Operation == plan.Broadcast && c.Rank() == call.Root {
 		dst, src = src, dst
 	}
-	if op.dst, err = s.region("dst", dst); err != nil {
-		return false, s.refuse(c, err)
+	if op.Dst, err = s.Region("dst", dst); err != nil {
+		return false, s.Refuse(c, err)
 	}
 	if src == dst {
-		op.src = op.dst
-	} else if op.src, err = s.region("src", src); err != nil {
-		return false, s.refuse(c, err)
+		op.Src = op.Dst
+	} else if op.Src, err = s.Region("src", src); err != nil {
+		return false, s.Refuse(c, err)
+	}
+	if call.Factor != nil && call.Factor.Device() != nil {
+		if _, err := s.Region("the factor", *call.Factor); err != nil {
+			return false, s.Refuse(c, err)
+		}
 	}
 	if admitted, err = c.Admit(ctx, &call); err != nil {
 		return admitted, err
 	}
-	return true, ss.collective(ctx, s, capture, began, &op)
-}
-
-func (s *session) collective(ctx context.Context, stream *Stream, capture driver.Capture, began time.Time, op *collective) error {
-	t, err := s.joinTeam(ctx)
+	t, err := ss.joinTeam(ctx)
 	if err != nil {
-		return s.abort(err)
+		return true, ss.Abort(err)
 	}
-	st, err := s.begin(ctx, stream, capture, began)
+	st, err := ss.Begin(ctx, s.Stream, capture, began)
 	if err != nil {
-		return err
+		return true, err
 	}
-	sig := signatureOf(&op.Request)
-	if st.graph == nil {
-		st.follow(s.last)
-		t.collective(st, sig, op)
-		s.last, err = st.end()
-		return err
+	sig := coll.Signature{Signature: call.Signature()}
+	if st.FollowCollectives(); st.IsCaptured() {
+		ss.captures++
+		sig.Capture = ss.captures
 	}
-	s.captures++
-	sig.capture = s.captures
-	st.followInGraph(s.lastCaptured)
-	t.collective(st, sig, op)
-	if _, err = st.end(); err != nil {
-		return err
-	} else if capture, err = stream.capture(); err != nil {
-		return s.abort(err)
+	if call.Factor != nil && op.Src.Bytes > 0 {
+		if st.Scale(op.Src, *call.Factor); ss.Device.Server != nil { // whose passes stage nothing
+			op.Src = st.Clone(op.Src)
+		}
 	}
-	s.lastCaptured = capturedCall{capture, st}
-	return nil
+	t.collective(state{st, ss}, sig, &op)
+	return true, st.EndCollective()
 }
 
 // collective chooses how a call runs; the same way on all ranks.
-func (t *team) collective(st *streamState, sig signature, op *collective) {
+func (t *team) collective(st state, sig coll.Signature, op *coll.Call) {
 	s := t.session
-	alone := len(t.LocalRanks) == s.comm.Size()
-	if op.Operation == plan.AllToAll && op.InPlace && (op.Uneven || alone && t.serverGroup != nil) {
-		op.src = st.clone(op.src) // blocks would be overwritten before they are read
+	alone := len(t.LocalRanks) == s.Comm.Size()
+	if op.Operation == plan.AllToAll && op.InPlace && !op.Uneven && alone && t.serverGroup != nil {
+		op.Src = st.Clone(op.Src) // blocks would be overwritten before they are read
 	}
 	switch {
 	case op.Pairwise():
-		if alone { // an empty call compares the signatures
-			t.run(st, sig, &coll.Pass{Spec: kernels.Spec{In: elem.Uint8, Out: elem.Uint8}}, mem.Region{}, mem.Region{})
+		if alone && t.pulls(st) {
+			t.compare(st, sig)
+		} else if alone { // an empty call compares the signatures
+			t.run(st, sig, &coll.Pass{Spec: kernels.Bytes}, mem.Region{}, mem.Region{})
 		} else {
-			st.relay(s.data, sig, &collective{Request: plan.Request{Operation: plan.Broadcast, Type: elem.Uint8}})
+			s.relay.Collective(st.State, s.relay.Data, sig, &coll.Call{Request: plan.Request{Operation: plan.Broadcast, Type: elem.Uint8}})
 		}
-		transfers := op.transfers(s.comm.Rank())
-		if st.flush() && st.check(s.connect(st.ctx, peersOf(transfers))) {
-			st.exchangeInRounds(transfers)
+		transfers := op.Transfers(s.Comm.Rank(), s.Comm.Size())
+		if st.Flush() && st.Check(s.connect(st.Ctx, peersOf(transfers))) {
+			st.exchangeInRounds(transfers, op.InPlace && op.Operation == plan.AllToAll)
 		}
 	case alone:
-		p := t.passOf(op)
+		p := coll.PassOf(&op.Request, s.Comm.Size())
 		if p.Last = true; t.pulls(st) && t.sharesOut(&p) {
 			t.pullInTwo(st, sig, &p, op)
 		} else {
-			t.run(st, sig, &p, op.dst, op.src)
+			t.run(st, sig, &p, op.Dst, op.Src)
 		}
 	case t.combines(op):
 		t.combine(st, sig, op)
 	default:
-		st.relay(s.data, sig, op)
+		s.relay.Collective(st.State, s.relay.Data, sig, op)
 	}
-}
-
-// passOf returns the one pass in which a team of all ranks would make a call.
-func (t *team) passOf(op *collective) coll.Pass {
-	all := coll.BlocksOf(&op.Request)
-	return coll.Pass{
-		Shape: coll.ShapeOf(op.Operation), Spec: t.specOf(op), Blocks: all, Ranks: t.session.comm.Size(),
-		Window: coll.Window{To: all.Longest()}, Rooted: op.Operation == plan.Broadcast || op.Operation == plan.Scatter, Root: op.Root,
-	}
-}
-
-func (t *team) specOf(op *collective) kernels.Spec {
-	spec := kernels.Spec{In: op.Type, Out: op.Type, Op: op.Op}
-	if op.Op == elem.Avg {
-		spec.Divide = t.session.comm.Size()
-	}
-	return spec
-}
-
-// combines reports whether the teams can lessen what leaves their GPUs.
-func (t *team) combines(op *collective) bool {
-	switch {
-	case t.teamOf == nil || op.Op != 0 && t.session.comm.Config().Reproducible:
-		return false
-	case op.Operation == plan.AllGather || op.Operation == plan.ReduceScatter:
-		return t.contiguous
-	}
-	return coll.ShapeOf(op.Operation) == coll.Whole
-}
-
-// leastRailBytes is what another rail is worth: less crosses a network in about the time of its latency.
-const leastRailBytes = 32 << 10
-
-// combine runs a call window by window, in three steps. Each team combines its sources, in the scratch memory of as
-// many local ranks as there are rails. Each of those relays its share, with the local ranks of that place in the other
-// teams. Then each team takes its results from there. Sums stay wide until they are complete.
-func (t *team) combine(st *streamState, sig signature, op *collective) {
-	all, wide := t.passOf(op), op.Type
-	if op.Op != 0 {
-		wide = op.Type.Partial(op.Op)
-	}
-	all.Rails = min(all.Elements(coll.Everything)*wide.Size()/leastRailBytes+1, t.rails)
-	inward, outward := all, all
-	inward.Inward, inward.Spec, outward.Spec.In = true, kernels.Spec{In: op.Type, Out: wide, Op: op.Op}, wide
-	var finish *reduce.Spec
-	switch {
-	case op.Operation == plan.AllGather:
-		outward.Shape = coll.Blockwise
-	case op.Operation == plan.ReduceScatter:
-		inward.Shape = coll.Blockwise
-	case op.Operation == plan.AllReduce && wide != op.Type && all.Blocks.Count*wide.Size() >= leastRailBytes:
-		finish = &reduce.Spec{Type: op.Type, Op: op.Op, Divide: all.Spec.Divide}
-		outward.Spec = kernels.Spec{In: op.Type, Out: op.Type}
-	}
-	length := all.LengthFor(2*t.session.device.StagingBytes, wide.Size()) * all.Rails
-	t.inWindows(st, sig, op, &inward, &outward, length, func(rail coll.Window, middle mem.Region) {
-		among := t.alongRail(op, wide, rail, middle)
-		among.finish = finish
-		st.relay(t.rail, sig, among)
-	})
-}
-
-// inWindows runs two passes on each window of a length. Between them, the owners of rails have their shares in middle.
-func (t *team) inWindows(st *streamState, sig signature, op *collective, inward, outward *coll.Pass, length int,
-	between func(rail coll.Window, middle mem.Region),
-) {
-	all, last := inward.Window, outward.Last
-	for i := 0; i < all.Parts(length) && st.err == nil; i++ {
-		scratch, pinned := st.scratch.cursor, st.pinned.cursor
-		inward.Window = all.Part(i, length)
-		outward.Window, outward.Last = inward.Window, last && i+1 == all.Parts(length)
-		var middle mem.Region
-		if t.Me < inward.Rails {
-			middle = st.takeScratch(inward.Elements(inward.Rail(t.Me)) * inward.Spec.Out.Size())
-		}
-		if t.run(st, sig, inward, middle, op.src); t.Me < inward.Rails {
-			between(inward.Rail(t.Me), middle)
-		}
-		t.run(st, sig, outward, op.dst, middle)
-		st.scratch.rewind(scratch)
-		st.pinned.rewind(pinned)
-	}
-}
-
-// alongRail returns a rail's part of a call, in place in middle.
-func (t *team) alongRail(op *collective, typ elem.Type, rail coll.Window, middle mem.Region) *collective {
-	r := plan.Request{Operation: op.Operation, Type: typ, Op: op.Op, Root: t.teamOf[op.Root], Count: rail.Clip(op.Count)}
-	if r.Op == elem.Avg {
-		r.Op = elem.Sum
-	}
-	if coll.ShapeOf(op.Operation) == coll.Whole {
-		return &collective{Request: r, dst: middle, src: middle}
-	}
-	r.Uneven, r.Count, r.Counts = true, 0, make([]int, t.rail.Size())
-	for rank, team := range t.teamOf {
-		r.Counts[team] += rail.Clip(coll.BlocksOf(&op.Request).Of(rank))
-	}
-	me := t.rail.Rank()
-	own := middle.Slice(coll.BlocksOf(&r).Before(me, coll.Everything)*typ.Size(), r.Counts[me]*typ.Size())
-	if op.Operation == plan.AllGather {
-		return &collective{Request: r, dst: middle, src: own}
-	}
-	return &collective{Request: r, dst: own, src: middle}
-}
-
-// transfers returns the messages of a pairwise call.
-func (op *collective) transfers(rank int) (list []transfer) {
-	add := func(r mem.Region, send bool, first int, counts ...int) {
-		for i, offset := 0, 0; i < len(counts); i++ {
-			bytes := counts[i] * op.Type.Size()
-			list = append(list, transfer{r.Slice(offset, bytes), route{first + i, blockTag, send}, payload{count: counts[i], typ: op.Type}})
-			offset += bytes
-		}
-	}
-	root := rank == op.Root
-	if root && op.Operation != plan.AllToAll {
-		op.Count = op.Counts[rank]
-	}
-	switch op.Operation {
-	case plan.AllToAll:
-		add(op.dst, false, 0, op.RecvCounts...)
-		add(op.src, true, 0, op.Counts...)
-	case plan.Gather:
-		if add(op.src, true, op.Root, op.Count); root {
-			add(op.dst, false, 0, op.Counts...)
-		}
-	case plan.Scatter:
-		if add(op.dst, false, op.Root, op.Count); root {
-			add(op.src, true, 0, op.Counts...)
-		}
-	}
-	return list
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/tutti/tutti/internal/gpu/coll"
 	"github.com/tutti/tutti/internal/gpu/ipc"
 	"github.com/tutti/tutti/internal/gpu/mem"
+	"github.com/tutti/tutti/internal/gpu/stream"
 )
 
 // A controlBlock is the shared memory through which a team runs passes. In pass p:
@@ -45,9 +46,9 @@ type controlBlockSlot struct {
 }
 
 type descriptor struct {
-	signature signature
+	signature coll.Signature
 	dst, src  export
-	flags     flagsRef // of a captured pass, from the leader
+	flags     stream.FlagsRef // of a captured pass, from the leader
 }
 
 // An export is how workers reach a buffer.

@@ -1,7 +1,6 @@
 package gpu
 
 import (
-	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu/coll"
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/kernels"
@@ -13,69 +12,72 @@ const inKernelCopyBytes = 32 << 10
 
 // pulls reports whether the team's passes on a stream state go through its peer buffers. Those of a graph do not, since
 // a replay may run beside any other call.
-func (t *team) pulls(st *streamState) bool { return t.peers != nil && st.graph == nil }
+func (t *team) pulls(st state) bool { return t.peers != nil && !st.IsCaptured() }
 
 // pull is run for a team with peer buffers. For each piece, every local rank copies its source into its buffer, and one
 // kernel then meets the others and folds this local rank's own results out of all buffers. So no host waits for another,
 // and no kernel touches a peer's memory outside those buffers.
-func (t *team) pull(st *streamState, sig signature, p *coll.Pass, dst, src mem.Region) {
-	if t.arrive(st, &descriptor{signature: sig}, 0) != 0 { // no kernel passes its barrier before the last local rank has launched
-		t.readDescriptors(st, false)
-	}
-	defer st.scratch.rewind(st.scratch.cursor)
-	if src.In.Foreign {
-		src = st.clone(src)
-	}
+func (t *team) pull(st state, sig coll.Signature, p *coll.Pass, dst, src mem.Region) {
+	t.compare(st, sig)
+	defer st.Rewind(st.Used())
 	results := dst
 	if dst.In.Foreign {
-		results = st.takeScratch(dst.Bytes)
-		defer st.copy(dst.Addr, results.Addr, dst.Bytes)
+		results = st.TakeScratch(dst.Bytes)
+		defer st.Copy(dst.Addr, results.Addr, dst.Bytes)
 	}
 	room := t.peers.slotBytes
 	if p.Inward { // a slot has a part of each rail, so that all their owners have work
 		room = room / p.Rails / coll.Unit * coll.Unit
 	}
 	length := room / p.Spec.In.Size()
-	if _, blocked := p.Shape.Blocked(); blocked {
+	if _, blocked := p.Blocked(); blocked {
 		length /= p.Ranks
 	}
 	if length > coll.Unit {
 		length -= length % coll.Unit
 	}
 	pieces := p.Rail(0).Parts(length)
-	for i := 0; i < pieces && st.flush(); i++ {
-		barrier, slot := t.peers.next(t.session.hold)
+	for i := 0; i < pieces && st.Flush(); i++ {
+		barrier, slot := t.peers.next(t.session.Hold)
 		piece := func(rail int) coll.Window { return p.Rail(rail).Part(i, length) }
 		t.stage(st, p, src, slot, room, piece, &barrier)
-		batch := st.folds(p.Spec, true)
+		batch := st.Folds(p.Spec, true)
 		batch.After(barrier)
 		t.AddPulls(batch, p, results.Addr, t.peers.bases, slot, room, piece)
-		ends := p.Last && i == pieces-1 && !dst.In.Foreign
-		if ends {
-			batch.Then(st.kernelEnding(t.peers.counter()))
-		}
-		st.noteWait(st.finished, st.issued.Load())
-		if st.err == nil && st.check(batch.End()) && ends {
-			st.endInKernel()
-		}
+		st.EndFold(batch, p.Last && i == pieces-1 && !dst.In.Foreign, t.peers.counter())
+	}
+}
+
+// compare has the last local rank to arrive check the signatures. No kernel that needs that rank ends before it has
+// launched its own.
+func (t *team) compare(st state, sig coll.Signature) {
+	if t.arrive(st, &descriptor{signature: sig}, 0) != 0 {
+		t.readDescriptors(st, false)
 	}
 }
 
 // stage copies this local rank's source for a piece into its slot, or leaves that to the barrier.
-func (t *team) stage(st *streamState, p *coll.Pass, src mem.Region, slot driver.Ptr, room int,
+func (t *team) stage(st state, p *coll.Pass, src mem.Region, slot driver.Ptr, room int,
 	piece func(rail int) coll.Window, barrier *kernels.Barrier,
 ) {
 	if src.Bytes == 0 {
 		return
 	}
-	_, blocked := p.Shape.Blocked()
-	batch := st.folds(kernels.Spec{In: elem.Uint8, Out: elem.Uint8}, true)
+	_, blocked := p.Blocked()
+	defer st.Rewind(st.Used())
+	batch := st.Folds(kernels.Bytes, true)
 	stage := func(holds, piece coll.Window, to driver.Ptr) {
 		t.Runs(p, holds, piece, blocked, p.Spec.In.Size(), func(at, staged driver.Ptr, bytes int) {
-			if bytes <= inKernelCopyBytes && barrier.Bytes == 0 {
-				barrier.Dst, barrier.Src, barrier.Bytes = to+staged, src.Addr+at, uint32(bytes)
+			from := src.Slice(int(at), bytes)
+			if src.In.Foreign || st.Scales(src) {
+				from = st.Clone(from)
+			}
+			if st.Failed() {
+				return
+			} else if bytes <= inKernelCopyBytes && barrier.Bytes == 0 {
+				barrier.Dst, barrier.Src, barrier.Bytes = to+staged, from.Addr, uint32(bytes)
 			} else {
-				batch.Add([]driver.Ptr{to + staged}, []driver.Ptr{src.Addr + at}, bytes)
+				batch.Add([]driver.Ptr{to + staged}, []driver.Ptr{from.Addr}, bytes)
 			}
 		})
 	}
@@ -86,7 +88,7 @@ func (t *team) stage(st *streamState, p *coll.Pass, src mem.Region, slot driver.
 			stage(coll.Everything, piece(rail), own+driver.Ptr(rail*room))
 		}
 	}
-	st.check(batch.End())
+	st.Check(batch.End())
 }
 
 // leastSharedBytes is about what NVLink carries in the time of a second barrier. It has not been tuned on real peers.
@@ -95,11 +97,11 @@ const leastSharedBytes = 1 << 20
 // sharesOut reports whether a pass is better made in two, since each local rank would otherwise pull all of every
 // source.
 func (t *team) sharesOut(p *coll.Pass) bool {
-	return p.Shape == coll.Whole && p.Blocks.Count*p.Spec.In.Size()*(len(t.LocalRanks)-2) > leastSharedBytes
+	return !p.Operation.HasBlocks() && p.Count*p.Spec.In.Size()*(len(t.LocalRanks)-2) > leastSharedBytes
 }
 
 // pullInTwo has each local rank fold a share of the sources, and then pull the others' shares.
-func (t *team) pullInTwo(st *streamState, sig signature, all *coll.Pass, op *collective) {
+func (t *team) pullInTwo(st state, sig coll.Signature, all *coll.Pass, op *coll.Call) {
 	all.Rails = len(t.LocalRanks)
 	inward, outward := *all, *all
 	inward.Inward, inward.Last, outward.Spec = true, false, kernels.Spec{In: op.Type, Out: op.Type}

@@ -37,12 +37,16 @@ __device__ bool is_last(u32* counter) {
   return last;
 }
 
-// All threads of the grid call end.
+// All threads of the grid call end. Reads of the host's memory are slow and take turns, so one thread with little other
+// work makes that of the hold flag. Only this GPU reads the results on the strength of the finished flag.
 __device__ void end(const Ending& e) {
   if (!e.finished.at) return;
+  if (blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == blockDim.x - 1) {
+    while (!reached(e.hold)) __nanosleep(1000);
+  }
   __syncthreads();
   if (threadIdx.x == 0 && is_last(e.counter)) {
-    while (!reached(e.hold)) __nanosleep(1000);
-    write(e.finished);
+    __threadfence();
+    *(volatile u64*)e.finished.at = e.finished.value;
   }
 }
