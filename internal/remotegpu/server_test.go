@@ -5,6 +5,7 @@ package remotegpu_test
 import (
 	"io"
 	"net"
+	"os"
 	"strings"
 	"sync/atomic"
 	"syscall"
@@ -175,4 +176,29 @@ func TestNoJobReachesAnothersMemory(t *testing.T) {
 	s.Await(t, "the owner's end", func(s server.Status) bool { return len(s.Jobs) == 1 })
 	heir := dial(t, s.Config, "heir")
 	heir.expect(0, heir.alloc(n), make([]byte, n))
+}
+
+// A crash stops the goroutine that reads the worker's standard error, and then writes every stack there.
+func TestCrashedWorkerGoesAway(t *testing.T) {
+	log, err := os.Create(t.TempDir() + "/log")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer log.Close()
+	defer func(own *os.File) { os.Stderr = own }(os.Stderr)
+	os.Stderr = log
+	s := serve(t)
+	for range 2 { // for more stacks than any pipe holds
+		u := dial(t, s.Config, "job")
+		for range 1000 {
+			u.stream()
+		}
+		u.alloc(8)
+	}
+	pid := s.Await(t, "the job", func(s server.Status) bool { return len(s.Jobs) == 1 }).Jobs[0].Pid
+	syscall.Kill(pid, syscall.SIGABRT)
+	s.Await(t, "the worker's end", func(s server.Status) bool { return len(s.Jobs) == 0 && syscall.Kill(pid, 0) == syscall.ESRCH })
+	if dump, _ := os.ReadFile(log.Name()); strings.Count(string(dump), "(*stream).watch(") < 2000 {
+		t.Errorf("the server's log has only %d bytes of the stacks", len(dump))
+	}
 }

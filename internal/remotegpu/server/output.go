@@ -27,6 +27,8 @@ type output struct {
 // maxOutput is the most text of either kind that waits for a client. As in CUDA, the oldest gives way.
 const maxOutput = 16 << 20
 
+const pipeBytes = 1 << 20 // the most that a pipe holds
+
 // captureOutput takes the process's standard output and error. The worker's own messages still go to the server's.
 func captureOutput() (*output, error) {
 	own, err := unix.FcntlInt(2, unix.F_DUPFD_CLOEXEC, 0)
@@ -46,6 +48,12 @@ func captureOutput() (*output, error) {
 			return nil, err
 		}
 		o.pipes[i] = ends[0]
+	}
+	// A crash stops the reader below, and then writes all stacks to this pipe. So it drops text rather than wait.
+	const setPipeSize = 1031 // Linux's F_SETPIPE_SZ; without it, less of a burst is kept
+	_, _ = unix.FcntlInt(2, setPipeSize, pipeBytes)
+	if err := unix.SetNonblock(2, true); err != nil {
+		return nil, err
 	}
 	driver.UnbufferOutput()
 	go func() {
@@ -67,7 +75,6 @@ func (o *output) wait(milliseconds int) bool {
 
 // read needs the lock.
 func (o *output) read() {
-	const pipeBytes = 1 << 20 // the most that one holds
 	piece := make([]byte, 16<<10)
 	for i, pipe := range o.pipes {
 		for range pipeBytes / len(piece) {
