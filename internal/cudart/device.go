@@ -37,7 +37,7 @@ type device struct {
 
 	// By the keys of calls of libraries.
 	answers   map[string]library.Reply
-	succeeded map[string]bool
+	succeeded successes
 }
 
 // attributes has the value of each cudaDeviceAttr.
@@ -81,7 +81,7 @@ func openDevice(ordinal int) (d *device, err error) {
 	d = &device{
 		ordinal: ordinal, streams: map[*stream]bool{}, perThread: map[uintptr]*stream{}, blocks: map[driver.Ptr]bool{},
 		modules: map[uint64]driver.Module{}, kernels: map[*symbol]*kernel{}, variables: map[*symbol]variable{},
-		answers: map[string]library.Reply{}, succeeded: map[string]bool{},
+		answers: map[string]library.Reply{},
 	}
 	if d.gpu, err = remotegpu.Open(ordinal); err != nil {
 		return nil, err

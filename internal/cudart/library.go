@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"errors"
 	"runtime"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -189,14 +190,38 @@ func (r *request) queue(c library.Call) error {
 		defer runtime.KeepAlive(kept)
 		if s.device != d {
 			return invalidValue.errorf("the library's handle is of GPU %d, but the stream of GPU %d", d.ordinal, s.device.ordinal)
-		} else if d.succeeded[key] {
+		} else if d.succeeded.has(key) {
 			return s.queue(func() error { return d.gpu.QueueLibrary(s.handle, b) })
 		}
-		var reply []byte
-		err := s.queue(func() (err error) { reply, err = d.gpu.TryLibrary(s.handle, b); return err })
-		if _, err = decode(c, reply, err); err == nil {
-			remember(d.succeeded, key, true)
-		}
-		return err
+		return s.queue(func() error {
+			return d.gpu.TryLibrary(s.handle, b, func(reply []byte) error {
+				_, err := decode(c, reply, nil)
+				if err == nil {
+					d.succeeded.add(key)
+				}
+				return err
+			})
+		})
 	})
+}
+
+// successes holds the keys of work that a library has taken. It has its own lock, since the receiver adds to it.
+type successes struct {
+	mu   sync.Mutex
+	keys map[string]bool
+}
+
+func (s *successes) has(key string) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.keys[key]
+}
+
+func (s *successes) add(key string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.keys == nil {
+		s.keys = map[string]bool{}
+	}
+	remember(s.keys, key, true)
 }

@@ -12,6 +12,7 @@ type event struct {
 	device *Device
 	timing bool
 	fence  *call // nil if there is nothing to wait for
+	stalls bool  // its stream might, when it was recorded
 }
 
 // NewEvent makes an event. Only one with timing can be given to Elapsed.
@@ -63,7 +64,7 @@ func (d *Device) Record(handle driver.Event, on driver.Stream) error {
 			s.filled += protocol.Weight(m)
 			d.c.conn.Add(0, m, nil)
 		}
-		e.fence = s.end()
+		e.fence, e.stalls = s.end(), s.mayStall()
 		return nil
 	})
 }
@@ -73,7 +74,9 @@ func (d *Device) WaitEvent(on driver.Stream, handle driver.Event) error {
 	return d.queue(on, func(s *stream) error {
 		e, err := d.c.event(handle)
 		if err == nil && e.fence != nil && !e.fence.finished() {
-			s.add(&protocol.Wait{Stream: s.id, Event: protocol.ID(handle)})
+			if s.add(&protocol.Wait{Stream: s.id, Event: protocol.ID(handle)}); e.stalls {
+				s.stall = s.queued
+			}
 		}
 		return err
 	})

@@ -69,6 +69,7 @@ func (d *Device) Meet(on driver.Stream, parts []protocol.Part) error {
 	}
 	return d.with(on, func(s *stream) error {
 		s.add(&protocol.Meet{Stream: s.id, Parts: parts})
+		s.stall = s.queued
 		return nil
 	})
 }

@@ -2,6 +2,7 @@ package remotegpu
 
 import (
 	"slices"
+	"sync/atomic"
 
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/remotegpu/protocol"
@@ -36,17 +37,37 @@ func (d *Device) QueueLibrary(on driver.Stream, request []byte) error {
 	})
 }
 
-// TryLibrary is QueueLibrary, but returns the reply. That takes a round trip and no wait for the stream: a call that
-// the server cannot make at once counts as a success for now.
-func (d *Device) TryLibrary(on driver.Stream, request []byte) ([]byte, error) {
+// TryLibrary is QueueLibrary, but waits until the server has made the call, and returns what judge says of its reply.
+// That is not possible while the stream waits for the program or for another client. Then it returns nil after a round
+// trip, and the next wait for the GPU reports the verdict. The receiver runs judge, which must not wait.
+func (d *Device) TryLibrary(on driver.Stream, request []byte, judge func(reply []byte) error) error {
 	var r libraryReply
+	var verdict error
+	var over atomic.Bool // the call has been made, or the caller has left
+	var last *call
 	err := d.paced(on, func(s *stream) error {
 		m := &protocol.Library{Stream: s.id, Request: request}
 		s.count(m)
 		r.post(d.c, m)
+		r.call.then = func(err error) {
+			if verdict = err; err == nil {
+				verdict = judge(r.data)
+			}
+			if over.Swap(true) && verdict != nil {
+				d.c.refuse(protocol.Errorf(protocol.LaunchFailed, "%v", verdict))
+			}
+		}
+		if last = r.call; s.mayStall() {
+			last = d.c.post(&protocol.Patch{}) // which does nothing, and is answered at once
+		}
 		return nil
 	})
-	return r.wait(d.c, err)
+	if err != nil {
+		return err
+	} else if err := d.c.wait(last); !over.Swap(true) {
+		return err
+	}
+	return verdict
 }
 
 type libraryReply struct {

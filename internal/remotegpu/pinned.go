@@ -109,6 +109,7 @@ func (d *Device) Flags(on driver.Stream, ops []driver.FlagOp) error {
 	err := d.paced(on, func(s *stream) error {
 		if waits {
 			s.hold(run)
+			s.stall = s.queued
 		} else {
 			s.notify(run)
 		}

@@ -22,6 +22,7 @@ type stream struct {
 	passed uint64 // those known to be done
 	fenced uint64 // those before fence
 	fence  *call
+	stall  uint64 // those up to the last that may wait for the program, or for another client
 	pacer
 }
 
@@ -70,6 +71,8 @@ func (s *stream) count(m protocol.Message) {
 	s.queued++
 	s.filled += protocol.Weight(m)
 }
+
+func (s *stream) mayStall() bool { return s.passed < s.stall }
 
 func (s *stream) add(m protocol.Message) {
 	s.count(m)
@@ -243,5 +246,5 @@ func (d *Device) SyncAll() error {
 
 // Call runs fn in a goroutine, after the stream's earlier work and before its later. It gets the error of that work.
 func (d *Device) Call(handle driver.Stream, fn func(error)) error {
-	return d.queue(handle, func(s *stream) error { s.hold(fn); return nil })
+	return d.queue(handle, func(s *stream) error { s.hold(fn); s.stall = s.queued; return nil })
 }

@@ -4,6 +4,7 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <cudnn.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -61,6 +62,43 @@ static void blas(void) {
 	IS(CUBLAS_STATUS_NOT_SUPPORTED, cublasSaxpy(h, 2, a, a, 1, c, 1)); /* the table lacks it */
 	OK(cublasDestroy(h));
 	IS(CUBLAS_STATUS_INVALID_VALUE, cublasGetMathMode(h, &mode));
+}
+
+static void await(void *flag) {
+	while (!atomic_load((atomic_int *)flag)) {}
+}
+
+/* A call's status comes at once behind copies. Behind a host function it comes late, but is never taken for a success. */
+static void first_calls(void) {
+	enum { BYTES = 4 << 20 };
+	cublasHandle_t h;
+	cudaStream_t other;
+	cudaEvent_t event;
+	void *host, *big;
+	atomic_int go = 0;
+	float *a = on_gpu(1, 2, 3, 4), *c = on_gpu(0, 0, 0, 0);
+#define PRODUCT(m) cublasSgemm(h, CUBLAS_OP_N, CUBLAS_OP_N, m, 1, 1, &one, a, 2, a, 2, &one, c, 2)
+	OK(cublasCreate(&h));
+	OK(cudaMallocHost(&host, BYTES));
+	OK(cudaMalloc(&big, BYTES));
+	OK(cudaMemcpyAsync(host, big, BYTES, cudaMemcpyDefault, NULL));
+	IS(CUBLAS_STATUS_INVALID_VALUE, PRODUCT(-2));
+	OK(cudaMemcpyAsync(big, host, BYTES, cudaMemcpyDefault, NULL));
+	IS(CUBLAS_STATUS_INVALID_VALUE, PRODUCT(-3));
+	OK(cudaDeviceSynchronize());
+
+	OK(cudaStreamCreateWithFlags(&other, cudaStreamNonBlocking));
+	OK(cudaEventCreate(&event));
+	OK(cudaLaunchHostFunc(other, await, &go));
+	OK(cudaEventRecord(event, other));
+	OK(cudaStreamWaitEvent(NULL, event, 0));
+	OK(PRODUCT(-4));
+	OK(PRODUCT(1));
+	go = 1;
+	IS(cudaErrorLaunchFailure, cudaDeviceSynchronize());
+	IS(CUBLAS_STATUS_INVALID_VALUE, PRODUCT(-4));
+	IS(1, at(c));
+	OK(cudaFreeHost(host));
 }
 
 /* A graph holds a product as it was described at the time, and an answer is asked for once. */
@@ -251,4 +289,4 @@ static void modules(void) {
 	IS(135, value);
 }
 
-int main(void) { blas(), blas_lt(), candidates(), recurrent(), dnn(), modules(); }
+int main(void) { blas(), first_calls(), blas_lt(), candidates(), recurrent(), dnn(), modules(); }

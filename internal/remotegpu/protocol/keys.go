@@ -11,7 +11,7 @@ import (
 )
 
 // Version is the greeting of both ends. It changes with every change to a message.
-const Version = "gpu 4"
+const Version = "gpu 5"
 
 // DefaultPort is where a server listens unless it is told otherwise.
 const DefaultPort = "7070"

@@ -56,24 +56,30 @@ func (c *client) callLibrary(m *protocol.Library, tag uint64) (err error) {
 	if err != nil {
 		return protocol.Errorf(protocol.InvalidValue, "%v", err)
 	}
-	var reply library.Reply
 	switch {
+	case s == nil && tag == 0:
+		return d.failed(outcome(job.Run(c.libraries.on(d))))
 	case s == nil:
-		reply, err = job.Run(c.libraries.on(d))
-	case tag != 0 && s.idle():
-		s.submitWork(0, func() error { reply, err = job.Run(&s.libraries); return nil })
-	default:
+		c.reply(tag, d, job, c.libraries.on(d))
+	case tag == 0:
 		s.submitWork(len(m.Request), func() error { return outcome(job.Run(&s.libraries)) }, job.Uses...)
+	default:
+		s.submitWork(len(m.Request), func() error { c.reply(tag, d, job, &s.libraries); return nil }, job.Uses...)
 	}
-	if tag == 0 {
-		return d.failed(outcome(reply, err))
-	} else if err != nil {
-		return d.failed(protocol.Errorf(protocol.NotSupported, "%v", err))
+	return errAnswersLater
+}
+
+// reply makes a call, and answers it.
+func (c *client) reply(tag uint64, d *device, job *libhost.Job, handles *libhost.Handles) {
+	reply, err := job.Run(handles)
+	if err != nil {
+		err = d.failed(protocol.Errorf(protocol.NotSupported, "%v", err))
+	} else {
+		for piece := range slices.Chunk(reply.Encode(), protocol.MaxPayload) {
+			c.conn.Add(tag, &protocol.Data{}, piece)
+		}
 	}
-	for piece := range slices.Chunk(reply.Encode(), protocol.MaxPayload) {
-		c.conn.Add(tag, &protocol.Data{}, piece)
-	}
-	return nil
+	c.conn.Send(tag, c.answerFor(err), nil)
 }
 
 // outcome returns the error of a call whose reply nobody reads.
