@@ -4,6 +4,8 @@ package cudart
 
 import (
 	"encoding/binary"
+	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -194,10 +196,23 @@ func (k *kernel) pack(args []uintptr) (packed []byte, err error) {
 		p := k.params[i]
 		copy(packed[p.Offset:], list[byte](arg, p.Size))
 	}
-	for words := packed; len(words) >= 8 && len(state.pinned) > 0 && err == nil; words = words[8:] {
-		err = mirrorInPlace(uintptr(binary.NativeEndian.Uint64(words)))
+	for at := 0; at+8 <= len(packed) && len(state.pinned) > 0 && err == nil; at += 8 {
+		word := uintptr(binary.NativeEndian.Uint64(packed[at:]))
+		if p := findPinned(word); p != nil && (p.described || !k.hasLeftovers(at)) {
+			err = p.mirrorInPlace(word)
+		}
 	}
 	return packed, err
+}
+
+// hasLeftovers reports whether an offset lies in a large parameter of one of PyTorch's own kernels. Those are tables
+// that are partly filled, so the rest is what the stack held, such as the address of a batch that was just copied.
+// PyTorch gives its kernels no tensors of the host.
+func (k *kernel) hasLeftovers(offset int) bool {
+	const large, namespace = 256, "_ZN2at"
+	return strings.Contains(k.String(), namespace) && slices.ContainsFunc(k.params, func(p driver.Param) bool {
+		return p.Size > large && p.Offset <= offset && offset < p.Offset+p.Size
+	})
 }
 
 // clusters is grid for the shape of the clusters.

@@ -115,6 +115,7 @@ func (t *Thread) pointer(addr uintptr) (pointerInfo, error) {
 		return pointerInfo{}, err
 	}
 	if p := findPinned(addr); p != nil {
+		p.described = true
 		return pointerInfo{hostMemory, int32(p.device.ordinal), addr, addr}, nil
 	} else if d, _ := owner(addr); d != nil {
 		return pointerInfo{deviceMemory, int32(d.ordinal), addr, 0}, nil

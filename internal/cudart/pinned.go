@@ -29,6 +29,7 @@ type pinned struct {
 	allocated   bool              // and not registered
 	mirror      *remotegpu.Mirror // allocated memory has one from the start, whose address it takes
 	mirrored    bool              // that has been started
+	described   bool              // by cudaPointerGetAttributes, so the program may take it for GPU memory
 	landing     marks             // the copies to it that may not have arrived
 }
 
@@ -102,9 +103,8 @@ func (p *pinned) onGPU(addr uintptr) (_ driver.Ptr, err error) {
 
 // mirrorInPlace prepares for a kernel's parameter, which may point to pinned memory or may only look as if it did. So
 // it cannot be changed, and the mirror must lie at the same address.
-func mirrorInPlace(word uintptr) error {
-	p := findPinned(word)
-	if p == nil || word < 1<<32 { // more likely a number, and where no mirror can lie
+func (p *pinned) mirrorInPlace(word uintptr) error {
+	if word < 1<<32 { // more likely a number, and where no mirror can lie
 		return nil
 	}
 	addr, err := p.onGPU(word)
