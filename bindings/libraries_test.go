@@ -43,7 +43,7 @@ func TestLibraries(t *testing.T) {
 	if err == nil {
 		t.Error("the program has run without cuBLASLt")
 	}
-	expectMentions(t, string(failure), "cannot load cuBLASLt 13", "nvidia-cublas", "--libraries")
+	expectMentions(t, string(failure), "cannot load cuBLASLt 13", "nvidia-cublas", "--libraries", "looked in "+broken)
 }
 
 func TestPyTorchOnRemoteGPU(t *testing.T) {

@@ -20,6 +20,7 @@ import (
 	"github.com/tutti/tutti/internal/job"
 	"github.com/tutti/tutti/internal/launch/agent"
 	"github.com/tutti/tutti/internal/remotegpu"
+	"github.com/tutti/tutti/internal/remotegpu/libhost"
 	"github.com/tutti/tutti/internal/remotegpu/protocol"
 	"github.com/tutti/tutti/internal/remotegpu/server"
 )
@@ -76,7 +77,12 @@ func (c *gpuServeCommand) Run() error {
 func (c *gpuServeCommand) config() (config server.Config, err error) {
 	config = server.Config{MaxJobs: c.Jobs, Log: slog.New(slog.NewTextHandler(os.Stderr, nil))}
 	if config.Libraries = c.Libraries; len(c.Libraries) == 0 {
-		config.Libraries = pythonEnvironment()
+		config.Libraries = pythonEnvironment("python3")
+	}
+	for _, place := range c.Libraries {
+		if !libhost.Holds(place) {
+			config.Log.Warn("--libraries names a folder with neither cuBLAS 13 nor cuDNN 9", "folder", place)
+		}
 	}
 	if c.Jobs < 1 {
 		return config, fmt.Errorf("--jobs is %d, and must be at least 1", c.Jobs)
@@ -105,13 +111,16 @@ func (c *gpuServeCommand) config() (config server.Config, err error) {
 	return config, cmp.Or(err, errSelf, errToken)
 }
 
-// pythonEnvironment returns the folders in which the python3 on the path has its packages, if there is one.
-func pythonEnvironment() []string {
+// pythonEnvironment returns the folders in which an interpreter has its packages, if it runs.
+func pythonEnvironment(python string) []string {
 	ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
 	defer cancel()
 	// With -I it reads no code from the current folder.
 	const script = "import site; print(*site.getsitepackages(), site.getusersitepackages(), sep='\\n')"
-	out, _ := exec.CommandContext(ctx, "python3", "-I", "-c", script).Output()
+	out, err := exec.CommandContext(ctx, python, "-I", "-c", script).Output()
+	if err != nil {
+		return nil
+	}
 	return strings.FieldsFunc(string(out), func(r rune) bool { return r == '\n' })
 }
 

@@ -232,16 +232,17 @@ func TestRunPutsTheStandInsFirst(t *testing.T) {
 func TestGPUCommandsRefuseBadInput(t *testing.T) {
 	t.Setenv("TUTTI_GPU_TOKEN", "the test's own")
 	for args, want := range map[string]string{
-		"gpu serve --jobs 0":                     "at least 1",
-		"gpu serve --memory 16":                  "write it like 16G",
-		"gpu serve --memory lots":                "is not a size",
-		"gpu serve --listen a,b":                 "write HOST:PORT",
-		"gpu serve --listen 127.0.0.1:70000":     "a free port in --listen",
-		"gpu status tcp://c":                     "write HOST:PORT",
-		"gpu worker":                             "only by tutti gpu serve",
-		"run --gpu local --hosts localhost true": "name no hosts",
-		"gpu serve --libraries /no/such":         "--libraries",
-		"run --gpu= true":                        "write HOST:PORT",
+		"gpu serve --jobs 0":                        "at least 1",
+		"gpu serve --memory 16":                     "write it like 16G",
+		"gpu serve --memory lots":                   "is not a size",
+		"gpu serve --listen a,b":                    "write HOST:PORT",
+		"gpu serve --listen 127.0.0.1:70000":        "a free port in --listen",
+		"gpu status tcp://c":                        "write HOST:PORT",
+		"gpu worker":                                "only by tutti gpu serve",
+		"run --gpu local --hosts localhost true":    "name no hosts",
+		"gpu serve --libraries /no/such":            "--libraries",
+		"gpu serve --libraries completion --jobs 0": "neither cuBLAS",
+		"run --gpu= true":                           "write HOST:PORT",
 	} {
 		program := os.Args[0]
 		if strings.HasPrefix(args, "run") {
@@ -250,5 +251,27 @@ func TestGPUCommandsRefuseBadInput(t *testing.T) {
 		if out, err := output(t, program, strings.Fields(args)...); err == nil || !strings.Contains(out, want) {
 			t.Errorf("%s: want an error with %q, got %v\n%s", args, want, err, out)
 		}
+	}
+}
+
+func TestAPrivateServerFindsTheCommandsInterpreter(t *testing.T) {
+	script := filepath.Join(t.TempDir(), "torchrun")
+	for line, want := range map[string]string{"#!/env/bin/python3.12 -u": "/env/bin/python3.12", "#!/usr/bin/env python": "python", "#!/bin/sh": "", "python": ""} {
+		if err := os.WriteFile(script, []byte(line+"\n"), 0o777); err != nil {
+			t.Fatal(err)
+		} else if got := interpreter([]string{script, "train.py"}); got != want {
+			t.Errorf("%s: got %q, want %q", line, got, want)
+		}
+	}
+
+	t.Setenv("TUTTI_GPU_TOKEN", "the user's own")
+	defer func(own driver.Host) { gpuHost = own }(gpuHost)
+	gpuHost = &gputest.Host{}
+	python := filepath.Join(t.TempDir(), "python")
+	if err := os.WriteFile(python, []byte("#!/bin/sh\necho /its/site-packages\n"), 0o777); err != nil {
+		t.Fatal(err)
+	}
+	if config, err := localConfig([]string{python, "train.py"}); err != nil || len(config.Libraries) == 0 || config.Libraries[0] != "/its/site-packages" {
+		t.Errorf("it looks in %v (%v)", config.Libraries, err)
 	}
 }

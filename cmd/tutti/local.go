@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bufio"
 	"crypto/rand"
 	"errors"
 	"log/slog"
@@ -8,6 +9,8 @@ import (
 	"os"
 	"os/exec"
 	"os/signal"
+	"regexp"
+	"slices"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -28,12 +31,10 @@ func serveLocally(job *launch.Job) (addr string, stop func(), err error) {
 	if err := errors.Join(os.Setenv("TUTTI_GPU_TOKEN", rand.Text()), applyVariables(job)); err != nil {
 		return "", nil, err
 	}
-	// The workers of earlier attempts may still be ending.
-	config, err := (&gpuServeCommand{Jobs: 8}).config()
+	config, err := localConfig(job.Command)
 	if err != nil {
 		return "", nil, err
 	}
-	config.Log = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		return "", nil, err
@@ -43,6 +44,43 @@ func serveLocally(job *launch.Job) (addr string, stop func(), err error) {
 		return "", nil, err
 	}
 	return listener.Addr().String(), s.Close, nil
+}
+
+// localConfig looks for NVIDIA's libraries first where the command's own Python has them.
+func localConfig(command []string) (server.Config, error) {
+	// The workers of earlier attempts may still be ending.
+	config, err := (&gpuServeCommand{Jobs: 8}).config()
+	if python := interpreter(command); python != "" {
+		own := pythonEnvironment(python)
+		config.Libraries = append(own, slices.DeleteFunc(config.Libraries, func(place string) bool { return slices.Contains(own, place) })...)
+	}
+	config.Log = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
+	return config, err
+}
+
+var (
+	pythonName = regexp.MustCompile(`(^|/)python[\d.]*t?$`)
+	shebang    = regexp.MustCompile(`^#!\s*(?:\S*/env\s+)?(\S+)`)
+)
+
+// interpreter returns the Python that a command names, or that its script does, as torchrun's. It may be "".
+func interpreter(command []string) string {
+	if len(command) == 0 {
+		return ""
+	} else if pythonName.MatchString(command[0]) {
+		return command[0]
+	}
+	path, _ := exec.LookPath(command[0])
+	file, err := os.Open(path)
+	if err != nil {
+		return ""
+	}
+	defer file.Close()
+	line, _, _ := bufio.NewReader(file).ReadLine()
+	if found := shebang.FindSubmatch(line); found != nil && pythonName.Match(found[1]) {
+		return string(found[1])
+	}
+	return ""
 }
 
 // runBeside runs a program that would have taken the place of this process, if that were not its server.

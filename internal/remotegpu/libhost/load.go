@@ -2,11 +2,13 @@
 package libhost
 
 import (
+	"cmp"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
-
+	"slices"
+	"strings"
 	"sync"
 
 	"github.com/tutti/tutti/internal/remotegpu/library"
@@ -25,6 +27,7 @@ type Loader struct {
 // patterns say where a place may have a library.
 var patterns = []string{".", "lib", "lib64", "nvidia/*/lib", "lib/python*/*-packages/nvidia/*/lib"}
 
+// find returns "" if no place has the file.
 func (l *Loader) find(file string) string {
 	for _, place := range l.Places {
 		for _, pattern := range patterns {
@@ -33,7 +36,13 @@ func (l *Loader) find(file string) string {
 			}
 		}
 	}
-	return file
+	return ""
+}
+
+// Holds reports whether a place has any of the libraries.
+func Holds(place string) bool {
+	l := Loader{Places: []string{place}}
+	return slices.ContainsFunc(library.Libraries, func(lib *library.Library) bool { return lib.Package != "" && l.find(lib.File) != "" })
 }
 
 // open needs the lock.
@@ -48,11 +57,11 @@ func (l *Loader) open(lib *library.Library) (uintptr, error) {
 	}
 	path := lib.File
 	if lib.Package != "" { // the driver is loaded already, and there must be only one
-		path = l.find(lib.File)
+		path = cmp.Or(l.find(lib.File), path)
 	}
 	opened, err := dlopen(path)
 	if err != nil {
-		return 0, fmt.Errorf("the GPU server cannot load %s (%w)%s", lib.Name, err, advice(lib))
+		return 0, fmt.Errorf("the GPU server cannot load %s (%w)%s", lib.Name, err, l.advice(lib))
 	}
 	if l.opened == nil {
 		l.opened = map[*library.Library]uintptr{}
@@ -61,11 +70,12 @@ func (l *Loader) open(lib *library.Library) (uintptr, error) {
 	return opened, nil
 }
 
-func advice(lib *library.Library) string {
+func (l *Loader) advice(lib *library.Library) string {
 	if lib.Package == "" {
 		return ""
 	}
-	return "; there, install PyPI's " + lib.Package + ", and name its Python environment in tutti gpu serve --libraries"
+	return "; install PyPI's " + lib.Package + " in the program's Python environment for --gpu local, or else in one that " +
+		"tutti gpu serve --libraries names; it has looked in " + strings.Join(append(slices.Clone(l.Places), "the system's folders"), ", ")
 }
 
 // symbol returns the address of a function.
@@ -81,7 +91,7 @@ func (l *Loader) symbol(lib *library.Library, name string) (uintptr, error) {
 	}
 	addr, err := dlsym(opened, name)
 	if err != nil {
-		return 0, fmt.Errorf("the GPU server's copy of %s is too old to have %s%s", lib.Name, name, advice(lib))
+		return 0, fmt.Errorf("the GPU server's copy of %s is too old to have %s%s", lib.Name, name, l.advice(lib))
 	}
 	l.symbols.Store(name, addr)
 	return addr, nil

@@ -1,4 +1,4 @@
-// Package server lends a host's GPUs over TCP, to the clients of package remote.
+// Package server lends a host's GPUs over TCP, to the clients of package remotegpu.
 //
 // A [Server] only admits clients. It passes each one's socket to a worker process that it keeps for the client's job,
 // and which runs [Work]. A GPU keeps processes apart, so a fault, a stray pointer or a crash ends only that job. The
