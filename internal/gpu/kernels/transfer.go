@@ -107,7 +107,7 @@ func (s *Set) Transfer(stream driver.Stream, w *Transfers, list []Transfer, bloc
 	}
 	longest := 0
 	for _, t := range list {
-		if longest = max(longest, t.Length); t.Count > 1 { // blocks then wait for each other
+		if longest = max(longest, min(t.Length, t.Bytes)); t.Count > 1 { // blocks then wait for each other
 			blocks = min(blocks, s.driver.Info().Multiprocessors)
 		}
 	}

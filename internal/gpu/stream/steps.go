@@ -70,9 +70,18 @@ func hardwareQueues() int {
 // MustNotBlock reports whether a call whose peers may be waiting for later ones has to leave its hardware queue to those:
 // if half of the queues are taken.
 func (st *State) MustNotBlock() bool {
-	if !st.mayWaitInKernel() {
-		return false
-	}
+	return st.mayWaitInKernel() && 2*st.waitingStreams() >= st.session.queues
+}
+
+// waitingBlocks returns how many a kernel may have that waits for a later call. Those of all streams must leave room for
+// that call's kernels, so each further stream gets fewer.
+func (st *State) waitingBlocks() int {
+	n := st.waitingStreams()
+	return min(st.session.blocks(true), max(st.driver.Info().Multiprocessors/(n*n), 1))
+}
+
+// waitingStreams counts this one, and the others of the device that have a call to pass.
+func (st *State) waitingStreams() int {
 	waiting := 1
 	for _, s := range st.session.Device.openSessions() {
 		s.mu.Lock()
@@ -83,7 +92,7 @@ func (st *State) MustNotBlock() bool {
 		}
 		s.mu.Unlock()
 	}
-	return 2*waiting >= st.session.queues
+	return waiting
 }
 
 func (st *State) mayWaitInKernel() bool {
@@ -103,7 +112,7 @@ func (st *State) RunFirst(x *Steps) {
 func (st *State) RunSteps(x *Steps) {
 	switch all := slices.Concat(x.First, x.Answers, x.Waits); {
 	case x.InKernel || x.Entangled && st.fitKernel(all):
-		st.runInKernel(all, st.session.blocks(true), !x.GoesOn)
+		st.runInKernel(all, st.waitingBlocks(), !x.GoesOn)
 	case x.Entangled && st.graph == nil:
 		st.runAsReady(all)
 	case len(x.Answers) > 1 && st.fitKernel(x.Answers):
