@@ -94,9 +94,7 @@ func TestCopiesBehindAKernelHoldUpNoOtherStream(t *testing.T) {
 func TestSilentClientIsDroppedBehindAKernelWithoutEnd(t *testing.T) {
 	t.Parallel()
 	s := serve(t)
-	config := s.Config
-	addr, cut := cable(t, config.Addr)
-	config.Addr, config.Timeout = addr, 3*time.Second
+	config, cut := cable(t, s.Config)
 	u, peer := dial(t, config, "job"), dial(t, s.Config, "job")
 	spare := u.alloc(8)
 	peer.launch(0, peer.kernel("await"), peer.alloc(8))
@@ -112,9 +110,7 @@ func TestSilentClientIsDroppedBehindAKernelWithoutEnd(t *testing.T) {
 func TestFrozenClientIsDroppedWithItsCallsUnread(t *testing.T) {
 	t.Parallel()
 	s := serve(t)
-	config := s.Config
-	addr, cut := cable(t, config.Addr)
-	config.Addr, config.Timeout = addr, 3*time.Second
+	config, cut := cable(t, s.Config)
 	u, peer := dial(t, config, "job"), dial(t, s.Config, "job")
 	spare, p := u.alloc(8), u.alloc(32*mib)
 	peer.launch(0, peer.kernel("await"), peer.alloc(8))

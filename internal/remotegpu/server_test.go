@@ -89,8 +89,9 @@ func TestAllIsFreedWhenAClientGoes(t *testing.T) {
 type cuts struct{ toServer, toClient, frozen atomic.Bool }
 
 // cable relays connections to a server. In a direction that is cut, it drops all and closes nothing.
-// Once frozen, it reads no more.
-func cable(t *testing.T, to string) (addr string, cut *cuts) {
+// Once frozen, it reads no more. It returns the settings of a client that connects through it, with a short timeout.
+func cable(t *testing.T, config remotegpu.Config) (_ remotegpu.Config, cut *cuts) {
+	to := config.Addr
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		t.Fatal(err)
@@ -116,22 +117,21 @@ func cable(t *testing.T, to string) (addr string, cut *cuts) {
 			}
 		}
 	}()
-	return listener.Addr().String(), cut
+	config.Addr, config.Timeout = listener.Addr().String(), 3*time.Second
+	return config, cut
 }
 
 func TestBothEndsNoticeACutCable(t *testing.T) {
 	t.Parallel()
 	s := serve(t)
-	config := s.Config
-	addr, cut := cable(t, config.Addr)
-	config.Addr, config.Timeout = addr, 3*time.Second
+	config, cut := cable(t, s.Config)
 	u := dial(t, config, "job")
 	p := u.alloc(8)
 	time.Sleep(config.Timeout + time.Second/2) // to be idle is not to be silent
 	u.expect(0, p, word(0))
 	cut.toClient.Store(true)
 	cut.toServer.Store(true)
-	refused(t, u.Upload(0, p, word(1)), protocol.Unavailable, "lost the GPU server at "+addr+": no sign of life for 3s")
+	refused(t, u.Upload(0, p, word(1)), protocol.Unavailable, "lost the GPU server at "+config.Addr+": no sign of life for 3s")
 	refused(t, second(u.Alloc(1)), protocol.Unavailable, "no sign of life")
 	s.Await(t, "the job's end", func(s server.Status) bool { return len(s.Jobs) == 0 })
 }
