@@ -146,6 +146,7 @@ func (x *exchange) keep(s *shared.Segment) {
 func (x *exchange) Advance() (moved, done bool) {
 	for x.finished < len(x.transfers) && x.transfers[x.finished].Done() {
 		x.transfers[x.finished].Release()
+		x.transfers[x.finished] = nil
 		x.finished++
 	}
 	if done = x.finished == len(x.transfers); !done && x.closing && !x.underWay() {

@@ -32,6 +32,7 @@ const maxAsked = 8
 // inspect looks after what no caller is there for, at each tick.
 func (in *instance) inspect() {
 	in.worker.Inspect()
+	in.exchanges.Trim()
 	for _, g := range in.groups {
 		for _, c := range g.contexts {
 			c.findStrays()

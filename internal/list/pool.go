@@ -1,11 +1,7 @@
 package list
 
-// A Pool keeps used objects for reuse. Unlike a sync.Pool it needs no atomics, and the garbage collector does not
-// empty it.
+// A Pool keeps used objects for reuse. Unlike a sync.Pool it needs no atomics, and only Trim makes it smaller.
 type Pool[T any] struct{ free []*T }
-
-// poolLimit lets what a burst of messages needed be collected.
-const poolLimit = 4096
 
 // Get returns an object as Put took it, or a new one.
 func (p *Pool[T]) Get() *T {
@@ -19,8 +15,14 @@ func (p *Pool[T]) Get() *T {
 }
 
 // Put takes back an object.
-func (p *Pool[T]) Put(item *T) {
-	if len(p.free) < poolLimit {
-		p.free = append(p.free, item)
+func (p *Pool[T]) Put(item *T) { p.free = append(p.free, item) }
+
+// Trim is for each tick of a watchdog. It lets go of a small share of what a burst of messages has left, so that the
+// next step's burst allocates little, and an only burst is collected in the end.
+func (p *Pool[T]) Trim() {
+	const kept, share = 4096, 64
+	if extra := len(p.free) - kept; extra > 0 {
+		p.free = p.free[:len(p.free)-1-extra/share]
+		clear(p.free[len(p.free):cap(p.free)])
 	}
 }

@@ -19,35 +19,35 @@ const (
 )
 
 // A Transfer is a message under way. An incoming one is made by its receive or by its arrival, whichever comes first.
+//
+// What a short message needs comes first, since many of them outgrow the cache.
 type Transfer struct {
-	Next *Transfer // for its user to chain them by
+	key   key
+	slot  list.Node[Transfer] // in table
+	table *table
+	head  header // what arrived or is being sent; until it arrives, what is expected
 
-	channel *Channel
-	request *progress.Request // to wake
 	state   transferState
 	use     Use
-	head    header // what arrived or is being sent; until it arrives, what is expected
+	bounced bool // it is an operand that a card reads into buf, a bounce buffer
+	unpaid  bool // the sender's credit has not been returned
+	channel *Channel
+	request *progress.Request   // to wake
+	member  list.Node[Transfer] // of channel.transfers
 	buf     []byte
-	pos     int // the bytes that have arrived, been copied, or been queued
-
+	pos     int    // the bytes that have arrived, been copied, or been queued
 	arrival uint64 // its place among the messages that the link has brought
 	spill   []byte // where the bytes go that had to leave the link before a receive could take them
-	used    int    // of an operand's
-	bounced bool   // it is an operand that a card reads into buf, a bounce buffer
-	unpaid  bool   // the sender's credit has not been returned
+	frame   *frame // the one that it has queued
 
-	number   uint64           // of its rendezvous
-	remote   transport.Window // on the peer's end of it
-	local    transport.Window // on buf
-	pin      shared.Pin       // of local
-	frame    *frame           // the one that it has queued
-	proxyFor *Transfer        // a message whose receive was withdrawn
-
-	table   *table
-	key     key
-	slot    list.Node[Transfer] // in table
-	member  list.Node[Transfer] // of channel.transfers
-	copying list.Node[Transfer] // of endpoint.copies
+	Next     *Transfer           // for its user to chain them by
+	used     int                 // of an operand's bytes
+	number   uint64              // of its rendezvous
+	remote   transport.Window    // on the peer's end of it
+	local    transport.Window    // on buf
+	pin      shared.Pin          // of local
+	proxyFor *Transfer           // a message whose receive was withdrawn
+	copying  list.Node[Transfer] // of endpoint.copies
 }
 
 type transferState uint8

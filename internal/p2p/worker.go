@@ -140,6 +140,8 @@ func (w *Worker) Inspect() {
 		ep.drain()
 		ep.considerStriping()
 	}
+	w.frames.Trim()
+	w.transfers.Trim()
 }
 
 // Drain takes all that has arrived from a rank.

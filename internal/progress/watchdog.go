@@ -39,6 +39,7 @@ func (e *Engine) Tick() {
 		close(e.tick)
 		e.tick = nil
 	}
+	e.waiters.Trim()
 	e.RunDeferred()
 	for s := range e.scopes.All {
 		for r := range s.requests.All {
