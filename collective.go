@@ -132,9 +132,6 @@ func (c *Comm) collective(ctx context.Context, call *comm.Call) error {
 	if c == nil || ctx == nil || Op(call.Op) > Avg {
 		return inCall(call.Name(), cmp.Or(c.checkCall(ctx), Op(call.Op).check()))
 	}
-	if err := c.inner.Check(call); err != nil {
-		return err
-	}
 	return c.told(c.inner.Collective(ctx, call))
 }
 

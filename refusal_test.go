@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"testing"
 
 	"github.com/tutti/tutti"
@@ -84,5 +85,42 @@ func TestARefusedRecvLeavesItsMessage(t *testing.T) {
 		return cmp.Or(pingPong(ctx, c, 2, 0), c.Send(ctx, tutti.Of(s), peer, 0), c.Barrier(ctx),
 			wantText(c.Recv(ctx, tutti.OfBytes(make([]byte, 7), tutti.TypeOf[int32]()), peer, 0), "made of 7 bytes"),
 			c.Recv(ctx, tutti.Of(s), peer, 0), expect(s, dataOf(peer)))
+	})
+}
+
+// Each bad call has the lengths of the good one before it.
+func TestACachedCallLetsNoBadOneThrough(t *testing.T) {
+	onRanks(t, 2, func(ctx context.Context, c *tutti.Comm) error {
+		of, me := tutti.Of[float32], c.Rank()
+		s, whole := make([]float32, 9), make([]float32, 4)
+		for range 2 {
+			s[4], s[5], s[6], s[7], whole[2*me], whole[2*me+1] = 1, 2, 3, 4, float32(me), 7
+			if err := errors.Join(
+				c.AllReduce(ctx, of(s[:4]), of(s[4:8]), tutti.Sum),
+				c.AllReduce(ctx, of(s[:4]), of(s[:4]), tutti.Sum),
+				c.AllGather(ctx, of(whole), of(whole[2*me:][:2])),
+				c.Broadcast(ctx, of(s[:4]), 0),
+			); err != nil {
+				return err
+			}
+			if !slices.Equal(s[:4], []float32{4, 8, 12, 16}) || !slices.Equal(whole, []float32{0, 7, 1, 7}) {
+				return fmt.Errorf("the results are %v and %v", s[:4], whole)
+			}
+			for i, err := range []error{
+				c.AllReduce(ctx, of(s[:4]), of(s[3:7]), tutti.Sum),
+				c.AllReduce(ctx, of(s[3:7]), of(s[:4]), tutti.Sum),
+				c.AllReduce(ctx, tutti.Of(make([]int32, 4)), of(s[:4]), tutti.Sum),
+				c.AllReduce(ctx, of(s[:4]), of(s[4:8]), 0),
+				c.AllGather(ctx, of(whole), of(whole[2-2*me:][:2])),
+				c.Broadcast(ctx, of(s[:4]), 1<<32),
+				c.Broadcast(ctx, of(s[:4]), math.MinInt),
+				c.Broadcast(ctx, tutti.OfBytes(make([]byte, 4), 200), 0),
+			} {
+				if err == nil {
+					return fmt.Errorf("bad call %d was taken", i)
+				}
+			}
+		}
+		return nil
 	})
 }

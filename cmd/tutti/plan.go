@@ -35,7 +35,7 @@ func (p *planCommand) Run() error {
 	call, err := explain.Question{
 		Operation: p.Operation, Ranks: p.Ranks, Hosts: p.Hosts, Bytes: int(p.Bytes), Type: p.Type, Op: p.Op,
 		Root: p.Root, Network: p.Transport, Algorithm: p.Algorithm,
-		InPlace: p.InPlace, Reproducible: p.Reproducible, Crowded: p.Crowded,
+		InPlace: p.InPlace, Reproducible: p.Reproducible, Oversubscribed: p.Crowded,
 	}.Call()
 	if err != nil {
 		return err

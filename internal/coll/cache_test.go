@@ -14,7 +14,7 @@ func unlinkedRunner() *Runner {
 
 func TestACycleOfLengthsFindsItsPlans(t *testing.T) {
 	for lengths, least := range map[int]int{4000: 4000, 6000: 3000} { // the second are more than fit
-		r, plans, found := unlinkedRunner(), make([]*cachedPlan, lengths), 0
+		r, plans, found := unlinkedRunner(), make([]*Plan, lengths), 0
 		for range 3 {
 			found = 0
 			for n := range plans {

@@ -25,7 +25,10 @@ type running struct {
 }
 
 // bind sets the buffers of a call.
-func (x *executor) bind(dst, src []byte) { x.spaces[plan.Dst], x.spaces[plan.Src] = dst, src }
+func (x *executor) bind(dst, src []byte) {
+	own := (*[ownSpaces][]byte)(x.spaces)
+	own[plan.Dst], own[plan.Src] = dst, src
+}
 
 func (x *executor) at(p *place) []byte { return x.spaces[p.space][p.from:p.to] }
 

@@ -70,7 +70,7 @@ const (
 )
 
 // fuses gives the same answer on all ranks.
-func (r *Runner) fuses(p *cachedPlan) bool {
+func (r *Runner) fuses(p *Plan) bool {
 	call := &p.request
 	return call.Operation == plan.AllReduce && call.Count*call.Type.Size() >= minFused && r.size > 1 && r.Layout.Hosts() == 1 &&
 		(p.algorithm == plan.OneShot || p.algorithm == plan.TwoShot) && !r.Worker.Forced()
@@ -88,7 +88,7 @@ func shareOf(bytes, ranks int) int {
 	return (share + unit - 1) &^ (unit - 1)
 }
 
-func (f *fusion) start(p *cachedPlan, dst, src []byte, offset int) {
+func (f *fusion) start(p *Plan, dst, src []byte, offset int) {
 	r, call := f.runner, &p.request
 	if f.peers == nil {
 		for rank := range r.size {
@@ -102,7 +102,7 @@ func (f *fusion) start(p *cachedPlan, dst, src []byte, offset int) {
 	f.dst, f.src, f.offset, f.phase, f.from, f.folded[0] = dst, src, offset, linking, 0, 0
 	f.share = shareOf(len(dst), r.size)
 	f.piece = f.share
-	direct := (call.InPlace || r.Policy.Crowded || len(dst) > maxPreferStaged) && shared.Find(dst) != nil && shared.Find(src) != nil
+	direct := (call.InPlace || r.Policy.Oversubscribed || len(dst) > maxPreferStaged) && shared.Find(dst) != nil && shared.Find(src) != nil
 	if !direct && r.size <= maxStagingRanks {
 		f.staging, f.piece = r.Staging.get(), slotSize(r.size)
 	}

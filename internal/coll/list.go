@@ -57,7 +57,7 @@ func (s *step) places(space plan.Space, yield func(*place)) {
 }
 
 // serves reports whether each step of a plan stays within one block, of a list that is that space.
-func (l *List) serves(p *cachedPlan, space plan.Space) bool {
+func (l *List) serves(p *Plan, space plan.Space) bool {
 	within := true
 	for i := range p.steps {
 		p.steps[i].places(space, func(at *place) {

@@ -38,7 +38,7 @@ type Runner struct {
 
 	// The current call. It runs as a series of parts, each by the executor or the fusion.
 	request  *progress.Request
-	plan     *cachedPlan  // of the current part, or the last
+	plan     *Plan        // of the current part, or the last
 	whole    plan.Request // if there are further parts
 	dst, src []byte
 	large    bool
@@ -61,7 +61,7 @@ const ownSpaces = int(plan.Scratch) + 1
 func NewRunner(t Team) *Runner {
 	r := &Runner{Team: t, size: t.Layout.Ranks()}
 	r.channels, r.executor.spaces = make([]*p2p.Channel, r.size), make([][]byte, ownSpaces)
-	r.executor.runner, r.fusion.runner, r.cache.buckets = r, r, make([]*cachedPlan, 4)
+	r.executor.runner, r.fusion.runner, r.plan, r.cache.buckets = r, r, new(Plan), make([]*Plan, 4)
 	return r
 }
 
@@ -86,22 +86,25 @@ func (r *Runner) signBlock(peer *p2p.Channel, sending bool) {
 	r.Envelope.Signature = r.Sign(call.Between(r.Rank, peer.Rank, sending), call.Type)
 }
 
-// Algorithm returns that of the latest plan.
+// Algorithm returns that of the latest plan, if there has been one.
 func (r *Runner) Algorithm() plan.Algorithm { return r.plan.algorithm }
 
-// Start begins a call, whose messages wake request. Advance does the work, and End must follow.
-func (r *Runner) Start(call *plan.Request, dst, src []byte, request *progress.Request) {
+// Start begins a call, whose messages wake request, and reports whether it is over already. Otherwise Advance does the
+// rest, and End must follow.
+func (r *Runner) Start(p *Plan, dst, src []byte, request *progress.Request) (over bool) {
 	r.request, r.large = request, r.Worker.Outgrows(len(dst)+len(src))
-	if max(len(dst), len(src)) > plan.Slice && !call.Operation.HasBlocks() {
-		r.startSliced(call, dst, src)
-		return
-	}
 	r.executor.bind(dst, src)
-	r.startPart(r.planFor(call, false), 0)
+	if r.startPart(p, 0); p.fusible || p.sliced {
+		return false
+	}
+	if _, over = r.executor.advance(); over {
+		r.executor.bind(nil, nil)
+	}
+	return over
 }
 
-func (r *Runner) startSliced(call *plan.Request, dst, src []byte) {
-	r.whole, r.dst, r.src = *call, dst, src
+func (r *Runner) startSliced(call *plan.Request) {
+	r.whole, r.dst, r.src = *call, r.executor.spaces[plan.Dst], r.executor.spaces[plan.Src]
 	step := plan.Slice / call.Type.Size()
 	for from := (call.Count - 1) / step * step; from >= 0; from -= step {
 		r.parts = append(r.parts, part{from: from, to: min(from+step, call.Count)})
@@ -119,15 +122,17 @@ func (r *Runner) startNext() {
 }
 
 // startPart begins a plan on the executor's buffers, which lie so many elements into the call's.
-func (r *Runner) startPart(p *cachedPlan, offset int) {
-	if r.plan, r.executor.steps, r.executor.next = p, p.steps, 0; p.fusible || p.scratch > 0 {
+func (r *Runner) startPart(p *Plan, offset int) {
+	if r.plan, r.executor.steps, r.executor.next = p, p.steps, 0; !p.plain {
 		r.equip(offset)
 	}
 }
 
-// equip starts the current part's fusion, or gives its plan scratch memory.
+// equip starts the current plan's first slice or its fusion, or gives it scratch memory.
 func (r *Runner) equip(offset int) {
 	switch p, spaces := r.plan, r.executor.spaces; {
+	case p.sliced:
+		r.startSliced(&p.request)
 	case p.fusible:
 		if r.dst == nil { // it may leave parts
 			r.whole, r.dst, r.src = p.request, spaces[plan.Dst], spaces[plan.Src]

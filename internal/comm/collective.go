@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 	"time"
@@ -52,26 +53,72 @@ func (call *Call) signature() signature {
 	return sig
 }
 
-// Collective runs a call that has been checked, on the device that holds its buffers if there is one.
-func (c *Comm) Collective(ctx context.Context, call *Call) error {
-	sig := call.signature()
-	if !call.Dst.OnHost() || !call.Src.OnHost() {
-		return c.onDevice(ctx, call, sig)
+// key returns all that the checks, the signature and the plan of an even call on host memory depend on.
+func (call *Call) key() coll.Key {
+	dst, src := call.Dst, call.Src
+	offset := int(src.Addr() - dst.Addr())
+	if offset >= dst.Size() || -offset >= src.Size() {
+		offset = math.MaxInt // they do not overlap
 	}
-	dst, src := call.Dst.Bytes(), call.Src.Bytes()
-	heldDst, heldSrc := shared.Hold(dst), shared.Hold(src)
+	root := min(uint64(call.Root), math.MaxInt32)
+	form := root<<32 | uint64(call.Operation)<<24 | uint64(call.Op)<<16 | uint64(dst.Type())<<8 | uint64(src.Type())
+	return coll.Key{Form: form, Dst: dst.Len(), Src: src.Len(), Offset: offset}
+}
+
+func (call *Call) onHost() bool { return call.Dst.OnHost() && call.Src.OnHost() }
+
+// Collective checks a call, and runs it, on the device that holds its buffers if there is one. A call that differs from
+// an earlier one only in where its buffers lie is cached: it has that one's signature and plan.
+func (c *Comm) Collective(ctx context.Context, call *Call) error {
+	if !call.onHost() {
+		if err := c.Check(call); err != nil {
+			return err
+		} else if !call.onHost() { // one that does not matter has been emptied
+			return c.onDevice(ctx, call)
+		}
+	}
+	key := call.key()
 	c.engine.Lock()
 	defer c.engine.Unlock()
-	err := c.begin(ctx, sig)
-	if err == nil {
-		err = c.end(c.run(ctx, &call.Request, dst, src))
+	var p *coll.Plan
+	if c.runner != nil && !call.Uneven {
+		p = c.runner.Find(key)
+	}
+	var err error
+	if p != nil {
+		err = c.begin(ctx, signatureFrom(p.Signature))
+	} else {
+		p, err = c.beginUncached(ctx, call, key)
+	}
+	if err != nil {
+		return err
+	}
+	dst, src := call.Dst.Prefix(p.DstBytes), call.Src.Prefix(p.SrcBytes)
+	heldDst, heldSrc := shared.Hold(dst), shared.Hold(src)
+	c.bytes = max(len(dst), len(src))
+	if err = c.group.err(); err == nil && !c.runner.Start(p, dst, src, &c.blocking.request) {
+		err = c.await(ctx)
 	}
 	heldDst.Release()
 	heldSrc.Release()
-	return err
+	return c.end(err)
 }
 
-func (c *Comm) onDevice(ctx context.Context, call *Call, sig signature) error {
+func (c *Comm) beginUncached(ctx context.Context, call *Call, key coll.Key) (*coll.Plan, error) {
+	if err := c.Check(call); err != nil {
+		return nil, err
+	}
+	sig := call.signature()
+	if err := c.begin(ctx, sig); err != nil {
+		return nil, err
+	}
+	p := c.runner.Add(key, &call.Request)
+	p.Signature, p.DstBytes, p.SrcBytes = sig.wire(), call.Dst.Size(), call.Src.Size()
+	return p, nil
+}
+
+func (c *Comm) onDevice(ctx context.Context, call *Call) error {
+	sig := call.signature()
 	device, own := cmp.Or(call.Dst.Device(), call.Src.Device()).(Device), call.clone()
 	own.signed = sig.with(flagDevice)
 	admitted, err := false, c.Usable()
@@ -109,8 +156,11 @@ func (c *Comm) begin(ctx context.Context, sig signature) error {
 	if g := c.group; g.closing || g.err() != nil || c.inCall {
 		return callError(sig.name(), 0, cmp.Or(c.usable(), errConcurrent))
 	}
-	c.inCall = true
-	c.history.add(sig)
+	if c.inCall = true; c.runner == nil {
+		c.runner = c.newRunner()
+	}
+	digest, env := c.history.add(sig), &c.runner.Envelope
+	env.Signature, env.Tag, env.Digest = sig.wire(), collectiveTag|c.history.calls, digest
 	if c.instance.recorder != nil {
 		c.began, c.bytes = time.Now(), 0
 	}
@@ -138,17 +188,21 @@ func (c *Comm) end(err error) error {
 	return callError(c.history.latest().sig.name(), c.history.calls, err)
 }
 
-// run does one collective on host memory, as all or part of the current call.
+// run does one collective on host memory, as a part of the current call.
 func (c *Comm) run(ctx context.Context, r *plan.Request, dst, src []byte) error {
-	t := &c.blocking
-	if err := c.prepare(max(len(dst), len(src))); err != nil {
+	if c.group.closing { // another goroutine has closed c since the call began
+		c.group.abort(ErrClosed)
+	}
+	c.bytes = max(c.bytes, len(dst), len(src))
+	if err := c.group.err(); err != nil || c.runner.Start(c.runner.Plan(r), dst, src, &c.blocking.request) {
 		return err
 	}
-	c.runner.Start(r, dst, src, &t.request)
-	if _, done := c.runner.Advance(); done {
-		c.runner.End(false)
-		return nil
-	}
+	return c.await(ctx)
+}
+
+// await finishes what the runner has started.
+func (c *Comm) await(ctx context.Context) error {
+	t := &c.blocking
 	t.comm, c.awaiting = c, true
 	err := c.group.scope.Await(ctx, &t.request, t)
 	c.awaiting = false
@@ -163,24 +217,6 @@ type collective struct {
 
 // collectiveTag sets the tags of collectives, which are their numbers, apart from those of messages.
 const collectiveTag = 1 << 63
-
-// prepare readies c's runner for a part of the current call, whose longer buffer has so many bytes.
-func (c *Comm) prepare(bytes int) error {
-	g := c.group
-	if g.closing { // another goroutine has closed c since the call began
-		g.abort(ErrClosed)
-	}
-	if err := g.err(); err != nil {
-		return err
-	}
-	if c.runner == nil {
-		c.runner = c.newRunner()
-	}
-	latest, env := c.history.latest(), &c.runner.Envelope
-	env.Signature, env.Tag, env.Digest = latest.sig.wire(), collectiveTag|c.history.calls, latest.digest
-	c.bytes = max(c.bytes, bytes)
-	return nil
-}
 
 func (c *Comm) newRunner() *coll.Runner {
 	in, g := c.instance, c.group

@@ -111,7 +111,7 @@ func start(j *job.Job, s settings, earlier *recorder) (_ *Comm, err error) {
 		load = machine.Load{Ranks: load.Ranks, CacheShare: load.CacheShare}
 	}
 	in := &instance{job: j, log: j.Config().Log, settings: s, policy: s.policy, groups: map[uint64]*group{}, gone: map[int]error{}}
-	in.policy.Crowded, in.staging.Log = load.AnyOversubscribed, in.log
+	in.policy.Oversubscribed, in.staging.Log = load.AnyOversubscribed, in.log
 	if in.engine, err = progress.New(progress.Policy{Oversubscribed: load.Oversubscribed, Throttled: load.Throttled, Dedicated: dedicated}); err != nil {
 		return nil, errors.Join(err, j.Close())
 	}

@@ -80,15 +80,14 @@ func (t *queuedCollective) Advance() (moved, done bool) {
 		if t.err = t.comm.begin(t.ctx, t.sig); t.err != nil {
 			return true, true
 		}
-		t.begun = true
-		dst, src, l := t.call.Dst.Bytes(), t.call.Src.Bytes(), t.lists
-		if t.err = t.comm.prepare(max(len(dst), len(src), l.Dst.Size(), l.Src.Size())); t.err != nil {
+		if t.begun, t.err = true, t.comm.group.err(); t.err != nil {
 			return true, true
 		}
-		if l == (Lists{}) {
-			t.comm.runner.Start(&t.call.Request, dst, src, &t.request)
-		} else {
-			t.comm.runner.StartListed(&t.call.Request, dst, src, l.Dst, l.Src, &t.request)
+		r, dst, src, l := t.comm.runner, t.call.Dst.Bytes(), t.call.Src.Bytes(), t.lists
+		if t.comm.bytes = max(len(dst), len(src), l.Dst.Size(), l.Src.Size()); l != (Lists{}) {
+			r.StartListed(&t.call.Request, dst, src, l.Dst, l.Src, &t.request)
+		} else if r.Start(r.Plan(&t.call.Request), dst, src, &t.request) {
+			return true, true
 		}
 		t.running = true
 	}

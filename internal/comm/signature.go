@@ -155,11 +155,12 @@ type record struct {
 
 func (h *history) latest() *record { return &h.records[h.calls%uint64(len(h.records))] }
 
-func (h *history) add(s signature) {
-	digest := (uint64(h.latest().digest) ^ mix(s.count, s.form)) * 0x9e3779b97f4a7c15 >> 32
+func (h *history) add(s signature) (digest uint32) {
+	digest = uint32((uint64(h.latest().digest) ^ mix(s.count, s.form)) * 0x9e3779b97f4a7c15 >> 32)
 	h.calls++
 	r := h.latest()
-	r.sig, r.digest = s, uint32(digest)
+	r.sig, r.digest = s, digest
+	return digest
 }
 
 // at returns the call with a number, or nil if it has not begun or is forgotten.

@@ -77,7 +77,7 @@ func (ch *Channel) Expect(reasons int) {
 func (ch *Channel) ClosedByPeer(gone bool) (needed bool) {
 	ch.peerClosed = true
 	for t := range ch.transfers.All {
-		if t.table == &ch.ep.posted || t.table == &ch.ep.offered || gone && t.state != unexpected && t.Waiting() {
+		if t.table == &ch.ep.posted || t.table == &ch.ep.announced || gone && t.state != unexpected && t.Waiting() {
 			return true
 		}
 	}

@@ -41,7 +41,7 @@ type endpoint struct {
 
 	posted     table // receives that no message has matched
 	unexpected table // messages that no receive has
-	offered    table // sends that await the answer to their RTS
+	announced  table // sends that await the answer to their RTS
 	cleared    table // receives that await the answer to their CTS
 	lastNumber uint64
 	arrivals   uint64
@@ -75,7 +75,7 @@ func (w *Worker) endpoint(rank int) *endpoint {
 
 // expected returns how many frames are awaited that have not begun to arrive.
 func (ep *endpoint) expected() int {
-	return ep.posted.count + ep.offered.count + ep.cleared.count + ep.controls
+	return ep.posted.count + ep.announced.count + ep.cleared.count + ep.controls
 }
 
 // Poll is part of progress.Link.

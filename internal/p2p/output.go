@@ -91,7 +91,7 @@ func (ep *endpoint) silence(err error) {
 func (ep *endpoint) flush() (moved bool) {
 	for budget := Turn; budget > 0 && !ep.out.queue.Empty() && !ep.out.mute; {
 		f := ep.out.queue.First()
-		if moved && ep.lacksCredit(f) && ep.offered.count == 0 { // the next turn may find some in the link
+		if moved && ep.lacksCredit(f) && ep.announced.count == 0 { // the next turn may find some in the link
 			break
 		} else if !f.begun {
 			ep.begin(f)

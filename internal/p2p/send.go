@@ -48,7 +48,7 @@ func (t *Transfer) rendezvous(window transport.Window, head *header, body *rende
 	ep.lastNumber++
 	t.number = ep.lastNumber
 	t.expose(window)
-	ep.offered.add(key{t.head.context, t.number}, t)
+	ep.announced.add(key{t.head.context, t.number}, t)
 	*head, *body = t.head, rendezvous{window, t.number}
 	head.tail = tail(frameRTS, t.head.digest())
 }
@@ -62,7 +62,7 @@ func (ch *Channel) newSend(env *Envelope, src []byte, r *progress.Request) *Tran
 
 // collectCredit takes in any that is waiting in the link.
 func (ep *endpoint) collectCredit() {
-	if ep.link != nil && ep.offered.count == 0 { // or else the link is being read anyway
+	if ep.link != nil && ep.announced.count == 0 { // or else the link is being read anyway
 		ep.controls++
 		ep.pump(false)
 		ep.controls--
@@ -71,7 +71,7 @@ func (ep *endpoint) collectCredit() {
 
 // onAnswer handles the receiver's answer to an RTS.
 func (ep *endpoint) onAnswer(h *header) bool {
-	t := ep.offered.find(key{h.context, h.tag})
+	t := ep.announced.find(key{h.context, h.tag})
 	if t == nil {
 		return true // its channel has been purged
 	}

@@ -9,9 +9,9 @@ import (
 
 // A Policy is what steers the choice besides the call and the layout. All ranks have the same.
 type Policy struct {
-	Reproducible bool      // reduce in rank order
-	Force        Algorithm // use this one wherever it applies
-	Crowded      bool      // ranks outnumber cores; this never changes the bits of a result
+	Reproducible   bool      // reduce in rank order
+	Force          Algorithm // use this one wherever it applies
+	Oversubscribed bool      // ranks outnumber cores; this never changes the bits of a result
 }
 
 // Algorithms returns the names of all algorithms, sorted.
@@ -67,7 +67,7 @@ func Estimates(r Request, l *Layout, p Policy) []Estimate {
 	var estimates []Estimate
 	for i := range methods[r.Operation] {
 		if m := &methods[r.Operation][i]; c.allows(m, p) {
-			estimates = append(estimates, Estimate{m.name, c.predict(m, conditions{l.network, p.Crowded}).Duration()})
+			estimates = append(estimates, Estimate{m.name, c.predict(m, conditions{l.network, p.Oversubscribed}).Duration()})
 		}
 	}
 	return estimates
@@ -86,7 +86,7 @@ func (c *call) choose(p Policy) *method {
 	if forced := c.cheapest(p, reference, func(m *method) bool { return m.name == p.Force }); forced != nil {
 		return forced
 	}
-	actual := conditions{c.layout.network, p.Crowded}
+	actual := conditions{c.layout.network, p.Oversubscribed}
 	if c.Op != 0 && c.layout.Hosts() == 1 && c.n <= fusedRanks {
 		return c.cheapest(p, actual, func(m *method) bool { return m.name == OneShot || m.name == TwoShot })
 	}

@@ -50,7 +50,7 @@ func TestAllReduceNeedsLogarithmicallyManyConnections(t *testing.T) {
 	const n = 256
 	l := layout(n, perHost(1))
 	for bytes := 4; bytes <= plan.Slice; bytes *= 8 {
-		for _, p := range []plan.Policy{{}, {Crowded: true}, {Reproducible: true}} {
+		for _, p := range []plan.Policy{{}, {Oversubscribed: true}, {Reproducible: true}} {
 			got := simulated(t, request(plan.AllReduce, elem.BFloat16, n, bytes), l, p)
 			if got.Peers > 2*bits.Len(n-1) {
 				t.Errorf("%d bytes, %+v: %s has %d peers", bytes, p, got.Algorithm, got.Peers)
@@ -63,7 +63,7 @@ func TestBarrierNeedsLogarithmicallyManyConnections(t *testing.T) {
 	for _, n := range []int{2, 3, 4, 5, 8, 12, 16, 33, 64, 128, 300} {
 		for _, placement := range placements {
 			l := layout(n, placement.host)
-			for _, p := range []plan.Policy{{}, {Crowded: true}, {Force: plan.OneShot}, {Force: plan.Dissemination.TwoLevel()}} {
+			for _, p := range []plan.Policy{{}, {Oversubscribed: true}, {Force: plan.OneShot}, {Force: plan.Dissemination.TwoLevel()}} {
 				for rank, built := range buildAll(slices.Repeat([]plan.Request{{Operation: plan.Barrier}}, n), l, p) {
 					peers := map[int]bool{}
 					for _, step := range built.Steps {
@@ -84,10 +84,10 @@ func TestLongAllReduceKeepsEachLinkBusyWithTheLeastBytes(t *testing.T) {
 	for _, placement := range [][]int{
 		{0, 1, 2, 3}, {0, 0, 1, 1, 2, 2, 3, 3}, {0, 1, 2, 3, 0, 1, 2, 3}, {3, 0, 0, 2, 1, 3, 2, 1}, {0, 1, 1, 2, 2, 2, 3, 1},
 	} {
-		for _, crowded := range []bool{false, true} {
+		for _, oversubscribed := range []bool{false, true} {
 			l := plan.NewLayout(placement, plan.TCP)
-			got := simulated(t, request(plan.AllReduce, elem.Float32, 0, bytes), l, plan.Policy{Crowded: crowded})
-			_, link := l.Links(crowded)
+			got := simulated(t, request(plan.AllReduce, elem.Float32, 0, bytes), l, plan.Policy{Oversubscribed: oversubscribed})
+			_, link := l.Links(oversubscribed)
 			busy := float64((least * link.Wire).Duration()) / float64(got.Time)
 			if !strings.HasSuffix(string(got.Algorithm), string(plan.Ring)) || got.Wire != least || busy < 0.9 {
 				t.Errorf("hosts %v: %s puts %d bytes on a link, which is %.0f%% busy; want a ring with %d",
@@ -120,15 +120,15 @@ func TestTheOrderOfASumDependsOnNeitherNetworkNorCores(t *testing.T) {
 	check := func(hosts []int, requests []plan.Request) {
 		usual := buildAll(requests, plan.NewLayout(hosts, plan.TCP), plan.Policy{})
 		for _, c := range []struct {
-			network plan.Network
-			crowded bool
+			network        plan.Network
+			oversubscribed bool
 		}{{plan.RDMA, false}, {plan.RDMA, true}, {plan.TCP, true}} {
-			other := buildAll(requests, plan.NewLayout(hosts, c.network), plan.Policy{Crowded: c.crowded})
+			other := buildAll(requests, plan.NewLayout(hosts, c.network), plan.Policy{Oversubscribed: c.oversubscribed})
 			if reflect.DeepEqual(usual, other) {
 				continue
 			}
 			if err := verify.SameOrder(requests, usual, other); err != nil {
-				t.Fatalf("%+v on hosts %v, over %v, crowded %t: %v", requests[0], hosts, c.network, c.crowded, err)
+				t.Fatalf("%+v on hosts %v, over %v, oversubscribed %t: %v", requests[0], hosts, c.network, c.oversubscribed, err)
 			}
 		}
 	}
@@ -170,7 +170,7 @@ func TestMeasuredChoices(t *testing.T) {
 	for _, c := range []struct {
 		op                plan.Operation
 		n, perHost, bytes int
-		crowded           bool
+		oversubscribed    bool
 		want              plan.Algorithm
 	}{
 		{plan.AllReduce, 2, 2, 4 << 10, false, plan.OneShot},
@@ -187,7 +187,7 @@ func TestMeasuredChoices(t *testing.T) {
 		{plan.Reduce, 4, 4, 64 << 10, true, plan.OneShot},
 		{plan.Reduce, 4, 4, 16 << 20, true, plan.TwoShot},
 	} {
-		got := plan.Build(request(c.op, elem.Float32, c.n, c.bytes), layout(c.n, perHost(c.perHost)), 0, plan.Policy{Crowded: c.crowded})
+		got := plan.Build(request(c.op, elem.Float32, c.n, c.bytes), layout(c.n, perHost(c.perHost)), 0, plan.Policy{Oversubscribed: c.oversubscribed})
 		if got.Algorithm != c.want {
 			t.Errorf("%+v: got %s", c, got.Algorithm)
 		}

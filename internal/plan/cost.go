@@ -46,8 +46,8 @@ var (
 // conditions are what the costs depend on besides the call and the layout of ranks. They may differ
 // between two runs of a job, so they must not change the bits of a result.
 type conditions struct {
-	network Network
-	crowded bool
+	network        Network
+	oversubscribed bool
 }
 
 // reference are the conditions under which everything is decided that fixes the order of a sum. A wrong
@@ -56,7 +56,7 @@ var reference = conditions{network: TCP}
 
 func (c conditions) links() (near, far Link) {
 	near, far = sharedMemory, networks[c.network]
-	if c.crowded {
+	if c.oversubscribed {
 		near.Latency += turnOnCore
 		far.Latency += turnOnCore
 	}
@@ -64,7 +64,9 @@ func (c conditions) links() (near, far Link) {
 }
 
 // Links returns the costs within a host and between hosts.
-func (l *Layout) Links(crowded bool) (near, far Link) { return conditions{l.network, crowded}.links() }
+func (l *Layout) Links(oversubscribed bool) (near, far Link) {
+	return conditions{l.network, oversubscribed}.links()
+}
 
 // slowest returns the link that sets the pace between teams.
 func (l *Layout) slowest(under conditions) Link {
@@ -109,7 +111,7 @@ func (s shape) predict(l load, under conditions) Picoseconds {
 	link := s.layout.slowest(under)
 	near, _ := under.links()
 	rails := max(l.rails, 1)
-	if under.crowded && s.layout.Hosts() == 1 { // a rank that is busy shares its core with another such
+	if under.oversubscribed && s.layout.Hosts() == 1 { // a rank that is busy shares its core with another such
 		l.moved, l.copied = 2*l.moved, 2*l.copied
 	}
 	waiting := Picoseconds(l.hops-l.inner)*link.hop() + Picoseconds(l.inner)*near.hop() +

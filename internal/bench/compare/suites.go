@@ -85,7 +85,7 @@ func suites() []suite {
 		name: "tcp", ranks: 2, operations: allReduce, sizes: sixSizes,
 		tables: []table{{"All-reduce over TCP", column{"tutti", []*peer{tuttiTCP}}, column{"Open MPI", openMPITCP}, even}},
 	}, {
-		name: "crowded", ranks: 8, cores: 2, operations: allReduce, sizes: sixSizes,
+		name: "oversubscribed", ranks: 8, cores: 2, operations: allReduce, sizes: sixSizes,
 		tables: []table{{"All-reduce with more ranks than cores", goSlices, openMPI, aims{1, 1.5, 1.5}}},
 	}}
 	for _, ranks := range []int{2, 4} {

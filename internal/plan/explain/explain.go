@@ -33,7 +33,7 @@ type Question struct {
 	Network   string
 	Algorithm string // empty for the cost model's choice
 
-	InPlace, Reproducible, Crowded bool
+	InPlace, Reproducible, Oversubscribed bool
 }
 
 // A Call is a Question that makes sense.
@@ -67,7 +67,7 @@ func (q Question) Call() (*Call, error) {
 	}
 	c := &Call{network: network.String(), job: simulate.Job{
 		Layout: plan.NewLayout(hosts, network),
-		Policy: plan.Policy{Reproducible: q.Reproducible, Force: force, Crowded: q.Crowded},
+		Policy: plan.Policy{Reproducible: q.Reproducible, Force: force, Oversubscribed: q.Oversubscribed},
 	}}
 	c.job.Request, c.bytes = q.request(operation, t, op)
 	if r := c.job.Request; r.Op != 0 && !r.Op.Takes(t) {

@@ -80,7 +80,7 @@ func newWorld(j Job, ranks int, image func(int) int) *world {
 		Job: j, image: image, cores: make([]core, ranks), ports: make([]port, j.Layout.Hosts()),
 		numbers: map[[2]int32]int32{}, result: Result{Symmetric: image != nil},
 	}
-	w.near, w.far = j.Layout.Links(j.Policy.Crowded)
+	w.near, w.far = j.Layout.Links(j.Policy.Oversubscribed)
 	return w
 }
 
