@@ -168,8 +168,8 @@ def test_embedding_bag_in_ddp_trains_as_in_one_process(rank, servers, device):
     vocabulary = (torch.arange(20, device=device) - 10) << 59
     with Store(optimizer=Optimizer("adagrad", 0.5, epsilon=1e-3), **servers) as store:
         bag = kvstore.EmbeddingBag(store, "bag", 4, mode="sum", seed=3)
-        first = bag.eval()(vocabulary[:, None])
-        assert store.stats().rows == 0 and not first.requires_grad
+        first = bag.eval()(vocabulary[:, None]).detach()
+        assert store.stats().rows == 0
         whole = Model(nn.EmbeddingBag.from_pretrained(first.clone(), freeze=False, mode="sum")).to(device)
         shared = DistributedDataParallel(Model(bag.train()).to(device))
         optimizers = [
@@ -337,6 +337,63 @@ def test_a_parent_freezes_a_bag_and_drops_its_gradient_as_in_pytorch(rank):
             table.step()
         assert store.step("shared") == 2
         assert_trained_alike(store, ours, plain)
+
+
+@pytest.mark.parametrize("views", [False, True])
+@ranks(2)
+def test_loops_over_the_parameters_and_eval_mode_train_as_in_pytorch(rank, views):
+    with Store(optimizer=Optimizer("sgd", 0.1)) as store:
+        ours, plain = shared_table(store)
+        batches = torch.randint(20, (7, 8, 3))
+        for model, table in [
+            (plain, torch.optim.SGD(plain.first.parameters(), lr=0.1)),
+            (DistributedDataParallel(ours, gradient_as_bucket_view=views), kvstore.EmbeddingOptimizer(ours)),
+        ]:
+            towers = getattr(model, "module", model)
+            dense = torch.optim.SGD((plain.layer if model is plain else model).parameters(), lr=0.1)
+            for step, batch in enumerate(batches):
+                model.train(step != 1)
+                if step == 2:
+                    for parameter in model.parameters():
+                        parameter.requires_grad = False
+                    towers.layer.requires_grad_()
+                elif step == 3:
+                    model.requires_grad_(False)
+                    for parameter in model.parameters():
+                        parameter.requires_grad = True
+                (towers if step == 2 else model)(batch).backward()
+                for parameter in model.parameters():
+                    if step == 4:
+                        parameter.grad = None
+                    elif step == 5:
+                        parameter.grad.zero_()
+                for optimizer in dense, table:
+                    optimizer.step()
+                    optimizer.zero_grad()
+        assert store.step("shared") == 4
+        assert_trained_alike(store, ours, plain)
+        assert list(ours.state_dict()) == ["layer.weight", "layer.bias"]
+        ours.load_state_dict(ours.state_dict())
+
+
+@ranks(1, backend=None)
+def test_what_would_pass_a_table_by_is_refused(rank):
+    ids = torch.tensor([[1, 2]])
+    with Store(optimizer=Optimizer("sgd", 1)) as store:
+        model = Model(kvstore.EmbeddingBag(store, "words", 4))
+        with pytest.raises(tutti.RefusedError, match=r"eval mode.*requires_grad_\(False\)"):
+            model.eval()(ids).backward()
+        with pytest.raises(tutti.RefusedError, match="the store's Optimizer trains"):
+            torch.optim.SGD(model.bag.parameters(), lr=0.1)
+        assert store.step("words") == 0
+
+        clipped = Model(kvstore.EmbeddingBag(store, "clipped", 4, optimizer=Optimizer("sgd", 1, clip=1)))
+        for clip in nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_:
+            model.train()(ids).backward()
+            with pytest.raises(tutti.RefusedError, match="give the table's Optimizer a clip"):
+                clip(model.parameters(), 0.1)
+            clipped(ids).backward()
+            clip(clipped.parameters(), 0.1)
 
 
 @ranks(1, backend=None)

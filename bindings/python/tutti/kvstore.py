@@ -217,7 +217,7 @@ class Store:
         )
         workers, joined = _workers(comm)
         self.mode, self.rank, self.size = mode, workers.rank, workers.size
-        self._comm = workers
+        self._comm, self._optimizer = workers, optimizer
         self._handle = c_uint64()
         self._started: list[Request] = []
         self._shapes: dict[str, tuple[int, ...]] = {}

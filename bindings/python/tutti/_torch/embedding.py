@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import math
 import weakref
 from collections.abc import Callable
@@ -14,33 +15,17 @@ from .._communicator import ALL_REDUCE, OPS, TYPES, Call, Communicator
 from .._errors import RefusedError
 from ..kvstore import Op, Store
 
-
-def _after(kind: type, name: str, more: Callable[..., object]) -> None:
-    """Has a method of PyTorch's, which offers no hook, call more with its arguments when it is done."""
-    plain = getattr(kind, name)
-
-    @functools.wraps(plain)
-    def extended(*args: Any, **keywords: Any) -> Any:
-        result = plain(*args, **keywords)
-        more(*args, **keywords)
-        return result
-
-    setattr(kind, name, extended)
-
-
 # The GradScalers and optimizers of this process.
 _TRAINERS = torch.amp.GradScaler, torch.optim.Optimizer
 _trainers: weakref.WeakSet[Any] = weakref.WeakSet()
-for _kind in _TRAINERS:
-    _after(_kind, "__init__", lambda self, *_, **__: _trainers.add(self))
 
 
 class _Gradient:
     """What backward passes have given one table since its last step, through whichever modules."""
 
-    def __init__(self) -> None:
+    def __init__(self, key: str, clipped: bool) -> None:
+        self.key, self.clipped = key, clipped  # by the table's optimizer
         self.parts: list[tuple[Tensor, Tensor]] = []  # ids, and a row for each
-        self.givers: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # that have ever added one
 
         # With an EmbeddingOptimizer, this stands in for the rows. Its grad is a factor on theirs, which is 1, or
         # infinite if they have overflowed on any worker. So a GradScaler checks and unscales them through it.
@@ -51,6 +36,11 @@ class _Gradient:
         # Without one.
         self.watched: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()  # that share its passes
         self.ahead = False  # the table has taken a step since one of those has
+
+    def drop(self) -> None:
+        self.parts = []
+        if self.proxy is not None:
+            self.proxy.grad = None
 
     def merge(self) -> tuple[Tensor, Tensor]:
         """Sums the parts."""
@@ -66,18 +56,23 @@ class _Gradient:
             self.searched = True
         return list(_trainers)
 
-    def refuse_clipping(self, key: str, factor: float) -> None:
+    def refuse_clipping(self, factor: float) -> None:
         """Raises if anything but a GradScaler has changed the factor, which is no measure of the rows' gradient."""
         scales = (found.get_scale() for found in self.trainers() if isinstance(found, torch.amp.GradScaler))
         if not any(math.isclose(factor * scale, 1, rel_tol=1e-5) for scale in scales):
             raise RefusedError(
-                f"tutti: {key!r}: the EmbeddingOptimizer's parameter has been clipped or scaled, but only stands in "
-                "for the table; leave it out, and give the table's Optimizer a clip"
+                f"tutti: {self.key!r}: the EmbeddingOptimizer's parameter has been clipped or scaled, but only stands "
+                "in for the table; leave it out, and give the table's Optimizer a clip"
             )
 
-    def refuse_misuse(self, key: str) -> None:
+    def refuse_misuse(self, training: bool) -> None:
         """Raises if the present backward pass is no whole, unscaled step. PyTorch does not say, so this looks."""
-        advice = "make a kvstore.EmbeddingOptimizer(model), and step it beside the other optimizers"
+        key, advice = self.key, "make a kvstore.EmbeddingOptimizer(model), and step it beside the other optimizers"
+        if not training:
+            raise RefusedError(
+                f"tutti: {key!r}: in eval mode, backward does not tell whether the table is to take a step; "
+                f"freeze the bag with requires_grad_(False), or {advice}"
+            )
         for found in self.trainers():
             if isinstance(found, torch.amp.GradScaler):
                 if found.is_enabled():
@@ -100,6 +95,76 @@ def _takes_part(optimizer: torch.optim.Optimizer) -> bool:
     """Returns whether the present backward pass reaches a parameter of the optimizer."""
     trained = (p for group in getattr(optimizer, "param_groups", ()) for p in group["params"] if p.requires_grad)
     return any(torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(p).node) for p in trained)
+
+
+class _StandInGrad(Tensor):
+    """The grad of a stand-in. It has no elements, but notices what is done to it."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    table: _Gradient
+
+    def zero_(self) -> Tensor:
+        self.table.drop()
+        return self
+
+    def mul_(self, *_: Any, **__: Any) -> Tensor:
+        if not self.table.clipped:
+            raise RefusedError(
+                f"tutti: {self.table.key!r}: a table's gradient cannot be clipped or scaled through parameters(); "
+                "give the table's Optimizer a clip, or leave the bag out"
+            )
+        return self
+
+    clamp_ = mul_
+
+
+class _StandIn(nn.Parameter):
+    """A bag's only parameter, which has no elements. Through it, a loop over parameters() reaches the table."""
+
+    table: _Gradient | None = None  # from the bag's first use in training
+
+    @property
+    def grad(self) -> Tensor | None:
+        grad: Any = super().grad
+        if grad is not None and self.table:
+            grad.__class__, grad.table = _StandInGrad, self.table
+        return grad  # type: ignore[no-any-return]
+
+    @grad.setter
+    def grad(self, grad: Tensor | None) -> None:
+        if grad is None and self.table:
+            self.table.drop()
+        Tensor.grad.__set__(self, grad)  # type: ignore[union-attr]
+
+
+def _after(kind: type, name: str, more: Callable[[Any], object]) -> None:
+    """Has a method of PyTorch's, which offers no hook, call more with its object when it is done."""
+    plain = getattr(kind, name)
+
+    @functools.wraps(plain)
+    def extended(self: Any, *args: Any, **keywords: Any) -> None:
+        plain(self, *args, **keywords)
+        more(self)
+
+    setattr(kind, name, extended)
+
+
+def _leave_out_stand_ins(optimizer: torch.optim.Optimizer) -> None:
+    """An optimizer that does not step a table must not drop its gradient either."""
+    _trainers.add(optimizer)
+    group = optimizer.param_groups[-1]
+    kept = [not isinstance(parameter, _StandIn) for parameter in group["params"]]
+    if kept and not any(kept):
+        raise RefusedError(
+            f"tutti: the store's Optimizer trains an EmbeddingBag, and not the {type(optimizer).__name__}; "
+            "to say when, and at what rate, make a kvstore.EmbeddingOptimizer(model)"
+        )
+    for field in group.keys() & {"params", "param_names"}:
+        group[field] = list(itertools.compress(group[field], kept))
+
+
+_after(torch.amp.GradScaler, "__init__", _trainers.add)
+_after(torch.optim.Optimizer, "add_param_group", _leave_out_stand_ins)
 
 
 class _Tables:
@@ -128,20 +193,19 @@ def _begin_pass(store: Store) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(ending)
 
 
-def _collect(bag: "EmbeddingBag", ids: Tensor, rows: Tensor) -> None:
+def _collect(bag: "EmbeddingBag", training: bool, ids: Tensor, rows: Tensor) -> None:
     """Takes the gradient of one use of a table."""
     store, key, grad = bag.store, bag.key, rows.grad
     tables = _tables[store]
     gradient, rows.grad = tables.gradients[key], None
-    if grad is None or bag._frozen:
+    if grad is None or not bag._stand_in.requires_grad:
         return
     _begin_pass(store)
     if gradient.proxy is None:
-        gradient.refuse_misuse(key)
+        gradient.refuse_misuse(training)
     elif gradient.proxy.device != grad.device:  # a GradScaler does not wait for its copies to the host
         gradient.proxy.data = gradient.proxy.data.to(grad.device)
     gradient.parts.append((ids, grad.detach().cpu()))
-    gradient.givers.add(bag)
     tables.reached.add(key)
 
 
@@ -179,13 +243,13 @@ def _push(store: Store, factors: dict[str, float]) -> None:
 class EmbeddingBag(nn.Module):
     """Like torch.nn.EmbeddingBag, for any 64-bit ids, with its rows in a table that the store's optimizer trains.
 
-    It has no parameters, so it can sit inside or beside a DDP model, whose zero_grad and requires_grad_ reach it all
-    the same. Forward pulls the rows. All uses of a table in a backward pass are one gradient, and the table takes a
-    step when the pass ends. To accumulate gradients, or with a GradScaler, make an EmbeddingOptimizer; without one,
-    backward refuses both.
+    It can sit inside or beside a DDP model. Its one parameter is empty, and is there to freeze the table or drop its
+    gradient; optimizers and state_dicts leave it out. Forward pulls the rows. All uses of a table in a backward pass
+    are one gradient, and the table takes a step when the pass ends. To accumulate gradients, to train in eval mode, or
+    with a GradScaler, make an EmbeddingOptimizer; without one, backward refuses these.
 
     As under DDP, the workers' gradients are averaged, and in a synchronous store all must run backward through the
-    same tables. In eval mode it makes no rows and pushes nothing.
+    same tables. In eval mode, forward makes no rows.
 
     ``table`` goes to Store.init_table. Rows start from the standard normal distribution, as PyTorch's do.
 
@@ -206,57 +270,39 @@ class EmbeddingBag(nn.Module):
         if "uniform" not in table:
             table.setdefault("normal", 1)
         store.init_table(key, embedding_dim, **table)
-        _tables.setdefault(store, _Tables()).gradients.setdefault(key, _Gradient())
+        clipped = bool(getattr(table.get("optimizer") or store._optimizer, "clip", 0))
+        _tables.setdefault(store, _Tables()).gradients.setdefault(key, _Gradient(key, clipped))
         self.store, self.key, self.embedding_dim, self.mode = store, key, embedding_dim, mode
-        self._frozen = False
+        self._stand_in = _StandIn(torch.empty(0))
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         if torch._C._current_graph_task_id() >= 0:  # activation checkpointing, which may nest a pass in this one
             _begin_pass(self.store)
         ids, places = input.unique(return_inverse=True)
-        ids, learning = ids.cpu(), self.training and not self._frozen and torch.is_grad_enabled()
+        ids, learning = ids.cpu(), self._stand_in.requires_grad and torch.is_grad_enabled()
         rows = torch.empty(len(ids), self.embedding_dim, dtype=torch.float32, device="cpu")
-        rows = (self.store.pull_rows if learning else self.store.peek_rows)(self.key, ids, rows).to(input.device)
+        fetch = self.store.pull_rows if learning and self.training else self.store.peek_rows
+        rows = fetch(self.key, ids, rows).to(input.device)
         if learning:
-            hook = functools.partial(_collect, self, ids.long())
+            self._stand_in.table = _tables[self.store].gradients[self.key]
+            hook = functools.partial(_collect, self, self.training, ids.long())
             rows.requires_grad_().register_post_accumulate_grad_hook(hook)
+            rows = rows + self._stand_in.sum().to(rows.device)  # DDP waits for each parameter's gradient
         return nn.functional.embedding_bag(places, rows, offsets, mode=self.mode, per_sample_weights=per_sample_weights)
 
-    def requires_grad_(self, requires_grad: bool = True) -> "EmbeddingBag":
-        """Freezes the table for this module, or thaws it."""
-        self._frozen = not requires_grad
-        return self
-
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drops the table's gradient."""
-        gradient = _tables[self.store].gradients[self.key]
-        if self._frozen and self not in gradient.givers:  # such as a teacher that is a copy of the model
-            return
-        gradient.parts = []
-        if gradient.proxy is not None:
-            gradient.proxy.grad = None
+        """Drops the table's gradient, unless this module is frozen and has added none, as a teacher is."""
+        if self._stand_in.requires_grad:
+            _tables[self.store].gradients[self.key].drop()
+        super().zero_grad(set_to_none)
+
+    def _save_to_state_dict(self, *_: Any, **__: Any) -> None:
+        """The rows are in the store's checkpoints."""
+
+    _load_from_state_dict = _save_to_state_dict
 
     def extra_repr(self) -> str:
         return f"{self.key!r}, {self.embedding_dim}, mode={self.mode!r}"
-
-
-def _bags(module: nn.Module) -> list[EmbeddingBag]:
-    return [bag for bag in module.modules() if isinstance(bag, EmbeddingBag)]
-
-
-def _requires_grad(self: nn.Module, requires_grad: bool = True) -> None:
-    for bag in _bags(self):
-        EmbeddingBag.requires_grad_(bag, requires_grad)
-
-
-def _zero_grad(self: nn.Module, set_to_none: bool = True) -> None:
-    for bag in _bags(self):
-        EmbeddingBag.zero_grad(bag)
-
-
-# A module does these to its parameters, and asks no submodule.
-_after(nn.Module, "requires_grad_", _requires_grad)
-_after(nn.Module, "zero_grad", _zero_grad)
 
 
 class EmbeddingOptimizer(torch.optim.Optimizer):
@@ -281,7 +327,7 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
     def __init__(self, *modules: nn.Module, lr: float | None = None) -> None:
         if not all(isinstance(module, nn.Module) for module in modules):
             raise RefusedError("tutti: an EmbeddingOptimizer takes modules, and not their parameters")
-        bags = (bag for module in modules for bag in _bags(module))
+        bags = (bag for module in modules for bag in module.modules() if isinstance(bag, EmbeddingBag))
         self._gradients = {(bag.store, bag.key): _tables[bag.store].gradients[bag.key] for bag in bags}
         if not self._gradients:
             raise RefusedError("tutti: an EmbeddingOptimizer needs a module that is or has a kvstore.EmbeddingBag")
@@ -296,9 +342,8 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the tables' gradients."""
-        super().zero_grad()
         for gradient in self._gradients.values():
-            gradient.parts = []
+            gradient.drop()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Pushes the tables' gradients, and drops them."""
@@ -312,7 +357,7 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
             if (grad := group["params"][0].grad) is not None and not overflowed:
                 factor = float(grad) if grad.isfinite() else 1  # with no scaler, an overflow goes to its own rows
                 if factor != 1:
-                    self._gradients[store, key].refuse_clipping(key, factor)
+                    self._gradients[store, key].refuse_clipping(factor)
                 due.setdefault(store, {})[key] = factor / (1 if scale is None else float(scale))
         for store, factors in due.items():
             _push(store, factors)
