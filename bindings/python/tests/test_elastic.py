@@ -138,8 +138,8 @@ def test_each_step_is_that_of_the_ranks_that_took_part(start, device, form):
             scheduler.step()
             if (number, step) == (1, 5):
                 die()
-            dist.all_reduce(total := torch.tensor([2.0**me], device=device))
-            assert total.item() == sum(2**member for member in run.members)
+            dist.all_reduce(mean := torch.tensor([6.0 * 2**me], device=device), dist.ReduceOp.AVG)
+            assert mean.item() == pytest.approx(6 * sum(2**member for member in run.members) / run.size)
             assert (dist.get_rank(), dist.get_world_size()) == (run.rank, run.size)
             log(step, {"members": members, "state": net.state_dict(), "scale": scaler.get_scale()})
 
@@ -400,6 +400,28 @@ def test_calls_of_the_default_group(start):
         dist.destroy_process_group()
 
     assert start(3, program).wait() == [0, -signal.SIGKILL, 0]
+
+
+@pytest.mark.parametrize("op", ["SUM", "MAX"])
+def test_a_reduction_that_would_lack_a_share_is_an_error(start, op):
+    def program(number, log):
+        run = tutti.Elastic(nn.Linear(1, 1))
+        for step in run.steps(3):
+            if number == 3 - step:
+                die()
+            if step == 1:
+                dist.barrier()  # which tells the program of no loss
+            elif step == 2:
+                run.model(torch.ones(1)).backward()  # from which on the step is the survivors'
+            share = torch.tensor([2**number])
+            if step < 2:
+                with pytest.raises(tutti.PeerError, match=f"lack the share of rank {3 - step}") as caught:
+                    dist.all_reduce(share, getattr(dist.ReduceOp, op))
+                assert caught.value.rank == 3 - step and share.item() == 2**number
+            dist.all_reduce(share, getattr(dist.ReduceOp, op))
+            assert share.item() == {"SUM": [7, 3, 1], "MAX": [4, 2, 1]}[op][step]
+
+    assert start(4, program).wait() == [0, *[-signal.SIGKILL] * 3]
 
 
 def test_grow_and_what_the_status_and_the_metrics_say_of_it(start):

@@ -36,7 +36,16 @@ class Group(dist.ProcessGroup):
         name = next((name for kind, name in _OP_NAMES.items() if opts.reduceOp == getattr(dist.ReduceOp, kind)), None)
         if name is None:
             raise RefusedError("tutti: Elastic has no pre-multiplied sum; multiply first")
-        results = self._transact(tensors, lambda copy: self._member.start(ALL_REDUCE, copy, OPS[name]))
+        member = self._member
+        results = self._transact(tensors, lambda copy: member.start(ALL_REDUCE, copy, OPS[name]))
+        if name != "avg" and member.sharers != member.ids:  # a mean is that of the survivors, as the gradient is
+            lost = next(rank for rank, sharer in enumerate(member.sharers) if sharer not in member.ids)
+            member.sharers = member.ids
+            message = (
+                f"tutti: all_reduce: the {name} would lack the share of rank {lost}, which is lost; "
+                "catch this PeerError and call again for the survivors' result, or use ReduceOp.AVG"
+            )
+            fail(PEER, message, lost)
         return _finished(tensors, results)
 
     allreduce_coalesced = allreduce  # type: ignore[assignment]

@@ -49,8 +49,9 @@ class State(Protocol):
 class Member:
     """Runs transactions: calls that are repeated, without the ranks that are lost meanwhile, until they stand.
 
-    ``rank``, ``size`` and ``ids`` are those of the latest transaction, and the same on all members. ``training`` is set
-    from this process's first step on.
+    ``rank``, ``size`` and ``ids`` are those of the latest transaction, and the same on all members. So is
+    ``sharers``, among whom the program may have shared out its work: the ids as of the step's start, its latest
+    backward pass or the latest loss that was raised. ``training`` is set from this process's first step on.
     """
 
     def __init__(self, state: State) -> None:
@@ -65,6 +66,7 @@ class Member:
         self.ids: tuple[int, ...] = ()
         heed_signals()
         self._update(_join(self._transfer, byref(self._view)))
+        self.sharers: tuple[int, ...] = self.ids
         self.newcomer = bool(self._view.newcomer)
         close_at_exit(self)
 

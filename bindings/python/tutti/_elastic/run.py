@@ -184,13 +184,15 @@ class Elastic:
                     raise Error("tutti: a backward pass has not finished, so this rank cannot go on with the others")
                 if member.training and not member.next():
                     raise SystemExit(128 + signal.SIGTERM)
-                member.training = True
+                member.training, member.sharers = True, member.ids
                 state.step += 1
                 yield state.step - 1
             if member.training:  # so that the rank 0 that saves the result is not one that died in the last step
                 member.commit()
+                member.sharers = member.ids
 
     def _settle(self) -> None:
+        self._member.sharers = self._member.ids
         for loader in self._loaders:
             loader._settle(self._member.ids)
 
