@@ -58,17 +58,7 @@ class HostWork final : public Work {
   [[nodiscard]] bool hasFutureResult() const override { return true; }
 #endif
 
-  // For the flight recorder. It is completed by whoever finds the call finished.
-  c10::intrusive_ptr<Future> getFutureResult() override {
-    const std::scoped_lock lock(concluding_);
-    if (!verdict_) {
-      verdict_ = c10::make_intrusive<Future>(c10::IntType::get());
-      if (done_) {
-        verdict_->markCompleted(verdict());
-      }
-    }
-    return verdict_;
-  }
+  c10::intrusive_ptr<Future> getFutureResult() override;
 
  private:
   friend class Host;
@@ -249,6 +239,20 @@ inline c10::intrusive_ptr<Future> HostWork::getFuture() {
     worker->submit(std::move(fulfil));
   }
   return future;
+}
+
+// It is completed by whoever finds the call finished, which is a worker at the latest.
+inline c10::intrusive_ptr<Future> HostWork::getFutureResult() {
+  const std::scoped_lock lock(concluding_);
+  if (!verdict_) {
+    verdict_ = c10::make_intrusive<Future>(c10::IntType::get());
+    if (done_) {
+      verdict_->markCompleted(verdict());
+    } else {
+      host_->workerFor(*this)->submit([self = share(this)] { self->await(kForever); });
+    }
+  }
+  return verdict_;
 }
 
 }  // namespace tutti

@@ -86,6 +86,32 @@ def test_ctrl_c_ends_backward(rank, hook):
 
 
 @ranks(2)
+def test_ctrl_c_ends_the_wait_for_a_future(rank):
+    group = dist.new_group()
+    if rank == 1:
+        dist.barrier()
+    future = dist.all_reduce(torch.ones(1), group=group, async_op=True).get_future()
+    if rank == 0:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        for wait in future.wait, future.then(lambda done: done).wait, lambda: torch.futures.wait_all([future]):
+            with pytest.raises(KeyboardInterrupt):
+                later(signal.SIGINT)
+                wait()
+        dist.barrier()
+    assert future.wait()[0].item() == 2
+
+
+@ranks(2)
+def test_the_future_of_a_result_needs_no_other_wait(rank):
+    if rank == 1:
+        dist.recv(torch.zeros(1), 0)
+    result = dist.all_reduce(torch.ones(1), async_op=True).get_future_result()
+    if rank == 0:
+        dist.send(torch.zeros(1), 1)
+    assert result.wait() == 0
+
+
+@ranks(2)
 def test_other_futures_may_outlast_backward(rank):
     x, futures = torch.ones(1, requires_grad=True), []
     x.register_hook(lambda _: futures.append(dist.all_reduce(torch.ones(1), async_op=True).get_future()))

@@ -11,6 +11,7 @@ from torch._C import _distributed_c10d as c10d
 from .._communicator import Communicator, close_at_exit, join_id, subset
 from .._library import check
 from .coalescing import drop_failed_batches
+from .futures import make_waits_interruptible
 from .library import library
 from .rendezvous import agree_on_id
 
@@ -40,6 +41,7 @@ def create(options: Any) -> Any:
     close_at_exit(_groups)
     _choose_defaults()
     drop_failed_batches(communicator_of)
+    make_waits_interruptible()
 
     # Without Python's interface, C++ can hand an object to Python only inside one that both can look up.
     carrier, name = dist.ProcessGroup(options.store, rank, size), dist.distributed_c10d.GroupName(f"tutti:{handle}")
