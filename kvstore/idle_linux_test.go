@@ -14,7 +14,7 @@ func BenchmarkIdleServer(b *testing.B) {
 	j.run(b, func(w *worker) {
 		used := func() float64 {
 			var now unix.Timespec
-			w.must(unix.ClockGettime(int32(^j.servers.Pid<<3|2), &now)) // as clock_getcpuclockid has it
+			w.must(unix.ClockGettime(int32(^j.servers.Pids[0]<<3|2), &now)) // as clock_getcpuclockid has it
 			return float64(now.Nano())
 		}
 		w.init("w", filled(1, 0))

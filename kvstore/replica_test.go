@@ -137,9 +137,9 @@ func TestAFrozenServerIsLeftBehindAndCatchesUpWhenItWakes(t *testing.T) {
 	j.run(t, func(w *worker) {
 		w.initCounters()
 		w.countUp(1)
-		w.must(syscall.Kill(j.servers.Pid, syscall.SIGSTOP))
+		w.must(syscall.Kill(j.servers.Pids[1], syscall.SIGSTOP))
 		w.countUp(1)
-		w.must(syscall.Kill(j.servers.Pid, syscall.SIGCONT))
+		w.must(syscall.Kill(j.servers.Pids[1], syscall.SIGCONT))
 		for !w.replicated() {
 			time.Sleep(time.Millisecond)
 		}

@@ -2,6 +2,7 @@ package launch_test
 
 import (
 	"bufio"
+	"bytes"
 	"fmt"
 	"io"
 	"maps"
@@ -100,6 +101,22 @@ func TestServersOnSeveralHosts(t *testing.T) {
 	input.Close()
 	r.exits(0).prints("[0] 12 to 12 lost 0", "[1] 12 to 12 lost 0", "[2] 12 to 12 lost 0")
 	eventually(t, "the servers are gone", func() bool { return len(servers()) == 0 })
+}
+
+func TestOnlyOneSideOfASplitStoreGoesOn(t *testing.T) {
+	if !(testenv.Cluster{Hosts: 3}).Enter(t) {
+		return
+	}
+	r, _, input := halfway(t, "--hosts host1,host2 --servers 2 --keep-going -x TUTTI_REPLICAS=2 -x TUTTI_TIMEOUT=2s", "async", "unsaved", "wait")
+	on(t, 1, "ip neighbour replace 10.88.0.3 lladdr 02:00:00:00:00:01 dev eth0")
+	on(t, 2, "ip neighbour replace 10.88.0.2 lladdr 02:00:00:00:00:01 dev eth0")
+	write(t, r.Dir+"/go", "", 0o644)
+	input.Close()
+	finished, _ := io.ReadAll(r.lines)
+	_ = r.Wait() // the status depends on which rank ends first
+	if !bytes.HasPrefix(finished, []byte("[0] ")) || bytes.Contains(finished, []byte("[1] ")) || !strings.Contains(r.stderr.String(), "too few workers") {
+		t.Errorf("it is not rank 0 alone that has finished:\n%s%s", finished, &r.stderr)
+	}
 }
 
 func TestAServerThatIsGivenByAddressExitsWithItsJob(t *testing.T) {

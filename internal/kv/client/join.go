@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"encoding/binary"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -122,11 +123,16 @@ func (r *remote) eachServer(fn func(server int) error) error {
 }
 
 // attend keeps a server until this worker leaves its job, and each that takes its place while the store is open.
+// It passes their alerts on.
 func (r *remote) attend(server int, conn net.Conn) {
 	for err := error(nil); err == nil; conn, _, err = r.network.Attend(r.linked, r.config.Servers[server], r.route) {
 		own := conn
 		stop := context.AfterFunc(r.comm.Life(), func() { own.Close() })
-		_, _ = own.Read(make([]byte, 1))
+		for shard := uint16(0); binary.Read(own, binary.LittleEndian, &shard) == nil; {
+			if r.opened.Load() && int(shard) < len(r.links) {
+				r.links[shard].reconsider(server)
+			}
+		}
 		stop()
 		own.Close()
 	}

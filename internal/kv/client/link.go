@@ -22,6 +22,14 @@ type link struct {
 	seen      protocol.Position
 	transport string
 	ended     error
+	vote      vote
+}
+
+// A vote is for one of a shard's servers to go on without the other. It holds until a later term has been seen.
+type vote struct {
+	server int
+	origin string
+	term   int
 }
 
 // errRestarted ends a request that cannot be sent again, such as part of a checkpoint.
@@ -62,6 +70,29 @@ func (l *link) attach(c *channel, at protocol.Position) {
 		c.enqueue(r)
 	}
 	l.waiting = nil
+}
+
+// reconsider has the link look for its shard's primary again, if candidate could be the next.
+func (l *link) reconsider(candidate int) {
+	l.remote.engine.Lock()
+	defer l.remote.engine.Unlock()
+	if c := l.channel; c != nil && c.server != candidate && slices.Contains(l.servers, candidate) {
+		c.conn.Close(protocol.Rerouted)
+	}
+}
+
+// voteFor returns the term in which this worker votes for a candidate, or 0 if the other has its vote.
+func (l *link) voteFor(server int, at protocol.Position) int {
+	l.remote.engine.Lock()
+	defer l.remote.engine.Unlock()
+	if l.vote.origin != at.Origin || l.seen.Term > l.vote.term {
+		l.vote = vote{server, at.Origin, at.Term}
+	}
+	if l.vote.server != server {
+		return 0
+	}
+	l.vote.term = max(l.vote.term, at.Term)
+	return at.Term
 }
 
 // run keeps the link, which has the channel c, until ctx ends or the store fails.

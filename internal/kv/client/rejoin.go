@@ -12,6 +12,9 @@ import (
 	"github.com/tutti/tutti/internal/kv/protocol"
 )
 
+var errOutvoted = errors.New("too few workers have reached the shard's remaining server, so its other one may be going on " +
+	"behind a split in the network; it takes more than half, or half with the lowest among them")
+
 // rejoin finds the server that has taken the place of one that is lost, for as long as a peer may be silent, and
 // attaches a channel to it.
 func (l *link) rejoin(ctx context.Context, lost *channel) (*channel, error) {
@@ -32,6 +35,8 @@ func (l *link) rejoin(ctx context.Context, lost *channel) (*channel, error) {
 		switch {
 		case errors.Is(err, protocol.ErrRefused):
 			return nil, fmt.Errorf("%v %v, and what has taken its place %w", lost, lost.cause, err)
+		case err == errOutvoted:
+			return nil, fmt.Errorf("%v %v, and in %v %w", lost, lost.cause, limit, err)
 		case err != nil && err == looking.Err():
 			return nil, fmt.Errorf("%v %v, and has not come back in %v; with --restarts, tutti run restarts those that exit", lost, lost.cause, limit)
 		case err != nil:
@@ -58,6 +63,8 @@ type search struct {
 	asked atomic.Int64    // counts the channels on which the home has been empty
 	empty atomic.Int64    // that count, when the other server was last asked and was empty too
 
+	election atomic.Bool // a server has been a candidate
+
 	once     sync.Once
 	found    *channel
 	position protocol.Position
@@ -83,13 +90,17 @@ func (l *link) search(life, looking context.Context) (*channel, protocol.Positio
 		})
 	}
 	asking.Wait()
-	s.once.Do(func() { s.err = looking.Err() })
+	s.once.Do(func() {
+		if s.err = looking.Err(); s.election.Load() && life.Err() == nil {
+			s.err = errOutvoted
+		}
+	})
 	return s.found, s.position, s.err
 }
 
 // poll asks one server, and reports whether the search is over.
 func (s *search) poll(ctx context.Context, c *channel) (over bool) {
-	home, mine := c.server == s.shard, int64(0)
+	home, mine, vote := c.server == s.shard, int64(0), 0
 	defer func() {
 		if !over || s.found != c {
 			c.close(protocol.Rerouted)
@@ -97,6 +108,7 @@ func (s *search) poll(ctx context.Context, c *channel) (over bool) {
 	}()
 	for start := time.Now(); ctx.Err() == nil; time.Sleep(min(time.Millisecond+time.Since(start)/8, 100*time.Millisecond)) {
 		o, asked, within := s.opening(c.server), s.asked.Load(), ctx
+		o.Vote = vote
 		if o.Afresh = len(s.servers) == 1 || mine > 0 && s.empty.Load() == mine; o.Afresh {
 			within = s.life
 		}
@@ -112,6 +124,9 @@ func (s *search) poll(ctx context.Context, c *channel) (over bool) {
 				}
 			})
 			return true
+		case opened.Role == protocol.Candidate:
+			mine, vote = 0, s.voteFor(c.server, opened.Position)
+			s.election.Store(true)
 		case opened.Role == protocol.Backup:
 			mine = 0
 		case !home:

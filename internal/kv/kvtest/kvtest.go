@@ -19,19 +19,19 @@ import (
 type Servers struct {
 	Addrs []string // not nil
 	Token string
-	Pid   int // of the process that was started last
+	Pids  []int // of those that are processes
 
 	t       testing.TB
 	sockets []*os.File // they stay open, so that no other test gets a dead server's port
 	stops   []func()
-	start   func(socket *os.File) (stop func())
+	start   func(i int) (stop func())
 }
 
 // Start starts n servers in this process.
 func Start(t testing.TB, n int) *Servers {
 	s := &Servers{t: t}
-	s.start = func(socket *os.File) func() {
-		listener, err := net.FileListener(socket)
+	s.start = func(i int) func() {
+		listener, err := net.FileListener(s.sockets[i])
 		if err != nil {
 			t.Error(err)
 			return func() {}
@@ -55,18 +55,18 @@ func Start(t testing.TB, n int) *Servers {
 
 // Spawn starts n processes of tutti kv serve. It builds that command if program is empty.
 func Spawn(t testing.TB, n int, program string) *Servers {
-	s := &Servers{t: t}
+	s := &Servers{t: t, Pids: make([]int, n)}
 	if program == "" {
 		program = testenv.Build(t, "cmd/tutti")
 	}
-	s.start = func(socket *os.File) func() {
+	s.start = func(i int) func() {
 		cmd := exec.Command(program, "kv", "serve", "--inherit")
-		cmd.Env, cmd.ExtraFiles, cmd.Stderr = append(os.Environ(), "TUTTI_TOKEN="+s.Token), []*os.File{socket}, os.Stderr
+		cmd.Env, cmd.ExtraFiles, cmd.Stderr = append(os.Environ(), "TUTTI_TOKEN="+s.Token), s.sockets[i:i+1], os.Stderr
 		if err := cmd.Start(); err != nil {
 			t.Error(err)
 			return func() {}
 		}
-		s.Pid = cmd.Process.Pid
+		s.Pids[i] = cmd.Process.Pid
 		return func() { _ = cmd.Process.Kill(); _ = cmd.Wait() }
 	}
 	return s.open(n)
@@ -80,7 +80,7 @@ func (s *Servers) open(n int) *Servers {
 			socket.Close()
 		}
 	})
-	for range n {
+	for i := range n {
 		listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
 		if err != nil {
 			s.t.Fatal(err)
@@ -89,7 +89,8 @@ func (s *Servers) open(n int) *Servers {
 		if listener.Close(); err != nil {
 			s.t.Fatal(err)
 		}
-		s.Addrs, s.sockets, s.stops = append(s.Addrs, listener.Addr().String()), append(s.sockets, socket), append(s.stops, s.start(socket))
+		s.Addrs, s.sockets = append(s.Addrs, listener.Addr().String()), append(s.sockets, socket)
+		s.stops = append(s.stops, s.start(i))
 	}
 	return s
 }
@@ -103,5 +104,5 @@ func (s *Servers) Kill(i int) {
 // Restart kills a server, and starts another in its place.
 func (s *Servers) Restart(i int) {
 	s.Kill(i)
-	s.stops[i] = s.start(s.sockets[i])
+	s.stops[i] = s.start(i)
 }

@@ -80,6 +80,12 @@ const (
 	controlClose  = 'c' // and then the cause, to the end
 )
 
+// ErrExited is the cause of a Conn whose other end is known to have exited.
+var ErrExited = errors.New("exited")
+
+// errBroken is that of one that was reset or has timed out, as can happen while both ends live.
+var errBroken = errors.New("exited, or lost its connection")
+
 // A CloseError is the cause that the other end has given to Close.
 type CloseError string
 
@@ -96,7 +102,7 @@ func (c *Conn) Start(e *progress.Engine, h Handler, running *sync.WaitGroup) {
 		cause := c.listen()
 		e.Lock()
 		if cause == nil {
-			cause = cmp.Or(c.broken, errors.New("exited"))
+			cause = cmp.Or(c.broken, errBroken)
 		}
 		c.Close(cause)
 		c.source.Unwatch()
@@ -115,10 +121,12 @@ func (c *Conn) Start(e *progress.Engine, h Handler, running *sync.WaitGroup) {
 	})
 }
 
-// listen serves the control connection, and returns the other end's CloseError if it has one.
+// listen serves the control connection, and returns the other end's CloseError or ErrExited, if it has either.
 func (c *Conn) listen() error {
 	for b := []byte{0}; ; {
-		if _, err := c.control.Read(b); err != nil {
+		if _, err := c.control.Read(b); err == io.EOF {
+			return ErrExited
+		} else if err != nil {
 			return nil
 		}
 		switch b[0] {
@@ -163,7 +171,7 @@ func (c *Conn) Fail(err error) {
 	if !c.Open() {
 		return
 	}
-	if c.broken = errors.New("exited"); err != io.EOF {
+	if c.broken = errBroken; err != io.EOF {
 		c.broken = fmt.Errorf("lost its link: %w", err)
 	}
 	_ = c.control.SetReadDeadline(time.Now().Add(time.Second))

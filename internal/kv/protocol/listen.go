@@ -3,6 +3,7 @@ package protocol
 import (
 	"context"
 	"crypto/rand"
+	"encoding/binary"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -54,6 +55,13 @@ func (n *Network) Serve(ctx context.Context, inner net.Listener, a Acceptor) {
 	<-ctx.Done()
 }
 
+// Alert tells all workers that this server is a candidate for a shard. Each gets its number, in two bytes.
+func (n *Network) Alert(shard int) {
+	for conn := range n.present.Range {
+		go conn.(net.Conn).Write(binary.LittleEndian.AppendUint16(nil, uint16(shard)))
+	}
+}
+
 func (l *listener) admit(v *handshake.Incoming) {
 	var h hello
 	w := welcome{Version: version, Name: rand.Text(), Socket: l.socket, Host: l.host}
@@ -86,6 +94,8 @@ func (l *listener) admit(v *handshake.Incoming) {
 		l.acceptor.Attended(+1)
 		defer l.acceptor.Attended(-1)
 		defer context.AfterFunc(l.ctx, func() { conn.Close() })()
+		l.present.Store(conn, nil)
+		defer l.present.Delete(conn)
 		_, _ = conn.Read(make([]byte, 1))
 		conn.Close()
 	case forLink:

@@ -48,7 +48,7 @@ type (
 const (
 	forControl purpose = iota
 	forLink
-	forPresence // it stays open, and silent, until the worker leaves its job
+	forPresence // it stays open until the worker leaves its job, and carries only alerts
 )
 
 // openTime bounds the making of a link, whose ends are both known to be ready.
@@ -79,6 +79,7 @@ type Network struct {
 	cards    rdma.Transport
 	noRDMA   func() error
 	fellBack sync.Once
+	present  sync.Map // of a server: the connections that are forPresence
 }
 
 // NewNetwork takes its TLS and log from config. An empty token is TUTTI_TOKEN, or else the user's own.

@@ -144,6 +144,7 @@ type Opening struct {
 	Patience    time.Duration // how long the other workers may take to come; 0 is for ever
 	Seen        Position      // of the latest answer; zero at first
 	Resumed     int           // the checkpoint that the store began from
+	Vote        int           // the term in which the worker votes for this server, or 0
 	Afresh      bool          // no other server has the shard, so restore it if need be
 }
 
@@ -159,9 +160,10 @@ type Role uint8
 
 // The roles.
 const (
-	Empty   Role = iota // nothing of use
-	Backup              // of a primary that is alive
-	Primary             // and it has admitted the worker
+	Empty     Role = iota // nothing of use
+	Backup                // of a primary that is alive
+	Primary               // and it has admitted the worker
+	Candidate             // it has lost touch with the other server, and needs more votes to go on
 )
 
 // A Declaration tells a server of a key.

@@ -51,6 +51,7 @@ func (s *server) follow(p *peer, text []byte) error {
 func (s *session) fromPartner(m *protocol.Message) error {
 	switch {
 	case m.Verb == verbAck && s.primary:
+		s.election = nil // the rival has become the backup
 		s.acknowledge(m.Changes)
 		s.copyMore()
 		s.failBack()
@@ -126,16 +127,18 @@ func (u *unit) replay(m *protocol.Message) error {
 	return nil
 }
 
-// takeOver makes a backup the primary, if it may be, for a worker that has lost that. It returns the role.
-func (s *session) takeOver(seen protocol.Position) protocol.Role {
-	switch {
+// takeOver makes a backup or a candidate the primary, if it may be, for a worker that has lost that. It returns the role.
+func (s *session) takeOver(o protocol.Opening) protocol.Role {
+	switch seen := o.Seen; {
 	case s.partner != nil:
 		s.probeUntil = s.age + time.Second
 		return protocol.Backup
-	case !s.whole || seen.Origin == s.position.Origin && seen.Changes > s.position.Changes:
+	case !s.whole && !s.primary || seen.Origin == s.position.Origin && (seen.Changes > s.position.Changes || seen.Term > s.position.Term):
 		return protocol.Empty
+	case !s.elect(o):
+		return protocol.Candidate
 	}
-	s.whole = false
+	s.whole, s.election = false, nil
 	s.promote()
 	s.server.Job.Log.Info("tutti: taking over a shard", "shard", s.Shard)
 	return protocol.Primary

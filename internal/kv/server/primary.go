@@ -21,6 +21,7 @@ import (
 // Invariants:
 //   - The primary sends each change to its partner, in order, and no answer before the partner has all changes so far.
 //     Without a partner it goes on alone, and looks for one.
+//   - Neither goes on without a partner that may be alive and whole, unless it has won an election.
 //   - A new backup gets the units one after another, between the changes. It passes over the changes of those that it
 //     lacks, and is whole after the last.
 //   - A backup takes over only if it is whole, has lost its primary, and has all that the worker who asks has seen.
@@ -29,7 +30,8 @@ type replication struct {
 	primary  bool
 	position protocol.Position
 	partner  *peer
-	whole    bool // the backup is
+	whole    bool      // the backup is
+	election *election // while it is a candidate
 
 	// Of a primary.
 	inherited     uint64 // the changes that it had when it took over,
@@ -291,11 +293,16 @@ func (s *session) losePartner(cause error) {
 	switch _, given := cause.(protocol.CloseError); {
 	case cause == errClosed && !s.primary || cause == errDeposed && s.primary:
 		s.free(cause)
-	case !s.primary:
+	case !s.primary && (cause == protocol.ErrExited || cause == errStopped):
 		s.expect()
+	case !s.primary:
+		s.stand()
 	default:
+		rival := !given && cause != protocol.ErrExited && (s.whole || s.copying != nil && s.copying.done)
 		if s.whole, s.copying = false, nil; given && cause != errStopped {
 			s.lackBackup(cause)
+		} else if rival && s.election == nil {
+			s.stand()
 		}
 		for _, m := range s.members {
 			if m.worker != nil {

@@ -47,7 +47,8 @@ type session struct {
 // A member is a rank of the workers. With neither worker nor cause, it is expected.
 type member struct {
 	worker  *peer
-	cause   error // of its being gone
+	cause   error  // of its being gone
+	change  uint64 // the one that has set that
 	met     bool
 	periods int // the session's, when it last asked for a periodic checkpoint
 }
@@ -127,6 +128,8 @@ func (s *session) retryWaiting() {
 	s.changed.Broadcast()
 }
 
+func (s *session) serving() bool { return s.primary && s.election == nil }
+
 func (s *session) lost(rank int) error { return lostError{rank, s.members[rank].cause} }
 
 // open admits a worker, if this server is the shard's primary or can become that.
@@ -135,8 +138,8 @@ func (s *server) open(w *peer, o protocol.Opening) (opened protocol.Opened, err 
 	if o.Rank < 0 || o.Rank >= o.Workers || store != nil && store.Settings != o.Settings {
 		return opened, errNonsense
 	}
-	if store != nil && !store.primary {
-		if opened.Role = store.takeOver(o.Seen); opened.Role == protocol.Empty && o.Afresh {
+	if store != nil && !store.serving() {
+		if opened = (protocol.Opened{Role: store.takeOver(o), Position: store.position}); opened.Role == protocol.Empty && o.Afresh {
 			store.free(errEnded)
 			store = nil
 		} else if opened.Role != protocol.Primary {
@@ -152,8 +155,8 @@ func (s *server) open(w *peer, o protocol.Opening) (opened protocol.Opened, err 
 		store.begin(again)
 	}
 	if err := store.await(w, func() bool { return store.shard != nil || store.failure != nil }); err != nil {
-		return opened, nil // it has been freed, or nobody listens
-	} else if !store.primary {
+		return protocol.Opened{}, nil // it has been freed, or nobody listens
+	} else if !store.serving() {
 		return protocol.Opened{Role: protocol.Backup}, nil
 	} else if err := store.arrive(w, o); err != nil {
 		return opened, err
@@ -227,6 +230,7 @@ func (s *session) setCause(rank int, cause error) {
 		change.Data = encode(cause.Error())
 	}
 	s.log(&change)
+	m.change = s.position.Changes
 }
 
 // causes returns those of the members that are gone, by rank.

@@ -1,6 +1,6 @@
 // Store counts in a store, and prints the result. Rank 0 waits for a line of input halfway, after a checkpoint
-// and one more step. The argument "die" has rank 1 die there, "async" sets the mode, and "unsaved" leaves
-// the checkpoint out.
+// and one more step. The argument "die" has rank 1 die there, "wait" has it wait there for a file named go,
+// "async" sets the mode, and "unsaved" leaves the checkpoint out.
 package main
 
 import (
@@ -11,6 +11,7 @@ import (
 	"os"
 	"slices"
 	"syscall"
+	"time"
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/kvstore"
@@ -46,6 +47,10 @@ func main() {
 			must(st.Checkpoint(ctx))
 		case step == 2 && c.Rank() == 1 && slices.Contains(os.Args, "die"):
 			must(syscall.Kill(os.Getpid(), syscall.SIGKILL))
+		case step == 2 && c.Rank() == 1 && slices.Contains(os.Args, "wait"):
+			for _, err := os.Stat("go"); err != nil; _, err = os.Stat("go") {
+				time.Sleep(10 * time.Millisecond)
+			}
 		case step == 2 && c.Rank() == 0 && first == 0:
 			fmt.Println("halfway", os.Getenv("TUTTI_TOKEN"))
 			bufio.NewReader(os.Stdin).ReadString('\n')

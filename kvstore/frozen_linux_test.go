@@ -1,0 +1,62 @@
+package kvstore_test
+
+import (
+	"fmt"
+	"os"
+	"regexp"
+	"strconv"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/internal/kv/kvtest"
+	"github.com/tutti/tutti/kvstore"
+)
+
+// replicas returns an asynchronous job on two processes that are each other's backups.
+func replicas(t *testing.T, workers int, timeout time.Duration) *job {
+	config := kvstore.Config{Mode: kvstore.Async, Optimizer: kvstore.SGD(1), Replicas: 2}
+	return &job{workers: workers, config: config, servers: kvtest.Spawn(t, 2, *command), options: []tutti.Option{tutti.WithTimeout(timeout)}}
+}
+
+func TestWorkersThatMakeNoCallVoteToo(t *testing.T) {
+	j := replicas(t, 3, 2*time.Second)
+	j.run(t, func(w *worker) {
+		w.initCounters()
+		if w.barrier(); w.rank == 2 {
+			w.must(syscall.Kill(j.servers.Pids[0], syscall.SIGSTOP))
+			w.countUp(1)
+			w.expectStep(1)
+		}
+		w.barrier()
+	})
+}
+
+func TestAPrimaryHoldsWorkersBackForASlowBackup(t *testing.T) {
+	const size = 32 << 20 // elements, of which the primary gets half
+	j := replicas(t, 1, time.Minute)
+	j.run(t, func(w *worker) {
+		resident := func() int {
+			status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", j.servers.Pids[0]))
+			w.must(err)
+			n, _ := strconv.Atoi(string(regexp.MustCompile(`RssAnon:\s*(\d+)`).FindSubmatch(status)[1]))
+			return n << 10
+		}
+		grad := filled(size, -1)
+		w.init("w", grad)
+		before := resident()
+		w.must(syscall.Kill(j.servers.Pids[1], syscall.SIGSTOP))
+		var pushing sync.WaitGroup
+		var err error
+		pushing.Go(func() { err = w.Push(w.ctx, "w", tutti.Of(grad)) })
+		time.Sleep(500 * time.Millisecond)
+		grown := resident() - before
+		w.must(syscall.Kill(j.servers.Pids[1], syscall.SIGCONT))
+		pushing.Wait()
+		w.must(err)
+		w.check(grown < size/2, "the primary has taken in %d MiB that its backup has not", grown>>20)
+		w.equal("the value", w.pull("w", size), filled(size, 0))
+	})
+}
