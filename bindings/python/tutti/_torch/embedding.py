@@ -290,8 +290,12 @@ class EmbeddingBag(nn.Module):
             rows = rows + self._stand_in.sum().to(rows.device)  # DDP waits for each parameter's gradient
         return nn.functional.embedding_bag(places, rows, offsets, mode=self.mode, per_sample_weights=per_sample_weights)
 
+    def requires_grad_(self, requires_grad: bool = True) -> "EmbeddingBag":
+        """Freezes the table for this module, or thaws it."""
+        return super().requires_grad_(requires_grad)
+
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drops the table's gradient, unless this module is frozen and has added none, as a teacher is."""
+        """Drops the table's gradient, unless this module is frozen and has added none, as a teacher has not."""
         if self._stand_in.requires_grad:
             _tables[self.store].gradients[self.key].drop()
         super().zero_grad(set_to_none)
