@@ -226,6 +226,18 @@ func TestElasticOnOneHost(t *testing.T) {
 		w.says("has joined the job")
 		w.finishes(2)
 	})
+	t.Run("another launcher's replacement starts slowly", func(t *testing.T) {
+		const slow = `[ $TUTTI_RESTART = 0 ] || sleep 4; exec "$0"`
+		first := elastic(t, "-n 2 --elastic 2 --port 7001", broken, "TUTTI_TIMEOUT=2s")
+		own := first.formed(2)[1]
+		second := elastic(t, "-n 2 --elastic 2 --join localhost:7001", slow, "TUTTI_TIMEOUT=2s")
+		added := second.members(4, upTo(2))
+		first.says("2 of them started elsewhere")
+		first.signal(syscall.SIGKILL, own, added[0], added[1])
+		second.members(3, upTo(2), added[0], added[1])
+		first.finishes(1)
+		second.ends(0)
+	})
 	t.Run("none is left", func(t *testing.T) {
 		w := elastic(t, "-n 2 --elastic 1", direct, "TUTTI_TIMEOUT=1h")
 		pids := w.formed(2)

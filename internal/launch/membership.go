@@ -25,6 +25,7 @@ type membership struct {
 	rows        map[identity]status.Rank // of view
 	ended       map[identity]bool        // this launcher's processes that a view may yet list: whether they ended well
 	added       int                      // how many members of other launchers the user was last told of
+	shared      bool                     // it has had any
 	unreachable bool                     // the other launchers' members in view do not answer
 }
 
@@ -89,7 +90,7 @@ func (e *replacer) announceOthers() {
 	// Until each of this launcher's processes has spoken as a member, it could be taken for another's.
 	unknown := slices.ContainsFunc(e.slots, func(s *slot) bool { return !s.rank.ended && s.State != agent.Member })
 	if added := len(e.otherMembers()); added != e.added && e.founds() && !unknown && e.finishedAt.IsZero() {
-		e.added = added
+		e.added, e.shared = added, true
 		e.console.say("the job has %d members, %d of them started elsewhere", e.view.Members, added)
 	}
 }

@@ -221,7 +221,7 @@ func (e *replacer) judge() {
 	}
 	e.noMembers.past(!open && (e.formed || e.latest != nil), 0)
 	count, patience := e.count(), e.timeout()
-	if !e.founds() {
+	if !e.founds() || e.shared {
 		patience = job.JoinTime // another launcher's replacement cannot be seen until it is admitted
 	}
 	switch {
