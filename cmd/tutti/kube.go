@@ -21,7 +21,7 @@ type kubeCommand struct {
 	GPUs      int               `name:"gpus" placeholder:"K" help:"Give each pod K NVIDIA GPUs."`
 	RDMA      []string          `name:"rdma" placeholder:"RESOURCE[=K]" help:"Give each pod an RDMA device, such as rdma/hca."`
 	Servers   int               `placeholder:"S" help:"Add S pods of parameter servers. The image must then have tutti."`
-	Restarts  int               `placeholder:"K" help:"Restart servers that die, up to K times in all."`
+	Restarts  int               `placeholder:"K" help:"Restart servers that die, up to K times in all. With --elastic, start anew when all members are lost, until each pod has been replaced more than K times."`
 	Elastic   *int              `placeholder:"MIN" help:"Replace single pods that fail, and go on while MIN ranks live."`
 	Template  *string           `placeholder:"FILE" help:"Start from the pod template or workload in this file. Its first container runs the ranks."`
 

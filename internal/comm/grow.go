@@ -132,3 +132,6 @@ func (c *Comm) Census() status.Census { return c.instance.job.Census() }
 
 // Waiting returns how many newcomers wait at this rank.
 func (c *Comm) Waiting() int { return c.instance.job.Waiting() }
+
+// SetVoters says whose quorum Shrink and Grow need from now on.
+func (c *Comm) SetVoters(v job.Voters) { c.instance.job.SetVoters(v) }

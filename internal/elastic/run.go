@@ -20,6 +20,7 @@ import (
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/fault"
+	"github.com/tutti/tutti/internal/job"
 	"github.com/tutti/tutti/internal/plan"
 )
 
@@ -83,6 +84,7 @@ func (r *Run) Confirm(ctx context.Context, failure error) bool {
 			return err
 		}
 		r.held, r.attempt = r.committed+1, round{c, own, news{told[0], told[1], told[2]}}
+		r.setVoters()
 		return call(ctx, c, plan.Request{Operation: plan.Barrier}, buffer.View{})
 	})
 	if err != nil {
@@ -108,13 +110,31 @@ func (r *Run) Recover(ctx context.Context, failure error) (bool, error) {
 	}
 	if r.comm, r.lost = next, lost; reached <= r.committed {
 		r.held = r.committed
+		r.setVoters()
 		return false, nil
 	}
 	r.commit()
 	return true, nil
 }
 
-func (r *Run) commit() { r.committed, r.latest, r.stepped = r.held, r.attempt, true }
+func (r *Run) commit() {
+	r.committed, r.latest, r.stepped = r.held, r.attempt, true
+	r.setVoters()
+}
+
+// setVoters has all newcomers count from their first transaction after the one that has given them the state. No
+// member commits that before all hold it, so no two are more than one stage apart.
+func (r *Run) setVoters() {
+	const first = 2
+	switch {
+	case r.held < first:
+		r.comm.SetVoters(job.EldersVote)
+	case r.committed < first:
+		r.comm.SetVoters(job.BothVote)
+	case r.held == first:
+		r.comm.SetVoters(job.AllVote)
+	}
+}
 
 // quit takes this member out of the job, tells the others why, and returns that cause.
 func (r *Run) quit(cause error) error {

@@ -41,6 +41,7 @@ var errNoState = errors.New("tutti: all members that had the job's state are los
 
 // share is the transaction that gives all members the present state. It is the first of each epoch.
 func (r *Run) share(ctx context.Context, have uint8) error {
+	r.setVoters()
 	return r.Do(ctx, func(c *comm.Comm) error {
 		all := make([]uint8, c.Size())
 		all[c.Rank()] = have

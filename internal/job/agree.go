@@ -41,6 +41,24 @@ type Decision struct {
 	Vote      uint64 // the least of theirs, and perhaps of some who were lost after they had voted
 }
 
+// Voters says whose quorum an agreement needs. Newcomers that are more than the members who have admitted them could
+// outvote those by freezing, so the surplus ones may be left out at first. Two ranks must never be more than one stage apart.
+type Voters uint8
+
+// The stages, from the last to the first.
+const (
+	AllVote    Voters = iota
+	BothVote          // it takes a quorum of all, and one of the elders
+	EldersVote        // the members of the epoch before, and as many newcomers
+)
+
+// SetVoters is for the agreements that this rank begins from now on.
+func (j *Job) SetVoters(v Voters) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.voters = v
+}
+
 // Agree decides who the survivors among ranks are. All that live
 // must call it with the same id and ranks; one that has not is waited for. It needs more than half of
 // those not known to have exited, or half with the first among them. After ctx has ended, the agreement
@@ -147,11 +165,15 @@ func (j *Job) prune(a *agreement) {
 
 func (j *Job) begin(a *agreement, ranks []int, vote uint64) {
 	a.ranks, a.members = slices.Clone(ranks), make(map[int]int, len(ranks))
-	status := make([]consensus.Status, len(ranks))
+	status, elders := make([]consensus.Status, len(ranks)), make(consensus.Set, (len(ranks)+7)/8)
 	for member, rank := range ranks {
 		a.members[rank], status[member] = member, j.statusOf(rank)
+		if rank < 2*j.epoch.carried {
+			elders.Add(member)
+		}
 	}
-	a.core = consensus.Start(a.members[j.Rank()], vote, status, func(to int, m consensus.Message) {
+	electorates := [][]consensus.Set{AllVote: {nil}, BothVote: {nil, elders}, EldersVote: {elders}}[j.voters]
+	a.core = consensus.Start(a.members[j.Rank()], vote, status, electorates, func(to int, m consensus.Message) {
 		j.sendConsensus(a.ranks[to], a.id, m)
 	})
 	for _, v := range a.unexpected {

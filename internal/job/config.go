@@ -52,6 +52,7 @@ type Config struct {
 	iface        address.Filter
 	ports        address.Ports
 	remoteGPU    bool
+	spent        bool          // this process stands in a place that has used up its restarts
 	firstWaitLog time.Duration // 0 is the default
 }
 
@@ -92,6 +93,7 @@ var variables = []variable{
 	{"TUTTI_RDMA_CLASS", nil},
 	{"TUTTI_RDMA_PKEY", nil},
 	{"TUTTI_RDMA_SL", nil},
+	{"TUTTI_REPLACED", func(c *Config, v string) (err error) { c.spent, err = parseReplaced(v); return }},
 	{"TUTTI_REPLICAS", nil},
 	{"TUTTI_RESTART", nil},
 	{"TUTTI_STORE_PORT", nil},
@@ -200,6 +202,16 @@ func parseCount(value string, most int) (int, error) {
 		return 0, fmt.Errorf("write a number from 1 to %d", most)
 	}
 	return n, nil
+}
+
+// parseReplaced reads how often a pod has been replaced, and reports whether that is more than the job's restarts.
+func parseReplaced(value string) (bool, error) {
+	var failed, evicted, restarts int
+	// Kubernetes leaves out a count that is zero.
+	if _, err := fmt.Sscanf("0"+strings.Replace(value, "+", "+0", 1), "%d+%d/%d", &failed, &evicted, &restarts); err != nil {
+		return false, errors.New("it is for tutti kube to set, as FAILURES+EVICTIONS/RESTARTS")
+	}
+	return failed+evicted > restarts, nil
 }
 
 func parseSwitch(value string) (bool, error) {

@@ -22,6 +22,7 @@ type epoch struct {
 	number   int
 	founders int // how many ranks it began with
 	nextID   int
+	carried  int // how many ranks, which are the first, come from the epoch before
 }
 
 // Census counts who has come and gone, as far as this rank knows.
@@ -59,7 +60,7 @@ type invitation struct {
 }
 
 func (i invitation) encode() []byte {
-	m := i.endpoint.appendTo(wire.Message{msgInvite}).Bytes(i.job[:]).Int(i.number).Int(i.founders).Int(i.nextID)
+	m := i.endpoint.appendTo(wire.Message{msgInvite}).Bytes(i.job[:]).Int(i.number).Int(i.founders).Int(i.nextID).Int(i.carried)
 	return m.Int(i.rank).Int(i.size).Int(i.id).Bool(i.loopback)
 }
 
@@ -67,7 +68,7 @@ func parseInvitation(msg []byte) (i invitation, err error) {
 	r := wire.NewReader(msg[1:])
 	i.endpoint = readEndpoint(r)
 	copy(i.job[:], r.Bytes(len(i.job)))
-	i.number, i.founders, i.nextID = r.Int(math.MaxInt), r.Int(MaxSize), r.Int(math.MaxInt)
+	i.number, i.founders, i.nextID, i.carried = r.Int(math.MaxInt), r.Int(MaxSize), r.Int(math.MaxInt), r.Int(MaxSize)
 	i.rank, i.size, i.id, i.loopback = r.Int(MaxSize-1), r.Int(MaxSize), r.Int(math.MaxInt), r.Bool()
 	if i.rank >= i.size {
 		r.Fail()
@@ -156,7 +157,7 @@ func (g *Growth) Meet(ctx context.Context, endpoint []byte, counts []int, rank i
 	j := g.job
 	own := invitation{readEndpoint(wire.NewReader(endpoint)), j.epoch, rank, members + all, j.id, g.admission.bind.IsValid()}
 	own.number++
-	own.nextID += all
+	own.nextID, own.carried = own.nextID+all, members
 
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)

@@ -79,6 +79,7 @@ type Job struct {
 	callsBack  map[int]bool          // by machine: it could not be dialled
 	events     []func()              // calls of the Handler that are due
 	agreements map[uint64]*agreement // by id
+	voters     Voters
 	delivering bool
 	leaving    bool // Close has begun
 	closed     bool

@@ -65,6 +65,10 @@ func Join(ctx context.Context, cfg Config) (*Job, error) {
 // errRunning says that there is no rendezvous to wait for, as a member of the job has answered.
 var errRunning = errors.New("the job is running already")
 
+// errAllLost keeps the replacements of a job's members from beginning it anew.
+var errAllLost = errors.New("all members of the job have been lost, and its state with them: each pod is a replacement; " +
+	"to let a program that loads a checkpoint start again, give tutti kube --restarts, or more of them")
+
 // found forms the job's first epoch. After an error j is closed.
 func (j *Job) found(ctx context.Context, boot bootstrap) error {
 	j.launcher, j.key = boot.launcher, boot.key
@@ -112,6 +116,9 @@ func (j *Job) joinAlone(ctx context.Context, boot bootstrap) (port int, err erro
 			err = j.findOtherRoot(ctx, boot)
 		}
 	}
+	if err == nil && j.cfg.spent {
+		err = errAllLost
+	}
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	j.entries = []entry{j.ownEntry(0)}
@@ -128,7 +135,7 @@ func (j *Job) ownEntry(machine int) entry {
 }
 
 func (j *Job) registration(machine int) registration {
-	g := registration{entry: j.ownEntry(machine), timeout: j.cfg.Timeout}
+	g := registration{entry: j.ownEntry(machine), timeout: j.cfg.Timeout, spent: j.cfg.spent && j.epoch.number == 0}
 	for _, s := range j.cfg.settings() {
 		g.settings = append(g.settings, s.value)
 	}

@@ -14,7 +14,7 @@ import (
 )
 
 // wireVersion covers all that ranks send each other, on data links too. Raise it with any change.
-const wireVersion = 7
+const wireVersion = 8
 
 // Limits on what is read from the network.
 const (
@@ -165,11 +165,12 @@ func readTimeout(r *wire.Reader) time.Duration {
 type registration struct {
 	entry
 	timeout  time.Duration
+	spent    bool
 	settings []string // the values of Config.settings
 }
 
 func (g registration) encode() []byte {
-	m := appendEntry(wire.Message{msgRegister}, g.entry).Int(int(g.timeout)).Int(len(g.settings))
+	m := appendEntry(wire.Message{msgRegister}, g.entry).Int(int(g.timeout)).Bool(g.spent).Int(len(g.settings))
 	for _, value := range g.settings {
 		m = m.Text(value, maxName)
 	}
@@ -178,7 +179,7 @@ func (g registration) encode() []byte {
 
 func parseRegistration(msg []byte, settings int) (registration, error) {
 	r := wire.NewReader(msg[1:])
-	g := registration{entry: readEntry(r, MaxSize), timeout: readTimeout(r)}
+	g := registration{entry: readEntry(r, MaxSize), timeout: readTimeout(r), spent: r.Bool()}
 	for range r.Count(settings) {
 		g.settings = append(g.settings, r.Text(maxName))
 	}

@@ -30,7 +30,7 @@ func checkRoundTrip[T interface{ encode() []byte }](t *testing.T, msg []byte, pa
 func FuzzJoinMessages(f *testing.F) {
 	f.Add(hello{wireVersion, 3, 4, forData, session{1}}.encode())
 	f.Add(table{time.Second, []entry{sampleEntry, sampleEntry}}.encode())
-	f.Add(registration{sampleEntry, 0, []string{"2", "tcp"}}.encode())
+	f.Add(registration{sampleEntry, 0, false, []string{"2", "tcp"}}.encode())
 	f.Add(encodeFailure(sampleEntry.lost(1, ErrExited)))
 	f.Add(encodeFailure(fault.Mismatch("the size", 0, "1", 1, "2")))
 	f.Add([]byte{msgTable, 0, 0xff, 0xff, 0xff, 0xff, 0x0f})

@@ -15,6 +15,10 @@ const fanOut = 32
 
 // sendListen names each host after its lowest rank, and has all ranks listen.
 func (r *rendezvous) sendListen() {
+	if !slices.ContainsFunc(r.clients, func(a *clientConn) bool { return !a.spent }) {
+		r.abort(errAllLost)
+		return
+	}
 	machines, nodes := map[int]int{}, map[int]int{}
 	lowest := func(seen map[int]int, id, rank int) int {
 		if _, ok := seen[id]; !ok {

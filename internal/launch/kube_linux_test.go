@@ -298,6 +298,31 @@ func TestKubernetes(t *testing.T) {
 		}
 		stopPods(t, runs)
 	})
+	t.Run("an elastic job that loses all members starts anew only if it may", func(t *testing.T) {
+		k.t = t
+		const evicted = `{"status": {"phase": "Failed", "conditions": [{"type": "DisruptionTarget", "status": "True"}]}}`
+		for name, restarts := range map[string]string{"once": "0", "twice": "1"} {
+			pods := k.submit(name, 2, "-n", "2", "--elastic", "1", "--restarts", restarts, "--name", name, "--image", "example", "--", "member")
+			publish(t, pods)
+			publishService(t, name, 2)
+			for _, p := range pods {
+				k.kubectl("patch", "pod", p.Metadata.Name, "--subresource=status", "-p", evicted).exits(0)
+			}
+		}
+		next := func(name string) (runs []*watched) {
+			for host, p := range slices.DeleteFunc(k.pods(name, 4), func(p pod) bool { return p.Status.Phase == "Failed" }) {
+				runs = append(runs, watch(k.preparePod(p, host)))
+			}
+			return runs
+		}
+		for _, r := range next("once") {
+			r.ends(1, "all members of the job have been lost")
+		}
+		runs := next("twice")
+		runs[0].members(2, upTo(1))
+		runs[1].members(2, upTo(1))
+		stopPods(t, runs)
+	})
 	t.Run("elastic pods with several ranks", func(t *testing.T) {
 		k.t = t
 		pods := k.submit("pairs", 2, "-n", "4", "--per-pod", "2", "--elastic", "2", "--name", "pairs", "--image", "example", "--", "member")

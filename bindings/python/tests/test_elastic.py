@@ -297,6 +297,38 @@ def test_a_newcomer_enters_the_loop_and_the_phase_that_the_job_is_in(start):
         torch.testing.assert_close(member[3], newcomer[3], rtol=0, atol=0)
 
 
+def await_newcomers(pids):
+    def status(pid):
+        return subprocess.run(["tutti", "status", str(pid.value)], capture_output=True, text=True).stdout
+
+    while not all("the members of the job to call Grow" in status(pid) for pid in pids):
+        time.sleep(0.05)
+    time.sleep(0.5)  # for the member to hear them
+
+
+@pytest.mark.parametrize(("frozen", "step", "left"), [((1, 2), 1, (0,)), ((0,), 2, (1, 2))])
+def test_newcomers_outvote_a_member_only_after_their_first_step(start, frozen, step, left):
+    def program(number, log):
+        run = tutti.Elastic(nn.Linear(1, 1))
+        for now in run.steps(3):
+            if now == 0:
+                await_newcomers(newcomers)
+            if now == step and number in frozen:
+                assert run.size == 3
+                os.kill(os.getpid(), signal.SIGSTOP)
+            run.model(torch.ones(1)).backward()
+            log(now, run.members)
+
+    newcomers = [FORK.Value("i", 1) for _ in range(2)]
+    job = start(1, program, TUTTI_TIMEOUT="2s")
+    for pid in newcomers:
+        job.add()
+        pid.value = job.processes[-1].pid
+    for number in left:
+        job.processes[number].join(PATIENCE / 2)
+    assert job.records().get(2) == dict.fromkeys(left, left)
+
+
 def test_the_last_member_hands_over_and_its_workers_outlast_sigterm(start):
     def program(number, log):
         loader = tutti.ElasticLoader(range(9), 1, num_workers=1)
@@ -304,18 +336,13 @@ def test_the_last_member_hands_over_and_its_workers_outlast_sigterm(start):
         for step in run.steps(3):
             next(loader)
             if step == 0:
-                while "the members of the job to call Grow" not in status(newcomer):
-                    time.sleep(0.05)
-                time.sleep(0.5)  # for the member to hear it
+                await_newcomers([newcomer])
                 pids = [os.getpid(), *(worker.pid for worker in multiprocessing.active_children())]
                 subprocess.run(["sh", "-c", 'kill "$@"', "kill", *map(str, pids)], check=True)
                 for _ in range(5):
                     next(loader)
             run.model(torch.ones(1)).backward()
             log(step, run.members)
-
-    def status(pid):
-        return subprocess.run(["tutti", "status", str(pid.value)], capture_output=True, text=True).stdout
 
     newcomer = FORK.Value("i", 1)
     job = start(1, program)

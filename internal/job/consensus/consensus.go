@@ -10,6 +10,9 @@
 // than half of the members not known to have exited, or half with the lowest among them. So two sides
 // of a partition never both decide, unless on the same value.
 //
+// A caller may have only some members count for that, or ask for several such majorities. Any two members of an agreement
+// must then have one electorate in common.
+//
 // Each member brings a vote, a number. The decision also has the least vote that its proposer was promised, which is at
 // most that of any survivor.
 //
@@ -18,6 +21,7 @@
 package consensus
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -54,6 +58,9 @@ type Set []byte
 // Has reports whether member is in s.
 func (s Set) Has(member int) bool { return member/8 < len(s) && s[member/8]&(1<<(member%8)) != 0 }
 
+// Add puts member into s, which must have room for it.
+func (s Set) Add(member int) { s[member/8] |= 1 << (member % 8) }
+
 // A Proposal names the survivors. Later proposals have higher ballots; 0 means that there is none.
 type Proposal struct {
 	Ballot  uint64
@@ -68,7 +75,10 @@ type Message struct {
 }
 
 // A QuorumError says that too few members are left.
-type QuorumError struct{ Live, Lost int }
+type QuorumError struct {
+	Live, Lost int
+	lowest     Status
+}
 
 func (e *QuorumError) Error() string {
 	return fmt.Sprintf("no quorum: %d of the %d ranks that are not known to have exited can be reached, and it takes "+
@@ -77,9 +87,10 @@ func (e *QuorumError) Error() string {
 
 // An Agreement is one member's part in one decision.
 type Agreement struct {
-	self   int
-	status []Status
-	send   func(to int, m Message)
+	self        int
+	status      []Status
+	electorates []Set
+	send        func(to int, m Message)
 
 	coordinator int
 	accepted    Proposal
@@ -99,9 +110,10 @@ type Agreement struct {
 	settled    bool
 }
 
-// Start begins self's part. It keeps status. send must not call the Agreement.
-func Start(self int, vote uint64, status []Status, send func(to int, m Message)) *Agreement {
-	a := &Agreement{self: self, status: status, send: send, coordinator: -1, askers: map[int]bool{}, promised: map[int]bool{}}
+// Start begins self's part. It keeps status. send must not call the Agreement. It takes a quorum in each of the
+// electorates; one that is nil, or has only members that have exited, stands for all.
+func Start(self int, vote uint64, status []Status, electorates []Set, send func(to int, m Message)) *Agreement {
+	a := &Agreement{self: self, status: status, electorates: electorates, send: send, coordinator: -1, askers: map[int]bool{}, promised: map[int]bool{}}
 	a.finished, a.accepted.Vote, a.least = map[int]bool{}, vote, vote
 	a.review()
 	return a
@@ -116,7 +128,7 @@ func (a *Agreement) Outcome() (*Proposal, error) {
 	case a.outcome.Kind == Decided:
 		return &a.outcome.Proposal, nil
 	}
-	return nil, &QuorumError{a.count(Live), a.count(Lost)}
+	return nil, cmp.Or(a.lacksQuorum(), a.tally(nil))
 }
 
 // Settled reports whether all survivors have the decision, so that none will ask for it. From then on
@@ -192,19 +204,31 @@ func (a *Agreement) Receive(from int, m Message) {
 	}
 }
 
-func (a *Agreement) count(status Status) (n int) {
-	for _, s := range a.status {
-		if s == status {
-			n++
+// tally counts the members of an electorate that have not exited.
+func (a *Agreement) tally(electorate Set) *QuorumError {
+	var t QuorumError
+	for member, s := range slices.Backward(a.status) {
+		if s == Exited || electorate != nil && !electorate.Has(member) {
+			continue
+		} else if t.lowest = s; s == Live {
+			t.Live++
+		} else {
+			t.Lost++
 		}
 	}
-	return n
+	if t.Live+t.Lost == 0 && electorate != nil {
+		return a.tally(nil)
+	}
+	return &t
 }
 
-func (a *Agreement) hasQuorum() bool {
-	live, lost := a.count(Live), a.count(Lost)
-	lowest := slices.IndexFunc(a.status, func(s Status) bool { return s != Exited })
-	return live > lost || live == lost && a.status[lowest] == Live
+func (a *Agreement) lacksQuorum() *QuorumError {
+	for _, electorate := range a.electorates {
+		if t := a.tally(electorate); t.Live < t.Lost || t.Live == t.Lost && t.lowest != Live {
+			return t
+		}
+	}
+	return nil
 }
 
 // others returns the live members but this one.
@@ -223,7 +247,7 @@ func (a *Agreement) review() {
 	previous := a.coordinator
 	a.coordinator = slices.Index(a.status, Live)
 	switch {
-	case !a.hasQuorum():
+	case a.lacksQuorum() != nil:
 		a.askers[a.coordinator] = true
 		a.finish(Message{Kind: NoQuorum})
 	case a.coordinator != a.self:
@@ -263,7 +287,7 @@ func (a *Agreement) propose() {
 	if a.latest.Ballot == 0 {
 		members, vote = make(Set, (len(a.status)+7)/8), a.least
 		for _, member := range append(a.others(), a.self) {
-			members[member/8] |= 1 << (member % 8)
+			members.Add(member)
 		}
 	}
 	a.proposed = true

@@ -15,21 +15,31 @@ type world struct {
 	members []*member
 	queues  [][][]Message // by sender and receiver
 	split   bool
+	staged  bool
 }
 
 type member struct {
-	*Agreement // nil until it starts
-	known      []Status
-	crashed    bool
-	side       int // members on different sides do not hear each other
-	diedOn     int // the side on which it crashed, or -1 if that was before any split
+	*Agreement  // nil until it starts
+	known       []Status
+	electorates []Set
+	crashed     bool
+	side        int // members on different sides do not hear each other
+	diedOn      int // the side on which it crashed, or -1 if that was before any split
 }
 
 func newWorld(seed uint64) *world {
 	w := &world{Rand: rand.New(rand.NewPCG(seed, 0))}
 	n := 1 + w.IntN(7)
+	// In every other world some members count, and members are at two neighbouring stages of letting all count.
+	some, first := Set{1<<(1+w.IntN(n)) - 1}, w.IntN(2)
+	stages := [][]Set{{some}, {some, nil}, {nil}}
+	w.staged = seed%2 == 1
 	for range n {
-		w.members = append(w.members, &member{known: make([]Status, n)})
+		m := &member{known: make([]Status, n), electorates: stages[2]}
+		if w.staged {
+			m.electorates = stages[first+w.IntN(2)]
+		}
+		w.members = append(w.members, m)
 		w.queues = append(w.queues, make([][]Message, n))
 	}
 	return w
@@ -54,7 +64,7 @@ func (w *world) steps() (steps []func()) {
 		}
 		if m.Agreement == nil {
 			steps = append(steps, func() {
-				m.Agreement = Start(self, w.vote(self), slices.Clone(m.known), func(to int, msg Message) {
+				m.Agreement = Start(self, w.vote(self), slices.Clone(m.known), m.electorates, func(to int, msg Message) {
 					if w.members[to].side == m.side {
 						w.queues[self][to] = append(w.queues[self][to], msg)
 					}
@@ -157,7 +167,7 @@ func TestSimulation(t *testing.T) {
 			case m.crashed:
 			case own == nil && err == nil:
 				t.Fatalf("seed %d: member %d still waits for %v", seed, self, m.Awaited())
-			case w.hasQuorum(self) && (own == nil || !own.Members.Has(self)):
+			case !w.staged && w.hasQuorum(self) && (own == nil || !own.Members.Has(self)):
 				t.Fatalf("seed %d: member %d is in a quorum, and got %v, %v", seed, self, own, err)
 			case !w.split && !m.Settled():
 				t.Fatalf("seed %d: member %d can never drop the agreement", seed, self)
@@ -175,7 +185,7 @@ func TestSimulation(t *testing.T) {
 
 func TestALossDuringTheVoteIsLeftOut(t *testing.T) {
 	var last Message // to member 1
-	a := Start(0, 0, make([]Status, 3), func(to int, m Message) {
+	a := Start(0, 0, make([]Status, 3), []Set{nil}, func(to int, m Message) {
 		if to == 1 {
 			last = m
 		}

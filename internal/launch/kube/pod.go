@@ -105,6 +105,10 @@ func (j Job) fillContainer(e *editor, container object) {
 // environment puts the job's variables before the template's, which may refer to them.
 func (j Job) environment(e *editor, own []object) []object {
 	plain := func(name, value string) object { return object{"name": name, "value": value} }
+	annotated := func(name, annotation string) object {
+		field := object{"fieldPath": "metadata.annotations['batch.kubernetes.io/" + annotation + "']"}
+		return object{"name": name, "valueFrom": object{"fieldRef": field}}
+	}
 	first := j.Name + "-0." + j.Name
 	addr := first + ":" + rendezvousPort
 	if j.Elastic != nil {
@@ -116,12 +120,12 @@ func (j Job) environment(e *editor, own []object) []object {
 		plain("WORLD_SIZE", strconv.Itoa(j.Ranks)),
 	}
 	if j.Elastic != nil {
-		env = append(env, plain("TUTTI_ELASTIC", strconv.Itoa(*j.Elastic)))
+		env = append(env, plain("TUTTI_ELASTIC", strconv.Itoa(*j.Elastic)),
+			annotated("JOB_INDEX_FAILURES", "job-index-failure-count"), annotated("JOB_INDEX_EVICTIONS", "job-index-ignored-failure-count"),
+			plain("TUTTI_REPLACED", "$(JOB_INDEX_FAILURES)+$(JOB_INDEX_EVICTIONS)/"+strconv.Itoa(j.Restarts)))
 	}
 	if j.PerPod == 1 {
-		index := object{"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
-		env = append(env, object{"name": "RANK", "valueFrom": object{"fieldRef": index}},
-			plain("LOCAL_RANK", "0"), plain("LOCAL_WORLD_SIZE", "1"))
+		env = append(env, annotated("RANK", "job-completion-index"), plain("LOCAL_RANK", "0"), plain("LOCAL_WORLD_SIZE", "1"))
 	}
 	for _, entry := range j.Env {
 		name, value, _ := strings.Cut(entry, "=")

@@ -22,8 +22,8 @@ func (j *Job) addServers() ([]object, error) {
 	switch {
 	case j.Servers < 0 || j.Servers > shard.MaxServers:
 		return nil, fmt.Errorf("--servers is %d, and must be 0 to %d", j.Servers, shard.MaxServers)
-	case j.Restarts < 0 || j.Restarts > 0 && j.Servers == 0:
-		return nil, errors.New("--restarts is how often servers are restarted; it cannot be negative, and needs --servers")
+	case j.Restarts < 0 || j.Restarts > 0 && j.Servers == 0 && j.Elastic == nil:
+		return nil, errors.New("--restarts is how often servers, or an elastic job, are restarted; it cannot be negative, and needs --servers or --elastic")
 	case j.Servers == 0:
 		return nil, nil
 	}
