@@ -255,6 +255,11 @@ def test_nested_failed_and_frozen_passes_train_as_in_pytorch(rank, device):
         model.zero_grad()
         model.second(batch).sum().backward()
 
+    def chosen(model, batch):
+        torch.autograd.grad(model(batch), list(model.parameters()))
+        model(batch).backward(inputs=list(model.layer.parameters()))
+        model(batch).backward(inputs=list(model.parameters()))
+
     def frozen(model, batch):
         model.first.requires_grad_(False)
         model.layer(model.first(batch)).sum().backward()
@@ -263,13 +268,13 @@ def test_nested_failed_and_frozen_passes_train_as_in_pytorch(rank, device):
     with Store(optimizer=Optimizer("adagrad", 0.1, epsilon=1e-3)) as store:
         ours, plain = (model.to(device) for model in shared_table(store))
         optimizer = torch.optim.Adagrad(plain.first.parameters(), lr=0.1, eps=1e-3)
-        for train in nested, after_a_failure, frozen, nested:
+        for train in nested, after_a_failure, frozen, chosen, nested:
             batch = torch.randint(20, (8, 3), device=device)
             train(ours, batch)
             train(plain, batch)
             optimizer.step()
             optimizer.zero_grad()
-        assert store.step("shared") == 3
+        assert store.step("shared") == 4
         assert_trained_alike(store, ours.cpu(), plain.cpu())
 
 
@@ -386,6 +391,10 @@ def test_what_would_pass_a_table_by_is_refused(rank):
         with pytest.raises(tutti.RefusedError, match="the store's Optimizer trains"):
             torch.optim.SGD(model.bag.parameters(), lr=0.1)
         assert store.step("words") == 0
+
+        replaced = copy.deepcopy(model.bag)
+        with pytest.raises(tutti.RefusedError, match="ignored_params"):
+            torch.func.functional_call(replaced, {name: p + 0 for name, p in replaced.named_parameters()}, ids)
 
         clipped = Model(kvstore.EmbeddingBag(store, "clipped", 4, optimizer=Optimizer("sgd", 1, clip=1)))
         for clip in nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_:

@@ -91,10 +91,19 @@ class _Gradient:
 
 
 @torch.enable_grad()
+def _accumulates(parameter: Tensor) -> bool:
+    """Returns whether the present backward pass adds to a parameter's grad."""
+    if not parameter.requires_grad:
+        return False
+    try:
+        return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(parameter).node)
+    except RuntimeError:  # the pass is that of autograd.grad
+        return False
+
+
 def _takes_part(optimizer: torch.optim.Optimizer) -> bool:
     """Returns whether the present backward pass reaches a parameter of the optimizer."""
-    trained = (p for group in getattr(optimizer, "param_groups", ()) for p in group["params"] if p.requires_grad)
-    return any(torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(p).node) for p in trained)
+    return any(_accumulates(p) for group in getattr(optimizer, "param_groups", ()) for p in group["params"])
 
 
 class _StandInGrad(Tensor):
@@ -193,12 +202,12 @@ def _begin_pass(store: Store) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(ending)
 
 
-def _collect(bag: "EmbeddingBag", training: bool, ids: Tensor, rows: Tensor) -> None:
+def _collect(bag: "EmbeddingBag", training: bool, ids: Tensor, grad: Tensor | None) -> None:
     """Takes the gradient of one use of a table."""
-    store, key, grad = bag.store, bag.key, rows.grad
+    store, key = bag.store, bag.key
     tables = _tables[store]
-    gradient, rows.grad = tables.gradients[key], None
-    if grad is None or not bag._stand_in.requires_grad:
+    gradient = tables.gradients[key]
+    if grad is None or not _accumulates(bag._stand_in):
         return
     _begin_pass(store)
     if gradient.proxy is None:
@@ -276,6 +285,11 @@ class EmbeddingBag(nn.Module):
         self._stand_in = _StandIn(torch.empty(0))
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        if not isinstance(self._stand_in, _StandIn):
+            raise RefusedError(
+                f"tutti: {self.key!r}: the bag's parameter has been replaced, and no longer stands for the table; "
+                "under FSDP, name it in ignored_params"
+            )
         if torch._C._current_graph_task_id() >= 0:  # activation checkpointing, which may nest a pass in this one
             _begin_pass(self.store)
         ids, places = input.unique(return_inverse=True)
@@ -285,9 +299,8 @@ class EmbeddingBag(nn.Module):
         rows = fetch(self.key, ids, rows).to(input.device)
         if learning:
             self._stand_in.table = _tables[self.store].gradients[self.key]
-            hook = functools.partial(_collect, self, self.training, ids.long())
-            rows.requires_grad_().register_post_accumulate_grad_hook(hook)
-            rows = rows + self._stand_in.sum().to(rows.device)  # DDP waits for each parameter's gradient
+            rows = rows + self._stand_in.sum().to(rows.device)  # so autograd wants their gradient when it wants its
+            rows.register_hook(functools.partial(_collect, self, self.training, ids.long()))
         return nn.functional.embedding_bag(places, rows, offsets, mode=self.mode, per_sample_weights=per_sample_weights)
 
     def requires_grad_(self, requires_grad: bool = True) -> "EmbeddingBag":
