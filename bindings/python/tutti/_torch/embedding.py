@@ -299,7 +299,7 @@ class EmbeddingBag(nn.Module):
         rows = fetch(self.key, ids, rows).to(input.device)
         if learning:
             self._stand_in.table = _tables[self.store].gradients[self.key]
-            rows = rows + self._stand_in.sum().to(rows.device)  # so autograd wants their gradient when it wants its
+            rows = rows + self._stand_in.sum().to(rows.device)  # DDP and autograd know only the stand-in
             rows.register_hook(functools.partial(_collect, self, self.training, ids.long()))
         return nn.functional.embedding_bag(places, rows, offsets, mode=self.mode, per_sample_weights=per_sample_weights)
 
@@ -308,7 +308,7 @@ class EmbeddingBag(nn.Module):
         return super().requires_grad_(requires_grad)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drops the table's gradient, unless this module is frozen and has added none, as a teacher has not."""
+        """Drops the table's gradient, unless this module is frozen and has no part in it."""
         if self._stand_in.requires_grad:
             _tables[self.store].gradients[self.key].drop()
         super().zero_grad(set_to_none)
