@@ -179,8 +179,5 @@ func call(ctx context.Context, c *comm.Comm, r plan.Request, buf buffer.View) er
 	if r.Operation == plan.AllReduce {
 		k.Src = buf
 	}
-	if err := c.Check(&k); err != nil {
-		return err
-	}
 	return c.Collective(ctx, &k)
 }
