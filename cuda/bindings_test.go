@@ -14,6 +14,7 @@ import (
 	"github.com/tutti/tutti/internal/bridge"
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
+	"github.com/tutti/tutti/internal/gpu/gputest"
 	"github.com/tutti/tutti/internal/plan"
 )
 
@@ -48,6 +49,29 @@ func TestPreMultipliedSums(t *testing.T) {
 			r.must(bridge.Engine(r.Comm).Collective(r.ctx, &call))
 			if expect(r, "the sum", dst, filled(dst.Len(), func(k int) int32 { return int32(first+k) * total })...); i == 2 {
 				expect(r, "the source", src, values...)
+			}
+		}
+	})
+}
+
+// The ranks swap a buffer in place, by way of a copy. A long one takes none of the GPU's memory.
+func TestBorrowedMemory(t *testing.T) {
+	run(t, withPieces(256<<10, twoProcesses, hosts), false, func(r *rank) {
+		fake, _ := r.driver.(*gputest.Fake)
+		for _, count := range []int{1001, 3 << 20, 1001} {
+			data := func(rank int) []int32 { return filled(count, func(i int) int32 { return int32(rank<<24 | i) }) }
+			b, peer, before := upload(r, data(r.Rank())...), 1-r.Rank(), 0
+			if fake != nil {
+				before = fake.Allocated()
+			}
+			s, c := cuda.Inner(r.stream), bridge.Engine(r.Comm)
+			borrowed, release, err := s.Borrow(c, bridge.View(b))
+			r.must(err)
+			r.must(s.Copy(r.ctx, borrowed, bridge.View(b)))
+			r.must(c.Exchange(r.ctx, []comm.Message{{Buf: bridge.View(b), Peer: peer}}, []comm.Message{{Buf: borrowed, Peer: peer}}))
+			release()
+			if expect(r, "the message", b, data(peer)...); fake != nil && fake.Allocated()-before > 6<<20 {
+				r.Errorf("a message of %d bytes took %d more", 4*count, fake.Allocated()-before)
 			}
 		}
 	})

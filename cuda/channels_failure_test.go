@@ -217,7 +217,7 @@ func TestWindowIsNotFreedWhileOpen(t *testing.T) {
 }
 
 // Rank 0's kernel stores to rank 1's window, but its stream is held until after the failure. If that is for a moment,
-// rank 1's Close outlasts it. If it is for long, Close says so, and the memory is never handed out again.
+// rank 1's Close outlasts it. If it is for long, Close says so, and the memory is kept until the kernel has ended.
 func TestWindowAfterAFailedClose(t *testing.T) {
 	t.Parallel()
 	run(t, []layout{twoProcesses}, oneQueue(false), func(host *rank) {
@@ -243,6 +243,12 @@ func TestWindowAfterAFailedClose(t *testing.T) {
 				} else if <-bridge.Engine(r.Comm).Failed(); !long {
 					time.Sleep(300 * time.Millisecond)
 				}
+				early := long && r.Rank() == 1
+				if early {
+					if r.must(cuda.Free(window)); !r.isAllocated(window) {
+						r.Errorf("Free has given up a window that a kernel has yet to store to")
+					}
+				}
 				if long {
 					r.must(host.Barrier(r.ctx))
 				}
@@ -253,10 +259,10 @@ func TestWindowAfterAFailedClose(t *testing.T) {
 				if r.Rank() == 1 && !long {
 					expect[uint64](r, "the window", window, 7)
 				}
-				r.must(cuda.Free(window))
-				if kept, _ := r.driver.Find(cuda.Addr(window)); (kept.ID != 0) != (long && r.Rank() == 1) {
-					r.Errorf("rank %d: with a long hold %v, Free left %+v", r.Rank(), long, kept)
+				if !early {
+					r.must(cuda.Free(window))
 				}
+				r.eventually("the window is freed", func() bool { return !r.isAllocated(window) })
 			})
 		}
 	})

@@ -47,6 +47,40 @@ func TestFreeBetweenAReceiveAndItsCause(t *testing.T) {
 	}
 }
 
+// Rank 1 is in no free, but waits for its stream, so rank 0 cannot tell it from a slow peer. Nor does a relayed sum or a
+// replay know who has called.
+func TestFreeThatNothingProvesADeadlock(t *testing.T) {
+	t.Parallel()
+	for _, l := range impatient(twoProcesses, hosts) {
+		t.Run(l.name, func(t *testing.T) {
+			t.Parallel()
+			run(t, []layout{l}, oneQueue(false), func(host *rank) {
+				cuda.Inner(host.stream).Device().Timeouts = 2
+				host.apart(func(r *rank) {
+					b, spare := upload[int32](r, 1), r.space(8<<20)
+					wait := func() { r.must(r.AllReduce(r.ctx, b, b, tutti.Sum)) }
+					if wait(); r.transport == "" {
+						graph := r.capture(wait)
+						defer graph.Destroy()
+						wait = func() { graph.Launch(r.handle()) }
+					}
+					if r.must(r.stream.Sync(r.ctx)); r.Rank() == 0 {
+						go func() {
+							<-bridge.Engine(r.Comm).Failed()
+							_ = r.Err()
+						}()
+						wait()
+						r.must(r.driver.Free(cuda.Addr(spare)))
+					} else {
+						r.must(r.Recv(r.ctx, b, 0, 0))
+					}
+					r.refused(r.stream.Sync(r.ctx), "unless a peer is that slow, a thread of rank 0 waits in CUDA, as cudaFree does")
+				})
+			})
+		})
+	}
+}
+
 // Rank 0 frees memory while its call waits for the slow rank 2. Rank 1 has gone ahead, and waits for rank 0.
 func TestFreeWaitsForASlowPeer(t *testing.T) {
 	t.Parallel()
@@ -80,14 +114,14 @@ func TestFreeWaitsForAPeerThatHasReceivedAhead(t *testing.T) {
 			r.must(r.Recv(r.ctx, b, 1, 0))
 			r.must(r.driver.Free(cuda.Addr(spare)))
 			r.must(r.Send(r.ctx, next, 1, 1))
-			says(r, "a thread of rank 0 waits in CUDA, as cudaFree does, for a stream that has stood still")
+			says(r, "unless a peer is slow, a thread of rank 0 waits in CUDA, as cudaFree does")
 		}
 		expect[int32](r, "the message", next, 7)
 		r.must(side.Close())
 	})
 }
 
-// Ranks 0 and 1 have both launched their replay, and rank 2 is slow. Another communicator has a graph that is idle.
+// Rank 1 shares rank 0's process, and is slow to launch its replay. Another communicator has a graph that is idle.
 func TestReplaysWaitForASlowPeer(t *testing.T) {
 	t.Parallel()
 	runKernels(t, impatient(layout{name: "mixed", processes: []int{0, 0, 1}}), func(r *rank) {
@@ -96,8 +130,8 @@ func TestReplaysWaitForASlowPeer(t *testing.T) {
 			defer other.capture(func() { r.must(other.AllReduce(r.ctx, idle, idle, tutti.Sum)) }).Destroy()
 			graph := r.capture(func() { r.must(r.AllReduce(r.ctx, b, b, tutti.Sum)) })
 			defer graph.Destroy()
-			if r.must(r.Barrier(r.ctx)); r.Rank() == 2 {
-				time.Sleep(shortTimeout + time.Second)
+			if r.must(r.Barrier(r.ctx)); r.Rank() > 0 { // and rank 2 is slower still
+				time.Sleep(time.Duration(r.Rank()) * (shortTimeout + time.Second/2))
 			}
 			graph.Launch(r.handle())
 			expect[int32](r, "the sum", b, 3)
@@ -117,7 +151,7 @@ func TestReplaysInOneQueue(t *testing.T) {
 			host.must(host.Barrier(r.ctx))
 			host.inTurn(false, func() { graph.Launch(r.handle()) })
 			if err := r.stream.Sync(r.ctx); err != nil || !gputest.Real() { // a GPU may give graphs queues of their own
-				r.refused(err, "another rank of its process and GPU, which may be behind it in a hardware queue")
+				r.refused(err, "another rank of its process and GPU, which is behind it in a hardware queue")
 			} else {
 				expect[int32](r, "the sum", b, 3)
 			}

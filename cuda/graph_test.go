@@ -136,7 +136,8 @@ func TestDestroyedGraphsLeaveNothing(t *testing.T) {
 	})
 }
 
-// Rank 0's replay waits for what follows its later send. To free memory in between, the driver would wait for it.
+// Rank 0's replay waits for what follows its later send. To free memory in between, the driver would wait for it. Once the
+// replay is over it does not, although the graph is still there.
 func TestFreeingWhileAReplayWaits(t *testing.T) {
 	run(t, []layout{twoProcesses}, oneQueue(false), func(r *rank) {
 		b, spare := upload(r, int32(r.Rank())), r.space(4<<20)
@@ -163,6 +164,32 @@ func TestFreeingWhileAReplayWaits(t *testing.T) {
 			graph.Launch(r.handle())
 		}
 		expect[int32](r, "the message", b, 1)
+		if r.must(other.Close()); r.Rank() == 0 && r.isAllocated(spare) {
+			r.Errorf("the memory is kept between replays")
+		}
+	})
+}
+
+// The free between the messages asks the driver about launches of the very graph that is being captured.
+func TestFreeingDuringACapture(t *testing.T) {
+	run(t, []layout{twoProcesses}, oneQueue(false), func(r *rank) {
+		b := upload(r, int32(r.Rank()), int32(r.Rank()))
+		spare, other := r.onNewStream(r.space(4 << 20))
+		r.must(r.outcome(r.Broadcast(r.ctx, upload[int32](r, 0), 0)))
+		pass := r.Recv
+		if r.Rank() == 1 {
+			pass = r.Send
+		}
+		graph := r.capture(func() {
+			r.must(pass(r.ctx, b.Slice(0, 1), 1-r.Rank(), 0))
+			r.must(cuda.Free(spare))
+			r.must(pass(r.ctx, b.Slice(1, 2), 1-r.Rank(), 0))
+		})
+		defer graph.Destroy()
+		graph.Launch(r.handle())
+		if expect[int32](r, "the messages", b, 1, 1); r.isAllocated(spare) {
+			r.Errorf("the memory is kept after the replay")
+		}
 		r.must(other.Close())
 	})
 }

@@ -353,6 +353,13 @@ func (r *rank) view(b tutti.Buffer, offset, count int, t elem.Type) tutti.Buffer
 	return v
 }
 
+// isAllocated asks the driver itself, to which a free that is put off has not come.
+func (r *rank) isAllocated(b tutti.Buffer) bool {
+	in, err := r.driver.Find(cuda.Addr(b))
+	r.must(err)
+	return in.ID != 0
+}
+
 func (r *rank) kernel(name string) *cuda.Kernel {
 	m, err := r.device.Load(gputest.PTX)
 	r.must(err)

@@ -118,15 +118,48 @@ func TestFreeingWhileAStreamWaits(t *testing.T) {
 	})
 }
 
+// The longer sums take two passes among GPUs of their own.
 func TestMemoryOfAnotherGPUIsStaged(t *testing.T) {
 	if gputest.Real() {
 		t.Skip("needs two GPUs")
 	}
-	run(t, []layout{goroutines, twoProcesses, distinct}, oneQueue(true), func(r *rank) {
-		b := upload[int32](r, 1)
-		r.driver.(*gputest.Fake).OnAnotherGPU(cuda.Addr(b))
-		r.must(r.AllReduce(r.ctx, b, b, tutti.Sum))
-		expect(r, "the sum", b, int32(r.Size()))
+	run(t, withPieces(64<<10, goroutines, twoProcesses, distinct), oneQueue(true), func(r *rank) {
+		space := r.space(4 << 20)
+		if r.Rank() > 0 {
+			r.driver.(*gputest.Fake).OnAnotherGPU(cuda.Addr(space))
+		}
+		for _, c := range calls(elem.Int32, elem.Sum, 9001, r.Size()) {
+			if c.operation <= plan.Reduce && c.inPlace && r.gpus != nil {
+				c.count = 300_001
+			}
+			c.check(r, space)
+		}
+	})
+}
+
+func TestScratchForAnotherGPUIsBounded(t *testing.T) {
+	if gputest.Real() {
+		t.Skip("needs two GPUs")
+	}
+	twoGPUs := layout{name: "2gpus", processes: []int{0, 1}, gpus: []int{0, 1}}
+	run(t, withPieces(256<<10, twoGPUs), oneQueue(false), func(r *rank) {
+		const count = 3 << 20
+		fake, peer := r.driver.(*gputest.Fake), 1-r.Rank()
+		data := func(rank int) []int32 { return filled(count, func(i int) int32 { return int32(rank<<24 | i) }) }
+		in, out := upload(r, data(r.Rank())...), upload(r, data(r.Rank())...)
+		fake.OnAnotherGPU(cuda.Addr(in))
+		fake.OnAnotherGPU(cuda.Addr(out))
+		before := fake.Allocated()
+		r.must(r.AllReduce(r.ctx, in, out, tutti.Max))
+		expect(r, "the maximum", in, data(1)...)
+		graph := r.capture(func() {
+			r.must(r.Exchange(r.ctx, []tutti.Message{{Buf: in, Peer: peer}}, []tutti.Message{{Buf: out, Peer: peer}}))
+		})
+		defer graph.Destroy()
+		graph.Launch(r.handle())
+		if expect(r, "the message", in, data(peer)...); fake.Allocated()-before >= 4*count {
+			r.Errorf("calls of %d bytes took %d more", 4*count, fake.Allocated()-before)
+		}
 	})
 }
 

@@ -23,6 +23,7 @@ import (
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/gputest"
 	"github.com/tutti/tutti/internal/gpu/kernels"
+	"github.com/tutti/tutti/internal/gpu/mem"
 	"github.com/tutti/tutti/internal/plan"
 )
 
@@ -178,24 +179,50 @@ func BenchmarkAllReduceOnDistinctGPUs(b *testing.B) {
 		b.Fatal(err)
 	}
 	start := newStartFlag(b, drv)
-	for _, bytes := range []int{1 << 10, 1 << 20, 256 << 20} {
-		b.Run(fmt.Sprint(bytes), func(b *testing.B) {
+	measure := func(name string, bytes int, call timedCall) {
+		b.Run(name, func(b *testing.B) {
 			err := tutti.Local(b.Context(), len(streams), func(ctx context.Context, c *tutti.Comm) error {
-				return timeAllReduce(ctx, b, c, streams[c.Rank()], bytes/4, start)
+				return timeCalls(ctx, b, c, streams[c.Rank()], bytes/4, start, call)
 			})
 			if err != nil {
 				b.Fatal(err)
 			}
 		})
 	}
+	params := make([]byte, mem.SizeOf[kernels.Work]())
+	module, err := drv.Load(fmt.Appendf(nil, emptyKernel, len(params)))
+	if err != nil {
+		b.Fatal(err)
+	}
+	empty, err := drv.Function(module, "empty")
+	if err != nil {
+		b.Fatal(err)
+	}
+	measure("empty-kernels", 0, func(_ context.Context, _ *tutti.Comm, s *cuda.Stream, _ tutti.Buffer) error {
+		return drv.Launch(cuda.Inner(s).Handle, empty, driver.Grid{Blocks: [3]int{1}, Threads: [3]int{256}}, params)
+	})
+	for _, bytes := range []int{1 << 10, 1 << 20, 256 << 20} {
+		measure(fmt.Sprint(bytes), bytes, func(ctx context.Context, c *tutti.Comm, _ *cuda.Stream, buf tutti.Buffer) error {
+			return c.AllReduce(ctx, buf, buf, tutti.Sum)
+		})
+	}
 }
 
-// timeAllReduce also times calls that are all queued beforehand, since launches of one context take turns.
-func timeAllReduce(ctx context.Context, b *testing.B, c *tutti.Comm, s *cuda.Stream, count int, start *startFlag) error {
+// emptyKernel gives the least that one launch on each rank can take.
+const emptyKernel = `.version 8.0
+.target sm_70
+.address_size 64
+.visible .entry empty(.param .align 8 .b8 work[%d]) { ret; }
+`
+
+type timedCall func(context.Context, *tutti.Comm, *cuda.Stream, tutti.Buffer) error
+
+// timeCalls also times calls that are all queued beforehand, since launches of one context take turns.
+func timeCalls(ctx context.Context, b *testing.B, c *tutti.Comm, s *cuda.Stream, count int, start *startFlag, call timedCall) error {
 	buf, err := cuda.Alloc[float32](s, count)
 	queue := func(calls int) {
 		for i := 0; i < calls && err == nil; i++ {
-			err = c.AllReduce(ctx, buf, buf, tutti.Sum)
+			err = call(ctx, c, s, buf)
 		}
 	}
 	finish := func(then func()) {

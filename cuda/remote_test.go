@@ -15,6 +15,8 @@ import (
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/cuda"
+	"github.com/tutti/tutti/internal/bridge"
+	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
 	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/gputest"
@@ -57,7 +59,9 @@ func openServed(t *testing.T, l layout) (drv driver.Driver, devices []*cuda.Devi
 	count, err := cuda.Count()
 	for i := 0; i <= slices.Max(append([]int{0}, l.gpus...)) && err == nil; i++ {
 		devices = append(devices, nil)
-		devices[i], err = cuda.Open(i % count)
+		if devices[i], err = cuda.Open(i % count); err == nil && l.pieces != 0 {
+			cuda.Inner(devices[i].WrapStream(0)).Device().StagingBytes = l.pieces
+		}
 	}
 	if err == nil {
 		drv, err = remotegpu.Open(0)
@@ -123,6 +127,44 @@ func TestNoPayloadLeavesTheServer(t *testing.T) {
 		}
 		if job.Passes != 3*rounds || job.Received+job.Sent > 4*n { // loading tutti's kernels takes some
 			r.Errorf("the job is %+v", job)
+		}
+		r.must(r.Barrier(r.ctx))
+	})
+}
+
+func TestServedCallsOfManyPieces(t *testing.T) {
+	run(t, withPieces(2<<10, served, halfServed), oneQueue(true), func(r *rank) {
+		space := r.space(1 << 20)
+		for _, c := range calls(elem.BFloat16, elem.Sum, 9001, r.Size()) {
+			if c.op != 0 || c.operation == plan.AllToAll && !c.uneven {
+				c.check(r, space)
+			}
+		}
+	})
+}
+
+// Only rank 0 has a factor, and only it is in place in the all-to-all.
+func TestServedScratchMemoryIsBounded(t *testing.T) {
+	run(t, withPieces(256<<10, served), oneQueue(true), func(r *rank) {
+		const count = 3 << 20
+		data := func(rank, i int) int32 { return int32(rank<<24 | i) }
+		src := upload(r, filled(count, func(i int) int32 { return data(r.Rank(), i) })...)
+		dst := upload(r, make([]int32, count)...)
+		call := comm.Call{Request: plan.Request{Operation: plan.AllReduce, Op: elem.Sum}, Dst: bridge.View(dst), Src: bridge.View(src)}
+		if r.Rank() == 0 {
+			call.Factor = new(bridge.View(tutti.Of([]int32{2})))
+		}
+		r.must(bridge.Engine(r.Comm).Check(&call))
+		r.must(bridge.Engine(r.Comm).Collective(r.ctx, &call))
+		if expect(r, "the sum", dst, filled(count, func(i int) int32 { return 2*data(0, i) + data(1, i) })...); r.Rank() == 0 {
+			dst = src
+		}
+		r.must(r.AllToAll(r.ctx, dst, src))
+		expect(r, "the blocks", dst, filled(count, func(i int) int32 { return data(i/(count/2), r.Rank()*count/2+i%(count/2)) })...)
+		r.must(r.Barrier(r.ctx))
+		r.eventually("the server reports both calls", func() bool { return r.job().Passes > 4*count/(4*256<<10)+1 })
+		if more := r.job().Memory - 4*4*count; more >= 4*count/2 { // than the ranks' four buffers
+			r.Errorf("calls of %d bytes took %d more", 4*count, more)
 		}
 		r.must(r.Barrier(r.ctx))
 	})

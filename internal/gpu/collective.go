@@ -2,6 +2,7 @@ package gpu
 
 import (
 	"context"
+	"slices"
 
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
@@ -53,9 +54,7 @@ func (s *Stream) Collective(ctx context.Context, c *comm.Comm, call comm.Call) (
 		sig.Capture = ss.captures
 	}
 	if call.Factor != nil && op.Src.Bytes > 0 {
-		if st.Scale(op.Src, *call.Factor); ss.Device.Server != nil { // whose passes stage nothing
-			op.Src = st.Clone(op.Src)
-		}
+		st.Scale(op.Src, *call.Factor)
 	}
 	t.collective(state{st, ss}, sig, &op)
 	return true, st.EndCollective()
@@ -65,8 +64,9 @@ func (s *Stream) Collective(ctx context.Context, c *comm.Comm, call comm.Call) (
 func (t *team) collective(st state, sig coll.Signature, op *coll.Call) {
 	s := t.session
 	alone := len(t.LocalRanks) == s.Comm.Size()
-	if op.Operation == plan.AllToAll && op.InPlace && !op.Uneven && alone && t.serverGroup != nil {
-		op.Src = st.Clone(op.Src) // blocks would be overwritten before they are read
+	if op.Operation == plan.AllToAll && !op.Uneven && alone && t.serverGroup != nil && op.Src.Bytes > t.longestCopy() {
+		op.Counts = slices.Repeat([]int{op.Count}, s.Comm.Size()) // some rank may be in place, which takes rounds
+		op.Uneven, op.RecvCounts = true, op.Counts
 	}
 	switch {
 	case op.Pairwise():

@@ -13,8 +13,7 @@ import (
 type Device struct {
 	*stream.Device
 	allocated sync.Map // the ids of what Stream.Alloc has returned
-	windows   sync.Map // for each user of an allocation that must not be freed, its id
-	abandoned sync.Map // the ids of allocations that a peer may write to for good, which are never freed
+	windows   windows
 
 	wrapping sync.Mutex
 	wrapped  map[driver.Stream]*Stream

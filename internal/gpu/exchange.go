@@ -65,6 +65,9 @@ func (st state) exchange(transfers []coll.Transfer, oneWay, goesOn bool) (early 
 	var served []driver.Part
 	x := stream.Steps{GoesOn: goesOn}
 	s, foreign := st.session, slices.ContainsFunc(transfers, func(t coll.Transfer) bool { return t.In.Foreign })
+	if foreign && st.IsCaptured() && len(transfers) > 1 {
+		return st.exchangeCopies(transfers, oneWay)
+	}
 	transfers = st.copyOwn(transfers, &x)
 	for _, t := range transfers {
 		if st.IsCaptured() {
@@ -79,9 +82,6 @@ func (st state) exchange(transfers []coll.Transfer, oneWay, goesOn bool) (early 
 		}
 	}
 	share := st.stagingShare(transfers)
-	if foreign && st.IsCaptured() { // neither a kernel nor the host could take the pieces in any order
-		share = math.MaxInt
-	}
 	st.prepareMessages(near, share, &x)
 	x.InKernel = len(near) > 1 && len(far) == 0 && !foreign && !s.SharesGPU.Load() && !s.SharesProcess
 	st.RunFirst(&x)
@@ -92,6 +92,29 @@ func (st state) exchange(transfers []coll.Transfer, oneWay, goesOn bool) (early 
 	x.InKernel, x.Entangled = x.InKernel || oneWay && !foreign && st.MustNotBlock(), x.Entangled && len(transfers) > 1
 	st.RunSteps(&x)
 	return len(x.Waits) > 0
+}
+
+// exchangeCopies is exchange for a capture with another GPU's memory. Only a kernel could take a replay's pieces in any
+// order, and it needs buffers that it can reach.
+func (st state) exchangeCopies(transfers []coll.Transfer, oneWay bool) (early bool) {
+	copies := slices.Clone(transfers)
+	for i, t := range transfers {
+		if t.In.Foreign {
+			if copies[i].Region = st.Borrow(t.Bytes); t.Send {
+				st.Copy(copies[i].Addr, t.Addr, t.Bytes)
+			}
+		}
+	}
+	if st.Failed() {
+		return false
+	}
+	early = st.exchange(slices.Clone(copies), oneWay, true)
+	for i, t := range transfers {
+		if t.In.Foreign && !t.Send {
+			st.Copy(t.Addr, copies[i].Addr, t.Bytes)
+		}
+	}
+	return early
 }
 
 // stagingShare returns the most bytes that each transfer of an exchange may stage or pin at once. Several are staged whole

@@ -46,10 +46,8 @@ func (s *Stream) Free(v buffer.View) error {
 	} else if r.Addr != r.In.Base {
 		return fmt.Errorf("the buffer starts %d bytes into its allocation; pass what Alloc returned", r.Addr-r.In.Base)
 	}
-	for _, id := range s.device.windows.Range {
-		if id == r.In.ID {
-			return errors.New("the buffer holds the window of open channels, which peers may write to; close those first")
-		}
+	if s.device.windows.isOpen(r.In.ID) {
+		return errors.New("the buffer holds the window of open channels, which peers may write to; close those first")
 	}
 	if err = s.Usable(); err == stream.ErrCapturing {
 		return err
@@ -59,11 +57,7 @@ func (s *Stream) Free(v buffer.View) error {
 		err = s.Drain()
 	}
 	s.device.allocated.Delete(r.In.ID)
-	if _, ok := s.device.abandoned.Load(r.In.ID); ok {
-		return err
-	}
-	defer s.device.Exports.NoteFree()
-	return cmp.Or(err, s.device.Driver.Free(r.Addr))
+	return cmp.Or(err, s.device.free(r.In))
 }
 
 // Copy copies between views of one size, in the order of s. If either is host memory, it waits as Sync does.
@@ -111,7 +105,7 @@ func (s *Stream) Region(name string, v buffer.View) (mem.Region, error) {
 	return r, nil
 }
 
-// Borrow returns GPU memory with the length and type of v, for the work on s up to the end of a call on c. Release
+// Borrow returns memory with the length and type of v, for the work on s up to the end of a call on c. Release
 // must follow that call.
 func (s *Stream) Borrow(c *comm.Comm, v buffer.View) (_ buffer.View, release func(), err error) {
 	ss, capture, err := s.prepare(c)
@@ -120,15 +114,4 @@ func (s *Stream) Borrow(c *comm.Comm, v buffer.View) (_ buffer.View, release fun
 	}
 	addr, release, err := ss.Borrow(s.Stream, capture, v.Size())
 	return s.View(addr, v.Len(), v.Type()), release, err
-}
-
-// Protect has Free refuse the allocation of a window, until release. If peers may still write to it then, it is never freed.
-func (d *Device) Protect(window mem.Region) (release func(inUse bool)) {
-	d.windows.Store(&window, window.In.ID)
-	return func(inUse bool) {
-		if inUse {
-			d.abandoned.Store(window.In.ID, true)
-		}
-		d.windows.Delete(&window)
-	}
 }

@@ -20,11 +20,6 @@ func (t *team) pulls(st state) bool { return t.peers != nil && !st.IsCaptured() 
 func (t *team) pull(st state, sig coll.Signature, p *coll.Pass, dst, src mem.Region) {
 	t.compare(st, sig)
 	defer st.Rewind(st.Used())
-	results := dst
-	if dst.In.Foreign {
-		results = st.TakeScratch(dst.Bytes)
-		defer st.Copy(dst.Addr, results.Addr, dst.Bytes)
-	}
 	room := t.peers.slotBytes
 	if p.Inward { // a slot has a part of each rail, so that all their owners have work
 		room = room / p.Rails / coll.Unit * coll.Unit
@@ -43,8 +38,31 @@ func (t *team) pull(st state, sig coll.Signature, p *coll.Pass, dst, src mem.Reg
 		t.stage(st, p, src, slot, room, piece, &barrier)
 		batch := st.Folds(p.Spec, true)
 		batch.After(barrier)
-		t.AddPulls(batch, p, results.Addr, t.peers.bases, slot, room, piece)
-		st.EndFold(batch, p.Last && i == pieces-1 && !dst.In.Foreign, t.peers.counter())
+		if dst.In.Foreign {
+			st.EndFold(batch, false, 0)
+			t.pullStaged(st, p, dst, slot, room, piece)
+			continue
+		}
+		t.AddPulls(batch, p, coll.Operand{Addr: dst.Addr, Holds: coll.Everything}, t.peers.bases, slot, room, piece)
+		st.EndFold(batch, p.Last && i == pieces-1, t.peers.counter())
+	}
+}
+
+// pullStaged gets a piece's results, once its barrier is passed, to memory that only copies reach.
+func (t *team) pullStaged(st state, p *coll.Pass, dst mem.Region, slot driver.Ptr, room int, piece func(rail int) coll.Window) {
+	defer st.Rewind(st.Used())
+	blocked, _ := p.Blocked()
+	length := t.pieceLength(p)
+	staging := st.TakeScratch(min(length*p.Spec.Out.Size()*p.Blocks(), dst.Bytes))
+	for rail := range max(p.Rails, 1) {
+		for i := 0; i < piece(rail).Parts(length) && st.Flush(); i++ {
+			part, batch := piece(rail).Part(i, length), st.Folds(p.Spec, true)
+			t.AddPulls(batch, p, coll.Operand{Addr: staging.Addr, Holds: part}, t.peers.bases, slot, room, piece)
+			st.Check(batch.End())
+			t.Runs(p, coll.Everything, part, blocked, p.Spec.Out.Size(), func(at, staged driver.Ptr, bytes int) {
+				st.Copy(dst.Addr+at, staging.Addr+staged, bytes)
+			})
+		}
 	}
 }
 

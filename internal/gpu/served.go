@@ -16,6 +16,7 @@ import (
 	"github.com/tutti/tutti/internal/gpu/mem"
 	"github.com/tutti/tutti/internal/gpu/net"
 	"github.com/tutti/tutti/internal/gpu/stream"
+	"github.com/tutti/tutti/internal/plan"
 )
 
 // A serverGroup stands in for the control block of a team or a pair whose GPUs are those of one server. Each rank sends
@@ -105,12 +106,36 @@ func (s *Session) serverGroupWith(peer int) *serverGroup {
 
 func rangeOf(r mem.Region) driver.Range { return driver.Range{Addr: r.Addr, Bytes: r.Bytes} }
 
-// meet is run for a team with a server group.
+// longestCopy returns the most of a source that one part on a server may take a copy of. Each part costs a launch, and the
+// matching of all members.
+func (t *team) longestCopy() int { return 4 * t.session.Device.StagingBytes }
+
+// meet is run for a team with a server group. No rank knows whether another's source is multiplied, and so copied. All
+// therefore take a long one of a sum in stretches.
 func (t *team) meet(st state, sig coll.Signature, p *coll.Pass, dst, src mem.Region) {
+	most := t.longestCopy()
+	if p.Op != elem.Sum || p.Outward() || src.Bytes <= most {
+		t.meetOn(st, sig, p, dst, src, 0)
+		return
+	}
+	_, blocked := p.Blocked()
+	t.Runs(p, coll.Everything, p.Window, blocked, p.Spec.In.Size(), func(at, _ driver.Ptr, bytes int) {
+		for done := 0; done < bytes && !st.Failed(); done += most {
+			t.meetOn(st, sig, p, dst, src.Slice(int(at)+done, min(most, bytes-done)), int(at)+done)
+		}
+	})
+}
+
+// meetOn queues the part of a pass that reads one stretch of the sources, which begins at an offset.
+func (t *team) meetOn(st state, sig coll.Signature, p *coll.Pass, dst, stretch mem.Region, offset int) {
+	defer st.Rewind(st.Used())
+	if overwritten := p.Operation == plan.AllToAll && dst.Addr == stretch.Addr; overwritten || st.Scales(stretch) {
+		stretch = st.Clone(stretch)
+	}
 	t.passes++
 	part := driver.Part{
 		Group: t.serverGroup.ID(), Number: t.passes, Member: t.Me, Members: len(t.LocalRanks),
-		Signature: buffer.Raw([]coll.Signature{sig}), Dst: rangeOf(dst), Src: rangeOf(src),
+		Signature: buffer.Raw([]coll.Signature{sig}), Dst: rangeOf(dst), Src: rangeOf(stretch),
 	}
 	if t.Me == 0 {
 		for i := range t.LocalRanks {
@@ -119,6 +144,9 @@ func (t *team) meet(st state, sig coll.Signature, p *coll.Pass, dst, src mem.Reg
 		}
 		part.In, part.Out, part.Op, part.Divide = p.Spec.In, p.Spec.Out, p.Spec.Op, p.Spec.Divide
 		t.AddMoves((*moves)(&part.Moves), p, p.Window, 1)
+		if p.Op == elem.Sum && !p.Outward() {
+			part.Moves = moves(part.Moves).reading(p, offset, stretch.Bytes)
+		}
 	}
 	st.meet([]driver.Part{part})
 }
@@ -147,6 +175,19 @@ func (m *moves) Add(dsts, srcs []driver.Ptr, count int) {
 	if count > 0 {
 		*m = append(*m, move)
 	}
+}
+
+// reading returns what the moves do with a stretch of their sources, as moves of that alone.
+func (m moves) reading(p *coll.Pass, offset, bytes int) (within moves) {
+	in, out := p.Spec.In.Size(), p.Spec.Out.Size()
+	for _, move := range m {
+		if from, to := max(move.SrcAt, offset), min(move.SrcAt+move.Count*in, offset+bytes); from < to {
+			move.DstAt += (from - move.SrcAt) / in * out
+			move.SrcAt, move.Count = from-offset, (to-from)/in
+			within = append(within, move)
+		}
+	}
+	return within
 }
 
 // A messageSignature is the signature of a message. Its sender is member 0, and its receiver member 1.

@@ -36,7 +36,7 @@ type Channels struct {
 	proxy     *Proxy
 	warned    map[int]time.Time // when a wait for each rank was last logged
 	live      bool              // peers may have begun to use the window
-	unprotect func(inUse bool)  // the window
+	protected *gpu.Window
 	detach    func()
 
 	leaving sync.Once
@@ -95,7 +95,7 @@ func Connect(ctx context.Context, s *gpu.Stream, c *comm.Comm, window buffer.Vie
 	} else if ch.window.Bytes > maxWindow || c.Size() > maxChannelRanks {
 		return nil, fmt.Errorf("channels take windows of under 64 GiB, and at most %d ranks", maxChannelRanks)
 	}
-	ch.unprotect, ch.detach = s.Device().Protect(ch.window), func() {}
+	ch.protected, ch.detach = s.Device().Protect(ch.window), func() {}
 	if err = s.Sync(ctx); err == nil {
 		err = ch.open(ctx)
 	}

@@ -61,16 +61,21 @@ func (ch *Channels) Close() error {
 	if ch.net != nil {
 		_ = ch.net.Close() // the barrier has reported its failure
 	}
-	writers := ch.lingering()
-	if ch.unprotect(writers != nil); writers != nil {
-		ch.table = mem.Region{} // they may write to that too
-		warning := fmt.Sprintf("a kernel of %s has not ended, and may still write to the window of rank %d; do not use that memory again",
-			fault.NameRanks(writers), s.Comm.Rank())
-		s.Comm.Config().Log.Warn("tutti: " + warning)
-		err = fmt.Errorf("%w; %s", cmp.Or(s.Cause(), err), warning)
-	}
+	ch.protected.Close()
 	ch.detach()
-	return cmp.Or(err, ch.free())
+	writers := ch.lingering()
+	if writers == nil {
+		return cmp.Or(err, ch.free())
+	}
+	go func() {
+		for ch.lingering() != nil {
+		}
+		_ = ch.free() // nobody is left to tell
+	}()
+	warning := fmt.Sprintf("a kernel of %s has not ended, and may still write to the window of rank %d; do not use that memory again",
+		fault.NameRanks(writers), s.Comm.Rank())
+	s.Comm.Config().Log.Warn("tutti: " + warning)
+	return fmt.Errorf("%w; %s", cmp.Or(s.Cause(), err), warning)
 }
 
 func (ch *Channels) awaitPeers() error {
@@ -132,5 +137,5 @@ func (ch *Channels) free() (err error) {
 	if ch.table.Addr != 0 {
 		err = cmp.Or(err, d.Driver.Free(ch.table.Addr))
 	}
-	return err
+	return cmp.Or(err, ch.protected.Release())
 }

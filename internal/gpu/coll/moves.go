@@ -27,7 +27,7 @@ func (t *Layout) AddMoves(b batch, p *Pass, piece Window, workers RankSet) {
 		} else if p.Outward() {
 			t.Src[rail].Holds = holds
 		}
-		if common := (Window{max(holds.From, piece.From), min(holds.To, piece.To)}); common.Length() > 0 {
+		if common := piece.within(holds); common.Length() > 0 {
 			t.addWindow(b, p, common, workers, rail)
 		}
 	}
@@ -102,15 +102,15 @@ func (t *Layout) Runs(p *Pass, holds, piece Window, blocked bool, size int, visi
 	}
 }
 
-// AddPulls adds the moves that give this local rank its results for a piece, out of a slot of all local ranks' buffers.
-// A slot has room for a piece of each rail.
-func (t *Layout) AddPulls(b batch, p *Pass, results driver.Ptr, buffers []driver.Ptr, slot driver.Ptr, room int, piece func(rail int) Window) {
+// AddPulls adds the moves that give this local rank those of a piece's results that its buffer holds, out of a slot of
+// all local ranks' buffers. A slot has room for a piece of each rail.
+func (t *Layout) AddPulls(b batch, p *Pass, results Operand, buffers []driver.Ptr, slot driver.Ptr, room int, piece func(rail int) Window) {
 	clear(t.Dst[:len(t.LocalRanks)])
-	t.Dst[t.Me] = Operand{results, Everything}
+	t.Dst[t.Me] = results
 	if p.Outward() {
 		for rail := range p.Rails {
 			t.Src[rail] = Operand{buffers[rail] + slot, piece(rail)}
-			t.addWindow(b, p, piece(rail), 1<<t.Me, rail)
+			t.addWindow(b, p, piece(rail).within(results.Holds), 1<<t.Me, rail)
 		}
 		return
 	}
@@ -121,5 +121,5 @@ func (t *Layout) AddPulls(b batch, p *Pass, results driver.Ptr, buffers []driver
 	for i := range t.LocalRanks {
 		t.Src[i] = Operand{buffers[i] + slot + driver.Ptr(rail*room), piece(rail)}
 	}
-	t.addWindow(b, p, piece(rail), 1<<t.Me, rail)
+	t.addWindow(b, p, piece(rail).within(results.Holds), 1<<t.Me, rail)
 }

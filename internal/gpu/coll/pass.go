@@ -87,6 +87,12 @@ func (w Window) Clip(count int) int { return max(min(count, w.To)-w.From, 0) }
 
 func (w Window) Length() int { return w.To - w.From }
 
+// within returns what w has in common with o.
+func (w Window) within(o Window) Window {
+	from := max(w.From, o.From)
+	return Window{from, max(min(w.To, o.To), from)}
+}
+
 // Parts returns how many parts of a length w has; at least one.
 func (w Window) Parts(length int) int { return max((w.Length()+length-1)/length, 1) }
 

@@ -21,4 +21,14 @@ type Graphs interface {
 	Follow(s Stream, nodes []Node) error
 	// Watch returns a function that reports whether a graph is gone, with all its instances and their launches.
 	Watch(g Graph) (gone func() bool, err error)
+	// Mark adds a point to the capture that s is in.
+	Mark(s Stream) (Mark, error)
+}
+
+// A Mark is a point of a graph, and the only thing that tells of a launch before the GPU runs it.
+type Mark interface {
+	// Pending reports whether a launch has yet to pass it.
+	Pending() bool
+	// Close must wait until the graph is gone.
+	Close() error
 }

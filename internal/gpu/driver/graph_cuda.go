@@ -4,6 +4,7 @@ package driver
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"runtime"
 	"slices"
@@ -19,6 +20,7 @@ const (
 	addDependencies     = 0
 	noDestructorSync    = 1
 	moveUserObjectCount = 1
+	eventRecordExternal = 1
 )
 
 var (
@@ -26,6 +28,8 @@ var (
 	cuStreamUpdateCaptureDependencies = declare("cuStreamUpdateCaptureDependencies")
 	cuUserObjectCreate                = declare("cuUserObjectCreate")
 	cuGraphRetainUserObject           = declare("cuGraphRetainUserObject")
+	cuEventRecordWithFlags            = declare("cuEventRecordWithFlags")
+	cuEventQuery                      = declare("cuEventQuery")
 )
 
 func (g *gpu) Capture(s Stream) (Capture, error) {
@@ -48,6 +52,26 @@ func (g *gpu) Follow(s Stream, nodes []Node) error {
 	defer pinner.Unpin()
 	return g.do(cuStreamUpdateCaptureDependencies, uintptr(s), uintptr(unsafe.Pointer(&nodes[0])), uintptr(len(nodes)), addDependencies)
 }
+
+// An eventNode is an event that a graph records, which is incomplete from the moment of a launch.
+type eventNode struct {
+	gpu   *gpu
+	event Event
+}
+
+func (g *gpu) Mark(s Stream) (Mark, error) {
+	e, err := g.NewEvent(false)
+	if err != nil {
+		return nil, err
+	}
+	if err := g.do(cuEventRecordWithFlags, uintptr(e), uintptr(s), eventRecordExternal); err != nil {
+		return nil, errors.Join(err, g.CloseEvent(e))
+	}
+	return eventNode{g, e}, nil
+}
+
+func (n eventNode) Pending() bool { return n.gpu.do(cuEventQuery, uintptr(n.event)) != nil }
+func (n eventNode) Close() error  { return n.gpu.CloseEvent(n.event) }
 
 // A semaphore is a sem_t. A graph's destructor is sem_post, so that the driver's thread never enters Go.
 type semaphore [8]uint64

@@ -89,6 +89,18 @@ func (f *Fake) Holdings() (bytes, streams int) {
 	return bytes, len(f.streams)
 }
 
+// Allocated returns the bytes of the allocations alone.
+func (f *Fake) Allocated() (bytes int) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, b := range f.blocks {
+		if b.file != nil {
+			bytes += len(b.mem)
+		}
+	}
+	return bytes
+}
+
 func (f *Fake) add(mem []byte, file *os.File) driver.Ptr {
 	f.mu.Lock()
 	defer f.mu.Unlock()

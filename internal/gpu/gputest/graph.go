@@ -49,9 +49,23 @@ func Capture(t testing.TB, d driver.Driver, s driver.Stream, fn func()) Graph {
 
 // A fakeGraph is the work of one stream.
 type fakeGraph struct {
-	number int // from 1
-	work   []func()
-	gone   atomic.Bool
+	number   int // from 1
+	work     []func()
+	gone     atomic.Bool
+	launches atomic.Int64
+}
+
+type fakeMark struct {
+	graph  *fakeGraph
+	passed atomic.Int64
+}
+
+func (m *fakeMark) Pending() bool { return m.passed.Load() < m.graph.launches.Load() }
+func (m *fakeMark) Close() error  { return nil }
+
+func (f *Fake) Mark(s driver.Stream) (driver.Mark, error) {
+	m := &fakeMark{graph: f.captureOf(s)}
+	return m, f.run(s, func() { m.passed.Add(1) })
 }
 
 func (f *Fake) capture(t testing.TB, s driver.Stream, fn func()) Graph {
@@ -67,6 +81,7 @@ func (f *Fake) capture(t testing.TB, s driver.Stream, fn func()) Graph {
 	defer f.mu.Unlock()
 	delete(f.captures, s)
 	launch := func(on driver.Stream) {
+		g.launches.Add(1)
 		for _, work := range g.work {
 			if err := f.run(on, work); err != nil {
 				t.Fatal(err)

@@ -19,14 +19,20 @@ import (
 // Invariants:
 //   - A wait is noted before the driver hears of it, and stays noted until its flag is there or its pages go.
 //   - A disposal runs under the lock, and only if no wait is noted. It may wait for kernels, which end by themselves.
-//   - Nothing tells of a graph's launch. So while there is a graph that may wait for a later call of this process,
-//     disposals run only for a call that finds no room.
+//   - A graph that may wait for a later call of this process can be launched at any time. While there is one, disposals
+//     run only within the program's own calls: between launches, or for want of room.
 var deferred struct {
 	sync.Mutex
 	waits   []Level
-	graphs  int // of that kind
+	graphs  []Graph
 	backlog []disposal
 	behind  atomic.Bool // the backlog is not empty
+}
+
+// A Graph may wait for a later call of this process.
+type Graph interface {
+	// MayRun reports whether it has been launched and has yet to end, or another rank's thread may launch it.
+	MayRun() bool
 }
 
 type disposal struct {
@@ -51,7 +57,7 @@ var roomPatience = 30 * time.Second
 
 // makeRoomFor tries a call again if it may have failed only because of the backlog.
 func makeRoomFor(call func() (driver.Ptr, error)) (driver.Ptr, error) {
-	CatchUp()
+	CatchUp(false)
 	behind := deferred.behind.Load()
 	p, err := call()
 	if !behind || !errors.Is(err, driver.ErrNoRoom) {
@@ -68,7 +74,7 @@ func makeRoomFor(call func() (driver.Ptr, error)) (driver.Ptr, error) {
 func makeRoom() bool {
 	deferred.Lock()
 	defer deferred.Unlock()
-	return clearBacklog()
+	return clearBacklog(nil)
 }
 
 func (g Deferring) Free(p driver.Ptr) error {
@@ -94,11 +100,16 @@ func NoteWait(c *Cell, value uint64) {
 	deferred.waits = append(deferred.waits, Level{c, value})
 }
 
-// NoteGraphs counts graphs that may wait for a later call of this process in or out.
-func NoteGraphs(n int) {
+// NoteGraph has disposals heed g, until forget.
+func NoteGraph(g Graph) (forget func()) {
 	deferred.Lock()
 	defer deferred.Unlock()
-	deferred.graphs += n
+	deferred.graphs = append(deferred.graphs, g)
+	return func() {
+		deferred.Lock()
+		defer deferred.Unlock()
+		deferred.graphs = slices.DeleteFunc(deferred.graphs, func(o Graph) bool { return o == g })
+	}
 }
 
 // forgetWaits drops the waits for flags in p. Only a failure leaves any that are not over.
@@ -114,7 +125,7 @@ func forgetWaits(p *Pages) {
 func dispose(d disposal) error {
 	deferred.Lock()
 	defer deferred.Unlock()
-	if deferred.graphs == 0 && clearBacklog() {
+	if len(deferred.graphs) == 0 && clearBacklog(nil) {
 		return d.do()
 	}
 	deferred.backlog = append(deferred.backlog, d)
@@ -122,23 +133,26 @@ func dispose(d disposal) error {
 	return nil
 }
 
-// CatchUp runs the disposals that were put off, if it can.
-func CatchUp() {
+// CatchUp runs the disposals that were put off, if it can. Only a thread of the program is betweenLaunches.
+func CatchUp(betweenLaunches bool) {
 	if deferred.behind.Load() {
 		deferred.Lock()
 		defer deferred.Unlock()
-		if deferred.graphs == 0 {
-			clearBacklog()
+		if betweenLaunches || len(deferred.graphs) == 0 {
+			clearBacklog(deferred.graphs)
 		}
 	}
 }
 
-func clearBacklog() bool {
+func clearBacklog(heeded []Graph) bool {
 	if deferred.waits = slices.DeleteFunc(deferred.waits, Level.Reached); len(deferred.waits) > 0 {
 		return false
 	}
-	for _, d := range deferred.backlog {
-		_ = d.do() // it fails only after a fault, which the next call reports
+	for ; len(deferred.backlog) > 0; deferred.backlog = deferred.backlog[1:] {
+		if slices.ContainsFunc(heeded, Graph.MayRun) {
+			return false
+		}
+		_ = deferred.backlog[0].do() // it fails only after a fault, which the next call reports
 	}
 	deferred.backlog = nil
 	deferred.behind.Store(false)

@@ -18,6 +18,8 @@ type Device struct {
 	// StagingBytes is the most of one buffer that a call stages at once; a rank relays twice that. It must be
 	// the same on all ranks.
 	StagingBytes int
+	// Timeouts is for how many times TUTTI_TIMEOUT a wait may last that is either a deadlock or a slow peer.
+	Timeouts int
 
 	Driver   driver.Driver
 	Server   driver.Served // the same driver, if the GPU is a server's
@@ -54,7 +56,7 @@ func Open(drv driver.Driver) (*Device, error) {
 		return nil, fmt.Errorf("loading tutti's kernels: %w", err)
 	}
 	info := drv.Info()
-	d := &Device{StagingBytes: stagingBytes, Driver: mem.Deferring{Driver: drv}, Kernels: set}
+	d := &Device{StagingBytes: stagingBytes, Timeouts: timeouts, Driver: mem.Deferring{Driver: drv}, Kernels: set}
 	d.Exports, d.Imports = ipc.NewExports(d.Driver), ipc.NewImports(d.Driver)
 	d.Identity = Identity{Process: ipc.Self(), GPU: info.UUID, Ordinal: info.Ordinal}
 	if d.Server, _ = drv.(driver.Served); d.Server != nil {
@@ -120,7 +122,7 @@ func (d *Device) Reaches(c *Identity) error {
 func (d *Device) giveBack() {
 	d.Exports.WithdrawFreed()
 	d.Imports.UnmapFreed()
-	mem.CatchUp()
+	mem.CatchUp(false)
 }
 
 // Alloc returns new memory, which is not zeroed.

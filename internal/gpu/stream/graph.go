@@ -27,10 +27,14 @@ import (
 type graph struct {
 	capture uint64
 	gone    func() bool
-	noted   bool         // by mem.NoteGraphs
+	shared  bool         // the process has other ranks, which launch their own at any time
+	forget  func()       // from mem.NoteGraph, or nil
 	own     []*mem.Pages // of flags; the last has some left
 	used    int
 	peers   map[mem.PagesName]*mem.Pages
+
+	marking sync.Mutex    // held across calls of the driver, which mu never is
+	marks   []driver.Mark // after each call that may wait for a later one
 
 	mu      sync.Mutex
 	awaited []*mem.Cell
@@ -119,13 +123,33 @@ func (st *State) ReleaseLater(c *mem.Cell) {
 	g.awaited = append(g.awaited, c)
 }
 
-// AwaitLaterCalls notes that a replay may wait for what this process has yet to queue.
-func (st *State) AwaitLaterCalls() {
-	if g := st.graph; !g.noted {
-		g.noted = true
-		mem.NoteGraphs(1)
+// AwaitLaterCalls notes that a replay of the call may wait for what this process has yet to queue.
+func (st *State) AwaitLaterCalls() { st.awaitsLater = true }
+
+// markLaunches ends such a call.
+func (st *State) markLaunches() {
+	g := st.graph
+	m, err := st.session.Device.graphs.Mark(st.Stream.Handle)
+	if !st.Check(err) {
+		return
+	}
+	g.marking.Lock()
+	g.marks = append(g.marks, m)
+	g.marking.Unlock()
+	if g.forget == nil {
+		g.forget = mem.NoteGraph(g)
 	}
 }
+
+// launched reports whether a launch has yet to pass the last of those calls. It asks the driver.
+func (g *graph) launched() bool {
+	g.marking.Lock()
+	defer g.marking.Unlock()
+	return len(g.marks) > 0 && g.marks[len(g.marks)-1].Pending()
+}
+
+// MayRun is part of mem.Graph.
+func (g *graph) MayRun() bool { return g.shared || g.launched() }
 
 func (g *graph) release() {
 	g.mu.Lock()
@@ -136,10 +160,16 @@ func (g *graph) release() {
 }
 
 func (g *graph) close() (err error) {
-	if g.noted {
-		mem.NoteGraphs(-1)
-		defer mem.CatchUp()
+	if g.forget != nil {
+		g.forget()
+		defer mem.CatchUp(false)
 	}
+	g.marking.Lock()
+	for _, m := range g.marks {
+		err = errors.Join(err, m.Close())
+	}
+	g.marks = nil
+	g.marking.Unlock()
 	for _, p := range g.peers {
 		err = errors.Join(err, p.Close())
 	}
@@ -164,6 +194,14 @@ func (s *Session) inReplay() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return slices.ContainsFunc(s.states, func(st *State) bool { return st.graph != nil && st.busy() })
+}
+
+// hasLaunched reports whether a graph of s has been launched, and has yet to pass a call that is marked.
+func (s *Session) hasLaunched() bool {
+	s.mu.Lock()
+	states := slices.Clone(s.states)
+	s.mu.Unlock()
+	return slices.ContainsFunc(states, func(st *State) bool { return st.graph != nil && st.graph.launched() })
 }
 
 // dropGraphs frees the stream states of the graphs that are gone.

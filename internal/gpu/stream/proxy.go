@@ -71,7 +71,7 @@ func (st *State) proxy() {
 }
 
 // Beside queues a piece's return on a second stream, so that copies in both directions overlap. Each of its waits has
-// a twin on the call's stream, next in the order of queueing, so it is safe on any hardware queue where that is.
+// an equal one on the call's stream, next in the order of queueing, so it is safe on any hardware queue where that is.
 func (st *State) Beside(copyBack func()) {
 	if st.returns == 0 && st.err == nil {
 		var err error

@@ -199,8 +199,8 @@ func (s *Session) trimScratch() {
 	}
 }
 
-// Borrow returns GPU memory for the work on a stream up to the end of a call. Release must follow that call. In a
-// capture the memory is the graph's.
+// Borrow is State.Borrow for the work on a stream up to the end of a call that has yet to begin. Release must follow that
+// call. In a capture the memory is the graph's.
 func (s *Session) Borrow(on *Stream, capture driver.Capture, bytes int) (_ driver.Ptr, release func(), err error) {
 	st, err := s.stateOf(on, capture)
 	if err != nil {
@@ -208,28 +208,64 @@ func (s *Session) Borrow(on *Stream, capture driver.Capture, bytes int) (_ drive
 	}
 	st.mu.Lock()
 	defer st.mu.Unlock()
-	b, offset, err := st.borrowed.take(st, bytes, st.deviceBlock)
+	addr, err := st.borrow(bytes)
 	if err != nil {
 		return 0, nil, err
 	}
 	st.borrowers++
-	return b.Addr + driver.Ptr(offset), func() {
+	return addr, func() {
 		st.mu.Lock()
 		defer st.mu.Unlock()
-		if st.borrowers--; st.borrowers == 0 {
-			st.borrowed.rewind(cursor{})
-		}
+		st.borrowers--
+		st.returnBorrowed()
 	}, nil
 }
 
+// Borrow returns room for a whole message, for the rest of the call. Pieces will not do where a peer may take one of an
+// exchange's messages only after all of another. So what exceeds two staging buffers lies in the host's memory, unless
+// that is a network away.
+func (st *State) Borrow(bytes int) mem.Region {
+	addr, err := st.borrow(bytes)
+	if !st.Check(err) {
+		return mem.Region{}
+	}
+	r, err := st.session.Device.Find(addr, bytes)
+	st.Check(err)
+	return r
+}
+
+func (st *State) borrow(bytes int) (driver.Ptr, error) {
+	b, offset, err := st.borrowed.take(st, bytes, func(bytes int) (block, error) {
+		d, onGPU := st.session.Device, bytes
+		for _, b := range st.borrowed.blocks {
+			if b.pages == nil {
+				onGPU += b.Bytes
+			}
+		}
+		if onGPU > 2*max(d.StagingBytes, AllocationGranule) && d.Server == nil {
+			return st.pinnedBlock(bytes)
+		}
+		return st.deviceBlock(bytes)
+	})
+	return b.Addr + driver.Ptr(offset), err
+}
+
+func (st *State) returnBorrowed() {
+	if st.borrowers == 0 {
+		st.borrowed.rewind(cursor{})
+	}
+}
+
 // A Usage is how much scratch and pinned memory a call has taken.
-type Usage struct{ scratch, pinned cursor }
+type Usage struct{ scratch, pinned, borrowed cursor }
 
 // Used returns the present one.
-func (st *State) Used() Usage { return Usage{st.scratch.cursor, st.pinned.cursor} }
+func (st *State) Used() Usage { return Usage{st.scratch.cursor, st.pinned.cursor, st.borrowed.cursor} }
 
 // Rewind lets the call's later work have the memory that it has taken since.
-func (st *State) Rewind(to Usage) { st.scratch.cursor, st.pinned.cursor = to.scratch, to.pinned }
+func (st *State) Rewind(to Usage) {
+	st.scratch.cursor, st.pinned.cursor, st.borrowed.cursor = to.scratch, to.pinned, to.borrowed
+}
 
 // LeastPiece returns the unit of staging and of relaying.
 func (d *Device) LeastPiece() int { return min(256<<10, d.StagingBytes) }

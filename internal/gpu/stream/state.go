@@ -35,22 +35,23 @@ type State struct {
 	nudges   []mem.Level  // under the session's lock; see Steps
 	counted  []*mem.Pages // likewise; see TakeCounters
 
-	mu        sync.Mutex
-	Stream    *Stream // changes under both mu and the session's
-	Ctx       context.Context
-	err       error
-	ended     bool            // a kernel does the last things
-	ops       []driver.FlagOp // not yet given to the driver
-	promises  []mem.Level     // the writes among ops; see Wait
-	pushed    uint64          // triggers
-	count     uint64          // the highest value of the flags in counted
-	counters  mem.Region      // of the transfer kernel
-	returns   driver.Stream   // zero until a relay needs it
-	onReturns bool            // work goes there, and not to Stream
-	returning uint64          // pieces
-	batch     kernels.Batch
-	pacing    pacing
-	factor    factor
+	mu          sync.Mutex
+	Stream      *Stream // changes under both mu and the session's
+	Ctx         context.Context
+	err         error
+	ended       bool            // a kernel does the last things
+	awaitsLater bool            // see AwaitLaterCalls
+	ops         []driver.FlagOp // not yet given to the driver
+	promises    []mem.Level     // the writes among ops; see Wait
+	pushed      uint64          // triggers
+	count       uint64          // the highest value of the flags in counted
+	counters    mem.Region      // of the transfer kernel
+	returns     driver.Stream   // zero until a relay needs it
+	onReturns   bool            // work goes there, and not to Stream
+	returning   uint64          // pieces
+	batch       kernels.Batch
+	pacing      pacing
+	factor      factor
 
 	scratch, pinned, borrowed arena
 	borrowers                 int
@@ -75,7 +76,7 @@ func (s *Session) Begin(ctx context.Context, stream *Stream, capture driver.Capt
 	if err != nil {
 		return nil, s.Abort(err)
 	}
-	mem.CatchUp()
+	mem.CatchUp(listenersIn(ctx) > 0)
 	stream.Note(s)
 	s.Listen(listenersIn(ctx)) // the driver keeps a call while its queue is full
 	st.mu.Lock()
@@ -87,9 +88,8 @@ func (s *Session) Begin(ctx context.Context, stream *Stream, capture driver.Capt
 	if IsClosed(s.Comm.Failed()) {
 		st.err = s.Cause()
 	} else if st.graph != nil {
-		if st.Write(st.finished, replaying); s.SharesProcess {
-			st.AwaitLaterCalls()
-		}
+		st.Write(st.finished, replaying)
+		st.awaitsLater = s.SharesProcess
 	}
 	return st, nil
 }
@@ -109,7 +109,7 @@ func (s *Session) stateOf(stream *Stream, capture driver.Capture) (*State, error
 		returned: p.Flag(&page.returned), queue: NewQueue(p, &page.done, mem.SizeOf[statePage](), stateSlots),
 	}
 	if p.Hide(); capture.ID != 0 {
-		fresh.graph = &graph{capture: capture.ID, peers: map[mem.PagesName]*mem.Pages{}}
+		fresh.graph = &graph{capture: capture.ID, shared: s.SharesProcess, peers: map[mem.PagesName]*mem.Pages{}}
 		if fresh.graph.gone, err = s.Device.graphs.Watch(capture.Graph); err != nil {
 			return nil, errors.Join(err, p.Close())
 		}
@@ -172,6 +172,7 @@ func (st *State) End() error {
 		err = st.session.Abort(err)
 	}
 	st.Ctx, st.err = nil, nil
+	st.returnBorrowed()
 	if err != nil && st.returned.Load() < st.returning { // a relay has been cut short
 		st.add(driver.FlagOp{Wait: true, Flag: st.returned.Addr, Value: st.returning})
 	}
@@ -181,7 +182,10 @@ func (st *State) End() error {
 		}
 		st.Write(finished.Flag, finished.Value)
 	}
-	if st.Flush(); st.err != nil && st.graph != nil { // a capture can fail with the GPU in good health
+	if st.Flush() && st.awaitsLater && err == nil {
+		st.markLaunches()
+	}
+	if st.err != nil && st.graph != nil { // a capture can fail with the GPU in good health
 		err = st.session.Abort(st.err)
 	} else if st.err != nil {
 		st.session.giveUp(st.err)

@@ -112,7 +112,7 @@ func (s *Stream) wait(ctx context.Context, pending []releaser) error {
 		r.Listen(1)
 	}
 	err := s.Device.Driver.Sync(s.Handle)
-	mem.CatchUp()
+	mem.CatchUp(true)
 	for _, r := range pending {
 		err = cmp.Or(err, r.Listen(-1), r.Failure())
 	}

@@ -2,6 +2,7 @@ package stream
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"slices"
@@ -21,8 +22,9 @@ type watch struct {
 	nextProbe    time.Duration // of stillness
 	token        uint64        // of the latest question to the driver
 	unanswered   int           // ticks since then
-	warned       bool          // of that
 	checking     atomic.Bool   // that has no answer yet
+	warned       bool          // of this stillness
+	behind       atomic.Int64  // ticks for which a peer's replay has been launched, and has not begun
 	reclaiming   atomic.Bool   // a goroutine is giving memory back
 }
 
@@ -75,7 +77,8 @@ func (s *Session) tick() {
 	}
 	passed, busy := s.progress()
 	if w.still++; !busy || passed != w.passed {
-		w.still, w.passed, w.nextProbe = 0, passed, s.Comm.Config().Timeout/4
+		w.still, w.passed, w.nextProbe, w.warned = 0, passed, s.Comm.Config().Timeout/4, false
+		w.behind.Store(0)
 		return
 	}
 	if s.nudge(); w.still == 1 { // the call may have only just come
@@ -85,7 +88,13 @@ func (s *Session) tick() {
 	s.Comm.Overdue(w.still, late)
 	still, timeout := time.Duration(w.still-1)*progress.Tick, s.Comm.Config().Timeout
 	blocked := s.checkDriver(still, timeout)
-	deadlock := blocked && s.Comm.Blocked(w.token, late)
+	var suspicion string
+	var proven bool
+	if blocked {
+		suspicion, proven = fmt.Sprintf(inFree, s.Comm.Rank()), s.Comm.Blocked(w.token, late)
+	} else if len(s.awaitedReplays()) > 0 {
+		suspicion, proven = fmt.Sprintf(inOneQueue, s.Comm.Rank()), time.Duration(w.behind.Load())*progress.Tick >= timeout
+	}
 	switch limit := time.Duration(w.limit.Load()); {
 	case s.Cause() != nil:
 	case limit > 0 && still >= limit:
@@ -93,20 +102,31 @@ func (s *Session) tick() {
 		if len(late) > 0 {
 			awaited = fault.NameRanks(late)
 		}
+		if suspicion != "" {
+			awaited += " (unless a peer is slow, " + suspicion + ")"
+		}
 		s.Comm.Abort(fmt.Errorf("a call on %v timed out after %v while waiting for %s: %w", s.Device, limit, awaited, context.DeadlineExceeded))
-	case timeout == 0 || still < timeout:
-	case deadlock:
-		s.Deadlock(fmt.Errorf("a thread of rank %d waits in CUDA, as cudaFree does, for a stream whose peers wait for that rank's later calls; "+
-			"free the memory after those calls", s.Comm.Rank()))
-	case s.holdsUpReplay():
-		s.Deadlock(fmt.Errorf("a replay of rank %d has waited %v for another rank of its process and GPU, which may be behind it in a hardware queue; "+
-			"raise CUDA_DEVICE_MAX_CONNECTIONS, or give each rank a process", s.Comm.Rank(), timeout))
-	case blocked && !w.warned: // a peer that is not blocked may be slow
+	case timeout == 0 || still < timeout || suspicion == "":
+	case proven:
+		s.Deadlock(errors.New(suspicion))
+	case limit == 0 && still >= time.Duration(s.Device.Timeouts)*timeout:
+		s.Deadlock(fmt.Errorf("nothing has moved for %v; unless a peer is that slow, %s", still, suspicion))
+	case !w.warned:
 		w.warned = true
-		s.Comm.Config().Log.Warn(fmt.Sprintf("tutti: a thread of rank %d waits in CUDA, as cudaFree does, for a stream that has stood still for %v; "+
-			"if its peers wait for that rank's later calls, free the memory after those", s.Comm.Rank(), timeout))
+		s.Comm.Config().Log.Warn(fmt.Sprintf("tutti: a GPU stream has stood still for %v; unless a peer is slow, %s", still, suspicion))
 	}
 }
+
+// The deadlocks that CUDA causes between a process's streams.
+const (
+	inFree = "a thread of rank %d waits in CUDA, as cudaFree does, for a stream whose peers wait for that rank's later calls; " +
+		"free the memory after those calls"
+	inOneQueue = "a replay of rank %d waits for another rank of its process and GPU, which is behind it in a hardware queue; " +
+		"raise CUDA_DEVICE_MAX_CONNECTIONS, or give each rank a process"
+)
+
+// timeouts makes 30 minutes by default, which is also how long a job waits for a rank to join.
+const timeouts = 60
 
 // Deadlock fails the communicator, and logs why, since the program may be in no position to ask.
 func (s *Session) Deadlock(why error) {
@@ -126,11 +146,14 @@ func (s *Session) checkDriver(still, timeout time.Duration) (blocked bool) {
 		return w.unanswered >= blockedAfter
 	}
 	probes := timeout > 0 && still >= w.nextProbe && d.Server == nil
-	if w.token, w.unanswered, w.warned = rand.Uint64(), 0, false; probes { // ever more rarely, since they pile up in a hardware queue that stands still
+	if w.token, w.unanswered = rand.Uint64(), 0; probes { // ever more rarely, since they pile up in a hardware queue that stands still
 		w.nextProbe = still + max(timeout/4, still/8)
 	}
 	s.running.Go(func() {
 		defer w.checking.Store(false)
+		if w.behind.Add(1); !slices.ContainsFunc(s.awaitedReplays(), (*Session).hasLaunched) {
+			w.behind.Store(0)
+		}
 		if err := d.Driver.Err(); err != nil {
 			s.giveUp(err)
 		} else if probes {
@@ -140,10 +163,12 @@ func (s *Session) checkDriver(still, timeout time.Duration) (blocked bool) {
 	return false
 }
 
-// holdsUpReplay reports whether a graph of s is in a call, and none of a peer with the same hardware queues. Nothing
-// tells whether that rank has launched its own.
-func (s *Session) holdsUpReplay() bool {
-	return s.SharesProcess && s.inReplay() && slices.ContainsFunc(s.Device.openSessions(), func(o *Session) bool {
-		return s.Comm.IsPeer(o.Comm) && o.hasGraphs() && !o.inReplay()
+// awaitedReplays returns, while a graph of s is in a call, the peers with the same hardware queues of which none is.
+func (s *Session) awaitedReplays() []*Session {
+	if !s.SharesProcess || !s.inReplay() {
+		return nil
+	}
+	return slices.DeleteFunc(slices.Clone(s.Device.openSessions()), func(o *Session) bool {
+		return !s.Comm.IsPeer(o.Comm) || !o.hasGraphs() || o.inReplay()
 	})
 }
