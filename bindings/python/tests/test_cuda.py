@@ -1,8 +1,11 @@
 """What only CUDA tensors do. These tests run with --device cuda."""
 
 import os
+import re
+import subprocess
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +18,15 @@ from ranks import ranks
 def _on_gpu(device):
     if device != "cuda":
         pytest.skip("needs --device cuda")
+
+
+def test_the_guide(tmp_path):
+    page = (Path(__file__).parents[3] / "docs/guide/gpu.md").read_text()
+    script, console = (re.search(f"```{kind}\n(.*?)```", page, re.DOTALL)[1] for kind in ("python", "console"))
+    (tmp_path / "total.py").write_text(script)
+    command, *shown = console.splitlines()
+    printed = subprocess.check_output(command.split()[1:], cwd=tmp_path, text=True, timeout=120)
+    assert sorted(printed.splitlines()) == shown
 
 
 @ranks(2)
