@@ -57,7 +57,7 @@ func fold(f *Fake, name string, grid driver.Grid, params []byte) {
 	w := &buffer.As[kernels.Work](params)[0]
 	open := f.Word(w.AbortFlag.Addr).Load() != w.AbortFlag.Key
 	if w.Barrier.State != 0 {
-		open = meet(f, w, open) && open
+		open = meet(f, w, open)
 	}
 	defer end(f, &w.Ending)
 	if !open || w.Words[0] == 0 {
@@ -146,7 +146,7 @@ func meet(f *Fake, w *kernels.Work, open bool) bool {
 		}
 	}
 	for rank := range driver.Ptr(b.Ranks) {
-		for i := 0; f.Word(b.State+8*rank).Load() < b.Number; i++ {
+		for i := 0; !open || f.Word(b.State+8*rank).Load() < b.Number; i++ {
 			if pause(i); f.Word(b.Hold).Load() > 1 || f.Err() != nil {
 				f.Word(w.AbortFlag.Addr).Store(w.AbortFlag.Key)
 				return false

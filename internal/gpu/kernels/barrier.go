@@ -39,5 +39,10 @@ type Ending struct {
 // After has the batch's first launch begin with a barrier. It must precede Add.
 func (b *Batch) After(barrier Barrier) { b.work.Barrier = barrier }
 
-// Then has the batch's last launch end with e. It must follow Add, in a batch that has a barrier.
-func (b *Batch) Then(e Ending) { b.work.Ending = e }
+// Then has the batch's last launch end with e. It must follow Add, in a batch that has a barrier. If that is the same
+// launch, it has either made its results or waited for the release, and is spared a read of the host's memory.
+func (b *Batch) Then(e Ending) {
+	if b.work.Ending = e; b.work.Barrier.State != 0 {
+		b.work.Ending.Hold = Flag{}
+	}
+}

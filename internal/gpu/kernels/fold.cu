@@ -77,26 +77,30 @@ __device__ void store(u64 p, u32 bytes, uint4 v) {
 
 // The first block copies and signals, and all blocks wait. None depends on any but the first, so a grid of any size will
 // do. After a failure the host ends the wait, through a word of its own memory, which is too slow to read at each poll.
+// A block that finds the abort flag set waits for that alone, and so holds the stream.
 __device__ bool meet(const Work& w) {
   const Barrier& b = w.barrier;
   const u32 mine = threadIdx.x;
-  const bool open = __ldg(w.abort_flag) != w.key;
+  bool open = __ldg(w.abort_flag) != w.key;
+  BarrierState* peer = nullptr;
   if (blockIdx.x == 0 && blockIdx.y == 0) {
-    BarrierState* peer = mine < b.ranks ? b.state->peers[mine] : nullptr;
+    if (mine < b.ranks) peer = b.state->peers[mine];
     for (u32 at = 16 * mine; at < b.bytes; at += 16 * blockDim.x) {
       const u32 n = min(b.bytes - at, 16u);
       const uint4 data = load(b.src + at, n);
       if (open) store(b.dst + at, n, data);
     }
-    __syncthreads();
-    if (peer && open) write({peer->reached + b.me, b.number});
   }
+  open = __syncthreads_and(open);
+  if (peer && open) write({peer->reached + b.me, b.number});
   bool released = false;
   if (mine < b.ranks) {
-    for (u32 polls = 1; !released && !reached({b.state->reached + mine, b.number}); polls++) released = polls % 1024 == 0 && *b.hold > 1;
+    for (u32 polls = 1; !released && !(reached({b.state->reached + mine, b.number}) && open); polls++) {
+      released = polls % 1024 == 0 && *b.hold > 1;
+    }
   }
   if (released) *w.abort_flag = w.key;  // or later launches would fill slots that peers still read
-  return !__syncthreads_or(released) && open;
+  return !__syncthreads_or(released);
 }
 
 // A format F says how F::N elements are decoded, combined and encoded, and how many bytes one takes.
