@@ -12,6 +12,12 @@ import (
 // Alloc returns n zeroed elements that the ranks on this host can map, so that calls on them, or on any
 // part of them, copy less. It is not collective. The memory works with every communicator, and lives
 // until [Comm.Free], also past [Comm.Close].
+//
+// Each allocation takes a file descriptor and is committed at once, so slice a large one instead of making thousands.
+// Asking for more than the host or the cgroup has free is an error.
+//
+// A frozen peer could still write to this memory after a call has failed, so [Comm.Shrink] and Close may move it to fresh
+// pages at the same address. The program must not write to it while they run.
 func Alloc[T Element](c *Comm, n int) ([]T, error) {
 	size := elem.Type(TypeOf[T]()).Size()
 	switch {

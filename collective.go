@@ -14,7 +14,7 @@ import (
 type Op uint8
 
 // The reductions. Integers wrap around, and their Avg is the wrapped sum, divided toward zero. Min and Max
-// pass NaN on, and put -0 below +0.
+// pass NaN on, and put -0 below +0. Subnormals are kept, and a NaN in a result is the canonical one of its type.
 const (
 	Sum Op = iota + 1
 	Prod

@@ -9,6 +9,9 @@ import (
 
 // Send sends buf to a rank, which may be this one. It may wait for the matching Recv. Messages to one
 // rank with one tag arrive in order. A tag is any number that is not negative.
+//
+// A rank holds up to 4 MiB of unexpected messages from each peer, so where two ranks send to each other, use
+// [Comm.Exchange]. If ctx ends while the message is under way, the communicator fails.
 func (c *Comm) Send(ctx context.Context, buf Buffer, to, tag int) error {
 	var m [1]comm.Message // a literal would be made elsewhere, and copied
 	m[0].Buf, m[0].Peer, m[0].Tag = buf.view, to, tag
@@ -20,7 +23,8 @@ func (c *Comm) Send(ctx context.Context, buf Buffer, to, tag int) error {
 
 // Recv receives the next message with a tag from a rank. One of another length or type than buf is a
 // [*MismatchError]. If ctx ends, nothing is lost and the communicator stays usable: either the message is left
-// to the next Recv and buf is undefined, or it was being copied straight into buf and Recv finishes that.
+// to the next Recv and buf is undefined, or it was being copied straight into buf and Recv finishes that,
+// which a frozen sender can delay by TUTTI_TIMEOUT.
 func (c *Comm) Recv(ctx context.Context, buf Buffer, from, tag int) error {
 	var m [1]comm.Message
 	m[0].Buf, m[0].Peer, m[0].Tag = buf.view, from, tag
@@ -45,7 +49,7 @@ type Message struct {
 }
 
 // Exchange does all of recvs and sends at once, so it cannot deadlock, whatever their order and size. Their
-// other ends may be Send, Recv or Exchange.
+// other ends may be Send, Recv or Exchange. Cancelling an Exchange of several messages fails the communicator.
 func (c *Comm) Exchange(ctx context.Context, recvs, sends []Message) error {
 	if err := c.checkCall(ctx); err != nil {
 		return inCall("Exchange", err)

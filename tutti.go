@@ -14,8 +14,11 @@
 // # Results
 //
 // All ranks get the same bits, and the same job gives the same bits again. 16-bit floats are summed in
-// float32 and rounded once. A call works in place if dst is src, or if the shorter of them is this rank's
-// block of the longer. Any other overlap is an error.
+// float32 and rounded once. With TUTTI_REPRODUCIBLE=1, a reduction equals a plain loop over the ranks in order.
+//
+// A call works in place if dst is src, or if the shorter of them is this rank's block of the longer. Each rank may
+// choose that for itself, and any other overlap is an error. In the calls whose names end in V, blocks lie back to
+// back and may be empty.
 //
 // # Failures
 //
@@ -23,6 +26,8 @@
 // different calls get a [*MismatchError]. A collective that fails or is cancelled fails its communicator
 // on all ranks, and leaves dst undefined; [Comm.Shrink] lets the survivors go on. An argument that is
 // refused leaves the communicator usable.
+//
+// Structs may gain fields in later versions, so name the fields in literals.
 package tutti
 
 import (

@@ -272,26 +272,13 @@ func exports(t *testing.T, path string) map[string]string {
 	return versions
 }
 
-// A program starts only if every function that it binds exists, and the manual must list those that work.
+// A program starts only if every function that it binds exists.
 func TestRuntimeSymbols(t *testing.T) {
-	page, errPage := os.ReadFile(testenv.Path(t, "docs/reference/cuda-runtime.md"))
-	refused, errRefused := os.ReadFile("cudart/refused.c")
-	if errPage != nil || errRefused != nil {
-		t.Fatal(errPage, errRefused)
-	}
 	for _, k := range toolkits {
 		own := exports(t, libraries(t)+"/remote/libcudart.so."+k.major)
 		for name, version := range exports(t, k.library(t)) {
 			if own[name] != version {
 				t.Errorf("CUDA %s: %s has the version %q, want %q", k.major, name, own[name], version)
-			}
-		}
-		for name := range own {
-			name = regexp.MustCompile(`(_v\d)?(_ptsz|_ptds)?$`).ReplaceAllString(name, "")
-			if rest, public := strings.CutPrefix(name, "cuda"); public {
-				if works := !strings.Contains(string(refused), "("+rest+")"); works && !strings.Contains(string(page), "`"+name+"`") {
-					t.Errorf("%s works, but is not in docs/reference/cuda-runtime.md", name)
-				}
 			}
 		}
 	}

@@ -4,9 +4,7 @@ package bindings
 
 import (
 	"fmt"
-	"os"
-	"path/filepath"
-	"regexp"
+	"strings"
 	"testing"
 
 	"github.com/tutti/tutti/internal/gpu/gputest"
@@ -24,19 +22,12 @@ func TestCStore(t *testing.T) {
 	}
 }
 
-func TestTheStoresManualInC(t *testing.T) {
-	lib, source := libraries(t), filepath.Join(t.TempDir(), "example.c")
-	page, err := os.ReadFile(testenv.Path(t, "docs/reference/kvstore.md"))
-	if err != nil {
-		t.Fatal(err)
-	}
-	example := regexp.MustCompile("(?s)```c\n(.*two workers: (.*?) \\*/.*?)```").FindSubmatch(page)
-	if err := os.WriteFile(source, example[1], 0o666); err != nil {
-		t.Fatal(err)
-	}
-	program := compile(t, source, "-I"+lib+"/../include", "-L"+lib, "-ltutti", "-Wl,-rpath,"+lib)
+func TestCStoreExample(t *testing.T) {
+	const example = "examples/c/store.c"
+	lib := libraries(t)
+	program := compile(t, testenv.Path(t, example), "-I"+lib+"/../include", "-L"+lib, "-ltutti", "-Wl,-rpath,"+lib)
 	got := run(t, nil, lib+"/../tutti", "run", "-n", "2", "--servers", "1", "--unmarked", "--", program)
-	if want := fmt.Sprintf("%s\n%[1]s\n", example[2]); got != want {
+	if want := strings.Repeat(matches(t, example, `// prints (.*\n)`)[0], 2); got != want {
 		t.Errorf("it prints %q, want %q", got, want)
 	}
 }

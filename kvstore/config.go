@@ -6,7 +6,7 @@ type Config struct {
 	Optimizer Optimizer // of the keys that name none
 
 	// Staleness bounds how many pushes of other workers may come between a worker's pull and its push. A
-	// gradient that is older is dropped. It is for Async, and 0 is no bound.
+	// gradient that is older is dropped; each block of a value is judged separately. It is for Async, and 0 is no bound.
 	Staleness int
 
 	// GeoSteps is how many steps a worker takes on its own in Geo mode. 0 is 8.
@@ -19,7 +19,7 @@ type Config struct {
 	Threshold float64
 
 	// Checkpoints is a folder that all servers share or, without servers, all workers. CheckpointEvery has a
-	// checkpoint taken after every so many steps, when the next begins.
+	// checkpoint taken after every so many steps, when the next begins; the third failure in a row fails the store.
 	Checkpoints     string
 	CheckpointEvery int
 
@@ -44,6 +44,8 @@ const (
 )
 
 // Compression is a way to send fewer bits of a gradient. The worker adds what they leave out to its next one.
+// TwoBit and OneBit choose a magnitude for each 1,024 elements, and a NaN spoils only its own weight. Without servers,
+// every worker receives every encoded gradient, which pays only with few workers.
 type Compression uint8
 
 // The compressions. The zero Compression is none.
@@ -55,7 +57,12 @@ const (
 )
 
 // A Table maps 64-bit ids to rows of float32. A row is made on first use, with a value that depends on Seed
-// and its id alone.
+// and its id alone. A push steps only its own rows, and Adam's correction counts the table's pushes, as SparseAdam's does.
+//
+// An id that awaits admission costs 16 bytes and a slot in the index; in Geo mode, those of GeoSteps pushes may exceed
+// Limit. In a synchronous store, each worker's new ids count separately until the round ends, and a push that does not fit
+// is refused on all workers; if their batches hold different keys, the store fails. With several workers, a pull from a
+// full table returns first values and makes no rows.
 type Table struct {
 	Width   int // of a row
 	Seed    uint64

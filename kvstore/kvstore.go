@@ -13,13 +13,26 @@
 // TUTTI_SERVERS names those that something else has started. With none, a synchronous store works by
 // collectives, and each worker holds all of it; the workers then need to push the same keys in the same order.
 //
+// # Order and placement
+//
+// In a synchronous store, the nth pushes of all workers form a round, which is summed in rank order, so the bits are the
+// same on any number of servers. PushRows waits for its round, and so does the call that follows a Push of that key. So
+// workers must keep one order, or use [Store.Start]. A server holds one gradient for each worker and open round, and logs
+// who delays one by 30 s.
+//
+// Values are dealt to the servers in blocks of up to 256 KiB, and rows by a hash. Stores may share servers. A store has
+// up to 1,024 servers, a row 65,536 elements, a call 1 GiB of rows, and a table 2³¹ rows on each server.
+//
+// GPU buffers wait for their stream and pass through host memory. Without servers, optimizer or compression, a key stays
+// on the GPU, and a push is an all-reduce on its stream.
+//
 // # Failures
 //
 // An unknown key, a wrong buffer, a full table and a checkpoint that cannot be written are errors that change
 // nothing, and leave the store usable. Any other error fails it, and so does a context that ends during a
 // call. In a synchronous store, a worker that dies or fails gives all others a [*tutti.PeerError]; in the
 // other modes they go on. A server that dies costs nothing if its shard has a replica. Otherwise it is waited for,
-// since it may be restarted; see [Store.Lost].
+// up to TUTTI_TIMEOUT for each replica, since it may be restarted from a checkpoint; see [Store.Lost].
 package kvstore
 
 import (
@@ -162,7 +175,13 @@ func (s *Store) SetRate(rate float64, keys ...string) error { return s.inner.Set
 func (s *Store) Step(key string) (int, error) { return s.inner.Step(key) }
 
 // Checkpoint saves all keys and their optimizers' state, and returns when they are on disk. Other calls go on
-// meanwhile. In a synchronous store all workers call it, and otherwise any one.
+// meanwhile, if there is memory for a second copy. In a synchronous store all workers call it, and all shards are saved at
+// one step. Otherwise any one calls it, and a living worker's push is saved whole or not at all.
+//
+// It also saves the rate from SetRate, and compression's residuals: outside Sync mode, those of each worker's last
+// Checkpoint or Close. Unsent Geo changes are left out. A key that is opened with another kind of optimizer starts with a
+// fresh state, and with another optimizer or rate it forgets SetRate. Until a checkpoint has a key, rank 0 keeps its first
+// value for a server that restarts; outside Sync mode, all workers do.
 func (s *Store) Checkpoint(ctx context.Context) error { return s.inner.Checkpoint(ctx) }
 
 // LostSteps are steps of a key, from First to Last, that died with a server: its part of the key is as if they

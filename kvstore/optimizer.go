@@ -4,7 +4,8 @@ import "github.com/tutti/tutti/internal/kv/optimizer"
 
 // An Optimizer steps as the one of its name in torch.optim does. The functions that make one fill in PyTorch's
 // defaults, which may then be changed. It takes keys of float32 or float64. For a dense key, SGD and RMSprop adapt
-// their Momentum to gradients that come late, in Async mode or through TwoBit or OneBit.
+// their Momentum to gradients that come late, in Async mode or through TwoBit or OneBit, so that a single process's
+// settings stay stable. Give tables and other optimizers less momentum there.
 type Optimizer struct {
 	Name        string  // sgd, adagrad, row-adagrad, adadelta, rmsprop, adam, adamw or adamax
 	Rate        float64 // Store.SetRate changes it later

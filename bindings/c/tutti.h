@@ -27,6 +27,7 @@ typedef enum {
 const char *tutti_error(void);
 int tutti_error_rank(void);
 
+/* A result that overflows is the largest number, 448, in E4M3, and infinite in E5M2. */
 typedef enum {
 	TUTTI_INT8 = 1, TUTTI_UINT8, TUTTI_INT32, TUTTI_UINT32, TUTTI_INT64, TUTTI_UINT64,
 	TUTTI_FLOAT16, TUTTI_BFLOAT16, TUTTI_FLOAT32, TUTTI_FLOAT64,
@@ -54,7 +55,8 @@ typedef uint64_t tutti_pending; /* a call that has been started */
 tutti_status tutti_join(tutti_comm *comm);
 
 /* Without a launcher, any process makes an id and hands it to all ranks. It must live until they have joined.
- * The id holds the job's secret, and serves one job. Joining takes at most timeout seconds; 0 is 30 minutes. */
+ * The id holds the job's secret, and serves one job. Joining takes at most timeout seconds; 0 is 30 minutes.
+ * Its maker listens at a port of TUTTI_PORTS, on all addresses unless TUTTI_IFACE=lo, until all ranks have called. */
 typedef struct { char bytes[128]; } tutti_id;
 tutti_status tutti_new_id(tutti_id *id);
 tutti_status tutti_join_id(const tutti_id *id, int rank, int size, double timeout, tutti_comm *comm);
@@ -66,7 +68,7 @@ tutti_status tutti_describe(tutti_comm comm, tutti_info *info);
 tutti_status tutti_check(tutti_comm comm);
 
 /* Limits each call on comm, and on those made from it, to so many seconds. The default, 0, is no limit.
- * A host message that was only started is exempt. */
+ * It is checked ten times a second. A host message that was only started is exempt. */
 tutti_status tutti_set_call_timeout(tutti_comm comm, double seconds);
 
 /* Collective: the ranks that give one color get a communicator, ordered by key. A negative color gets 0. */
@@ -153,7 +155,8 @@ typedef struct {
 /* Does, or starts, all of the messages at once, so they cannot deadlock. */
 tutti_status tutti_exchange(tutti_comm comm, const tutti_message *messages, size_t count, const tutti_place *place, tutti_pending *pending);
 
-/* Waits until some rank has sent a host message with this tag that no receive has asked for. */
+/* Waits until some rank has sent a host message with this tag that no receive has asked for. Once it has had to wait, the
+ * exit of any rank fails the communicator. */
 tutti_status tutti_probe(tutti_comm comm, int tag, int *rank);
 
 /* ---- Waiting ---- */

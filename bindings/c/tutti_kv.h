@@ -1,5 +1,5 @@
-/* tutti's parameter server: a store of tensors and embedding tables. docs/reference/kvstore.md describes it, and
- * has a whole program.
+/* tutti's parameter server: a store of tensors and embedding tables. `go doc ./kvstore` has its rules, and
+ * examples/c/store.c is a whole program.
  *
  * A call that returns TUTTI_REFUSED has changed nothing, and left the store usable. Keys and names are UTF-8. */
 #ifndef TUTTI_KV_H

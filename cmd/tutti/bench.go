@@ -40,7 +40,12 @@ type benchCommand struct {
 func (*benchCommand) Help() string {
 	return "The operation is one of " + strings.Join(bench.Names(), ", ") + ".\n\n" +
 		"Each result is checked, and a wrong value makes the exit status 1. " +
-		"Under a launcher, such as tutti run, mpirun or srun, the command is one rank of that job."
+		"Under a launcher, such as tutti run, mpirun or srun, the command is one rank of that job.\n\n" +
+		"The size is that of a rank's larger buffer. As in nccl-tests, bus bandwidth is size / time, times 2(n-1)/n for all_reduce, " +
+		"and (n-1)/n for all_gather, reduce_scatter, alltoall, gather and scatter. " +
+		"In JSON, time_us, algbw_gbs and busbw_gbs are for calls out of place, and in_place holds the same for calls in place.\n\n" +
+		"sendrecv is a message to the next rank, and pingpong one to the last rank and back. copy tries each value of TUTTI_COPY, " +
+		"kv is the parameter server, and fifo and channel are a GPU kernel's ways to its host and its peers."
 }
 
 func (b *benchCommand) Run() error {

@@ -12,7 +12,8 @@ import (
 type doctorCommand struct{}
 
 func (doctorCommand) Help() string {
-	return "Under a launcher, as in tutti run --hosts a,b -- tutti doctor, it also measures the links between hosts."
+	return "Under a launcher, as in tutti run --hosts a,b -- tutti doctor, it also measures each host's links to up to 15 others. " +
+		"A link is marked SLOW if it has under half of the best bandwidth, or over five times the best latency and over 200 µs."
 }
 
 func (doctorCommand) Run() error {

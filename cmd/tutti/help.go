@@ -9,7 +9,7 @@ import (
 	"github.com/alecthomas/kong"
 )
 
-// withAliases turns what people type out of habit into tutti's own forms.
+// withAliases turns the usual ways to ask for help or the version into tutti's own forms.
 func withAliases(args []string) []string {
 	switch {
 	case len(args) == 0:
@@ -22,8 +22,8 @@ func withAliases(args []string) []string {
 	return args
 }
 
-// habits gives the options of mpirun and torchrun that mean the same as one of tutti run's.
-var habits = map[string]string{
+// aliases gives the options of mpirun and torchrun that mean the same as one of tutti run's.
+var aliases = map[string]string{
 	"-np": "-n", "--np": "-n", "-host": "--hosts", "--host": "--hosts", "-hosts": "--hosts",
 	"-hostfile": "--hostfile", "-machinefile": "--hostfile", "--machinefile": "--hostfile",
 	"--nnodes": "--nodes", "--node_rank": "--node-rank", "--max-restarts": "--restarts", "--max_restarts": "--restarts",
@@ -48,7 +48,7 @@ func parse(args []string) (*kong.Context, error) {
 		name, value, joined := strings.Cut(args[i], "=")
 		if remedy, ok := remedies[strings.ReplaceAll(name, "_", "-")]; ok {
 			return nil, fmt.Errorf("%s is another launcher's option; %s", name, remedy)
-		} else if own, ok := habits[name]; ok {
+		} else if own, ok := aliases[name]; ok {
 			option := []string{own}
 			if joined {
 				option = append(option, value)

@@ -29,7 +29,9 @@ type kubeCommand struct {
 }
 
 func (kubeCommand) Help() string {
-	return "Pipe the output to kubectl apply -f -. It holds the job's token, so keep it out of version control."
+	return "Pipe the output to kubectl apply -f -. It holds the job's token, so keep it out of version control.\n\n" +
+		"Of a template, it keeps a workload's namespace, labels and annotations, a Job's settings but for its counts and retries, " +
+		"and the file's other objects. What it leaves out is named on standard error."
 }
 
 func (c *kubeCommand) Run() (err error) {

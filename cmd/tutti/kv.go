@@ -69,7 +69,8 @@ type kvExportCommand struct {
 }
 
 func (kvExportCommand) Help() string {
-	return "A dense key becomes a tensor. A table becomes a matrix, and its ids the tensor KEY.ids. The optimizers' state is left out.\n\n" +
+	return "A dense key becomes a tensor, which is flat unless it was imported. " +
+		"A table becomes a matrix, and its ids the tensor KEY.ids. The optimizers' state is left out.\n\n" +
 		"Example: tutti kv export saved model.safetensors"
 }
 

@@ -28,6 +28,12 @@ type planCommand struct {
 	Verify       bool       `help:"Also prove the plan correct and free of deadlocks, for up to 256 ranks."`
 }
 
+func (*planCommand) Help() string {
+	return "The predicted time comes from the cost model, which makes the choice. The other columns come from simulating every rank's plan, " +
+		"with a core for each rank and a port for each host. For a very large plan only one host is simulated, which ~ marks, or none.\n\n" +
+		"A rank's steps start in order and then run side by side. One that is marked \"after 1\" waits until steps 0 and 1 are complete."
+}
+
 func (p *planCommand) Run() error {
 	if p.Plot != "" && !strings.EqualFold(filepath.Ext(p.Plot), ".svg") {
 		return fmt.Errorf("--plot %s: a plan is drawn as SVG, so the name must end in .svg", p.Plot)

@@ -14,6 +14,11 @@ type statusCommand struct {
 	JSON bool `help:"Print one JSON object for each job."`
 }
 
+func (*statusCommand) Help() string {
+	return "Run it on any of the job's hosts, as the job's user or root. A straggler is a rank that gives no answer within a second, " +
+		"or is in no call while others are ahead or have waited 100 ms for it."
+}
+
 func (c *statusCommand) Run() error {
 	jobs, silent, err := status.Ask(c.Pid)
 	if err != nil {

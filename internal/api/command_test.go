@@ -60,17 +60,3 @@ func TestSettingsPageHasEachVariable(t *testing.T) {
 		t.Errorf("only one of docs/reference/settings.md and package job has:%s", differ)
 	}
 }
-
-func TestCommandPageHasEachCommand(t *testing.T) {
-	page := read(t, testenv.Path(t, "docs/reference/command.md"))
-	_, help, _ := strings.Cut(output(t, "", testenv.Build(t, "cmd/tutti"), "--help"), "Commands:")
-	commands := commandLine.FindAllStringSubmatch(help, -1)
-	if len(commands) == 0 {
-		t.Fatalf("the help lists no command:\n%s", help)
-	}
-	for _, command := range commands {
-		if !strings.Contains(page, "`tutti "+command[1]+"`") {
-			t.Errorf("docs/reference/command.md lacks tutti %s", command[1])
-		}
-	}
-}

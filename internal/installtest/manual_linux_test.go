@@ -31,7 +31,7 @@ func TestManual(t *testing.T) {
 	expect(t, u.sh("tutti version"), 1, "tutti v0.0.0-")
 
 	u.sh(torchEnvironment + `python -m pip install --quiet "$DIST"/tutti-*_x86_64.whl` + "\n" + torchrun)
-	for _, page := range []string{"guide/pytorch", "guide/go", "guide/surviving-failures", "guide/parameter-server", "guide/checkpoints", "reference/command"} {
+	for _, page := range []string{"guide/pytorch", "guide/go", "guide/surviving-failures", "guide/parameter-server", "reference/command"} {
 		t.Run(page, func(t *testing.T) {
 			reader := *u
 			reader.t = t

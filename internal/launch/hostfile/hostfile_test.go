@@ -30,7 +30,7 @@ func show(hosts []Host) string {
 }
 
 func TestTheManualsFile(t *testing.T) {
-	hosts, err := parse([]byte(manual.Blocks(t, "docs/reference/run.md")["text"][0]))
+	hosts, err := parse([]byte(manual.Blocks(t, "docs/reference/command.md")["text"][0]))
 	if want := "a*4 me@b*4 fd00::7*2 c d#2222*2 e*2 f*2 g*2 h*1"; err != nil || show(hosts) != want {
 		t.Errorf("got %s, %v; want %s", show(hosts), err, want)
 	}
