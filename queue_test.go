@@ -47,8 +47,8 @@ func TestWaitRunsOnlyItsOwnFunction(t *testing.T) {
 func TestAWaitCostsTheSameAtAnyPlaceInTheQueue(t *testing.T) {
 	onRanks(t, 1, func(ctx context.Context, c *tutti.Comm) error {
 		depth := 0
-		gate := make(chan struct{})
-		last := c.Go(ctx, func(context.Context) error { <-gate; return nil })
+		release := make(chan struct{})
+		last := c.Go(ctx, func(context.Context) error { <-release; return nil })
 		for range 100_000 {
 			last = c.Go(ctx, func(context.Context) error { return nil })
 		}
@@ -57,7 +57,7 @@ func TestAWaitCostsTheSameAtAnyPlaceInTheQueue(t *testing.T) {
 		time.AfterFunc(100*time.Millisecond, func() {
 			runtime.ReadMemStats(&during)
 			depth = int(during.StackInuse) - int(before.StackInuse)
-			close(gate)
+			close(release)
 		})
 		if err := last.Wait(); err != nil || depth > 4<<20 {
 			return fmt.Errorf("the wait took %d bytes of stack, and returned %v", depth, err)

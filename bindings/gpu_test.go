@@ -15,7 +15,7 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	remotetest.Work(distinct{&gputest.Host{GPUs: 2, Kernels: twins, Globals: map[string][]byte{
+	remotetest.Work(distinct{&gputest.Host{GPUs: 2, Kernels: fakeKernels, Globals: map[string][]byte{
 		"total": buffer.Raw([]int32{7}),
 		"steps": make([]byte, 16),
 	}}})
@@ -41,8 +41,8 @@ func ints(f *gputest.Fake, p driver.Ptr, count int) []int32 {
 	return buffer.As[int32](f.Bytes(p, 4*count))
 }
 
-// twins has the kernels of testdata/runtime/main.cu.
-var twins = map[string]gputest.Kernel{
+// fakeKernels has the kernels of testdata/runtime/main.cu.
+var fakeKernels = map[string]gputest.Kernel{
 	"scale": {
 		Params: []driver.Param{{Size: 8}, {Offset: 8, Size: 8}, {Offset: 16, Size: 4}, {Offset: 20, Size: 4}},
 		Run: func(f *gputest.Fake, grid driver.Grid, params []byte, _ func(string) driver.Ptr) {

@@ -186,13 +186,13 @@ func TestRunRefusesAStaticRuntime(t *testing.T) {
 	}
 }
 
-// A gate holds back what is written to it while it is locked.
-type gate struct {
+// A pausedWriter holds back what is written to it while it is locked.
+type pausedWriter struct {
 	*sync.Mutex
 	to io.Writer
 }
 
-func (g gate) Write(b []byte) (int, error) {
+func (g pausedWriter) Write(b []byte) (int, error) {
 	g.Lock()
 	defer g.Unlock()
 	return g.to.Write(b)
@@ -214,7 +214,7 @@ func holdAnswers(t *testing.T, lender *remotetest.Server) (env []string, meet fu
 		defer client.Close()
 		if upstream, err := net.Dial("tcp", lender.Config.Addr); err == nil {
 			defer upstream.Close()
-			go io.Copy(gate{&held, client}, upstream)
+			go io.Copy(pausedWriter{&held, client}, upstream)
 			io.Copy(upstream, client)
 		}
 	}()

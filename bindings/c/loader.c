@@ -79,11 +79,11 @@ static int look_up(caller *self) {
 	int (*interrupted)(void) = t->interrupted;
 	t->interrupted = NULL; /* it may make calls of its own */
 	pthread_sigmask(SIG_SETMASK, mask, NULL);
-	int verdict = interrupted && interrupted();
+	int give_up = interrupted && interrupted();
 	pthread_sigmask(SIG_BLOCK, &program_signals, NULL);
 	t->interrupted = interrupted;
 	t->caller.mask = mask;
-	return verdict;
+	return give_up;
 }
 
 static caller *refuse(caller *self, const char *why, const char *detail) {

@@ -62,7 +62,7 @@ cudaError_t find_symbol(const char *function, const void *host, int is_kernel, w
 
 #pragma GCC visibility pop
 
-/* Programs that are compiled with --default-stream per-thread bind a twin of each function that uses a stream. In the
+/* Programs that are compiled with --default-stream per-thread bind a variant of each function that uses a stream. In the
  * body, STREAM turns the stream 0 into the one that the caller means. */
 enum { LEGACY_STREAM = 1, PER_THREAD_STREAM = 2 };
 #define STREAM(stream) ((stream) ? (stream) : implied)

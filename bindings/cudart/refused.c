@@ -1,7 +1,7 @@
 /* The rest of NVIDIA's functions. They exist because programs bind them when they load, and look at no argument. */
 #include "internal.h"
 
-/* A function, and one that has a twin for the per-thread default stream: with a stream among its arguments, or not. */
+/* A function, and one that has a variant for the per-thread default stream: with a stream among its arguments, or not. */
 #define F(name) cudaError_t cuda##name(void) { return FAIL(cudaErrorNotSupported, "a remote GPU does not support %s", WHAT); }
 #define S(name) F(name) F(name##_ptsz)
 #define D(name) F(name) F(name##_ptds)

@@ -20,7 +20,7 @@ import (
 	"github.com/tutti/tutti/internal/remotegpu/server"
 )
 
-// The tests run on the first GPU if there is one, and otherwise on a fake with these twins of testdata/kernels.cu.
+// The tests run on the first GPU if there is one, and otherwise on a fake with these Go versions of testdata/kernels.cu.
 
 //go:generate ../../scripts/ptx testdata/kernels.cu
 var fake = &gputest.Host{

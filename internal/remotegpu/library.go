@@ -39,10 +39,10 @@ func (d *Device) QueueLibrary(on driver.Stream, request []byte) error {
 
 // TryLibrary is QueueLibrary, but waits until the server has made the call, and returns what judge says of its reply.
 // That is not possible while the stream waits for the program or for another client. Then it returns nil after a round
-// trip, and the next wait for the GPU reports the verdict. The receiver runs judge, which must not wait.
+// trip, and the next wait for the GPU reports the outcome. The receiver runs judge, which must not wait.
 func (d *Device) TryLibrary(on driver.Stream, request []byte, judge func(reply []byte) error) error {
 	var r libraryReply
-	var verdict error
+	var outcome error
 	var over atomic.Bool // the call has been made, or the caller has left
 	var last *call
 	err := d.paced(on, func(s *stream) error {
@@ -50,11 +50,11 @@ func (d *Device) TryLibrary(on driver.Stream, request []byte, judge func(reply [
 		s.count(m)
 		r.post(d.c, m)
 		r.call.then = func(err error) {
-			if verdict = err; err == nil {
-				verdict = judge(r.data)
+			if outcome = err; err == nil {
+				outcome = judge(r.data)
 			}
-			if over.Swap(true) && verdict != nil {
-				d.c.refuse(protocol.Errorf(protocol.LaunchFailed, "%v", verdict))
+			if over.Swap(true) && outcome != nil {
+				d.c.refuse(protocol.Errorf(protocol.LaunchFailed, "%v", outcome))
 			}
 		}
 		if last = r.call; s.mayStall() {
@@ -67,7 +67,7 @@ func (d *Device) TryLibrary(on driver.Stream, request []byte, judge func(reply [
 	} else if err := d.c.wait(last); !over.Swap(true) {
 		return err
 	}
-	return verdict
+	return outcome
 }
 
 type libraryReply struct {

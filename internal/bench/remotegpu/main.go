@@ -114,14 +114,14 @@ func compare(host driver.Host, o options, only string, out io.Writer) (err error
 
 // row prints a figure. A target from 1 up is the most that the ratio may be, and any other the least; 0 is none.
 func (s *stage) row(what, unit string, remote, baseline float64, against string, target float64) {
-	ratio, goal, verdict := remote/baseline, "", ""
+	ratio, goal, outcome := remote/baseline, "", ""
 	if target != 0 {
-		goal, verdict = fmt.Sprintf("%.2f", target), "missed"
+		goal, outcome = fmt.Sprintf("%.2f", target), "missed"
 		if target >= 1 && ratio <= target || target < 1 && ratio >= target {
-			verdict = "met"
+			outcome = "met"
 		}
 	}
-	fmt.Fprintf(s.table, "%s\t%.2f %s\t%.2f %[3]s\t%[5]s\t%.3f\t%s\t%s\n", what, remote, unit, baseline, against, ratio, goal, verdict)
+	fmt.Fprintf(s.table, "%s\t%.2f %s\t%.2f %[3]s\t%[5]s\t%.3f\t%s\t%s\n", what, remote, unit, baseline, against, ratio, goal, outcome)
 }
 
 func (s *stage) allReduce() error {
