@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/tutti/tutti"
+	"github.com/tutti/tutti/internal/bridge"
 	"github.com/tutti/tutti/internal/kv/kvtest"
 	"github.com/tutti/tutti/kvstore"
 )
@@ -22,6 +23,7 @@ func replicas(t *testing.T, workers int, timeout time.Duration) *job {
 }
 
 func TestWorkersThatMakeNoCallVoteToo(t *testing.T) {
+	t.Parallel()
 	j := replicas(t, 3, 2*time.Second)
 	j.run(t, func(w *worker) {
 		w.initCounters()
@@ -29,6 +31,36 @@ func TestWorkersThatMakeNoCallVoteToo(t *testing.T) {
 			w.must(syscall.Kill(j.servers.Pids[0], syscall.SIGSTOP))
 			w.countUp(1)
 			w.expectStep(1)
+		}
+		w.barrier()
+	})
+}
+
+// Rank 1 votes for server 0 while rank 0 is slow. Then server 1 wakes up, so the election ends without a winner.
+func TestAVoteEndsWithItsElection(t *testing.T) {
+	t.Parallel()
+	j := replicas(t, 2, 2*time.Second)
+	j.run(t, func(w *worker) {
+		w.initCounters()
+		if w.barrier(); w.rank == 0 {
+			engine := bridge.Engine(w.comm).Engine()
+			engine.Lock()
+			time.Sleep(3500 * time.Millisecond)
+			engine.Unlock()
+			w.must(w.Close())
+		} else {
+			time.Sleep(100 * time.Millisecond)
+			w.must(syscall.Kill(j.servers.Pids[1], syscall.SIGSTOP))
+			time.AfterFunc(2700*time.Millisecond, func() { _ = syscall.Kill(j.servers.Pids[1], syscall.SIGCONT) })
+			w.countUp(1)
+		}
+		if w.barrier(); w.rank == 1 {
+			for !w.replicated() {
+				time.Sleep(time.Millisecond)
+			}
+			w.must(syscall.Kill(j.servers.Pids[0], syscall.SIGSTOP))
+			w.countUp(1)
+			w.expectStep(2)
 		}
 		w.barrier()
 	})

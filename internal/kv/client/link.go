@@ -25,11 +25,11 @@ type link struct {
 	vote      vote
 }
 
-// A vote is for one of a shard's servers to go on without the other. It holds until a later term has been seen.
+// A vote is for one of a shard's servers to go on without the other. It holds until the shard has been seen past the
+// candidate's position. That takes a winner or a new backup, and either ends the election.
 type vote struct {
 	server int
-	origin string
-	term   int
+	at     protocol.Position
 }
 
 // errRestarted ends a request that cannot be sent again, such as part of a checkpoint.
@@ -85,13 +85,10 @@ func (l *link) reconsider(candidate int) {
 func (l *link) voteFor(server int, at protocol.Position) int {
 	l.remote.engine.Lock()
 	defer l.remote.engine.Unlock()
-	if l.vote.origin != at.Origin || l.seen.Term > l.vote.term {
-		l.vote = vote{server, at.Origin, at.Term}
-	}
-	if l.vote.server != server {
+	if v := l.vote; v.server != server && v.at.Origin == at.Origin && !l.seen.After(v.at) {
 		return 0
 	}
-	l.vote.term = max(l.vote.term, at.Term)
+	l.vote = vote{server, at}
 	return at.Term
 }
 

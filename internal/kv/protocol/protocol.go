@@ -134,6 +134,11 @@ type Position struct {
 	Changes uint64
 }
 
+// After reports whether p is of q's origin, and has a term or a change that q lacks.
+func (p Position) After(q Position) bool {
+	return p.Origin == q.Origin && (p.Term > q.Term || p.Changes > q.Changes)
+}
+
 // An Opening is a worker's first request.
 type Opening struct {
 	Settings

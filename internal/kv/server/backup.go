@@ -129,11 +129,11 @@ func (u *unit) replay(m *protocol.Message) error {
 
 // takeOver makes a backup or a candidate the primary, if it may be, for a worker that has lost that. It returns the role.
 func (s *session) takeOver(o protocol.Opening) protocol.Role {
-	switch seen := o.Seen; {
+	switch {
 	case s.partner != nil:
 		s.probeUntil = s.age + time.Second
 		return protocol.Backup
-	case !s.whole && !s.primary || seen.Origin == s.position.Origin && (seen.Changes > s.position.Changes || seen.Term > s.position.Term):
+	case !s.whole && !s.primary || o.Seen.After(s.position):
 		return protocol.Empty
 	case !s.elect(o):
 		return protocol.Candidate
