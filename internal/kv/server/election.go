@@ -1,29 +1,41 @@
 package server
 
-import "github.com/tutti/tutti/internal/kv/protocol"
+import (
+	"slices"
+
+	"github.com/tutti/tutti/internal/kv/protocol"
+)
 
 // An election decides which of a shard's two servers goes on when they have lost touch, and both may be alive.
 //
 // Invariants:
 //   - A candidate serves nobody. A worker votes for one candidate of a term.
 //   - It takes more than half of the voters to win, or half with the lowest among them. The winner begins the next term.
-//   - A primary leaves out only the workers that its backup also knows to be gone, and those that will never vote.
+//   - A primary leaves out only the workers that its backup also knows to be gone, and those that will never vote for
+//     that. It counts the votes only of those that the backup knows to be there.
 type election struct {
-	voters  []int // their ranks, in order
+	voters  []int        // their ranks, in order
+	unsure  map[int]bool // they have come or gone, and the backup may not have heard
 	votes   map[int]bool
 	alerted bool
 }
 
 // stand makes s a candidate.
 func (s *session) stand() {
-	s.election = &election{votes: map[int]bool{}}
+	e := &election{unsure: map[int]bool{}, votes: map[int]bool{}}
 	for rank, m := range s.members {
-		if m.cause == nil || s.primary && m.change > s.acked && m.cause != protocol.Left && m.cause != protocol.ErrExited {
-			s.election.voters = append(s.election.voters, rank)
+		e.unsure[rank] = s.primary && m.change > s.acked
+		if m.cause == nil || e.unsure[rank] && m.cause != protocol.Left && m.cause != protocol.ErrExited {
+			e.voters = append(e.voters, rank)
 		}
 	}
+	s.election = e
 	s.dismiss()
 	s.expect()
+}
+
+func (e *election) leaveOut(rank int) {
+	e.voters = slices.DeleteFunc(e.voters, func(voter int) bool { return voter == rank })
 }
 
 // won reports whether the votes are enough.
@@ -44,7 +56,9 @@ func (s *session) elect(o protocol.Opening) bool {
 		return true
 	}
 	if o.Vote == s.position.Term {
-		e.votes[o.Rank] = true
+		if e.votes[o.Rank] = true; e.unsure[o.Rank] {
+			e.leaveOut(o.Rank)
+		}
 	}
 	if !s.primary && !e.alerted { // a worker that makes no call would not notice a silent primary
 		e.alerted = true
