@@ -36,6 +36,23 @@ func TestWorkersThatMakeNoCallVoteToo(t *testing.T) {
 	})
 }
 
+func TestWorkersThatCloseWhileAServerIsFrozenNeedNotVote(t *testing.T) {
+	t.Parallel()
+	j := replicas(t, 3, 2*time.Second)
+	j.run(t, func(w *worker) {
+		w.initCounters()
+		w.once(func() { w.must(syscall.Kill(j.servers.Pids[0], syscall.SIGSTOP)) })
+		if w.rank < 2 {
+			w.must(w.Close())
+		}
+		if w.barrier(); w.rank == 2 {
+			w.countUp(1)
+			w.expectStep(1)
+		}
+		w.barrier()
+	})
+}
+
 // Rank 1 votes for server 0 while rank 0 is slow. Then server 1 wakes up, so the election ends without a winner.
 func TestAVoteEndsWithItsElection(t *testing.T) {
 	t.Parallel()

@@ -89,6 +89,7 @@ func (l *link) voteFor(server int, at protocol.Position) int {
 		return 0
 	}
 	l.vote = vote{server, at}
+	l.remote.voted.Store(true)
 	return at.Term
 }
 
@@ -106,15 +107,17 @@ func (l *link) run(ctx context.Context, c *channel) {
 		}
 	}
 	if c != nil {
-		c.close(closeReason(ctx))
+		c.close(r.closeReason(ctx))
 	}
 	l.end(context.Cause(ctx))
 }
 
 // closeReason returns what a server is told when ctx has ended.
-func closeReason(ctx context.Context) error {
+func (r *remote) closeReason(ctx context.Context) error {
 	if cause := context.Cause(ctx); cause != errClosed {
 		return cause
+	} else if r.voted.Load() {
+		return protocol.VoterLeft
 	}
 	return protocol.Left
 }

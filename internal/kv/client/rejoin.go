@@ -42,7 +42,7 @@ func (l *link) rejoin(ctx context.Context, lost *channel) (*channel, error) {
 		case err != nil:
 			return nil, err
 		}
-		stop := context.AfterFunc(ctx, func() { c.close(closeReason(ctx)) })
+		stop := context.AfterFunc(ctx, func() { c.close(r.closeReason(ctx)) })
 		err = l.resume(c, at)
 		if stop(); err == nil {
 			l.attach(c, at)

@@ -28,6 +28,7 @@ type remote struct {
 	beginning beginning
 	unclaim   func()
 	opened    atomic.Bool
+	voted     atomic.Bool
 	restarts  atomic.Int64 // how many channels the links have lost
 
 	links   []*link

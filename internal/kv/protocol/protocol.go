@@ -111,8 +111,9 @@ const (
 
 // What a worker closes a Conn with, unless it has failed.
 const (
-	Left     CloseError = "has closed the store"
-	Rerouted CloseError = "is looking for another server"
+	Left      CloseError = "has closed the store"
+	VoterLeft CloseError = "has closed the store, after a failover" // some candidate may still count its vote
+	Rerouted  CloseError = "is looking for another server"
 )
 
 // Settings are what all workers of a store have in common.

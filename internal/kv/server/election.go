@@ -25,13 +25,25 @@ func (s *session) stand() {
 	e := &election{unsure: map[int]bool{}, votes: map[int]bool{}}
 	for rank, m := range s.members {
 		e.unsure[rank] = s.primary && m.change > s.acked
-		if m.cause == nil || e.unsure[rank] && m.cause != protocol.Left && m.cause != protocol.ErrExited {
+		if !m.abstains && (m.cause == nil || e.unsure[rank] && !left(m.cause) && m.cause != protocol.ErrExited) {
 			e.voters = append(e.voters, rank)
 		}
 	}
 	s.election = e
 	s.dismiss()
 	s.expect()
+}
+
+// abstain tells all of a store's shards here that a worker has left it and cast no vote. A silent primary would not.
+func (s *session) abstain(rank int) {
+	for _, other := range s.server.sessions {
+		if other.Settings != s.Settings {
+			continue
+		}
+		if other.members[rank].abstains = true; other.election != nil {
+			other.election.leaveOut(rank)
+		}
+	}
 }
 
 func (e *election) leaveOut(rank int) {

@@ -46,14 +46,17 @@ type session struct {
 
 // A member is a rank of the workers. With neither worker nor cause, it is expected.
 type member struct {
-	worker  *peer
-	cause   error  // of its being gone
-	change  uint64 // the one that has set that
-	met     bool
-	periods int // the session's, when it last asked for a periodic checkpoint
+	worker   *peer
+	cause    error  // of its being gone
+	change   uint64 // the one that has set that
+	abstains bool   // in all elections
+	met      bool
+	periods  int // the session's, when it last asked for a periodic checkpoint
 }
 
 func (m member) expected() bool { return m.worker == nil && m.cause == nil }
+
+func left(cause error) bool { return cause == protocol.Left || cause == protocol.VoterLeft }
 
 func (s *server) newSession(o protocol.Opening) (*session, error) {
 	if o.Workers < 1 || o.Workers > job.MaxSize || o.Shard < 0 || o.Shard >= o.Servers || o.Servers > shard.MaxServers {
@@ -266,8 +269,10 @@ func (s *session) depart(w *peer, cause error) {
 		s.changed.Broadcast()
 		return
 	}
-	s.setCause(w.rank, cause)
-	if !s.Sync && cause != protocol.Left && s.gone < s.Workers {
+	if s.setCause(w.rank, cause); cause == protocol.Left {
+		s.abstain(w.rank)
+	}
+	if !s.Sync && !left(cause) && s.gone < s.Workers {
 		s.server.Job.Log.Warn(fmt.Sprintf("tutti: worker %d %v; the others go on", w.rank, cause))
 	}
 	if s.retryWaiting(); s.users == 0 && !(s.underway && slices.ContainsFunc(s.members, member.expected)) {
