@@ -77,6 +77,7 @@ const turnBytes = 256 << 10
 const (
 	controlProbe  = 'p'
 	controlAnswer = 'a'
+	controlBroken = 'b' // the link is, and nobody has chosen to close it
 	controlClose  = 'c' // and then the cause, to the end
 )
 
@@ -107,9 +108,12 @@ func (c *Conn) Start(e *progress.Engine, h Handler, running *sync.WaitGroup) {
 		c.Close(cause)
 		c.source.Unwatch()
 		c.queue, c.missing, c.in = nil, [2][]byte{}, Message{}
+		text := append([]byte{controlClose}, c.err.Error()...)
+		if c.err == c.broken {
+			text = []byte{controlBroken}
+		}
 		e.Unlock()
 
-		text := append([]byte{controlClose}, c.err.Error()...)
 		_ = c.control.SetWriteDeadline(time.Now().Add(time.Second))
 		_, _ = c.control.Write(text[:min(len(text), 4<<10)]) // it may be gone
 		c.control.Close()
@@ -136,6 +140,8 @@ func (c *Conn) listen() error {
 			c.engine.Lock()
 			c.silence = 0
 			c.engine.Unlock()
+		case controlBroken:
+			return nil
 		default:
 			text, _ := io.ReadAll(io.LimitReader(c.control, 4<<10))
 			return CloseError(text)
