@@ -41,7 +41,11 @@ func TestWorkersThatCloseWhileAServerIsFrozenNeedNotVote(t *testing.T) {
 	j := replicas(t, 3, 2*time.Second)
 	j.run(t, func(w *worker) {
 		w.initCounters()
-		w.once(func() { w.must(syscall.Kill(j.servers.Pids[0], syscall.SIGSTOP)) })
+		w.once(func() {
+			w.must(syscall.Kill(j.servers.Pids[0], syscall.SIGSTOP))
+			_, err := syscall.Wait4(j.servers.Pids[0], nil, syscall.WUNTRACED, nil) // for all its threads
+			w.must(err)
+		})
 		if w.rank < 2 {
 			w.must(w.Close())
 		}
