@@ -31,8 +31,9 @@
 // An unknown key, a wrong buffer, a full table and a checkpoint that cannot be written are errors that change
 // nothing, and leave the store usable. Any other error fails it, and so does a context that ends during a
 // call. In a synchronous store, a worker that dies or fails gives all others a [*tutti.PeerError]; in the
-// other modes they go on. A server that dies costs nothing if its shard has a replica. Otherwise it is waited for,
-// up to TUTTI_TIMEOUT for each replica, since it may be restarted from a checkpoint; see [Store.Lost].
+// other modes they go on. A connection to a server that is reset is made again. A server that dies costs nothing if its
+// shard has a replica. Otherwise it is waited for, up to TUTTI_TIMEOUT for each replica, since it may be restarted from a
+// checkpoint; see [Store.Lost].
 package kvstore
 
 import (

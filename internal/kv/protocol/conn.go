@@ -84,8 +84,8 @@ const (
 // ErrExited is the cause of a Conn whose other end is known to have exited.
 var ErrExited = errors.New("exited")
 
-// errBroken is that of one that was reset or has timed out, as can happen while both ends live.
-var errBroken = errors.New("exited, or lost its connection")
+// ErrBroken is in that of one that was reset or has timed out, as can happen while both ends live.
+var ErrBroken = errors.New("exited, or lost its connection")
 
 // A CloseError is the cause that the other end has given to Close.
 type CloseError string
@@ -103,7 +103,7 @@ func (c *Conn) Start(e *progress.Engine, h Handler, running *sync.WaitGroup) {
 		cause := c.listen()
 		e.Lock()
 		if cause == nil {
-			cause = cmp.Or(c.broken, errBroken)
+			cause = cmp.Or(c.broken, ErrBroken)
 		}
 		c.Close(cause)
 		c.source.Unwatch()
@@ -177,8 +177,8 @@ func (c *Conn) Fail(err error) {
 	if !c.Open() {
 		return
 	}
-	if c.broken = errBroken; err != io.EOF {
-		c.broken = fmt.Errorf("lost its link: %w", err)
+	if c.broken = ErrBroken; err != io.EOF {
+		c.broken = fmt.Errorf("%w: %w", ErrBroken, err)
 	}
 	_ = c.control.SetReadDeadline(time.Now().Add(time.Second))
 }

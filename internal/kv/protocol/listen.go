@@ -7,10 +7,12 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"runtime"
 	"sync"
+	"time"
 
 	"github.com/tutti/tutti/internal/job"
 	"github.com/tutti/tutti/internal/job/handshake"
@@ -96,8 +98,13 @@ func (l *listener) admit(v *handshake.Incoming) {
 		defer context.AfterFunc(l.ctx, func() { conn.Close() })()
 		l.present.Store(conn, nil)
 		defer l.present.Delete(conn)
-		_, _ = conn.Read(make([]byte, 1))
-		conn.Close()
+		_, err := conn.Read(make([]byte, 1))
+		if conn.Close(); err != io.EOF { // the worker may be alive, and on its way back
+			select {
+			case <-time.After(h.Timeout):
+			case <-l.ctx.Done():
+			}
+		}
 	case forLink:
 		if stripes, found := l.forming.Load(h.Name); found {
 			select {

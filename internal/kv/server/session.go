@@ -264,7 +264,7 @@ func (s *session) remove(w *peer) {
 }
 
 func (s *session) depart(w *peer, cause error) {
-	if s.remove(w); cause == protocol.Rerouted {
+	if s.remove(w); cause == protocol.Rerouted || errors.Is(cause, protocol.ErrBroken) && s.Patience > 0 {
 		s.expect()
 		s.changed.Broadcast()
 		return
