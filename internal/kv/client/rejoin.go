@@ -19,10 +19,14 @@ var errOutvoted = errors.New("too few workers have reached the shard's remaining
 // attaches a channel to it.
 func (l *link) rejoin(ctx context.Context, lost *channel) (*channel, error) {
 	r := l.remote
+	what := fmt.Sprintf("%v %v", lost, lost.cause)
+	if lost.cause == protocol.Rerouted {
+		what = fmt.Sprintf("%v has stopped serving shard %d", lost, l.shard)
+	}
 	if !r.opened.Load() {
-		return nil, fmt.Errorf("%v %v", lost, lost.cause)
+		return nil, errors.New(what)
 	} else if lost.cause != protocol.Rerouted {
-		r.log.Info(fmt.Sprintf("tutti: %v %v; looking for its shard", lost, lost.cause))
+		r.log.Info("tutti: " + what + "; looking for its shard")
 	}
 	looking, limit := ctx, time.Duration(len(l.servers))*r.route.Timeout // a backup waits as long for a silent primary
 	if limit > 0 {
@@ -34,11 +38,11 @@ func (l *link) rejoin(ctx context.Context, lost *channel) (*channel, error) {
 		c, at, err := l.search(ctx, looking)
 		switch {
 		case errors.Is(err, protocol.ErrRefused):
-			return nil, fmt.Errorf("%v %v, and what has taken its place %w", lost, lost.cause, err)
+			return nil, fmt.Errorf("%s, and what has taken its place %w", what, err)
 		case err == errOutvoted:
-			return nil, fmt.Errorf("%v %v, and in %v %w", lost, lost.cause, limit, err)
+			return nil, fmt.Errorf("%s, and in %v %w", what, limit, err)
 		case err != nil && err == looking.Err():
-			return nil, fmt.Errorf("%v %v, and has not come back in %v; with --restarts, tutti run restarts those that exit", lost, lost.cause, limit)
+			return nil, fmt.Errorf("%s, and has not come back in %v; with --restarts, tutti run restarts those that exit", what, limit)
 		case err != nil:
 			return nil, err
 		}
