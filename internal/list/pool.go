@@ -23,6 +23,9 @@ func (p *Pool[T]) Trim() {
 	const kept, share = 4096, 64
 	if extra := len(p.free) - kept; extra > 0 {
 		p.free = p.free[:len(p.free)-1-extra/share]
-		clear(p.free[len(p.free):cap(p.free)])
+	}
+	// Get leaves its pointer behind, so those lie next too.
+	for rest := p.free[len(p.free):cap(p.free)]; len(rest) > 0 && rest[0] != nil; rest = rest[1:] {
+		rest[0] = nil
 	}
 }

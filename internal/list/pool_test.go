@@ -1,6 +1,10 @@
 package list
 
-import "testing"
+import (
+	"runtime"
+	"testing"
+	"weak"
+)
 
 func TestPoolKeepsABurstAndThenLetsItGo(t *testing.T) {
 	var p Pool[int]
@@ -28,4 +32,16 @@ func TestPoolKeepsABurstAndThenLetsItGo(t *testing.T) {
 	if held != 4096 {
 		t.Errorf("a minute later the pool holds %d objects", held)
 	}
+}
+
+// The transfers of a call that fails are never put back, and point to its buffers.
+func TestPoolLetsGoOfWhatIsNotPutBack(t *testing.T) {
+	var p Pool[[64]byte]
+	p.Put(new([64]byte))
+	taken := weak.Make(p.Get())
+	p.Trim()
+	if runtime.GC(); taken.Value() != nil {
+		t.Error("the pool still holds an object that was taken from it")
+	}
+	runtime.KeepAlive(&p)
 }
