@@ -297,6 +297,23 @@ def test_a_newcomer_enters_the_loop_and_the_phase_that_the_job_is_in(start):
         torch.testing.assert_close(member[3], newcomer[3], rtol=0, atol=0)
 
 
+def test_a_job_resumes_at_the_step_of_rank_0(start):
+    def program(number, log):
+        run = tutti.Elastic(nn.Linear(1, 1), start=5 if number == 0 else 0)
+        for epoch in range(run.step // 2, 4):
+            for step in run.steps(2 * (epoch + 1)):
+                if (number, step) == (0, 6):
+                    die()
+                run.model(torch.ones(1)).backward()
+                log(step, epoch)
+
+    job = start(2, program, TUTTI_ELASTIC="2")
+    job.wait(1)
+    job.add()
+    assert job.wait()[1:] == [0, 0]
+    assert job.records() == {5: {0: 2, 1: 2}, 6: {1: 3}, 7: {1: 3, 2: 3}}
+
+
 def await_newcomers(pids):
     def status(pid):
         return subprocess.run(["tutti", "status", str(pid.value)], capture_output=True, text=True).stdout
@@ -507,6 +524,9 @@ def test_what_is_not_covered_is_refused(start):
                 tutti.Elastic(*arguments)
         with pytest.raises(tutti.RefusedError, match="pass the ElasticLoader"):
             next(tutti.ElasticLoader(range(3), 1))
+        for option in "shuffle", "drop_last", "sampler":
+            with pytest.raises(tutti.RefusedError, match=f"remove {option}"):
+                tutti.ElasticLoader(range(3), 1, **{option: True})
         run = tutti.Elastic(nn.Embedding(2, 2, sparse=True))
         with pytest.raises(tutti.RefusedError, match="remove init_process_group"):
             tutti.Elastic(nn.Linear(1, 1))

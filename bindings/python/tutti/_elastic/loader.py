@@ -73,7 +73,7 @@ def _start_worker(then: Callable[[int], None] | None, number: int) -> None:
 
 
 class ElasticLoader:
-    """An endless DataLoader that uses each sample once in an epoch, whoever dies or joins.
+    """An endless, shuffled DataLoader that uses each sample once in an epoch, whoever dies or joins.
 
     Pass it to ``Elastic``, and have all ranks call ``next(loader)`` equally often. Each gets ``batch_size`` samples of
     its own. Those of a rank that is lost before its gradients count are dealt again. Other options are DataLoader's.
@@ -82,6 +82,8 @@ class ElasticLoader:
     def __init__(self, dataset: Any, batch_size: int, *, seed: int = 0, **options: Any) -> None:
         if batch_size < 1 or len(dataset) < 1:
             raise RefusedError(f"tutti: there are no batches of {batch_size} in a dataset of {len(dataset)} samples")
+        if own := sorted(options.keys() & {"shuffle", "drop_last", "sampler", "batch_sampler"}):
+            raise RefusedError(f"tutti: an ElasticLoader always shuffles, and deals whole batches; remove {own[0]}")
         self._member: Member | None = None
         self._queue = _Queue(len(dataset), seed)
         self._dealt: list[tuple[tuple[int, ...], list[int]]] = []  # since the last gradients: to whom, and what

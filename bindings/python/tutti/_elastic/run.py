@@ -53,8 +53,8 @@ class _Snapshot(NamedTuple):
 class _State:
     """What a newcomer gets. It waits in ``received`` until ``restore``."""
 
-    def __init__(self, module: nn.Module, objects: list[Any]) -> None:
-        self.step = self.stop = 0
+    def __init__(self, module: nn.Module, objects: list[Any], step: int) -> None:
+        self.step, self.stop = step, 0
         self.reducer: Reducer | None = None
         self.received: _Snapshot | None = None
         self._module, self._objects = module, [module, *objects]
@@ -129,12 +129,14 @@ class Elastic:
     It joins the job, and takes the places of ``init_process_group`` and DDP. After the module come any objects that
     have a ``state_dict``. All ranks begin with those of rank 0. A newcomer has the running job's from its first step
     on. Each rank holds the whole model: sharded ones are not covered.
+
+    To resume from a checkpoint, load the states first, and give the ``step`` that was saved with them as ``start``.
     """
 
-    def __init__(self, module: nn.Module, *objects: Any) -> None:
+    def __init__(self, module: nn.Module, *objects: Any, start: int = 0) -> None:
         _check(module, objects)
         self._loaders = [each for each in objects if isinstance(each, ElasticLoader)]
-        self._state = _State(module, list(objects))
+        self._state = _State(module, list(objects), start)
         self._member = Member(self._state)
         if not self._member.newcomer:
             self._state.restore()
@@ -164,8 +166,8 @@ class Elastic:
         """How many steps the job has begun. Outside a loop, that is the number of the next."""
         return self._state.step
 
-    def steps(self, stop: int, start: int = 0) -> Iterator[int]:
-        """Yields the numbers of the job's steps, from where it stands or start, up to stop.
+    def steps(self, stop: int) -> Iterator[int]:
+        """Yields the numbers of the job's steps, from where it stands up to stop.
 
         Newcomers enter between two steps. There too, a rank that has had SIGTERM leaves, by ``SystemExit(143)``.
         """
@@ -177,7 +179,7 @@ class Elastic:
         elif member.training and stop <= state.step:
             raise RefusedError(f"tutti: steps are counted through all loops, and {state.step} are done; {stop} is past")
         else:
-            state.step, state.stop = max(state.step, start), stop
+            state.stop = stop
         with self._leaving_on_sigterm(), register_optimizer_step_pre_hook(state.check_holds):
             while state.step < stop:
                 if self._reducer.in_pass:
