@@ -9,6 +9,7 @@ import re
 import signal
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,8 @@ import pytest
 import torch
 from ranks import PATIENCE, ranks
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -381,6 +384,38 @@ def test_loops_over_the_parameters_and_eval_mode_train_as_in_pytorch(rank, views
         ours.load_state_dict(ours.state_dict())
 
 
+@pytest.mark.parametrize("wrap", [DistributedDataParallel, fully_shard])
+@ranks(2)
+def test_a_wrapper_and_its_checkpoint_leave_a_bag_alone(rank, wrap):
+    with Store(optimizer=Optimizer("sgd", 0.1)) as store:
+        ours, plain = shared_table(store)
+        batches = torch.randint(20, (4, 8, 3))
+        for towers, model in (plain, plain), (ours, wrap(ours)):
+            optimizer, bag = torch.optim.SGD(model.parameters(), lr=0.1), towers.second
+            for step, batch in enumerate(batches):
+                towers.second = towers.first if step % 2 else bag  # so every other pass skips a bag
+                model(batch if model is plain else batch[rank::2]).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        weights, state = get_state_dict(model, optimizer)
+        assert list(weights) == ["layer.weight", "layer.bias"]
+        set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
+        if wrap is fully_shard:
+            model.unshard()
+        assert_trained_alike(store, ours, plain)
+
+
+@ranks(1, backend=None)
+def test_a_compiled_model_does_not_trace_the_store(rank):
+    with Store(optimizer=Optimizer("sgd", 1)) as store, warnings.catch_warnings(record=True) as said:
+        bag = kvstore.EmbeddingBag(store, "words", 1, normal=0)
+        model = torch.compile(nn.Sequential(bag, nn.Flatten()), backend="aot_eager")
+        for step in range(3):
+            (output := model(torch.tensor([[7]]))).sum().backward()
+            assert output.item() == -step
+        assert not [warning for warning in said if "Dynamo" in str(warning.message)]
+
+
 @ranks(1, backend=None)
 def test_what_would_pass_a_table_by_is_refused(rank):
     ids = torch.tensor([[1, 2]])
@@ -393,7 +428,7 @@ def test_what_would_pass_a_table_by_is_refused(rank):
         assert store.step("words") == 0
 
         replaced = copy.deepcopy(model.bag)
-        with pytest.raises(tutti.RefusedError, match="ignored_params"):
+        with pytest.raises(tutti.RefusedError, match="has been replaced"):
             torch.func.functional_call(replaced, {name: p + 0 for name, p in replaced.named_parameters()}, ids)
 
         clipped = Model(kvstore.EmbeddingBag(store, "clipped", 4, optimizer=Optimizer("sgd", 1, clip=1)))

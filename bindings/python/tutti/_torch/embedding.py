@@ -5,7 +5,7 @@ import gc
 import itertools
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import torch
@@ -252,10 +252,11 @@ def _push(store: Store, factors: dict[str, float]) -> None:
 class EmbeddingBag(nn.Module):
     """Like torch.nn.EmbeddingBag, for any 64-bit ids, with its rows in a table that the store's optimizer trains.
 
-    It can sit inside or beside a DDP model. Its one parameter is empty, and is there to freeze the table or drop its
-    gradient; optimizers and state_dicts leave it out. Forward pulls the rows. All uses of a table in a backward pass
-    are one gradient, and the table takes a step when the pass ends. To accumulate gradients, to train in eval mode, or
-    with a GradScaler, make an EmbeddingOptimizer; without one, backward refuses these.
+    It can sit inside or beside a DDP or FSDP2 model. Its one parameter is empty, and is there to freeze the table or
+    drop its gradient; optimizers and state_dicts leave it out, and deep copies share the table. Forward pulls the rows.
+    All uses of a table in a backward pass are one gradient, and the table takes a step when the pass ends. To
+    accumulate gradients, to train in eval mode, or with a GradScaler, make an EmbeddingOptimizer; without one,
+    backward refuses these.
 
     As under DDP, the workers' gradients are averaged, and in a synchronous store all must run backward through the
     same tables. In eval mode, forward makes no rows.
@@ -285,10 +286,16 @@ class EmbeddingBag(nn.Module):
         self._stand_in = _StandIn(torch.empty(0))
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        places, rows = self._look_up(input)
+        return nn.functional.embedding_bag(places, rows, offsets, mode=self.mode, per_sample_weights=per_sample_weights)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _look_up(self, input: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns each id's place among the distinct ones, and their rows."""
         if not isinstance(self._stand_in, _StandIn):
             raise RefusedError(
                 f"tutti: {self.key!r}: the bag's parameter has been replaced, and no longer stands for the table; "
-                "under FSDP, name it in ignored_params"
+                "leave it out of whatever replaces parameters"
             )
         if torch._C._current_graph_task_id() >= 0:  # activation checkpointing, which may nest a pass in this one
             _begin_pass(self.store)
@@ -299,9 +306,15 @@ class EmbeddingBag(nn.Module):
         rows = fetch(self.key, ids, rows).to(input.device)
         if learning:
             self._stand_in.table = _tables[self.store].gradients[self.key]
-            rows = rows + self._stand_in.sum().to(rows.device)  # DDP and autograd know only the stand-in
+            rows = rows + self._stand_in.sum().to(rows.device)  # autograd knows only the stand-in
             rows.register_hook(functools.partial(_collect, self, self.training, ids.long()))
-        return nn.functional.embedding_bag(places, rows, offsets, mode=self.mode, per_sample_weights=per_sample_weights)
+        return places, rows
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        """Gives none without recurse, which is how DDP, FSDP2 and their checkpoints ask what to reduce or shard."""
+        return super().named_parameters(prefix, recurse, remove_duplicate) if recurse else iter(())
 
     def requires_grad_(self, requires_grad: bool = True) -> "EmbeddingBag":
         """Freezes the table for this module, or thaws it."""
