@@ -1,5 +1,8 @@
 """PyTorch's ways to train in parallel give what they give with Gloo."""
 
+import pickle
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,6 +10,7 @@ import torch.distributed.checkpoint as checkpoint
 from ranks import ranks
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -145,3 +149,24 @@ def test_like_gloo(rank, way, device, tmp_path):
     want = way(DeviceMesh.from_group(dist.new_group(backend="gloo"), "cpu"), "cpu", folder=tmp_path / "gloo")
     tolerance = 1e-6 if device == "cpu" else 1e-3
     torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance)
+
+
+@ranks(2)
+def test_power_sgd_keeps_its_buckets_apart(rank):
+    def one_at_a_time(state, bucket):
+        (future := powerSGD_hook(state, bucket)).wait()
+        return future
+
+    def trained(hook):
+        def backward(batch):
+            time.sleep(0.05 * rank)  # so that rank 0 comes to all buckets before the first is reduced
+            mse_loss(model(batch), batch).backward()
+
+        torch.manual_seed(0)
+        layers = nn.Sequential(*(nn.Linear(7, 7, bias=False) for _ in range(4)))
+        model = DistributedDataParallel(layers, bucket_cap_mb=1e-4)
+        model.register_comm_hook(PowerSGDState(None, start_powerSGD_iter=2), hook)
+        assert hook is one_at_a_time or pickle.dumps(model)
+        return train(model, "cpu", rank, backward)
+
+    torch.testing.assert_close(trained(powerSGD_hook), trained(one_at_a_time), rtol=0, atol=0)

@@ -12,6 +12,7 @@ from .._communicator import Communicator, close_at_exit, join_id, subset
 from .._library import check
 from .coalescing import drop_failed_batches
 from .futures import make_waits_interruptible
+from .hooks import keep_hooks_in_order
 from .library import library
 from .rendezvous import agree_on_id
 
@@ -42,6 +43,7 @@ def create(options: Any) -> Any:
     _choose_defaults()
     drop_failed_batches(communicator_of)
     make_waits_interruptible()
+    keep_hooks_in_order()
 
     # Without Python's interface, C++ can hand an object to Python only inside one that both can look up.
     carrier, name = dist.ProcessGroup(options.store, rank, size), dist.distributed_c10d.GroupName(f"tutti:{handle}")
