@@ -18,6 +18,7 @@ import torch.distributed as dist
 from ranks import PATIENCE
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, DistributedSampler
 
 import tutti
 
@@ -510,6 +511,26 @@ def test_an_optimizer_that_a_newcomer_would_lack_is_refused(start):
                 left_out.step()
 
     assert start(1, program).wait() == [0]
+
+
+def test_a_sampler_serves_only_until_the_next_step(start):
+    def program(number, log):
+        run = tutti.Elastic(nn.Linear(1, 1))
+        training = iter(DataLoader(range(6), sampler=DistributedSampler(range(6))))
+        for step in run.steps(3):
+            if (number, step) == (0, 1):
+                die()
+            run.model(torch.ones(1)).backward()
+            evaluation = DistributedSampler(range(6), shuffle=False)
+            log(step, list(evaluation))
+            if step == 0:
+                kept = evaluation
+        for samples in training, iter(kept):
+            with pytest.raises(tutti.RefusedError, match="make a new sampler for each evaluation"):
+                next(samples)
+
+    job = start(3, program)
+    assert job.wait()[1:] == [0, 0] and job.records()[2] == {1: [0, 2, 4], 2: [1, 3, 5]}
 
 
 def test_what_is_not_covered_is_refused(start):

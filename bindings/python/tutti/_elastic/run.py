@@ -18,6 +18,7 @@ from .group import make_default
 from .loader import ElasticLoader
 from .member import Copy, Member
 from .reducer import Reducer
+from .sampler import refuse_kept_samplers
 from .state import receive, send
 
 
@@ -142,6 +143,7 @@ class Elastic:
             self._state.restore()
         self._reducer = self._state.reducer = Reducer(module, self._member, self._settle)
         make_default(self._member)
+        refuse_kept_samplers(lambda: self.step)
         for loader in self._loaders:
             loader._member = self._member
         self.model = _Model(module, self._reducer)
