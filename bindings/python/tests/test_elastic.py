@@ -549,6 +549,8 @@ def test_what_is_not_covered_is_refused(start):
             with pytest.raises(tutti.RefusedError, match=f"remove {option}"):
                 tutti.ElasticLoader(range(3), 1, **{option: True})
         run = tutti.Elastic(nn.Embedding(2, 2, sparse=True))
+        with pytest.raises(tutti.RefusedError, match="copy or save the module itself"):
+            torch.optim.swa_utils.AveragedModel(run.model)
         with pytest.raises(tutti.RefusedError, match="remove init_process_group"):
             tutti.Elastic(nn.Linear(1, 1))
         with pytest.raises(tutti.RefusedError, match="sparse"):

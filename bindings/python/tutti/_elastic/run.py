@@ -5,7 +5,7 @@ import signal
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -31,6 +31,12 @@ class _Model(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
+
+    def __getstate__(self) -> NoReturn:
+        raise RefusedError(
+            "tutti: copy or save the module itself, not run.model; "
+            "make a copy that changes, such as an average, first, and pass it to Elastic too"
+        )
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
