@@ -321,6 +321,13 @@ tutti_comm tutti_torch_find(const char* name) {
   return found;
 }
 
+// Reports whether the callbacks of this thread's latest bucket have run. It waits briefly, so that signals are handled.
+int tutti_torch_await_bucket() {
+  constexpr std::chrono::milliseconds kBriefly{100};
+  const auto worker = tutti::bucketWorker().lock();
+  return !worker || worker->isIdle(kBriefly) ? 1 : 0;
+}
+
 // Closes all groups, newest first. With a reason it fails them first, and is silent.
 void tutti_torch_close_all(const char* reason) {
   const auto backends = tutti::Backend::all();

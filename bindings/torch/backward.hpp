@@ -1,4 +1,4 @@
-// Lets signals and tutti's own exceptions reach DDP's backward pass.
+// Lets signals and tutti's own exceptions reach DDP's backward pass, and keeps its buckets in order.
 #pragma once
 
 #include <torch/csrc/autograd/engine.h>
@@ -6,9 +6,11 @@
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
 #include <algorithm>
+#include <memory>
 #include <typeinfo>
 
 #include "work.hpp"
+#include "worker.hpp"
 
 namespace tutti {
 
@@ -30,6 +32,12 @@ inline void awaitBeforeDdp(const WorkPtr& work) {
   if (isInDdpHook()) {
     torch::autograd::Engine::get_default_engine().queue_callback([work] { work->wait(); });
   }
+}
+
+// The worker that runs the callbacks of this thread's latest bucket.
+inline std::weak_ptr<Worker>& bucketWorker() {
+  thread_local std::weak_ptr<Worker> worker;
+  return worker;
 }
 
 }  // namespace tutti

@@ -64,7 +64,7 @@ class HostWork final : public Work {
   friend class Host;
 
   void conclude(Outcome outcome);
-  [[nodiscard]] int64_t verdict() const {
+  [[nodiscard]] int64_t resultCode() const {
     using enum c10d::WorkResult;
     const auto failure = outcome_.status == TUTTI_TIMED_OUT ? TIMEOUT : COMM_ERROR;
     return static_cast<int64_t>(outcome_.status == TUTTI_OK ? SUCCESS : failure);
@@ -79,7 +79,7 @@ class HostWork final : public Work {
   std::mutex concluding_;
   std::atomic<bool> done_ = false;
   Outcome outcome_;  // set before done_
-  c10::intrusive_ptr<Future> verdict_;
+  c10::intrusive_ptr<Future> resultFuture_;
 };
 
 // Keeps a call's tensors alive for as long as it may run, whatever the program does with its handle. Results that are
@@ -217,10 +217,10 @@ inline void HostWork::conclude(Outcome outcome) {
   end(outcome);
   outcome_ = std::move(outcome);
   done_ = true;
-  const auto asked = verdict_;
+  const auto asked = resultFuture_;
   lock.unlock();
   if (asked) {
-    asked->markCompleted(verdict());
+    asked->markCompleted(resultCode());
   }
   if (host_) {
     host_->forget(*this);
@@ -237,6 +237,9 @@ inline c10::intrusive_ptr<Future> HostWork::getFuture() {
     fulfil();  // a callback of an earlier future has made this call, and may wait for it
   } else {
     worker->submit(std::move(fulfil));
+    if (isInDdpHook()) {
+      bucketWorker() = worker;
+    }
   }
   return future;
 }
@@ -244,15 +247,15 @@ inline c10::intrusive_ptr<Future> HostWork::getFuture() {
 // It is completed by whoever finds the call finished, which is a worker at the latest.
 inline c10::intrusive_ptr<Future> HostWork::getFutureResult() {
   const std::scoped_lock lock(concluding_);
-  if (!verdict_) {
-    verdict_ = c10::make_intrusive<Future>(c10::IntType::get());
+  if (!resultFuture_) {
+    resultFuture_ = c10::make_intrusive<Future>(c10::IntType::get());
     if (done_) {
-      verdict_->markCompleted(verdict());
+      resultFuture_->markCompleted(resultCode());
     } else {
       host_->workerFor(*this)->submit([self = share(this)] { self->await(kForever); });
     }
   }
-  return verdict_;
+  return resultFuture_;
 }
 
 }  // namespace tutti

@@ -1,6 +1,7 @@
 // A thread that waits so that the program need not.
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -44,9 +45,9 @@ class Worker {
     return queue_->thread == std::this_thread::get_id();
   }
 
-  [[nodiscard]] bool isIdle() const {
-    const std::scoped_lock lock(queue_->mutex);
-    return queue_->unfinished == 0;
+  [[nodiscard]] bool isIdle(std::chrono::milliseconds within = {}) const {
+    std::unique_lock lock(queue_->mutex);
+    return queue_->changed.wait_for(lock, within, [&] { return queue_->unfinished == 0; });
   }
 
   // Returns when all that was submitted has run, and has let go of what it held.

@@ -275,7 +275,7 @@ func (e *replacer) start(s *slot) {
 	if e.formed {
 		env = append(env, "TUTTI_JOIN="+e.contacts(s.host))
 	} else if !e.joins() {
-		e.console.say("%s; starting it again, as the others wait for it in Join", s.loss.what)
+		e.console.say("%s; starting it again, as no elastic job has formed yet", s.loss.what)
 	}
 	s.host.conn.Send(agent.Spawn{Rank: agent.Rank{Rank: s.number, Restart: s.restarts, Env: env}, Local: s.local})
 }

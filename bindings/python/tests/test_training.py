@@ -151,10 +151,19 @@ def test_like_gloo(rank, way, device, tmp_path):
     torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance)
 
 
+def reduce_twice(state, bucket):
+    def again(future):
+        dist.all_reduce(future.value()[0].div_(4))
+        return future.value()[0]
+
+    return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(again)
+
+
+@pytest.mark.parametrize("chained", [powerSGD_hook, reduce_twice])
 @ranks(2)
-def test_power_sgd_keeps_its_buckets_apart(rank):
+def test_a_hook_that_calls_from_callbacks_keeps_its_buckets_apart(rank, chained):
     def one_at_a_time(state, bucket):
-        (future := powerSGD_hook(state, bucket)).wait()
+        (future := chained(state, bucket)).wait()
         return future
 
     def trained(hook):
@@ -169,4 +178,24 @@ def test_power_sgd_keeps_its_buckets_apart(rank):
         assert hook is one_at_a_time or pickle.dumps(model)
         return train(model, "cpu", rank, backward)
 
-    torch.testing.assert_close(trained(powerSGD_hook), trained(one_at_a_time), rtol=0, atol=0)
+    torch.testing.assert_close(trained(chained), trained(one_at_a_time), rtol=0, atol=0)
+
+
+@ranks(2)
+def test_a_hook_may_hold_a_bucket_back_until_the_last(rank):
+    def hold_back(held, bucket):
+        held.append((dist.all_reduce(bucket.buffer(), async_op=True).get_future(), future := torch.futures.Future()))
+        while bucket.is_last() and held:
+            reduced, promised = held.pop()
+            promised.set_result(reduced.wait()[0])
+        return future
+
+    layers = nn.Sequential(*(nn.Linear(1, 1, bias=False) for _ in range(4)))
+    for layer in layers:
+        nn.init.ones_(layer.weight)
+    model = DistributedDataParallel(layers, bucket_cap_mb=1e-6)
+    model.register_comm_hook([], hold_back)
+    for _ in range(2):  # the first pass has one bucket
+        model.zero_grad()
+        model(torch.tensor([rank + 1.0])).backward()
+        assert [layer.weight.grad.item() for layer in layers] == [3] * 4

@@ -1,7 +1,7 @@
-"""Keeps the calls of PyTorch's compressing DDP hooks in one order on all ranks.
+"""Keeps the calls of a DDP communication hook in one order on all ranks.
 
-They make further calls in the callbacks of a future. On a GPU those run at once. On the CPU they run in another thread,
-and would race with the next bucket's calls, so that the ranks would sum the data of different buckets.
+A hook such as PowerSGD's makes further calls in the callbacks of a future. On a GPU those run at once. On the CPU they
+run in another thread, and would race with the next bucket's calls, so that ranks would sum different buckets.
 """
 
 import functools
@@ -12,29 +12,24 @@ from torch._C._distributed_c10d import GradBucket
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-_CHAINING = "powerSGD_hook", "quantization_hooks"  # the modules that have such hooks
+from .library import library
 
 
 @functools.cache
 def keep_hooks_in_order() -> None:
-    """Other hooks are left alone, since one may hold a bucket back until a later one comes."""
     register = DistributedDataParallel.register_comm_hook
 
     @functools.wraps(register)
     def register_in_order(model: DistributedDataParallel, state: object, hook: Any) -> None:
-        earlier: list[Future[Tensor]] = []
-
         @functools.wraps(hook)
         def after_earlier(state: object, bucket: GradBucket) -> Future[Tensor]:
-            if earlier:
-                earlier.pop().wait()
+            # Not for the earlier bucket's own future, since the hook may hold that back until this one comes.
+            while not library().tutti_torch_await_bucket():
+                pass
             future: Future[Tensor] = hook(state, bucket)
-            if bucket.buffer().is_cpu and not bucket.is_last():
-                earlier.append(future)
             return future
 
-        chains = any(getattr(part, "__module__", "").endswith(_CHAINING) for part in (hook, state))
-        register(model, state, after_earlier if chains else hook)
+        register(model, state, after_earlier)
         model._comm_hooks[-1] = hook, state  # which are pickled with the model
 
     DistributedDataParallel.register_comm_hook = register_in_order  # type: ignore[method-assign,assignment]
