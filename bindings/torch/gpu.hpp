@@ -126,7 +126,13 @@ class Gpus {
     const bool lone = messages.size() == 1;
     Key key{device.index(), messages.empty() ? kCollectives : kBatches, 0};
     if (lone) {
-      key = {device.index(), messages[0].peer, messages[0].is_send};
+      key = keyOf(device, messages[0]);
+    } else {
+      for (const auto& message : messages) {  // it must not overtake one that a worker has yet to queue
+        if (const auto earlier = findRoute(keyOf(device, message))) {
+          earlier->worker.drain();
+        }
+      }
     }
     const auto route = routeOf(key, device);
     auto work = c10::make_intrusive<GpuWork>(label, std::move(transfer), comm_, route->stream);
@@ -179,6 +185,14 @@ class Gpus {
     std::atomic<int> waiting = 0;
     Worker worker;
   };
+
+  static Key keyOf(c10::Device device, const tutti_message& lone) { return {device.index(), lone.peer, lone.is_send}; }
+
+  std::shared_ptr<Route> findRoute(const Key& key) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = routes_.find(key);
+    return found == routes_.end() ? nullptr : found->second;
+  }
 
   std::shared_ptr<Route> routeOf(const Key& key, c10::Device device) {
     const std::scoped_lock lock(mutex_);

@@ -91,6 +91,20 @@ def test_an_error_that_is_not_raised_yet_releases_nothing(rank):
 
 
 @ranks(2)
+def test_a_batch_follows_the_first_message_of_its_route(rank):
+    move = dist.isend if rank == 0 else dist.irecv
+    for _ in range(8):
+        group, messages = dist.new_group(), torch.tensor([[1], [2], [3]] if rank == 0 else [[0]] * 3).cuda()
+        batch = [dist.P2POp(move, message, 1 - rank, group) for message in messages[1:]]
+        first = move(messages[0], 1 - rank, group)
+        if rank == 1:
+            first.wait()
+        for work in first, *dist.batch_isend_irecv(batch):
+            work.wait()
+        assert messages.tolist() == [[1], [2], [3]]
+
+
+@ranks(2)
 def test_calls_on_memory_that_is_staged(rank):
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     count = 40 << 20
