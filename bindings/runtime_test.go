@@ -289,6 +289,7 @@ func TestNCCLOnRemoteGPU(t *testing.T) {
 	for _, args := range []string{
 		"one_thread gpu", "reductions gpu", "split gpu", "endings gpu", "grow_in_group gpu", "revocation gpu",
 		"group_streams", "own_stream", "finalize_waits", "nonblocking_calls", "group_order", "group_order_of_ranks", "graph",
+		"alloc_after_abort",
 	} {
 		t.Run(args, func(t *testing.T) {
 			env := remoteEnv(t, append(lender.Env(), "TUTTI_IFACE=lo", "TUTTI_GPU_JOB="+args)...)

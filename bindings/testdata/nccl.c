@@ -345,6 +345,7 @@ int main(int argc, char **argv) {
 	CASE(own_stream);
 	CASE(group_streams);
 	CASE(finalize_waits);
+	CASE(alloc_after_abort);
 	CASE(group_order);
 	CASE(group_order_of_ranks);
 	CASE(graph);

@@ -52,6 +52,20 @@ static void finalize_waits(void) {
 	EACH(r, SIZE) OK(ncclCommDestroy(comms[r]));
 }
 
+/* The default stream, on which ncclMemAlloc zeroes its memory, has carried a call of a communicator that has failed. */
+static void alloc_after_abort(void) {
+	void *memory;
+	use_gpu();
+	init_all();
+	int *x[SIZE];
+	EACH(r, SIZE) x[r] = on_gpu(r);
+	ON_ALL(ncclAllReduce(x[r], x[r], 1, ncclInt32, ncclSum, ON));
+	OK(ncclRecv(x[0], 1, ncclInt32, 1, comms[0], NULL));
+	EACH(r, SIZE) OK(ncclCommAbort(comms[r]));
+	OK(ncclMemAlloc(&memory, sizeof(int)));
+	CHECK(after(streams[0], memory) == 0 && ncclMemFree(memory) == 0);
+}
+
 /* The first call waits for the peers, and so does a message whose peer never comes. */
 static void nonblocking_calls(void) {
 	alarm(120);

@@ -150,7 +150,7 @@ func (p place) alloc(size int) (addr uintptr, free func() error, err error) {
 	}
 	v, err := p.stream.Alloc(size, elem.Uint8)
 	if err == nil {
-		err = p.stream.Sync(context.Background()) // it is zero for other streams too
+		err = p.stream.Drain() // it is zero for other streams too
 	}
 	return v.Addr(), func() error { return p.stream.Free(v) }, err
 }
