@@ -3,16 +3,20 @@
 package cuda_test
 
 import (
+	"cmp"
 	"fmt"
+	"runtime"
 	"slices"
 	"testing"
 	"time"
+	"weak"
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/cuda"
 	"github.com/tutti/tutti/internal/bridge"
 	"github.com/tutti/tutti/internal/comm"
 	"github.com/tutti/tutti/internal/elem"
+	"github.com/tutti/tutti/internal/gpu"
 	"github.com/tutti/tutti/internal/gpu/gputest"
 	"github.com/tutti/tutti/internal/plan"
 )
@@ -66,6 +70,24 @@ func TestCloseFreesEverything(t *testing.T) {
 		if after := fake.Blocks(); after != before {
 			r.Errorf("%d blocks of memory are left, want %d", after, before)
 		}
+	})
+}
+
+// The stream is never synchronized by tutti, as none of PyTorch's is.
+func TestStreamsForgetClosedCommunicators(t *testing.T) {
+	run(t, []layout{alone}, oneQueue(true), func(r *rank) {
+		b := upload[int32](r, 1)
+		use := func() weak.Pointer[gpu.Session] {
+			c, err := r.Split(r.ctx, 0, 0)
+			r.must(err)
+			r.must(c.AllReduce(r.ctx, b, b, tutti.Sum))
+			session, err := cuda.Inner(r.stream).SessionOf(bridge.Engine(c))
+			r.must(cmp.Or(err, c.Close()))
+			return weak.Make(session)
+		}
+		first := use()
+		use()
+		r.eventually("the first is collected", func() bool { runtime.GC(); return first.Value() == nil })
 	})
 }
 

@@ -65,8 +65,13 @@ func (s *Stream) Note(r releaser) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if !slices.Contains(s.unsynced, r) {
-		s.unsynced = append(s.unsynced, r)
+		s.unsynced = append(slices.DeleteFunc(s.unsynced, endedWell), r) // no Sync may ever come
 	}
+}
+
+func endedWell(r releaser) bool {
+	s, ok := r.(*Session)
+	return ok && IsClosed(s.quit) && s.Listen(0) == nil
 }
 
 // Sync waits for the work on s, and returns the failure of any communicator or queue that has had work on it since
