@@ -20,6 +20,8 @@ func Share(ordinal int, handle uintptr) (uintptr, *Shared, error) {
 		return 0, nil, err
 	} else if s.device.ordinal != ordinal {
 		return 0, nil, invalidHandle.errorf("the stream is on GPU %d, but the memory on GPU %d", s.device.ordinal, ordinal)
+	} else if s.capture != nil {
+		return 0, nil, s.capture.spoil(captureUnsupported.errorf("a remote GPU's graphs hold only the calls of libnccl; use tutti run --nccl"))
 	}
 	return uintptr(s.handle), (*Shared)(s), s.begin()
 }
