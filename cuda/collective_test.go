@@ -175,9 +175,8 @@ func (c call) make(r *rank, dst, src tutti.Buffer) error {
 	return calls[c.operation][0]()
 }
 
-// check makes the call in space, and compares all of that, so that it also finds stray writes.
-func (c call) check(r *rank, space tutti.Buffer) {
-	r.Helper()
+// plan returns memory that holds the call's buffers, before and after it, and a function that makes the call there.
+func (c call) plan(r *rank) (image, want []byte, do func(space tutti.Buffer)) {
 	me, size, width := r.Rank(), r.Size(), c.typ.Size()
 	sources := filled(size, func(rank int) []byte { return c.source(rank, size, r.inRankOrder()) })
 	dstParts, srcParts := c.parts(me, size)
@@ -191,17 +190,23 @@ func (c call) check(r *rank, space tutti.Buffer) {
 			dstAt += sum(srcParts[:me]) * width
 		}
 	}
-	image := bytes.Repeat([]byte{0xA5}, max(dstAt+sum(dstParts)*width, srcAt+len(sources[me]))+margin)
+	image = bytes.Repeat([]byte{0xA5}, max(dstAt+sum(dstParts)*width, srcAt+len(sources[me]))+margin)
 	copy(image[srcAt:], sources[me])
-	space = space.Slice(0, len(image))
-	want := slices.Clone(image)
+	want = slices.Clone(image)
 	copy(want[dstAt:], c.result(me, sources))
-
-	call := func() {
+	return image, want, func(space tutti.Buffer) {
 		if err := c.make(r, r.view(space, dstAt, sum(dstParts), c.typ), r.view(space, srcAt, sum(srcParts), c.typ)); err != nil {
 			r.Fatalf("rank %d: %+v: %v", me, c, err)
 		}
 	}
+}
+
+// check makes the call in space, and compares all of that, so that it also finds stray writes.
+func (c call) check(r *rank, space tutti.Buffer) {
+	r.Helper()
+	image, want, do := c.plan(r)
+	space = space.Slice(0, len(image))
+	call := func() { do(space) }
 	if c.replays > 0 {
 		graph := r.capture(call)
 		defer graph.Destroy()
@@ -210,7 +215,7 @@ func (c call) check(r *rank, space tutti.Buffer) {
 	for range max(c.replays, 1) {
 		r.must(cuda.Copy(r.ctx, space, tutti.Of(image)))
 		if call(); !bytes.Equal(download[uint8](r, space), want) {
-			expect(r, fmt.Sprintf("%v %v %v %+v, dst at %d", c.operation, c.typ, c.op, c, dstAt), space, want...)
+			expect(r, fmt.Sprintf("%v %v %v %+v", c.operation, c.typ, c.op, c), space, want...)
 		}
 	}
 }

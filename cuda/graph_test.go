@@ -3,8 +3,10 @@
 package cuda_test
 
 import (
+	"cmp"
 	"fmt"
 	"testing"
+	"time"
 
 	"github.com/tutti/tutti"
 	"github.com/tutti/tutti/cuda"
@@ -75,6 +77,49 @@ func TestReplaysAmongOrdinaryCalls(t *testing.T) {
 			}
 		}
 		expect(r, "the last round", own, want[me])
+	})
+}
+
+// Each rank launches two graphs in the same order, on a stream each. Rank 0's first stream is late.
+func TestReplaysOnTwoStreams(t *testing.T) {
+	t.Parallel()
+	runKernels(t, []layout{twoProcesses, hosts, teams}, func(r *rank) {
+		me, n := r.Rank(), r.Size()
+		signal, third := r.onNewStream(upload[int32](r, 0))
+		first, second := upload[int32](r, 0), r.newStream()
+		r.must(r.outcome(r.Broadcast(r.ctx, first, 0)))
+		for _, message := range []bool{false, true} {
+			var graphs [2]gputest.Graph
+			var values [2]tutti.Buffer
+			for i := range graphs {
+				values[i] = upload(r, int32(me*(i+1)))
+				graphs[i] = r.capture(func() {
+					if !message {
+						r.must(r.AllReduce(r.ctx, values[i], values[i], tutti.Max))
+					} else if me == 0 {
+						r.must(r.Recv(r.ctx, values[i], n-1, 0))
+					} else if me == n-1 {
+						r.must(r.Send(r.ctx, values[i], 0, 0))
+					}
+				})
+				defer graphs[i].Destroy()
+			}
+			if me == 0 {
+				r.must(r.Recv(r.ctx, first, n-1, 1))
+			}
+			for i, s := range []*cuda.Stream{r.stream, second} {
+				graphs[i].Launch(cuda.Inner(s).Handle)
+				time.Sleep(50 * time.Millisecond)
+			}
+			if me == n-1 {
+				r.must(r.Send(r.ctx, signal, 0, 1))
+			}
+			if r.must(cmp.Or(second.Sync(r.ctx), r.stream.Sync(r.ctx))); me == 0 {
+				expect(r, "the first graph", values[0], int32(n-1))
+				expect(r, "the second graph", values[1], int32(2*(n-1)))
+			}
+		}
+		r.must(cmp.Or(second.Close(), third.Close()))
 	})
 }
 

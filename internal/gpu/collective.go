@@ -51,7 +51,9 @@ func (s *Stream) Collective(ctx context.Context, c *comm.Comm, call comm.Call) (
 	sig := coll.Signature{Signature: call.Signature()}
 	if st.FollowCollectives(); st.IsCaptured() {
 		ss.captures++
-		sig.Capture = ss.captures
+		if sig.Capture = ss.captures; len(t.LocalRanks) < c.Size() {
+			st.FollowLaunches()
+		}
 	}
 	if call.Factor != nil && op.Src.Bytes > 0 {
 		st.Scale(op.Src, *call.Factor)

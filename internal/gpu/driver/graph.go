@@ -21,14 +21,18 @@ type Graphs interface {
 	Follow(s Stream, nodes []Node) error
 	// Watch returns a function that reports whether a graph is gone, with all its instances and their launches.
 	Watch(g Graph) (gone func() bool, err error)
-	// Mark adds a point to the capture that s is in.
-	Mark(s Stream) (Mark, error)
+	// NewMark returns one that no graph has yet.
+	NewMark() (Mark, error)
 }
 
-// A Mark is a point of a graph, and the only thing that tells of a launch before the GPU runs it.
+// A Mark is a point of some graphs, and the only thing that tells of a launch before the GPU runs it.
 type Mark interface {
-	// Pending reports whether a launch has yet to pass it.
+	// Record adds the point to the capture that s is in.
+	Record(s Stream) error
+	// Await has each launch of the capture that s is in wait until the launch before it has passed the point.
+	Await(s Stream) error
+	// Pending reports whether the latest launch has yet to pass it.
 	Pending() bool
-	// Close must wait until the graph is gone.
+	// Close must wait until the graphs are gone.
 	Close() error
 }

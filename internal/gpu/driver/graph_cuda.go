@@ -4,7 +4,6 @@ package driver
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"runtime"
 	"slices"
@@ -21,6 +20,7 @@ const (
 	noDestructorSync    = 1
 	moveUserObjectCount = 1
 	eventRecordExternal = 1
+	eventWaitExternal   = 1
 )
 
 var (
@@ -59,15 +59,20 @@ type eventNode struct {
 	event Event
 }
 
-func (g *gpu) Mark(s Stream) (Mark, error) {
+func (g *gpu) NewMark() (Mark, error) {
 	e, err := g.NewEvent(false)
 	if err != nil {
 		return nil, err
 	}
-	if err := g.do(cuEventRecordWithFlags, uintptr(e), uintptr(s), eventRecordExternal); err != nil {
-		return nil, errors.Join(err, g.CloseEvent(e))
-	}
 	return eventNode{g, e}, nil
+}
+
+func (n eventNode) Record(s Stream) error {
+	return n.gpu.do(cuEventRecordWithFlags, uintptr(n.event), uintptr(s), eventRecordExternal)
+}
+
+func (n eventNode) Await(s Stream) error {
+	return n.gpu.do(cuStreamWaitEvent, uintptr(s), uintptr(n.event), eventWaitExternal)
 }
 
 func (n eventNode) Pending() bool { return n.gpu.do(cuEventQuery, uintptr(n.event)) != nil }

@@ -52,7 +52,7 @@ func TestNumbersAndNamesAreThoseOfCudaH(t *testing.T) {
 		"CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT": launchBuffer, "CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT": launchBufferSize,
 		"CU_STREAM_CAPTURE_STATUS_ACTIVE": captureActive, "CU_STREAM_ADD_CAPTURE_DEPENDENCIES": addDependencies,
 		"CU_USER_OBJECT_NO_DESTRUCTOR_SYNC": noDestructorSync, "CU_GRAPH_USER_OBJECT_MOVE": moveUserObjectCount,
-		"CU_EVENT_RECORD_EXTERNAL": eventRecordExternal, "sizeof(CUipcMemHandle)": 8 * uintptr(len(Handle{})),
+		"CU_EVENT_RECORD_EXTERNAL": eventRecordExternal, "CU_EVENT_WAIT_EXTERNAL": eventWaitExternal, "sizeof(CUipcMemHandle)": 8 * uintptr(len(Handle{})),
 
 		"CU_STREAM_MEM_OP_WAIT_VALUE_64": memOpWait64, "CU_STREAM_MEM_OP_WRITE_VALUE_64": memOpWrite64, "CU_STREAM_WAIT_VALUE_GEQ": 0,
 		"sizeof(CUstreamBatchMemOpParams)":                      8 * uintptr(len(frame{}.words)) / MaxFlagOps,

@@ -269,7 +269,7 @@ func (f *Fake) run(s driver.Stream, work func()) error {
 
 func (f *Fake) runUnlocked(s driver.Stream, work func()) error {
 	if g := f.captureOf(s); g != nil {
-		g.work = append(g.work, work)
+		g.nodes = append(g.nodes, func() func() { return work })
 		return nil
 	}
 	f.queue(s).add(func() {

@@ -86,7 +86,7 @@ func (p Pose) Capture(s driver.Stream) (driver.Capture, error) {
 	return p.Driver.(driver.Graphs).Capture(s)
 }
 func (p Pose) Watch(g driver.Graph) (func() bool, error) { return p.Driver.(driver.Graphs).Watch(g) }
-func (p Pose) Mark(s driver.Stream) (driver.Mark, error) { return p.Driver.(driver.Graphs).Mark(s) }
+func (p Pose) NewMark() (driver.Mark, error)             { return p.Driver.(driver.Graphs).NewMark() }
 func (p Pose) Follow(s driver.Stream, nodes []driver.Node) error {
 	return p.Driver.(driver.Graphs).Follow(s, nodes)
 }

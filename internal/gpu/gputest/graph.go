@@ -49,24 +49,47 @@ func Capture(t testing.TB, d driver.Driver, s driver.Stream, fn func()) Graph {
 
 // A fakeGraph is the work of one stream.
 type fakeGraph struct {
-	number   int // from 1
-	work     []func()
-	gone     atomic.Bool
-	launches atomic.Int64
+	number int             // from 1
+	nodes  []func() func() // each returns its work for a launch
+	gone   atomic.Bool
 }
 
 type fakeMark struct {
-	graph  *fakeGraph
-	passed atomic.Int64
+	fake   *Fake
+	passed atomic.Pointer[atomic.Bool] // by the latest launch
 }
 
-func (m *fakeMark) Pending() bool { return m.passed.Load() < m.graph.launches.Load() }
-func (m *fakeMark) Close() error  { return nil }
+func (f *Fake) NewMark() (driver.Mark, error) { return &fakeMark{fake: f}, nil }
 
-func (f *Fake) Mark(s driver.Stream) (driver.Mark, error) {
-	m := &fakeMark{graph: f.captureOf(s)}
-	return m, f.run(s, func() { m.passed.Add(1) })
+func (m *fakeMark) Record(s driver.Stream) error {
+	g := m.fake.captureOf(s)
+	g.nodes = append(g.nodes, func() func() {
+		passed := new(atomic.Bool)
+		m.passed.Store(passed)
+		return func() { passed.Store(true) }
+	})
+	return nil
 }
+
+func (m *fakeMark) Await(s driver.Stream) error {
+	g := m.fake.captureOf(s)
+	g.nodes = append(g.nodes, func() func() {
+		passed := m.passed.Load()
+		return func() {
+			for i := 0; passed != nil && !passed.Load() && m.fake.Err() == nil; i++ {
+				pause(i)
+			}
+		}
+	})
+	return nil
+}
+
+func (m *fakeMark) Pending() bool {
+	passed := m.passed.Load()
+	return passed != nil && !passed.Load()
+}
+
+func (m *fakeMark) Close() error { return nil }
 
 func (f *Fake) capture(t testing.TB, s driver.Stream, fn func()) Graph {
 	f.mu.Lock()
@@ -81,8 +104,11 @@ func (f *Fake) capture(t testing.TB, s driver.Stream, fn func()) Graph {
 	defer f.mu.Unlock()
 	delete(f.captures, s)
 	launch := func(on driver.Stream) {
-		g.launches.Add(1)
-		for _, work := range g.work {
+		var all []func()
+		for _, node := range g.nodes {
+			all = append(all, node())
+		}
+		for _, work := range all {
 			if err := f.run(on, work); err != nil {
 				t.Fatal(err)
 			}

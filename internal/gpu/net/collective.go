@@ -67,7 +67,7 @@ func (n *Relay) Collective(st *stream.State, net *comm.Comm, sig coll.Signature,
 		}
 		return r.run(ctx, int(t.A))
 	}
-	if !st.Assign(stream.Task{Triggers: pieces, Handle: handle, Call: true}) {
+	if !st.Assign(stream.Task{Triggers: pieces, Handle: handle}) {
 		return
 	}
 	var done [depth]stream.FlagValue

@@ -2,6 +2,7 @@ package net
 
 import (
 	"context"
+	"math"
 	"slices"
 
 	"github.com/tutti/tutti/internal/buffer"
@@ -33,6 +34,12 @@ type flow struct {
 type sequence struct {
 	coll.Route
 	net *comm.Comm
+}
+
+// sequence returns that of f. A captured message is alone in its own, since graphs may be replayed side by side.
+func (f *flow) sequence() sequence {
+	tag := (max(f.Tag, 0) + int(f.Capture<<32)) & math.MaxInt
+	return sequence{coll.Route{Peer: f.Peer, Tag: tag, Send: f.Send}, f.net}
 }
 
 // Messages queues the start of the transfers, and as much of what they send as their rings hold, each of at most share
@@ -110,7 +117,7 @@ func (n *Relay) openFlows(flows []flow) (open []*flow) {
 	defer n.mu.Unlock()
 	for _, f := range flows {
 		f.ended = make(chan struct{})
-		f.previous, n.flows[sequence{f.Route, f.net}] = n.flows[sequence{f.Route, f.net}], &f
+		f.previous, n.flows[f.sequence()] = n.flows[f.sequence()], &f
 		open = append(open, &f)
 	}
 	return open
@@ -143,8 +150,8 @@ func (n *Relay) runFlow(ctx context.Context, f *flow) {
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if f.previous = nil; n.flows[sequence{f.Route, f.net}] == f {
-		delete(n.flows, sequence{f.Route, f.net})
+	if f.previous = nil; n.flows[f.sequence()] == f {
+		delete(n.flows, f.sequence())
 	}
 	close(f.ended)
 }
@@ -155,7 +162,7 @@ func (n *Relay) carry(ctx context.Context, f *flow) error {
 			return err
 		}
 	}
-	header, on := []coll.Payload{f.Payload}, coll.Route{Peer: f.Peer, Tag: max(f.Tag, 0), Send: f.Send}
+	header, on := []coll.Payload{f.Payload}, f.sequence().Route
 	if err := Move(ctx, f.net, on, mem.Raw(header)); err != nil {
 		return err
 	}

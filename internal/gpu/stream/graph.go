@@ -129,10 +129,11 @@ func (st *State) AwaitLaterCalls() { st.awaitsLater = true }
 // markLaunches ends such a call.
 func (st *State) markLaunches() {
 	g := st.graph
-	m, err := st.session.Device.graphs.Mark(st.Stream.Handle)
+	m, err := st.session.Device.graphs.NewMark()
 	if !st.Check(err) {
 		return
 	}
+	st.Check(m.Record(st.Stream.Handle))
 	g.marking.Lock()
 	g.marks = append(g.marks, m)
 	g.marking.Unlock()

@@ -26,6 +26,18 @@ func (st *State) FollowCollectives() {
 	}
 }
 
+// FollowLaunches orders a captured collective after those of the graphs that are launched before its own, on any stream.
+// One that is relayed needs this, since the hosts match those by their order. All of a session's are, or none.
+func (st *State) FollowLaunches() {
+	s := st.session
+	if s.lastLaunched == nil && st.err == nil {
+		s.lastLaunched, st.err = s.Device.graphs.NewMark()
+	}
+	if s.lastCaptured.ID != st.graph.capture && st.err == nil {
+		st.err = s.lastLaunched.Await(st.Stream.Handle)
+	}
+}
+
 // AwaitCollectives waits on the host for the session's collectives that were not captured.
 func (st *State) AwaitCollectives() bool { return st.Await(st.session.last.passed) }
 
@@ -37,6 +49,11 @@ func (st *State) EndCollective() error {
 		return err
 	} else if err != nil {
 		return err
+	}
+	if s.lastLaunched != nil {
+		if err := s.lastLaunched.Record(on.Handle); err != nil {
+			return s.Abort(err)
+		}
 	}
 	capture, err := on.Capture()
 	if err != nil {

@@ -10,7 +10,6 @@ import (
 type Task struct {
 	Triggers int
 	Handle   func(ctx context.Context, t Trigger) error
-	Call     bool
 }
 
 // Assign gives the proxy a task, before its triggers are pushed.

@@ -94,10 +94,6 @@ func (g *graph) claim(asked mem.Flag) *recording {
 
 func (st *State) replay(r *recording) error {
 	s, ctx := st.session, context.Background()
-	if r.Call { // the signatures then find graphs that ranks launch in different orders
-		s.replayTurn.Lock()
-		defer s.replayTurn.Unlock()
-	}
 	for i, t := range r.pushed {
 		if err := s.Await(ctx, func() bool { return int(uint32(st.asked.Load())) > i }); err != nil {
 			return err

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 
 	"github.com/tutti/tutti/internal/comm"
+	"github.com/tutti/tutti/internal/gpu/driver"
 	"github.com/tutti/tutti/internal/gpu/kernels"
 	"github.com/tutti/tutti/internal/gpu/mem"
 )
@@ -31,11 +32,11 @@ type Session struct {
 	// Only collectives, which come one at a time, touch these.
 	last         mark
 	lastCaptured capturedCall
+	lastLaunched driver.Mark // see FollowLaunches
 
-	replaying  atomic.Bool // serveReplays has been started
-	faulted    atomic.Bool // no stream will pass anything
-	replayTurn sync.Mutex
-	watch      watch
+	replaying atomic.Bool // serveReplays has been started
+	faulted   atomic.Bool // no stream will pass anything
+	watch     watch
 
 	mu           sync.Mutex
 	states       []*State
@@ -168,6 +169,9 @@ func (s *Session) Free(rest func() error) error {
 	s.states, s.failureFlags, s.Hold, s.overdue = nil, nil, mem.Flag{}, mark{}
 	s.mu.Unlock()
 	var err error
+	if s.lastLaunched != nil {
+		err = s.lastLaunched.Close()
+	}
 	for _, st := range states {
 		err = errors.Join(err, st.close())
 	}
