@@ -77,14 +77,15 @@ const turnBytes = 256 << 10
 const (
 	controlProbe  = 'p'
 	controlAnswer = 'a'
+	controlBroken = 'b' // the link is, and nobody has chosen to close it
 	controlClose  = 'c' // and then the cause, to the end
 )
 
 // ErrExited is the cause of a Conn whose other end is known to have exited.
 var ErrExited = errors.New("exited")
 
-// errBroken is that of one that was reset or has timed out, as can happen while both ends live.
-var errBroken = errors.New("exited, or lost its connection")
+// ErrBroken is in that of one that was reset or has timed out, as can happen while both ends live.
+var ErrBroken = errors.New("exited, or lost its connection")
 
 // A CloseError is the cause that the other end has given to Close.
 type CloseError string
@@ -102,14 +103,17 @@ func (c *Conn) Start(e *progress.Engine, h Handler, running *sync.WaitGroup) {
 		cause := c.listen()
 		e.Lock()
 		if cause == nil {
-			cause = cmp.Or(c.broken, errBroken)
+			cause = cmp.Or(c.broken, ErrBroken)
 		}
 		c.Close(cause)
 		c.source.Unwatch()
 		c.queue, c.missing, c.in = nil, [2][]byte{}, Message{}
+		text := append([]byte{controlClose}, c.err.Error()...)
+		if c.err == c.broken {
+			text = []byte{controlBroken}
+		}
 		e.Unlock()
 
-		text := append([]byte{controlClose}, c.err.Error()...)
 		_ = c.control.SetWriteDeadline(time.Now().Add(time.Second))
 		_, _ = c.control.Write(text[:min(len(text), 4<<10)]) // it may be gone
 		c.control.Close()
@@ -136,6 +140,8 @@ func (c *Conn) listen() error {
 			c.engine.Lock()
 			c.silence = 0
 			c.engine.Unlock()
+		case controlBroken:
+			return nil
 		default:
 			text, _ := io.ReadAll(io.LimitReader(c.control, 4<<10))
 			return CloseError(text)
@@ -171,8 +177,8 @@ func (c *Conn) Fail(err error) {
 	if !c.Open() {
 		return
 	}
-	if c.broken = errBroken; err != io.EOF {
-		c.broken = fmt.Errorf("lost its link: %w", err)
+	if c.broken = ErrBroken; err != io.EOF {
+		c.broken = fmt.Errorf("%w: %w", ErrBroken, err)
 	}
 	_ = c.control.SetReadDeadline(time.Now().Add(time.Second))
 }

@@ -111,8 +111,9 @@ const (
 
 // What a worker closes a Conn with, unless it has failed.
 const (
-	Left     CloseError = "has closed the store"
-	Rerouted CloseError = "is looking for another server"
+	Left      CloseError = "has closed the store"
+	VoterLeft CloseError = "has closed the store, after a failover" // some candidate may still count its vote
+	Rerouted  CloseError = "is looking for another server"
 )
 
 // Settings are what all workers of a store have in common.
@@ -132,6 +133,11 @@ type Position struct {
 	Origin  string // is new whenever the shard starts from a checkpoint, or from nothing
 	Term    int    // counts its primaries
 	Changes uint64
+}
+
+// After reports whether p is of q's origin, and has a term or a change that q lacks.
+func (p Position) After(q Position) bool {
+	return p.Origin == q.Origin && (p.Term > q.Term || p.Changes > q.Changes)
 }
 
 // An Opening is a worker's first request.
