@@ -68,7 +68,7 @@ def test_a_group_beside_gloo(rank):
 @pytest.mark.parametrize("flags", [0, 1])
 @pytest.mark.parametrize("dies", [False, True])
 @ranks(SIZE)
-def test_shrink_group(rank, dies, flags):
+def test_shrink_group(rank, dies, flags, device):
     dist.barrier(other := dist.new_group())
     if rank == 1 and dies:
         os._exit(0)
@@ -82,8 +82,22 @@ def test_shrink_group(rank, dies, flags):
         return
     dist.shrink_group([1], shrink_flags=flags)
     assert (dist.get_rank(), dist.get_world_size()) == (rank // 2, 2)
-    for group in (None, dist.new_group([0, 1])):
-        dist.all_reduce(x := torch.tensor(rank + 1), group=group)
+    for group in (dist.group.WORLD, dist.new_group([0, 1])):
+        assert [group._get_backend(torch.device(kind)).name() for kind in ("cpu", "cuda")] == ["tutti"] * 2
+        dist.all_reduce(x := torch.tensor(rank + 1, device=device), group=group)
+        assert x.item() == 4
+        dist.barrier(group)
+
+
+@ranks(SIZE, backend=None)
+def test_a_shrunk_group_of_a_gpu_takes_cpu_tensors(rank, device, tmp_path):
+    dist.init_process_group("tutti", f"file://{tmp_path}/store", rank=rank, world_size=SIZE)
+    dist.group.WORLD.bound_device_id = torch.device("cuda", 0)
+    if rank == 1:
+        os._exit(0)
+    dist.shrink_group([1], shrink_flags=1)
+    for kind in "cpu", device:
+        dist.all_reduce(x := torch.tensor(rank + 1, device=kind))
         assert x.item() == 4
 
 

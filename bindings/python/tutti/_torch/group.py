@@ -15,6 +15,7 @@ from .futures import make_waits_interruptible
 from .hooks import keep_hooks_in_order
 from .library import library
 from .rendezvous import agree_on_id
+from .shrinking import keep_devices_of_shrunk_groups
 
 
 class _Groups:
@@ -44,6 +45,7 @@ def create(options: Any) -> Any:
     drop_failed_batches(communicator_of)
     make_waits_interruptible()
     keep_hooks_in_order()
+    keep_devices_of_shrunk_groups()
 
     # Without Python's interface, C++ can hand an object to Python only inside one that both can look up.
     carrier, name = dist.ProcessGroup(options.store, rank, size), dist.distributed_c10d.GroupName(f"tutti:{handle}")
