@@ -29,6 +29,7 @@ func TestRandomMix(t *testing.T) {
 			bases = append(bases, gputest.Unexportable(r, r.driver, r.handle(), room))
 		}
 		r.must(r.stream.Sync(r.ctx))
+		defer func() { r.must(streams[1].Close()) }() // after its graphs
 		var queue, checks []func()
 		for i := range 40 {
 			r := new(*r)
@@ -56,7 +57,6 @@ func TestRandomMix(t *testing.T) {
 		for _, check := range checks {
 			check()
 		}
-		r.must(streams[1].Close())
 	})
 }
 

@@ -220,7 +220,7 @@ def shared_table(store):
 def assert_trained_alike(store, ours, plain):
     rows = store.peek_rows("shared", range(20), torch.empty(20, 4))
     torch.testing.assert_close(rows, plain.first.weight.detach(), atol=1e-5, rtol=0)
-    torch.testing.assert_close(ours.layer.weight, plain.layer.weight)
+    torch.testing.assert_close(ours.layer.weight, plain.layer.weight, check_device=False)  # FSDP2 takes any GPU
 
 
 @ranks(1, backend=None)
