@@ -120,7 +120,7 @@ func (s *Session) tick() {
 // The deadlocks that CUDA causes between a process's streams.
 const (
 	inFree = "a thread of rank %d waits in CUDA, as cudaFree does, for a stream whose peers wait for that rank's later calls; " +
-		"free the memory after those calls"
+		"free the memory after those calls, or if the thread is loading a kernel, run that once before them"
 	inOneQueue = "a replay of rank %d waits for another rank of its process and GPU, which is behind it in a hardware queue; " +
 		"raise CUDA_DEVICE_MAX_CONNECTIONS, or give each rank a process"
 )
