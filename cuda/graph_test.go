@@ -123,6 +123,24 @@ func TestReplaysOnTwoStreams(t *testing.T) {
 	})
 }
 
+func TestGraphsOwnMemory(t *testing.T) {
+	run(t, []layout{alone, twoProcesses, hosts}, oneQueue(false), func(r *rank) {
+		me, n := r.Rank(), r.Size()
+		b := upload(r, int32(me+1), int32(me), -1)
+		graph := r.capture(func() {
+			own, err := r.stream.Wrap(gputest.Unexportable(r, r.driver, r.handle(), 12), 3, b.Type())
+			r.must(err)
+			r.must(cuda.Copy(r.ctx, own, b))
+			r.must(r.AllReduce(r.ctx, own.Slice(0, 1), own.Slice(0, 1), tutti.Max))
+			r.must(r.Exchange(r.ctx, []tutti.Message{{Buf: own.Slice(2, 3), Peer: n - 1 - me}}, []tutti.Message{{Buf: own.Slice(1, 2), Peer: n - 1 - me}}))
+			r.must(cuda.Copy(r.ctx, b, own))
+		})
+		defer graph.Destroy()
+		graph.Launch(r.handle())
+		expect(r, "the results", b, int32(n), int32(me), int32(n-1-me))
+	})
+}
+
 func TestCaptureOnOneRankOnly(t *testing.T) {
 	t.Parallel()
 	run(t, []layout{twoProcesses, hosts}, oneQueue(false), func(host *rank) {

@@ -48,7 +48,7 @@ static ncclResult_t set_op(const char *function, task *t, ncclRedOp_t op, ncclDa
 static ncclResult_t run_collective(task *t) {
 	if (t->factor.in_use) {
 		t->call.factor = t->factor.on_device ? t->factor.on_device : &t->factor.value;
-		t->call.factor_on_gpu = t->factor.on_device && place_of(t->factor.on_device, 0, NULL).on_gpu;
+		t->call.factor_on_gpu = t->factor.on_device && place_of(t->factor.on_device, t->comm->device, t->place.stream).on_gpu;
 	}
 	t->call.place = t->place;
 	return translate(tutti_collective(t->comm->handle, &t->call, NULL));

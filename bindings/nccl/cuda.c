@@ -15,6 +15,7 @@ static struct {
 	int (*cuCtxPopCurrent_v2)(void **);
 	int (*cuEventCreate)(void **, unsigned);
 	int (*cuEventRecord)(void *, cudaStream_t);
+	int (*cuStreamIsCapturing)(cudaStream_t, int *);
 	int (*cuStreamWaitEvent)(cudaStream_t, void *, unsigned);
 	int (*cuEventDestroy_v2)(void *);
 } cuda;
@@ -28,7 +29,7 @@ static void load(void) {
 	void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
 #define FIND(name) (cuda.name = dlsym(library, #name))
 	cuda.present = library && FIND(cuInit) && FIND(cuDeviceGetCount) && FIND(cuCtxGetDevice) && FIND(cuPointerGetAttributes) &&
-		       FIND(cuDevicePrimaryCtxRetain) && FIND(cuCtxPushCurrent_v2) && FIND(cuCtxPopCurrent_v2) &&
+		       FIND(cuDevicePrimaryCtxRetain) && FIND(cuCtxPushCurrent_v2) && FIND(cuCtxPopCurrent_v2) && FIND(cuStreamIsCapturing) &&
 		       FIND(cuEventCreate) && FIND(cuEventRecord) && FIND(cuStreamWaitEvent) && FIND(cuEventDestroy_v2);
 }
 
@@ -63,13 +64,19 @@ int current_device(void) {
 	return has_driver() && cuda.cuCtxGetDevice(&device) == 0 ? device : 0;
 }
 
-/* Pinned host memory counts as the GPU's, since calls on it are ordered on the stream too. */
+static int is_captured(cudaStream_t stream) {
+	int status;
+	return has_driver() && WORD(stream) > PER_THREAD_STREAM && cuda.cuStreamIsCapturing(stream, &status) == 0 && status;
+}
+
+/* Pinned host memory counts as the GPU's, since calls on it are ordered on the stream too. So does all memory in a capture,
+ * since the driver knows of what a graph allocates only from its launch on. */
 tutti_place place_of(const void *memory, int device, cudaStream_t stream) {
 	tutti_place place = {0};
 	if (is_remote()) return ASK(Place, WORD(&place), WORD(memory), device, WORD(stream)) ? (tutti_place){1, device, stream} : place;
 	int type = 0, owner = 0;
 	if (has_driver()) cuda.cuPointerGetAttributes(2, (int[]){MEMORY_TYPE, DEVICE_ORDINAL}, (void *[]){&type, &owner}, memory);
-	if (type == 0) return place;
+	if (type == 0) return is_captured(stream) ? (tutti_place){1, device, stream} : place;
 	/* Another thread may queue the call. The legacy stream is ordered with the caller's own, both ways. */
 	if (WORD(stream) == PER_THREAD_STREAM) stream = (cudaStream_t)LEGACY_STREAM;
 	return (tutti_place){1, type == HOST_MEMORY ? device : owner, stream};

@@ -84,7 +84,10 @@ func cuPointerGetAttributes(count C.uint, which *C.int, out **C.int, p unsafe.Po
 	return 0
 }
 
-// libnccl looks the rest up, but calls them only for a group on several streams.
+// libnccl looks the rest up, but calls them only for host memory, or for a group on several streams.
+
+//export cuStreamIsCapturing
+func cuStreamIsCapturing() C.int { return cudaNotSupported }
 
 //export cuDevicePrimaryCtxRetain
 func cuDevicePrimaryCtxRetain() C.int { return cudaNotSupported }

@@ -70,7 +70,7 @@ func (s *Stream) Copy(ctx context.Context, dst, src buffer.View) error {
 			if err := s.Sync(ctx); err != nil {
 				return err
 			}
-		} else if _, err := s.device.Find(v.Addr(), v.Size()); err != nil {
+		} else if _, err := s.find(v); err != nil {
 			return err
 		}
 	}
@@ -98,11 +98,21 @@ func (s *Stream) Region(name string, v buffer.View) (mem.Region, error) {
 	if v.Len() > 0 && v.Device() != buffer.Device(s) {
 		return mem.Region{}, fmt.Errorf("%s is not on %v; all buffers of a call must be on one stream", name, s)
 	}
-	r, err := s.device.Find(v.Addr(), v.Size())
+	r, err := s.find(v)
 	if err != nil {
 		return r, fmt.Errorf("%s: %w", name, err)
 	}
 	return r, nil
+}
+
+// find looks a buffer up. The driver knows of what a graph allocates only from its launch on, so in a capture any
+// address may be such memory, which peers cannot map.
+func (s *Stream) find(v buffer.View) (mem.Region, error) {
+	r, err := s.device.Find(v.Addr(), v.Size())
+	if errors.Is(err, mem.ErrUnknown) && s.Usable() == stream.ErrCapturing {
+		return mem.Region{Addr: v.Addr(), Bytes: v.Size()}, nil
+	}
+	return r, err
 }
 
 // Borrow returns memory with the length and type of v, for the work on s up to the end of a call on c. Release

@@ -50,6 +50,7 @@ type block struct {
 	id      uint64
 	file    *os.File // of an allocation
 	foreign bool
+	unknown bool // to Find, as a graph's own memory is during the capture
 }
 
 type queue struct {
@@ -205,7 +206,7 @@ func (f *Fake) Unpin(b []byte) error {
 
 func (f *Fake) Find(p driver.Ptr) (driver.Allocation, error) {
 	b := f.find(p, false)
-	if b == nil {
+	if b == nil || b.unknown {
 		return driver.Allocation{}, nil
 	}
 	return driver.Allocation{ID: b.id, Base: buffer.Address(b.mem), Size: len(b.mem), Exportable: b.file != nil && !b.foreign, Foreign: b.foreign}, nil

@@ -92,13 +92,16 @@ func (p Pose) Follow(s driver.Stream, nodes []driver.Node) error {
 }
 
 // Unexportable returns memory that other processes cannot map, as the stream-ordered allocator's. It is never freed.
+// In a capture it is the graph's, which can then be launched once.
 func Unexportable(t testing.TB, d driver.Driver, s driver.Stream, bytes int) driver.Ptr {
 	if f, ok := d.(*Fake); ok {
 		mem, err := unix.Mmap(-1, 0, bytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
 		if err != nil {
 			t.Fatal(err)
 		}
-		return f.add(mem, nil)
+		p := f.add(mem, nil)
+		f.find(p, false).unknown = f.captureOf(s) != nil
+		return p
 	}
 	p := new(driver.Ptr)
 	call(t, s, "cuMemAllocAsync", uintptr(unsafe.Pointer(p)), uintptr(bytes), uintptr(s))
