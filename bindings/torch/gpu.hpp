@@ -5,6 +5,7 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <climits>
 #include <future>
 #include <map>
 #include <memory>
@@ -104,7 +105,11 @@ class GpuWork final : public Work {
 };
 
 // A blocking call goes on the current stream. Other collectives have one stream of their own, and messages have one for
-// each route, so that they overlap with computing and a send never stands behind a receive.
+// each peer and direction, so that they overlap with computing and a send never stands behind a receive.
+//
+// The first message for a peer can be queued only once that has made some call. If it is late, a worker queues that
+// message and the next ones, in the program's order. A worker is the last resort: it cannot queue a send while CUDA loads
+// a kernel for the program, and the loading waits for every receive, even for the answer to that send.
 class Gpus {
  public:
   explicit Gpus(tutti_comm comm) : comm_(comm) {}
@@ -114,7 +119,7 @@ class Gpus {
 
   WorkPtr run(const Label& label, Transfer&& transfer, Seconds limit) {
     const auto device = transfer.device();
-    routeOf({device.index(), kCollectives, 0}, device);
+    streamOf(device, kCollectives);
     auto work = c10::make_intrusive<GpuWork>(label, std::move(transfer), comm_, currentStream(device));
     work->queue(limit).check();
     return work;
@@ -123,96 +128,95 @@ class Gpus {
   WorkPtr start(const Label& label, Transfer&& transfer, Seconds limit) {
     const auto device = transfer.device();
     const auto messages = transfer.messages();
-    const bool lone = messages.size() == 1;
-    Key key{device.index(), messages.empty() ? kCollectives : kBatches, 0};
-    if (lone) {
-      key = keyOf(device, messages[0]);
-    } else {
+    const auto peer = messages.size() == 1 ? peerOf(messages[0].peer) : nullptr;
+    const bool sends = peer && messages[0].is_send != 0, connected = !peer || peer->connected;
+    const auto stream =
+        peer ? streamOf(device, messages[0].peer, sends) : streamOf(device, messages.empty() ? kCollectives : kBatches);
+    if (connected) {
       for (const auto& message : messages) {  // it must not overtake one that a worker has yet to queue
-        if (const auto earlier = findRoute(keyOf(device, message))) {
-          earlier->worker.drain();
-        }
+        peerOf(message.peer)->worker.drain();
       }
     }
-    const auto route = routeOf(key, device);
-    auto work = c10::make_intrusive<GpuWork>(label, std::move(transfer), comm_, route->stream);
+    auto work = c10::make_intrusive<GpuWork>(label, std::move(transfer), comm_, stream);
     work->fork();
-    if (!lone || (route->open && route->waiting == 0)) {
+    if (connected) {
       work->queue(limit).check();
       return work;
     }
-    route->waiting++;  // a route's first message is queued only when the peer has come
-    route->worker.submit([work, route, limit] {
+    const bool first = peer->worker.isIdle();
+    peer->hasSends = peer->hasSends || sends;
+    peer->worker.submit([work, peer, limit] {
       tutti_private_background();
       work->queue(limit);
-      route->open = true;
-      route->waiting--;
+      peer->connected = true;
     });
+    if (first) {
+      std::ignore = peer->worker.isIdle(kPatience);
+    }
     return work;
   }
 
   // Waits on the host for the streams that carry collectives.
   void synchronize() {
-    for (const auto& [key, route] : routes()) {
+    for (const auto& [key, stream] : copyOf(streams_)) {
       if (std::get<1>(key) == kCollectives) {
-        const auto current = currentStream(route->stream.device());
-        for (; !current.query() || !route->stream.query(); std::this_thread::yield()) {
+        const auto current = currentStream(stream.device());
+        for (; !current.query() || !stream.query(); std::this_thread::yield()) {
           failureOf(comm_).check();
         }
       }
     }
   }
 
-  // Waits until the lone sends, or the lone receives, have been queued or have failed.
+  // Waits until the workers that have sends, or the others, have queued their messages or have failed.
   void drain(bool sends) {
-    for (const auto& [key, route] : routes()) {
-      if ((std::get<2>(key) != 0) == sends) {
-        route->worker.drain();
+    for (const auto& [rank, peer] : copyOf(peers_)) {
+      if (peer->hasSends == sends) {
+        peer->worker.drain();
       }
     }
   }
 
  private:
-  static constexpr int64_t kCollectives = INT64_MIN, kBatches = INT64_MIN + 1;
-  using Key = std::tuple<c10::DeviceIndex, int64_t, int>;  // the GPU, the peer or one of the above, whether it sends
+  static constexpr int kCollectives = INT_MIN, kBatches = INT_MIN + 1;
+  static constexpr std::chrono::seconds kPatience{1};  // until a peer counts as late
 
-  struct Route {
-    explicit Route(c10::Device device)
-        : stream(c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, true)) {}
-
-    c10::Stream stream;
-    std::atomic<bool> open = false;
-    std::atomic<int> waiting = 0;
+  struct Peer {
+    std::atomic<bool> connected = false, hasSends = false;
     Worker worker;
   };
 
-  static Key keyOf(c10::Device device, const tutti_message& lone) { return {device.index(), lone.peer, lone.is_send}; }
-
-  std::shared_ptr<Route> findRoute(const Key& key) {
+  // The route is a peer, or one of the two above.
+  c10::Stream streamOf(c10::Device device, int route, bool sends = false) {
     const std::scoped_lock lock(mutex_);
-    const auto found = routes_.find(key);
-    return found == routes_.end() ? nullptr : found->second;
-  }
-
-  std::shared_ptr<Route> routeOf(const Key& key, c10::Device device) {
-    const std::scoped_lock lock(mutex_);
-    auto& route = routes_[key];
-    if (!route) {
-      route = std::make_shared<Route>(device);
+    const std::tuple key{device.index(), route, sends};
+    if (!streams_.contains(key)) {
+      streams_.emplace(key, c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, true));
       used_ = true;
     }
-    return route;
+    return streams_.at(key);
   }
 
-  std::map<Key, std::shared_ptr<Route>> routes() {
+  std::shared_ptr<Peer> peerOf(int rank) {
     const std::scoped_lock lock(mutex_);
-    return routes_;
+    auto& peer = peers_[rank];
+    if (!peer) {
+      peer = std::make_shared<Peer>();
+    }
+    return peer;
+  }
+
+  template <typename Map>
+  Map copyOf(const Map& map) {
+    const std::scoped_lock lock(mutex_);
+    return map;
   }
 
   tutti_comm comm_;
   std::atomic<bool> used_ = false;
   std::mutex mutex_;
-  std::map<Key, std::shared_ptr<Route>> routes_;
+  std::map<std::tuple<c10::DeviceIndex, int, bool>, c10::Stream> streams_;
+  std::map<int, std::shared_ptr<Peer>> peers_;
 };
 
 }  // namespace tutti

@@ -81,7 +81,7 @@ def test_an_error_that_is_not_raised_yet_releases_nothing(rank):
         os._exit(0)
     dist.all_reduce(x)
     time.sleep(3)
-    work = dist.irecv(x, 1)  # a route's first message is queued by another thread
+    work = dist.irecv(x, 1)  # the first message for a peer is queued by another thread
     time.sleep(2)
     assert not torch.cuda.current_stream().query()
     with pytest.raises(RuntimeError, match=r"rank 1 .* exited"):
@@ -102,6 +102,24 @@ def test_a_batch_follows_the_first_message_of_its_route(rank):
         for work in first, *dist.batch_isend_irecv(batch):
             work.wait()
         assert messages.tolist() == [[1], [2], [3]]
+
+
+@pytest.mark.parametrize("late", [0, 2])
+@ranks(2)
+def test_first_sends_are_queued_before_a_kernel_is_loaded(rank, late):
+    """Loading keeps other threads out of CUDA, and waits for the receive, which is the answer to those sends."""
+    x, answer = torch.ones(200, 4, device="cuda"), torch.zeros(4, device="cuda")
+    if rank == 1:
+        time.sleep(late)
+        for row in x:
+            dist.recv(row, 0)
+        dist.send(x[-1], 0)
+        return
+    works = [dist.isend(row, 1) for row in x]
+    dist.irecv(answer, 1).wait()
+    assert answer.cummax(0).values.tolist() == [1] * 4
+    for work in works:
+        work.wait()
 
 
 @ranks(2)
