@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures the GPU's calls, and this processor's kernels, for docs/performance.md.
+"""Measures the GPU's calls, and this processor's kernels.
 It needs a GPU and PyTorch.
 
 The comparison times tutti, NCCL and Gloo on processes that share the GPU.
