@@ -1,6 +1,13 @@
 package reduce
 
+import "golang.org/x/sys/cpu"
+
 const minStreamed = 1024
+
+// fastStrings is whether REP MOVSB is the best cached copy. Go's copy uses it only on Intel's processors. AVX-VNNI also
+// marks AMD's from Zen 5, where it takes about a fifth off a gather or scatter of 64 KiB in the training loop.
+// On Zen 3 it is slower than Go's loop.
+var fastStrings = cpu.X86.HasERMS && cpu.X86.HasAVXVNNI
 
 // Copy copies src to the start of dst, which it must not overlap partly. With stream set, it uses
 // non-temporal stores, and fences them.
@@ -30,6 +37,20 @@ func CopyPart(dst, src []byte, stream bool) {
 		copy(dst[at:], src[at:])
 	}
 }
+
+//go:noinline
+func copyStep(dst, src []byte) {
+	if !fastStrings || &dst[0] == &src[0] {
+		copy(dst, src)
+		return
+	}
+	at := toLine(dst)
+	copy(dst[:at], src)
+	copyString(&dst[at], &src[at], len(src)-at)
+}
+
+//go:noescape
+func copyString(dst, src *byte, n int)
 
 const copyBlock = 128
 

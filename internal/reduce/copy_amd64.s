@@ -27,6 +27,15 @@ loop:
 	VZEROUPPER
 	RET
 
+// func copyString(dst, src *byte, n int)
+TEXT ·copyString(SB), NOSPLIT, $0-24
+	MOVQ dst+0(FP), DI
+	MOVQ src+8(FP), SI
+	MOVQ n+16(FP), CX
+	REP
+	MOVSB
+	RET
+
 // func fence()
 TEXT ·fence(SB), NOSPLIT, $0-0
 	SFENCE

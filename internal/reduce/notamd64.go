@@ -6,6 +6,9 @@ package reduce
 // non-temporal stores for stream to ask for.
 func Copy(dst, src []byte, stream bool) { copyCached(dst[:len(src):len(dst)], src) }
 
+//go:noinline
+func copyStep(dst, src []byte) { copy(dst, src) }
+
 func fence() {}
 
 // Only amd64 has a shortcut for small sums.
